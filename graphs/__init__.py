@@ -1,0 +1,1 @@
+"""The shipped graphs, runnable by name."""

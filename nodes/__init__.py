@@ -1,0 +1,1 @@
+"""The nodes that a graph can name."""

@@ -1,0 +1,56 @@
+"""Hopline runs offline PyTorch models live: same output, known latency, faster.
+
+Names load on first use, because importing torch takes seconds and a cached graph needs none of it.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hopline.compiler.streamify import ModelStream, streamify
+    from hopline.errors import HoplineError, HoplineWarning, NotStreamable, RunError
+    from hopline.graph.graph import Graph, load
+    from hopline.graph.node import HostNode, Live, TensorNode
+    from hopline.graph.spec import Spec
+    from hopline.primitives import noise, scan
+    from hopline.runtime.stream import Stream
+
+__all__ = [
+    "Graph",
+    "HoplineError",
+    "HoplineWarning",
+    "HostNode",
+    "Live",
+    "ModelStream",
+    "NotStreamable",
+    "RunError",
+    "Spec",
+    "Stream",
+    "TensorNode",
+    "load",
+    "noise",
+    "scan",
+    "streamify",
+]
+_HOMES = {
+    "compiler.streamify": ("ModelStream", "streamify"),
+    "errors": ("HoplineError", "HoplineWarning", "NotStreamable", "RunError"),
+    "graph.graph": ("Graph", "load"),
+    "graph.node": ("HostNode", "Live", "TensorNode"),
+    "graph.spec": ("Spec",),
+    "primitives": ("noise", "scan"),
+    "runtime.stream": ("Stream",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"hopline.{home}"), name)
+    raise AttributeError(f"module 'hopline' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,45 @@
+"""What every backend offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+
+from hopline.program.program import Program
+from hopline.program.value import Array
+
+
+class Executor(ABC):
+    """Write `inputs` and `active` in place, call `step`, read `outputs`.
+
+    Each array has a leading slot axis and a fixed address. A slot that is not active keeps its
+    state, and its outputs mean nothing.
+    """
+
+    def __init__(self, program: Program, slots: int) -> None:
+        self.program, self.slots = program, slots
+        self.active = self.allocate((slots,), np.dtype(bool))
+        self.active[:] = True
+        self.inputs = {
+            name: self.allocate((slots, *value.shape), value.dtype)
+            for name, value in program.inputs.items()
+        }
+        self.outputs = [self.allocate((slots, *y.shape), y.dtype) for y in program.outputs]
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+        return np.zeros(shape, dtype)
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    @abstractmethod
+    def read_state(self, slot: int) -> dict[str, Array]:
+        """A copy of the slot's state, in the same form on every backend."""
+
+    @abstractmethod
+    def write_state(self, slot: int, state: Mapping[str, Array]) -> None: ...
+
+    def reset(self, slot: int) -> None:
+        self.write_state(slot, {name: np.zeros(*kind) for name, kind in self.program.state.items()})

@@ -1,0 +1,1 @@
+"""The CPU default: the whole step as machine code, built through LLVM."""

@@ -1,0 +1,149 @@
+"""Writes LLVM assembly: registers, loops and memory access."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hopline.program.value import DType
+
+SCALAR_TYPES = {"bool": "i1", "int64": "i64", "float32": "float", "float64": "double"}
+_SUFFIXES = {"float": "f32", "double": "f64"}
+
+
+@dataclass(frozen=True)
+class Register:
+    """A vector of `lanes` values, or with `lanes` zero a scalar."""
+
+    text: str
+    scalar: str
+    lanes: int = 0
+
+    @property
+    def type(self) -> str:
+        return f"<{self.lanes} x {self.scalar}>" if self.lanes else self.scalar
+
+    @property
+    def is_float(self) -> bool:
+        return self.scalar in _SUFFIXES
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+def literal(number: Any, scalar: str, lanes: int = 0) -> Register:
+    if scalar in _SUFFIXES:
+        exact = float(np.float32(number)) if scalar == "float" else float(number)
+        text = f"0x{struct.pack('>d', exact).hex()}"
+    else:
+        text = str(int(number))
+    return Register(f"splat ({scalar} {text})" if lanes else text, scalar, lanes)
+
+
+class Function:
+    """The body of one function. `declarations` gathers the intrinsics that it calls."""
+
+    def __init__(self, declarations: set[str]) -> None:
+        self.lines = ["entry:"]
+        self._declarations, self._numbers, self._block = declarations, itertools.count(), "entry"
+
+    def name(self) -> str:
+        return f"%v{next(self._numbers)}"
+
+    def emit(self, instruction: str, scalar: str, lanes: int = 0) -> Register:
+        result = Register(self.name(), scalar, lanes)
+        self.lines.append(f"{result.text} = {instruction}")
+        return result
+
+    def binary(self, op: str, a: Register, b: Register | float) -> Register:
+        b = b if isinstance(b, Register) else literal(b, a.scalar, a.lanes)
+        scalar = "i1" if op.startswith(("fcmp", "icmp")) else a.scalar
+        return self.emit(f"{op} {a}, {b.text}", scalar, a.lanes)
+
+    def select(self, mask: Register, a: Register, b: Register) -> Register:
+        return self.emit(f"select {mask}, {a}, {b}", a.scalar, a.lanes)
+
+    def convert(self, op: str, x: Register, scalar: str) -> Register:
+        return self.emit(f"{op} {x} to {Register('', scalar, x.lanes).type}", scalar, x.lanes)
+
+    def intrinsic(self, name: str, x: Register) -> Register:
+        symbol = f"@llvm.{name}.v{x.lanes}{_SUFFIXES[x.scalar]}"
+        self._declarations.add(f"declare {x.type} {symbol}({x.type})")
+        return self.emit(f"call {x.type} {symbol}({x})", x.scalar, x.lanes)
+
+    def shuffle(self, x: Register, picks: Sequence[int]) -> Register:
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.emit(f"shufflevector {x}, {x.type} poison, {mask}", x.scalar, len(picks))
+
+    def assemble(self, scalars: Sequence[Register]) -> Register:
+        vector = Register("poison", scalars[0].scalar, len(scalars))
+        for lane, scalar in enumerate(scalars):
+            instruction = f"insertelement {vector}, {scalar}, i32 {lane}"
+            vector = self.emit(instruction, vector.scalar, vector.lanes)
+        return vector
+
+    def lane(self, x: Register, lane: int) -> Register:
+        return self.emit(f"extractelement {x}, i32 {lane}", x.scalar)
+
+    def advance(self, pointer: Register, offset: Register | int, size: int = 1) -> Register:
+        """`pointer` moved on by `offset` times `size` bytes."""
+        if not size or offset == 0:
+            return pointer
+        if isinstance(offset, int):
+            return self.emit(f"getelementptr i8, {pointer}, i64 {offset * size}", "ptr")
+        return self.emit(f"getelementptr i8, {pointer}, {self.binary('mul', offset, size)}", "ptr")
+
+    def load(self, pointer: Register, dtype: DType, lanes: int = 0, stride: int = 1) -> Register:
+        scalar = SCALAR_TYPES[dtype.name]
+        if lanes and stride == 0:
+            return self.shuffle(self.load(pointer, dtype, 1), [0] * lanes)
+        if lanes > 1 and stride != 1:
+            places = (self.advance(pointer, lane, stride * dtype.itemsize) for lane in range(lanes))
+            return self.assemble([self.load(place, dtype) for place in places])
+        stored = Register("", "i8" if scalar == "i1" else scalar, lanes)
+        x = self.emit(f"load {stored.type}, {pointer}, align 1", stored.scalar, lanes)
+        return self.binary("icmp ne", x, 0) if scalar == "i1" else x
+
+    def store(self, pointer: Register, x: Register, stride_bytes: int | None = None) -> None:
+        """Lanes go side by side, unless `stride_bytes` is given."""
+        x = self.convert("zext", x, "i8") if x.scalar == "i1" else x
+        if stride_bytes is None:
+            self.lines.append(f"store {x}, {pointer}, align 1")
+        else:
+            for lane in range(x.lanes):
+                self.store(self.advance(pointer, lane, stride_bytes), self.lane(x, lane))
+
+    def loop(
+        self,
+        count: Register | int,
+        body: Callable[[Register | int, list[Register]], list[Register] | None],
+        carried: Sequence[Register] = (),
+    ) -> list[Register]:
+        """Run `carried = body(turn, carried)`, `count` times and at least once."""
+        if count == 1:
+            return body(0, list(carried)) or []
+        before, label = self._block, self.name()[1:]
+        self.lines.append(f"br label %{label}")
+        self.start_block(label)
+        first = [literal(0, "i64"), *carried]
+        current = [Register(self.name(), x.scalar, x.lanes) for x in first]
+        head = len(self.lines)
+        after = body(current[0], current[1:]) or []
+        following = [self.binary("add nuw nsw", current[0], 1), *after]
+        self.lines[head:head] = [
+            f"{x.text} = phi {x.type} [{a.text}, %{before}], [{b.text}, %{self._block}]"
+            for x, a, b in zip(current, first, following, strict=True)
+        ]
+        more, done = self.binary("icmp ne", following[0], count), self.name()
+        self.lines.append(f"br {more}, label %{label}, label {done}")
+        self.start_block(done[1:])
+        return after
+
+    def start_block(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self._block = label

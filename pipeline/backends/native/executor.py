@@ -1,0 +1,96 @@
+"""Runs a Program as one call into machine code."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+
+import numpy as np
+
+from hopline.backends.executor import Executor
+from hopline.backends.native.machine import MachineCode, host_target, is_x86
+from hopline.backends.native.module import ALIGNMENT, AREAS, write_module
+from hopline.backends.native.schedule import StateLayout
+from hopline.backends.native.tiling import Target
+from hopline.program.program import COUNTER, Program
+from hopline.program.value import Array
+
+
+def _aligned(size: int) -> Array:
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size]
+
+
+class Compiled:
+    """The code and weights of a Program, which all its executors share."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        assembly, layout = write_module(program, target, is_x86())
+        self.code = MachineCode(assembly)
+        self.weights = _aligned(layout.weights.size)
+        self.weights[:] = layout.weights
+        self.scratch_bytes, self.state_bytes = layout.scratch_bytes, layout.state_bytes
+        self.state = layout.state
+
+
+_compiled: weakref.WeakKeyDictionary[Program, Compiled] = weakref.WeakKeyDictionary()
+
+
+class NativeExecutor(Executor):
+    def __init__(self, program: Program, slots: int, target: Target | None = None) -> None:
+        super().__init__(program, slots)
+        if target is None and program not in _compiled:
+            _compiled[program] = Compiled(program, host_target())
+        self._compiled = compiled = Compiled(program, target) if target else _compiled[program]
+        self._state = _aligned(slots * compiled.state_bytes).reshape(slots, compiled.state_bytes)
+        self._areas = {
+            "active": self.active,
+            "weights": compiled.weights,
+            "scratch": _aligned(compiled.scratch_bytes),
+            "state": self._state,
+        }
+        arrays = [*(self._areas[name] for name in AREAS), *self.inputs.values(), *self.outputs]
+        self._table = np.array([slots, *(array.ctypes.data for array in arrays)], np.uint64)
+        self._address, self._step = self._table.ctypes.data, compiled.code.step
+
+    def step(self) -> None:
+        self._step(self._address)
+
+    def reset(self, slot: int) -> None:
+        self._state[slot] = 0
+
+    def _view(self, slot: int, piece: StateLayout) -> Array:
+        buffer = piece.read.buffer
+        strides = [stride * buffer.dtype.itemsize for stride in piece.read.strides]
+        return np.ndarray(piece.shape, buffer.dtype, self._state[slot], buffer.address, strides)
+
+    def _steps_of(self, name: str, counter: int) -> Array:
+        """Where along its axis a history keeps each of its steps, oldest first."""
+        piece = self._compiled.state[name]
+        assert piece.axis is not None
+        end = piece.newest + (
+            counter * piece.ring.advance % piece.ring.capacity if piece.ring else 0
+        )
+        return np.arange(end - self.program.state[name][0][piece.axis], end)
+
+    def read_state(self, slot: int) -> dict[str, Array]:
+        state = {name: self._view(slot, piece) for name, piece in self._compiled.state.items()}
+        return {
+            name: state[name].copy()
+            if piece.axis is None
+            else state[name].take(self._steps_of(name, int(state[COUNTER])), piece.axis)
+            for name, piece in self._compiled.state.items()
+        }
+
+    def write_state(self, slot: int, state: Mapping[str, Array]) -> None:
+        for name, piece in self._compiled.state.items():
+            view = self._view(slot, piece)
+            if piece.axis is None:
+                view[...] = state[name]
+                continue
+            steps, leading = self._steps_of(name, int(state[COUNTER])), (slice(None),) * piece.axis
+            view[(*leading, steps)] = state[name]
+            if piece.ring:
+                mirrored = (steps + piece.ring.capacity) % (2 * piece.ring.capacity)
+                view[(*leading, mirrored)] = state[name]

@@ -1,0 +1,65 @@
+"""This CPU, and the object code that LLVM makes for it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from hopline import cache
+from hopline.backends.native.tiling import Target
+
+_llvm_lock = threading.Lock()
+
+
+@functools.cache
+def _host() -> tuple[str, str, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return (
+        llvm.get_process_triple(),
+        llvm.get_host_cpu_name(),
+        llvm.get_host_cpu_features().flatten(),
+    )
+
+
+def is_x86() -> bool:
+    return _host()[0].startswith("x86_64")
+
+
+def host_target() -> Target:
+    features = _host()[2].split(",")
+    if "+avx512f" in features:
+        return Target(lanes=16, registers=32)
+    if "+avx" in features:
+        return Target(lanes=8, registers=16)
+    return Target(lanes=4, registers=16 if is_x86() else 32)
+
+
+def _target_machine() -> Any:
+    triple, cpu, features = _host()
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
+
+
+def _compile(assembly: str) -> bytes:
+    module = llvm.parse_assembly(assembly)
+    module.verify()
+    return bytes(_target_machine().emit_object(module))
+
+
+class MachineCode:
+    """`step` takes the address of its table, and runs without the GIL."""
+
+    def __init__(self, assembly: str) -> None:
+        with _llvm_lock:
+            key = f"{_host()} {llvmlite.__version__}\n{assembly}"
+            self._code = cache.cached(key, lambda: _compile(assembly))
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(self._code))
+            self._engine.finalize_object()
+            address = self._engine.get_function_address("step")
+        self.step = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)

@@ -1,0 +1,1 @@
+"""Derives the streaming form of an offline PyTorch model."""

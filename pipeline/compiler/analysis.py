@@ -1,0 +1,192 @@
+"""Analyses a model once, then lowers it for any hop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from hopline.compiler import axes
+from hopline.compiler.clock import Clock, Time
+from hopline.compiler.lowering import LastState, Lowering, Options
+from hopline.compiler.refusal import WINDOWED, NeedsLargerHop, NeedsLongerProbes
+from hopline.compiler.rules import COMPLEX_RULES, RULES
+from hopline.compiler.signal import Complex, Signal
+from hopline.compiler.tracing.calls import Ref
+from hopline.compiler.tracing.probes import ModelFailed, Probes, StepsChanged
+from hopline.compiler.tracing.subject import Subject
+from hopline.errors import Blocker, HoplineError, NotStreamable
+from hopline.program import ops
+from hopline.program.length import Length
+from hopline.program.program import Program
+from hopline.program.streaming import Port, StreamingProgram, input_name
+from hopline.program.value import Value, constant, reshape
+
+_SHORTEST_PROBE, _LONGEST_FIRST_PROBE, _LONGEST_PROBE = 16, 4096, 2**21
+_COMPLEX = np.dtype(np.complex64)
+
+
+class Analysis:
+    """`hop` is the least that the model allows, and `notes` say what was substituted."""
+
+    def __init__(self, subject: Subject, options: Options) -> None:
+        self.subject, self.options = subject, options
+        self.notes: list[str] = []
+        self.streamed: list[bool] = []  # for each of the model's outputs
+        self.hop = 1
+        self._substitutions: dict[int, Callable[..., Any]] = {}
+        self._weights: dict[Ref, Any] = {}
+        self._head_start = Fraction(0)
+        self._base = max(_SHORTEST_PROBE, min(subject.units, _LONGEST_FIRST_PROBE))
+        self.probes = self._probe()
+        while not self._settle():
+            pass
+
+    @property
+    def substituted(self) -> bool:
+        return bool(self._substitutions)
+
+    def _probe(self) -> Probes:
+        """Lengths on, just past and just short of a round number, so that all roundings show."""
+        example, asked = self.subject.units, self.options.probe_steps
+        while True:
+            base = 2 ** math.ceil(math.log2(self._base))
+            unaligned = [base, 2 * base + 1, 3 * base - 1, base * 3 // 2 + 6]
+            multiples = [-(-base // example) * example * count for count in (1, 2, 3)]
+            plans = [(1, unaligned), (example, multiples)][: 1 if 3 * base < example else 2]
+            for quantum, lengths in [(example, [example])] if self.options.sliding else plans:
+                probes = Probes(self.subject, {*RULES, *COMPLEX_RULES}, self._substitutions)
+                probes.quantum = quantum
+                try:
+                    for units in lengths + ([-(-asked // quantum) * quantum] if asked else []):
+                        probes.probe(units)
+                except ModelFailed as error:
+                    failure = error
+                    if quantum == 1 and probes.traces:
+                        continue  # it runs at this size, but not at every length
+                    if base >= example and (self.options.sliding or base > 2**16 or probes.traces):
+                        raise self._failed(failure) from failure.__cause__
+                    break
+                return probes
+            self._base = 4 * base
+
+    def _failed(self, failure: ModelFailed) -> HoplineError:
+        cause = failure.__cause__
+        return HoplineError(
+            f"the model failed on an input of {failure.args[0]} steps: {type(cause).__name__}: "
+            f"{cause}\nCheck the example's shape and time_axis. For a model that takes only "
+            "windows of one length, pass sliding=True."
+        )
+
+    def _settle(self) -> bool:
+        """One attempt to lower. False if it learned something and must be made again."""
+        try:
+            lowering, _ = self._lower(self.hop)
+        except NeedsLargerHop as need:
+            self.hop *= need.factor
+            return False
+        except StepsChanged:
+            return False
+        except ModelFailed as failure:
+            raise self._failed(failure) from failure.__cause__
+        except NeedsLongerProbes:
+            if self._base > _LONGEST_PROBE or self.options.sliding:
+                reason = "shrinks time to a step or two at any length"
+                raise NotStreamable([Blocker("it", "the model", reason, WINDOWED)]) from None
+            self._base *= 4
+            self.probes = self._probe()
+            return False
+        if lowering.substitutions:
+            for key, (substitution, call) in lowering.substitutions.items():
+                self._substitutions[key] = substitution.replacement
+                self.notes.append(f"{call.site.source}: {call.label} {substitution.note}")
+            self.probes = self._probe()
+            return False
+        if lowering.blockers:
+            raise NotStreamable(lowering.blockers)
+        self._head_start = lowering.clock.head_start
+        return True
+
+    def _lower(self, hop: int) -> tuple[Lowering, StreamingProgram | None]:
+        window = self.subject.units if self.options.sliding else None
+        clock = Clock(hop, math.ceil(self._head_start / hop), window)
+        lowering = Lowering(self.probes, clock, self.options, self._weights)
+        ports, values, signals = zip(
+            *(self._input(clock, i) for i in range(len(self.subject.axes))), strict=True
+        )
+        results = lowering.run(self.probes, list(signals))
+        if lowering.blockers or lowering.substitutions:
+            return lowering, None
+        self.streamed = [not isinstance(result, LastState) for result in results]
+        outputs = [_output(lowering, y) for y in results if not isinstance(y, LastState)]
+        if not outputs or None in outputs:
+            reason = "does not run along time, so there is nothing to stream"
+            remedy = "Return a tensor with a step for each step or frame of the input."
+            lowering.blockers.append(Blocker("it", "the model's output", reason, remedy))
+            return lowering, None
+        given = [*values, clock.end, clock.seed, *(x for x, _ in lowering.controls.values())]
+        program = Program.build(given, [y[0] for y in outputs if y], clock.updates)
+        controls = {name: rate for name, (_, rate) in lowering.controls.items()}
+        streaming = StreamingProgram(
+            program, hop, self.hop, ports, tuple(y[1] for y in outputs if y), clock.preroll,
+            tuple(lowering.limits), controls, lowering.marks,
+        )  # fmt: skip
+        return lowering, streaming
+
+    def lower(self, hop: int) -> StreamingProgram:
+        """`hop`, in units, must be a multiple of `self.hop`."""
+        while True:
+            lowering, streaming = self._lower(hop)
+            if streaming is None:
+                raise NotStreamable(lowering.blockers)
+            if lowering.clock.head_start <= streaming.preroll * hop:
+                return streaming
+            self._head_start = lowering.clock.head_start
+
+    def _input(self, clock: Clock, index: int) -> tuple[Port, Value, Signal | Complex]:
+        example, axis = self.subject.examples[index], self.subject.axes[index]
+        shape, time = tuple(example.shape), None
+        if axis is not None and (steps := self.subject.steps_per_unit[index]):
+            time = Time(clock, axis, Fraction(steps), 0, Length(steps))
+            shape = ops.resized(shape, axis, time.steps)
+        if example.is_complex():
+            pairs = ops.placeholder("input", input_name(index), (*shape, 2), constant(0.0).dtype)
+            parts = (reshape(ops.narrow(pairs, len(shape), part, 1), shape) for part in (0, 1))
+            return Port(shape, _COMPLEX, axis), pairs, Complex(*(Signal(x, time) for x in parts))
+        dtype = constant(torch.zeros(1, dtype=example.dtype).numpy()).dtype
+        value = ops.placeholder("input", input_name(index), shape, dtype)
+        return Port(shape, dtype, axis), value, Signal(value, time)
+
+
+def _output(lowering: Lowering, result: Any) -> tuple[Value, Port] | None:
+    if not isinstance(result, Signal | Complex):
+        return None
+    clock = lowering.clock
+    parts = [
+        axes.settled(part) for part in (result.parts if isinstance(result, Complex) else [result])
+    ]
+    if clock.window:  # one result for each window, on a new last axis
+        length = Length().then(1, clock.hop - clock.window, clock.hop)
+        delay = -(-(clock.window - clock.hop) // clock.hop)
+        whole = [lowering.whole_window(part).value for part in parts]
+        each = Time(clock, whole[0].ndim, Fraction(1, clock.hop), delay, length)
+        parts = [Signal(reshape(value, (*value.shape, 1)), each) for value in whole]
+    y = (
+        parts[0]
+        if len(parts) == 1
+        else axes.concat([p.regroup(p.ndim, 0, 1) for p in parts], parts[0].ndim)
+    )
+    if y.time is None or y.time.outer > 1:
+        return None
+    # A step is released only once it is known to exist, and never before the stream starts.
+    y = y.delayed(y.time.least_delay_to_see_end)
+    y = y.like(y.value)
+    assert y.time is not None
+    shape, dtype = (y.shape, y.value.dtype) if len(parts) == 1 else (y.shape[:-1], _COMPLEX)
+    value = y.value.float() if dtype.name == "float64" else y.value
+    dtype = value.dtype if len(parts) == 1 else dtype
+    return value, Port(shape, dtype, y.time.axis, y.time.delay, y.time.length)

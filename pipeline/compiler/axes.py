@@ -1,0 +1,192 @@
+"""Operations along one axis, which may or may not be time. The rules are built from these."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hopline.compiler.clock import Time
+from hopline.compiler.refusal import Refusal
+from hopline.compiler.signal import Signal, align
+from hopline.program import ops
+from hopline.program.length import Length
+from hopline.program.value import Value, constant, reshape
+
+
+class PaddedWindow(Refusal):
+    def __init__(self) -> None:
+        super().__init__(
+            "pads each window in time, so overlapping windows cannot share their work",
+            "Train it without padding in time.",
+        )
+
+
+def crop(x: Signal, axis: int, start: int, drop: int = 0) -> Signal:
+    """Leave out `start` steps at the beginning and `drop` at the end."""
+    if not (time := x.time_along(axis)):
+        return x.rearranged(
+            ops.narrow(x.value, axis, start, x.shape[axis] - start - drop), x.axis or 0
+        )
+    length, blank = time.length.then(offset=-start - drop), max(time.blank - start, 0)
+    return Signal(x.value, time.but(delay=time.delay + start, length=length, blank=blank))
+
+
+def narrow(x: Signal, axis: int, start: int, count: int) -> Signal:
+    """Along an axis that is not time."""
+    return crop(x, axis, start, x.shape[axis] - start - count)
+
+
+def with_length(x: Signal, length: Length) -> Signal:
+    assert x.time is not None
+    return Signal(x.value, x.time.but(length=length))
+
+
+def filled_outside(x: Signal, fill: float, before: bool = True, after: bool = True) -> Signal:
+    """Offline code pads each layer's input, so what a layer sees past the edges must be set."""
+    assert x.time is not None
+    x = x.delayed(x.time.least_delay_to_see_end) if after else x
+    time, value = x.time, x.value
+    assert time is not None
+    masks = [time.positions() < time.end] if after else []
+    if before and (time.delay > 0 or time.clock.preroll or fill):
+        masks.append(time.positions() >= 0)
+    if masks:
+        inside = masks[0] & masks[1] if len(masks) == 2 else masks[0]
+        value = x.along_time(inside).where(value, constant(fill, value.dtype))
+    return Signal(value, time)
+
+
+def pad(x: Signal, axis: int, before: int, after: int, fill: float = 0) -> Signal:
+    """Negative amounts crop."""
+    if before < 0 or after < 0:
+        x = crop(settled(x), axis, max(-before, 0), max(-after, 0))
+        before, after = max(before, 0), max(after, 0)
+    if not before and not after:
+        return x
+    if not (time := x.time_along(axis)):
+        padded = ops.pad(x.value, axis, before, after, fill)
+        return x.like(padded) if fill else x.rearranged(padded, x.axis or 0)
+    if time.clock.window:
+        raise PaddedWindow
+    x = filled_outside(settled(x), fill, before > 0, after > 0)
+    return _shifted(x, before, after, blank=0 if fill else before + time.blank)
+
+
+def _shifted(x: Signal, before: int, after: int, **changes: int) -> Signal:
+    assert x.time is not None
+    length = x.time.length.then(offset=before + after)
+    return Signal(x.value, x.time.but(delay=x.time.delay - before, length=length, **changes))
+
+
+def replicate(x: Signal, axis: int, before: int, after: int) -> Signal:
+    if not (time := x.time_along(axis)):
+        index = np.arange(-before, x.shape[axis] + after)
+        return x.like(ops.take(x.value, constant(index), axis))
+    if time.clock.window:
+        raise PaddedWindow
+    x = crop(settled(x), axis, max(-before, 0), max(-after, 0))
+    before, after = max(before, 0), max(after, 0)
+    x = x.like(x.value)
+    return _shifted(_hold_last(x) if after else x, before, after, blank=before, replicated=before)
+
+
+def _hold_last(x: Signal) -> Signal:
+    assert x.time is not None
+    x = x.delayed(x.time.least_delay_to_see_end)
+    time = x.time
+    assert time is not None
+    positions = time.positions()
+    held = time.clock.state(ops.resized(x.shape, time.axis, 1), x.value.dtype)
+    first = ops.narrow(positions, 0, 0, 1)
+    last = (first < time.end).where(ops.take(x.value, time.end - 1 - first, time.axis), held)
+    time.clock.updates[held] = last
+    return x.like(x.along_time(positions < time.end).where(x.value, last))
+
+
+def settled(x: Signal) -> Signal:
+    """With replicated steps filled in, which means waiting for the step that they copy."""
+    if not x.time or not x.time.replicated:
+        return x
+    value, time = frames(x, x.time.axis, x.time.replicated + 1, 1)
+    assert time is not None
+    return Signal(ops.narrow(value, time.axis, 0, time.steps), time.but(length=x.time.length))
+
+
+def frames(x: Signal, axis: int, span: int, stride: int) -> tuple[Value, Time | None]:
+    """The steps that this hop's windows read, and the time of one step for each window."""
+    if x.time and (x.time.replicated >= span or x.axis != axis):
+        x = settled(x)
+    if not (time := x.time_along(axis)):
+        return x.value, x.like(x.value).time
+    time.require_multiple_of(stride)
+    delay = -(-(time.delay + span - stride) // stride)
+    back, count = delay * stride - time.delay, time.steps - stride + span
+    value = x.span(back, count)
+    if time.replicated:
+        positions = ops.narrow(time.positions(back), 0, 0, count)
+        edge = ops.take(value, time.replicated - ops.narrow(positions, 0, 0, 1), axis)
+        value = x.along_time(positions < time.replicated).where(edge, value)
+    length = time.length.then(1, stride - span, stride)
+    return value, Time(time.clock, axis, time.rate / stride, delay, length)
+
+
+def unfold(x: Signal, axis: int, size: int, stride: int, dilation: int = 1) -> Signal:
+    value, time = frames(x, axis, (size - 1) * dilation + 1, stride)
+    return Signal(ops.windows(value, axis, size, stride, dilation), time)
+
+
+def decimate(x: Signal, axis: int, stride: int) -> Signal:
+    if stride == 1:
+        return x
+    value, time = frames(x, axis, 1, stride)
+    return Signal(ops.narrow(value, axis, 0, -(-value.shape[axis] // stride), stride), time)
+
+
+def concat(signals: Sequence[Signal], axis: int) -> Signal:
+    """Along an axis that is not time."""
+    values, time = align(signals)
+    return Signal(ops.concat(values, axis), time)
+
+
+def overlap_add(x: Signal, axis: int, stride: int) -> Signal:
+    """Frames along `axis`, their steps on the next axis, added `stride` apart into one axis."""
+    size = x.shape[axis + 1]
+    count = -(-size // stride)
+    x = pad(x, axis + 1, 0, count * stride - size)
+    x = pad(x, axis, count - 1, count - 1)
+    parts = [
+        crop(narrow(x, axis + 1, index * stride, stride), axis, count - 1 - index, index)
+        for index in range(count)
+    ]
+    return crop(sum(parts[1:], parts[0]).merge_axes(axis), axis, 0, count * stride - size)
+
+
+def recur(step: ops.Step, start: Sequence[Value], xs: Sequence[Signal]) -> list[Signal]:
+    """Run `state, ys = step(state, frames)` along axis 0, which is time for every signal."""
+    latest = max(x.time.delay for x in xs if x.time)
+    time = next(x.time_along(0) for x in xs if x.time)
+    assert time is not None
+    if time.clock.window:
+        raise Refusal("starts afresh in each window")
+    time = time.but(delay=latest, blank=0)
+    # State starts at zero, and is exact as it is when position 0 is the first that it sees.
+    restart = [
+        bool(latest or time.clock.preroll or not first.is_constant or first.array.any())
+        for first in start
+    ]
+
+    def turn(state: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
+        state = [
+            inputs[-1].where(first, current) if needed else current
+            for first, current, needed in zip(start, state, restart, strict=True)
+        ]
+        return step(state, inputs[: len(xs)])
+
+    kept = [time.clock.state(first.shape, first.dtype) for first in start]
+    inputs = [x.delayed(latest).value for x in xs] + [time.positions() <= 0] * any(restart)
+    last, ys = ops.scan(turn, kept, inputs)
+    time.clock.updates.update(
+        (old, reshape(new, old.shape)) for old, new in zip(kept, last, strict=True)
+    )
+    return [Signal(y, time) for y in ys]

@@ -1,0 +1,92 @@
+"""An operation without a rule: if it treats each frame apart, torch can run it hop by hop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hopline.compiler.operation import Operation
+from hopline.compiler.refusal import Refusal
+from hopline.compiler.signal import Signal
+from hopline.compiler.tracing.calls import leaves, map_leaves
+from hopline.program import ops
+from hopline.program.value import BOOL, FLOAT, INT, Value, make
+
+
+@dataclass(frozen=True, eq=False)
+class TorchCall:
+    """One output of an operator. In `args`, the class `Signal` stands for each tensor."""
+
+    operator: str
+    args: dict[str, Any]
+    index: int
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        library, name, overload = self.operator.split(".")
+        operator = getattr(getattr(getattr(torch.ops, library), name), overload)
+        rest = iter(tensors)
+        result = operator(**map_leaves(lambda x: next(rest) if x is Signal else x, self.args))
+        output: Tensor = list(leaves(result))[self.index]
+        return output
+
+
+def _sample(value: Value, axis: int | None, steps: int) -> Tensor:
+    if value.is_constant and axis is None:
+        return torch.tensor(np.array(value.array))
+    shape = value.shape if axis is None else ops.resized(value.shape, axis, steps)
+    uniform = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    return (
+        uniform if value.dtype.kind == "f" else uniform.round().to(getattr(torch, value.dtype.name))
+    )
+
+
+def _is_per_frame(call: TorchCall, signals: list[Signal], axis: int) -> bool:
+    samples = [_sample(x.value, x.axis, 7) for x in signals]
+    frames = (
+        [
+            s if x.axis is None else s.narrow(x.axis, step, 1)
+            for x, s in zip(signals, samples, strict=True)
+        ]
+        for step in range(7)
+    )
+    try:
+        whole, apart = call(*samples), torch.cat([call(*frame) for frame in frames], axis)
+        return whole.shape == apart.shape and torch.allclose(whole, apart, 1e-4, 1e-6, True)
+    except (RuntimeError, IndexError):
+        return False
+
+
+def through_torch(op: Operation, args: dict[str, Any]) -> list[Signal]:
+    call = op.step.first
+    if torch.Tag.nondeterministic_seeded in call.operator.tags:
+        raise Refusal(
+            "draws random numbers, which no two runs share",
+            "Use hopline.noise. For dropout, call .eval() on the model.",
+        )
+    if not call.outputs:
+        raise Refusal(
+            "turns the signal into a Python value, as a branch on data does", "Use torch.where."
+        )
+    signals = [x for x in leaves(args) if isinstance(x, Signal)]
+    latest = max((x.time.delay for x in signals if x.time), default=0)
+    signals = [x.delayed(latest) for x in signals]
+    lead = next((x for x in signals if x.time), signals[0])
+    template = map_leaves(lambda x: Signal if isinstance(x, Signal) else x, args)
+    results = []
+    for index, ref in enumerate(call.outputs):
+        run, shape, axis = TorchCall(str(call.operator), template, index), ref.shape, 0
+        if lead.time:
+            growing = op.step.output(index).growing
+            if len(growing) != 1 or not _is_per_frame(run, signals, axis := growing[0]):
+                raise Refusal("has no streaming rule, and does not treat each frame apart")
+            shape = ops.resized(shape, axis, lead.shape[lead.time.axis])
+        dtype = FLOAT if ref.dtype.is_floating_point else BOOL if ref.dtype == torch.bool else INT
+        values = tuple(x.value for x in signals)
+        results.append(
+            lead.like(make("torch", values, shape, dtype, call=run, operation=call.name), axis)
+        )
+    return results

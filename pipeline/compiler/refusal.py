@@ -1,0 +1,32 @@
+"""How a rule says that it cannot go on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+WINDOWED = "Make it causal and retrain, or run the model in a `windowed` node."
+REWRITE = "Rewrite it with the operations that the manual lists."
+
+
+class Refusal(Exception):
+    """The operation cannot be streamed exactly. `reason` follows the operation's name."""
+
+    def __init__(self, reason: str, remedy: str = REWRITE) -> None:
+        self.reason, self.remedy = reason, remedy
+
+
+class Substitution(Exception):
+    """The operation streams once `replacement` stands in for it. `note` tells the user."""
+
+    def __init__(self, replacement: Callable[..., Any], note: str) -> None:
+        self.replacement, self.note = replacement, note
+
+
+class NeedsLargerHop(Exception):
+    def __init__(self, factor: int) -> None:
+        self.factor = factor
+
+
+class NeedsLongerProbes(Exception):
+    """The probes are too short to show which axis is time."""

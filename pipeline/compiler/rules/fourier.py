@@ -1,0 +1,78 @@
+"""Fourier transforms within a frame"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hopline.compiler import axes
+from hopline.compiler.operation import Operation
+from hopline.compiler.refusal import Refusal
+from hopline.compiler.rules.registry import COMPLEX_RULES, rule
+from hopline.compiler.signal import Complex, Signal, align
+from hopline.program import ops
+from hopline.program.value import Array, Value, constant, reshape
+
+_NAMES = ("fft_rfft", "fft_irfft", "fft_fft", "fft_ifft")
+
+
+def _as_real_map(matrix: Array, inputs: int, outputs: int) -> Array:
+    """A complex (..., from, to) matrix as a real (..., parts * from, parts, to) one."""
+    rows = [np.stack([m.real, m.imag][:outputs], -2) for m in (matrix, 1j * matrix)[:inputs]]
+    return np.concatenate(rows, -3)
+
+
+def _transform(parts: list[Value], n: int, turn: complex, count: int, outputs: int) -> list[Value]:
+    """The first `count` terms of a DFT of (frames, steps) parts, in two rounds of products.
+
+    Step `columns * a + b` reaches term `p + rows * q` through a sum over a, then one over b.
+    That is about 3 n^1.5 multiply-adds, in shapes that every backend runs at full speed.
+    """
+    frames, steps = parts[0].shape
+    columns = max(size for size in range(1, math.isqrt(n) + 1) if n % size == 0)
+    rows, used = n // columns, -(-steps // columns)
+    grids = [
+        reshape(ops.pad(x, 1, 0, used * columns - steps), (frames, used, columns)) for x in parts
+    ]
+    a, p = np.arange(used)[:, None], np.arange(rows)
+    first = _as_real_map(np.exp(turn * (a * p % rows) / rows), len(parts), 2)
+    inner = ops.matmul(constant(first.T.reshape(2 * rows, -1)), ops.concat(grids, 1))
+    inner = ops.move_axis(reshape(inner, (frames, rows, 2 * columns)), 1, 0)
+    b, q = np.arange(columns)[:, None], np.arange(-(-count // rows))
+    second = _as_real_map(np.exp(turn * (b * (p[:, None, None] + rows * q) % n) / n), 2, outputs)
+    terms = ops.matmul(inner, constant(second.reshape(rows, 2 * columns, -1)))
+    terms = ops.transpose(reshape(terms, (rows, frames, outputs, len(q))), [2, 1, 3, 0])
+    terms = ops.narrow(reshape(terms, (outputs, frames, len(q) * rows)), 2, 0, count)
+    return [reshape(ops.narrow(terms, 0, part, 1), (frames, count)) for part in range(outputs)]
+
+
+@rule(*_NAMES)
+@rule(*_NAMES, table=COMPLEX_RULES)
+def fourier(op: Operation, x: Signal | Complex, n: Any, dim: int, norm: str | None) -> Any:
+    name = op.step.first.name
+    given = [part.move_axis(dim, -1) for part in (x.parts if isinstance(x, Complex) else [x])]
+    last, size = given[0].ndim - 1, given[0].shape[-1]
+    if given[0].axis == last:
+        raise Refusal(
+            "transforms the whole signal", "Cut it into frames first, as torch.stft does."
+        )
+    inverse, real_output = name in ("fft_ifft", "fft_irfft"), name == "fft_irfft"
+    n = n or (2 * (size - 1) if real_output else size)
+    steps = min(size, n // 2 + 1 if real_output else n)
+    weights = np.full(
+        steps, {"ortho": n**-0.5, "forward": n ** -(not inverse)}.get(norm or "", n**-inverse)
+    )
+    if real_output:
+        weights[1 : (n + 1) // 2] *= 2  # each of these stands for its mirror image too
+    values, time = align([axes.narrow(part, last, 0, steps) for part in given])
+    flat = [reshape(value * constant(weights), (value.size // steps, steps)) for value in values]
+    count = n // 2 + 1 if name == "fft_rfft" else n
+    terms = _transform(flat, n, math.tau * (1j if inverse else -1j), count, 2 - real_output)
+    if name == "fft_rfft":  # exactly +0, so that the angle of these two bins is never -pi
+        has_phase = constant((np.arange(count) * 2) % n != 0)
+        terms[1] = has_phase.where(terms[1], 0.0)
+    shape = (*values[0].shape[:-1], count)
+    results = [Signal(reshape(term, shape), time).move_axis(-1, dim) for term in terms]
+    return results[0] if real_output else Complex(*results)

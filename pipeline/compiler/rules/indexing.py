@@ -1,0 +1,154 @@
+"""Slicing, shifts and look-ups"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hopline.compiler import axes
+from hopline.compiler.operation import Operation
+from hopline.compiler.refusal import WINDOWED, Refusal
+from hopline.compiler.rules.padding import MOVING_START
+from hopline.compiler.rules.registry import rule
+from hopline.compiler.signal import Signal, align
+from hopline.compiler.tracing.probes import Varying
+from hopline.program import ops
+from hopline.program.value import BOOL, constant
+
+_OPEN_END = 2**62
+_ONE_PLACE = Refusal(
+    "keeps only a fixed part of the signal",
+    "Return every step. For a classifier trained on fixed windows, pass sliding=True.",
+)
+
+
+def _bounds(op: Operation, axis: int) -> list[tuple[int, int]]:
+    """The steps that a slice leaves out before and after, at each length."""
+    bounds = []
+    for call in op.step.calls.values():
+        size = call.args["self"].shape[axis]
+        start, stop, _ = slice(call.args["start"], call.args["end"]).indices(size)
+        bounds.append((start, size - max(stop, start)))
+    return bounds
+
+
+@rule("slice", linear=True, varying=True)
+def slice_axis(op: Operation, x: Signal, dim: int, start: Any, end: Any, step: int) -> Signal:
+    axis = dim % x.ndim
+    bounds = _bounds(op, axis)
+    (before, after), starts = bounds[0], {before for before, _ in bounds}
+    if not any(map(any, bounds)) and step == 1 and not _is_fixed_stop(op, end):
+        return x
+    time = x.time_along(axis)
+    if time is None and op.output.growing == [axis] and not x.time and starts == {before}:
+        return op.lowering.table_over_time(axes.crop(x, axis, before), op.output)
+    if time is None or op.clock.window:
+        if len(set(bounds)) > 1:
+            raise Refusal("takes a part whose size depends on the input's length")
+        return axes.decimate(axes.crop(x, axis, before, after), axis, step)
+    if _is_fixed_stop(op, end) or (isinstance(start, int) and start < 0 and len(bounds) > 1):
+        raise _ONE_PLACE
+    if len(starts) > 1 or (before and op.skipped_sometimes):
+        raise MOVING_START
+    if not isinstance(end, Varying) and not isinstance(start, Varying) and not op.skipped_sometimes:
+        return axes.decimate(axes.crop(x, axis, before, after), axis, step)
+    x = axes.decimate(axes.crop(x, axis, before), axis, step)
+    return axes.with_length(x, op.measured_length(time, time.rate / step))
+
+
+def _is_fixed_stop(op: Operation, end: Any) -> bool:
+    grows = op.traced("self").growing == [op.traced("dim") % len(op.shape)]
+    return grows and isinstance(end, int) and 0 <= end < _OPEN_END and not op.skipped_sometimes
+
+
+@rule("select", linear=True)
+def select(op: Operation, x: Signal, dim: int, index: int) -> Signal:
+    axis = dim % x.ndim
+    if x.axis == axis:
+        raise _ONE_PLACE
+    return axes.narrow(x, axis, index % x.shape[axis], 1).regroup(axis, 1)
+
+
+@rule("slice_scatter", linear=True, varying=True)
+def write_slice(op: Operation, x: Signal, src: Signal, dim: int, step: int) -> Signal:
+    axis = dim % x.ndim
+    bounds = _bounds(op, axis)
+    start, after = bounds[0]
+    if not any(map(any, bounds)) and step == 1:
+        return src
+    if not (time := x.time_along(axis)):
+        sources = np.arange(x.shape[axis])
+        sources[start : x.shape[axis] - after : step] = x.shape[axis] + np.arange(src.shape[axis])
+        if step == 1:
+            kept = axes.narrow(x, axis, 0, start), axes.crop(x, axis, x.shape[axis] - after)
+            return axes.concat([kept[0], src, kept[1]], axis)
+        both = axes.concat([x, src], axis)
+        return both.like(ops.take(both.value, constant(sources), axis))
+    if step != 1 or len({before for before, _ in bounds}) > 1 or not src.time:
+        raise Refusal("writes to a part of the signal that is strided, fixed or near its end")
+    written = src.like(ops.broadcast(constant(True), src.shape))
+    mask, moved = (
+        axes.pad(each, axis, start, int(any(a for _, a in bounds))) for each in (written, src)
+    )
+    return axes.with_length(mask.where(moved, x), time.length)
+
+
+@rule("select_scatter", linear=True)
+def write_row(op: Operation, x: Signal, src: Signal, dim: int, index: int) -> Signal:
+    axis = dim % x.ndim
+    if x.axis == axis:
+        raise Refusal("writes to one step in time", "Write a loop over time with hopline.scan.")
+    index %= x.shape[axis]
+    row = src.regroup(axis, 0, 1)
+    return axes.concat([axes.narrow(x, axis, 0, index), row, axes.crop(x, axis, index + 1)], axis)
+
+
+@rule("flip", linear=True)
+def flip(op: Operation, x: Signal, dims: list[int]) -> Signal:
+    for axis in (dim % x.ndim for dim in dims):
+        if x.axis == axis:
+            raise Refusal("reverses time", WINDOWED)
+        x = x.like(ops.take(x.value, constant(np.arange(x.shape[axis])[::-1]), axis))
+    return x
+
+
+@rule("roll", linear=True)
+def roll(op: Operation, x: Signal, shifts: list[int], dims: list[int]) -> Signal:
+    if not dims or x.axis in (dim % x.ndim for dim in dims):
+        raise Refusal("wraps the end of the signal round to its start", "Shift with F.pad.")
+    for shift, axis in zip(shifts, (dim % x.ndim for dim in dims), strict=True):
+        split = -shift % x.shape[axis]
+        x = axes.concat([axes.crop(x, axis, split), axes.narrow(x, axis, 0, split)], axis)
+    return x
+
+
+@rule("index", linear=True)
+def look_up(op: Operation, x: Signal, indices: list[Signal | None]) -> Signal:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    axis, index = given[0]
+    if len(given) > 1 or x.axis == axis or (x.time and index.time):
+        raise Refusal("picks steps in time, or along several axes at once")
+    if index.value.dtype == BOOL:
+        if not index.value.is_constant or index.ndim > 1:
+            raise Refusal("gives a shape that depends on the data", "Use torch.where.")
+        index = Signal(constant(np.flatnonzero(index.value.array)))
+    value = ops.take(x.value, (index < 0).where(index + x.shape[axis], index).value, axis)
+    if index.time:
+        return index.like(value, axis + index.time.axis)
+    return x.like(value, (x.axis or 0) + (index.ndim - 1) * ((x.axis or 0) > axis))
+
+
+@rule("gather", linear=True)
+def gather(op: Operation, x: Signal, dim: int, index: Signal) -> Signal:
+    axis = dim % x.ndim
+    if x.axis == axis:
+        raise Refusal("picks steps in time")
+    (table, picks), time = align([x, index])
+    if not x.time and time and time.axis != axis:
+        raise Refusal("reads a fixed table by position in time")
+    grids = np.indices(picks.shape, sparse=True)
+    strides = np.cumprod([1, *table.shape[:0:-1]])[::-1]
+    rest = sum((g * s for a, (g, s) in enumerate(zip(grids, strides, strict=True)) if a != axis), 0)
+    flat = ops.reshape(table, (table.size,))
+    return Signal(ops.take(flat, picks * int(strides[axis]) + constant(rest)), time)

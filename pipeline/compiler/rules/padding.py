@@ -1,0 +1,96 @@
+"""Padding"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from hopline.compiler import axes
+from hopline.compiler.operation import Operation
+from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
+from hopline.compiler.rules.registry import rule
+from hopline.compiler.signal import Signal
+from hopline.compiler.tracing.probes import Varying
+from hopline.program import ops
+from hopline.program.value import constant
+
+MOVING_START = Refusal(
+    "moves the start of the signal by an amount that depends on its length",
+    "Pad or trim the start by a fixed amount, and put the rest at the end.",
+)
+
+
+@rule("pad", linear=True, varying=True, frames=True)
+def pad(op: Operation, x: Signal, pad: list[Any], mode: str, value: float | None) -> Signal:
+    pairs = enumerate(zip(pad[::2], pad[1::2], strict=True))
+    amounts = {x.ndim - 1 - index: pair for index, pair in pairs}
+    # Time goes last, so that replicated steps are still pending when the next layer reads them.
+    for axis in sorted(amounts, key=lambda axis: axis == x.axis):
+        before, after = amounts[axis]
+        time = x.time_along(axis) if before or after else None
+        if isinstance(before, Varying) or (time and before and op.skipped_sometimes):
+            raise MOVING_START
+        measured = time and (isinstance(after, Varying) or op.skipped_sometimes)
+        if measured:
+            after = max(*after.values.values(), 0) if isinstance(after, Varying) else max(after, 0)
+        if time and mode in ("reflect", "circular"):
+            raise _not_streamable(op, mode, axis)
+        x = _pad_axis(x, axis, before, after, mode, value or 0)
+        if time and measured:
+            x = axes.with_length(x, op.measured_length(time))
+    return x
+
+
+def _pad_axis(x: Signal, axis: int, before: int, after: int, mode: str, fill: float) -> Signal:
+    if mode == "constant" or not (before or after):
+        return axes.pad(axes.settled(x), axis, before, after, fill)
+    if mode == "replicate":
+        return axes.replicate(axes.settled(x), axis, before, after)
+    index = F.pad(torch.arange(float(x.shape[axis]))[None], (before, after), mode)[0].long()
+    x = axes.settled(x)
+    return x.like(ops.take(x.value, constant(index.numpy()), axis))
+
+
+def _not_streamable(op: Operation, mode: str, axis: int) -> Exception:
+    if op.clock.window:
+        return axes.PaddedWindow()
+    if mode == "circular":
+        return Refusal("wraps the end of the signal round to its start", "Pad with zeros.")
+
+    def with_zeros(x: torch.Tensor, amounts: list[int], *_: Any) -> torch.Tensor:
+        in_time = [n if i // 2 == x.ndim - 1 - axis else 0 for i, n in enumerate(amounts)]
+        others = [n - zeros for n, zeros in zip(amounts, in_time, strict=True)]
+        return F.pad(F.pad(x, others, "reflect") if any(others) else x, in_time)
+
+    return Substitution(with_zeros, "pads by reflection, which a stream replaces with zeros")
+
+
+def extend_in_time(op: Operation, pieces: list[Signal], axis: int) -> Signal:
+    """A concatenation along time: one signal, with fixed steps before or after it."""
+    moving = [index for index, x in enumerate(pieces) if x.time and not x.is_uniform]
+    if len(moving) > 1:
+        raise Refusal("puts one whole signal after another", WINDOWED)
+    index = moving[0] if moving else next(i for i, x in enumerate(pieces) if x.time)
+    x, heads, tails = pieces[index], pieces[:index], pieces[index + 1 :]
+    if any(head.time for head in heads):
+        raise MOVING_START
+    given = x.time
+    assert given is not None
+    if tails:
+        values = [np.unique(t.value.array) if t.value.is_constant else [np.nan] for t in tails]
+        if len(fills := np.unique(np.concatenate(values))) > 1 or np.isnan(fills).any():
+            raise Refusal("appends steps that are not all one constant", "Use F.pad.")
+        x = axes.pad(x, axis, 0, sum(tail.shape[axis] for tail in tails), *fills)
+    if heads:
+        head = ops.concat([head.value for head in heads], axis)
+        x = axes.pad(x, axis, head.shape[axis], 0)
+        if x.time and (not head.is_constant or head.array.any()):
+            positions = x.time.positions()
+            early = x.along_time(positions < head.shape[axis])
+            x = x.like(early.where(ops.take(head, positions, axis), x.value))
+    if any(tail.time for tail in tails):
+        x = axes.with_length(x, op.measured_length(given))
+    return x

@@ -1,0 +1,152 @@
+"""Pointwise operations"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hopline.compiler.operation import Operation
+from hopline.compiler.rules.registry import rule
+from hopline.compiler.signal import Signal, static
+from hopline.program.value import BOOL, DOUBLE, INT
+
+
+def _log1p(x: Signal) -> Signal:
+    rounded = x + 1  # dividing by what was really added undoes the rounding
+    return rounded.map("eq", 1).where(x, rounded.log() * (x / (rounded - 1)))
+
+
+def _sign(x: Signal) -> Signal:
+    return (x > 0).where(1, (x < 0).where(-1, x * 0))
+
+
+def _truncate(x: Signal) -> Signal:
+    return (x < 0).where(-(-x).map("floor"), x.map("floor"))
+
+
+def atan2(y: Signal, x: Signal) -> Signal:
+    negative = (y < 0) | (1 / y < 0)  # as torch does, count -0 as below the axis
+    angle = y.map("eq", 0).where(0.0, (y / x.map("abs")).map("atan"))
+    return ((x < 0) | (1 / x < 0)).where(negative.where(-math.pi, math.pi) - angle, angle)
+
+
+def power(x: Signal, exponent: Any) -> Signal:
+    if isinstance(exponent, Signal) or exponent * 2 not in range(-8, 17) or exponent == 0:
+        return x.map("pow", exponent)
+    if exponent < 0:
+        return 1 / power(x, -exponent)
+    factors = [x] * int(exponent) + ([x.sqrt()] if exponent % 1 else [])
+    return math.prod(factors[1:], start=factors[0])  # type: ignore[arg-type,return-value]
+
+
+def _primitive(name: str) -> Callable[..., Signal]:
+    return lambda x, *others: x.map(name, *others)
+
+
+def _logical(name: str) -> Callable[..., Signal]:
+    return lambda a, b: a.map("bool").map(name, b.map("bool"))
+
+
+_SAME_NAME = "neg abs sqrt exp log sin cos tanh atan sigmoid erf floor"
+_UNARY: dict[str, Callable[[Signal], Signal]] = {
+    **{name: _primitive(name) for name in _SAME_NAME.split()},
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / x.sqrt(),
+    "ceil": lambda x: -(-x).map("floor"),
+    "trunc": _truncate,
+    "sign": _sign,
+    "sgn": _sign,
+    "log1p": _log1p,
+    "log2": lambda x: x.log() * (1 / math.log(2)),
+    "log10": lambda x: x.log() * (1 / math.log(10)),
+    "exp2": lambda x: (x * math.log(2)).map("exp"),
+    "expm1": lambda x: (x * 0.5).map("tanh") * (x.map("exp") + 1),
+    "tan": lambda x: x.map("sin") / x.map("cos"),
+    "sinh": lambda x: (x * 0.5).map("tanh") * ((x.map("exp") + (-x).map("exp")) * 0.5 + 1),
+    "cosh": lambda x: (x.map("exp") + (-x).map("exp")) * 0.5,
+    "asin": lambda x: (x / ((1 - x) * (1 + x)).sqrt()).map("atan"),
+    "acos": lambda x: atan2(((1 - x) * (1 + x)).sqrt(), x),
+    "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
+    "angle": lambda x: (x < 0).where(math.pi, 0.0),
+    "isnan": lambda x: ~x.map("eq", x),
+    "isinf": lambda x: x.map("abs").map("eq", math.inf),
+    "logical_not": lambda x: ~x.map("bool"),
+    "bitwise_not": lambda x: ~x if x.value.dtype == BOOL else -1 - x,
+}
+_BINARY: dict[str, Callable[[Signal, Any], Signal]] = {
+    **{name: _primitive(name) for name in ("mul", "lt", "le", "eq")},
+    **{f"bitwise_{name}": _primitive(name) for name in ("and", "or", "xor")},
+    **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
+    "maximum": _primitive("max"),
+    "minimum": _primitive("min"),
+    "gt": lambda a, b: a > b,
+    "ge": lambda a, b: a >= b,
+    "ne": lambda a, b: ~a.map("eq", b),
+    "floor_divide": lambda a, b: a // b,
+    "remainder": lambda a, b: a - (a // b) * b,
+    "fmod": lambda a, b: a - _truncate(a / b) * b,
+    "hypot": lambda a, b: (a * a + b * b).sqrt(),
+    "atan2": atan2,
+}
+
+
+@rule(*_UNARY)
+def unary(op: Operation, x: Signal) -> Signal:
+    return _UNARY[op.step.first.name](x)
+
+
+@rule(*_BINARY)
+def binary(op: Operation, x: Any, other: Any) -> Signal:
+    return _BINARY[op.step.first.name](static(x), other)
+
+
+@rule("add", "sub", "rsub", linear=True)
+def add(op: Operation, x: Any, other: Any, alpha: float = 1) -> Signal:
+    name = op.step.first.name
+    x, other = (static(other), x) if name == "rsub" else (static(x), other)
+    return x + other * alpha if name == "add" else x - other * alpha
+
+
+@rule("div")
+def divide(op: Operation, x: Any, other: Any, rounding_mode: str | None = None) -> Signal:
+    if rounding_mode == "floor":
+        return static(x) // other
+    return _truncate(static(x) / other) if rounding_mode else static(x) / other
+
+
+@rule("pow")
+def raise_to(op: Operation, x: Any, exponent: Any) -> Signal:
+    return power(static(x), exponent)
+
+
+@rule("round")
+def round_to(op: Operation, x: Signal, decimals: int = 0) -> Signal:
+    return (x * 10.0**decimals).map("round") / 10.0**decimals if decimals else x.map("round")
+
+
+@rule("clamp")
+def clamp(op: Operation, x: Signal, min: Any = None, max: Any = None) -> Signal:
+    x = x if min is None else x.map("max", min)
+    return x if max is None else x.map("min", max)
+
+
+@rule("where", linear=True)
+def where(op: Operation, condition: Signal, self: Any, other: Any) -> Signal:
+    return condition.where(self, other)
+
+
+@rule("clone", "contiguous", "to", "_to_copy", "_conj", "real", linear=True)
+def copy(op: Operation, x: Signal) -> Signal:
+    return x  # every result is cast to the traced dtype
+
+
+def as_traced(x: Signal, dtype: torch.dtype, positional: bool) -> Signal:
+    """Floats are float32. Those made from positions are float64, to stay exact for years."""
+    if dtype.is_floating_point or dtype.is_complex:
+        kind = DOUBLE.name if positional and x.value.dtype in (INT, DOUBLE) else "float32"
+    else:
+        kind = "bool" if dtype == torch.bool else "int64"
+    return x if x.value.dtype.name == kind else x.map(kind)

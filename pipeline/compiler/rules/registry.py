@@ -1,0 +1,44 @@
+"""The table of rules. A rule maps one operation's input signals to its output signals."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`lower(op, first_argument, **others)` gets the schema's arguments that it names."""
+
+    lower: Callable[..., Any]
+    parameters: tuple[str, ...]
+    linear: bool  # applies to the real and imaginary parts apart
+    varying: bool  # takes arguments that depend on the input's length
+    frames: bool  # reads windows of steps, and so can fill replicated padding without waiting
+
+    def __call__(self, op: Any, args: dict[str, Any]) -> Any:
+        first, *rest = args
+        return self.lower(op, args[first], **{k: args[k] for k in rest if k in self.parameters})
+
+
+RULES: dict[str, Rule] = {}
+COMPLEX_RULES: dict[str, Rule] = {}
+
+
+def rule(
+    *names: str,
+    linear: bool = False,
+    varying: bool = False,
+    frames: bool = False,
+    table: dict[str, Rule] = RULES,
+) -> Callable[[Function], Function]:
+    def register(lower: Function) -> Function:
+        parameters = tuple(inspect.signature(lower).parameters)[2:]
+        table.update(dict.fromkeys(names, Rule(lower, parameters, linear, varying, frames)))
+        return lower
+
+    return register

@@ -1,0 +1,87 @@
+"""Interpolation and adaptive pooling"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from hopline.compiler import axes
+from hopline.compiler.operation import Operation
+from hopline.compiler.refusal import WINDOWED, Refusal
+from hopline.compiler.rules.products import matmul
+from hopline.compiler.rules.registry import rule
+from hopline.compiler.signal import Signal, static
+from hopline.program import ops
+from hopline.program.value import constant
+
+_MODES = {
+    **{f"upsample_nearest{rank}d": "nearest" for rank in "123"},
+    **{f"_upsample_nearest_exact{rank}d": "nearest-exact" for rank in "123"},
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), "linear"),
+}
+
+
+def _linear_map(x: Signal, axis: int, apply: Callable[[torch.Tensor], torch.Tensor]) -> Signal:
+    """Any linear operation along an axis that is not time, read off from its unit responses."""
+    matrix = apply(torch.eye(x.shape[axis])[None])[0].numpy()
+    if ((matrix != 0).sum(0) > 2).any():
+        return matmul(x.move_axis(axis, -1), static(matrix)).move_axis(-1, axis)
+    terms = []
+    for rows in np.argsort(-abs(matrix), axis=0)[:2]:
+        weights = matrix[rows, np.arange(len(rows))].reshape(-1, *[1] * (x.ndim - 1 - axis))
+        if weights.any():
+            terms.append(x.like(ops.take(x.value, constant(rows), axis)) * static(weights))
+    return sum(terms[1:], terms[0])
+
+
+def _in_time(op: Operation, x: Signal, axis: int, mode: str, align_corners: bool) -> Signal:
+    before, after = op.traced("input").sizes(axis), op.output.sizes(axis)
+    factors = {Fraction(after[units], before[units]) for units in before}
+    factor = factors.pop()
+    if factor == 1 and not factors:
+        return x
+    if factors or factor.denominator > 1 or align_corners:
+        raise Refusal(
+            "stretches time by a factor that is not a fixed whole number",
+            "Use a whole scale_factor, without align_corners.",
+        )
+    x = x.regroup(axis + 1, 0, 1)
+    if mode != "linear":
+        copies = ops.broadcast(x.value, ops.resized(x.shape, axis + 1, int(factor)))
+        return x.like(copies).merge_axes(axis)
+    offsets = (np.arange(int(factor)) + 0.5) / int(factor) - 0.5
+    weights = np.stack([-offsets, 1 - abs(offsets), offsets]).clip(min=0)
+    around = axes.unfold(axes.replicate(x.regroup(axis + 1, 1), axis, 1, 1), axis, 3, 1)
+    return matmul(around, static(weights)).move_axis(-1, axis + 1).merge_axes(axis)
+
+
+@rule(*_MODES, linear=True, varying=True)
+def interpolate(op: Operation, x: Signal, scale_factors: Any = None, align_corners: bool = False) -> Signal:  # fmt: skip
+    mode = _MODES[op.step.first.name]
+    for axis in range(2, x.ndim):
+        if x.time_along(axis):
+            x = _in_time(op, x, axis, mode, align_corners)
+            continue
+        size, scale = (None, scale_factors[axis - 2]) if scale_factors else (op.shape[axis], None)
+
+        def stretch(rows: torch.Tensor, size: Any = size, scale: Any = scale) -> torch.Tensor:
+            return F.interpolate(rows, size, scale, mode, align_corners or None)  # type: ignore[no-any-return]
+
+        x = _linear_map(x, axis, stretch)
+    return x
+
+
+@rule(*(f"adaptive_avg_pool{rank}d" for rank in "123"), linear=True, varying=True)
+def adaptive_average(op: Operation, x: Signal, output_size: list[Any]) -> Signal:
+    for axis in range(x.ndim - len(output_size), x.ndim):
+        if x.axis != axis:
+            size = op.shape[axis]
+            x = _linear_map(x, axis, lambda rows, size=size: F.adaptive_avg_pool1d(rows, size))  # type: ignore[misc]
+        elif op.traced("self").sizes(axis) != op.output.sizes(axis):
+            raise Refusal("averages over the whole signal", WINDOWED)
+    return x

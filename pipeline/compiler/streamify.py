@@ -1,0 +1,210 @@
+"""`hopline.streamify`: an offline model in, its stream out."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from hopline.backends import choice
+from hopline.compiler.analysis import Analysis
+from hopline.compiler.lowering import Options
+from hopline.compiler.tracing.subject import Subject, portable
+from hopline.compiler.verification import verify
+from hopline.errors import HoplineError, HoplineWarning
+from hopline.program.value import Array
+from hopline.runtime import saved_state
+from hopline.runtime.runner import Runner
+
+
+def streamify(
+    model: Callable[..., Any],
+    example: Any,
+    time_axis: Any = -1,
+    hop: int | None = None,
+    backend: str = "auto",
+    *,
+    max_context: int | None = None,
+    sinks: int = 0,
+    running_stats: bool = False,
+    sliding: bool = False,
+    probe_steps: int | None = None,
+) -> ModelStream:
+    """Derive the streaming form of `model`, and check it against the model before returning.
+
+    Args:
+        model: a module, one of its methods, or a function. It is left as it was.
+        example: an input that it accepts; a tuple for several, or a dict for keyword arguments.
+        time_axis: the axis of time in each input, or None for a static one.
+        hop: the steps of the first input that one call of the program takes. Default: the least.
+        backend: auto, native, onnx, onnx-cuda, torch or cuda.
+        max_context: the steps that unbounded causal attention keeps.
+        sinks: the first steps that such attention keeps as well.
+        running_stats: replace statistics of the whole signal with those of the signal so far.
+        sliding: the model takes windows as long as `example`; give one result for each hop.
+        probe_steps: trace at this length too, to reach past a long attention window.
+
+    Raises:
+        NotStreamable: with every operation that prevents an exact stream.
+    """
+    choice.check_name(backend)
+    if (max_context is not None and max_context < 1) or sinks < 0 or (sinks and not max_context):
+        raise HoplineError("max_context must be at least 1, and sinks needs max_context.")
+    subject = Subject(model, example, time_axis)
+    per_unit = next(steps for steps in subject.steps_per_unit if steps)
+    probe_units = probe_steps and -(-probe_steps // per_unit)
+    analysis = Analysis(subject, Options(max_context, sinks, running_stats, sliding, probe_units))
+    least = analysis.hop * per_unit
+    if hop is not None and (hop < 1 or hop % least):
+        raise HoplineError(
+            f"hop={hop} does not fit this model, whose strides need a multiple of {least}.\n"
+            f"Pass hop={max(-(-hop // least), 1) * least}. Chunks may still have any length."
+        )
+    streaming = analysis.lower((hop or least) // per_unit)
+    chosen = choice.choose(backend, streaming.program)
+    runner = Runner(streaming, choice.start(chosen.name, streaming.program))
+    notes = verify(analysis, runner) + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback
+    if notes:
+        warnings.warn("; ".join(notes), HoplineWarning, stacklevel=2)
+    return ModelStream(subject, analysis.streamed, runner, chosen.name)
+
+
+class ModelStream:
+    """Call it with chunks of any length. Joined, the results and `flush()` are the offline output.
+
+    It returns arrays for arrays and tensors for tensors. One thread may use it at a time.
+    """
+
+    def __init__(
+        self, subject: Subject, streamed: list[bool], runner: Runner, backend: str
+    ) -> None:
+        self._runner, self._examples = runner, [x.numpy() for x in subject.examples]
+        self._arguments = subject.arguments
+        self._layout, self._returned = subject.output_layout, subject.output_leaves
+        self._streamed = streamed
+        self._like: Any = next(x for x in pytree.tree_leaves(subject.arguments) if _is_array(x))
+        delays = [port.delay for port in runner.streaming.outputs]
+        self.backend = backend
+        self.hop: int = next(port.steps for port in runner.streaming.inputs if port.steps)
+        self.delay: Any = delays[0] if len(delays) == 1 else self._structured(delays)
+        """How many steps each output lags by, after any whole number of hops."""
+        self.reset()
+
+    def reset(self, seed: int = 0) -> None:
+        """Start a new signal. `seed` is added to that of each `hopline.noise`."""
+        self._lane = self._runner.start(0, seed)
+        for index, port in enumerate(self._runner.streaming.inputs):
+            if port.axis is None:
+                self._runner.set_static(0, index, self._examples[index])
+
+    def __call__(self, *chunks: Any, **named: Any) -> Any:
+        """Takes what the model takes. Static inputs that are left out keep their last value."""
+        if self._lane.end is not None:
+            raise HoplineError("this stream was flushed.\nCall reset() to start a new signal.")
+        ports = self._runner.streaming.inputs
+        given = self._by_port(chunks, named)
+        checked = {index: self._checked(index, chunk) for index, chunk in given.items()}
+        for index, array in checked.items():
+            if ports[index].axis is None:
+                self._runner.set_static(0, index, array)
+            else:
+                self._lane.inputs[index].put(array)
+                self._like = given[index]
+        return self._advance()
+
+    def flush(self) -> Any:
+        """End the signal, and return the rest of the output."""
+        if self._lane.end is None:
+            self._runner.finish(0)
+        return self._advance()
+
+    def save_state(self) -> bytes:
+        """What `load_state` needs to go on from here, on any backend."""
+        if self._lane.end is not None:
+            raise HoplineError("this stream was flushed, so it has no state to go on from.")
+        return saved_state.pack(self._runner.snapshot(0))
+
+    def load_state(self, state: bytes) -> None:
+        self._runner.restore(0, saved_state.unpack(state))
+        self._lane = self._runner.lanes[0]
+
+    def _by_port(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> dict[int, Any]:
+        ports = self._runner.streaming.inputs
+        if len(ports) == len(chunks) == 1 and _is_array(chunks[0]):
+            return {0: chunks[0]}
+        if len(chunks) == 1 and isinstance(chunks[0], dict) and isinstance(self._arguments, dict):
+            chunks, named = (), chunks[0]
+        if named and isinstance(self._arguments, dict):
+            found = {}
+            expected = [(name, x) for name, tree in self._arguments.items() for x in _arrays(tree)]
+            rest = {name: iter(_arrays(tree)) for name, tree in named.items()}
+            for index, (name, _) in enumerate(expected):
+                if name in rest:
+                    found[index] = next(rest[name], None)
+        else:
+            flat = _arrays((chunks, named))
+            moving = [index for index, port in enumerate(ports) if port.axis is not None]
+            indices = moving if len(flat) == len(moving) else range(len(ports))
+            found = dict(zip(indices, flat, strict=True)) if len(flat) == len(indices) else {}
+        if any(found.get(index) is None for index, port in enumerate(ports) if port.steps):
+            raise HoplineError(
+                f"this stream takes {len(ports)} tensors or arrays, as the example had.\n"
+                "Pass a chunk for each input that runs in time."
+            )
+        return found
+
+    def _checked(self, index: int, chunk: Any) -> Array:
+        port = self._runner.streaming.inputs[index]
+        array = portable(chunk).resolve_conj().numpy() if isinstance(chunk, Tensor) else chunk
+        wanted = tuple("n" if axis == port.axis else n for axis, n in enumerate(port.shape))
+        if wanted != tuple("n" if a == port.axis else n for a, n in enumerate(array.shape)):
+            shape = f"({', '.join(map(str, wanted))})"
+            raise HoplineError(
+                f"input {index} has shape {array.shape}.\nPass {shape}, as in the example."
+            )
+        if array.dtype.kind != port.dtype.kind and {array.dtype.kind, port.dtype.kind} != {
+            "u",
+            "i",
+        }:
+            raise HoplineError(
+                f"input {index} is {array.dtype}, but the example was {port.dtype}.\n"
+                "Convert it, and its scale with it: 16-bit samples are divided by 32768."
+            )
+        is_last = port.axis in (None, array.ndim - 1)
+        return array if is_last else np.moveaxis(array, port.axis, -1)  # type: ignore[no-any-return]
+
+    def _advance(self) -> Any:
+        self._runner.run()
+        results = []
+        for queue, port in zip(self._lane.outputs, self._runner.streaming.outputs, strict=True):
+            array = queue.take()
+            if port.axis != array.ndim - 1:
+                array = np.moveaxis(array, -1, port.axis or 0)
+            results.append(self._as_given(array.copy()))
+        return results[0] if self._layout.is_leaf() else self._structured(results)
+
+    def _as_given(self, array: Array) -> Any:
+        if not isinstance(self._like, Tensor):
+            return array
+        tensor = torch.from_numpy(array)
+        floats = tensor.is_floating_point() and self._like.is_floating_point()
+        return tensor.to(self._like.device, self._like.dtype if floats else None)
+
+    def _structured(self, results: list[Any]) -> Any:
+        """In the model's own tuples and dicts, with None for what does not run in time."""
+        rest, kept = iter(results), iter(self._streamed)
+        flat = [next(rest) if leaf and next(kept) else None for leaf in self._returned]
+        return pytree.tree_unflatten(flat, self._layout)
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, Tensor | np.ndarray)
+
+
+def _arrays(tree: Any) -> list[Any]:
+    return [x for x in pytree.tree_leaves(tree) if _is_array(x)]

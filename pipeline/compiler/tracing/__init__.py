@@ -1,0 +1,1 @@
+"""Records what a model does, at several input lengths."""

@@ -1,0 +1,69 @@
+"""What a trace is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a call was made. `key` is the same for that call at every input length."""
+
+    source: str
+    module: str
+    key: int
+
+
+@dataclass(eq=False)
+class Ref:
+    """One version of one tensor. Only those that do not depend on the input keep their value."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    value: torch.Tensor | None = None
+    call: Call | None = None
+    index: int = 0
+
+    @property
+    def from_data(self) -> bool:
+        return self.value is None
+
+
+@dataclass(eq=False)
+class Call:
+    name: str
+    args: dict[str, Any]  # by the schema's names, with a Ref for each tensor
+    site: Site
+    label: str  # the operation that the user called, which this one may be a part of
+    operator: Any = None
+    outputs: list[Ref] = field(default_factory=list)
+    body: Trace | None = None  # of a scan
+
+
+@dataclass(eq=False)
+class Trace:
+    """`calls` are those that depend on the inputs. The others are reached through their Refs."""
+
+    inputs: list[Ref]
+    calls: list[Call] = field(default_factory=list)
+    outputs: list[Ref] = field(default_factory=list)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, dict | list | tuple):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: map_leaves(change, branch) for name, branch in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [map_leaves(change, branch) for branch in tree]
+    return change(tree)

@@ -1,0 +1,220 @@
+"""Operations written in terms of simpler ones, so that they need no rule of their own.
+
+Each takes the positional arguments of its ATen schema, defaults filled in.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "silu": lambda x: x * x.sigmoid(),
+    "relu": lambda x: x.clamp(min=0),
+    "leaky_relu": lambda x, slope: torch.where(x < 0, x * slope, x),
+    "_prelu_kernel": lambda x, slope: torch.where(x < 0, x * slope, x),
+    "hardtanh": torch.clamp,
+    "clamp_min": lambda x, low: x.clamp(min=low),
+    "clamp_max": lambda x, high: x.clamp(max=high),
+    "glu": lambda x, dim: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
+    "masked_fill": lambda x, mask, fill: torch.where(mask, fill, x),
+    "polar": lambda radius, angle: torch.complex(radius * angle.cos(), radius * angle.sin()),
+    "view_as_real": lambda z: torch.stack([z.real, z.imag], -1),
+    "view_as_complex": lambda x: torch.complex(x[..., 0], x[..., 1]),
+    "stack": lambda xs, dim: torch.cat([x.unsqueeze(dim) for x in xs], dim),
+    "unbind": lambda x, dim: [x.select(dim, index) for index in range(x.shape[dim])],
+    "t": lambda x: x.transpose(0, -1),
+    "mm": torch.matmul,
+    "bmm": torch.matmul,
+    "mv": torch.matmul,
+    "addmm": lambda bias, a, b, beta, alpha: beta * bias + alpha * (a @ b),
+    "baddbmm": lambda bias, a, b, beta, alpha: beta * bias + alpha * (a @ b),
+    "linear": lambda x, weight, bias: x @ weight.t() if bias is None else x @ weight.t() + bias,
+    "constant_pad_nd": lambda x, pad, fill: F.pad(x, pad, value=fill),
+    "embedding": lambda table, index, *_: table[index],
+    "index_select": lambda x, dim, index: x[(slice(None),) * (dim % x.ndim) + (index,)],
+    "_softmax": lambda x, dim, _: x.softmax(dim),
+    "std": lambda x, *a: _variance(x, *a).sqrt(),
+    "var_mean": lambda x, *a: (_variance(x, *a), _mean(x, *a)),
+    "std_mean": lambda x, *a: (_variance(x, *a).sqrt(), _mean(x, *a)),
+}
+
+
+def _decomposes(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        DECOMPOSITIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def _variance(x: Tensor, *args: Any) -> Tensor:
+    dim, correction, keepdim = args if len(args) == 3 else (None, args[0], False)
+    return x.var(dim, correction=1 if correction is None else correction, keepdim=keepdim)
+
+
+def _mean(x: Tensor, *args: Any) -> Tensor:
+    return x.mean(args[0], args[2]) if len(args) == 3 else x.mean()
+
+
+@_decomposes("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes")
+def _split(x: Tensor, sizes: int | list[int], dim: int) -> list[Tensor]:
+    ends = [*range(sizes, x.shape[dim], sizes), x.shape[dim]] if isinstance(sizes, int) else None
+    bounds = itertools.pairwise([0, *(ends or itertools.accumulate(sizes))])  # type: ignore[arg-type]
+    return [x.narrow(dim, start, end - start) for start, end in bounds]
+
+
+@_decomposes("gelu")
+def _gelu(x: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        return x * (x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi)).sigmoid()
+    return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
+
+
+@_decomposes("elu")
+def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+@_decomposes("log_softmax", "_log_softmax")
+def _log_softmax(x: Tensor, dim: int, _: Any) -> Tensor:
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
+@_decomposes("linalg_vector_norm")
+def _norm(x: Tensor, order: float, dim: list[int] | None, keepdim: bool, _: Any) -> Tensor:
+    dims = dim or list(range(x.ndim))
+    if math.isinf(order):
+        return (torch.amax if order > 0 else torch.amin)(x.abs(), dims, keepdim)
+    return x.abs().pow(order).sum(dims, keepdim).pow(1 / order)
+
+
+@_decomposes("cdist")
+def _distances(a: Tensor, b: Tensor, order: float, _: Any) -> Tensor:
+    if order != 2:
+        return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, [-1], False, None)
+    squares = (a * a).sum(-1, keepdim=True) - 2 * (a @ b.mT) + (b * b).sum(-1).unsqueeze(-2)
+    return squares.clamp(min=0).sqrt()
+
+
+def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:
+    variance = x.var(dims, correction=0, keepdim=True)
+    return (x - x.mean(dims, keepdim=True)) * (variance + eps).rsqrt()
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
+    spread = (..., *[None] * trailing)
+    x = x if weight is None else x * weight[spread]
+    return x if bias is None else x + bias[spread]
+
+
+@_decomposes("layer_norm")
+def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float, _: bool) -> Tensor:
+    return _affine(_standardised(x, list(range(-len(shape), 0)), eps), weight, bias)
+
+
+@_decomposes("rms_norm")
+def _rms_norm(x: Tensor, shape: list[int], weight: Any, eps: float | None) -> Tensor:
+    power = (x * x).mean(list(range(-len(shape), 0)), keepdim=True)
+    return _affine(x * (power + (torch.finfo().eps if eps is None else eps)).rsqrt(), weight, None)
+
+
+@_decomposes("group_norm")
+def _group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, _: bool) -> Tensor:
+    grouped = _standardised(x.unflatten(1, (groups, -1)), list(range(2, x.ndim + 1)), eps)
+    return _affine(grouped.flatten(1, 2), weight, bias, x.ndim - 2)
+
+
+def _channel_norm(first_axes: list[int]) -> Callable[..., Tensor]:
+    def norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Tensor:
+        from_input, _, eps, _ = rest
+        if from_input:
+            x = _standardised(x, [*first_axes, *range(2, x.ndim)], eps)
+        else:
+            weight = _affine((variance + eps).rsqrt(), weight, None)
+            bias = _affine(-mean, weight, bias)
+        return _affine(x, weight, bias, x.ndim - 2)
+
+    return norm
+
+
+DECOMPOSITIONS |= {"batch_norm": _channel_norm([0]), "instance_norm": _channel_norm([])}
+
+
+@_decomposes("pixel_shuffle")
+def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    x = x.unflatten(-3, (-1, factor, factor))
+    return x.movedim((-4, -3), (-3, -1)).flatten(-2).flatten(-3, -2)
+
+
+@_decomposes("pixel_unshuffle")
+def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    x = x.unflatten(-1, (-1, factor)).unflatten(-3, (-1, factor))
+    return x.movedim((-3, -1), (-4, -3)).flatten(-5, -3)
+
+
+@_decomposes("im2col")
+def _patches(x: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    x = F.pad(x, (padding[1], padding[1], padding[0], padding[0]))
+    for axis in (0, 1):
+        span = (kernel[axis] - 1) * dilation[axis] + 1
+        x = x.unfold(-2, span, stride[axis])[..., :: dilation[axis]]
+    return x.movedim((-2, -1), (-4, -3)).flatten(-2).flatten(-4, -2)
+
+
+def _taper(window: Tensor | None, size: int | None, n_fft: int) -> Tensor:
+    window = torch.ones(size or n_fft) if window is None else window
+    spare = n_fft - len(window)
+    return F.pad(window, (spare // 2, spare - spare // 2))
+
+
+@_decomposes("stft")
+def _stft(x: Tensor, n_fft: int, hop: int | None, size: Any, window: Any, *rest: Any) -> Tensor:
+    if isinstance(rest[1], str):  # the overload that pads for itself
+        (centred, mode), rest = rest[:2], rest[2:]
+        if centred:
+            x = F.pad(x.unsqueeze(-2), (n_fft // 2,) * 2, mode).squeeze(-2)
+    normalised, one_sided, as_complex = rest[:3]
+    frames = x.unfold(-1, n_fft, hop or n_fft // 4) * _taper(window, size, n_fft)
+    whole = one_sided is False or frames.is_complex()
+    transform = torch.fft.fft if whole else torch.fft.rfft
+    spectrum: Tensor = transform(frames, norm="ortho" if normalised else None).transpose(-1, -2)
+    return spectrum if as_complex or x.is_complex() else torch.view_as_real(spectrum)
+
+
+@_decomposes("istft")
+def _istft(z: Tensor, n_fft: int, hop: int | None, size: Any, window: Any, *rest: Any) -> Tensor:
+    centred, normalised, _, length, as_complex = rest
+    hop, taper = hop or n_fft // 4, _taper(window, size, n_fft)
+    inverse = torch.fft.ifft if as_complex else torch.fft.irfft
+    frames = inverse(z, n_fft, -2, "ortho" if normalised else None) * taper[:, None]
+    total = (z.shape[-1] - 1) * hop + n_fft
+
+    def overlap_add(frames: Tensor) -> Tensor:
+        return F.fold(frames, (1, total), (1, n_fft), stride=(1, hop)).flatten(-3)
+
+    start = n_fft // 2 if centred else 0
+    weight = overlap_add(taper.square()[:, None].expand(n_fft, z.shape[-1]))
+    audio = overlap_add(frames) / weight.clamp(min=1e-20)
+    return F.pad(audio, (-start, -start if length is None else start + length - total))
+
+
+@_decomposes("scaled_dot_product_attention")
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, *rest: Any) -> Tensor:
+    dropout, causal, scale, grouped = rest
+    if grouped:
+        copies = query.shape[-3] // key.shape[-3]
+        key, value = (x.repeat_interleave(copies, -3) for x in (key, value))
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    if causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return F.dropout(scores.softmax(-1), dropout) @ value

@@ -1,0 +1,182 @@
+"""Traces at several lengths, lined up call by call. The axis that grows is time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves
+from hopline.compiler.tracing.recorder import Recorder
+from hopline.compiler.tracing.subject import Subject
+from hopline.errors import Blocker, NotStreamable
+
+
+class ModelFailed(Exception):
+    """The model itself raised, for inputs `units` long."""
+
+
+class StepsChanged(Exception):
+    """A new probe showed a call that the others skipped: lowering must start again."""
+
+
+@dataclass(frozen=True)
+class Varying:
+    """An argument that differs from length to length."""
+
+    values: dict[int, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Probed:
+    """One tensor, at each length."""
+
+    refs: dict[int, Ref]
+
+    @property
+    def first(self) -> Ref:
+        return next(iter(self.refs.values()))
+
+    @property
+    def growing(self) -> list[int]:
+        sizes = zip(*(ref.shape for ref in self.refs.values()), strict=True)
+        return [axis for axis, along in enumerate(sizes) if len(set(along)) > 1]
+
+    def sizes(self, axis: int) -> dict[int, int]:
+        return {units: ref.shape[axis] for units, ref in self.refs.items()}
+
+
+@dataclass(eq=False)
+class Step:
+    """One call, at each length. Padding and slicing may be missing where they would do nothing."""
+
+    calls: dict[int, Call]
+
+    @property
+    def first(self) -> Call:
+        return next(iter(self.calls.values()))
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """With a Probed for each tensor, and a Varying for what differs."""
+        given = {units: call.args for units, call in self.calls.items()}
+        return {
+            name: _merge({n: args[name] for n, args in given.items()}) for name in self.first.args
+        }
+
+    def output(self, index: int = 0) -> Probed:
+        return Probed({units: call.outputs[index] for units, call in self.calls.items()})
+
+
+def _merge(values: dict[int, Any]) -> Any:
+    first, *others = values.values()
+    if isinstance(first, Ref):
+        return Probed(values)
+    if isinstance(first, list) and all(len(other) == len(first) for other in others):
+        return [_merge({n: items[i] for n, items in values.items()}) for i in range(len(first))]
+    same = all(other == first or (other != other and first != first) for other in others)
+    return first if same else Varying(values)
+
+
+def _is_optional(call: Call) -> bool:
+    return call.name in ("slice", "pad")
+
+
+def _same_call(a: Call, b: Call) -> bool:
+    if _is_optional(a):
+        return a.site.key == b.site.key and a.args.get("dim") == b.args.get("dim")
+    return a.name == b.name
+
+
+@dataclass(eq=False)
+class Aligned:
+    """Traces of one function."""
+
+    traces: dict[int, Trace] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+
+    def ports(self, side: str) -> list[Probed]:
+        columns = zip(*(getattr(trace, side) for trace in self.traces.values()), strict=True)
+        return [Probed(dict(zip(self.traces, refs, strict=True))) for refs in columns]
+
+    def add(self, units: int, trace: Trace) -> None:
+        if not self.traces:
+            self.steps = [Step({units: call}) for call in trace.calls]
+        else:
+            at = 0
+            for call in trace.calls:
+                at = self._place(units, call, at) + 1
+            if left := [step.first for step in self.steps[at:] if not _is_optional(step.first)]:
+                raise _diverged(left[0])
+        self.traces[units] = trace
+
+    def _place(self, units: int, call: Call, start: int) -> int:
+        for at in range(start, len(self.steps)):
+            known = self.steps[at].first
+            if _same_call(known, call):
+                _share_weights(known, call)
+                self.steps[at].calls[units] = call
+                return at
+            if not _is_optional(known):
+                break
+        if not _is_optional(call):
+            raise _diverged(call)
+        self.steps.insert(start, Step({units: call}))
+        return start
+
+
+def _diverged(call: Call) -> NotStreamable:
+    reason = "runs, or not, depending on the input's length or values"
+    remedy = "Write a loop over time with hopline.scan, and a branch with torch.where."
+    return NotStreamable([Blocker(call.label, call.site.source, reason, remedy)])
+
+
+def _share_weights(known: Call, call: Call) -> None:
+    """Each run computes its own copy of a derived weight. One is enough."""
+    for old, new in zip(leaves(known.args), leaves(call.args), strict=False):
+        if not isinstance(old, Ref) or not isinstance(new, Ref):
+            continue
+        if old.value is not None and new.value is not None and same_values(old.value, new.value):
+            new.value = old.value
+            if new.value.numel() > 4096:
+                new.call = None
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    return a is b or (a.shape == b.shape and (a.is_set_to(b) or torch.equal(a, b)))
+
+
+class Probes(Aligned):
+    def __init__(
+        self,
+        subject: Subject,
+        has_rule: Container[str],
+        substitutions: Mapping[int, Callable[..., Any]],
+    ) -> None:
+        super().__init__()
+        self.subject, self._has_rule, self._substitutions = subject, has_rule, substitutions
+        self.quantum = 1  # the model takes only multiples of this length
+
+    def run(self, inputs: list[Tensor], real_values: bool) -> tuple[Trace, list[Tensor]]:
+        model, paths = self.subject.fresh()
+        recorder = Recorder(self._has_rule, paths, self._substitutions)
+        with torch.random.fork_rng([]):
+            return recorder.record(model, inputs, real_values)
+
+    def probe(self, units: int) -> None:
+        if units not in self.traces:
+            try:
+                trace, _ = self.run(self.subject.signals(units), real_values=False)
+            except Exception as error:
+                raise ModelFailed(units) from error
+            self.add(units, trace)
+
+    def probe_more(self, units: int) -> None:
+        """As `probe`, from inside a rule."""
+        before = len(self.steps)
+        self.probe(units)
+        if len(self.steps) != before:
+            raise StepsChanged

@@ -1,0 +1,293 @@
+"""Runs a model once and records it as ATen calls that neither mutate nor alias."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hopline import primitives
+from hopline.compiler.tracing.calls import Call, Ref, Site, Trace, leaves, map_leaves
+from hopline.compiler.tracing.decompositions import DECOMPOSITIONS
+
+_LIBRARIES = (
+    os.path.dirname(torch.__file__),
+    os.path.dirname(os.path.dirname(__file__)),
+    primitives.__file__,
+)
+_ALIASES = {"alias", "detach", "lift_fresh", "resolve_conj", "resolve_neg"}
+# They read only the shape and dtype of their first argument.
+_CREATIONS = {
+    *(f"{kind}_like" for kind in ("zeros", "ones", "full", "empty", "rand", "randn")),
+    *(f"new_{kind}" for kind in ("zeros", "ones", "full", "empty")),
+}
+_NARROW_FLOATS = (torch.float16, torch.bfloat16)
+_WRITE_BACK: dict[str, Callable[..., Tensor]] = {
+    "slice": torch.slice_scatter,
+    "select": torch.select_scatter,
+    "transpose": lambda _, new, a, b: new.transpose(a, b),
+    "permute": lambda _, new, order: new.movedim(tuple(range(new.ndim)), tuple(order)),
+    "real": lambda old, new: torch.complex(new, old.imag),
+    "imag": lambda old, new: torch.complex(old.real, new),
+}
+
+
+@functools.cache
+def _core_decompositions() -> Any:
+    return torch.export.default_decompositions()
+
+
+@dataclass
+class _View:
+    parent: Tensor
+    parent_ref: Ref  # the parent's version when the view was last recorded
+    name: str
+    operator: Any
+    args: tuple[Any, ...]
+
+
+class Recorder(TorchDispatchMode):
+    """In inference mode ATen calls arrive whole, and are split only until one has a rule."""
+
+    def __init__(
+        self,
+        has_rule: Container[str],
+        paths: Mapping[int, str],
+        substitutions: Mapping[int, Callable[..., Any]],
+    ) -> None:
+        super().__init__()
+        self._has_rule, self._paths, self._substitutions = has_rule, paths, substitutions
+        self._refs: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._views: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._sharing: dict[int, list[Ref]] = defaultdict(list)
+        self._trace, self._label, self._paused = Trace([]), "", False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares importing it: seconds
+
+    def record(
+        self, run: Callable[..., list[Tensor]], inputs: list[Tensor], real_values: bool = False
+    ) -> tuple[Trace, list[Tensor]]:
+        """Unless `real_values` is set, scans take one turn, so only the shapes are right."""
+        self._root = sys._getframe()
+        with torch.inference_mode(), Portable(None if real_values else self), self:
+            return self._subtrace(run, inputs)
+
+    def _subtrace(self, run: Callable[..., Any], inputs: list[Tensor]) -> tuple[Trace, Any]:
+        outer, trace = self._trace, Trace([self._bind(x, from_data=True) for x in inputs])
+        self._trace = trace
+        try:
+            outputs = run(*inputs)
+            trace.outputs = [self._ref(y) for y in leaves(outputs)]
+        finally:
+            self._trace = outer
+        return trace, outputs
+
+    @contextmanager
+    def _unrecorded(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def _bind(self, tensor: Tensor, from_data: bool) -> Ref:
+        ref = self._refs[tensor] = Ref(tuple(tensor.shape), tensor.dtype)
+        if not from_data:
+            ref.value = tensor
+            self._sharing[tensor.untyped_storage().data_ptr()].append(ref)
+        return ref
+
+    def _ref(self, tensor: Tensor) -> Ref:
+        view = self._views.get(tensor)
+        if view and self._ref(view.parent) is not view.parent_ref:
+            view.parent_ref = self._ref(view.parent)
+            with self:
+                self._refs[tensor] = self._ref(view.operator(view.parent, *view.args))
+        return self._refs.get(tensor) or self._bind(tensor, from_data=False)  # type: ignore[no-any-return]
+
+    def _site(self, name: str) -> Site:
+        source, module, stack = "", None, []
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not self._root:
+            code = frame.f_code
+            if code.co_filename != __file__:
+                stack.append((code, frame.f_lasti))
+            if not source and not code.co_filename.startswith(_LIBRARIES):
+                source = f"{code.co_filename}:{frame.f_lineno}"
+            if module is None and code.co_name == "_call_impl":
+                module = self._paths.get(id(frame.f_locals["self"]))
+            frame = frame.f_back
+        layer = f"layer '{module}'" if module else ""
+        source = f"{source} ({layer})" if source and layer else source or layer or "the model"
+        return Site(source, module or "", hash((name, module, *stack)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._paused:
+            return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        name, outer = func._schema.name.split("::")[1], self._label
+        self._label = outer or name
+        try:
+            if name.endswith("_") and func._schema.is_mutable:
+                return self._mutate(name, func, args, kwargs)
+            return self._dispatch(name, func, args, kwargs)
+        finally:
+            self._label = outer
+
+    def _dispatch(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        named, site = _by_name(func, args, kwargs), self._site(name)
+        tensors = [x for x in leaves(named) if isinstance(x, Tensor)]
+        from_data = any(self._ref(x).from_data for x in tensors[name in _CREATIONS :])
+        with self:
+            if site.key in self._substitutions:
+                return self._substitutions[site.key](*named.values())
+            if name in DECOMPOSITIONS:
+                return DECOMPOSITIONS[name](*named.values())
+            if name not in self._has_rule and name not in _ALIASES:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+                if from_data and func in _core_decompositions():
+                    result = _core_decompositions()[func](*args, **kwargs)
+                    if result is not NotImplemented:
+                        return result
+        result = func(*args, **kwargs)
+        if tensors and result is tensors[0]:
+            return result
+        if name in _ALIASES:
+            self._refs[result] = self._ref(args[0])
+        else:
+            self._note(Call(name, named, site, self._label, func), result, from_data)
+        if isinstance(result, Tensor) and tensors and _shares_memory(result, tensors[0]):
+            rest = tuple(named.values())[1:] if name in _WRITE_BACK else args[1:]
+            self._views[result] = _View(tensors[0], self._ref(tensors[0]), name, func, rest)
+        return result
+
+    def _note(self, call: Call, result: Any, from_data: bool) -> None:
+        call.args = map_leaves(lambda x: self._ref(x) if isinstance(x, Tensor) else x, call.args)
+        if torch.Tag.nondeterministic_seeded in getattr(call.operator, "tags", ()):
+            from_data = True  # so that it is seen, and refused, rather than frozen
+        for index, tensor in enumerate(y for y in leaves(result) if isinstance(y, Tensor)):
+            ref = self._bind(tensor, from_data)
+            ref.call, ref.index = call, index
+            call.outputs.append(ref)
+        if from_data:
+            self._trace.calls.append(call)
+
+    def _mutate(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor:
+        target: Tensor = args[0]
+        reshapes = torch.Tag.inplace_view in func.tags
+        with self:
+            new = _without_mutation(name[:-1], args, kwargs)
+            if new is not None and not reshapes:
+                self._assign(target, new.to(target.dtype))
+        for ref in self._sharing.pop(target.untyped_storage().data_ptr(), ()):
+            ref.value = None if ref.value is None else ref.value.clone()
+        func(*args, **kwargs)
+        if reshapes and new is not None:
+            self._views.pop(target, None)
+            self._refs[target] = self._ref(new)
+        elif new is None:
+            named = _by_name(func, args, kwargs)
+            from_data = any(self._ref(x).from_data for x in leaves(named) if isinstance(x, Tensor))
+            new = target.clone()
+            self._note(Call(name, named, self._site(name), self._label, func), new, from_data)
+            with self:
+                self._assign(target, new)
+        return target
+
+    def _assign(self, target: Tensor, new: Tensor) -> None:
+        """A write to a view is a new version of what it views."""
+        view = self._views.get(target)
+        if view is None:
+            self._refs[target] = self._ref(new)
+        elif view.name in _WRITE_BACK:
+            self._assign(view.parent, _WRITE_BACK[view.name](view.parent, new, *view.args))
+        else:
+            self._assign(view.parent, new.reshape(view.parent.shape))
+
+    def primitive(self, function: Callable[..., Any], args: dict[str, Any]) -> Any:
+        name, body = function.__name__, None
+        if function is primitives.scan:
+            body, result = self._scan_once(**args)
+            flat = {key: list(leaves(args[key])) for key in ("x", "state")}
+            args = {**flat, "time_axis": args["time_axis"]}
+        else:
+            with self._unrecorded():
+                result = function(**args)
+        self._note(Call(name, args, self._site(name), f"hopline.{name}", body=body), result, True)
+        return result
+
+    def _scan_once(self, step: Any, state: Any, x: Any, time_axis: int) -> tuple[Trace, Any]:
+        def grouped(like: Any, tensors: Any) -> Any:
+            return tensors[0] if isinstance(like, Tensor) else tuple(tensors)
+
+        with self._unrecorded():
+            carried = [tensor.clone() for tensor in leaves(state)]
+            frames = [tensor.select(time_axis, 0).clone() for tensor in leaves(x)]
+        body, (_, y) = self._subtrace(
+            lambda *_: step(grouped(state, carried), grouped(x, frames)), carried + frames
+        )
+        steps = next(leaves(x)).shape[time_axis]
+        with self._unrecorded():
+            stacked = [each.unsqueeze(time_axis) for each in leaves(y)]
+            return body, grouped(y, [each.repeat_interleave(steps, time_axis) for each in stacked])
+
+
+class Portable(TorchFunctionMode):
+    """Keeps a model in float32 on the CPU, whatever it asks for, and out of fused attention.
+
+    With a recorder, it also hands that Hopline's own operations.
+    """
+
+    def __init__(self, recorder: Recorder | None = None) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._recorder and getattr(func, "__module__", "") == primitives.__name__:
+            return self._recorder.primitive(func, kwargs)
+        if func in (Tensor.half, Tensor.bfloat16, Tensor.cuda):
+            return args[0] if func is Tensor.cuda else args[0].float()
+        named = {name: _portable(arg) for name, arg in (kwargs or {}).items()}
+        return func(*map(_portable, args), **named)
+
+
+def _portable(arg: Any) -> Any:
+    if isinstance(arg, torch.device) or (isinstance(arg, str) and arg.startswith(("cuda", "mps"))):
+        return torch.device("cpu")
+    return torch.float32 if isinstance(arg, torch.dtype) and arg in _NARROW_FLOATS else arg
+
+
+def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return {
+        arg.name: args[index] if index < len(args) else kwargs.get(arg.name, arg.default_value)
+        for index, arg in enumerate(func._schema.arguments)
+    }
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() != 0
+
+
+def _without_mutation(name: str, args: Any, kwargs: Any) -> Tensor | None:
+    target: Tensor = args[0]
+    if name in ("copy", "fill") and isinstance(args[1], Tensor):
+        return args[1].expand(target.shape).clone()
+    if name in ("zero", "fill"):
+        return torch.full_like(target, args[1] if name == "fill" else 0)
+    pure = getattr(torch.ops.aten, name, None)
+    return pure(*args, **kwargs) if pure and name not in ("normal", "uniform") else None

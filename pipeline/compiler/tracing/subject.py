@@ -1,0 +1,132 @@
+"""The user's model and example, as a function from flat tensors to flat tensors."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from hopline.errors import HoplineError
+
+
+def _modules_in(model: Any) -> list[nn.Module]:
+    """Finds the module behind a bound method or a `functools.partial` too."""
+    while not isinstance(model, nn.Module):
+        model = getattr(model, "__self__", None) or getattr(model, "func", None)
+        if model is None:
+            return []
+    return list(model.modules())
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    held = [*module._parameters.values(), *module._buffers.values(), *vars(module).values()]
+    return [tensor for tensor in held if isinstance(tensor, Tensor)]
+
+
+def portable(tensor: Tensor) -> Tensor:
+    dtype = torch.complex64 if tensor.is_complex() else torch.float32
+    inexact = tensor.is_complex() or tensor.is_floating_point()
+    return tensor.detach().to("cpu", dtype if inexact else tensor.dtype)
+
+
+class Subject:
+    """Lengths count *units*: the fewest steps of the inputs that last equally long."""
+
+    def __init__(self, model: Callable[..., Any], example: Any, time_axis: Any) -> None:
+        self._model = model
+        self._weights = {
+            id(tensor): nn.Parameter(portable(tensor), False)
+            for module in _modules_in(model)
+            for tensor in module.parameters(recurse=False)
+        }
+        self.arguments = example if isinstance(example, tuple | list | dict) else (example,)
+        self._given, self._layout = pytree.tree_flatten(self.arguments)
+        self._places = [i for i, x in enumerate(self._given) if isinstance(x, Tensor | np.ndarray)]
+        self.examples = [portable(torch.as_tensor(self._given[place])) for place in self._places]
+        self.axes = self._time_axes(time_axis)
+        sizes = [
+            None if a is None else x.shape[a] for x, a in zip(self.examples, self.axes, strict=True)
+        ]
+        self.units = math.gcd(*(size for size in sizes if size is not None))
+        if not self.units:
+            raise HoplineError(
+                "the example has no steps in time.\n"
+                "Pass a tensor that the model accepts, and its time axis as time_axis."
+            )
+        self.steps_per_unit = [size and size // self.units for size in sizes]
+        self.output_layout: Any = None
+        self.output_leaves: list[Any] = []
+
+    def _time_axes(self, time_axis: Any) -> list[int | None]:
+        arguments = self.arguments
+        names = list(arguments) if isinstance(arguments, dict) else range(len(arguments))
+        if isinstance(time_axis, dict):
+            time_axis = [time_axis.get(name) for name in names]
+        elif not isinstance(time_axis, tuple | list):
+            time_axis = [time_axis] * len(names)
+        if len(time_axis) != len(names):
+            raise HoplineError(
+                f"time_axis has {len(time_axis)} entries, but the example has {len(names)}.\n"
+                "Give one for each input, with None for a static one."
+            )
+        each = [
+            a
+            for a, n in zip(time_axis, names, strict=True)
+            for _ in pytree.tree_leaves(arguments[n])
+        ]
+        axes = []
+        for place, example in zip(self._places, self.examples, strict=True):
+            axis = each[place]
+            if axis is not None and not -example.ndim <= axis < example.ndim:
+                raise HoplineError(
+                    f"time_axis {axis} does not exist in an example of shape "
+                    f"{tuple(example.shape)}.\nName one of its axes, or None for a static input."
+                )
+            axes.append(None if axis is None else axis % example.ndim)
+        return axes
+
+    def signals(self, units: int, seed: int = 0) -> list[Tensor]:
+        """Inputs of any length, drawn from the example's steps, so they are in its range."""
+        generator = torch.Generator().manual_seed(seed)
+        drawn = []
+        for x, axis, steps in zip(self.examples, self.axes, self.steps_per_unit, strict=True):
+            if axis is not None and steps:
+                silent = bool((x == x.narrow(axis, 0, 1)).all())
+                picks = torch.randint(x.shape[axis], (units * steps,), generator=generator)
+                x = x.index_select(axis, picks)
+                if silent and (x.is_floating_point() or x.is_complex()):
+                    x = x + 0.3 * torch.randn(x.shape, dtype=x.dtype, generator=generator)
+            drawn.append(x.clone())
+        return drawn
+
+    def fresh(self) -> tuple[Callable[..., list[Tensor]], dict[int, str]]:
+        """A copy in evaluation mode, in float32 on the CPU, and the paths of its modules.
+
+        Each run gets its own, so that what a model caches on itself cannot leak between runs.
+        """
+        memo: dict[int, Any] = dict(self._weights)
+        for module in _modules_in(self._model):
+            for tensor in _tensors_of(module):
+                if id(tensor) not in memo:
+                    memo[id(tensor)] = portable(tensor).clone()
+        model = copy.deepcopy(self._model, memo)
+        root = [module.eval() for module in _modules_in(model)[:1]]
+        paths = {id(module): path for top in root for path, module in top.named_modules()}
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            given = list(self._given)
+            for place, tensor in zip(self._places, inputs, strict=True):
+                given[place] = tensor
+            arguments = pytree.tree_unflatten(given, self._layout)
+            result = model(**arguments) if isinstance(arguments, dict) else model(*arguments)
+            flat, self.output_layout = pytree.tree_flatten(result)
+            self.output_leaves = [Tensor if isinstance(y, Tensor) else None for y in flat]
+            return [y for y in flat if isinstance(y, Tensor)]
+
+        return run, paths

@@ -1,0 +1,50 @@
+"""The exceptions and warnings that Hopline raises on purpose."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class HoplineError(Exception):
+    """A bad graph, input or usage. The message names the cause and the fix."""
+
+
+class RunError(HoplineError):
+    """A failure after the stream had started."""
+
+
+class HoplineWarning(UserWarning):
+    """The run goes on, but not quite as asked."""
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """One reason why a model cannot stream."""
+
+    operation: str
+    source: str
+    reason: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.operation} {self.reason}.\n    {self.remedy}"
+
+
+class NotStreamable(HoplineError):
+    """The model cannot be streamed exactly. `blockers` lists every reason."""
+
+    def __init__(self, blockers: Iterable[Blocker]) -> None:
+        self.blockers = tuple(dict.fromkeys(blockers))
+        listed = "".join(f"\n  {blocker}" for blocker in self.blockers)
+        super().__init__(f"this model cannot be streamed exactly:{listed}")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The fix for a misspelt name."""
+    names = sorted(known)
+    close = difflib.get_close_matches(name.lower(), names, n=1)
+    if close:
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none."

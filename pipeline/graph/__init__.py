@@ -1,0 +1,1 @@
+"""Graphs: the YAML format, the node contract and the planner."""

@@ -1,0 +1,59 @@
+"""A Program with what a runner must know to stream through it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from hopline.program.length import Length
+from hopline.program.program import Program
+from hopline.program.value import DType, Shape
+
+
+@dataclass(frozen=True)
+class Port:
+    """One hop of an input or output. Complex steps are pairs of floats in the Program."""
+
+    shape: Shape
+    dtype: DType
+    axis: int | None  # of time; None for a static input
+    delay: int = 0
+    length: Length = field(default_factory=Length)
+
+    @property
+    def steps(self) -> int:
+        return 0 if self.axis is None else self.shape[self.axis]
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A stream must stop before `length` passes `steps`: the model's table of positions ends."""
+
+    length: Length
+    steps: int
+    source: str
+
+
+@dataclass(frozen=True, eq=False)
+class StreamingProgram:
+    """Lengths count *units*: the fewest steps of the inputs that last equally long."""
+
+    program: Program
+    hop: int  # in units
+    smallest_hop: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    preroll: int  # hops to run before any input, for signals that padding starts early
+    limits: tuple[Limit, ...] = ()
+    controls: dict[str, Fraction] = field(default_factory=dict)  # steps per unit
+    marks: dict[str, tuple[Fraction, int]] = field(default_factory=dict)  # steps per unit, delay
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether a part of a hop can run by itself, so that nothing waits for the rest."""
+        lags = any(port.delay for port in self.outputs)
+        return self.smallest_hop == 1 and not self.program.state and not lags
+
+
+def input_name(index: int) -> str:
+    return f"input{index}"

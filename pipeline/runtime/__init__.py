@@ -1,0 +1,1 @@
+"""Steps plans: queues, slots, streams and the live clock."""

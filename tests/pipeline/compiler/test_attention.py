@@ -1,0 +1,128 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import hopline
+from support.streams import Net, assert_close, assert_streams, every_backend, run_chunked
+
+
+def distance(steps):
+    return torch.arange(steps)[:, None] - torch.arange(steps)
+
+
+def window(steps, back, ahead=0):
+    return (distance(steps) < back) & (distance(steps) >= -ahead)
+
+
+def chunks(steps, size, kept):
+    chunk = torch.arange(steps) // size
+    return (chunk[:, None] >= chunk) & (chunk[:, None] - chunk <= kept)
+
+
+def fused(mask):
+    def attend(project, x):
+        q, k, v = project(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        y = F.scaled_dot_product_attention(q, k, v, mask(x.shape[1]))
+        return y.transpose(1, 2).flatten(2)
+
+    return Net(attend, nn.Linear(8, 24))
+
+
+def written_out(project, x):
+    q, k, v = project(x).chunk(3, -1)
+    scores = q @ k.transpose(1, 2) / math.sqrt(8) - 0.3 * distance(x.shape[1]).abs()
+    return scores.masked_fill(~window(x.shape[1], 6, 1), -1e9).softmax(-1) @ v
+
+
+def by_einsum(project, bias, x):
+    q, k, v = project(x).unflatten(-1, (3, 2, 4)).unbind(2)
+    steps = x.shape[1]
+    scores = torch.einsum("bihd,bjhd->bhij", q, k)
+    scores = scores + bias(distance(steps).clamp(0, 3)).permute(2, 0, 1)
+    scores = scores + torch.zeros(steps, steps).masked_fill(~window(steps, 7), -math.inf)
+    return torch.einsum("bhij,bjhd->bihd", scores.softmax(-1), v).flatten(2)
+
+
+def grouped_queries(project, x):
+    q, k, v = project(x).unflatten(-1, (8, 3)).transpose(1, 2).split([4, 2, 2], 1)
+    y = F.scaled_dot_product_attention(q, k, v, window(x.shape[1], 5), enable_gqa=True)
+    return y.transpose(1, 2).flatten(2)
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    stack = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    return Net(lambda stack, x: stack(x, ~window(x.shape[1], 5, 1)), stack)
+
+
+CASES = {
+    "window": lambda: fused(lambda steps: window(steps, 4)),
+    "window past the first probes": lambda: fused(lambda steps: window(steps, 230)),
+    "look-ahead": lambda: fused(lambda steps: window(steps, 5, 2)),
+    "chunks": lambda: fused(lambda steps: chunks(steps, 4, 2)),
+    "own sinks": lambda: fused(lambda n: window(n, 5) | (window(n, n) & (torch.arange(n) < 3))),
+    "written out": lambda: Net(written_out, nn.Linear(8, 24)),
+    "einsum with a learned bias": lambda: Net(by_einsum, nn.Linear(8, 24), nn.Embedding(4, 2)),
+    "grouped queries": lambda: Net(grouped_queries, nn.Linear(8, 24)),
+    "multi-head": lambda: Net(
+        lambda m, x: m(x, x, x, attn_mask=~window(x.shape[1], 6))[0],
+        nn.MultiheadAttention(8, 2, batch_first=True),
+    ),
+    "encoder": encoder,
+    "within each frame": lambda: Net(
+        lambda m, x: m(*[x.reshape(-1, 2, 4)] * 3, need_weights=False)[0].reshape(x.shape),
+        nn.MultiheadAttention(4, 2, batch_first=True),
+    ),
+}
+
+
+@every_backend
+@pytest.mark.parametrize("name", CASES)
+def test_attention_streams_exactly(name, backend):
+    model = CASES[name]()
+    stream = assert_streams(model, torch.randn(1, 12, 8), backend, axis=1)
+    long = torch.randn(1, 301, 8)
+    assert_close(run_chunked(stream, long, 1, 1), model(long).detach())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention_takes_several_frames_a_hop(name):
+    assert_streams(CASES[name](), torch.randn(1, 50, 8), axis=1, hop=12)
+
+
+def test_look_ahead_becomes_delay_and_chunks_become_the_hop():
+    x = torch.randn(1, 12, 8)
+    assert hopline.streamify(CASES["look-ahead"](), x, 1).delay == 2
+    chunked = hopline.streamify(CASES["chunks"](), x, 1)
+    assert (chunked.hop, chunked.delay) == (4, 0)
+
+
+def test_unbounded_causal_attention_asks_for_a_context():
+    with pytest.raises(hopline.NotStreamable, match="max_context"):
+        hopline.streamify(fused(lambda n: window(n, n)), torch.randn(1, 12, 8), 1)
+
+
+@every_backend
+@pytest.mark.parametrize("sinks", [0, 3])
+def test_max_context_keeps_a_window_and_the_sinks(sinks, backend):
+    model, x = fused(lambda n: window(n, n)), torch.randn(1, 90, 8)
+    with pytest.warns(hopline.HoplineWarning, match="only the last 10 steps"):
+        stream = hopline.streamify(model, x, 1, backend=backend, max_context=10, sinks=sinks)
+    limited = fused(lambda n: window(n, 10) | (window(n, n) & (torch.arange(n) < sinks)))
+    limited.load_state_dict(model.state_dict())
+    assert_close(run_chunked(stream, x, 1, 1), limited(x).detach())
+
+
+def test_full_attention_is_refused():
+    with pytest.raises(hopline.NotStreamable, match="attend to the end"):
+        hopline.streamify(fused(lambda _: None), torch.randn(1, 12, 8), 1)
+
+
+def test_a_table_of_positions_streams_until_it_ends():
+    model = Net(lambda table, x: x + table.weight[: x.shape[1]], nn.Embedding(300, 8))
+    stream = assert_streams(model, torch.randn(1, 40, 8), axis=1)
+    with pytest.raises(hopline.RunError, match="table of 300 positions"):
+        stream(torch.randn(1, 301, 8))
