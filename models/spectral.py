@@ -1,0 +1,77 @@
+"""Short-time Fourier transforms that reconstruct every sample, edges included."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def root_hann(size: int) -> Tensor:
+    return torch.hann_window(size, dtype=torch.float64).sqrt().float()
+
+
+class Stft(nn.Module):
+    """(channels, samples) to complex (channels, frames, bins), root-Hann and orthonormal.
+
+    Both ends are padded until every sample has full overlap.
+    """
+
+    taper: Tensor
+
+    def __init__(self, window: int, hop: int) -> None:
+        super().__init__()
+        self.window, self.hop = window, hop
+        self.register_buffer("taper", root_hann(window), persistent=False)
+
+    def forward(self, audio: Tensor) -> Tensor:
+        padded = F.pad(audio, (self.window - self.hop, self.window - 1))
+        frames = padded.unfold(-1, self.window, self.hop)
+        spectrum: Tensor = torch.fft.rfft(frames * self.taper, norm="ortho")
+        return spectrum
+
+
+class OverlapAdd(nn.Module):
+    """(channels, frames, window) to (channels, samples), on the time axis that `Stft` read."""
+
+    def __init__(self, window: int, hop: int) -> None:
+        super().__init__()
+        self.window, self.hop = window, hop
+
+    def forward(self, frames: Tensor) -> Tensor:
+        size = (1, (frames.shape[1] - 1) * self.hop + self.window)
+        audio = F.fold(frames.transpose(1, 2), size, (1, self.window), stride=(1, self.hop))
+        return audio[:, 0, 0, self.window - self.hop :]
+
+
+def synthesis_taper(window: int, hop: int) -> Tensor:
+    """The window that makes overlap-add undo `Stft` at any hop up to half the window."""
+    taper = root_hann(window)
+    overlap = F.pad(taper.square(), (0, -window % hop)).reshape(-1, hop).sum(0)
+    return taper / overlap.repeat(-(-window // hop))[:window]
+
+
+class Istft(nn.Module):
+    """The inverse of `Stft`. Its output runs past the original length: trim it to that."""
+
+    taper: Tensor
+
+    def __init__(self, window: int, hop: int) -> None:
+        super().__init__()
+        self.window = window
+        self.overlap_add = OverlapAdd(window, hop)
+        self.register_buffer("taper", synthesis_taper(window, hop), persistent=False)
+
+    def forward(self, spectrum: Tensor) -> Tensor:
+        frames = torch.fft.irfft(spectrum, n=self.window, norm="ortho")
+        audio: Tensor = self.overlap_add(frames * self.taper)
+        return audio
+
+
+def power(spectrum: Tensor) -> Tensor:
+    return spectrum.real.square() + spectrum.imag.square()
+
+
+def compress(spectrum: Tensor, exponent: float, floor: float = 1e-7) -> Tensor:
+    """Raise magnitudes to `exponent`, keeping phase. `floor` sits above rounding noise."""
+    return spectrum * (power(spectrum) + floor) ** ((exponent - 1) / 2)
