@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hopline.models.spectral import triangles
+
 BINS = 256
 FOLD = 4  # neighbouring bins share one position, as channels
 POSITIONS = BINS // FOLD
@@ -30,11 +32,8 @@ def _warped_bands(bands: int) -> Tensor:
     """Triangular (bands, positions) filters, narrow at the low end where speech has detail."""
     centres = torch.linspace(0, 1, bands)
     centres = (bands - 1) * centres + (POSITIONS - bands) * centres**2.6
-    edges = torch.cat([centres[:1] - 1, centres, centres[-1:] + 1])[:, None]
-    position = torch.arange(POSITIONS)
-    rising = (position - edges[:-2]) / (edges[1:-1] - edges[:-2])
-    falling = (edges[2:] - position) / (edges[2:] - edges[1:-1])
-    return torch.minimum(rising, falling).clamp(min=0)
+    edges = torch.cat([centres[:1] - 1, centres, centres[-1:] + 1])
+    return triangles(edges, torch.arange(POSITIONS))
 
 
 class _Block(nn.Module):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,9 @@ class Tableau:
 
     rows: tuple[tuple[float, ...], ...]
     weights: tuple[float, ...]
+
+    def call_times(self, steps: int) -> tuple[float, ...]:
+        return tuple((step + sum(row)) / steps for step in range(steps) for row in self.rows)
 
 
 SOLVERS = {
@@ -31,10 +36,10 @@ def solve(
                 point = point + slope * (weight / steps)
         return point
 
-    point = start
-    for step in range(steps):
+    point, times = start, iter(tableau.call_times(steps))
+    for _ in range(steps):
         slopes: list[Tensor] = []
         for row in tableau.rows:
-            slopes.append(velocity(advance(point, row, slopes), (step + sum(row)) / steps))
+            slopes.append(velocity(advance(point, row, slopes), next(times)))
         point = advance(point, tableau.weights, slopes)
     return point

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -75,3 +77,23 @@ def power(spectrum: Tensor) -> Tensor:
 def compress(spectrum: Tensor, exponent: float, floor: float = 1e-7) -> Tensor:
     """Raise magnitudes to `exponent`, keeping phase. `floor` sits above rounding noise."""
     return spectrum * (power(spectrum) + floor) ** ((exponent - 1) / 2)
+
+
+def mel_filters(rate: float, window: int, bands: int, low_hz: float, high_hz: float) -> Tensor:
+    """(bands, bins). Slaney's scale is linear up to 1 kHz, at 15 mels, and logarithmic above."""
+    per_mel = math.log(6.4) / 27
+
+    def to_mel(hertz: float) -> float:
+        return hertz * 0.015 if hertz < 1000 else 15 + math.log(hertz / 1000) / per_mel
+
+    mels = torch.linspace(to_mel(low_hz), to_mel(high_hz), bands + 2, dtype=torch.float64)
+    edges = torch.where(mels < 15, mels / 0.015, 1000 * ((mels - 15) * per_mel).exp())
+    filters = triangles(edges, torch.fft.rfftfreq(window, 1 / rate))
+    return (filters * 2 / (edges[2:] - edges[:-2])[:, None]).float()
+
+
+def triangles(edges: Tensor, points: Tensor) -> Tensor:
+    """Row i rises from `edges[i]` to one at the next edge, and falls to the one after."""
+    low, centre, high = edges[:-2, None], edges[1:-1, None], edges[2:, None]
+    rising, falling = (points - low) / (centre - low), (high - points) / (high - centre)
+    return torch.minimum(rising, falling).clamp(min=0)

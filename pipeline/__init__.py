@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hopline.compiler.streamify import ModelStream, streamify
-    from hopline.errors import HoplineError, HoplineWarning, NotStreamable, RunError
+    from hopline.errors import HoplineError, HoplineWarning, NotStreamable, PoolFull, RunError
     from hopline.graph.graph import Graph, load
     from hopline.graph.node import HostNode, Live, TensorNode
     from hopline.graph.spec import Spec
     from hopline.primitives import noise, scan
+    from hopline.runtime.pool import Pool
     from hopline.runtime.stream import Stream
 
 __all__ = [
@@ -25,6 +26,8 @@ __all__ = [
     "Live",
     "ModelStream",
     "NotStreamable",
+    "Pool",
+    "PoolFull",
     "RunError",
     "Spec",
     "Stream",
@@ -36,11 +39,12 @@ __all__ = [
 ]
 _HOMES = {
     "compiler.streamify": ("ModelStream", "streamify"),
-    "errors": ("HoplineError", "HoplineWarning", "NotStreamable", "RunError"),
+    "errors": ("HoplineError", "HoplineWarning", "NotStreamable", "PoolFull", "RunError"),
     "graph.graph": ("Graph", "load"),
     "graph.node": ("HostNode", "Live", "TensorNode"),
     "graph.spec": ("Spec",),
     "primitives": ("noise", "scan"),
+    "runtime.pool": ("Pool",),
     "runtime.stream": ("Stream",),
 }
 

@@ -15,6 +15,10 @@ class RunError(HoplineError):
     """A failure after the stream had started."""
 
 
+class PoolFull(HoplineError):
+    """A pool has no room, or no time, for another stream."""
+
+
 class HoplineWarning(UserWarning):
     """The run goes on, but not quite as asked."""
 
@@ -35,10 +39,10 @@ class Blocker:
 class NotStreamable(HoplineError):
     """The model cannot be streamed exactly. `blockers` lists every reason."""
 
-    def __init__(self, blockers: Iterable[Blocker]) -> None:
+    def __init__(self, blockers: Iterable[Blocker], subject: str = "this model") -> None:
         self.blockers = tuple(dict.fromkeys(blockers))
         listed = "".join(f"\n  {blocker}" for blocker in self.blockers)
-        super().__init__(f"this model cannot be streamed exactly:{listed}")
+        super().__init__(f"{subject} cannot be streamed exactly:{listed}")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -31,18 +31,23 @@ def _why_no_gpu() -> str | None:
     return why_unusable()
 
 
+def require_gpu() -> None:
+    if reason := _why_no_gpu():
+        raise HoplineError(f"the cuda backend cannot run: {reason}.\nUse the auto backend.")
+
+
 def choose(backend: str, program: Program, slots: int = 1) -> Choice:
     check_name(backend)
-    if backend == "cuda" and (reason := _why_no_gpu()):
-        raise HoplineError(f"the cuda backend cannot run: {reason}.\nUse the auto backend.")
+    if backend == "cuda":
+        require_gpu()
     if program.torch_only and backend != "torch":
         return Choice("torch", f"only torch has {', '.join(program.torch_only)}", is_fallback=True)
     if backend != "auto":
         return Choice(backend, "asked for")
     work = program.multiply_adds * slots
-    size = f"{work / 1e6:.1f}M multiply-adds a hop"
+    size = f"{work:,} multiply-adds a hop"
     if work < _GPU_WORTH_MULTIPLY_ADDS:
-        return Choice("native", f"{size} is too little for a GPU")
+        return Choice("native", f"{size} are too few for a GPU")
     reason = _why_no_gpu()
     return Choice("native", f"{size}, but {reason}") if reason else Choice("cuda", size)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from hopline.backends.executor import Executor
 from hopline.program.program import Program
 from hopline.program.value import POINTWISE, Array, DType, Value
+from hopline.threads import one_thread
 
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     "max": torch.maximum,
@@ -190,7 +191,7 @@ class TorchExecutor(Executor):
         self._downloads = list(zip(map(torch.from_numpy, self.outputs), step.outputs, strict=True))
 
     def step(self) -> None:
-        with torch.no_grad():
+        with torch.no_grad(), one_thread():
             self.transfer_and_compute()
 
     def transfer_and_compute(self) -> None:

@@ -22,8 +22,8 @@ from hopline.compiler.tracing.subject import Subject
 from hopline.errors import Blocker, HoplineError, NotStreamable
 from hopline.program import ops
 from hopline.program.length import Length
-from hopline.program.program import Program
-from hopline.program.streaming import Port, StreamingProgram, input_name
+from hopline.program.program import Program, multiply_adds
+from hopline.program.streaming import Mark, Port, StreamingProgram, input_name
 from hopline.program.value import Value, constant, reshape
 
 _SHORTEST_PROBE, _LONGEST_FIRST_PROBE, _LONGEST_PROBE = 16, 4096, 2**21
@@ -130,10 +130,10 @@ class Analysis:
             return lowering, None
         given = [*values, clock.end, clock.seed, *(x for x, _ in lowering.controls.values())]
         program = Program.build(given, [y[0] for y in outputs if y], clock.updates)
-        controls = {name: rate for name, (_, rate) in lowering.controls.items()}
+        controls = {name: value for name, (_, value) in lowering.controls.items()}
         streaming = StreamingProgram(
             program, hop, self.hop, ports, tuple(y[1] for y in outputs if y), clock.preroll,
-            tuple(lowering.limits), controls, lowering.marks,
+            tuple(lowering.limits), controls, _marks(lowering),
         )  # fmt: skip
         return lowering, streaming
 
@@ -160,6 +160,16 @@ class Analysis:
         dtype = constant(torch.zeros(1, dtype=example.dtype).numpy()).dtype
         value = ops.placeholder("input", input_name(index), shape, dtype)
         return Port(shape, dtype, axis), value, Signal(value, time)
+
+
+def _marks(lowering: Lowering) -> dict[str, Mark]:
+    marks, counted = {}, set[Value]()
+    for name, parts in lowering.marks.items():
+        own = set(ops.in_order(part.value for part in parts)) - counted
+        counted |= own
+        if time := parts[0].time:
+            marks[name] = Mark(time.steps, time.delay, multiply_adds(own))
+    return marks
 
 
 def _output(lowering: Lowering, result: Any) -> tuple[Value, Port] | None:

@@ -46,8 +46,8 @@ class Lowering:
         self.probes, self.clock, self.options = probes, clock, options
         self.blockers: list[Blocker] = []
         self.substitutions: dict[int, tuple[Substitution, Call]] = {}
-        self.controls: dict[str, tuple[Value, Fraction]] = {}
-        self.marks: dict[str, tuple[Fraction, int]] = {}
+        self.controls: dict[str, tuple[Value, float]] = {}
+        self.marks: dict[str, tuple[Signal, ...]] = {}
         self.limits: list[Limit] = []
         self._weights = weights  # shared between passes, so that weights are folded once
         self._signals: dict[Ref, tuple[int, Any]] = {}

@@ -71,7 +71,7 @@ def streamify(
     notes = verify(analysis, runner) + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback
     if notes:
         warnings.warn("; ".join(notes), HoplineWarning, stacklevel=2)
-    return ModelStream(subject, analysis.streamed, runner, chosen.name)
+    return ModelStream(analysis, runner, chosen.name)
 
 
 class ModelStream:
@@ -80,13 +80,11 @@ class ModelStream:
     It returns arrays for arrays and tensors for tensors. One thread may use it at a time.
     """
 
-    def __init__(
-        self, subject: Subject, streamed: list[bool], runner: Runner, backend: str
-    ) -> None:
+    def __init__(self, analysis: Analysis, runner: Runner, backend: str) -> None:
+        self._analysis, subject = analysis, analysis.subject
         self._runner, self._examples = runner, [x.numpy() for x in subject.examples]
         self._arguments = subject.arguments
         self._layout, self._returned = subject.output_layout, subject.output_leaves
-        self._streamed = streamed
         self._like: Any = next(x for x in pytree.tree_leaves(subject.arguments) if _is_array(x))
         delays = [port.delay for port in runner.streaming.outputs]
         self.backend = backend
@@ -197,7 +195,7 @@ class ModelStream:
 
     def _structured(self, results: list[Any]) -> Any:
         """In the model's own tuples and dicts, with None for what does not run in time."""
-        rest, kept = iter(results), iter(self._streamed)
+        rest, kept = iter(results), iter(self._analysis.streamed)
         flat = [next(rest) if leaf and next(kept) else None for leaf in self._returned]
         return pytree.tree_unflatten(flat, self._layout)
 

@@ -13,6 +13,7 @@ from hopline.compiler.tracing.recorder import Portable
 from hopline.errors import Blocker, NotStreamable
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
+from hopline.runtime.ramp import Ramp
 from hopline.runtime.runner import Runner
 
 _TOLERANCE = 2e-3  # of the peak: rounding stays well under it, and a misplaced step well over
@@ -44,7 +45,8 @@ def offline(analysis: Analysis, inputs: list[Tensor], hop: int, substituted: boo
 
 
 def _streamed(runner: Runner, inputs: list[Tensor]) -> list[Array]:
-    lane = runner.start(0)
+    ramps = {name: Ramp(value, 1) for name, value in runner.streaming.controls.items()}
+    lane = runner.start(0, ramps=ramps)
     for index, (x, port) in enumerate(zip(inputs, runner.streaming.inputs, strict=True)):
         if port.axis is None:
             runner.set_static(0, index, x.numpy())

@@ -61,13 +61,7 @@ class Program:
     @property
     def multiply_adds(self) -> int:
         """Of matrix products and convolutions, for one hop of one slot."""
-        total = 0
-        for value, turns in _walk(self.values, 1):
-            if value.op == "matmul":
-                total += turns * value.size * value.args[0].shape[-1]
-            elif value.op == "conv":
-                total += turns * value.size * math.prod(value.args[1].shape[1:])
-        return total
+        return multiply_adds(self.values)
 
     @property
     def weight_bytes(self) -> int:
@@ -80,6 +74,16 @@ class Program:
         """The operations here that no backend but torch can run."""
         calls = (value for value in self.walk() if value.op == "torch")
         return sorted({call.attrs["operation"] for call in calls})
+
+
+def multiply_adds(values: Iterable[Value]) -> int:
+    total = 0
+    for value, turns in _walk(values, 1):
+        if value.op == "matmul":
+            total += turns * value.size * value.args[0].shape[-1]
+        elif value.op == "conv":
+            total += turns * value.size * math.prod(value.args[1].shape[1:])
+    return total
 
 
 def _walk(values: Iterable[Value], turns: int) -> Iterator[tuple[Value, int]]:

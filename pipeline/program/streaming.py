@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 from hopline.program.length import Length
 from hopline.program.program import Program
@@ -34,6 +33,15 @@ class Limit:
     source: str
 
 
+@dataclass(frozen=True)
+class Mark:
+    """A named signal inside the step."""
+
+    steps: int
+    delay: int
+    multiply_adds: int  # that it needs, beyond those of the marks before it
+
+
 @dataclass(frozen=True, eq=False)
 class StreamingProgram:
     """Lengths count *units*: the fewest steps of the inputs that last equally long."""
@@ -45,8 +53,8 @@ class StreamingProgram:
     outputs: tuple[Port, ...]
     preroll: int  # hops to run before any input, for signals that padding starts early
     limits: tuple[Limit, ...] = ()
-    controls: dict[str, Fraction] = field(default_factory=dict)  # steps per unit
-    marks: dict[str, tuple[Fraction, int]] = field(default_factory=dict)  # steps per unit, delay
+    controls: dict[str, float] = field(default_factory=dict)  # each with its value when traced
+    marks: dict[str, Mark] = field(default_factory=dict)
 
     @property
     def is_elastic(self) -> bool:

@@ -73,12 +73,12 @@ def noise(op: Operation, like: Signal | Complex, time_axis: int, seed: int) -> S
 
 
 @_both("control")
-def control(op: Operation, like: Signal | Complex, name: str) -> Signal:
+def control(op: Operation, like: Signal | Complex, name: str, value: float) -> Signal:
     x = _parts(like)[0]
     if not (time := x.time_along(-1)):
         raise Refusal("needs a tensor with time on its last axis", "Pass one of the node's inputs.")
     controls = op.lowering.controls
-    controls.setdefault(name, (ops.placeholder("input", name, (time.steps,), FLOAT), time.rate))
+    controls.setdefault(name, (ops.placeholder("input", name, (time.steps,), FLOAT), value))
     return x.like(controls[name][0], 0)
 
 
@@ -94,7 +94,7 @@ def extend_to_longest(op: Operation, signals: list[Any]) -> list[Any]:
 
 @_both("mark")
 def mark(op: Operation, signal: Signal | Complex, name: str) -> Signal | Complex:
-    if not (time := _parts(signal)[0].time_along(-1)):
+    if not _parts(signal)[0].time_along(-1):
         raise Refusal(f"finds that '{name}' does not have time on its last axis", "Transpose it.")
-    op.lowering.marks[name] = (time.rate, time.delay)
+    op.lowering.marks[name] = _parts(signal)
     return signal

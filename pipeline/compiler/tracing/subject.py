@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from hopline.errors import HoplineError
+from hopline.threads import one_thread
 
 
 def _modules_in(model: Any) -> list[nn.Module]:
@@ -124,7 +125,8 @@ class Subject:
             for place, tensor in zip(self._places, inputs, strict=True):
                 given[place] = tensor
             arguments = pytree.tree_unflatten(given, self._layout)
-            result = model(**arguments) if isinstance(arguments, dict) else model(*arguments)
+            with one_thread():
+                result = model(**arguments) if isinstance(arguments, dict) else model(*arguments)
             flat, self.output_layout = pytree.tree_flatten(result)
             self.output_leaves = [Tensor if isinstance(y, Tensor) else None for y in flat]
             return [y for y in flat if isinstance(y, Tensor)]

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hopline
+
 from support.streams import Net, assert_close, assert_streams, every_backend, run_chunked
 
 

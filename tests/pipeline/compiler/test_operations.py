@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hopline
+
 from support.streams import Net, assert_streams, every_backend
 
 HANN = torch.hann_window(32)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hopline
+
 from support.streams import Net, assert_close, assert_streams
 
 CHANNELS = 6

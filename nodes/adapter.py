@@ -1,0 +1,129 @@
+"""Loads the user's module and weights, and translates between its layout and a graph's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from hopline.errors import HoplineError
+from hopline.graph.registry import load_object
+
+_NESTED_UNDER = ("state_dict", "model_state_dict", "model", "state")
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_AXES = "BCFT"
+
+
+def load_model(reference: str, args: Mapping[str, Any], weights: Path | None) -> nn.Module:
+    found = load_object(reference)
+    try:
+        model = found if isinstance(found, nn.Module) else found(**args)
+    except Exception as error:
+        raise HoplineError(
+            f"making {reference} failed: {type(error).__name__}: {error}\nCheck its args."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise HoplineError(
+            f"{reference} gives a {type(model).__name__}.\nIt must give an nn.Module."
+        )
+    if weights is not None:
+        _load_strictly(model, weights)
+    return model.cpu().float().eval()
+
+
+def _read(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        return load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+    except OSError as error:
+        raise HoplineError(f"cannot read {path}: {error.strerror}.\nCheck the path.") from error
+    except Exception as error:  # both readers raise many kinds
+        raise HoplineError(
+            f"{path} is damaged, or holds Python objects that are unsafe to load.\n"
+            "Save only the weights: torch.save(model.state_dict(), path)."
+        ) from error
+
+
+def _load_strictly(model: nn.Module, path: Path) -> None:
+    state = _read(path)
+    while isinstance(state, Mapping) and (
+        key := next((k for k in _NESTED_UNDER if isinstance(state.get(k), Mapping)), None)
+    ):
+        state = state[key]
+    if not isinstance(state, Mapping):
+        raise HoplineError(f"{path} holds no state dict.\nSave model.state_dict().")
+    wanted = model.state_dict().keys()
+    while state and state.keys() != wanted:
+        prefix = next(
+            (p for p in _WRAPPER_PREFIXES if all(name.startswith(p) for name in state)), None
+        )
+        if prefix is None:
+            break
+        state = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        details = " ".join(str(error).split("\n", 1)[-1].split())[:400]
+        raise HoplineError(f"{path} does not fit the model: {details}\nCheck its args.") from error
+
+
+class Adapter(nn.Module):
+    def __init__(
+        self,
+        model: nn.Module,
+        layout: str,
+        out_layout: str | None,
+        channels: int,
+        output: int | str,
+    ) -> None:
+        super().__init__()
+        self.model, self.channels, self.output = model, channels, output
+        self.layout, self.out_layout = layout, out_layout or layout
+
+    def forward(self, *signals: Tensor) -> Tensor:
+        """Each signal is (channels, time) or (channels, bins, time), and so is the result."""
+        framed = signals[0].ndim == 3 and "F" not in self.layout
+        given = [self._grouped(signal) for signal in signals]
+        batches = [given] if "B" in self.layout else zip(*(x.split(1) for x in given), strict=True)
+        y = torch.cat([self._run(list(batch), framed) for batch in batches]).flatten(0, 1)
+        return y[:, 0] if y.shape[1] == 1 and "F" not in self.out_layout else y
+
+    def _grouped(self, signal: Tensor) -> Tensor:
+        signal = signal if signal.ndim == 3 else signal[:, None]
+        return signal.unflatten(0, (-1, self.channels))
+
+    def _run(self, batch: list[Tensor], framed: bool) -> Tensor:
+        def letters(layout: str, bins_on_c: bool) -> str:
+            return layout.replace("C", "F") if bins_on_c and "F" not in layout else layout
+
+        def arranged(x: Tensor) -> Tensor:
+            layout = letters(self.layout, x.shape[2] > 1)
+            absent = [axis for axis, letter in enumerate(_AXES) if letter not in layout]
+            if any(x.shape[axis] > 1 for axis in absent):
+                raise HoplineError(
+                    f"layout {self.layout} has no axis for the input's channels or bins."
+                )
+            return x.permute(*map(_AXES.index, layout), *absent)[(..., *[0] * len(absent))]
+
+        y = self.model(*map(arranged, batch))
+        if not isinstance(y, Tensor):
+            y = (
+                list(y.values())[self.output]
+                if isinstance(y, Mapping) and isinstance(self.output, int)
+                else y[self.output]
+            )
+        layout = letters(self.out_layout, framed)
+        if y.ndim != len(layout):
+            raise HoplineError(
+                f"its output has {y.ndim} axes, not those of {self.out_layout}. Set out_layout."
+            )
+        layout += "".join(letter for letter in _AXES if letter not in layout)
+        result: Tensor = y[(..., *[None] * (len(_AXES) - y.ndim))].permute(
+            *map(layout.index, _AXES)
+        )
+        return result

@@ -1,0 +1,115 @@
+"""Gain, mixing and delay."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from hopline.errors import HoplineError
+from hopline.graph.node import Live, Specs, require
+from hopline.graph.spec import Spec
+from hopline.nodes.base import BuiltIn, widest
+from hopline.units import Duration
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Gain(BuiltIn):
+    """Makes the signal louder or quieter."""
+
+    db: Live[Annotated[float, Field(ge=-120, le=60)]] = 0.0
+    """The gain in decibels."""
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        return lambda x: x * (self.live("db", x) * (math.log(10) / 20)).exp()
+
+
+class Mix(BuiltIn):
+    """Adds its inputs, aligned in time. It lasts as long as the longest."""
+
+    input_ports = None
+    gains: tuple[float, ...] | None = None
+    """A factor for each input. By default each is 1."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        if self.gains is not None and len(self.gains) != len(inputs):
+            raise HoplineError(
+                f"it has {len(inputs)} inputs but {len(self.gains)} gains.\nGive one for each."
+            )
+        return widest(inputs)
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        def mix(*signals: Tensor) -> Tensor:
+            scaled = [
+                x * gain for x, gain in zip(signals, self.gains or [1] * len(signals), strict=True)
+            ]
+            return sum(scaled[1:], scaled[0])
+
+        return mix
+
+
+class Bypass(BuiltIn):
+    """Switches between a processed signal and the original, at the same latency."""
+
+    input_ports = ("wet", "dry")
+    enabled: Live[bool] = False
+    """Pass `dry` instead of `wet`. A change crossfades."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        return widest(inputs)
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        def crossfade(wet: Tensor, dry: Tensor) -> Tensor:
+            share = self.live("enabled", wet)
+            return wet * (1 - share) + dry * share
+
+        return crossfade
+
+
+class Delay(BuiltIn):
+    """Moves the signal later, as an echo is. This is no latency: the length stays, and the end is cut."""
+
+    time: Duration | None = None
+    """How much later, as `250ms`. It is rounded to whole steps."""
+    steps: Annotated[int, Field(ge=0)] | None = None
+    """The same, in samples or frames."""
+
+    def __post_init__(self) -> None:
+        if (self.time is None) == (self.steps is None):
+            raise ValueError("give either `time` or `steps`")
+
+    def _steps(self, spec: Spec) -> int:
+        return self.steps or round((self.time or 0) * spec.rate)
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec = inputs["in"]
+        if self._steps(spec) * math.prod(spec.shape) > 2**24:
+            raise HoplineError("it would hold over 16 million values.\nShorten the delay.")
+        return spec
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from torch.nn.functional import pad
+
+        steps = self._steps(inputs["in"])
+        return lambda x: pad(x, (steps, 0))[..., : -steps or None]
+
+
+class TopBand(BuiltIn):
+    """Puts back the band that a lower rate lost: `processed + gain * (original - passed)`.
+
+    `passed` is `original` after the same resampling down and up that `processed` had.
+    """
+
+    input_ports = ("processed", "original", "passed", "gain")
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec = widest({port: inputs[port] for port in ("processed", "original", "passed")})
+        require(inputs, "gain", "features", spec.rate)
+        return spec
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        return lambda processed, original, passed, gain: processed + gain * (original - passed)

@@ -1,0 +1,46 @@
+"""An output that appears whole, by a rename, and never replaces a file unasked."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from hopline.errors import HoplineError
+from hopline.files import partial_path
+
+
+class OutputFile:
+    """Write to `partial`, then `commit` or `discard`."""
+
+    def __init__(self, target: str | Path, force: bool) -> None:
+        self.path = Path(os.path.realpath(target))  # a link keeps pointing where it did
+        if self.path.is_dir():
+            raise HoplineError(f"{target} is a folder.\nName a file.")
+        if self.path.exists() and not self.path.is_file():
+            raise HoplineError(f"{target} is not a plain file.\nFor a pipe, use -o -.")
+        if self.path.exists() and not force:
+            raise HoplineError(f"{target} already exists.\nPass --force to replace it.")
+        if not self.path.parent.is_dir():
+            raise HoplineError(f"the folder {self.path.parent} does not exist.\nCreate it first.")
+        self.partial = partial_path(self.path)
+        try:
+            self.partial.touch(exist_ok=False)
+        except OSError as error:
+            raise HoplineError(
+                f"cannot write {target}: {error.strerror}.\nChoose another place."
+            ) from None
+
+    def commit(self) -> None:
+        with self.partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        self.partial.replace(self.path)
+
+    def discard(self) -> None:
+        self.partial.unlink(missing_ok=True)
+
+    def write(self, content: bytes) -> None:
+        try:
+            self.partial.write_bytes(content)
+            self.commit()
+        finally:
+            self.discard()

@@ -1,0 +1,122 @@
+"""Between audio and frames."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from hopline.errors import HoplineError
+from hopline.graph.node import Mismatch, Specs, require
+from hopline.graph.spec import Spec
+from hopline.nodes.base import BuiltIn
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def framing(inputs: Specs, kind: str = "spectrum") -> tuple[int, int]:
+    spec = require(inputs, "in", kind)
+    if spec.framing is None:
+        raise Mismatch("in", "frames that an stft made", str(spec), "Connect it after an `stft`.")
+    return spec.framing
+
+
+class Stft(BuiltIn):
+    """Audio to complex frames of (channels, bins): root-Hann window, orthonormal transform."""
+
+    window: Annotated[int, Field(ge=2, le=2**16)] = 512
+    """Samples in a frame."""
+    hop: Annotated[int, Field(ge=1)] = 256
+    """Samples between frames: at most half the window."""
+
+    def __post_init__(self) -> None:
+        if 2 * self.hop > self.window:
+            raise ValueError(
+                f"hop {self.hop} is over half the window. Use {self.window // 2} or less"
+            )
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec = require(inputs, "in", "audio")
+        shape = (spec.channels, self.window // 2 + 1)
+        return Spec(
+            "spectrum", spec.rate / self.hop, shape, "complex64", framing=(self.window, self.hop)
+        )
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models import spectral
+
+        stft = spectral.Stft(self.window, self.hop)
+        return lambda audio: stft(audio).mT
+
+
+class Istft(BuiltIn):
+    """Frames back to audio, with the window and hop of the `stft` that made them."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        (window, hop), spec = framing(inputs), inputs["in"]
+        if spec.shape[1:] != (window // 2 + 1,):
+            raise Mismatch("in", f"{window // 2 + 1} bins", str(spec), "Keep every bin.")
+        return Spec("audio", spec.rate * hop, spec.shape[:1])
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models import spectral
+
+        istft = spectral.Istft(*framing(inputs))
+        return lambda spectrum: istft(spectrum.mT)
+
+
+class Mel(BuiltIn):
+    """A spectrum to Mel bands: Slaney's scale, with filters of equal area, over magnitudes."""
+
+    bands: Annotated[int, Field(ge=1, le=1024)] = 80
+    """How many bands."""
+    low_hz: Annotated[float, Field(ge=0)] = 0.0
+    """Where the first band starts."""
+    high_hz: Annotated[float, Field(gt=0)] | None = None
+    """Where the last band ends. By default, at half the sample rate."""
+    log: bool = True
+    """Give the natural logarithm of each band, plus 1e-5."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec = inputs["in"]
+        highest = spec.rate * framing(inputs)[1] / 2
+        if not self.low_hz < (self.high_hz or highest) <= highest:
+            raise HoplineError(
+                f"its bands do not fit the signal.\nKeep low_hz < high_hz <= {highest}."
+            )
+        return spec.but(kind="features", shape=(spec.channels, self.bands), dtype="float32")
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models.spectral import mel_filters
+
+        window, hop = framing(inputs)
+        rate = float(inputs["in"].rate * hop)
+        filters = mel_filters(rate, window, self.bands, self.low_hz, self.high_hz or rate / 2)
+
+        def mel(spectrum: Tensor) -> Tensor:
+            bands = filters @ spectrum.abs()
+            return (bands + 1e-5).log() if self.log else bands
+
+        return mel
+
+
+class Envelope(BuiltIn):
+    """One value a frame to one a sample, crossfaded as `istft` crossfades the frames."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        (_, hop), spec = framing(inputs, "features"), inputs["in"]
+        if len(spec.shape) > 1:
+            raise Mismatch(
+                "in", "one value a frame", str(spec), "Connect a port such as `flow.gain`."
+            )
+        return Spec("features", spec.rate * hop, spec.shape)
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models import spectral
+
+        window, hop = framing(inputs, "features")
+        overlap_add = spectral.OverlapAdd(window, hop)
+        fade = spectral.root_hann(window) * spectral.synthesis_taper(window, hop)
+        return lambda values: overlap_add(values[..., None] * fade)

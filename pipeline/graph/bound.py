@@ -1,0 +1,118 @@
+"""Gives each node the specs of its inputs, in an order in which they can run."""
+
+from __future__ import annotations
+
+import graphlib
+import heapq
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from hopline.errors import HoplineError, NotStreamable, suggest
+from hopline.graph.definition import Declared, Definition, Edge, error_at
+from hopline.graph.node import Mismatch, Node, Sink, Source, Specs
+from hopline.graph.spec import Spec
+
+
+@dataclass
+class Bound:
+    name: str
+    type: str
+    node: Node
+    where: str
+    sources: dict[str, Edge]  # past any node that was left out
+    inputs: Specs  # those of its references too
+    outputs: Specs = field(default_factory=dict)
+    left_out: bool = False
+
+    @property
+    def source_specs(self) -> list[Spec]:
+        return [self.inputs[port] for port in self.sources]
+
+    @property
+    def edges(self) -> list[Edge]:
+        return [Edge(self.name, port) for port in self.outputs]
+
+    def by_port(self, result: Any) -> tuple[Any, ...]:
+        """What the node returned, in the order of its output ports."""
+        if isinstance(result, Mapping):
+            return tuple(result[port] for port in self.outputs)
+        return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Puts this node's name and line on whatever goes wrong."""
+        node = f"{self.where}: node '{self.name}'"
+        try:
+            yield
+        except Mismatch as mismatch:
+            giver = self.sources[mismatch.port].node
+            problem = f"needs {mismatch.needs}, but '{giver}' gives {mismatch.gets}"
+            raise HoplineError(f"{node} {problem}.\n{mismatch.fix}") from None
+        except NotStreamable as error:
+            raise NotStreamable(error.blockers, node) from None
+        except HoplineError as error:
+            raise HoplineError(f"{node}: {error}") from error.__cause__
+        except Exception as error:
+            raise HoplineError(f"{node} failed: {type(error).__name__}: {error}") from error
+
+
+def in_order(definition: Definition) -> list[Declared]:
+    """As written, where the edges allow."""
+    nodes = list(definition.nodes.values())
+    index = {declared.name: place for place, declared in enumerate(nodes)}
+    sorter = graphlib.TopologicalSorter[int]()
+    for place, declared in enumerate(nodes):
+        edges = [*declared.sources.values(), *declared.references.values()]
+        for edge in edges:
+            if edge.node not in index or isinstance(definition.nodes[edge.node].node, Sink):
+                raise error_at(
+                    declared.where,
+                    f"'{edge.node}' is an output, and gives nothing.\nRead the node before it.",
+                )
+        sorter.add(place, *(index[edge.node] for edge in edges))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        cycle = [nodes[place] for place in error.args[1]]
+        raise error_at(
+            cycle[0].where,
+            f"these nodes form a cycle: {' -> '.join(each.name for each in cycle)}.\n"
+            "Read from an earlier node. For feedback, use hopline.scan inside one node.",
+        ) from None
+    ready, ordered = list[int](), []
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        ordered.append(nodes[place := heapq.heappop(ready)])
+        sorter.done(place)
+    return ordered
+
+
+def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, Bound]:
+    bound: dict[str, Bound] = {}
+
+    def resolved(edge: Edge, where: str) -> Edge:
+        giver = bound[edge.node]
+        port = edge.port or next(iter(giver.outputs))
+        if port not in giver.outputs:
+            raise error_at(
+                where, f"'{edge.node}' has no output '{port}'.\n{suggest(port, giver.outputs)}"
+            )
+        return next(iter(giver.sources.values())) if giver.left_out else Edge(edge.node, port)
+
+    for each in in_order(definition):
+        edges = {
+            port: resolved(e, each.where) for port, e in (each.sources | each.references).items()
+        }
+        specs = {port: bound[edge.node].outputs[edge.port] for port, edge in edges.items()}
+        sources = {port: edges[port] for port in each.sources}
+        node = bound[each.name] = Bound(each.name, each.type, each.node, each.where, sources, specs)
+        with node.blamed():
+            found = each.node.output_specs(
+                {"in": given[each.name]} if isinstance(each.node, Source) else specs
+            )
+            node.outputs = {"out": found} if isinstance(found, Spec) else dict(found)
+            node.left_out = each.node.changes_nothing(specs)
+    return bound

@@ -1,0 +1,127 @@
+"""Neighbouring tensor nodes as one offline module, and its compilation. This needs torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from hopline.backends import choice
+from hopline.compiler.analysis import Analysis
+from hopline.compiler.lowering import Options
+from hopline.compiler.tracing.subject import Subject
+from hopline.compiler.verification import verify
+from hopline.errors import HoplineError
+from hopline.graph.definition import Edge
+from hopline.graph.node import Specs, TensorNode
+from hopline.graph.spec import Spec, unit_rate
+from hopline.primitives import extend_to_longest, mark
+from hopline.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from hopline.graph.bound import Bound
+
+_EXAMPLE_SECONDS = Fraction(1, 10)
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs)
+
+
+def _module(node: TensorNode, inputs: Specs) -> nn.Module:
+    module = node.build(inputs)
+    return module if isinstance(module, nn.Module) else _Function(module)
+
+
+def _call(module: nn.Module, signals: list[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
+    if len(specs) > 1 and len({spec.rate for spec in specs}) == 1:
+        signals = extend_to_longest(signals)
+    result = module(*signals)
+    return (
+        [result]
+        if isinstance(result, Tensor)
+        else list(result.values() if isinstance(result, dict) else result)
+    )
+
+
+class Composite(nn.Module):
+    """Its modules are named as the nodes are, and so is their state."""
+
+    def __init__(
+        self, nodes: Sequence[Bound], inputs: Sequence[Edge], outputs: Sequence[Edge]
+    ) -> None:
+        super().__init__()
+        self._wiring = [
+            (b.name, list(b.sources.values()), b.source_specs, list(b.outputs)) for b in nodes
+        ]
+        self._inputs, self._outputs = inputs, outputs
+        for bound in nodes:
+            assert isinstance(bound.node, TensorNode)
+            with bound.blamed():
+                self._modules[bound.name] = _module(bound.node, bound.inputs)
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        signals = dict(zip(self._inputs, inputs, strict=True))
+        for name, sources, specs, ports in self._wiring:
+            module = self._modules[name]
+            assert module is not None
+            # Copies, since a module may write to its input while another node still reads it.
+            results = _call(module, [signals[edge].clone() for edge in sources], specs)
+            for port, result in zip(ports, results, strict=True):
+                signals[Edge(name, port)] = mark(result, f"{name}.{port}")
+        return [signals[edge] for edge in self._outputs]
+
+
+def analyse(module: nn.Module, specs: Sequence[Spec], nodes: Sequence[TensorNode]) -> Analysis:
+    rate = unit_rate(specs)
+    units = 2 ** math.ceil(math.log2(max(rate * _EXAMPLE_SECONDS, 16)))
+    example = tuple(
+        torch.zeros(*spec.shape, int(units * spec.rate / rate), dtype=getattr(torch, spec.dtype))
+        for spec in specs
+    )
+    options = {key: x for node in nodes for key, x in node.compiler_options().items()}
+    return Analysis(Subject(module, example, -1), Options(**options))
+
+
+def check(analysis: Analysis) -> list[str]:
+    """Verifies on the reference backend, at a hop large enough to be quick."""
+    streaming = analysis.lower(
+        analysis.hop * max(max(analysis.probes.traces) // analysis.hop // 8, 1)
+    )
+    return verify(analysis, Runner(streaming, choice.start("torch", streaming.program)))
+
+
+def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
+    specs = [spec for port, spec in inputs.items() if port not in node.references]
+    module = _module(node, inputs)
+    analysis = analyse(module, specs, [node])
+    streaming, lead = analysis.lower(analysis.hop), specs[0]
+    layout = analysis.subject.output_layout
+    names = (
+        layout.context
+        if layout.type is dict
+        else ["out", *map(str, range(1, len(streaming.outputs)))]
+    )
+    found = {}
+    for name, port in zip(names, streaming.outputs, strict=True):
+        if port.axis != len(port.shape) - 1 or len(port.shape) < 2:
+            raise HoplineError(
+                "gives an output that is not (channels, ..., time).\nTranspose it, or set its layout."
+            )
+        rate = unit_rate(specs) * port.steps / streaming.hop
+        is_audio = (
+            len(port.shape) == 2 and (lead.kind == "audio" or rate > lead.rate) and rate >= 1000
+        )
+        kind = "spectrum" if port.dtype.kind == "c" else "audio" if is_audio else "features"
+        framing = lead.framing if rate == lead.rate else None
+        found[name] = Spec(kind, rate, port.shape[:-1], port.dtype.name, framing=framing)
+    return found

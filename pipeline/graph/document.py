@@ -1,0 +1,129 @@
+"""Reads YAML safely, keeping the line of every key."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hopline.errors import HoplineError
+
+MOST_BYTES, MOST_VALUES, MOST_DEPTH = 2**20, 100_000, 32
+
+
+class Entries(dict[str, Any]):
+    """A mapping that knows where each key was written."""
+
+    def __init__(self, where: str = "") -> None:
+        super().__init__()
+        self.where = where
+        self.places: dict[str, str] = {}
+
+    def place(self, key: str) -> str:
+        return self.places.get(key, self.where)
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise HoplineError(f"cannot read {path}: {error.strerror}.\nCheck the path.") from None
+    if len(raw) > MOST_BYTES:
+        raise HoplineError(f"{path} is over 1 MiB, too large for a graph.\nCheck the path.")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise HoplineError(f"{path}:{line}: this is not UTF-8 text.\nSave it as UTF-8.") from None
+    return text.replace("\N{NO-BREAK SPACE}", " ")
+
+
+class _Reader:
+    def __init__(self, path: Path | str) -> None:
+        self._path, self._values = path, 0
+        self._scalars = yaml.constructor.SafeConstructor()
+
+    def read(self, text: str) -> Any:
+        try:
+            depth = 0
+            for event in yaml.parse(text, _Loader):  # first, as composing recurses
+                depth += isinstance(event, yaml.CollectionStartEvent)
+                depth -= isinstance(event, yaml.CollectionEndEvent)
+                if depth > MOST_DEPTH:
+                    raise self._too_large(event)
+            root = yaml.compose(text, _Loader)
+            return None if root is None else self._value(root, 0)
+        except yaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            line = mark.line + 1 if mark else 1
+            problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+            tabbed = "\t" in "".join(text.splitlines()[line - 1 : line])
+            fix = (
+                "Use spaces, not tabs." if tabbed else "Check its indentation, colons and brackets."
+            )
+            raise HoplineError(f"{self._path}:{line}: not valid YAML: {problem}.\n{fix}") from None
+
+    def _place(self, node: Any) -> str:
+        return f"{self._path}:{node.start_mark.line + 1}"
+
+    def _too_large(self, node: Any) -> HoplineError:
+        return HoplineError(
+            f"{self._place(node)}: the graph holds over {MOST_VALUES} values or {MOST_DEPTH} "
+            "levels.\nLook for aliases that repeat each other."
+        )
+
+    def _value(self, node: yaml.Node, depth: int) -> Any:
+        self._values += 1
+        if self._values > MOST_VALUES or depth > MOST_DEPTH:
+            raise self._too_large(node)
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+            raise HoplineError(f"{self._place(node)}: tags are not allowed.\nRemove {node.tag}.")
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._entries(node, depth)
+        if not node.style and re.fullmatch(r"[+-]?\d+(\.\d*)?[eE][+-]?\d+", node.value):
+            return float(node.value)  # YAML 1.1 takes 1e-3 for a word
+        if node.tag.endswith(("int", "float")) and re.match(r"[+-]?0\d|.*:", node.value):
+            return node.value  # and 016000 for octal, and 1:30 for ninety
+        if not node.tag.endswith(("int", "float", "bool", "null")):
+            return node.value
+        try:
+            return self._scalars.construct_object(node)
+        except (ValueError, KeyError, IndexError):
+            return node.value
+
+    def _entries(self, node: yaml.MappingNode, depth: int) -> Entries:
+        entries, merged = Entries(self._place(node)), {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise HoplineError(f"{self._place(key)}: a key must be a plain name.")
+            if key.value in entries:
+                raise HoplineError(
+                    f"{self._place(key)}: '{key.value}' is already set at {entries.place(key.value)}."
+                    "\nRename or remove one of them."
+                )
+            item = self._value(value, depth + 1)
+            if key.value == "<<" and isinstance(item, dict):
+                merged = item
+            else:
+                entries[key.value], entries.places[key.value] = item, self._place(key)
+        entries.update({key: item for key, item in merged.items() if key not in entries})
+        return entries
+
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def read(path: Path) -> Any:
+    return _Reader(path).read(_text(path))
+
+
+def read_value(text: str) -> Any:
+    """One value, as given to `--set`."""
+    return _Reader("--set").read(text)

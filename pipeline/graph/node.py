@@ -1,0 +1,178 @@
+"""The node contract. A node's annotated attributes are its parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
+
+from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo
+
+from hopline.errors import HoplineError
+from hopline.graph.spec import Spec
+from hopline.units import hertz
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Specs: TypeAlias = dict[str, Spec]
+T = TypeVar("T")
+
+Live: TypeAlias = Annotated[T, Field(json_schema_extra={"live": True})]
+"""Marks a tensor node's parameter as one that can change while the stream runs."""
+
+
+def locate(path: str | Path, info: ValidationInfo) -> Path:
+    """Relative to the YAML file that gave it, or to the working folder after `--set`."""
+    folder: Path = (info.context or {}).get(info.field_name, Path())
+    return (folder / Path(path).expanduser()).absolute()
+
+
+RelativePath: TypeAlias = Annotated[Path, AfterValidator(locate)]
+
+
+class Mismatch(HoplineError):
+    """An input is not what the node needs. The planner adds the names and the line."""
+
+    def __init__(self, port: str, needs: str, gets: str, fix: str) -> None:
+        super().__init__(f"needs {needs}, but gets {gets}.\n{fix}")
+        self.port, self.needs, self.gets, self.fix = port, needs, gets, fix
+
+
+def require(inputs: Specs, port: str, kind: str | None = None, rate: Any = None) -> Spec:
+    spec = inputs[port]
+    if kind and spec.kind != kind:
+        converter = {("audio", "spectrum"): "stft", ("spectrum", "audio"): "istft"}.get(
+            (spec.kind, kind)
+        )
+        fix = f"Add before it:  {converter}: {{type: {converter}}}" if converter else ""
+        raise Mismatch(port, kind, spec.kind, fix or f"Connect a node that gives {kind}.")
+    given = spec.rate * (spec.framing[1] if spec.framing else 1)
+    if rate and given != rate:
+        name, place = "narrow" if rate < given else "widen", "its stft" if spec.framing else "it"
+        fix = f"Add before {place}:  {name}: {{type: resample, rate: {rate}}}"
+        raise Mismatch(port, hertz(rate), hertz(given), fix)
+    return spec
+
+
+@dataclass_transform(kw_only_default=True)
+class Node:
+    input_ports: ClassVar[tuple[str, ...] | None] = ("in",)
+    """The names of its input ports. None takes any number, as a list."""
+    references: ClassVar[tuple[str, ...]] = ()
+    """Parameters that name another node, whose spec then comes with those of the inputs."""
+
+    __pydantic_config__ = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+    )
+
+    if TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[dict[str, Any]]
+    name = ""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, kw_only=True, eq=False)
+
+    def output_specs(self, inputs: Specs) -> Spec | Specs:
+        """One spec, or one for each named port. Raise `HoplineError` if the inputs do not fit."""
+        return next(iter(inputs.values()))
+
+    def changes_nothing(self, inputs: Specs) -> bool:
+        """If true, the planner leaves the node out."""
+        return False
+
+
+class TensorNode(Node):
+    """A node that is an offline module. The compiler streams it, fused with its neighbours."""
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        """The module: a whole signal in for each input port, time last; one out for each output."""
+        raise NotImplementedError(f"{type(self).__name__} must define build()")
+
+    def output_specs(self, inputs: Specs) -> Spec | Specs:
+        """By default they are found by tracing the module."""
+        from hopline.graph.composite import traced_specs
+
+        return traced_specs(self, inputs)
+
+    def live(self, parameter: str, like: Tensor) -> Tensor:
+        """A `Live` parameter's value at each step of `like`, for use inside the module."""
+        from hopline.primitives import control
+
+        return control(like, f"{self.name}.{parameter}", float(getattr(self, parameter)))
+
+    def compiler_options(self) -> dict[str, Any]:
+        """Any of `streamify`'s max_context, sinks, running_stats and probe_steps."""
+        return {}
+
+    def fingerprint(self) -> str | None:
+        """All that the module depends on beyond its parameters. Without one, no start is cached."""
+        return None
+
+
+class HostNode(Node):
+    """A node that is plain Python over NumPy chunks, time last. Each stream has its own copy."""
+
+    slow: ClassVar[bool] = False
+    """Live, run on a thread of its own behind a bounded queue, so that it cannot stall audio."""
+
+    def hop_steps(self, inputs: Specs) -> int:
+        """Chunks come in whole multiples of this many steps, until the last."""
+        return 1
+
+    def delay_steps(self, inputs: Specs) -> int:
+        """How many input steps the node holds back until later chunks or `flush`."""
+        return 0
+
+    def state_bytes(self, inputs: Specs) -> int:
+        """What the node keeps between chunks, for `hopline plan` to show."""
+        return 0
+
+    def open(self, inputs: Specs) -> None:
+        """Called before the first chunk. If it returns, `close` will be called."""
+
+    def process(self, *chunks: Any) -> Any:
+        """Takes a chunk for each input port, valid only during the call. Returns what is ready."""
+        raise NotImplementedError(f"{type(self).__name__} must define process()")
+
+    def flush(self) -> Any:
+        """Returns what was held back, or None."""
+        return None
+
+    def close(self) -> None:
+        """Called once, however the stream ends."""
+
+    def save(self) -> dict[str, Any]:
+        """The arrays that `restore` needs. By default, the attributes that `open` added."""
+        fixed = {"name", *self.__dataclass_fields__}
+        return {name: value for name, value in vars(self).items() if name not in fixed}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        vars(self).update({name: x if x.ndim else x.item() for name, x in saved.items()})
+
+
+class Source(Node):
+    """Where a graph takes its input."""
+
+    input_ports = ()
+
+
+class Sink(Node):
+    """Where a graph gives its output."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Solver:
+    """How a node spends its compute. State under the module `scope` is kept for each call."""
+
+    steps: int
+    scope: str
+    call_times: tuple[float, ...]
+
+
+class Degradable(TensorNode):
+    """A node with a `steps` parameter that overload may lower, as far as zero."""
+
+    def solver_plan(self) -> Solver:
+        raise NotImplementedError

@@ -1,0 +1,214 @@
+"""The planner: stages, hops, delays and the latency sum, for given inputs. It opens no device."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from hopline.backends import choice
+from hopline.errors import HoplineError, HoplineWarning
+from hopline.graph.bound import Bound, bind
+from hopline.graph.definition import Definition, Edge, error_at
+from hopline.graph.latency import Latency, Timing
+from hopline.graph.node import HostNode, Sink, Source
+from hopline.graph.region import Region, fuse
+from hopline.graph.spec import Spec
+from hopline.program.streaming import StreamingProgram
+from hopline.units import milliseconds
+
+DEFAULT_HOP = Fraction(2, 1000)  # for nodes that could take any: shorter is mostly overhead
+FILE_HOP = Fraction(1, 8)
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    """One line of `hopline plan`. `hop` and `delay` count steps of its first output."""
+
+    name: str
+    type: str
+    kind: str
+    shape: tuple[int, ...]
+    rate: float
+    hop: int | None
+    delay: int
+    state_bytes: int
+    multiply_adds: int
+    backend: str
+    region: int | None
+
+
+class Plan:
+    def __init__(self, definition: Definition, inputs: Mapping[str, Spec], backend: str) -> None:
+        choice.check_name(backend)
+        self.definition, self.backend = definition, backend
+        self.nodes = bind(definition, inputs)
+        self.hop = DEFAULT_HOP if definition.hop is None else definition.hop
+        self._refuse_dead_ends()
+        self.stages = fuse(self.nodes)
+        self.regions = [stage for stage in self.stages if isinstance(stage, Region)]
+        self.inputs = {
+            name: inputs[name] for name, b in self.nodes.items() if isinstance(b.node, Source)
+        }
+        self.outputs = {name: b for name, b in self.nodes.items() if isinstance(b.node, Sink)}
+        self._timings: dict[Edge, Timing] = {}
+        for stage in self.stages:
+            if isinstance(stage, Region):
+                self._time_region(stage)
+            else:
+                self._time_host(stage)
+        slow: set[str] = set()
+        for name, bound in self.nodes.items():
+            if getattr(bound.node, "slow", False) or any(
+                e.node in slow for e in bound.sources.values()
+            ):
+                slow.add(name)
+        self.slow_outputs = slow & set(self.outputs)
+        self.latency = self.latency_of(*(set(self.outputs) - slow or self.outputs))
+        for region in self.regions:
+            chosen = self.backend_of(region)
+            for note in region.notes + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback:
+                warnings.warn(f"{region.nodes[0].where}: {note}", HoplineWarning, stacklevel=4)
+        if backend == "cuda" and not self.regions:
+            choice.require_gpu()
+
+    def _refuse_dead_ends(self) -> None:
+        read = {
+            edge.node for each in self.definition.nodes.values() for edge in each.sources.values()
+        }
+        for bound in self.nodes.values():
+            if bound.name not in read and not isinstance(bound.node, Sink):
+                raise error_at(
+                    bound.where,
+                    f"nothing reads node '{bound.name}'.\nName it in a later node's `from`, or remove it.",
+                )
+
+    def _time_region(self, region: Region) -> None:
+        streaming = region.lowered(self.hop)
+        hop = Fraction(0) if streaming.is_elastic else streaming.hop / region.rate
+        start = Timing.joined([self._timings[edge] for edge in region.inputs]).after_hop(hop)
+        released = {
+            edge: port.delay for edge, port in zip(region.outputs, streaming.outputs, strict=True)
+        }
+        for bound in region.nodes:
+            for edge, spec in zip(bound.edges, bound.outputs.values(), strict=True):
+                delay = released.get(edge, streaming.marks[str(edge)].delay)
+                self._timings[edge] = start.after_delay(max(delay, 0) / spec.rate)
+
+    def _time_host(self, bound: Bound) -> None:
+        timing = Timing.joined(
+            [self._timings[edge] for edge in bound.sources.values()] or [Timing()]
+        )
+        if isinstance(bound.node, HostNode):
+            rate = bound.source_specs[0].rate
+            with bound.blamed():
+                hop, delay = (
+                    bound.node.hop_steps(bound.inputs),
+                    bound.node.delay_steps(bound.inputs),
+                )
+            timing = timing.after_hop(hop / rate if hop > 1 else Fraction(0)).after_delay(
+                delay / rate
+            )
+        self._timings.update(dict.fromkeys(bound.edges, timing))
+
+    def spec(self, edge: Edge) -> Spec:
+        """With the delay that the planner found."""
+        bound = self.nodes[edge.node]
+        if bound.left_out:
+            return self.spec(next(iter(bound.sources.values())))
+        spec = bound.outputs[edge.port]
+        return spec.but(delay=math.ceil(self._timings[edge].delay * spec.rate))
+
+    def latency_of(self, *outputs: str) -> Latency:
+        return Latency.of([self._timings[self.outputs[name].edges[0]] for name in sorted(outputs)])
+
+    def control_value(self, name: str) -> float:
+        """What the live parameter `node.parameter` starts at."""
+        node, _, parameter = name.rpartition(".")
+        return float(getattr(self.nodes[node].node, parameter))
+
+    def backend_of(self, region: Region, slots: int = 1) -> choice.Choice:
+        return choice.choose(self.backend, region.lowered(self.hop).program, slots)
+
+    def program_of(self, region: Region, whole_files: bool) -> StreamingProgram:
+        """Files take a long hop, unless the live one already makes good use of its weights."""
+        live = region.lowered(self.hop)
+        reuses_weights = live.program.multiply_adds >= 2 * live.program.weight_bytes
+        efficient = reuses_weights and live.hop / region.rate >= Fraction(1, 100)
+        if not whole_files or (efficient and self.backend_of(region).name == "native"):
+            return live
+        return region.lowered(max(FILE_HOP, self.hop))
+
+    def check_budget(self, live: bool) -> None:
+        """Files have no deadline, so only their algorithmic latency counts."""
+        budget, needed = (
+            self.definition.budget,
+            self.latency.total if live else self.latency.algorithmic,
+        )
+        if budget is not None and needed > budget:
+            raise HoplineError(
+                f"{self.definition.budget_where}: the latency budget is {milliseconds(budget)}, but "
+                f"the graph needs {self.latency.sum(live)}.\n"
+                f"Set `latency: {math.ceil(self.latency.total * 1000)}ms`, or shorten the hop and "
+                f"look-ahead of '{self._slowest_node()}'."
+            )
+
+    def _slowest_node(self) -> str:
+        def added(bound: Bound) -> Fraction:
+            before = max((self._timings[edge].delay for edge in bound.sources.values()), default=0)
+            return (
+                self._timings[bound.edges[0]].delay
+                - before
+                + 1 / bound.outputs[bound.edges[0].port].rate
+            )
+
+        return max((bound for bound in self.nodes.values() if not bound.left_out), key=added).name
+
+    def rows(self) -> list[NodePlan]:
+        homes = {
+            bound.name: index for index, region in enumerate(self.regions) for bound in region.nodes
+        }
+        return [self._row(bound, homes.get(bound.name)) for bound in self.nodes.values()]
+
+    def _row(self, bound: Bound, home: int | None) -> NodePlan:
+        spec, hop, state, work = self.spec(bound.edges[0]), None, 0, 0
+        backend = "left out" if bound.left_out else "host"
+        if home is not None:
+            region = self.regions[home]
+            streaming, backend = region.lowered(self.hop), self.backend_of(region).name
+            marks = [streaming.marks[str(edge)] for edge in bound.edges]
+            hop = None if streaming.is_elastic else marks[0].steps
+            state, work = (
+                region.state_bytes(streaming, bound.name),
+                sum(m.multiply_adds for m in marks),
+            )
+        elif isinstance(bound.node, HostNode) and not bound.left_out:
+            steps = bound.node.hop_steps(bound.inputs) * spec.rate / bound.source_specs[0].rate
+            hop = int(steps) if bound.node.hop_steps(bound.inputs) > 1 else None
+            state = bound.node.state_bytes(bound.inputs)
+        return NodePlan(
+            bound.name, bound.type, spec.kind, spec.shape, float(spec.rate), hop, spec.delay,
+            state, work, backend, home,
+        )  # fmt: skip
+
+    def as_json(self) -> dict[str, Any]:
+        budget = self.definition.budget
+        regions = [
+            {
+                "nodes": [bound.name for bound in region.nodes],
+                "backend": chosen.name,
+                "why": chosen.why,
+            }
+            for region in self.regions
+            for chosen in [self.backend_of(region)]
+        ]
+        return {
+            "graph": str(self.definition.path),
+            "nodes": [vars(row) for row in self.rows()],
+            "regions": regions,
+            "latency_ms": self.latency.as_milliseconds()
+            | {"budget": budget and float(budget * 1000)},
+        }

@@ -1,0 +1,107 @@
+"""Finds node types, ours and plug-ins' alike, through the `hopline.nodes` entry points."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from hopline.errors import HoplineError, suggest
+from hopline.graph.node import Node
+
+
+@functools.cache
+def _entry_points() -> dict[str, EntryPoint]:
+    found = sorted(
+        entry_points(group="hopline.nodes"), key=lambda e: e.module.startswith("hopline.")
+    )
+    return {entry.name: entry for entry in found}  # ours come last, so no plug-in replaces them
+
+
+def node_types() -> list[str]:
+    return sorted(_entry_points())
+
+
+def node_class(name: str, folder: Path = Path()) -> type[Node]:
+    """`name` is a registered type, or `file.py:Class`."""
+    if ":" in name:
+        found = load_object(name, folder)
+    elif entry := _entry_points().get(name.lower()):
+        try:
+            found = entry.load()
+        except Exception as error:
+            raise HoplineError(
+                f"the plug-in for '{name}' ({entry.value}) failed to load: {error}\nReinstall it."
+            ) from error
+    else:
+        raise HoplineError(
+            f"there is no node type '{name}'.\n{suggest(name, [*node_types(), 'graph'])}"
+        )
+    if not (isinstance(found, type) and issubclass(found, Node)):
+        raise HoplineError(
+            f"'{name}' is not a node.\nSubclass hopline.TensorNode or hopline.HostNode, "
+            f"or use a model as {{type: torch, module: {name}}}."
+        )
+    return found
+
+
+@functools.cache
+def adapter(cls: type[Node]) -> TypeAdapter[Node]:
+    return TypeAdapter(cls)
+
+
+def parameters(cls: type[Node]) -> dict[str, dict[str, Any]]:
+    """The JSON Schema of each parameter."""
+    return adapter(cls).json_schema().get("properties", {})  # type: ignore[no-any-return]
+
+
+@functools.cache
+def live_parameters(cls: type[Node]) -> tuple[str, ...]:
+    return tuple(name for name, schema in parameters(cls).items() if schema.get("live"))
+
+
+def load_object(reference: str, folder: Path = Path()) -> Any:
+    """Runs the user's Python. `reference` is `file.py:name` or `package.module:name`."""
+    where, _, name = reference.rpartition(":")
+    if not where or not name.replace(".", "_").isidentifier():
+        raise HoplineError(f"cannot read '{reference}'.\nWrite net.py:Net or package.module:Net.")
+    path = (folder / where).absolute()
+    if where.endswith(".py") and not path.is_file():
+        raise HoplineError(f"{path} does not exist.\nPaths are relative to the graph's file.")
+    try:
+        found = _run_file(path) if where.endswith(".py") else importlib.import_module(where)
+    except Exception as error:
+        raise HoplineError(f"importing {where} failed: {type(error).__name__}: {error}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [known for known in dir(found) if not known.startswith("_")]
+            raise HoplineError(f"{where} has no '{part}'.\n{suggest(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def _run_file(path: Path) -> Any:
+    source = path.read_bytes()
+    name = f"hopline_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        sys.path.insert(0, str(path.parent))  # as for a script: it may import its neighbours
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        finally:
+            sys.path.remove(str(path.parent))
+            if str(path.parent) not in sys.path:
+                sys.path.append(str(path.parent))
+    return sys.modules[name]

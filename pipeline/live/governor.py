@@ -1,0 +1,45 @@
+"""The `degrade` policy: fewer solver steps under load, and more again when there is room."""
+
+from __future__ import annotations
+
+from collections import deque
+
+_OVERRUNS_TO_FALL, _RECENT_HOPS = 3, 8
+_FIRST_PATIENCE, _MOST_PATIENCE = 2.0, 60.0
+_ROOM = 0.8
+
+
+class Governor:
+    def __init__(self, costs: dict[int, float], limit: float) -> None:
+        """`costs` are the usual seconds at each number of steps. Hops over `limit` are overruns."""
+        self._costs, self._levels, self._limit = costs, list(costs), limit
+        self._level, self._overruns = 0, deque[bool](maxlen=_RECENT_HOPS)
+        self._patience, self._roomy_since, self._climbed_at = _FIRST_PATIENCE, 0.0, -_MOST_PATIENCE
+        self._tight = deque[bool](maxlen=_RECENT_HOPS)
+
+    @property
+    def steps(self) -> int:
+        return self._levels[self._level]
+
+    def observe(self, now: float, seconds: float) -> None:
+        """One slow hop is a hiccup, which fewer steps would not cure. Several are load."""
+        self._overruns.append(seconds > self._limit)
+        if sum(self._overruns) >= _OVERRUNS_TO_FALL and self._level + 1 < len(self._levels):
+            too_soon = now - self._climbed_at < 2 * self._patience
+            self._patience = (
+                min(2 * self._patience, _MOST_PATIENCE) if too_soon else _FIRST_PATIENCE
+            )
+            self._move(1, now)
+        elif self._level:
+            dearer = self._costs[self._levels[self._level - 1]] / self._costs[self.steps]
+            self._tight.append(seconds * dearer > _ROOM * self._limit)
+            if sum(self._tight) >= _OVERRUNS_TO_FALL:
+                self._roomy_since = now
+            elif now - self._roomy_since >= self._patience:
+                self._climbed_at = now
+                self._move(-1, now)
+
+    def _move(self, by: int, now: float) -> None:
+        self._level, self._roomy_since = self._level + by, now
+        self._overruns.clear()
+        self._tight.clear()

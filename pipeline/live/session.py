@@ -1,0 +1,216 @@
+"""The work of the real-time thread: from the capture ring, through the graph, to the outputs."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from hopline.errors import HoplineError, RunError
+from hopline.live.budget import Allowance
+from hopline.live.figures import Statistics, Trace
+from hopline.live.governor import Governor
+from hopline.live.rings import Capture, Playback
+from hopline.live.speaker import Speaker
+from hopline.program.value import Array
+from hopline.runtime.engine import Engine
+from hopline.runtime.stream import Stream
+
+_FILE_SLACK = 0.03  # a file's sound answers to no one's voice, so it can afford this much
+
+
+class Session:
+    """Call `pump` whenever a ring has moved. The rings must have been running for a moment.
+
+    Across lost input a model keeps its state: it sees the two sides of the gap as one signal.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        allowance: Allowance,
+        capture: Capture,
+        *,
+        clocked: bool = True,
+        playback: tuple[str, Playback] | None = None,
+        recorders: Mapping[str, Callable[[Array], None]] | None = None,
+        slack: float | None = None,
+        seconds: float | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        """A `clocked` input is a device. Any other waits until the speaker wants more."""
+        self.engine, self.allowance, self.capture = engine, allowance, capture
+        self._clocked, self._recorders, self._clock = clocked, recorders or {}, clock
+        self._input = next(iter(engine.plan.inputs))
+        self._watched = playback[0] if playback else next(iter(engine.output_specs))
+        self._hop, self._policy = float(engine.hop), engine.plan.definition.overload
+        self.speaker = None
+        if playback:
+            if self._watched in engine.plan.slow_outputs:
+                raise HoplineError(
+                    f"'{self._watched}' comes after a slow node.\nWrite it to a file."
+                )
+            inside = float(engine.plan.latency_of(self._watched).wait) + allowance.compute
+            slack = _FILE_SLACK if slack is None and not clocked else slack
+            spec = engine.output_specs[self._watched]
+            self.speaker = Speaker(playback[1], capture if clocked else None, spec, inside, slack)
+        self.stream = Stream(engine, 0)
+        self.limit = (
+            min(allowance.compute + self.speaker.slack, self._hop) if self.speaker else self._hop
+        )
+        """Seconds of compute beyond which a hop risks being late."""
+        self.governor = Governor(allowance.costs, self.limit)
+        self.figures = Statistics()
+        self.trace: Trace | None = None
+        self._piece = np.zeros((math.ceil(self._hop * capture.rate), capture.channels), np.float32)
+        self.consumed = self._first = capture.position if clocked else 0
+        self._last = math.inf if seconds is None else self._first + round(seconds * capture.rate)
+        self._busy, self._missed, self._in_gap = 0.0, False, False
+        if self.speaker:
+            self.speaker.start(self.consumed / capture.rate)
+
+    @property
+    def seconds(self) -> float:
+        return (self.consumed - self._first) / self.capture.rate
+
+    @property
+    def is_done(self) -> bool:
+        return self.consumed >= self._last
+
+    def end_at(self, position: int) -> None:
+        self._last = min(self._last, position)
+
+    def pump(self) -> None:
+        while (waiting := int(min(self.capture.position, self._last)) - self.consumed) > 0:
+            if not self._clocked and self.speaker and not self.speaker.wants_more:
+                break
+            if self._clocked and (lost := self._hopeless(waiting)):
+                self._skip(lost)
+            else:
+                self._step(min(waiting, len(self._piece)))
+        if self.speaker and not self.is_done and self.speaker.keep_latency(self._clock()):
+            self._gap("the devices' timing jumped")
+
+    def _hopeless(self, waiting: int) -> int:
+        """Input that was overwritten, or whose output is overdue and would take long to make."""
+        hop = len(self._piece)
+        if self.capture.position - self.consumed > self.capture.capacity * 0.9:
+            return max(waiting - hop, 1)
+        overdue = int(-self.speaker.seconds_ahead * self.capture.rate) if self.speaker else 0
+        usual = self.allowance.costs[self.governor.steps]
+        behind = min(overdue, waiting) // hop
+        return behind * hop if behind * max(usual, self.figures.latest) > self._hop else 0
+
+    def _skip(self, count: int) -> None:
+        seconds = count / self.capture.rate
+        self.consumed += count
+        self.figures.lost_seconds += seconds
+        self.figures.late_hops += round(seconds / self._hop)
+        if self.speaker:
+            self.speaker.skip(seconds)
+        for name, record in self._recorders.items():
+            spec = self.engine.output_specs[name]
+            record(np.zeros((*spec.shape, round(seconds * spec.rate)), spec.dtype))
+        self._gap("input was lost")
+
+    def _step(self, count: int) -> None:
+        began, piece = self._clock(), self._piece[:count]
+        self.capture.fetch(self.consumed, piece)
+        self.consumed += count
+        before = list(self.engine.seconds) if self.trace else []
+        self._deliver(self.stream._push({self._input: piece.T}, refuse_loud=False))
+        peak = float(abs(piece).max())
+        self.figures.input_peak = max(self.figures.input_peak, peak)
+        self.figures.heard_anything |= peak > 0
+        now = self._clock()
+        self._busy += now - began
+        if self.trace:
+            self._note(self.trace, began, now, before)
+        if self.seconds - self.figures.lost_seconds >= (self.figures.hops + 1) * self._hop:
+            self._end_hop(now)
+
+    def _note(self, trace: Trace, began: float, now: float, before: list[float]) -> None:
+        trace.add("step", began, now - began)
+        for stage, was, total in zip(self.engine.stages, before, self.engine.seconds, strict=True):
+            trace.add(stage.name, began, total - was)
+            began += total - was
+
+    def _deliver(self, ready: Mapping[str, Array]) -> None:
+        if (watched := ready[self._watched]).size:
+            self.figures.output_peak = max(self.figures.output_peak, float(abs(watched).max()))
+            if self.speaker and self.speaker.play(watched):
+                self._missed = True
+                self._gap("a hop was late")
+            else:
+                self._in_gap = False
+        for name, record in self._recorders.items():
+            if ready[name].size:
+                record(ready[name])
+
+    def _end_hop(self, now: float) -> None:
+        seconds, self._busy = self._busy, 0.0
+        self.figures.count_hop(seconds)
+        self.figures.overruns += seconds > self.limit
+        self.figures.late_hops += self._missed or (not self.speaker and seconds > self._hop)
+        self._missed, steps = False, self.governor.steps
+        self.governor.observe(now, seconds)
+        if self.governor.steps != steps:
+            for region in self.engine.regions:
+                region.use(self.governor.steps)
+            if self.trace:
+                self.trace.add(f"{self.governor.steps} solver steps", now)
+
+    def _gap(self, cause: str) -> None:
+        self.figures.dropouts += not self._in_gap
+        self._in_gap = True
+        if self.trace:
+            self.trace.add(cause, self._clock())
+        if self._policy == "fail":
+            raise RunError(
+                f"{cause} at {self.seconds:.2f} s, and the overload policy is `fail`.\n"
+                "Raise --slack, or use `overload: conceal`."
+            )
+
+    def finish(self) -> None:
+        """Process what was captured, and the graph's tail."""
+        self.end_at(self.capture.position if self._clocked else self.consumed)
+        self._policy = "conceal"
+        self.pump()
+        self._deliver(self.stream._flush())
+        if self.speaker:
+            self.speaker.drain(self.engine.output_specs[self._watched].channels)
+
+    def latency_ms(self, device_in: float, device_out: float) -> dict[str, float]:
+        planned = self.engine.plan.latency_of(self._watched)
+        terms = {
+            "device_in": device_in,
+            "algorithmic": float(planned.algorithmic),
+            "buffering": float(planned.rebuffering)
+            + (self.speaker.buffering if self.speaker else 0),
+            "compute": self.allowance.compute,
+            "device_out": device_out,
+        }
+        sums = {
+            "total": float(planned.wait) + self.allowance.compute,
+            "end_to_end": sum(terms.values()),
+        }
+        return {name: round(seconds * 1000, 2) for name, seconds in (terms | sums).items()}
+
+    def report(self) -> dict[str, Any]:
+        figures = self.figures
+        return {
+            "seconds": round(self.seconds, 3),
+            "hops": figures.hops,
+            "late_hops": figures.late_hops,
+            "overruns": figures.overruns,
+            "dropouts": figures.dropouts,
+            "lost_seconds": round(figures.lost_seconds, 3),
+            "hop_ms": figures.hop_ms() | {"allowed": round(self.limit * 1000, 3)},
+            "solver_steps": self.governor.steps,
+            "drift_ppm": round(self.speaker.keeper.drift * 1e6, 1) if self.speaker else 0.0,
+            "bad_samples": self.stream.bad_samples,
+            "slow_node_drops": self.engine.slow_node_drops,
+        }

@@ -1,0 +1,201 @@
+"""The two kinds of stage that an engine steps: a compiled region, and a host node."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any, cast
+
+import numpy as np
+
+from hopline.backends import choice
+from hopline.backends.executor import Executor
+from hopline.errors import HoplineError, RunError
+from hopline.graph.bound import Bound
+from hopline.graph.definition import Edge
+from hopline.graph.node import Degradable, HostNode
+from hopline.graph.plan import Plan
+from hopline.graph.region import Region
+from hopline.graph.spec import Spec, unit_rate
+from hopline.program.streaming import StreamingProgram
+from hopline.program.value import Array
+from hopline.runtime.queue import StepQueue
+from hopline.runtime.ramp import Ramp
+from hopline.runtime.runner import Runner
+
+RAMP_SECONDS = Fraction(1, 20)
+
+
+def queue_for(spec: Spec) -> StepQueue:
+    return StepQueue(spec.shape, np.dtype(spec.dtype))
+
+
+class RegionStage:
+    def __init__(self, plan: Plan, region: Region, slots: int, whole_files: bool) -> None:
+        self._plan, self._slots = plan, slots
+        self.region = region
+        self.inputs, self.outputs = list(region.inputs), region.outputs
+        self.backend = plan.backend_of(region, slots).name
+        streaming = plan.program_of(region, whole_files)
+        self.runner = Runner(streaming, choice.start(self.backend, streaming.program, slots))
+        self.lanes, self.run = self.runner.lanes, self.runner.run
+        self.finish, self.stop = self.runner.finish, self.runner.stop
+        self.snapshot, self.restore = self.runner.snapshot, self.runner.restore
+        self.steps = region.solver_steps
+        self._forms: dict[int, tuple[Region, StreamingProgram, Executor]] = {
+            self.steps: (region, streaming, self.runner.executor)
+        }
+        marks = streaming.marks
+        heaviest = max(
+            region.nodes, key=lambda b: sum(marks[str(e)].multiply_adds for e in b.edges)
+        )
+        self.name = heaviest.name
+
+    def start(self, slot: int, seed: int) -> None:
+        streaming, ramps = self.runner.streaming, {}
+        for control in streaming.controls:
+            rate = self.region.rate * streaming.program.inputs[control].size / streaming.hop
+            ramps[control] = Ramp(self._plan.control_value(control), math.ceil(rate * RAMP_SECONDS))
+        self.runner.start(slot, seed, ramps)
+
+    def prepare(self, steps: int) -> None:
+        """Compile the form with at most this many solver steps, so that `use` need not."""
+        if steps < self.region.solver_steps and steps not in self._forms:
+            region = self.region.with_steps(steps)
+            streaming = region.lowered(self._plan.hop)
+            executor = choice.start(self.backend, streaming.program, self._slots)
+            self._forms[steps] = (region, streaming, executor)
+
+    def use(self, steps: int) -> None:
+        """State outside the solver carries over, and with it the overlap that crossfades."""
+        steps = min(steps, self.region.solver_steps)
+        if steps != self.steps:
+            (old, before, _), (new, streaming, executor) = (
+                self._forms[self.steps],
+                self._forms[steps],
+            )
+            self.runner.switch(streaming, executor, _seeds(old, before, new, streaming))
+            self.steps = steps
+
+
+def _seeds(
+    old: Region, before: StreamingProgram, new: Region, after: StreamingProgram
+) -> dict[str, str]:
+    """For each piece of state, the one it starts from: for a solver call, the nearest in time."""
+    had = before.program.state
+    seeds = {name: name for name, kind in after.program.state.items() if had.get(name) == kind}
+    for was, now in zip(old.nodes, new.nodes, strict=True):
+        if not isinstance(was.node, Degradable) or not isinstance(now.node, Degradable):
+            continue
+        solver, times = now.node.solver_plan(), np.array(was.node.solver_plan().call_times)
+        names = [
+            name for name in after.program.state if name.startswith(f"{now.name}.{solver.scope}")
+        ]
+        for name in names if times.size else ():
+            module, _, count = name.rpartition("#")
+            each = sum(other.startswith(f"{module}#") for other in names) // len(solver.call_times)
+            call, index = divmod(int(count), each)
+            seeds[name] = f"{module}#{abs(times - solver.call_times[call]).argmin() * each + index}"
+    return seeds
+
+
+class HostLane:
+    def __init__(self, bound: Bound) -> None:
+        self.node = copy.deepcopy(cast(HostNode, bound.node))
+        self.inputs = [queue_for(spec) for spec in bound.source_specs]
+        self.outputs = [queue_for(spec) for spec in bound.outputs.values()]
+        self.ramps: dict[str, Ramp] = {}
+        self.ending = False
+
+
+class HostStage:
+    backend = "host"
+
+    def __init__(self, bound: Bound) -> None:
+        self._bound, self.name = bound, bound.name
+        self.inputs: list[Edge] = list(bound.sources.values())
+        self.outputs = bound.edges
+        self.lanes: dict[int, HostLane] = {}
+        rate = unit_rate(bound.source_specs)
+        steps = [int(spec.rate / rate) for spec in bound.source_specs]
+        hop = cast(HostNode, bound.node).hop_steps(bound.inputs)
+        self._hops = [each * (math.lcm(hop, steps[0]) // steps[0]) for each in steps]
+        self._steps = steps
+
+    def start(self, slot: int, seed: int) -> None:
+        lane = HostLane(self._bound)
+        with self._bound.blamed():
+            lane.node.open(self._bound.inputs)
+        self.lanes[slot] = lane
+
+    def stop(self, slot: int) -> None:
+        if lane := self.lanes.pop(slot, None):
+            lane.node.close()
+
+    def finish(self, slot: int) -> None:
+        self.lanes[slot].ending = True
+
+    def run(self) -> None:
+        for lane in self.lanes.values():
+            try:
+                if lane.ending:
+                    self._end(lane)
+                elif hops := min(
+                    [len(q) // n for q, n in zip(lane.inputs, self._hops, strict=True)]
+                ):
+                    chunks = [
+                        q.take(hops * n) for q, n in zip(lane.inputs, self._hops, strict=True)
+                    ]
+                    self._process(lane, chunks)
+            except Exception as error:
+                cause = (
+                    error if isinstance(error, HoplineError) else f"{type(error).__name__}: {error}"
+                )
+                raise RunError(
+                    f"{self._bound.where}: node '{self.name}' failed: {cause}"
+                ) from error
+
+    def _end(self, lane: HostLane) -> None:
+        lane.ending, queues = False, list(zip(lane.inputs, self._steps, strict=True))
+        if units := max(-(-len(queue) // steps) for queue, steps in queues):
+            for queue, steps in queues:
+                queue.put_zeros(units * steps - len(queue))
+            self._process(lane, [queue.take() for queue in lane.inputs])
+        self._flush(lane)
+
+    def _process(self, lane: HostLane, chunks: list[Array]) -> None:
+        self._deliver(lane, lane.node.process(*chunks))
+
+    def _flush(self, lane: HostLane) -> None:
+        self._deliver(lane, lane.node.flush())
+
+    def _deliver(self, lane: HostLane, result: Any) -> None:
+        if result is None:
+            return
+        specs, chunks = self._bound.outputs.values(), self._bound.by_port(result)
+        for queue, spec, chunk in zip(lane.outputs, specs, chunks, strict=True):
+            if chunk.shape[:-1] != spec.shape:
+                raise HoplineError(
+                    f"it returned shape {chunk.shape}, but declares {spec}.\n"
+                    "Return time last, or correct its output_specs."
+                )
+            queue.put(chunk)
+
+    def snapshot(self, slot: int) -> dict[str, Array]:
+        lane = self.lanes[slot]
+        saved = {f"node/{name}": np.asarray(x) for name, x in lane.node.save().items()}
+        if opaque := [name[5:] for name, array in saved.items() if array.dtype.hasobject]:
+            raise HoplineError(
+                f"node '{self.name}' keeps {opaque[0]}, which is not an array or a number.\n"
+                "Define save() and restore() on it."
+            )
+        return saved | {f"input/{i}": queue.peek(len(queue)) for i, queue in enumerate(lane.inputs)}
+
+    def restore(self, slot: int, saved: Mapping[str, Array]) -> None:
+        lane = self.lanes[slot]
+        lane.node.restore({name[5:]: x for name, x in saved.items() if name.startswith("node/")})
+        for index, queue in enumerate(lane.inputs):
+            queue.take()
+            queue.put(saved[f"input/{index}"])

@@ -1,0 +1,168 @@
+"""One signal passing through a graph."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from hopline.errors import HoplineError, HoplineWarning
+from hopline.program.value import Array
+from hopline.runtime import saved_state
+from hopline.runtime.controls import Controls
+from hopline.runtime.engine import Engine
+from hopline.runtime.samples import as_channels_first, screened
+
+
+class Stream:
+    """Samples are float32 (channels, n) in -1..1, or dicts of them where there are several ports.
+
+    Use a stream from one thread at a time. `set` alone may be called from any thread at any time.
+    """
+
+    def __init__(self, engine: Engine, slot: int, constant: bool = False) -> None:
+        self._engine, self._slot = engine, slot
+        with engine.lock:
+            engine.start(slot)
+        self._controls = Controls(engine.plan, engine.ramps(slot))
+        self._state, self._flat, self._constant = "open", False, constant
+        waits = {name: engine.wait_in_steps(name) for name in engine.output_specs}
+        self._silence = waits if constant else dict.fromkeys(waits, 0)  # still to be led in with
+        self._lags = dict(self._silence)
+        self.delay: Any = waits if len(waits) > 1 else next(iter(waits.values()))
+        """The most samples that output lags input by. With `constant=True`, exactly this many."""
+        self.bad_samples = 0
+        """How many NaN or infinite samples were pushed, and taken as zeros."""
+
+    def push(self, samples: Any) -> Any:
+        """Add samples, any number, and return the output that is ready."""
+        return self._as_given(self._push(self._by_input(samples)), self._flat)
+
+    def queue(self, samples: Any) -> None:
+        """Add samples without stepping. A pool's `step` then takes all its streams at once."""
+        self._queue(self._by_input(samples), refuse_loud=True)
+
+    def take(self) -> Any:
+        """Return the output that is ready."""
+        self._require("open")
+        return self._as_given(self._take(), self._flat)
+
+    def flush(self) -> Any:
+        """End the signal and return the rest: in all, the output lasts as long as the input."""
+        return self._as_given(self._flush(), self._flat)
+
+    def set(self, name: str, value: float) -> None:
+        """Move a live parameter to `value` over 50 ms. `name` is the graph's, or `node.param`."""
+        self._controls.set(name, value)
+
+    def save_state(self) -> bytes:
+        """What `load_state` needs to go on from here, on any backend."""
+        self._require("open")
+        with self._engine.lock:
+            return saved_state.pack(self._snapshot())
+
+    def load_state(self, state: bytes) -> None:
+        """Go on from a state that a stream of the same graph, rate and channels saved."""
+        self._require("open")
+        saved = saved_state.unpack(state)
+        with self._engine.lock:
+            now = self._snapshot()
+            if set(saved) != set(now) or saved["form"].tolist() != now["form"].tolist():
+                raise HoplineError(
+                    "this state was saved from another graph, rate or channel count.\n"
+                    "Open the stream as it was opened when the state was saved."
+                )
+            self._engine.restore(self._slot, saved)
+            self._silence = dict(zip(self._silence, map(int, saved["silence"]), strict=True))
+
+    def close(self) -> None:
+        """Release the stream's nodes and its slot. Output that was not taken is dropped."""
+        if self._state != "closed":
+            self._state = "closed"
+            with self._engine.lock:
+                self._engine.stop(self._slot)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _snapshot(self) -> dict[str, Array]:
+        inputs = self._engine.plan.inputs.values()
+        form = [self._constant, *(n for spec in inputs for n in (int(spec.rate), spec.channels))]
+        own = {"form": np.array(form), "silence": np.array(list(self._silence.values()))}
+        return self._engine.snapshot(self._slot) | own
+
+    def _require(self, state: str) -> None:
+        if self._state != state:
+            raise HoplineError(f"this stream is {self._state}.\nOpen another for a new signal.")
+
+    def _by_input(self, samples: Any) -> dict[str, Array]:
+        specs = self._engine.plan.inputs
+        if not isinstance(samples, Mapping):
+            samples = dict.fromkeys(specs, samples) if len(specs) == 1 else {}
+        if not samples or not samples.keys() <= specs.keys():
+            raise HoplineError(
+                f"this graph's inputs are {list(specs)}.\nPass a dict with those keys."
+            )
+        self._flat = all(np.ndim(x) == 1 for x in samples.values())
+        return {name: as_channels_first(x, specs[name].channels) for name, x in samples.items()}
+
+    def _queue(self, arrays: Mapping[str, Array], refuse_loud: bool) -> None:
+        self._require("open")
+        clean = {name: screened(array, refuse_loud) for name, array in arrays.items()}
+        bad = sum(count for _, count in clean.values())
+        if bad and not self.bad_samples:
+            warnings.warn("the input holds NaN or infinity, taken as zeros", HoplineWarning, 4)
+        self.bad_samples += bad
+        with self._engine.lock:
+            for name, (array, _) in clean.items():
+                self._engine.put(self._slot, name, array)
+
+    def _push(self, arrays: Mapping[str, Array], refuse_loud: bool = True) -> dict[str, Array]:
+        self._queue(arrays, refuse_loud)
+        with self._engine.lock:
+            self._engine.run()
+            return self._take()
+
+    def _take(self, ending: bool = False) -> dict[str, Array]:
+        engine, slot, ready = self._engine, self._slot, {}
+        with engine.lock:
+            for name, silence in self._silence.items():
+                if ending or not self._constant:
+                    quiet, count = silence, None
+                else:
+                    given = engine.slots[slot].released[name] + self._lags[name] - silence
+                    owed = engine.length_due(slot, name) - given
+                    quiet, count = min(silence, owed), max(owed - silence, 0)
+                steps = engine.take(slot, name, count)
+                if quiet:
+                    self._silence[name] -= quiet
+                    steps = np.concatenate(
+                        [np.zeros_like(steps, shape=(*steps.shape[:-1], quiet)), steps], -1
+                    )
+                ready[name] = steps.copy()
+        return ready
+
+    def _flush(self) -> dict[str, Array]:
+        with self._engine.lock:
+            if self._state != "flushed":
+                self._require("open")
+                self._state = "flushed"
+                self._engine.finish(self._slot)
+            return self._take(ending=True)
+
+    def _as_given(self, ready: dict[str, Array], flat: bool) -> Any:
+        """Mono that came without a channel axis leaves without one."""
+        if flat:
+            ready = {name: x[0] if x.shape[:-1] == (1,) else x for name, x in ready.items()}
+        return ready if len(ready) > 1 else next(iter(ready.values()))

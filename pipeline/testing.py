@@ -1,0 +1,281 @@
+"""Checks for your own nodes, modules and graphs, to run in your own tests."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from hopline.backends.cuda_backend import why_unusable
+from hopline.compiler.streamify import streamify
+from hopline.errors import HoplineError
+from hopline.graph.composite import Composite
+from hopline.graph.definition import Declared, Definition, Edge
+from hopline.graph.graph import Graph
+from hopline.graph.node import HostNode, Node, Sink, Source
+from hopline.graph.plan import Plan
+from hopline.graph.region import Region
+from hopline.program.value import Array
+from hopline.runtime.engine import Engine
+from hopline.runtime.stream import Stream
+
+__all__ = ["CheckFailed", "check"]
+_TOLERANCE = 1e-4
+
+
+class CheckFailed(HoplineError, AssertionError):
+    """The message lists every check, passed or failed."""
+
+
+@dataclass
+class _Run:
+    outputs: list[Array]  # time last
+    released: list[tuple[int, list[int]]]  # after each chunk: input steps so far, and output steps
+
+
+class _Subject(Protocol):
+    length: int
+    hop: int
+
+    def signal(self, seed: int) -> Array: ...
+
+    def offline(self, x: Array) -> list[Array]: ...
+
+    def run(self, x: Array, cuts: Sequence[int], backend: str) -> _Run: ...
+
+    def delay(self, run: _Run) -> tuple[bool, str]: ...
+
+
+def _collect(
+    x: Array,
+    cuts: Sequence[int],
+    push: Callable[[Array], list[Array]],
+    flush: Callable[[], list[Array]],
+) -> _Run:
+    bounds = [0, *cuts, x.shape[-1]]
+    parts = [push(x[..., a:b]) for a, b in itertools.pairwise(bounds)]
+    counts = np.cumsum([[y.shape[-1] for y in part] for part in parts], 0).tolist()
+    outputs = [np.concatenate(column, -1) for column in zip(*parts, flush(), strict=True)]
+    return _Run(outputs, list(zip(bounds[1:], counts, strict=True)))
+
+
+class _Module:
+    def __init__(self, model: Any, example: Any, time_axis: int, options: dict[str, Any]) -> None:
+        self._example, self._axis = torch.as_tensor(example), time_axis
+        self._open = lambda backend: streamify(
+            model, self._example, time_axis, backend=backend, **options
+        )
+        self._streams = {"native": self._open("native")}
+        self._first = self._streams["native"]
+        self._ports = self._first._runner.streaming.outputs
+        self.hop = self._first.hop
+        lag = max(math.ceil(port.delay / port.steps) for port in self._ports)
+        self.length = max(self._example.shape[time_axis], (2 * max(lag, 0) + 8) * self.hop)
+
+    def signal(self, seed: int) -> Array:
+        subject = self._first._analysis.subject
+        return subject.signals(self.length, seed)[0].movedim(self._axis, -1).numpy()
+
+    def _time_last(self, outputs: Any) -> list[Array]:
+        flat = [y for y in torch.utils._pytree.tree_leaves(outputs) if y is not None]
+        return [
+            np.moveaxis(y, port.axis or 0, -1) for y, port in zip(flat, self._ports, strict=True)
+        ]
+
+    def offline(self, x: Array) -> list[Array]:
+        from hopline.compiler.verification import offline
+
+        given = [torch.tensor(np.moveaxis(x, -1, self._axis))]
+        return self._time_last(offline(self._first._analysis, given, self.hop, substituted=True))
+
+    def run(self, x: Array, cuts: Sequence[int], backend: str) -> _Run:
+        stream = self._streams[backend] = self._streams.get(backend) or self._open(backend)
+        stream.reset()
+        return _collect(
+            x,
+            cuts,
+            lambda chunk: self._time_last(stream(np.moveaxis(chunk, -1, self._axis))),
+            lambda: self._time_last(stream.flush()),
+        )
+
+    def delay(self, run: _Run) -> tuple[bool, str]:
+        given, counts = [each for each in run.released if each[0] % self.hop == 0][-1]
+        measured = [
+            given // self.hop * port.steps - n for port, n in zip(self._ports, counts, strict=True)
+        ]
+        declared = [port.delay for port in self._ports]
+        return measured == declared, f"declared {declared} steps, measured {measured}"
+
+
+class _Graph:
+    """Its inputs all get the same signal."""
+
+    def __init__(self, graph: Graph, rate: Any, channels: int) -> None:
+        self._plan: Callable[[str], Plan] = lambda backend: graph._plan(rate, channels, backend)
+        self._engines: dict[str, Engine] = {}
+        plan = self._plan("native")
+        self._spec = next(iter(plan.inputs.values()))
+        self.hop = max(math.ceil(plan.latency.hop * self._spec.rate), 1)
+        self.length = 4 * math.ceil(plan.latency.wait * self._spec.rate) + 2003
+
+    def signal(self, seed: int) -> Array:
+        return 0.1 * np.random.default_rng(seed).standard_normal(
+            (self._spec.channels, self.length), np.float32
+        )
+
+    def offline(self, x: Array) -> list[Array]:
+        return offline_graph(self._plan("native"), dict.fromkeys(self._plan("native").inputs, x))
+
+    def run(self, x: Array, cuts: Sequence[int], backend: str) -> _Run:
+        engine = self._engines[backend] = self._engines.get(backend) or Engine(self._plan(backend))
+        with Stream(engine, 0) as stream:
+            return _collect(
+                x, cuts, lambda chunk: list(stream._push(dict.fromkeys(engine.plan.inputs, chunk)).values()),
+                lambda: list(stream._flush().values()),
+            )  # fmt: skip
+
+    def delay(self, run: _Run) -> tuple[bool, str]:
+        plan, fits, said = self._plan("native"), True, []
+        for index, (name, sink) in enumerate(plan.outputs.items()):
+            rate, declared = sink.outputs["out"].rate, plan.latency_of(name).wait
+            measured = max(
+                given / self._spec.rate - counts[index] / rate for given, counts in run.released
+            )
+            fits &= measured <= declared + (
+                0 if plan.latency_of(name).hop else 1 / rate - Fraction(1, 10**9)
+            )
+            said.append(
+                f"declared {float(declared) * 1000:.2f} ms, measured {float(measured) * 1000:.2f} ms"
+            )
+        return fits, "; ".join(said)
+
+
+def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
+    """Each output as the nodes' offline forms give it: every node sees its whole signal at once."""
+    import copy
+
+    signals = {Edge(name, "out"): x for name, x in inputs.items()}
+    for stage in plan.stages:
+        if isinstance(stage, Region):
+            module = Composite(stage.nodes, list(stage.inputs), stage.outputs).eval()
+            with torch.no_grad():
+                results = module(*(torch.tensor(signals[edge]) for edge in stage.inputs))
+            signals |= {
+                edge: y.resolve_conj().numpy()
+                for edge, y in zip(stage.outputs, results, strict=True)
+            }
+        elif isinstance(stage.node, HostNode):
+            node = copy.deepcopy(stage.node)
+            node.open(stage.inputs)
+            given = [signals[edge] for edge in stage.sources.values()]
+            longest = max(x.shape[-1] for x in given)
+            same_rate = len({spec.rate for spec in stage.source_specs}) == 1
+            parts = [
+                copy.deepcopy(
+                    node.process(*(_fitted(x, longest) if same_rate else x for x in given))
+                ),
+                node.flush(),
+            ]
+            node.close()
+            columns = zip(*(stage.by_port(part) for part in parts if part is not None), strict=True)
+            signals |= {
+                edge: np.concatenate(column, -1)
+                for edge, column in zip(stage.edges, columns, strict=True)
+            }
+    seconds = max(x.shape[-1] / plan.inputs[name].rate for name, x in inputs.items())
+    return [
+        _fitted(signals[sink.sources["in"]], math.ceil(seconds * sink.outputs["out"].rate))
+        for sink in plan.outputs.values()
+    ]
+
+
+def _fitted(x: Array, steps: int) -> Array:
+    return np.pad(x[..., :steps], [(0, 0)] * (x.ndim - 1) + [(0, max(steps - x.shape[-1], 0))])
+
+
+def _graph_of(node: Node) -> Graph:
+    where, ports = type(node).__name__, node.input_ports or ("0",)
+    node.name = "node"
+    nodes = [
+        Declared("input", "audio_in", Source(), where, {}, {}),
+        Declared("node", where, node, where, dict.fromkeys(ports, Edge("input")), {}),
+        Declared("output", "features_out", Sink(), where, {"in": Edge("node")}, {}),
+    ]
+    return Graph(Definition(Path(where), nodes={each.name: each for each in nodes}))
+
+
+def _agreement(found: Sequence[Array], wanted: Sequence[Array]) -> tuple[bool, str]:
+    if (shapes := [x.shape for x in found]) != [x.shape for x in wanted]:
+        return False, f"shapes are {shapes}, not {[x.shape for x in wanted]}"
+    errors = [
+        abs(a * 1.0 - b).max(initial=0) / abs(b * 1.0).max(initial=1e-30)
+        for a, b in zip(found, wanted, strict=True)
+    ]
+    return bool(np.max(errors) <= _TOLERANCE), f"within {np.max(errors):.1g} of the peak"
+
+
+def check(
+    subject: Any,
+    example: Any = None,
+    time_axis: int = -1,
+    *,
+    rate: int | str = 48000,
+    channels: int = 1,
+    **options: Any,
+) -> dict[str, str]:
+    """Check a module, a node or a graph. Returns what each check measured.
+
+    A module takes one input like `example` (by default (1, 1, samples)), and `streamify`'s options.
+    A node or a graph is given noise at `rate`, with `channels` channels.
+
+    Raises:
+        CheckFailed: if any check fails.
+    """
+    under: _Subject
+    if isinstance(subject, Node | Graph):
+        under = _Graph(
+            subject if isinstance(subject, Graph) else _graph_of(subject), rate, channels
+        )
+    else:
+        under = _Module(
+            subject, torch.zeros(1, 1, 4096) if example is None else example, time_axis, options
+        )
+    x, other, length = under.signal(1), under.signal(2), under.length
+    wanted, first = under.offline(x), under.run(x, [], "native")
+    ragged = sorted([1, 2, 2, *np.random.default_rng(0).integers(length, size=12).tolist()])
+    # A wait is longest just before a hop completes.
+    fine = sorted({n for hop in range(under.hop, length, under.hop) for n in (hop - 1, hop)})[
+        -4000:
+    ]
+
+    known = length * 2 // 3
+    released = under.run(x, [known], "native").released[0][1]
+    changed = under.offline(np.concatenate([x[..., :known], other[..., known:]], -1))
+    before, after = (
+        [y[..., :n] for y, n in zip(ys, released, strict=True)] for ys in (wanted, changed)
+    )
+
+    results = {
+        "offline": _agreement(first.outputs, wanted),
+        "chunking": _agreement(under.run(x, ragged, "native").outputs, first.outputs),
+        "causality": _agreement(after, before),
+        "delay": under.delay(under.run(x, fine, "native")),
+    }
+    under.run(other, [], "native")
+    results["reset"] = _agreement(under.run(x, [], "native").outputs, first.outputs)
+    for backend in ("onnx", "torch") if why_unusable() else ("onnx", "torch", "cuda"):
+        results[f"{backend} backend"] = _agreement(under.run(x, [], backend).outputs, first.outputs)
+    if not all(passed for passed, _ in results.values()):
+        lines = (
+            f"{'ok    ' if passed else 'FAILED'}  {name}: {said}"
+            for name, (passed, said) in results.items()
+        )
+        raise CheckFailed("\n".join(lines))
+    return {name: said for name, (_, said) in results.items()}

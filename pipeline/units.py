@@ -1,0 +1,50 @@
+"""Rates and durations, as people write them."""
+
+from __future__ import annotations
+
+import re
+from fractions import Fraction
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
+_QUANTITY = re.compile(r"\s*(\d{1,12}(?:\.\d{0,12})?|\.\d{1,12})(e[+-]?\d)?\s*([a-zµ]*)\s*")
+_SECONDS = {"s": 1, "ms": Fraction(1, 1000), "us": Fraction(1, 10**6), "µs": Fraction(1, 10**6)}
+_HERTZ = {"": 1, "hz": 1, "k": 1000, "khz": 1000}
+
+
+def _quantity(given: Any, units: dict[str, Any], examples: str) -> Fraction:
+    match = _QUANTITY.fullmatch(str(given).lower())
+    if not match or match[3] not in units:
+        raise ValueError(f"cannot read '{given}'. Write it as {examples}")
+    return Fraction(match[1] + (match[2] or "")) * Fraction(units[match[3]])
+
+
+def seconds(given: Any) -> Fraction:
+    """A bare number is refused: 48 could be seconds or milliseconds."""
+    if isinstance(given, Fraction):
+        return given
+    return Fraction(0) if given in (0, "0") else _quantity(given, _SECONDS, "48ms or 1.5s")
+
+
+def sample_rate(given: Any) -> int:
+    rate = _quantity(given, _HERTZ, "16000, 16k or 44.1 kHz")
+    if rate.denominator > 1 or not LOWEST_RATE <= rate <= HIGHEST_RATE:
+        raise ValueError(
+            f"{float(rate):g} Hz is not a sample rate. "
+            f"Give a whole number from {LOWEST_RATE} to {HIGHEST_RATE}"
+        )
+    return int(rate)
+
+
+def hertz(rate: Fraction | int) -> str:
+    return f"{float(rate):.6g} Hz"
+
+
+def milliseconds(time: Fraction | float) -> str:
+    return f"{round(float(time) * 1000, 2):g} ms"
+
+
+Rate = Annotated[int, BeforeValidator(sample_rate)]
+Duration = Annotated[Fraction, BeforeValidator(seconds)]

@@ -1,0 +1,3 @@
+from hopline.tools.cli import main
+
+main()

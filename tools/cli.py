@@ -1,0 +1,71 @@
+"""The `hopline` command. Exit status: 0 done, 1 failed while running, 2 bad graph, input or usage."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from hopline.errors import HoplineError, RunError
+from hopline.tools import console
+from hopline.tools.commands import catalogue, check, demo, export, measure, plan, run, system, train
+
+app = typer.Typer(
+    help="Run offline PyTorch audio models live: same output, known latency, faster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_COMMANDS: dict[str, Any] = {
+    "run": run.run,
+    "demo": demo.demo,
+    "plan": plan.plan,
+    "check": check.check,
+    "graphs": catalogue.graphs,
+    "nodes": catalogue.nodes,
+    "devices": system.devices,
+    "doctor": system.doctor,
+    "train": train.train,
+    "eval": measure.evaluate,
+    "bench": measure.bench,
+    "export": export.export,
+}
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"hopline {version('hopline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    console.show_notices()
+
+
+def main() -> None:
+    # A polite kill unwinds as Ctrl-C does, so that partial files go and recordings are finished.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="hopline")
+    except Exception as error:
+        if os.environ.get("HOPLINE_DEBUG"):
+            raise
+        if isinstance(error, HoplineError):
+            console.say(str(error))
+            sys.exit(1 if isinstance(error, RunError) else 2)
+        console.say(f"{type(error).__name__}: {error}\nSet HOPLINE_DEBUG=1 for the traceback.")
+        sys.exit(1)

@@ -1,0 +1,77 @@
+"""`hopline graphs` and `hopline nodes`"""
+
+from __future__ import annotations
+
+import inspect
+import json
+from typing import Annotated, Any
+
+import typer
+
+from hopline.tools import console
+
+
+def graphs() -> None:
+    """List the shipped graphs and their parameters."""
+    from hopline.graph import document, reader
+
+    rows = console.table("graph", "does", "parameters")
+    for name, path in reader.shipped().items():
+        content = document.read(path)
+        params = (
+            f"{key}={json.dumps(value).strip(chr(34))}"
+            for key, value in content.get("params", {}).items()
+        )
+        rows.add_row(name, content["description"], " ".join(params))
+    console.show(rows)
+
+
+def parameter_rows(cls: Any) -> list[tuple[str, str, str]]:
+    """The name, default and meaning of each."""
+    from hopline.graph import registry
+
+    return [
+        (
+            name,
+            json.dumps(schema["default"]).strip('"').replace("null", "")
+            if "default" in schema
+            else "required",
+            schema.get("description", "") + " Live." * bool(schema.get("live")),
+        )
+        for name, schema in registry.parameters(cls).items()
+    ]
+
+
+def nodes(
+    name: Annotated[str | None, typer.Argument(metavar="[TYPE]", help="One type, in full.")] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the parameters' JSON Schema.")
+    ] = False,
+) -> None:
+    """List the node types, or one type's parameters."""
+    from hopline.errors import HoplineError
+    from hopline.graph import registry
+
+    classes = {name: registry.node_class(name)} if name else {}
+    for each in () if name else registry.node_types():
+        try:
+            classes[each] = registry.node_class(each)
+        except HoplineError as error:
+            console.say(f"warning: {error}")
+    if as_json:
+        print(
+            json.dumps(
+                {key: registry.adapter(cls).json_schema() for key, cls in classes.items()}, indent=2
+            )
+        )
+    elif name:
+        rows, ports = console.table("parameter", "default", "meaning"), classes[name].input_ports
+        for row in parameter_rows(classes[name]):
+            rows.add_row(*row)
+        reads = "a list of any length" if ports is None else ", ".join(ports) or "none"
+        console.show(f"{inspect.getdoc(classes[name])}\n\nInputs: {reads}\n", rows)
+    else:
+        rows = console.table("type", "does")
+        for key, cls in classes.items():
+            rows.add_row(key, (inspect.getdoc(cls) or "").partition("\n")[0])
+        console.show(rows)

@@ -1,0 +1,51 @@
+"""`hopline export`"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hopline.errors import HoplineError
+from hopline.tools import console
+from hopline.tools.commands import options
+
+
+def export(
+    graph: options.GraphName,
+    output: Annotated[Path, typer.Option("-o", "--output", help="The .onnx file to write.")],
+    rate: Annotated[str, typer.Option(help="The input's sample rate.")] = "48000",
+    channels: Annotated[int, typer.Option(help="The input's channels.")] = 1,
+    region: Annotated[
+        int | None,
+        typer.Option(min=1, help="Its number in `hopline plan`. By default the heaviest."),
+    ] = None,
+    settings: options.Settings = None,
+    force: options.Force = False,
+) -> None:
+    """Write one region as a stateful ONNX file, which runs without Hopline."""
+    from hopline.backends.onnx_export import exported
+    from hopline.nodes.media.output_file import OutputFile
+
+    OutputFile(output, force).discard()
+    plan = options.load_graph(graph, settings)._plan(rate, channels, "onnx")
+    if not plan.regions or (region or 1) > len(plan.regions):
+        raise HoplineError(
+            f"the graph has {len(plan.regions)} compiled region(s).\nSee `hopline plan`."
+        )
+    heaviest = max(plan.regions, key=lambda each: each.lowered(plan.hop).program.multiply_adds)
+    chosen = plan.regions[region - 1] if region else heaviest
+    streaming = chosen.lowered(plan.hop)
+    controls = {name: plan.control_value(name) for name in streaming.controls}
+    OutputFile(output, force).write(exported(streaming, chosen.rate, controls))
+    inside = [bound.name for bound in chosen.nodes]
+    outside = [
+        row.name
+        for row in plan.rows()
+        if row.name not in (*inside, *plan.inputs, *plan.outputs) and row.backend != "left out"
+    ]
+    console.say(
+        f"Wrote {', '.join(inside)} to {output}."
+        + f" Not in it: {', '.join(outside)}." * bool(outside)
+    )

@@ -1,0 +1,64 @@
+"""`hopline plan`"""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+from hopline.tools import console
+from hopline.tools.commands import options
+
+if TYPE_CHECKING:
+    from hopline.graph.plan import Plan
+
+
+def plan(
+    graph: options.GraphName,
+    inputs: options.Inputs = None,
+    rate: options.Rate = "48000",
+    channels: options.Channels = 1,
+    settings: options.Settings = None,
+    backend: options.Backend = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Show each node's rate, hop, delay, state and backend, and the latency sum."""
+    planned, live = options.plan_for(
+        options.load_graph(graph, settings), inputs, rate, channels, backend
+    )
+    planned.check_budget(live)
+    if as_json:
+        print(json.dumps(planned.as_json(), indent=2))
+    else:
+        show_plan(planned)
+
+
+def _size(count: int) -> str:
+    return "-" if not count else f"{count} B" if count < 1024 else f"{count / 1024:.1f} KiB"
+
+
+def show_plan(planned: Plan) -> None:
+    from hopline.units import milliseconds
+
+    numbers = ("rate Hz", "hop", "delay", "state")
+    rows = console.table("node", "type", "gives", *numbers, "backend", right=numbers)
+    for row in planned.rows():
+        rows.add_row(
+            row.name,
+            row.type,
+            f"{row.kind} {'×'.join(map(str, row.shape))}",
+            f"{row.rate:g}",
+            str(row.hop or "any"),
+            str(row.delay),
+            _size(row.state_bytes),
+            row.backend + ("" if row.region is None else f" #{row.region + 1}"),
+        )
+    lines = [""]
+    for number, region in enumerate(planned.regions, 1):
+        chosen = planned.backend_of(region)
+        lines.append(f"Region #{number} runs on {chosen.name}: {chosen.why}.")
+    budget, latency = planned.definition.budget, planned.latency
+    lines.append(f"Algorithmic latency: {latency.sum(live=False)}")
+    lines.append(
+        f"Total: {latency.sum()}" + (f", of a {milliseconds(budget)} budget" if budget else "")
+    )
+    console.show(rows, "\n".join(lines))

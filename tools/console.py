@@ -1,0 +1,71 @@
+"""What the commands print. Messages go to stderr, so that stdout can carry audio or JSON."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from hopline.errors import HoplineWarning
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+    from rich.table import Table
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class _Say(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def show_notices() -> None:
+    """Progress notes and warnings, without Python's file names and source lines."""
+    log = logging.getLogger("hopline")
+    log.handlers, log.propagate = [_Say()], False
+    log.setLevel(logging.INFO)
+
+    def show(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
+        say(f"warning: {message}" + ("." if issubclass(category, HoplineWarning) else ""))
+
+    warnings.showwarning = show
+
+
+def table(*columns: str, right: tuple[str, ...] = ()) -> Table:
+    from rich.table import Table
+
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for name in columns:
+        result.add_column(name, justify="right" if name in right else "left", overflow="fold")
+    return result
+
+
+def show(*renderables: Any) -> None:
+    """Names are shown as they are, never read as markup."""
+    from rich.console import Console
+
+    width = None if sys.stdout.isatty() else 160
+    console = Console(markup=False, highlight=False, emoji=False, width=width)
+    for renderable in renderables:
+        console.print(renderable)
+
+
+def progress_bar() -> Progress:
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
