@@ -25,6 +25,7 @@ class DenoiserConfig:
     width: int = 48
     blocks: int = 3
     flow_channels: int = 24
+    flow_backbone: str = "conv"  # or "transformer"
     sigma: float = 0.05
 
 
@@ -79,7 +80,7 @@ class Denoiser(nn.Module):
         super().__init__()
         self.config = config = config or DenoiserConfig()
         self.predictor = Predictor(4, config.channels, config.bands, config.width, config.blocks)
-        self.flow = FlowNetwork(config.channels, config.flow_channels)
+        self.flow = FlowNetwork(config.channels, config.flow_channels, config.flow_backbone)
 
     def predict(self, spectrum: Tensor) -> Prediction:
         spectrum = spectrum[..., :BINS]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hopline.models.predictor import FOLD, fold_bins, unfold_bins
 from hopline.models.spectral import power
+from hopline.models.transformer import CausalTransformer
 
 
 def previous_frame(spectrum: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ class FlowNetwork(nn.Module):
     Its inputs are turned into the noisy bin's phase, so absolute phase never has to be learned.
     """
 
-    def __init__(self, context: int, channels: int) -> None:
+    def __init__(self, context: int, channels: int, backbone: str) -> None:
         super().__init__()
         self.read_context = nn.Conv2d(context, channels, 1)
         self.read_condition = nn.Conv2d(8 * FOLD, channels, 1)
@@ -43,8 +44,9 @@ class FlowNetwork(nn.Module):
         self.read_time = nn.Sequential(nn.Linear(8, 32), nn.SiLU(), nn.Linear(32, 2 * channels))
         self.convs = nn.ModuleList(
             nn.Conv2d(channels, channels, (2, 3), padding=(0, spread), dilation=(1, spread))
-            for spread in (1, 2)
+            for spread in ((1, 2) if backbone == "conv" else ())
         )
+        self.transformer = CausalTransformer(channels, 2) if backbone == "transformer" else None
         self.head = nn.Conv2d(channels, 9 * FOLD, 1)
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)  # training starts from the predictor's estimate
@@ -67,7 +69,11 @@ class FlowNetwork(nn.Module):
         offset = point - condition.estimate
         turned = offset * condition.phase * 8
         x = condition.features + self.read_point(fold_bins([turned.real, turned.imag]))
-        for conv, shift in zip(self.convs, shifts.chunk(2, 1), strict=True):
+        if self.transformer:  # along time, at each position
+            scale, shift = shifts.chunk(2, 1)
+            tokens = (x * (1 + scale) + shift).transpose(1, 3)
+            x = self.transformer(tokens.flatten(0, 1)).reshape(tokens.shape).transpose(1, 3)
+        for conv, shift in zip(self.convs, shifts.chunk(2, 1), strict=False):
             x = x + conv(F.pad(F.silu(x + shift), (0, 0, 1, 0)))
         keep, *taps = unfold_bins(self.head(F.silu(x))).unbind(-1)
         # At time 0 the offset is pure noise, so none of it is kept.

@@ -259,7 +259,7 @@ class LiveRun:
             self._stop.set()
             self._pump.thread.join()
             if (speaker := self._session.speaker) and not self._devices[-1].stopped:
-                time.sleep(min(max(speaker.seconds_ahead, 0) + self._devices[-1].latency, 1))
+                time.sleep(max(speaker.seconds_ahead, 0) + 2 * self._devices[-1].latency)
         self._raise_failures()
 
     def __enter__(self) -> Self:

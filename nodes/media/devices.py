@@ -110,7 +110,7 @@ class Device:
 
         def release() -> None:
             with contextlib.suppress(portaudio().PortAudioError):
-                stream.abort()
+                stream.stop()
                 stream.close()
 
         if stream:

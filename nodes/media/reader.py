@@ -102,7 +102,10 @@ class AudioReader:
         try:
             for packet in self._container.demux(self._stream):
                 try:
-                    yield from packet.decode()
+                    for frame in packet.decode():
+                        # The MP3 decoder stamps a frame with the rate of the one before it.
+                        frame.sample_rate = self._stream.codec_context.sample_rate
+                        yield frame
                 except av.FFmpegError:
                     self._damage.append(self._count)
         except av.FFmpegError:

@@ -27,6 +27,7 @@ from hopline.program.streaming import Mark, Port, StreamingProgram, input_name
 from hopline.program.value import Value, constant, reshape
 
 _SHORTEST_PROBE, _LONGEST_FIRST_PROBE, _LONGEST_PROBE = 16, 4096, 2**21
+_LONGEST_NEEDED = 2**16  # a model that fails on this much does not just want more
 _COMPLEX = np.dtype(np.complex64)
 
 
@@ -51,28 +52,43 @@ class Analysis:
         return bool(self._substitutions)
 
     def _probe(self) -> Probes:
-        """Lengths on, just past and just short of a round number, so that all roundings show."""
-        example, asked = self.subject.units, self.options.probe_steps
+        failures: list[ModelFailed] = []
+        diverged = False
         while True:
             base = 2 ** math.ceil(math.log2(self._base))
-            unaligned = [base, 2 * base + 1, 3 * base - 1, base * 3 // 2 + 6]
-            multiples = [-(-base // example) * example * count for count in (1, 2, 3)]
-            plans = [(1, unaligned), (example, multiples)][: 1 if 3 * base < example else 2]
-            for quantum, lengths in [(example, [example])] if self.options.sliding else plans:
+            for quantum, lengths in self._plans(base):
                 probes = Probes(self.subject, {*RULES, *COMPLEX_RULES}, self._substitutions)
                 probes.quantum = quantum
                 try:
-                    for units in lengths + ([-(-asked // quantum) * quantum] if asked else []):
+                    for units in lengths:
                         probes.probe(units)
-                except ModelFailed as error:
-                    failure = error
-                    if quantum == 1 and probes.traces:
-                        continue  # it runs at this size, but not at every length
-                    if base >= example and (self.options.sliding or base > 2**16 or probes.traces):
-                        raise self._failed(failure) from failure.__cause__
+                except ModelFailed as failure:
+                    failures += [failure] * (quantum > 1 or self.subject.units == 1)
+                except NotStreamable:
+                    # Some models take a short cut on short inputs, so longer ones get one try.
+                    if diverged:
+                        raise
+                    diverged = True
                     break
-                return probes
+                else:
+                    return probes
+            if failures and (probes.traces or self.options.sliding or base > _LONGEST_NEEDED):
+                raise self._failed(failures[0]) from failures[0].__cause__
             self._base = 4 * base
+
+    def _plans(self, base: int) -> list[tuple[int, list[int]]]:
+        """Lengths to try, each set with what they are all multiples of.
+
+        First on, just past and just short of a round number, so that all roundings show.
+        Then multiples of the example, for a model that does not take every length.
+        """
+        example, asked = self.subject.units, self.options.probe_steps
+        if self.options.sliding:
+            return [(example, [example])]
+        plans = [(1, [base, 2 * base + 1, 3 * base - 1, base * 3 // 2 + 6])]
+        if 3 * base >= example:
+            plans.append((example, [-(-base // example) * example * count for count in (1, 2, 3)]))
+        return [(q, lengths + ([-(-asked // q) * q] if asked else [])) for q, lengths in plans]
 
     def _failed(self, failure: ModelFailed) -> HoplineError:
         cause = failure.__cause__

@@ -23,7 +23,7 @@ from hopline.compiler.tracing.probes import Aligned, Probed, Probes, Step, Varyi
 from hopline.errors import Blocker
 from hopline.program import ops
 from hopline.program.streaming import Limit
-from hopline.program.value import DOUBLE, Value, constant
+from hopline.program.value import DOUBLE, INT, Value, constant
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ class Lowering:
             return [self._signal(y, lambda y=y: y) for y in traces.ports("outputs")]  # type: ignore[misc]
         except Refusal as refusal:
             self.blockers.append(Blocker("it", self._source, refusal.reason, refusal.remedy))
-            return []
+        except _AfterBlocker:
+            pass
+        return []
 
     def run_body(self, step: Step, inputs: list[Any]) -> list[Any]:
         body = Aligned()
@@ -136,6 +138,8 @@ class Lowering:
             raise Refusal(
                 "uses a recurrent layer's last state, which needs the whole signal", WINDOWED
             )
+        if positional and op.output.first.dtype.is_floating_point:
+            args = map_leaves(_exact_positions, args)
         try:
             results = self._apply(op, args)
         except Refusal as refusal:
@@ -283,6 +287,11 @@ class Lowering:
 
 class _AfterBlocker(Exception):
     """An argument comes from an operation that was already refused."""
+
+
+def _exact_positions(x: Any) -> Any:
+    counts = isinstance(x, Signal) and x.time and x.value.dtype == INT
+    return x.map(DOUBLE.name) if counts else x
 
 
 def _exact(number: Any) -> Any:

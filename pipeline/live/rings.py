@@ -97,7 +97,7 @@ class Playback(Ring):
             frames = frames[late:]
             if self._after_gap:
                 self._after_gap, self._fading = False, 0
-                self._silence(self._audible_until, start + len(self._tail))
+                self._silence(start)
             self._write(start, frames)
         self.written = end
         return late
@@ -116,19 +116,20 @@ class Playback(Ring):
                 self._audible_until - len(fading), fading * self._fade_in[: len(fading)][::-1]
             )
 
-    def _silence(self, start: int, end: int) -> None:
-        start = max(start, self.position)
-        self.store(
-            start, np.zeros((max(min(end - start, self.capacity), 0), self.channels), np.float32)
-        )
+    def _silence(self, start: int) -> None:
+        """Clear what an earlier turn of the ring left in a gap, and a fade's length around it."""
+        first = max(self._audible_until, self.position - len(self._tail))
+        count = max(min(start + len(self._tail) - first, self.capacity), 0)
+        self.store(first, np.zeros((count, self.channels), np.float32))
 
     def _write(self, start: int, frames: Array) -> None:
         size, end = len(self._tail), start + len(frames)
         if self._fading < size:
             rise = self._fade_in[self._fading : self._fading + len(frames)]
-            under = np.empty((len(rise), self.channels), np.float32)
-            self.fetch(start, under)
-            frames = frames.copy()
+            under = np.zeros((len(rise), self.channels), np.float32)
+            if not self._fading:  # the fade-out may still be sounding
+                self.fetch(start, under)
+            frames = np.broadcast_to(frames, (len(frames), self.channels)).copy()
             frames[: len(rise)] = frames[: len(rise)] * rise + under * (1 - rise)
             self._fading += len(rise)
         self.store(start, frames)

@@ -47,6 +47,8 @@ class Session:
         self._input = next(iter(engine.plan.inputs))
         self._watched = playback[0] if playback else next(iter(engine.output_specs))
         self._hop, self._policy = float(engine.hop), engine.plan.definition.overload
+        if clocked and not engine.plan.latency.hop:  # any will do, so take the device's
+            self._hop = max(self._hop, capture.block / capture.rate)
         self.speaker = None
         if playback:
             if self._watched in engine.plan.slow_outputs:

@@ -87,7 +87,8 @@ class Speaker:
     def play(self, steps: Array) -> bool:
         """Returns whether it came late."""
         self._given += steps.shape[1] / self._rate
-        frames = np.nan_to_num(self._resampler.process(steps)).clip(-1, 1)
+        frames = self._resampler.process(steps).clip(-1, 1)
+        frames[np.isnan(frames)] = 0
         if frames.shape[1] not in (1, self.playback.channels):
             frames = frames.mean(1, keepdims=True)
         if not self._capture and self.seconds_ahead < 0:  # a file can wait, so nothing is dropped

@@ -31,7 +31,9 @@ class SlowStage(HostStage):
         if backlog < MOST_BACKLOG_SECONDS * self._bound.source_specs[0].rate:
             copies = [chunk.copy() for chunk in chunks]
             # The result is copied too, as a node may reuse its memory in its next call.
-            pending.append((self._worker.submit(lambda: copy.deepcopy(lane.node.process(*copies))), steps))
+            pending.append(
+                (self._worker.submit(lambda: copy.deepcopy(lane.node.process(*copies))), steps)
+            )
         else:
             self.drops += 1
             pending.append((None, steps + (pending.pop()[1] if pending[-1][0] is None else 0)))

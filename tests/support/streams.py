@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -36,7 +38,7 @@ def random_cuts(length, seed, pieces=6):
 def run_chunked(stream, x, axis=-1, out_axis=-1, seed=0):
     stream.reset()
     cuts = random_cuts(x.shape[axis], seed)
-    parts = [stream(x.narrow(axis, a, b - a)) for a, b in zip(cuts, cuts[1:], strict=False)]
+    parts = [stream(x.narrow(axis, a, b - a)) for a, b in itertools.pairwise(cuts)]
     return torch.cat([*parts, stream.flush()], out_axis)
 
 

@@ -1,1 +1,37 @@
-"""x"""
+"""`hopline bench`. Each suite is a module whose `run` returns rows of figures."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Rows: TypeAlias = list[dict[str, Any]]
+
+SUITES = {
+    "hop": "one hop at a time on one thread, interleaved, with outputs checked equal",
+    "file": "`hopline run denoise`, decoding and encoding included",
+    "start": "`hopline run denoise` on one second of audio, from launch to exit",
+    "pool": "pooled 16 kHz `denoise` streams on one thread, paced at real time",
+    "endurance": "a million frames through the causal transformer",
+    "live": "`denoise` at 48 kHz through PortAudio, on a private PulseAudio loopback",
+}
+DEFAULT_SUITES = ("hop", "file", "start", "pool")
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    cpu = f"{names[0]} ({len(names)} cores)" if names else platform.processor()
+    return (
+        f"{cpu}, {platform.system()}, Python {platform.python_version()}, torch {version('torch')}"
+    )
+
+
+def run_suite(name: str, seconds: float | None) -> Rows:
+    suite = importlib.import_module(f"{__name__}.{name}")
+    rows: Rows = suite.run(seconds) if name == "live" and seconds else suite.run()
+    return rows

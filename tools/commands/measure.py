@@ -53,7 +53,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE]...",
-            help="hop, file, start, pool (the default four), endurance, live, gpu.",
+            help="hop, file, start, pool (the default four), endurance, live.",
         ),
     ] = None,
     seconds: Annotated[

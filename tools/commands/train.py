@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -20,21 +20,23 @@ def train(
         "denoise.safetensors"
     ),
     steps: Annotated[int, typer.Option(min=1, help="Training steps of the predictor.")] = 10000,
-    flow_steps: Annotated[int, typer.Option(min=0, help="Training steps of the flow.")] = 2500,
+    polish_steps: Annotated[
+        int, typer.Option(min=0, help="Further steps, with a perceptual loss.")
+    ] = 2400,
+    flow_steps: Annotated[int, typer.Option(min=0, help="Training steps of the flow.")] = 2000,
     batch: Annotated[int, typer.Option(min=1, help="Clips of 2.56 s in a step.")] = 4,
     seed: Annotated[int, typer.Option(min=0)] = 0,
+    backbone: Annotated[
+        Literal["conv", "transformer"], typer.Option(help="The flow network's.")
+    ] = "conv",
     device: Annotated[
-        str, typer.Option(help="cpu, cuda, or auto for a GPU if there is one.")
+        Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes a GPU if there is one.")
     ] = "auto",
     force: options.Force = False,
 ) -> None:
     """Train a model on your own folders. The same command resumes an interrupted run."""
     if task != "denoise":
         raise HoplineError(f"there is no task '{task}'.\n{suggest(task, ['denoise'])}")
-    if device not in ("auto", "cpu", "cuda"):
-        raise HoplineError(
-            f"there is no device '{device}'.\n{suggest(device, ['auto', 'cpu', 'cuda'])}"
-        )
     import torch
 
     from hopline.backends.cuda_backend import why_unusable
@@ -51,12 +53,12 @@ def train(
     trainer = Trainer(
         read_folder(speech, RATE),
         read_folder(noise, RATE),
-        Recipe(steps, flow_steps, batch, seed),
+        Recipe(steps, polish_steps, flow_steps, batch, seed, backbone),
         device,
     )
     console.say(f"Training on {device}. Progress is kept in {checkpoint_path(output)}.")
     with console.progress_bar() as bar:
-        progress = bar.add_task("", total=steps + flow_steps)
+        progress = bar.add_task("", total=sum(trainer.recipe.stages.values()))
 
         def report(stage: str, step: int, loss: float) -> None:
             line = f"{stage} step {step}, loss {loss:.3f}"

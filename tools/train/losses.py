@@ -46,3 +46,49 @@ class SpeechLoss(nn.Module):
         speaking = (wanted.square().mean((2, 3)) > 1e-2).float()
         correlation = torch.cosine_similarity(heard, wanted, -1, eps=1e-4).mean(-1)
         return ((1 - correlation) * speaking).sum() / (speaking.sum() + 1)
+
+
+class AudibleError(nn.Module):
+    """The difference in loudness in each critical band, with added sound counted over lost sound.
+
+    It follows the outline of ITU-T P.862, the model behind PESQ, without its alignment stages.
+    """
+
+    bands: Tensor
+    widths: Tensor
+    threshold: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stft, self.istft = Stft(WINDOW, HOP), Istft(WINDOW, HOP)
+        hertz = torch.fft.rfftfreq(WINDOW, 1 / RATE)
+        bark = 13 * (0.00076 * hertz).atan() + 3.5 * (hertz / 7500).square().atan()
+        band = (bark / 0.44).long().unique(return_inverse=True)[1]
+        members = nn.functional.one_hot(band).float()
+        centres = hertz @ members / members.sum(0)
+        self.register_buffer("bands", members * (hertz > 90).float()[:, None])
+        self.register_buffer("widths", torch.gradient(bark)[0] @ members)
+        self.register_buffer("threshold", 0.4 + (450 / centres.clamp(min=30)) ** 6)
+
+    def _loudness(self, energy: Tensor) -> Tensor:
+        """Zwicker's law."""
+        growth = (0.5 + 0.5 * energy / self.threshold) ** 0.23 - 1
+        return 0.187 * (2 * self.threshold) ** 0.23 * growth.clamp(min=0)
+
+    def forward(self, spectrum: Tensor, clean: Tensor) -> Tensor:
+        audio = self.istft(spectrum)[:, : clean.shape[1]]
+        heard, wanted = power(self.stft(audio)), power(self.stft(clean))
+        listening_level = 2.5e8 / (wanted[..., 11:104].sum(-1).mean(-1) + 1e-12)[:, None, None]
+        heard, wanted = (energy * listening_level @ self.bands for energy in (heard, wanted))
+        loud_heard, loud_wanted = self._loudness(heard), self._loudness(wanted)
+        masked = 0.25 * torch.minimum(loud_heard, loud_wanted)
+        error = ((loud_heard - loud_wanted).abs() - masked).clamp(min=0) * self.widths
+        added = (((heard + 50) / (wanted + 50)) ** 1.2).clamp(max=12)
+        overall = (error.square().sum(-1) * self.widths.sum() + 1e-6).sqrt()
+        intrusive = (error * added * (added > 3)).sum(-1)
+
+        def over_time(frames: Tensor) -> Tensor:
+            syllables = (frames.clamp(max=60).unfold(1, 20, 10) ** 6).mean(-1) + 1e-6
+            return (syllables ** (1 / 3)).mean(-1).sqrt().mean()
+
+        return 0.1 * over_time(overall) + 0.031 * over_time(intrusive)

@@ -67,7 +67,18 @@ def _transposed(x: Signal, weight: Value, stride: Shape, dilation: Shape, groups
 
 @rule(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in "123"), frames=True)
 @rule("convolution", "_convolution", frames=True)
-def convolution(op: Operation, x: Signal, weight: Signal, bias: Signal | None, stride: Any, padding: Any, dilation: Any, groups: int, output_padding: Any = 0, transposed: bool = False) -> Signal:  # fmt: skip
+def convolution(
+    op: Operation,
+    x: Signal,
+    weight: Signal,
+    bias: Signal | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    output_padding: Any = 0,
+    transposed: bool = False,
+) -> Signal:
     if weight.time:
         raise Refusal("has weights that change with time", "Multiply unfolded frames instead.")
     rank, batched = weight.ndim - 2, x.ndim == weight.ndim
@@ -93,7 +104,17 @@ def convolution(op: Operation, x: Signal, weight: Signal, bias: Signal | None, s
 
 
 @rule(*(f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in "123"), frames=True)
-def pool(op: Operation, x: Signal, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool, dilation: Any = 1, count_include_pad: bool = True, divisor_override: int | None = None) -> Signal:  # fmt: skip
+def pool(
+    op: Operation,
+    x: Signal,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    dilation: Any = 1,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Signal:
     name = op.step.first.name
     rank, kind = int(name[-2]), "sum" if name.startswith("avg") else "max"
     settings = [

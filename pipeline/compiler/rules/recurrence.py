@@ -66,7 +66,16 @@ def _reversed(x: Signal) -> Signal:
 
 
 @rule(*_CELLS)
-def recurrent(op: Operation, x: Signal, hx: Signal | list[Signal], params: list[Signal], has_biases: bool, num_layers: int, bidirectional: bool, batch_first: bool) -> list[Signal]:  # fmt: skip
+def recurrent(
+    op: Operation,
+    x: Signal,
+    hx: Signal | list[Signal],
+    params: list[Signal],
+    has_biases: bool,
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Signal]:
     """Along time, or along another axis within each frame, where it may run both ways."""
     x = x.move_axis(1, 0) if batch_first else x
     if x.axis == 0 and bidirectional:

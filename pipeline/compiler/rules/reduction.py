@@ -90,7 +90,14 @@ def mean(op: Operation, x: Signal, dim: Any = None, keepdim: bool = False) -> Si
 
 
 @rule("var")
-def variance(op: Operation, x: Signal, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Signal:  # fmt: skip
+def variance(
+    op: Operation,
+    x: Signal,
+    dim: Any = None,
+    correction: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+) -> Signal:
     over = _axes(op, x, dim, keepdim)
     centred = x - _mean(x, over)
     squares = _mean(centred * centred, over, int(unbiased) if correction is None else correction)
@@ -98,7 +105,9 @@ def variance(op: Operation, x: Signal, dim: Any = None, correction: Any = None, 
 
 
 @rule("max", "min", "argmax", "argmin")
-def extreme(op: Operation, x: Signal, dim: Any = None, keepdim: bool = False, other: Any = None) -> Any:  # fmt: skip
+def extreme(
+    op: Operation, x: Signal, dim: Any = None, keepdim: bool = False, other: Any = None
+) -> Any:
     name = op.step.first.name
     if other is not None:
         return x.map(name, other)

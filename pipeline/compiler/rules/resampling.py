@@ -61,7 +61,9 @@ def _in_time(op: Operation, x: Signal, axis: int, mode: str, align_corners: bool
 
 
 @rule(*_MODES, linear=True, varying=True)
-def interpolate(op: Operation, x: Signal, scale_factors: Any = None, align_corners: bool = False) -> Signal:  # fmt: skip
+def interpolate(
+    op: Operation, x: Signal, scale_factors: Any = None, align_corners: bool = False
+) -> Signal:
     mode = _MODES[op.step.first.name]
     for axis in range(2, x.ndim):
         if x.time_along(axis):

@@ -91,7 +91,15 @@ def unfold(op: Operation, x: Signal, dimension: int, size: int, step: int) -> Si
 
 
 @rule("col2im", linear=True, varying=True)
-def fold(op: Operation, x: Signal, output_size: Any, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Signal:  # fmt: skip
+def fold(
+    op: Operation,
+    x: Signal,
+    output_size: Any,
+    kernel_size: Any,
+    dilation: Any,
+    padding: Any,
+    stride: Any,
+) -> Signal:
     if set(dilation) != {1}:
         raise Refusal("with dilation is not supported")
     lead, blocks = x.ndim - 2, []

@@ -215,6 +215,9 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, *rest: Any)
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if mask is not None:  # in one form, since callers switch between them as the input grows
+        if mask.dtype == torch.bool:
+            mask = torch.zeros(mask.shape).masked_fill(~mask, -math.inf)
+        mask = mask[(None,) * (scores.ndim - mask.ndim)]
+        scores = scores + mask.expand(len(scores), *mask.shape[1:])
     return F.dropout(scores.softmax(-1), dropout) @ value

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hopline.compiler.refusal import NeedsLongerProbes
 from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves
 from hopline.compiler.tracing.recorder import Recorder
 from hopline.compiler.tracing.subject import Subject
@@ -177,6 +178,11 @@ class Probes(Aligned):
     def probe_more(self, units: int) -> None:
         """As `probe`, from inside a rule."""
         before = len(self.steps)
-        self.probe(units)
+        try:
+            self.probe(units)
+        except NotStreamable as error:
+            if units < max(self.traces):
+                raise
+            raise NeedsLongerProbes from error  # the shorter ones took a short cut
         if len(self.steps) != before:
             raise StepsChanged

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -23,8 +24,8 @@ from hopline.compiler.tracing.calls import Call, Ref, Site, Trace, leaves, map_l
 from hopline.compiler.tracing.decompositions import DECOMPOSITIONS
 
 _LIBRARIES = (
-    os.path.dirname(torch.__file__),
-    os.path.dirname(os.path.dirname(__file__)),
+    f"{Path(torch.__file__).parent}{os.sep}",
+    str(Path(__file__).parents[1]),
     primitives.__file__,
 )
 _ALIASES = {"alias", "detach", "lift_fresh", "resolve_conj", "resolve_neg"}

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The install links each source file, so it is made again when files come or go.
+SOURCE_FOLDERS := $(shell find pipeline models nodes graphs tools -type d -not -name __pycache__)
+INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict
+
+.PHONY: demo test lint format bench gpu
+
+demo: $(VENV)/.linked
+	$(BIN)/hopline demo
+
+test: $(VENV)/.linked $(VENV)/.test-tools
+	$(BIN)/pytest -n 2 -m "not loopback"
+	$(BIN)/pytest -m loopback
+
+lint: $(VENV)/.linked $(VENV)/.test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=$$(echo build/__editable__.hopline-*) $(BIN)/mypy -p hopline
+	$(BIN)/lint-imports
+
+format: $(VENV)/.test-tools
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.linked
+	$(BIN)/hopline bench
+
+gpu: $(VENV)/.linked $(VENV)/.test-tools
+	$(BIN)/pytest -m gpu
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip setuptools
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.test-tools: $(VENV)/.installed tests/third-party.txt
+	$(INSTALL) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --requirement tests/third-party.txt
+	touch $@
+
+$(VENV)/.linked: $(VENV)/.installed $(SOURCE_FOLDERS)
+	$(INSTALL) --no-deps --no-build-isolation --editable .
+	touch $@

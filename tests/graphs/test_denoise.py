@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+
+import hopline
+from hopline.nodes.media.reader import read_mono, resampled
+from hopline.testing import check
+from hopline.tools import evaluation
+from hopline.tools.commands.demo import CLIP
+
+from support.graphs import decibels, noise, streamed, tone
+from support.programs import DATA, needs_data
+from support.streams import assert_close
+
+PAUSE = slice(0.1, 0.35)  # seconds of the demo clip, before the voice starts
+
+
+@pytest.fixture(scope="module")
+def denoise():
+    return hopline.load("denoise")
+
+
+def during(seconds, x, rate):
+    return x[..., int(seconds.start * rate) : int(seconds.stop * rate)]
+
+
+@pytest.mark.parametrize(("rate", "most_ms"), [(16000, 32), (44100, 36), (48000, 36)])
+def test_its_latency_and_its_exactness(rate, most_ms, denoise):
+    assert denoise.plan(rate)["latency_ms"]["algorithmic"] <= most_ms
+    assert "within" in check(denoise, rate=rate)["offline"]
+
+
+def test_the_default_uses_the_flow_within_four_million_multiply_adds(denoise):
+    def work(graph):
+        return sum(node["multiply_adds"] for node in graph.plan(16000)["nodes"])
+
+    assert work(hopline.load("denoise", steps=0)) < work(denoise) <= 4_000_000
+
+
+@pytest.mark.parametrize("rate", [8000, 16000, 22050, 48000])
+def test_it_takes_the_noise_and_leaves_the_speech_in_place(rate, denoise):
+    x = read_mono(CLIP, rate)
+    y = streamed(denoise, x, rate)
+    assert y.shape == x.shape
+    assert decibels(during(PAUSE, y, rate)) < decibels(during(PAUSE, x, rate)) - 20
+    assert decibels(y) > decibels(x) - 2.5
+    assert np.argmax([np.roll(y, shift) @ x for shift in range(-5, 6)]) == 5
+
+
+@pytest.mark.parametrize("level", [-45, -10])
+def test_the_level_makes_no_difference(level, denoise):
+    x = read_mono(CLIP, 16000)
+    gain = 10 ** ((level - decibels(x)) / 20)
+    wanted = denoise.process(x, 16000)
+    assert decibels(denoise.process(gain * x, 16000) / gain - wanted) < decibels(wanted) - 30
+
+
+def test_it_works_as_well_after_ten_minutes_of_silence(denoise):
+    x, quiet = read_mono(CLIP, 16000), 600 * 16000
+    y = denoise.process(np.pad(x, (quiet, 0)), 16000)
+    assert not y[: quiet - 512].any()
+    assert decibels(during(PAUSE, y[quiet:], 16000)) < decibels(during(PAUSE, x, 16000)) - 15
+    assert evaluation.si_sdr(denoise.process(x, 16000), y[quiet:]) > 18
+
+
+def test_the_band_above_8_khz_is_kept_under_speech(denoise):
+    speech = denoise.process(read_mono(CLIP, 48000), 48000)
+    x = speech + tone(12000, 48000, len(speech) / 48000 + 1, 0.01)[: len(speech)]
+    before, after = (
+        abs(z @ np.exp(-0.5j * np.pi * np.arange(len(x)))) for z in (x, denoise.process(x, 48000))
+    )
+    assert after > 0.5 * before
+
+
+def test_the_stereo_image_holds(denoise):
+    x = read_mono(CLIP, 44100)
+    left, right = denoise.process(np.stack([x, -0.3 * x]), 44100)
+    assert_close(right, -0.3 * left)
+    assert decibels(left) > decibels(x) - 2.5
+
+
+def test_strength_limits_attenuation_and_zero_changes_nothing():
+    x = noise(44100)
+    assert_close(hopline.load("denoise", strength=0).process(x, 44100), x)
+    assert_close(hopline.load("denoise", bypass=True).process(x, 44100), x)
+    assert (
+        -20.1
+        < decibels(hopline.load("denoise", strength=0.9).process(x, 44100)) - decibels(x)
+        < -15
+    )
+
+
+def mean_scores(graph, clean, noisy=None):
+    rows = [after for _, after in evaluation.scores(graph, evaluation.pairs(clean, noisy), "auto")]
+    return {metric: np.mean([row[metric] for row in rows]) for metric in evaluation.METRICS}
+
+
+@needs_data
+def test_quality_on_voicebank(denoise):
+    scores = mean_scores(denoise, DATA / "voicebank/clean", DATA / "voicebank/noisy")
+    assert scores["pesq"] >= 2.15 and scores["stoi"] >= 0.88 and scores["si_sdr"] >= 13
+
+
+@needs_data
+def test_clean_speech_stays_clean(denoise):
+    assert mean_scores(denoise, DATA / "speech/test")["pesq"] >= 4.0
+
+
+@needs_data
+def test_telephone_speech_gets_cleaner(denoise):
+    gains = []
+    for paths in evaluation.pairs(DATA / "voicebank/clean", DATA / "voicebank/noisy")[::5]:
+        clean, noisy = (resampled(read_mono(path, 16000), 16000, 8000) for path in paths)
+        gains.append(
+            evaluation.si_sdr(clean, denoise.process(noisy, 8000)) - evaluation.si_sdr(clean, noisy)
+        )
+    assert np.mean(gains) > 5

@@ -1,0 +1,165 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+import hopline
+from hopline.backends import choice
+from hopline.backends.native.executor import NativeExecutor
+from hopline.backends.native.tiling import Target
+from hopline.backends.torch_backend import Step
+from hopline.program import ops
+from hopline.program.program import Program
+from hopline.program.value import FLOAT, POINTWISE, constant
+
+from support.graphs import noise
+from support.streams import Net, assert_close, every_backend
+
+
+@pytest.fixture(scope="module")
+def denoiser():
+    plan = hopline.load("denoise")._plan(16000, 1, "native")
+    return plan.regions[0].lowered(plan.hop).program
+
+
+def outputs(executor, hops):
+    executor.inputs["end"][:] = 2**40
+    executor.inputs["flow.strength"][:] = 1
+    results = []
+    for hop in hops:
+        executor.inputs["input0"][:] = hop
+        executor.step()
+        results.append(executor.outputs[0].copy())
+    return np.stack(results)
+
+
+@pytest.mark.parametrize(
+    "op", ["exp", "log", "sin", "cos", "tanh", "atan", "erf", "sigmoid", "pow"]
+)
+def test_native_functions_are_accurate_and_keep_their_special_values(op):
+    sizes = np.geomspace(1e-6, 80, 2000)
+    given = np.concatenate([sizes, -sizes, [0, 1, np.nan, np.inf, -np.inf]]).astype("f")
+    x, extra = ops.placeholder("input", "x", given.shape, FLOAT), [3.0] * (op == "pow")
+    executor = NativeExecutor(Program.build([x], [x.map(op, *extra)], {}), 1)
+    executor.inputs["x"][:] = given
+    executor.step()
+    with np.errstate(all="ignore"):
+        wanted = POINTWISE[op](given.astype(float), *extra)
+    np.testing.assert_allclose(
+        executor.outputs[0][0], wanted, rtol=5e-6, atol=1e-7 * (op in ("sin", "cos"))
+    )
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_native_products_are_right_at_any_shape_and_layout(seed):
+    rng = np.random.default_rng(seed)
+    batch, rows, depth, columns = (int(rng.choice([1, 2, 7, 16, 33, 100])) for _ in range(4))
+    arrays = noise(batch, rows, depth, seed=seed), noise(batch, depth, columns, seed=seed + 99)
+    inputs = [
+        ops.placeholder("input", name, x.shape, FLOAT) for name, x in zip("ab", arrays, strict=True)
+    ]
+    turned = ops.placeholder("input", "c", arrays[1].mT.shape, FLOAT)
+    lefts, rights = (
+        (inputs[0], constant(arrays[0])),
+        (inputs[1], constant(arrays[1]), ops.move_axis(turned, 1, 2)),
+    )
+    executor = NativeExecutor(
+        Program.build([*inputs, turned], [ops.matmul(a, b) for a in lefts for b in rights], {}), 1
+    )
+    for name, array in zip("abc", (*arrays, arrays[1].mT), strict=True):
+        executor.inputs[name][:] = array
+    executor.step()
+    for product in executor.outputs:
+        assert_close(product[0], arrays[0] @ arrays[1], 1e-5)
+
+
+@pytest.mark.parametrize("target", [Target(4, 16), Target(4, 32), Target(16, 32)], ids=str)
+def test_kernels_tiled_for_other_processors_agree(target, denoiser):
+    hops = noise(8, 1, 256)
+    assert_close(
+        outputs(NativeExecutor(denoiser, 1, target), hops),
+        outputs(NativeExecutor(denoiser, 1), hops),
+    )
+
+
+@every_backend
+def test_a_slot_owes_nothing_to_a_neighbour_fed_nan_or_to_its_last_user(backend, denoiser):
+    hops = noise(6, 3, 1, 256)
+    alone = outputs(choice.start(backend, denoiser), hops[:, 1])
+    executor, spoiled = choice.start(backend, denoiser, 3), hops.copy()
+    spoiled[:, 0] = spoiled[:, 2] = np.nan
+    assert_close(outputs(executor, spoiled)[:, 1:2], alone)
+    executor.reset(0)
+    assert_close(outputs(executor, hops[:, [1, 0, 2]])[:, :1], alone)
+
+
+def test_an_operation_without_a_rule_falls_back_to_torch_and_says_so():
+    model, x = (
+        Net(lambda conv, x: conv(x).sort(1).values, nn.Conv1d(3, 5, 3)),
+        torch.randn(1, 3, 40),
+    )
+    with pytest.warns(hopline.HoplineWarning, match="only torch has sort"):
+        stream = hopline.streamify(model, x)
+    assert stream.backend == "torch"
+    assert_close(torch.cat([stream(x), stream.flush()], -1), model(x).detach())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("backend", ["cuda", "onnx-cuda"])
+def test_a_gpu_backend_never_falls_to_the_cpu(backend):
+    with pytest.raises(hopline.HoplineError, match="cuda"):
+        hopline.streamify(nn.Tanh(), torch.zeros(1, 9), backend=backend)
+
+
+class Tape(TorchDispatchMode):
+    """Replays the operations that it saw, and nothing else: what a CUDA graph does."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        assert all(isinstance(y, torch.Tensor) for y in tree_leaves(result)), (
+            f"{func} waits for the device"
+        )
+        self.calls.append((func, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        fresh = {}
+        for func, args, kwargs, result in self.calls:
+            args, kwargs = tree_map(lambda x: fresh.get(id(x), x), (args, kwargs))
+            fresh.update(
+                zip(map(id, tree_leaves(result)), tree_leaves(func(*args, **kwargs)), strict=True)
+            )
+
+
+def test_the_step_is_safe_to_capture(denoiser):
+    captured, hops = choice.start("torch", denoiser, 2), noise(6, 2, 1, 256)
+    captured.active[:] = False
+    with Tape() as tape:
+        captured.step()
+    captured.active[:], captured.step = True, tape.replay
+    assert np.array_equal(
+        outputs(captured, hops), outputs(choice.start("torch", denoiser, 2), hops)
+    )
+
+
+def test_the_step_holds_no_stray_cpu_tensor(denoiser):
+    class OnlyOnDevice(TorchDispatchMode):
+        calls = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            assert all(
+                x.is_meta for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
+            )
+            return func(*args, **(kwargs or {}))
+
+    step = Step(denoiser, 2, "meta")
+    with OnlyOnDevice() as watch:
+        step()
+    assert watch.calls > 500

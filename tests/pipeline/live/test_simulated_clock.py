@@ -1,0 +1,224 @@
+import gc
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import hopline
+from hopline.live import realtime
+from hopline.live.budget import calibrate
+from hopline.nodes.media.reader import read_mono
+from hopline.runtime import cost
+from hopline.runtime.engine import Engine
+from hopline.tools.commands.demo import CLIP
+
+from support.clock import Room
+from support.graphs import decibels, load, noise
+from support.streams import assert_close
+
+SLOW = 3  # Hz: a period long enough to read any latency from its phase
+FRAMED = "s: {type: stft, window: 256, hop: 128}\ni: {type: istft}"
+
+
+def sine(hertz):
+    return lambda times: 0.5 * np.sin(2 * np.pi * hertz * times)
+
+
+def assert_on_plan(room, within=0.0002):
+    assert room.measured(SLOW) == pytest.approx(room.planned(), abs=within)
+
+
+def test_what_is_played_is_the_file_run_at_the_planned_latency():
+    graph, x = hopline.load("denoise"), read_mono(CLIP, 16000)[:40000]
+    room = Room(
+        graph,
+        lambda times: np.take(
+            np.append(0, x), np.rint(times * 16000 - 16000).astype(int), mode="clip"
+        ),
+        16000,
+    )
+    start = room.capture.position
+    room.run(2)
+    sound, times = room.heard(1.5)
+    wanted = graph.process(np.append(np.zeros(16001), x)[start:], 16000)
+    first = round((times[0] - room.planned()) * 16000) - start
+    assert_close(sound, wanted[first : first + len(sound)])
+    assert room.session.report()["hops"] == 125
+
+
+def test_a_microphone_at_48_khz_is_resampled_and_the_delay_counted(tmp_path):
+    graph = load(tmp_path, f"d: {{type: resample, rate: 16000}}\n{FRAMED}")
+    room = Room(graph, sine(SLOW), 48000, out_rate=44100)
+    room.run(2)
+    assert room.session.latency_ms(0, 0)["algorithmic"] == pytest.approx(16 + 1.875, abs=0.01)
+    assert_on_plan(room)
+    assert room.session.figures.dropouts == 0
+
+
+@pytest.mark.parametrize("ppm", [200, -200])
+def test_an_hour_with_clocks_apart_has_no_dropout_and_no_growth(ppm):
+    room = Room(hopline.load("copy"), sine(SLOW), 1000, block=0.05, ppm=ppm, jitter=0.001)
+    for _ in range(12):
+        room.run(300)
+        assert_on_plan(room, 0.001)
+    report = room.session.report()
+    assert (report["dropouts"], report["late_hops"]) == (0, 0)
+    assert report["drift_ppm"] == pytest.approx(-ppm, abs=15)
+
+
+def test_drift_correction_is_inaudible():
+    room = Room(hopline.load("copy"), sine(1000), 16000, block=0.02, ppm=200)
+    room.run(90)
+    sound, _ = room.heard(1)
+    spectrum = abs(np.fft.rfft(sound * np.kaiser(len(sound), 14))) ** 2
+    assert room.session.speaker.keeper.correction
+    assert (spectrum[:990].sum() + spectrum[1010:].sum()) / spectrum.sum() < 1e-7
+
+
+@pytest.mark.parametrize("stalled", ["thread", "microphone"])
+@pytest.mark.parametrize("ppm", [200, -200])
+def test_latency_returns_to_plan_after_a_stall_and_the_gap_is_faded(stalled, ppm, tmp_path):
+    room = Room(load(tmp_path, FRAMED), sine(SLOW), 8000, ppm=ppm, cost=lambda _: 0.001)
+    room.run(20.08)
+    if stalled == "thread":
+        room.stall(0.2)
+    else:
+        room.deaf_until = room.now + 0.2
+    room.run(2)
+    sound, _ = room.heard(2.5)
+    assert (sound == 0).sum() > 1000 and abs(np.diff(sound)).max() < 0.04
+    assert_on_plan(room, 0.0015)
+    room.run(20)
+    assert_on_plan(room, 0.0015)
+    assert room.session.figures.dropouts == 1 and room.session.figures.late_hops > 5
+
+
+def test_input_that_a_heavy_graph_could_not_catch_up_on_is_skipped(tmp_path):
+    room = Room(load(tmp_path, FRAMED), sine(SLOW), 8000, cost=lambda _: 0.012)
+    room.run(1)
+    room.stall(3)
+    room.run(1.3)
+    assert_on_plan(room)
+    assert 2.8 < room.session.figures.lost_seconds < 3.1
+
+
+def test_the_fail_policy_stops_at_the_first_late_hop(tmp_path):
+    room = Room(load(tmp_path, FRAMED, head="overload: fail\n"), sine(SLOW), 8000)
+    room.run(1)
+    room.stall(0.1)
+    with pytest.raises(hopline.RunError, match="overload policy is `fail`"):
+        room.run(1)
+
+
+def test_under_load_the_solver_takes_fewer_steps_and_then_climbs_back():
+    load_factor = [1]
+    room = Room(
+        hopline.load("denoise", steps=4),
+        sine(200),
+        16000,
+        levels=(4, 2, 1, 0),
+        cost=lambda steps: load_factor[0] * (0.0005 + 0.001 * steps),
+    )
+    seen = []
+    for load_factor[0] in (1, 3, 12, 1):
+        room.run(2 if load_factor[0] > 1 else 8)
+        late = room.session.figures.late_hops
+        room.run(0.9)
+        seen.append((room.engine.regions[0].steps, room.session.figures.late_hops - late))
+    assert seen == [(4, 0), (2, 0), (0, 0), (4, 0)]
+
+
+def test_a_switch_of_solver_steps_does_not_click():
+    graph, x = (
+        hopline.load("denoise", steps=2, solver="midpoint"),
+        read_mono(CLIP, 16000)[: 256 * 200],
+    )
+    with graph.open(16000) as stream:
+        region, parts = stream._engine.regions[0], []
+        for hop, steps in zip(np.split(x, 50), np.resize([2, 0, 1, 2, 1, 0], 50), strict=True):
+            region.prepare(steps)
+            region.use(steps)
+            parts.append(stream.push(hop))
+        switched = np.concatenate([*parts, stream.flush()])
+    steady = [
+        hopline.load("denoise", steps=n, solver="midpoint").process(x, 16000) for n in (0, 1, 2)
+    ]
+    apart = max(abs(a - b).max() for a in steady for b in steady)
+    assert 0 < abs(switched - steady[2]).max() <= 1.25 * apart
+    assert decibels(switched - steady[2]) < decibels(steady[2]) - 20
+
+
+def test_a_thread_making_cyclic_garbage_causes_no_long_collection_and_no_dropout(tmp_path):
+    """Each collection stalls the simulated thread for a microsecond for each object it could visit."""
+    room = Room(load(tmp_path, FRAMED), sine(SLOW), 8000)
+    heap = [[] for _ in range(300_000)]
+
+    def litter():
+        for _ in range(200):
+            cycle = []
+            cycle.append(cycle)
+
+    def live_with_garbage():
+        for _ in range(5):
+            (thread := threading.Thread(target=litter)).start()
+            thread.join()
+            room.stall(len(gc.get_objects()) * 1e-6)
+            gc.collect()
+            room.run(0.3)
+        return room.session.figures.dropouts
+
+    with realtime.quiet_interpreter():
+        assert live_with_garbage() == 0
+    assert live_with_garbage() > 0 and heap
+
+
+def test_a_running_session_holds_on_to_no_more_memory():
+    room = Room(hopline.load("denoise"), sine(200), 48000)
+    room.played = type("Nowhere", (), {"append": lambda *_: None})()
+    tracemalloc.start()
+    try:
+        room.run(4)
+        before = tracemalloc.get_traced_memory()[0]
+        room.run(8)
+        assert tracemalloc.get_traced_memory()[0] - before < 4096
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_graph_that_cannot_keep_up_is_refused_with_a_setting_that_fits(monkeypatch):
+    def measure(engine, paced):
+        seconds = 0.002 + 0.005 * engine.regions[0].steps
+        return cost.Cost(seconds, seconds, "flow")
+
+    monkeypatch.setattr(cost, "measure", measure)
+    message = r"denoise.yaml:\d+: a hop takes 22 ms .* node 'flow', .* every 16 ms.\nThis would fit:  --set flow.steps=2"
+    with pytest.raises(hopline.HoplineError, match=message):
+        calibrate(Engine(hopline.load("denoise", steps=4)._plan(16000, 1, "native")))
+    with pytest.raises(
+        hopline.HoplineError, match=r"over the 36 ms budget.\n.*steps=0  or  --set latency=43ms"
+    ):
+        calibrate(Engine(hopline.load("denoise", latency="36ms")._plan(16000, 1, "native")))
+    assert calibrate(Engine(hopline.load("denoise")._plan(16000, 1, "native"))).costs == {
+        1: 0.007,
+        0: 0.002,
+    }
+
+
+def test_a_slow_node_runs_behind_a_bounded_queue_and_stalls_nothing(tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import threading, hopline\nclass Stuck(hopline.HostNode):\n    slow, gate = True, threading.Event()\n"
+        "    def process(self, chunk):\n        self.gate.wait()\n        return chunk\n"
+    )
+    graph = load(
+        tmp_path, "output: {type: audio_out}\ns: {type: 'stuck.py:Stuck'}\nlater: {type: audio_out}"
+    )
+    engine, x = Engine(graph._plan(1000, 1, "native"), live=True), noise(1, 8000)
+    with hopline.Stream(engine, 0) as stream:
+        try:
+            assert all(stream.push(second)["output"].size == 1000 for second in np.split(x, 8, 1))
+        finally:
+            engine.plan.nodes["s"].node.gate.set()
+        later = stream.flush()["later"]
+    assert np.array_equal(later, np.pad(x[:, :5000], ((0, 0), (0, 3000))))
+    assert engine.slow_node_drops == 3

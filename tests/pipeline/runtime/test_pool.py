@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+import hopline
+
+from support.graphs import load, noise, streamed
+from support.streams import assert_close, every_backend
+
+
+def come_and_go(graph, rate, slots, count, backend):
+    """Streams join, pause and leave at random, and reuse each other's slots."""
+    rng = np.random.default_rng(0)
+    signals = [noise(int(rng.integers(300, 3000)), seed=seed) for seed in range(count)]
+    waiting, running, heard = list(range(count)), {}, [[] for _ in signals]
+    with graph.open_pool(slots, rate, backend=backend, realtime=False) as pool:
+        while waiting or running:
+            while waiting and len(pool) < slots and rng.random() < 0.97:
+                running[waiting.pop()] = [pool.open(), 0]
+            for index, entry in running.items():
+                size = rng.choice([0, 100, 256, 700])
+                entry[0].queue(signals[index][entry[1] : entry[1] + size])
+                entry[1] += size
+            pool.step()
+            for index, (stream, sent) in list(running.items()):
+                heard[index].append(stream.take())
+                if sent >= len(signals[index]):
+                    heard[index].append(stream.flush())
+                    running.pop(index)[0].close()
+    for signal, parts in zip(signals, heard, strict=True):
+        assert_close(np.concatenate(parts), streamed(graph, signal, rate))
+
+
+def test_each_of_many_pooled_streams_equals_its_solo_run():
+    come_and_go(hopline.load("denoise"), 16000, 64, 100, "native")
+
+
+@every_backend
+def test_streams_pool_on_every_backend(backend):
+    come_and_go(hopline.load("denoise"), 44100, 3, 7, backend)
+
+
+def test_a_stream_that_could_not_keep_up_is_refused(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import time, hopline\nclass Slow(hopline.HostNode):\n"
+        "    def process(self, chunk):\n        time.sleep(0.003)\n        return chunk\n"
+    )
+    with load(tmp_path, "a: {type: 'slow.py:Slow'}").open_pool(8, 16000) as pool:
+        assert pool.capacity <= 2
+        with pytest.raises(hopline.PoolFull, match="would make the others late"):
+            [pool.open() for _ in range(3)]
+
+
+def test_a_full_pool_refuses_until_a_stream_leaves():
+    with hopline.load("copy").open_pool(1, 8000, realtime=False) as pool:
+        with pool.open(), pytest.raises(hopline.PoolFull, match="all 1 slots"):
+            pool.open()
+        assert pool.open().push([0.5]) == [0.5]

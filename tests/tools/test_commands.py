@@ -1,0 +1,250 @@
+"""The command line, run as a user runs it."""
+
+import json
+import os
+import pty
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import hopline
+from hopline.nodes.media.reader import read_mono
+from hopline.tools.commands.demo import CLIP
+
+from support.graphs import graph_file, load, noise
+from support.programs import HOPLINE, ROOT, decode, encode, ffmpeg, hopline_command, require
+from support.streams import assert_close
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    encode("in.wav", noise(2, 20000), 16000)
+    return tmp_path
+
+
+def test_the_main_job(folder):
+    ffmpeg("-i", CLIP, "-ar", 44100, "-ac", 2, "noisy.mp3")
+    hopline_command("run", "denoise", "-i", "noisy.mp3", "-o", "clean.wav", "--report", "run.json")
+    assert_close(
+        decode("clean.wav", 2), hopline.load("denoise").process(decode("noisy.mp3", 2), 44100), 1e-3
+    )
+    assert [
+        region["backend"] for region in json.loads((folder / "run.json").read_text())["regions"]
+    ] == ["native"] * 2
+
+
+def test_pipes_in_and_out(folder):
+    piped = ffmpeg("-i", "in.wav", "-f", "wav", "-")
+    done = hopline_command("run", "copy", "-i", "-", "-o", "-", input=piped, text=False)
+    (folder / "out.wav").write_bytes(done.stdout)
+    assert np.array_equal(decode("out.wav", 2), decode("in.wav", 2))
+
+
+def test_several_inputs_and_outputs_by_name(folder):
+    nodes = "a: {type: audio_in}\nb: {type: audio_in}\nm: {type: mix, from: [a, b]}\nsum: {type: audio_out}\ns: {type: stft}\nframes: {type: features_out}"
+    encode("short.wav", noise(1, 7000, seed=1), 16000)
+    ports = ("-i", "a=in.wav", "-i", "b=short.wav", "-o", "sum=sum.flac", "-o", "frames=frames.npy")
+    hopline_command("run", graph_file(folder, nodes), *ports)
+    wanted = load(folder, nodes).process(
+        {"a": decode("in.wav", 2), "b": decode("short.wav")}, 16000
+    )
+    assert_close(decode("sum.flac", 2), wanted["sum"])
+    assert_close(np.load("frames.npy"), wanted["frames"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("copy -i gone.wav -o old.wav --force", "gone.wav does not exist"),
+        ("copy -i junk.mp3 -o old.wav --force", "junk.mp3"),
+        ("copy -i in.wav -o old.wav", "Pass --force"),
+        ("copy -i old.wav -o ./old.wav --force", "is an input too"),
+        ("copy -i in.wav -o new.wv", "Did you mean '.wav'"),
+        ("copy -i in.wav -o nowhere/new.wav", "does not exist"),
+        ("copy -i in.wav", "Add -o FILE"),
+        ("denois -i in.wav -o new.wav", "Did you mean 'denoise'"),
+        ("graph.yaml -i in.wav -o old.wav --force", "graph.yaml:4: there is no node type 'gian'"),
+        ("denoise -i in.wav -o old.wav --force --set latency=20ms", "= 32 ms"),
+        ("denoise -i in.wav -o new.wav --set strength=2", "less than or equal to 1"),
+        ("copy -i in.wav -o new.wav --backend gpu", "there is no backend 'gpu'"),
+    ],
+)
+def test_bad_input_exits_with_2_and_harms_no_file(arguments, message, folder):
+    shutil.copy("in.wav", "old.wav")
+    (folder / "junk.mp3").write_text("This is no sound.\n" * 99)
+    graph_file(folder, "a: {type: gian}")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert message in hopline_command("run", *arguments.split(), status=2).stderr
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_full_disk_exits_with_1_and_keeps_the_earlier_output(folder):
+    def limit():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))
+
+    (folder / "old.wav").write_text("earlier")
+    done = hopline_command(
+        "run", "copy", "-i", "in.wav", "-o", "old.wav", "--force", status=1, preexec_fn=limit
+    )
+    assert "cannot write old.wav" in done.stderr
+    assert (folder / "old.wav").read_text() == "earlier" and len(list(folder.iterdir())) == 2
+
+
+def test_a_terminated_run_leaves_nothing_behind(folder):
+    with subprocess.Popen(
+        [*HOPLINE, "run", "copy", "-i", "-", "-o", "new.wav"], stdin=subprocess.PIPE
+    ) as process:
+        process.stdin.write(ffmpeg("-stream_loop", 9, "-i", "in.wav", "-f", "wav", "-"))
+        process.stdin.flush()
+        while not list(folder.glob(".new*")):
+            time.sleep(0.01)
+        process.terminate()
+    assert process.returncode and [path.name for path in folder.iterdir()] == ["in.wav"]
+
+
+def test_a_terminal_gets_a_progress_bar(folder):
+    ours, theirs = pty.openpty()
+    subprocess.run(
+        [*HOPLINE, "run", "copy", "-i", "in.wav", "-o", "new.wav"],
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm"},
+        check=True,
+    )
+    assert "100%" in os.read(ours, 2**16).decode()
+
+
+def test_plan_shows_every_node_and_the_sum():
+    lines = hopline_command("plan", "denoise", "--rate", "16k").stdout.splitlines()
+    assert lines[0].split() == [
+        "node",
+        "type",
+        "gives",
+        "rate",
+        "Hz",
+        "hop",
+        "delay",
+        "state",
+        "backend",
+    ]
+    assert lines[5].split() == [
+        "istft",
+        "istft",
+        "audio",
+        "1",
+        "16000",
+        "256",
+        "256",
+        "1.0",
+        "KiB",
+        "native",
+        "#1",
+    ]
+    latency = json.loads(hopline_command("plan", "denoise", "--json").stdout)["latency_ms"]
+    assert (latency["algorithmic"], latency["total"]) == (35.75, 39.75)
+
+
+def test_the_catalogues():
+    assert "strength=1.0" in hopline_command("graphs").stdout
+    assert "Solver steps" in hopline_command("nodes", "flow").stdout
+    assert json.loads(hopline_command("nodes", "--json").stdout)["gain"]["properties"]["db"]["live"]
+
+
+def test_doctor_tries_each_part_and_finds_clashing_packages(folder):
+    for name in ("onnxruntime", "onnxruntime_gpu"):
+        (info := folder / f"{name}-1.0.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+    environment = os.environ | {"PYTHONPATH": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    said = " ".join(hopline_command("doctor", env=environment).stdout.split())
+    assert (
+        "native backend ok" in said and "onnx backend ok" in said and "onnx-cuda backend no" in said
+    )
+    assert "pip uninstall onnxruntime onnxruntime-gpu" in said
+
+
+def test_training_resumes_to_the_same_weights_which_a_graph_then_uses(folder):
+    for name, signal_ in (("speech", read_mono(CLIP, 22050)), ("noise", noise(30000))):
+        (folder / name).mkdir()
+        encode(f"{name}/a.flac", signal_, 22050)
+
+    def train(output, flow_steps):
+        steps = (
+            "--steps",
+            2,
+            "--polish-steps",
+            1,
+            "--flow-steps",
+            flow_steps,
+            "--batch",
+            1,
+            "--device",
+            "cpu",
+        )
+        hopline_command(
+            "train",
+            "denoise",
+            "--speech",
+            "speech",
+            "--noise",
+            "noise",
+            "-o",
+            output,
+            *steps,
+            "--force",
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+        )
+        return (folder / output).read_bytes()
+
+    stopped = train("a.safetensors", 0)
+    assert stopped != train("a.safetensors", 2) == train("b.safetensors", 2)
+    done = hopline_command(
+        "eval", "denoise", "--clean", "speech", "--set", "model=a.safetensors", "--json"
+    )
+    assert 1 < json.loads(done.stdout)["output"]["pesq"] < 4.64
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo_beside_a_models_package(source, tmp_path):
+    require("git")
+    project, site, work = (tmp_path / name for name in ("project", "site", "work"))
+    shutil.copytree(
+        ROOT,
+        project,
+        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "runs"),
+    )
+    pip, offline = (
+        [sys.executable, "-m", "pip", "--quiet"],
+        ["--no-deps", "--no-build-isolation", "--no-index"],
+    )
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, project], check=True)
+        requirement = next(tmp_path.glob("*.whl"))
+    else:
+        for arguments in (
+            "init -q",
+            "add .",
+            "-c user.name=test -c user.email=test@localhost commit -qm test",
+        ):
+            subprocess.run(["git", *arguments.split()], cwd=project, check=True)
+        requirement = f"git+{project.as_uri()}"
+    subprocess.run([*pip, "install", *offline, "--target", site, requirement], check=True)
+    (work / "models").mkdir(parents=True)
+    (work / "models" / "__init__.py").write_text("raise SystemExit('the wrong models')")
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    where = subprocess.check_output(
+        [sys.executable, "-c", "import hopline; print(hopline)"], env=environment, cwd=work
+    )
+    assert str(site) in where.decode()
+    assert "× real time" in hopline_command("demo", cwd=work, env=environment).stdout
+    assert {path.name for path in (work / "hopline-demo").iterdir()} == {
+        "before.wav",
+        "after.wav",
+        "spectrogram.png",
+    }

@@ -1,0 +1,42 @@
+"""A transformer's hop time and memory, over a long stream."""
+
+from __future__ import annotations
+
+import sys
+
+import numpy as np
+import torch
+
+import hopline
+from hopline.models.transformer import CausalTransformer
+from hopline.tools.bench import Rows
+from hopline.tools.bench.timing import race
+
+_FRAMES, _PARTS = 1_000_000, 10
+
+
+def _peak_mebibytes() -> float:
+    if sys.platform == "win32":
+        return float("nan")
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**20 if sys.platform == "darwin" else 2**10
+    )
+
+
+def run() -> Rows:
+    stream = hopline.streamify(CausalTransformer(), torch.zeros(1, 64, 64), time_axis=1)
+    frames, rows = np.random.default_rng(0).standard_normal((1000, 1, 1, 64), np.float32), []
+    for part in range(1, _PARTS + 1):
+        times = race({"": stream}, frames, _FRAMES // _PARTS // len(frames))[""]
+        p50, p99 = map(float, np.percentile(times, [50, 99]))
+        rows.append(
+            {
+                "frames": part * _FRAMES // _PARTS,
+                "p50 µs": p50,
+                "p99 µs": p99,
+                "peak MiB": _peak_mebibytes(),
+            }
+        )
+    return rows

@@ -1,0 +1,49 @@
+"""Audio for the benchmarks, and a way to run the command as a user would."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from hopline.errors import RunError
+from hopline.graph.spec import Spec
+from hopline.nodes.media.reader import read_mono
+from hopline.nodes.media.writer import AudioWriter
+from hopline.tools.commands.demo import CLIP
+
+
+def write_speech(path: Path, rate: int, channels: int, seconds: int) -> None:
+    """The demo clip, over and over."""
+    clip = read_mono(CLIP, rate)
+    block = np.stack([np.roll(clip, 7 * channel) for channel in range(channels)])
+    writer = AudioWriter(str(path), Spec.audio(rate, channels), force=True)
+    for start in range(0, seconds * rate, len(clip)):
+        writer.write(block[:, : seconds * rate - start])
+    writer.finish()
+
+
+def command(*arguments: str | Path, cache: Path | None = None) -> tuple[float, float]:
+    """Returns its seconds, and its peak memory in MiB where the system tells."""
+    # The child reads its own peak: the figure that a parent is given includes the parent's.
+    peak = "[l.split()[1] for l in open('/proc/self/status') if 'VmHWM' in l][0]"
+    script = (
+        f"import atexit; atexit.register(lambda: print({peak if sys.platform == 'linux' else 0}))\n"
+    )
+    script += "from hopline.tools.cli import main; main()"
+    environment = os.environ | ({"HOPLINE_CACHE": str(cache)} if cache else {})
+    began = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments],
+        capture_output=True,
+        text=True,
+        env=environment,
+        check=False,
+    )
+    if done.returncode:
+        raise RunError(done.stderr.strip())
+    return time.perf_counter() - began, int(done.stdout.split()[-1]) / 1024 or float("nan")
