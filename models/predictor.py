@@ -15,12 +15,12 @@ POSITIONS = BINS // FOLD
 
 def fold_bins(features: list[Tensor]) -> Tensor:
     """Features of (batch, time, bins) to (batch, channels, time, positions)."""
-    return torch.stack(features, -1).unflatten(2, (POSITIONS, FOLD)).flatten(3).permute(0, 3, 1, 2)
+    return torch.stack(features, -1).unflatten(2, (POSITIONS, FOLD)).flatten(3).permute(0, 3, 1, 2)  # type: ignore[no-any-return]
 
 
 def unfold_bins(channels: Tensor) -> Tensor:
     """(batch, channels, time, positions) to (batch, time, bins, features)."""
-    return channels.permute(0, 2, 3, 1).unflatten(3, (FOLD, -1)).flatten(2, 3)
+    return channels.permute(0, 2, 3, 1).unflatten(3, (FOLD, -1)).flatten(2, 3)  # type: ignore[no-any-return]
 
 
 def _conv_unit(inputs: int, outputs: int, width: int = 3) -> nn.Module:

@@ -95,7 +95,7 @@ class Adapter(nn.Module):
 
     def _grouped(self, signal: Tensor) -> Tensor:
         signal = signal if signal.ndim == 3 else signal[:, None]
-        return signal.unflatten(0, (-1, self.channels))
+        return signal.unflatten(0, (-1, self.channels))  # type: ignore[no-any-return]
 
     def _run(self, batch: list[Tensor], framed: bool) -> Tensor:
         def letters(layout: str, bins_on_c: bool) -> str:
@@ -108,7 +108,7 @@ class Adapter(nn.Module):
                 raise HoplineError(
                     f"layout {self.layout} has no axis for the input's channels or bins."
                 )
-            return x.permute(*map(_AXES.index, layout), *absent)[(..., *[0] * len(absent))]
+            return x.permute(*map(_AXES.index, layout), *absent).flatten(len(layout) - 1)
 
         y = self.model(*map(arranged, batch))
         if not isinstance(y, Tensor):

@@ -71,7 +71,7 @@ class Bypass(BuiltIn):
 
 
 class Delay(BuiltIn):
-    """Moves the signal later, as an echo is. This is no latency: the length stays, and the end is cut."""
+    """Moves the signal later, as an echo is. It adds no latency, and the length stays."""
 
     time: Duration | None = None
     """How much later, as `250ms`. It is rounded to whole steps."""

@@ -33,7 +33,7 @@ def _session(path: Path, changed: int, provider: str) -> Any:
 
 def _dtype(port: Any) -> str:
     name = port.type.removeprefix("tensor(").removesuffix(")")
-    return _DTYPES.get(name, name)  # type: ignore[no-any-return]
+    return _DTYPES.get(name, name)
 
 
 def _shape(port: Any) -> list[int]:

@@ -23,7 +23,7 @@ from hopline.units import Rate
 
 @functools.lru_cache(maxsize=64)
 def _block_program(ratio: Fraction, reach: int, quality: int, channels: int, count: int) -> Program:
-    """`count` outputs, the first of them `phase / up` of an input step after the window's centre."""
+    """`count` outputs, the first `phase / up` of an input step after the window's centre."""
     up, down = ratio.as_integer_ratio()
     span = 2 * reach + (up - 1 + (count - 1) * down) // up
     steps = ops.placeholder("input", "steps", (channels, span), FLOAT)
@@ -66,7 +66,7 @@ class Resample(HostNode):
         return self._ratio(inputs) == 1
 
     def delay_steps(self, inputs: Specs) -> int:
-        return math.ceil(self.quality / min(self._ratio(inputs), 1))
+        return math.ceil(self.quality / min(self._ratio(inputs), Fraction(1)))
 
     def state_bytes(self, inputs: Specs) -> int:
         return 2 * self.delay_steps(inputs) * inputs["in"].channels * FLOAT.itemsize

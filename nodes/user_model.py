@@ -139,7 +139,7 @@ class Windowed(UserModel, HostNode):
         whole = self._run(probe)
         self.open(inputs)
         pieces = np.concatenate([self.process(probe), self.flush()], -1)
-        error = np.linalg.norm(pieces - whole) / max(np.linalg.norm(whole), 1e-20)
+        error = np.linalg.norm(pieces - whole) / (np.linalg.norm(whole) + 1e-20)
         message = (
             f"node '{self.name}' differs from its offline model by {error:.1%} (RMS, on noise)"
         )

@@ -40,7 +40,7 @@ def noise(like: Tensor, time_axis: int = -1, seed: int = 0) -> Tensor:
     Every chunking and backend draws the same values. Complex noise has variance 1/2 per part.
     """
     if has_torch_function((like,)):
-        return handle_torch_function(noise, (like,), like=like, time_axis=time_axis, seed=seed)  # type: ignore[no-any-return]
+        return handle_torch_function(noise, (like,), like=like, time_axis=time_axis, seed=seed)
     *frame, steps = like.movedim(time_axis, -1).shape
     element = torch.arange(math.prod(frame), device=like.device).reshape(*frame, 1)
     position = torch.arange(steps, device=like.device)
@@ -55,14 +55,14 @@ def noise(like: Tensor, time_axis: int = -1, seed: int = 0) -> Tensor:
 def control(like: Tensor, name: str, value: float) -> Tensor:
     """A live parameter: one value for each step on the last axis of `like`. Offline, `value`."""
     if has_torch_function((like,)):
-        return handle_torch_function(control, (like,), like=like, name=name, value=value)  # type: ignore[no-any-return]
+        return handle_torch_function(control, (like,), like=like, name=name, value=value)
     return torch.full(like.shape[-1:], value, device=like.device)
 
 
 def extend_to_longest(signals: list[Tensor]) -> list[Tensor]:
     """Pad the last axes with zeros to one length: what a graph does where branches join."""
     if has_torch_function(signals):
-        return handle_torch_function(extend_to_longest, signals, signals=signals)  # type: ignore[no-any-return]
+        return handle_torch_function(extend_to_longest, signals, signals=signals)
     steps = max(signal.shape[-1] for signal in signals)
     return [torch.nn.functional.pad(signal, (0, steps - signal.shape[-1])) for signal in signals]
 
@@ -70,7 +70,7 @@ def extend_to_longest(signals: list[Tensor]) -> list[Tensor]:
 def mark(signal: Tensor, name: str) -> Tensor:
     """A copy of `signal`, whose rate and delay the compiler reports under `name`."""
     if has_torch_function((signal,)):
-        return handle_torch_function(mark, (signal,), signal=signal, name=name)  # type: ignore[no-any-return]
+        return handle_torch_function(mark, (signal,), signal=signal, name=name)
     return signal.clone()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from hopline.graph.region import Region
 from hopline.program.value import Array
 from hopline.runtime.engine import Engine
 from hopline.runtime.stream import Stream
+from hopline.units import milliseconds
 
 __all__ = ["CheckFailed", "check"]
 _TOLERANCE = 1e-4
@@ -69,7 +71,7 @@ def _collect(
 class _Module:
     def __init__(self, model: Any, example: Any, time_axis: int, options: dict[str, Any]) -> None:
         self._example, self._axis = torch.as_tensor(example), time_axis
-        self._open = lambda backend: streamify(
+        self._open: Callable[[str], Any] = lambda backend: streamify(
             model, self._example, time_axis, backend=backend, **options
         )
         self._streams = {"native": self._open("native")}
@@ -137,9 +139,11 @@ class _Graph:
         engine = self._engines[backend] = self._engines.get(backend) or Engine(self._plan(backend))
         with Stream(engine, 0) as stream:
             return _collect(
-                x, cuts, lambda chunk: list(stream._push(dict.fromkeys(engine.plan.inputs, chunk)).values()),
+                x,
+                cuts,
+                lambda chunk: list(stream._push(dict.fromkeys(engine.plan.inputs, chunk)).values()),
                 lambda: list(stream._flush().values()),
-            )  # fmt: skip
+            )
 
     def delay(self, run: _Run) -> tuple[bool, str]:
         plan, fits, said = self._plan("native"), True, []
@@ -151,16 +155,12 @@ class _Graph:
             fits &= measured <= declared + (
                 0 if plan.latency_of(name).hop else 1 / rate - Fraction(1, 10**9)
             )
-            said.append(
-                f"declared {float(declared) * 1000:.2f} ms, measured {float(measured) * 1000:.2f} ms"
-            )
+            said.append(f"declared {milliseconds(declared)}, measured {milliseconds(measured)}")
         return fits, "; ".join(said)
 
 
 def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
     """Each output as the nodes' offline forms give it: every node sees its whole signal at once."""
-    import copy
-
     signals = {Edge(name, "out"): x for name, x in inputs.items()}
     for stage in plan.stages:
         if isinstance(stage, Region):

@@ -1,4 +1,4 @@
-"""The `hopline` command. Exit status: 0 done, 1 failed while running, 2 bad graph, input or usage."""
+"""The `hopline` command. Exit status: 0 done, 1 failed while running, 2 bad input or usage."""
 
 from __future__ import annotations
 

@@ -81,7 +81,8 @@ def _virtual_microphone() -> str:
         devices.find("pulse", "output")
     except HoplineError:
         raise HoplineError(
-            "PortAudio has no device 'pulse'.\nInstall libasound2-plugins, and start PulseAudio or pipewire-pulse."
+            "PortAudio has no device 'pulse'.\n"
+            "Install libasound2-plugins, and start PulseAudio or pipewire-pulse."
         ) from None
     return "pactl and the device 'pulse' are there"
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from hopline.program.value import Array
 from hopline.runtime.engine import Engine
 from hopline.runtime.stream import Stream
 from hopline.tools import console
+
+Item = TypeVar("Item")
 
 
 def refuse_clashes(inputs: Mapping[str, str], outputs: list[str]) -> None:
@@ -87,6 +89,14 @@ def _in_step(
                 yield float(reached), ended, np.zeros((spec.channels, missing), np.float32)
 
 
+def _read_ahead(items: Iterator[Item], worker: ThreadPoolExecutor) -> Iterator[Item]:
+    """Decodes the next block while this one is computed. Not for pipes, which can block forever."""
+    coming = worker.submit(next, items, None)
+    while (item := coming.result()) is not None:
+        coming = worker.submit(next, items, None)
+        yield item
+
+
 def run_files(
     graph: Graph,
     inputs: Mapping[str, str],
@@ -106,21 +116,24 @@ def run_files(
         plan = graph._plan_for({name: reader.spec for name, reader in readers.items()}, backend)
         plan.check_budget(live=False)
         writers = open_writers(plan, outputs, first, force, closing)
-        engine = Engine(
-            plan, whole_files=PIPE not in itertools.chain(inputs.values(), outputs.values())
-        )
+        piped = PIPE in (*inputs.values(), *outputs.values())
+        engine = Engine(plan, whole_files=not piped)
         stream = closing.enter_context(Stream(engine, 0))
 
         def write(ready: Mapping[str, Array]) -> None:
             for name, steps in ready.items():
                 writers[name].write(steps)
 
-        began, reached = time.perf_counter(), 0.0
-        with console.progress_bar() as bar:
+        began, reached, blocks = time.perf_counter(), 0.0, _in_step(readers, seconds)
+        with console.progress_bar() as bar, ThreadPoolExecutor(1, "hopline-codecs") as codecs:
             task = bar.add_task(Path(first.target).name, total=seconds or first.seconds)
-            for reached, name, block in _in_step(readers, seconds):
-                write(stream._push({name: block}, refuse_loud=False))
+            written = codecs.submit(write, {})
+            for reached, name, block in blocks if piped else _read_ahead(blocks, codecs):
+                ready = stream._push({name: block}, refuse_loud=False)
+                written.result()
+                written = codecs.submit(write, ready)
                 bar.update(task, completed=reached)
+            written.result()
             write(stream._flush())
         for writer in writers.values():
             writer.finish()

@@ -1,4 +1,4 @@
-"""Files beside a live run. Decoding and disks are slow, so each has a thread and a bounded queue."""
+"""Files in a live run. Codecs and disks are slow, so each has a thread and a bounded queue."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hopline.nodes.media.writer import Writer
 from hopline.program.value import Array
 
 _MOST_CHUNKS = 8192  # two minutes of 16 ms hops
-_READ_AHEAD_SECONDS = 2
+_READ_AHEAD_SECONDS = 3
 
 
 class Worker:

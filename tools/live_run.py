@@ -205,12 +205,16 @@ class LiveRun:
             and not (session.figures.heard_anything or self._hinted)
         ):
             self._hinted = True
-            message = "the microphone gives only zeros. Unmute it, or allow this terminal to use it in the system's privacy settings"
+            message = (
+                "the microphone gives only zeros. Unmute it, "
+                "or allow this terminal to use it in the system's privacy settings"
+            )
             warnings.warn(message, HoplineWarning, stacklevel=3)
         if lost := self._lost_device():
             if not self._reconnect:
                 raise RunError(
-                    f"'{lost}' stopped after {session.seconds:.1f} s.\nPass --reconnect to wait for it."
+                    f"'{lost}' stopped after {session.seconds:.1f} s.\n"
+                    "Pass --reconnect to wait for it."
                 )
             log.info("'%s' is gone. Waiting for it.", lost)
             self._wait_for_devices()

@@ -118,10 +118,11 @@ def _panel(run: LiveRun, knobs: Knobs) -> Table:
         grid.add_row(side, meter)
     grid.add_row(
         "hop",
-        f"p50 {hop['p50']:.2f}  p99 {hop['p99']:.2f}  max {hop['max']:.2f}  of {hop['allowed']:.2f} ms",
+        "p50 {p50:.2f}  p99 {p99:.2f}  max {max:.2f}  of {allowed:.2f} ms".format(**hop),
     )
-    grid.add_row("run", f"{report['seconds']:.0f} s   late hops {report['late_hops']}   dropouts {report['dropouts']}   "
-                 f"solver steps {report['solver_steps']}   drift {report['drift_ppm']:+.0f} ppm")  # fmt: skip
+    counts = "{seconds:.0f} s   late hops {late_hops}   dropouts {dropouts}   "
+    counts += "solver steps {solver_steps}   drift {drift_ppm:+.0f} ppm"
+    grid.add_row("run", counts.format(**report))
     grid.add_row("set", knobs.line())
     grid.add_row("", Text("Tab picks, + and - change, b bypasses, q stops", "dim"))
     return grid

@@ -30,7 +30,7 @@ def portaudio() -> Any:
     except OSError as error:
         raise HoplineError(
             f"live audio needs PortAudio: {error}.\n"
-            "Install it: `apt install libportaudio2` on Debian and Ubuntu, `dnf install portaudio` on Fedora."
+            "Install it: `apt install libportaudio2`, or `dnf install portaudio`."
         ) from None
     return sounddevice
 

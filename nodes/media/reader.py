@@ -17,7 +17,8 @@ from hopline.graph.spec import Spec
 from hopline.program.value import Array
 
 PIPE = "-"
-_BLOCK_SECONDS = 0.5
+_BLOCK_SECONDS = 2
+_MOST_PADDING = 4096  # samples
 _SHORTFALL_SECONDS = 0.15  # headers of lossy formats count their padding too
 
 
@@ -40,7 +41,8 @@ def _open(target: str, closing: ExitStack) -> Any:
         return closing.enter_context(av.open(url, options=options, metadata_errors="replace"))
     except av.FFmpegError as error:
         raise HoplineError(
-            f"cannot decode {target}: {error.strerror}.\nCheck that it is a whole audio or video file."
+            f"cannot decode {target}: {error.strerror}.\n"
+            "Check that it is a whole audio or video file."
         ) from None
 
 
@@ -84,11 +86,11 @@ class AudioReader:
         )
 
     def _ogg_tags(self) -> dict[str, str]:
-        return self._stream.metadata if self._container.format.name == "ogg" else {}  # type: ignore[no-any-return]
+        return self._stream.metadata if self._container.format.name == "ogg" else {}
 
     @property
     def sample_format(self) -> str:
-        """s16, s24, s32, f32 or f64: the least that holds the file's samples. Lossy ones get s16."""
+        """s16, s24, s32, f32 or f64: the least that holds its samples. Lossy files get s16."""
         context = self._stream.codec_context
         name, stored = (
             context.codec.canonical_name,
@@ -99,63 +101,54 @@ class AudioReader:
         return "s24" if stored == "s32" else "s16"
 
     def _decode(self) -> Iterator[Any]:
+        seconds = 0.0
         try:
             for packet in self._container.demux(self._stream):
                 try:
                     for frame in packet.decode():
                         # The MP3 decoder stamps a frame with the rate of the one before it.
                         frame.sample_rate = self._stream.codec_context.sample_rate
+                        seconds += frame.samples / frame.sample_rate
                         yield frame
                 except av.FFmpegError:
-                    self._damage.append(self._count)
+                    self._damage.append(seconds)
         except av.FFmpegError:
-            self._damage.append(self._count)
+            self._damage.append(seconds)
 
     def _converted(self) -> Iterator[Array]:
-        converter, form, frame = None, None, self._first
+        """A pipe's blocks are as short as they come, so that nothing waits."""
+        converter, form, frame, rate = None, None, self._first, int(self.spec.rate)
+        size = None if self.target == PIPE else int(_BLOCK_SECONDS * rate)
         while frame is not None or converter:
             now = frame and (frame.format.name, frame.layout.name, frame.sample_rate)
             # PyAV's resampler stops checking formats once it passes through, so each gets its own.
             frames = converter.resample(None) if converter and now != form else []
             if now != form:
-                converter = frame and av.AudioResampler("flt", self.layout, int(self.spec.rate))
+                converter = frame and av.AudioResampler("flt", self.layout, rate, size)
             if converter and frame:
                 frame.pts, form = None, now
                 frames += converter.resample(frame)
             for each in frames:
-                yield (
-                    np.frombuffer(each.planes[0], np.float32, each.samples * self.spec.channels)
-                    .reshape(each.samples, -1)
-                    .T
-                )
+                yield (each.to_ndarray().reshape(each.samples, -1).T)
             frame = next(self._frames, None)
 
     def blocks(self) -> Iterator[Array]:
-        """A pipe's are as short as they come, so that nothing waits."""
-        least = 0 if self.target == PIPE else _BLOCK_SECONDS * self.spec.rate
         # MP4 states the exact length, but its decoders still give the last frame's padding.
-        exact = "mp4" in self._container.format.name and self._stream.frames and self.seconds
-        last = round((self.seconds or 0) * self.spec.rate) if exact else None
-        parts, start = list[Array](), 0
-        for part in self._converted():
-            if last is not None and 0 < self._count + part.shape[1] - last < part.shape[1]:
-                part = part[:, : last - self._count]
-            parts.append(part)
-            self._count += part.shape[1]
-            if self._count - start >= least:
-                yield np.concatenate(parts, 1)
-                parts, start = [], self._count
-        if parts:
-            yield np.concatenate(parts, 1)
+        is_exact = "mp4" in self._container.format.name and self._stream.frames
+        last = round((self.seconds or 0) * self.spec.rate) if is_exact else 0
+        for block in self._converted():
+            padding = self._count + block.shape[1] - last
+            self._count += block.shape[1]
+            yield block[:, :-padding] if last and 0 < padding < _MOST_PADDING else block
         self._report_damage()
 
     def _report_damage(self) -> None:
         decoded = float(self._count / self.spec.rate)
         if self._damage:
-            where = f"{float(self._damage[0] / self.spec.rate):.2f} s"
+            where = f"{self._damage[0]:.2f} s"
             message = f"is damaged at {where}: {len(self._damage)} packet(s) could not be decoded"
         elif (promised := self._promised_seconds()) > decoded + _SHORTFALL_SECONDS:
-            message = f"ends at {decoded:.2f} s, but its header says {promised:.2f} s: it may be cut short"
+            message = f"ends at {decoded:.2f} s, but its header says {promised:.2f} s"
         else:
             return
         warnings.warn(f"{self.target} {message}", HoplineWarning, stacklevel=2)
@@ -168,7 +161,7 @@ class AudioReader:
             head = file.read(2**16)
         if kind == "wav" and (at := head.find(b"data")) > 0 and self._stream.bit_rate:
             size = int.from_bytes(head[at + 4 : at + 8], "little")
-            return 8 * size / self._stream.bit_rate if size < 2 * 10**9 else 0  # type: ignore[no-any-return]
+            return 8 * size / self._stream.bit_rate if size < 2 * 10**9 else 0
         estimated = kind == "mp3" and b"Xing" not in head and b"Info" not in head
         return 0 if estimated else self.seconds or 0
 

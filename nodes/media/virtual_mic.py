@@ -54,7 +54,7 @@ def virtual_microphone(rate: int) -> Iterator[None]:
     if sys.platform != "linux":
         raise HoplineError(
             "virtual-mic works on Linux only.\n"
-            "Install BlackHole (macOS) or VB-Cable (Windows), and use -o speaker:BlackHole or -o 'speaker:CABLE Input'."
+            "Install BlackHole (macOS) or VB-Cable (Windows), and name it: -o speaker:BlackHole."
         )
     if not shutil.which("pactl"):
         raise HoplineError(

@@ -38,7 +38,7 @@ class CudaExecutor(TorchExecutor):
 
     def __init__(self, program: Program, slots: int, products: torch.dtype = torch.float32) -> None:
         super().__init__(program, slots, "cuda", products)
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
         self._graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         self.active[:] = False  # warming up must leave the state as it is

@@ -145,11 +145,11 @@ class Step:
         convolve = _CONVOLUTIONS[value.ndim]
         if len(weight) == 1:
             y = convolve(x.flatten(0, 1), weight[0], None, stride, 0, dilation, groups)
-            return y.unflatten(0, (len(x), -1)).float()
+            return y.unflatten(0, (len(x), -1)).float()  # type: ignore[no-any-return]
         # Each slot has weights of its own, so the slots become groups.
         x = self._per_slot(x).transpose(0, 1).flatten(1, 2)
         y = convolve(x, weight.flatten(0, 1), None, stride, 0, dilation, groups * self._slots)
-        return y.unflatten(1, (self._slots, -1)).transpose(0, 1).float()
+        return y.unflatten(1, (self._slots, -1)).transpose(0, 1).float()  # type: ignore[no-any-return]
 
     def _history(self, value: Value, x: Tensor) -> Tensor:
         return self._concat(value, self.state[value.attrs["name"]], x)
@@ -167,7 +167,7 @@ class Step:
         return state + [torch.stack(column, 1) for column in zip(*turns, strict=True)]
 
     def _result(self, value: Value, results: list[Tensor]) -> Tensor:
-        return results[value.attrs["index"]]
+        return results[value.attrs["index"]]  # type: ignore[no-any-return]
 
     def _torch(self, value: Value, *args: Tensor) -> Tensor:
         rows = zip(*(self._per_slot(arg) for arg in args), strict=True)

@@ -20,7 +20,7 @@ from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.calls import leaves, map_leaves
 from hopline.compiler.tracing.probes import Probed
 from hopline.program import ops
-from hopline.program.value import Array
+from hopline.program.value import Array, reshape
 
 _SHUT = -1e4  # scores this low are masks: their softmax is exactly zero
 _LONGEST_SEARCH = 2048  # frames to probe for a window that the shorter probes did not reach
@@ -168,7 +168,12 @@ def _masks(
     if test is None or not grids:
         return []
     read = next(iter(grids.values()))
-    return [lambda units: (found := test(read(units))).reshape(-1, *found.shape[-2:]).any(0)]
+
+    def open_pairs(units: int) -> Array:
+        found = test(read(units))
+        return np.asarray(found.reshape(-1, *found.shape[-2:]).any(0))
+
+    return [open_pairs]
 
 
 def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] | None:
@@ -204,7 +209,7 @@ def _softmax(op: Operation, pairs: Pairs, axis: int) -> Pairs:
 
     def build(band: Band) -> Signal:
         scores = band.built(pairs.build)
-        seen = ops.reshape(band.keys_exist, ops.resized((1,) * scores.ndim, axis, band.keys))
+        seen = reshape(band.keys_exist, ops.resized((1,) * scores.ndim, axis, band.keys))
         return reduction.softmax_along(Signal(seen).where(scores, -math.inf), axis)
 
     return replace(pairs, build=build, normalised=True)

@@ -38,7 +38,7 @@ class Signal(Arithmetic):
 
     @property
     def axis(self) -> int | None:
-        return self.time and self.time.axis
+        return self.time.axis if self.time else None
 
     def time_along(self, axis: int) -> Time | None:
         """The signal's time, if `axis` is that and nothing else."""

@@ -136,7 +136,7 @@ class ModelStream:
         if len(ports) == len(chunks) == 1 and _is_array(chunks[0]):
             return {0: chunks[0]}
         if len(chunks) == 1 and isinstance(chunks[0], dict) and isinstance(self._arguments, dict):
-            chunks, named = (), chunks[0]
+            named = chunks[0]
         if named and isinstance(self._arguments, dict):
             found = {}
             expected = [(name, x) for name, tree in self._arguments.items() for x in _arrays(tree)]
@@ -174,7 +174,7 @@ class ModelStream:
                 "Convert it, and its scale with it: 16-bit samples are divided by 32768."
             )
         is_last = port.axis in (None, array.ndim - 1)
-        return array if is_last else np.moveaxis(array, port.axis, -1)  # type: ignore[no-any-return]
+        return array if is_last else np.moveaxis(array, port.axis or 0, -1)
 
     def _advance(self) -> Any:
         self._runner.run()

@@ -94,7 +94,7 @@ def verify(analysis: Analysis, runner: Runner) -> list[str]:
             while limit.length(units) > limit.steps:
                 units = units * 9 // 10
         units = -(-units // quantum) * quantum
-    # Rounding can flip a quantiser at a near-tie. That does not recur with other noise; a fault does.
+    # Rounding can flip a quantiser at a near-tie. With other noise, only a fault recurs.
     for seed in (1, 2, 3):
         inputs = analysis.subject.signals(units, seed)
         found = _streamed(runner, inputs)

@@ -83,7 +83,7 @@ class Composite(nn.Module):
 
 def analyse(module: nn.Module, specs: Sequence[Spec], nodes: Sequence[TensorNode]) -> Analysis:
     rate = unit_rate(specs)
-    units = 2 ** math.ceil(math.log2(max(rate * _EXAMPLE_SECONDS, 16)))
+    units = 2 ** math.ceil(math.log2(max(float(rate * _EXAMPLE_SECONDS), 16)))
     example = tuple(
         torch.zeros(*spec.shape, int(units * spec.rate / rate), dtype=getattr(torch, spec.dtype))
         for spec in specs
@@ -115,7 +115,8 @@ def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
     for name, port in zip(names, streaming.outputs, strict=True):
         if port.axis != len(port.shape) - 1 or len(port.shape) < 2:
             raise HoplineError(
-                "gives an output that is not (channels, ..., time).\nTranspose it, or set its layout."
+                "gives an output that is not (channels, ..., time).\n"
+                "Transpose it, or set its layout."
             )
         rate = unit_rate(specs) * port.steps / streaming.hop
         is_audio = (

@@ -87,6 +87,7 @@ class _Reader:
             return [self._value(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return self._entries(node, depth)
+        assert isinstance(node, yaml.ScalarNode)
         if not node.style and re.fullmatch(r"[+-]?\d+(\.\d*)?[eE][+-]?\d+", node.value):
             return float(node.value)  # YAML 1.1 takes 1e-3 for a word
         if node.tag.endswith(("int", "float")) and re.match(r"[+-]?0\d|.*:", node.value):
@@ -105,7 +106,8 @@ class _Reader:
                 raise HoplineError(f"{self._place(key)}: a key must be a plain name.")
             if key.value in entries:
                 raise HoplineError(
-                    f"{self._place(key)}: '{key.value}' is already set at {entries.place(key.value)}."
+                    f"{self._place(key)}: '{key.value}' is already set at "
+                    f"{entries.place(key.value)}."
                     "\nRename or remove one of them."
                 )
             item = self._value(value, depth + 1)

@@ -83,7 +83,8 @@ class Plan:
             if bound.name not in read and not isinstance(bound.node, Sink):
                 raise error_at(
                     bound.where,
-                    f"nothing reads node '{bound.name}'.\nName it in a later node's `from`, or remove it.",
+                    f"nothing reads node '{bound.name}'.\n"
+                    "Name it in a later node's `from`, or remove it.",
                 )
 
     def _time_region(self, region: Region) -> None:
@@ -150,8 +151,8 @@ class Plan:
         )
         if budget is not None and needed > budget:
             raise HoplineError(
-                f"{self.definition.budget_where}: the latency budget is {milliseconds(budget)}, but "
-                f"the graph needs {self.latency.sum(live)}.\n"
+                f"{self.definition.budget_where}: the latency budget is {milliseconds(budget)}, "
+                f"but the graph needs {self.latency.sum(live)}.\n"
                 f"Set `latency: {math.ceil(self.latency.total * 1000)}ms`, or shorten the hop and "
                 f"look-ahead of '{self._slowest_node()}'."
             )

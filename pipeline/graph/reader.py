@@ -248,7 +248,8 @@ class _Scope:
             count = "some inputs" if ports is None else f"{len(ports)} input(s)"
             raise error_at(
                 where,
-                f"node '{name}' takes {count}, but has {len(given)}.\n{'Remove `from`.' if ports == [] else fix}",
+                f"node '{name}' takes {count}, but has {len(given)}.\n"
+                f"{'Remove `from`.' if ports == [] else fix}",
             )
         return {port: self._edge(given[port], where) for port in ports or given}
 
@@ -267,7 +268,8 @@ class _Scope:
         if path.resolve() in self._chain or len(self._chain) > MOST_INCLUDE_DEPTH:
             raise error_at(
                 where,
-                f"{path.name} includes itself, or nests over {MOST_INCLUDE_DEPTH} deep.\nRemove this node.",
+                f"{path.name} includes itself, or nests over {MOST_INCLUDE_DEPTH} deep.\n"
+                "Remove this node.",
             )
         inner = _Scope(
             self._definition,

@@ -131,7 +131,8 @@ class Region:
                     rate = self.rate * streaming.marks[f"{bound.name}.{port}"].steps / streaming.hop
                     if rate != spec.rate:
                         raise HoplineError(
-                            f"it declares {spec}, but gives {float(rate):g} Hz.\nCorrect its output_specs."
+                            f"it declares {spec}, but gives {float(rate):g} Hz.\n"
+                            "Correct its output_specs."
                         )
                 if self.state_bytes(streaming, bound.name) > MOST_STATE_BYTES:
                     raise HoplineError(

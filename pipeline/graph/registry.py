@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
@@ -52,9 +53,7 @@ def node_class(name: str, folder: Path = Path()) -> type[Node]:
     return found
 
 
-@functools.cache
-def adapter(cls: type[Node]) -> TypeAdapter[Node]:
-    return TypeAdapter(cls)
+adapter: Callable[..., TypeAdapter[Node]] = functools.cache(TypeAdapter)
 
 
 def parameters(cls: type[Node]) -> dict[str, dict[str, Any]]:
@@ -62,7 +61,6 @@ def parameters(cls: type[Node]) -> dict[str, dict[str, Any]]:
     return adapter(cls).json_schema().get("properties", {})  # type: ignore[no-any-return]
 
 
-@functools.cache
 def live_parameters(cls: type[Node]) -> tuple[str, ...]:
     return tuple(name for name, schema in parameters(cls).items() if schema.get("live"))
 

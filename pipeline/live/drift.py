@@ -27,7 +27,7 @@ class AdaptiveResampler:
     def __init__(self, rate: int, new_rate: int, channels: int) -> None:
         ratio = Fraction(new_rate, rate)
         self._rate, self._step = rate, float(1 / ratio)
-        self._reach = math.ceil(_QUALITY / min(ratio, 1))
+        self._reach = math.ceil(_QUALITY / min(ratio, Fraction(1)))
         table = polyphase_filters(_PHASES, self._reach, _QUALITY, ratio)
         self._filters, self._slopes = table, np.vstack([table[1:], np.roll(table[0], 1)]) - table
         self._waiting = StepQueue((channels,), FLOAT)

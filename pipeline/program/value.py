@@ -259,4 +259,5 @@ def _floor_divide(a: Any, b: Any) -> Value:
         return pointwise("div", a, b).map("floor")
     quotient = pointwise("quotient", a, b)
     rounded_up = (a - quotient * b) * b < 0
-    return quotient - rounded_up
+    floored: Value = quotient - rounded_up
+    return floored

@@ -47,7 +47,7 @@ def measure(engine: Engine, streams: int = 1, hops: int = 24, paced: bool = Fals
                     engine.take(slot, name)
             times.append(time.perf_counter() - began)
             if paced and turn >= _WARM_UP:
-                time.sleep(max(min(hop, 0.02) - times[-1], 0))
+                time.sleep(max(min(float(hop), 0.02) - times[-1], 0))
     finally:
         for slot in slots:
             engine.stop(slot)

@@ -41,7 +41,8 @@ class Pool:
             )
             self._why = (
                 f"another stream would make the others late: a hop of {engine.capacity} streams "
-                f"takes {milliseconds(full)} here and {milliseconds(allowed)} are allowed, which fits "
+                f"takes {milliseconds(full)} here and {milliseconds(allowed)} are allowed, "
+                f"which fits "
                 f"{self.capacity}.\nClose a stream, lighten the graph, or pass realtime=False."
             )
 

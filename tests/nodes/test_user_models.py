@@ -122,7 +122,7 @@ def test_a_model_that_cannot_stream_is_refused_and_runs_windowed(nets, tmp_path)
 def test_check_finds_a_node_that_forgets_and_one_that_hides_its_delay(nets):
     with pytest.raises(CheckFailed, match="FAILED  chunking"):
         check(nets("Stateless"))
-    with pytest.raises(CheckFailed, match=r"FAILED  delay: declared 0.00 ms, measured 2.06 ms"):
+    with pytest.raises(CheckFailed, match=r"FAILED  delay: declared 0 ms, measured 2.06 ms"):
         check(nets("Late"))
 
 

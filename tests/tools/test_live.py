@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,7 +116,7 @@ def test_the_far_end_hears_the_file_run_of_the_same_input(loop):
         r"Latency: \S+ device in \+ 35.8 algorithmic \+ \S+ buffering \+ \S+ compute \+ \S+ device out = ",
         said,
     )
-    with open("run.json") as report, open("trace.json") as trace:
+    with Path("run.json").open() as report, Path("trace.json").open() as trace:
         figures, events = json.load(report), json.load(trace)["traceEvents"]
     assert figures["hops"] == len(captured) // 768 and {"late_hops", "dropouts"} < set(figures)
     assert 0 < figures["hop_ms"]["p50"] <= figures["hop_ms"]["p99"] <= figures["hop_ms"]["max"]
@@ -245,7 +246,7 @@ def test_devices_are_listed_and_a_wrong_name_or_channel_is_refused(loop):
     assert "pulse" in hopline_command("devices", env=loop.environment).stdout
     assert "there is no microphone 'pluse'.\nDid you mean 'pulse'" in refusal("mic:pluse")
     assert "no channel 99" in refusal("mic:pulse", "--channel", 99)
-    assert not os.listdir()
+    assert not list(Path().iterdir())
 
 
 def test_without_portaudio_files_work_and_live_says_what_to_install(tmp_path):

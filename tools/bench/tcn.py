@@ -111,6 +111,6 @@ def onnx_with_bound_state(model: Tcn) -> Contender:
     def step(hop: Array) -> Array:
         x[...] = hop[..., 0]
         session.run_with_iobinding(next(turns)[0])
-        return y  # type: ignore[no-any-return]
+        return y
 
     return step

@@ -27,6 +27,7 @@ def check(
     from hopline import testing
 
     target: Any
+    arguments: tuple[Any, ...]
     if subject.rpartition(":")[2].isidentifier() and ":" in subject:
         target, arguments = _made(subject, options.parse_settings(settings)), _example(shape)
     else:

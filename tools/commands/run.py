@@ -102,7 +102,8 @@ def run(
         figures = run_files(loaded, sources, targets, backend, force, duration, track)
         _save(report, figures)
         console.say(
-            f"Wrote {', '.join(targets.values())}: {figures['seconds']:.1f} s at {figures['speed']:.0f}× real time."
+            f"Wrote {', '.join(targets.values())}: "
+            f"{figures['seconds']:.1f} s at {figures['speed']:.0f}× real time."
         )
         return
     from hopline.tools.live_run import LiveRun
@@ -135,5 +136,6 @@ def _attend(live: LiveRun, report: Path | None, trace: Path | None) -> None:
         _save(report, figures)
         _save(trace, live._session.trace and live._session.trace.as_json())
     console.say(
-        f"Ran {figures['seconds']:.1f} s: {figures['hops']} hops, {figures['late_hops']} late, {figures['dropouts']} dropouts."
+        f"Ran {figures['seconds']:.1f} s: {figures['hops']} hops, "
+        f"{figures['late_hops']} late, {figures['dropouts']} dropouts."
     )

@@ -1,4 +1,4 @@
-"""Trains the denoiser: the predictor, a polish of it by ear, then the flow over the frozen result."""
+"""Trains the denoiser: the predictor, its perceptual polish, then the flow over both."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ class Trainer:
             loss = loss + _AUDIBLE_WEIGHT * self._audible(spectrum, clean)
         if not loss.isfinite():
             raise HoplineError(f"the loss is not finite at {stage} step {step}. Check the data.")
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         self._optimisers[_NETWORKS[stage]].step(_LEARNING_RATES[stage] * _schedule(step, steps))
         self.done[stage] += 1
         return loss.item()

@@ -17,7 +17,8 @@ def _rms(signal: Signal) -> float:
 
 
 def _decibels(value: Signal | float) -> Signal:
-    return np.power(10.0, np.asarray(value) / 20)
+    gain: Signal = np.power(10.0, np.asarray(value) / 20)
+    return gain
 
 
 class Recordings:
@@ -72,7 +73,7 @@ class Mixer:
     def _background(self, rng: np.random.Generator, band: Signal) -> Signal:
         kind = rng.random()
         tilt = rng.uniform(-7, 0) if rng.random() < 0.6 else rng.uniform(-1, 2)
-        envelope = np.ones(self._length)
+        envelope: Signal = np.ones(self._length)
         if kind < 0.22:  # babble
             voices = [self._speech.excerpt(rng, self._length) for _ in range(rng.integers(4, 10))]
             crowd = sum(voice / (_rms(voice) + 1e-3) * rng.uniform(0.5, 1) for voice in voices)

@@ -89,8 +89,8 @@ class NativeExecutor(Executor):
             if piece.axis is None:
                 view[...] = state[name]
                 continue
-            steps, leading = self._steps_of(name, int(state[COUNTER])), (slice(None),) * piece.axis
-            view[(*leading, steps)] = state[name]
+            steps, view = self._steps_of(name, int(state[COUNTER])), view.swapaxes(0, piece.axis)
+            view[steps] = state[name].swapaxes(0, piece.axis)
             if piece.ring:
                 mirrored = (steps + piece.ring.capacity) % (2 * piece.ring.capacity)
-                view[(*leading, mirrored)] = state[name]
+                view[mirrored] = view[steps]

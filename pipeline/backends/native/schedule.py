@@ -111,7 +111,7 @@ class Schedule:
         lazy = self._lazy[value]
         if not isinstance(lazy, Read) or (direct and lazy.row):
             lazy = self._lazy[value] = self._copied(value, self._order(value))
-        return lazy  # type: ignore[no-any-return]
+        return lazy
 
     def _overwrite(self, places: Sequence[Read], values: Sequence[Value]) -> None:
         """Write all values at once, though they may read what they replace."""

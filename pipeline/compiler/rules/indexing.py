@@ -14,7 +14,7 @@ from hopline.compiler.rules.registry import rule
 from hopline.compiler.signal import Signal, align
 from hopline.compiler.tracing.probes import Varying
 from hopline.program import ops
-from hopline.program.value import BOOL, constant
+from hopline.program.value import BOOL, constant, reshape
 
 _OPEN_END = 2**62
 _ONE_PLACE = Refusal(
@@ -115,7 +115,7 @@ def flip(op: Operation, x: Signal, dims: list[int]) -> Signal:
 
 @rule("roll", linear=True)
 def roll(op: Operation, x: Signal, shifts: list[int], dims: list[int]) -> Signal:
-    if not dims or x.axis in (dim % x.ndim for dim in dims):
+    if not dims or any(x.axis == dim % x.ndim for dim in dims):
         raise Refusal("wraps the end of the signal round to its start", "Shift with F.pad.")
     for shift, axis in zip(shifts, (dim % x.ndim for dim in dims), strict=True):
         split = -shift % x.shape[axis]
@@ -150,5 +150,5 @@ def gather(op: Operation, x: Signal, dim: int, index: Signal) -> Signal:
     grids = np.indices(picks.shape, sparse=True)
     strides = np.cumprod([1, *table.shape[:0:-1]])[::-1]
     rest = sum((g * s for a, (g, s) in enumerate(zip(grids, strides, strict=True)) if a != axis), 0)
-    flat = ops.reshape(table, (table.size,))
+    flat = reshape(table, (table.size,))
     return Signal(ops.take(flat, picks * int(strides[axis]) + constant(rest)), time)

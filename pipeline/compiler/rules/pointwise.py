@@ -39,7 +39,7 @@ def power(x: Signal, exponent: Any) -> Signal:
     if exponent < 0:
         return 1 / power(x, -exponent)
     factors = [x] * int(exponent) + ([x.sqrt()] if exponent % 1 else [])
-    return math.prod(factors[1:], start=factors[0])  # type: ignore[arg-type,return-value]
+    return math.prod(factors[1:], start=factors[0])
 
 
 def _primitive(name: str) -> Callable[..., Signal]:
@@ -107,13 +107,13 @@ def binary(op: Operation, x: Any, other: Any) -> Signal:
 def add(op: Operation, x: Any, other: Any, alpha: float = 1) -> Signal:
     name = op.step.first.name
     x, other = (static(other), x) if name == "rsub" else (static(x), other)
-    return x + other * alpha if name == "add" else x - other * alpha
+    return x + other * alpha if name == "add" else x - other * alpha  # type: ignore[no-any-return]
 
 
 @rule("div")
 def divide(op: Operation, x: Any, other: Any, rounding_mode: str | None = None) -> Signal:
     if rounding_mode == "floor":
-        return static(x) // other
+        return static(x) // other  # type: ignore[no-any-return]
     return _truncate(static(x) / other) if rounding_mode else static(x) / other
 
 

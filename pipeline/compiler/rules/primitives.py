@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from hopline.compiler import axes
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import Refusal
-from hopline.compiler.rules.registry import COMPLEX_RULES, rule
+from hopline.compiler.rules.registry import COMPLEX_RULES, Function, rule
 from hopline.compiler.signal import Complex, Signal
 from hopline.primitives import polar_noise
 from hopline.program import ops
@@ -27,7 +28,7 @@ def _regrouped(like: list[Any], parts: list[Signal]) -> list[Signal | Complex]:
     return [Complex(next(rest), next(rest)) if isinstance(x, Complex) else next(rest) for x in like]
 
 
-def _both(*names: str) -> Any:
+def _both(*names: str) -> Callable[[Function], Function]:
     return lambda lower: rule(*names)(rule(*names, table=COMPLEX_RULES)(lower))
 
 

@@ -72,7 +72,7 @@ def interpolate(
         size, scale = (None, scale_factors[axis - 2]) if scale_factors else (op.shape[axis], None)
 
         def stretch(rows: torch.Tensor, size: Any = size, scale: Any = scale) -> torch.Tensor:
-            return F.interpolate(rows, size, scale, mode, align_corners or None)  # type: ignore[no-any-return]
+            return F.interpolate(rows, size, scale, mode, align_corners or None)
 
         x = _linear_map(x, axis, stretch)
     return x

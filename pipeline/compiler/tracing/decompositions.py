@@ -99,7 +99,7 @@ def _norm(x: Tensor, order: float, dim: list[int] | None, keepdim: bool, _: Any)
 @_decomposes("cdist")
 def _distances(a: Tensor, b: Tensor, order: float, _: Any) -> Tensor:
     if order != 2:
-        return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, [-1], False, None)
+        return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, [-1], False, None)  # type: ignore[no-any-return]
     squares = (a * a).sum(-1, keepdim=True) - 2 * (a @ b.mT) + (b * b).sum(-1).unsqueeze(-2)
     return squares.clamp(min=0).sqrt()
 

@@ -68,10 +68,10 @@ class Recorder(TorchDispatchMode):
         paths: Mapping[int, str],
         substitutions: Mapping[int, Callable[..., Any]],
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._has_rule, self._paths, self._substitutions = has_rule, paths, substitutions
-        self._refs: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._views: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._refs: Any = WeakIdKeyDictionary()
+        self._views: Any = WeakIdKeyDictionary()
         self._sharing: dict[int, list[Ref]] = defaultdict(list)
         self._trace, self._label, self._paused = Trace([]), "", False
 
@@ -118,7 +118,7 @@ class Recorder(TorchDispatchMode):
             view.parent_ref = self._ref(view.parent)
             with self:
                 self._refs[tensor] = self._ref(view.operator(view.parent, *view.args))
-        return self._refs.get(tensor) or self._bind(tensor, from_data=False)  # type: ignore[no-any-return]
+        return self._refs.get(tensor) or self._bind(tensor, from_data=False)
 
     def _site(self, name: str) -> Site:
         source, module, stack = "", None, []

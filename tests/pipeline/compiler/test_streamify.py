@@ -147,7 +147,7 @@ def test_every_blocker_is_listed_with_its_line_and_a_remedy():
     [
         (nn.GroupNorm(1, 2), "running_stats=True"),
         (nn.InstanceNorm1d(2), "running_stats=True"),
-        (lambda x: torch.stack([frame for frame in x.unbind(-1)], -1), "hopline.scan"),
+        (lambda x: torch.stack(x.unbind(-1), -1), "hopline.scan"),
         (lambda x: torch.fft.irfft(torch.fft.rfft(x)), "transforms the whole signal"),
         (lambda x: x[..., -1:], "sliding=True"),
         (lambda x: x * torch.linspace(0, 1, x.shape[-1]), "depend on the input's length"),
@@ -181,7 +181,7 @@ def test_reflect_padding_differs_only_as_far_as_its_warning_says():
     )
     x = torch.randn(1, 2, 50)
     with pytest.warns(
-        hopline.HoplineWarning, match="layer '1'.*reflection.*first 3 and last 3 steps"
+        hopline.HoplineWarning, match=r"layer '1'.*reflection.*first 3 and last 3 steps"
     ):
         stream = hopline.streamify(model, x)
     assert_close(run_chunked(stream, x)[..., 3:-3], model(x)[..., 3:-3].detach())
@@ -228,7 +228,7 @@ def test_overlapping_windows_share_their_work_unless_a_layer_pads():
     stream = hopline.streamify(classifier(HEADS["pool"]()), torch.zeros(1, 3, 101), sliding=True)
     whole_window = 97 * 16 * 15 + 20 * 16 * 144
     assert stream._runner.streaming.program.multiply_adds < whole_window / 15
-    with pytest.raises(hopline.NotStreamable, match="layer '0'.*pads each window"):
+    with pytest.raises(hopline.NotStreamable, match=r"layer '0'.*pads each window"):
         hopline.streamify(classifier(HEADS["pool"](), 2), torch.zeros(1, 3, 101), sliding=True)
 
 
