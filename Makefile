@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCE_FOLDERS := $(shell find pipeline models nodes graphs tools -type d -not -name __pycache__)
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict
 
-.PHONY: demo test lint format bench gpu
+.PHONY: demo test lint format docs bench gpu
 
 demo: $(VENV)/.linked
 	$(BIN)/hopline demo
@@ -23,6 +23,9 @@ lint: $(VENV)/.linked $(VENV)/.test-tools
 format: $(VENV)/.test-tools
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.linked
+	$(BIN)/python -m hopline.tools.manual docs
 
 bench: $(VENV)/.linked
 	$(BIN)/hopline bench

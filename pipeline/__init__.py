@@ -50,6 +50,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("hopline.testing")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"hopline.{home}"), name)

@@ -74,6 +74,7 @@ class LiveRun:
         self._stop, self._wakes = threading.Event(), queue.SimpleQueue[None]()
         self._devices: list[devices.Microphone | devices.Loudspeaker] = []
         self._workers: list[Worker] = []
+        self._feeder: Worker | None = None
         self._hinted = self._promoted = False
         self._session: Session
         with ExitStack() as closing:
@@ -83,7 +84,7 @@ class LiveRun:
                 capture, reader = source.ring, None
             else:
                 source = reader = AudioReader(input, track)
-                closing.callback(reader.close)
+                closing.callback(self._close_reader, reader)
                 capture = Capture(int(reader.spec.rate), reader.spec.channels)
             plan = graph._plan_for({graph.inputs[0]: source.spec}, backend)
             playback = None
@@ -111,7 +112,8 @@ class LiveRun:
             self._workers += [recorder.worker for recorder in self._recorders.values()]
             (capture if not reader else self._devices[0].ring).wake = lambda: self._wakes.put(None)
             if reader:
-                self._workers.append(Worker("reader", lambda: self._feed(reader)))
+                self._feeder = Worker("reader", lambda: self._feed(reader))
+                self._workers.append(self._feeder)
             self._pump = Worker("real-time", self._run)
             self._closing = closing.pop_all()
 
@@ -164,6 +166,13 @@ class LiveRun:
         session = self._session
         feed(reader.blocks(), session.capture, lambda: session.consumed, self._stop)
         session.end_at(session.capture.position)
+
+    def _close_reader(self, reader: AudioReader) -> None:
+        """Never under its thread, which a silent pipe can hold for ever."""
+        if self._feeder:
+            self._feeder.thread.join(0.5)
+        if not self._feeder or not self._feeder.thread.is_alive():
+            reader.close()
 
     def _run(self) -> None:
         self._promoted, session = realtime.promote_this_thread(), self._session

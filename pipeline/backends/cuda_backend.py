@@ -36,8 +36,8 @@ def _true_float32() -> Iterator[None]:
 class CudaExecutor(TorchExecutor):
     """A hop is one launch and one wait: the copies to and from pinned memory are in the graph."""
 
-    def __init__(self, program: Program, slots: int, products: torch.dtype = torch.float32) -> None:
-        super().__init__(program, slots, "cuda", products)
+    def __init__(self, program: Program, slots: int) -> None:
+        super().__init__(program, slots, "cuda")
         self._stream = torch.cuda.Stream()
         self._graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())

@@ -40,10 +40,8 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 class Step:
     """One step of a Program on a device. It reads and writes only tensors made up front."""
 
-    def __init__(
-        self, program: Program, slots: int, device: str, products: torch.dtype = torch.float32
-    ) -> None:
-        self._program, self._slots, self._products = program, slots, products
+    def __init__(self, program: Program, slots: int, device: str) -> None:
+        self._program, self._slots = program, slots
 
         def buffer(shape: tuple[int, ...], dtype: DType) -> Tensor:
             return torch.zeros((slots, *shape), dtype=torch_dtype(dtype), device=device)
@@ -61,12 +59,6 @@ class Step:
                 buffers = self.inputs if value.op == "input" else self.state
                 self._fixed[value] = buffers[value.attrs["name"]]
         self._work = [value for value in program.values if value not in self._fixed]
-        self._narrowed = {
-            arg: self._fixed[arg].to(products)
-            for value in program.walk()
-            for arg in value.args
-            if value.op in ("matmul", "conv") and arg.is_constant
-        }
 
     def __call__(self) -> None:
         known = dict(self._fixed)
@@ -128,28 +120,20 @@ class Step:
         axes = [axis + 1 for axis in value.attrs["axes"]]
         return _REDUCTIONS[value.attrs["kind"]](x, axes, keepdim=True)
 
-    def _factors(self, value: Value, *tensors: Tensor) -> list[Tensor]:
-        return [
-            self._narrowed[arg] if arg.is_constant else tensor.to(self._products)
-            for arg, tensor in zip(value.args, tensors, strict=True)
-        ]
-
     def _matmul(self, value: Value, a: Tensor, b: Tensor) -> Tensor:
-        a, b = self._factors(value, a, b)
         shared = b.shape[:-2].numel() == 1  # as a plain matrix, all rows make one product
-        return torch.matmul(a, b.reshape(b.shape[-2:]) if shared else b).float()
+        return torch.matmul(a, b.reshape(b.shape[-2:]) if shared else b)
 
     def _conv(self, value: Value, x: Tensor, weight: Tensor) -> Tensor:
-        x, weight = self._factors(value, x, weight)
         stride, dilation, groups = (value.attrs[name] for name in ("stride", "dilation", "groups"))
         convolve = _CONVOLUTIONS[value.ndim]
         if len(weight) == 1:
             y = convolve(x.flatten(0, 1), weight[0], None, stride, 0, dilation, groups)
-            return y.unflatten(0, (len(x), -1)).float()  # type: ignore[no-any-return]
+            return y.unflatten(0, (len(x), -1))  # type: ignore[no-any-return]
         # Each slot has weights of its own, so the slots become groups.
         x = self._per_slot(x).transpose(0, 1).flatten(1, 2)
         y = convolve(x, weight.flatten(0, 1), None, stride, 0, dilation, groups * self._slots)
-        return y.unflatten(1, (self._slots, -1)).transpose(0, 1).float()  # type: ignore[no-any-return]
+        return y.unflatten(1, (self._slots, -1)).transpose(0, 1)  # type: ignore[no-any-return]
 
     def _history(self, value: Value, x: Tensor) -> Tensor:
         return self._concat(value, self.state[value.attrs["name"]], x)
@@ -176,15 +160,9 @@ class Step:
 
 
 class TorchExecutor(Executor):
-    def __init__(
-        self,
-        program: Program,
-        slots: int,
-        device: str = "cpu",
-        products: torch.dtype = torch.float32,
-    ) -> None:
+    def __init__(self, program: Program, slots: int, device: str = "cpu") -> None:
         super().__init__(program, slots)
-        self.device_step = step = Step(program, slots, device, products)
+        self.device_step = step = Step(program, slots, device)
         self._uploads = [(step.active, torch.from_numpy(self.active))] + [
             (step.inputs[name], torch.from_numpy(array)) for name, array in self.inputs.items()
         ]

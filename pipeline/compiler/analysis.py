@@ -26,7 +26,7 @@ from hopline.program.program import Program, multiply_adds
 from hopline.program.streaming import Mark, Port, StreamingProgram, input_name
 from hopline.program.value import Value, constant, reshape
 
-_SHORTEST_PROBE, _LONGEST_FIRST_PROBE, _LONGEST_PROBE = 16, 4096, 2**21
+_SHORTEST_PROBE, _LONGEST_PROBE = 16, 2**21
 _LONGEST_NEEDED = 2**16  # a model that fails on this much does not just want more
 _COMPLEX = np.dtype(np.complex64)
 
@@ -42,7 +42,7 @@ class Analysis:
         self._substitutions: dict[int, Callable[..., Any]] = {}
         self._weights: dict[Ref, Any] = {}
         self._head_start = Fraction(0)
-        self._base = max(_SHORTEST_PROBE, min(subject.units, _LONGEST_FIRST_PROBE))
+        self._base = max(_SHORTEST_PROBE, min(subject.units, 4096 if subject.takes_samples else 64))
         self.probes = self._probe()
         while not self._settle():
             pass

@@ -15,6 +15,7 @@ from hopline.compiler import axes
 from hopline.compiler.band import Band, find_band
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
+from hopline.compiler.relative import SHIFTS, Unshifted, takes_table
 from hopline.compiler.rules import RULES, pointwise, reduction, shape
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.calls import leaves, map_leaves
@@ -47,7 +48,7 @@ class Pairs:
 
 
 def involves_pairs(op: Operation, args: dict[str, Any]) -> bool:
-    if any(isinstance(x, Pairs | Grid) for x in leaves(args)):
+    if any(isinstance(x, Pairs | Grid | Unshifted) for x in leaves(args)):
         return True
     if op.step.first.name != "matmul" or op.clock.window:
         return False
@@ -56,7 +57,13 @@ def involves_pairs(op: Operation, args: dict[str, Any]) -> bool:
     return signals and a.axis == a.ndim - 2 and b.axis == b.ndim - 1
 
 
-def lower(op: Operation, args: dict[str, Any]) -> Pairs | Signal:
+def lower(op: Operation, args: dict[str, Any]) -> Pairs | Unshifted | Signal:
+    if takes_table(op.step):
+        return Unshifted.of(op, args["self"], args["other"].read)
+    for unshifted in (x for x in leaves(args) if isinstance(x, Unshifted)):
+        if op.step.first.name in SHIFTS:
+            return unshifted.moved(op)
+    args = map_leaves(_shifted, args)
     name, (first, *rest) = op.step.first.name, args.values()
     if name == "matmul" and isinstance(first, Signal) and isinstance(rest[0], Signal):
         return _scores(op, first, rest[0])
@@ -73,11 +80,21 @@ def lower(op: Operation, args: dict[str, Any]) -> Pairs | Signal:
     lower_rule = RULES[name].lower if name in RULES else None
     reshapes = (shape.change_shape, shape.expand, shape.permute, shape.transpose)
     is_pointwise = getattr(lower_rule, "__module__", "") == pointwise.__name__
-    if any(isinstance(x, Pairs) for x in args.values()) and (
-        is_pointwise or lower_rule in reshapes
+    has_pairs = any(isinstance(x, Pairs) for x in args.values())
+    # A query may also meet a table by distance: times one row for each key, or picked from.
+    by_distance = isinstance(first, Signal) and not has_pairs and len(op.output.growing) == 2
+    if (has_pairs and (is_pointwise or lower_rule in reshapes)) or (
+        by_distance and name in ("matmul", "gather")
     ):
         return _on_every_pair(op, args)
     raise Refusal("pairs every step with every other, in a way that is not attention", WINDOWED)
+
+
+def _shifted(x: Any) -> Any:
+    if not isinstance(x, Unshifted):
+        return x
+    last_two = (x.query.ndim - 2, x.query.ndim - 1)
+    return Pairs(x.scores, (x.query,), (), last_two, grids=(x.distances,))
 
 
 def _lifted(pairs: Pairs, change: Callable[[Signal], Signal]) -> Pairs:
@@ -96,16 +113,17 @@ def _scores(op: Operation, query: Signal, key: Signal) -> Pairs:
 def _on_every_pair(op: Operation, args: dict[str, Any]) -> Pairs:
     name, rank = op.step.first.name, len(op.shape)
     given = [x for x in args.values() if isinstance(x, Pairs)]
-    lead, growing = given[0], op.output.growing
+    growing = op.output.growing
+    old_axes, normalised = given[0].axes if given else (0, 1), any(x.normalised for x in given)
     if len(growing) != 2:
         raise Refusal("joins a query's time axis with a key's", WINDOWED)
     order = args.get("dims") or (
         shape.swapped(rank, args["dim0"], args["dim1"]) if "dim0" in args else None
     )
     if order:
-        query_axis, key_axis = ([axis % rank for axis in order].index(axis) for axis in lead.axes)
+        query_axis, key_axis = ([axis % rank for axis in order].index(axis) for axis in old_axes)
     else:
-        query_axis, key_axis = growing if lead.axes[0] < lead.axes[1] else growing[::-1]
+        query_axis, key_axis = growing if old_axes[0] < old_axes[1] else growing[::-1]
 
     def by_pair(grid: Grid) -> Callable[[int], Array]:
         def read(units: int) -> Array:
@@ -140,9 +158,9 @@ def _on_every_pair(op: Operation, args: dict[str, Any]) -> Pairs:
         (*(x for each in given for x in each.queries), *on_queries),
         (*(x for each in given for x in each.keys), *(x for x in moving if x not in on_queries)),
         (query_axis, key_axis),
-        (*lead.masks, *_masks(name, args, grids, lead.normalised)),
+        (*(mask for each in given for mask in each.masks), *_masks(name, args, grids, normalised)),
         (*(grid for each in given for grid in each.grids), *grids.values()),
-        lead.normalised,
+        normalised,
     )
 
 
@@ -179,8 +197,6 @@ def _masks(
 def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] | None:
     """Probes ever longer, until the masks repeat. None if they never bound the past."""
     probes, options = op.lowering.probes, op.lowering.options
-    time = pairs.queries[0].time
-    assert time is not None
     while pairs.masks:
         units = max(probes.traces)
         allowed = np.logical_and.reduce([mask(units) for mask in pairs.masks])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hopline.compiler import attention, axes
+from hopline.compiler import attention, axes, relative
 from hopline.compiler.clock import Clock, Time
 from hopline.compiler.fallback import through_torch
 from hopline.compiler.operation import Operation
@@ -128,6 +128,8 @@ class Lowering:
             def current() -> Probed:
                 return list(leaves(step.args[name]))[index]  # type: ignore[no-any-return]
 
+            if name == "other" and relative.takes_table(step):
+                return attention.grid(current)
             return self._signal(x, current) if isinstance(x, Probed) else x
 
         args = {}
@@ -171,7 +173,7 @@ class Lowering:
 
     def _checked(self, result: Any, traced: Probed, positional: bool) -> Any:
         """In the traced dtype, and only if the rule's length is the real one at every probe."""
-        if isinstance(result, attention.Pairs):
+        if isinstance(result, attention.Pairs | relative.Unshifted):
             return result
         dtype = traced.first.dtype
         result = Complex.of(result) if dtype.is_complex else result

@@ -18,6 +18,7 @@ from hopline.runtime.runner import Runner
 
 _TOLERANCE = 2e-3  # of the peak: rounding stays well under it, and a misplaced step well over
 _NOTICEABLE = 1e-4
+_LONGEST_FOR_THE_EXAMPLE = 1024
 
 
 def offline(analysis: Analysis, inputs: list[Tensor], hop: int, substituted: bool) -> list[Array]:
@@ -86,7 +87,8 @@ def _mismatch(found: Sequence[Array], wanted: Sequence[Array], streaming: Stream
 def verify(analysis: Analysis, runner: Runner) -> list[str]:
     """Returns what the user should know: each substitution, and how much they change."""
     streaming, quantum = runner.streaming, analysis.probes.quantum
-    units = max(max(analysis.probes.traces) * 9 // 8, 2 * streaming.hop) + 5
+    as_given = min(analysis.subject.units, _LONGEST_FOR_THE_EXAMPLE)
+    units = max(max(analysis.probes.traces) * 9 // 8, 2 * streaming.hop, as_given) + 5
     if analysis.options.sliding:
         units = analysis.subject.units + 4 * streaming.hop + streaming.hop // 2
     else:

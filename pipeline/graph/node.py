@@ -116,6 +116,8 @@ class HostNode(Node):
 
     slow: ClassVar[bool] = False
     """Live, run on a thread of its own behind a bounded queue, so that it cannot stall audio."""
+    backlog_seconds: ClassVar[float] = 5
+    """How much may wait for a slow node, besides the newest chunk. Older chunks are dropped."""
 
     def hop_steps(self, inputs: Specs) -> int:
         """Chunks come in whole multiples of this many steps, until the last."""

@@ -11,7 +11,7 @@ from hopline.runtime.engine import Engine
 from hopline.runtime.stream import Stream
 from hopline.units import milliseconds
 
-_USABLE = 0.85  # of the time that a batch may take; the rest absorbs jitter
+_USABLE = 0.75  # of the time that a batch may take; the rest is for callers, and for jitter
 
 
 class Pool:
@@ -33,7 +33,9 @@ class Pool:
         allowed = engine.hop
         if plan.definition.budget is not None:
             allowed = min(allowed, plan.definition.budget - plan.latency.wait)
-        one, full = (cost.measure(engine, count, hops=7).median for count in (1, engine.capacity))
+        one, full = (
+            cost.measure(engine, count, hops=7, paced=True).median for count in (1, engine.capacity)
+        )
         if full > _USABLE * allowed:
             each = max(full - one, 1e-9) / max(engine.capacity - 1, 1)
             self.capacity = max(

@@ -11,35 +11,34 @@ from hopline.graph.bound import Bound
 from hopline.program.value import Array
 from hopline.runtime.stages import HostLane, HostStage
 
-MOST_BACKLOG_SECONDS = 5
-
 
 class SlowStage(HostStage):
-    """When the queue is full a chunk is dropped, and zeros keep its place in the output."""
+    """When too much waits, the oldest chunk is dropped, and zeros keep its place in the output."""
 
     def __init__(self, bound: Bound) -> None:
         super().__init__(bound)
         self.drops = 0
         self._worker = ThreadPoolExecutor(1, f"hopline-{bound.name}")
-        self._pending: dict[HostLane, deque[tuple[Future[Any] | None, int]]] = {}
+        self._pending: dict[HostLane, deque[tuple[Future[Any], int]]] = {}
 
     def _process(self, lane: HostLane, chunks: list[Array]) -> None:
-        pending, steps = self._pending.setdefault(lane, deque()), chunks[0].shape[-1]
-        while pending and (pending[0][0] is None or pending[0][0].done()):
+        pending = self._pending.setdefault(lane, deque())
+        while pending and pending[0][0].done():
             self._collect(lane, *pending.popleft())
-        backlog = sum(count for work, count in pending if work)
-        if backlog < MOST_BACKLOG_SECONDS * self._bound.source_specs[0].rate:
-            copies = [chunk.copy() for chunk in chunks]
-            # The result is copied too, as a node may reuse its memory in its next call.
-            pending.append(
-                (self._worker.submit(lambda: copy.deepcopy(lane.node.process(*copies))), steps)
-            )
-        else:
-            self.drops += 1
-            pending.append((None, steps + (pending.pop()[1] if pending[-1][0] is None else 0)))
+        room = lane.node.backlog_seconds * self._bound.source_specs[0].rate
+        for work, steps in reversed(pending):
+            if work.cancelled():
+                break
+            if (room := room - steps) < 0:
+                self.drops += work.cancel()  # which fails for the one that is running
+        copies = [chunk.copy() for chunk in chunks]
+        # The result is copied too, as a node may reuse its memory in its next call.
+        work = self._worker.submit(lambda: copy.deepcopy(lane.node.process(*copies)))
+        work.add_done_callback(lambda _: copies.clear())  # a dropped chunk is freed at once
+        pending.append((work, chunks[0].shape[-1]))
 
-    def _collect(self, lane: HostLane, work: Future[Any] | None, steps: int) -> None:
-        if work:
+    def _collect(self, lane: HostLane, work: Future[Any], steps: int) -> None:
+        if not work.cancelled():
             self._deliver(lane, work.result())
             return
         for queue, spec in zip(lane.outputs, self._bound.outputs.values(), strict=True):
@@ -53,6 +52,6 @@ class SlowStage(HostStage):
     def stop(self, slot: int) -> None:
         pending = self._pending.pop(self.lanes[slot], ()) if slot in self.lanes else ()
         for work, _ in reversed(pending):
-            if work and not work.cancel():
+            if not work.cancel():
                 work.exception()  # waits: the node must not be closed in mid-call
         super().stop(slot)

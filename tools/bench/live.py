@@ -87,10 +87,12 @@ def _case(name: str, seconds: float) -> dict[str, Any]:
     mic, speaker = channels
     sounding = np.flatnonzero(speaker[::480]) * 480
     starts = np.linspace(sounding[0] + RATE, sounding[-1] - 3 * RATE, 41).astype(int)
+    starts = np.append(starts, sounding[0] + np.arange(1, 4) * RATE // 4)
     lags = [lag(mic[at : at + RATE], speaker[at : at + 2 * RATE]) for at in starts]
     return {
         "case": name,
         "round trip ms": float(np.median(lags) / RATE * 1000),
+        "least ms": min(lags) / RATE * 1000,
         **json.loads(done.stdout),
     }
 
@@ -102,7 +104,8 @@ def run(seconds: float = 600) -> Rows:
     for name in _CASES[1:]:  # a bare loop runs at the same time as each, on the same machine
         with ThreadPoolExecutor() as both:
             bare, ours = both.map(_case, (_CASES[0], name), (seconds, seconds))
-        rows += [bare, ours | {"added ms": ours["round trip ms"] - bare["round trip ms"]}]
+        # The bare loop's delay grows with each glitch, so its least is the one to compare with.
+        rows += [bare, ours | {"added ms": ours["round trip ms"] - bare["least ms"]}]
     return rows
 
 

@@ -85,7 +85,7 @@ def run(
         sources, [target for target in targets.values() if not devices.is_speaker(target)] + records
     )
     for path in records:
-        OutputFile(path, force or path.endswith(".json")).discard()
+        OutputFile(path, force).discard()
     live_only = {
         "trace": trace,
         "channel": channel,

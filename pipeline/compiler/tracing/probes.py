@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -118,7 +119,7 @@ class Aligned:
         for at in range(start, len(self.steps)):
             known = self.steps[at].first
             if _same_call(known, call):
-                _share_weights(known, call)
+                _share_weights(self.steps[at], call)
                 self.steps[at].calls[units] = call
                 return at
             if not _is_optional(known):
@@ -135,14 +136,16 @@ def _diverged(call: Call) -> NotStreamable:
     return NotStreamable([Blocker(call.label, call.site.source, reason, remedy)])
 
 
-def _share_weights(known: Call, call: Call) -> None:
+def _share_weights(step: Step, call: Call) -> None:
     """Each run computes its own copy of a derived weight. One is enough."""
-    for old, new in zip(leaves(known.args), leaves(call.args), strict=False):
+    earlier = (leaves(each.args) for each in itertools.islice(step.calls.values(), 2))
+    for new, old, *second in zip(leaves(call.args), *earlier, strict=False):
         if not isinstance(old, Ref) or not isinstance(new, Ref):
             continue
         if old.value is not None and new.value is not None and same_values(old.value, new.value):
             new.value = old.value
-            if new.value.numel() > 4096:
+            # How it was made matters only if it grows, and the first two probes show that.
+            if second and second[0].value is old.value:
                 new.call = None
 
 

@@ -156,6 +156,8 @@ class Recorder(TorchDispatchMode):
         with self:
             if site.key in self._substitutions:
                 return self._substitutions[site.key](*named.values())
+            if name == "to" and "other" in named:  # takes a dtype from it, not its values
+                return args[0].to(named["other"].dtype)
             if name in DECOMPOSITIONS:
                 return DECOMPOSITIONS[name](*named.values())
             if name not in self._has_rule and name not in _ALIASES:

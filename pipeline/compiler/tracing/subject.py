@@ -40,7 +40,7 @@ class Subject:
     """Lengths count *units*: the fewest steps of the inputs that last equally long."""
 
     def __init__(self, model: Callable[..., Any], example: Any, time_axis: Any) -> None:
-        self._model = model
+        self._model = model = getattr(model, "_orig_mod", model)  # from under torch.compile
         self._weights = {
             id(tensor): nn.Parameter(portable(tensor), False)
             for module in _modules_in(model)
@@ -91,6 +91,15 @@ class Subject:
                 )
             axes.append(None if axis is None else axis % example.ndim)
         return axes
+
+    @property
+    def takes_samples(self) -> bool:
+        """Audio needs long probes to fill its strides. Frames and tokens need few."""
+        return any(
+            x.is_floating_point() and x.numel() < 8 * x.shape[axis]
+            for x, axis in zip(self.examples, self.axes, strict=True)
+            if axis is not None
+        )
 
     def signals(self, units: int, seed: int = 0) -> list[Tensor]:
         """Inputs of any length, drawn from the example's steps, so they are in its range."""

@@ -43,7 +43,7 @@ def by_einsum(project, bias, x):
     steps = x.shape[1]
     scores = torch.einsum("bihd,bjhd->bhij", q, k)
     scores = scores + bias(distance(steps).clamp(0, 3)).permute(2, 0, 1)
-    scores = scores + torch.zeros(steps, steps).masked_fill(~window(steps, 7), -math.inf)
+    scores += (~window(steps, 7)).type_as(x) * -1e9
     return torch.einsum("bhij,bjhd->bihd", scores.softmax(-1), v).flatten(2)
 
 
@@ -51,6 +51,33 @@ def grouped_queries(project, x):
     q, k, v = project(x).unflatten(-1, (8, 3)).transpose(1, 2).split([4, 2, 2], 1)
     y = F.scaled_dot_product_attention(q, k, v, window(x.shape[1], 5), enable_gqa=True)
     return y.transpose(1, 2).flatten(2)
+
+
+def with_relative_term(term):
+    def attend(project, table, x):
+        q, k, v = project(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        scores = (q @ k.mT + term(q, table, x.shape[1])) / 2
+        y = scores.masked_fill(~chunks(x.shape[1], 2, 3), -math.inf).softmax(-1) @ v
+        return y.transpose(1, 2).flatten(2)
+
+    return Net(attend, nn.Linear(8, 24), nn.Embedding(9, 4))
+
+
+def shaw(q, table, steps):
+    return torch.einsum("bhld,lrd->bhlr", q, table(distance(steps).clamp(-4, 4) + 4))
+
+
+def gathered(q, table, steps):
+    index = distance(steps).clamp(-4, 4) + 4
+    return (q @ table.weight.T).gather(-1, index.expand(*q.shape[:2], -1, -1))
+
+
+def transformer_xl(q, table, steps):
+    waves = torch.sin(torch.arange(steps - 1, -steps, -1)[:, None] * torch.linspace(0.1, 1, 9))
+    by_distance = q @ (waves @ table.weight).T
+    padded = torch.cat([by_distance.new_zeros(*q.shape[:3], 1), by_distance], -1)
+    shifted = padded.view(*q.shape[:2], 2 * steps, steps)[:, :, 1:].view_as(by_distance)
+    return shifted[..., :steps]
 
 
 def encoder():
@@ -72,6 +99,9 @@ CASES = {
         lambda m, x: m(x, x, x, attn_mask=~window(x.shape[1], 6))[0],
         nn.MultiheadAttention(8, 2, batch_first=True),
     ),
+    "relative, as Shaw": lambda: with_relative_term(shaw),
+    "relative, gathered": lambda: with_relative_term(gathered),
+    "relative, as Transformer-XL": lambda: with_relative_term(transformer_xl),
     "encoder": encoder,
     "within each frame": lambda: Net(
         lambda m, x: m(*[x.reshape(-1, 2, 4)] * 3, need_weights=False)[0].reshape(x.shape),

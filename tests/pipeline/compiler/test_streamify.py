@@ -267,3 +267,33 @@ def test_a_seed_gives_other_noise_and_the_same_seed_the_same():
     assert abs(y.mean()) < 0.03 and abs(y.std() - 1) < 0.03
     others = torch.cat([y[:, 1:], y[:, :-1], hopline.noise(x)[:, 1:]])
     assert (torch.corrcoef(others) - torch.eye(12)).abs().max() < 0.06
+
+
+@pytest.mark.parametrize(("window", "hop"), [(512, 256), (400, 160)])
+@pytest.mark.parametrize("to_length", [False, True])
+def test_torchs_own_stft_at_real_sizes_with_its_default_padding(window, hop, to_length):
+    def model(x):
+        taper = torch.hann_window(window)
+        z = torch.stft(x, window, hop, window=taper, return_complex=True)
+        return torch.istft(
+            z * z.abs().tanh(), window, hop, window=taper, length=x.shape[-1] if to_length else None
+        )
+
+    x = torch.randn(1, 16003)
+    with pytest.warns(hopline.HoplineWarning, match="reflection"):
+        stream = hopline.streamify(model, x)
+    assert_close(run_chunked(stream, x)[:, window:-window], model(x)[:, window:-window])
+
+
+def test_a_compiled_module():
+    model, x = nn.Conv1d(2, 2, 3), torch.randn(1, 2, 30)
+    assert_close(run_chunked(hopline.streamify(torch.compile(model), x), x), model(x).detach())
+
+
+def test_a_cell_inside_a_scan():
+    def run(cell, x):
+        return hopline.scan(
+            lambda state, frame: (new := cell(frame, state), new), x.new_zeros(2, 5), x, 1
+        )
+
+    assert_streams(Net(run, nn.GRUCell(3, 5)), torch.randn(2, 20, 3), axis=1, hop=4)

@@ -205,20 +205,36 @@ def test_a_graph_that_cannot_keep_up_is_refused_with_a_setting_that_fits(monkeyp
     }
 
 
-def test_a_slow_node_runs_behind_a_bounded_queue_and_stalls_nothing(tmp_path):
-    (tmp_path / "stuck.py").write_text(
-        "import threading, hopline\nclass Stuck(hopline.HostNode):\n    slow, gate = True, threading.Event()\n"
-        "    def process(self, chunk):\n        self.gate.wait()\n        return chunk\n"
-    )
-    graph = load(
-        tmp_path, "output: {type: audio_out}\ns: {type: 'stuck.py:Stuck'}\nlater: {type: audio_out}"
-    )
-    engine, x = Engine(graph._plan(1000, 1, "native"), live=True), noise(1, 8000)
+GATED = """
+import threading, hopline
+class Gated(hopline.HostNode):
+    slow, backlog_seconds = True, %s
+    began, may_end = threading.Semaphore(0), threading.Semaphore(0)
+    def process(self, chunk):
+        self.began.release()
+        assert self.may_end.acquire(timeout=30)
+        return chunk
+"""
+
+
+@pytest.mark.parametrize(("backlog", "kept"), [(0, range(0, 30, 3)), (1, range(30))])
+def test_a_consumer_at_10_fps_of_30_stalls_nothing_and_takes_the_newest(backlog, kept, tmp_path):
+    (tmp_path / "gated.py").write_text(GATED % backlog)
+    nodes = "output: {type: audio_out}\ns: {type: 'gated.py:Gated'}\nlater: {type: audio_out}"
+    engine = Engine(load(tmp_path, nodes)._plan(3000, 1, "native"), live=True)
+    node, frames, later = engine.plan.nodes["s"].node, noise(30, 100), []
     with hopline.Stream(engine, 0) as stream:
-        try:
-            assert all(stream.push(second)["output"].size == 1000 for second in np.split(x, 8, 1))
-        finally:
-            engine.plan.nodes["s"].node.gate.set()
-        later = stream.flush()["later"]
-    assert np.array_equal(later, np.pad(x[:, :5000], ((0, 0), (0, 3000))))
-    assert engine.slow_node_drops == 3
+        for index, frame in enumerate(frames):
+            ready = stream.push(frame)
+            assert np.array_equal(ready["output"], frame)
+            later.append(ready["later"])
+            if index % 3 == 0:  # the consumer ends one frame, and starts its next
+                if index:
+                    node.may_end.release()
+                assert node.began.acquire(timeout=30)
+        node.may_end.release(30)
+        later = np.concatenate([*later, stream.flush()["later"]]).reshape(30, 100)
+    kept = sorted({*kept, 29})
+    assert np.flatnonzero(later.any(1)).tolist() == kept
+    assert np.array_equal(later[kept], frames[kept])
+    assert engine.slow_node_drops == 30 - len(kept)

@@ -1,11 +1,12 @@
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hopline
 
-from support.graphs import load, noise, streamed
+from support.graphs import load, noise, streamed, tone
 from support.streams import assert_close, every_backend
 
 NODES_FILE = """
@@ -136,3 +137,13 @@ def test_saved_state_moves_between_backends_but_not_between_graphs():
             second.load_state(state[:-30])
     with graph.open(44100) as other, pytest.raises(hopline.HoplineError, match="another graph"):
         other.load_state(state)
+
+
+def test_a_state_saved_in_format_1_still_loads(tmp_path):
+    """The file was saved after the first 1,000 samples. It must never be made again."""
+    nodes = "r: {type: resample, rate: 16000}\ns: {type: stft, window: 64, hop: 32}\ng: {type: gain, db: -6}\ni: {type: istft}\nd: {type: delay, steps: 99}"
+    graph, x = load(tmp_path, nodes), tone(440, 44100, 0.05)
+    with graph.open(44100) as old, graph.open(44100) as new:
+        old.load_state(Path(__file__).with_name("state-1.npz").read_bytes())
+        new.push(x[:1000])
+        assert_close(old.push(x[1000:]), new.push(x[1000:]))
