@@ -10,8 +10,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from hopline.errors import HoplineError, HoplineWarning, RunError
 from hopline.graph.graph import Graph
@@ -23,6 +22,7 @@ from hopline.live.session import Session
 from hopline.nodes.media import devices
 from hopline.nodes.media.reader import AudioReader
 from hopline.nodes.media.virtual_mic import virtual_microphone
+from hopline.runtime.closing import Closing
 from hopline.runtime.engine import Engine
 from hopline.tools.file_run import open_writers, refuse_clashes
 from hopline.tools.file_threads import Recorder, Worker, feed
@@ -33,7 +33,7 @@ _SILENT_DEVICE_SECONDS, _FIRST_CALL_SECONDS = 2.0, 5.0
 _ZEROS_SECONDS = 2.0
 
 
-class LiveRun:
+class LiveRun(Closing):
     """`with LiveRun(graph, "mic", "speaker") as run:` is live until the block ends.
 
     Targets are those of `-i` and `-o`; `output` is a dict where the graph has several. The other
@@ -274,14 +274,3 @@ class LiveRun:
             if (speaker := self._session.speaker) and not self._devices[-1].stopped:
                 time.sleep(max(speaker.seconds_ahead, 0) + 2 * self._devices[-1].latency)
         self._raise_failures()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
-        self.close()

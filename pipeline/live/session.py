@@ -103,7 +103,8 @@ class Session:
             return max(waiting - hop, 1)
         overdue = int(-self.speaker.seconds_ahead * self.capture.rate) if self.speaker else 0
         usual = self.allowance.costs[self.governor.steps]
-        behind = min(overdue, waiting) // hop
+        # Some overdue input stays, so that the splice comes out while output is still dropped.
+        behind = min(overdue, waiting) // hop - math.ceil(self.engine.plan.latency.wait / self._hop)
         return behind * hop if behind * max(usual, self.figures.latest) > self._hop else 0
 
     def _skip(self, count: int) -> None:

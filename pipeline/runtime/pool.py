@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from types import TracebackType
-from typing import Self
-
 from hopline.errors import HoplineError, PoolFull
 from hopline.runtime import cost
+from hopline.runtime.closing import Closing
 from hopline.runtime.engine import Engine
 from hopline.runtime.stream import Stream
 from hopline.units import milliseconds
@@ -14,7 +12,7 @@ from hopline.units import milliseconds
 _USABLE = 0.75  # of the time that a batch may take; the rest is for callers, and for jitter
 
 
-class Pool:
+class Pool(Closing):
     """Streams join with `open`, pause by sending nothing, and leave with `close`.
 
     Threads may share a pool, each with its own streams.
@@ -72,14 +70,3 @@ class Pool:
             self._closed = True
             for stream in self._streams.values():
                 stream.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
-        self.close()

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.program.value import Array
 from hopline.runtime import saved_state
+from hopline.runtime.closing import Closing
 from hopline.runtime.controls import Controls
 from hopline.runtime.engine import Engine
 from hopline.runtime.samples import as_channels_first, screened
 
 
-class Stream:
+class Stream(Closing):
     """Samples are float32 (channels, n) in -1..1, or dicts of them where there are several ports.
 
     Use a stream from one thread at a time. `set` alone may be called from any thread at any time.
@@ -84,17 +84,6 @@ class Stream:
             self._state = "closed"
             with self._engine.lock:
                 self._engine.stop(self._slot)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
-        self.close()
 
     def _snapshot(self) -> dict[str, Array]:
         inputs = self._engine.plan.inputs.values()

@@ -84,8 +84,20 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
 
 @_decomposes("log_softmax", "_log_softmax")
 def _log_softmax(x: Tensor, dim: int, _: Any) -> Tensor:
-    shifted = x - x.amax(dim, keepdim=True)
-    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return x - x.logsumexp(dim, keepdim=True)
+
+
+@_decomposes("logsumexp")
+def _log_sum_exp(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    peak = x.amax(dims, keepdim=True).clamp(-1e38, 1e38)
+    total = (x - peak).exp().sum(dims, keepdim=True).log() + peak
+    return total if keepdim else total.squeeze(dims)
+
+
+@_decomposes("one_hot")
+def _one_hot(index: Tensor, classes: int) -> Tensor:
+    count = classes if classes >= 0 else int(index.max()) + 1
+    return (index[..., None] == torch.arange(count)).long()
 
 
 @_decomposes("linalg_vector_norm")

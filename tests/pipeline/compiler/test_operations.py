@@ -162,6 +162,7 @@ CASES = {
     "cumulative norm": lambda: cumulative_norm,
     "einsum": lambda: Net(lambda w, x: torch.einsum("bct,dc->bdt", x, w.weight), nn.Linear(4, 6)),
     "codebook": lambda: Net(quantise, nn.Embedding(11, 4)),
+    "one hot": lambda: lambda x: F.one_hot(x.argmax(1), 4).mT * x.logsumexp(1),
     "positions": lambda: lambda x: x * torch.sin(0.1 * torch.arange(x.shape[-1]).float()),
 }
 

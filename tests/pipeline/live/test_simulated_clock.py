@@ -101,6 +101,7 @@ def test_input_that_a_heavy_graph_could_not_catch_up_on_is_skipped(tmp_path):
     room.run(1.3)
     assert_on_plan(room)
     assert 2.8 < room.session.figures.lost_seconds < 3.1
+    assert abs(np.diff(room.heard(4.5)[0])).max() < 0.04
 
 
 def test_the_fail_policy_stops_at_the_first_late_hop(tmp_path):
@@ -146,7 +147,7 @@ def test_a_switch_of_solver_steps_does_not_click():
     ]
     apart = max(abs(a - b).max() for a in steady for b in steady)
     assert 0 < abs(switched - steady[2]).max() <= 1.25 * apart
-    assert decibels(switched - steady[2]) < decibels(steady[2]) - 20
+    assert decibels(switched - steady[2]) < decibels(steady[0] - steady[2])
 
 
 def test_a_thread_making_cyclic_garbage_causes_no_long_collection_and_no_dropout(tmp_path):
