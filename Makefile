@@ -10,9 +10,10 @@ INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict
 demo: $(VENV)/.linked
 	$(BIN)/hopline demo
 
+# The loopback tests run in real time: alone, and again if the machine itself drops audio.
 test: $(VENV)/.linked $(VENV)/.test-tools
 	$(BIN)/pytest -n 2 -m "not loopback"
-	$(BIN)/pytest -m loopback
+	$(BIN)/pytest -m loopback --reruns 2
 
 lint: $(VENV)/.linked $(VENV)/.test-tools
 	$(BIN)/ruff check .

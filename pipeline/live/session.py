@@ -49,13 +49,15 @@ class Session:
         self._hop, self._policy = float(engine.hop), engine.plan.definition.overload
         if clocked and not engine.plan.latency.hop:  # any will do, so take the device's
             self._hop = max(self._hop, capture.block / capture.rate)
+        self._wait = float(engine.plan.latency_of(self._watched).wait)
+        self._watched_rate = float(engine.output_specs[self._watched].rate)
         self.speaker = None
         if playback:
             if self._watched in engine.plan.slow_outputs:
                 raise HoplineError(
                     f"'{self._watched}' comes after a slow node.\nWrite it to a file."
                 )
-            inside = float(engine.plan.latency_of(self._watched).wait) + allowance.compute
+            inside = self._wait + allowance.compute
             slack = _FILE_SLACK if slack is None and not clocked else slack
             spec = engine.output_specs[self._watched]
             self.speaker = Speaker(playback[1], capture if clocked else None, spec, inside, slack)
@@ -89,12 +91,24 @@ class Session:
         while (waiting := int(min(self.capture.position, self._last)) - self.consumed) > 0:
             if not self._clocked and self.speaker and not self.speaker.wants_more:
                 break
+            if self._clocked and self.capture.position < min(self._next_due, self._last):
+                break  # waking cold caches costs more than the work, so do it once a hop
             if self._clocked and (lost := self._hopeless(waiting)):
                 self._skip(lost)
             else:
                 self._step(min(waiting, len(self._piece)))
         if self.speaker and not self.is_done and self.speaker.keep_latency(self._clock()):
             self._gap("the devices' timing jumped")
+
+    @property
+    def _next_due(self) -> float:
+        """The input position by which the plan says that more output is out."""
+        released = self.engine.slots[0].released[self._watched] / self._watched_rate
+        return (
+            self._first
+            + (released + self._wait + self.figures.lost_seconds) * self.capture.rate
+            - 0.5
+        )
 
     def _hopeless(self, waiting: int) -> int:
         """Input that was overwritten, or whose output is overdue and would take long to make."""
@@ -104,7 +118,7 @@ class Session:
         overdue = int(-self.speaker.seconds_ahead * self.capture.rate) if self.speaker else 0
         usual = self.allowance.costs[self.governor.steps]
         # Some overdue input stays, so that the splice comes out while output is still dropped.
-        behind = min(overdue, waiting) // hop - math.ceil(self.engine.plan.latency.wait / self._hop)
+        behind = min(overdue, waiting) // hop - math.ceil(self._wait / self._hop)
         return behind * hop if behind * max(usual, self.figures.latest) > self._hop else 0
 
     def _skip(self, count: int) -> None:

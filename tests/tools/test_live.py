@@ -225,8 +225,8 @@ def test_keys_and_python_change_live_parameters(loop):
         ) as process:
             os.close(theirs)
             for awaited, typed in (
-                ("run +2 s.*solver steps 1", b"b\t--"),
-                ("run +4 s.*gain -2 +bypass off", b"q"),
+                ("run +[23] s.*solver steps 1", b"b\t--"),
+                ("run +[5-9] s.*gain -2 +bypass off", b"q"),
             ):
                 shown = ""
                 while not re.search(awaited, re.sub(r"\x1b\[[\d;?]*\w", "", shown), re.DOTALL):

@@ -44,6 +44,7 @@ def test_what_is_played_is_the_file_run_at_the_planned_latency():
     wanted = graph.process(np.append(np.zeros(16001), x)[start:], 16000)
     first = round((times[0] - room.planned()) * 16000) - start
     assert_close(sound, wanted[first : first + len(sound)])
+    room.session.finish()
     assert room.session.report()["hops"] == 125
 
 
