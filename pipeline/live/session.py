@@ -146,7 +146,7 @@ class Session:
         self._busy += now - began
         if self.trace:
             self._note(self.trace, began, now, before)
-        if self.seconds - self.figures.lost_seconds >= (self.figures.hops + 1) * self._hop:
+        if self.seconds - self.figures.lost_seconds >= (self.figures.hops + 0.9999) * self._hop:
             self._end_hop(now)
 
     def _note(self, trace: Trace, began: float, now: float, before: list[float]) -> None:
