@@ -8,8 +8,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hopline.threads import this_thread
+
 # A thread that wants the GIL waits this long for a busy one, each time. Python's default is 5 ms.
-_SWITCH_SECONDS = 0.00001
+# Much shorter, and the busy one takes it back so soon that a hop is spent on handing it over.
+_SWITCH_SECONDS = 0.00007
 _PRIORITY = 10
 
 
@@ -29,6 +32,7 @@ def quiet_interpreter() -> Iterator[None]:
 
 def promote_this_thread() -> bool:
     """Returns whether the system granted real-time priority."""
+    this_thread.is_real_time = True
     if torch := sys.modules.get("torch"):
         torch.set_flush_denormal(True)  # the other backends do so themselves
     if sys.platform == "win32":

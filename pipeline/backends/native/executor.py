@@ -14,6 +14,10 @@ from hopline.backends.native.schedule import StateLayout
 from hopline.backends.native.tiling import Target
 from hopline.program.program import COUNTER, Program
 from hopline.program.value import Array
+from hopline.threads import this_thread
+
+# Getting the GIL back from a busy thread can take longer than a step of this size.
+_BRIEF_MULTIPLY_ADDS = 30_000_000
 
 
 def _aligned(size: int) -> Array:
@@ -53,9 +57,11 @@ class NativeExecutor(Executor):
         arrays = [*(self._areas[name] for name in AREAS), *self.inputs.values(), *self.outputs]
         self._table = np.array([slots, *(array.ctypes.data for array in arrays)], np.uint64)
         self._address, self._step = self._table.ctypes.data, compiled.code.step
+        is_brief = slots * program.multiply_adds < _BRIEF_MULTIPLY_ADDS
+        self._urgent_step = compiled.code.step_holding_gil if is_brief else self._step
 
     def step(self) -> None:
-        self._step(self._address)
+        (self._urgent_step if this_thread.is_real_time else self._step)(self._address)
 
     def reset(self, slot: int) -> None:
         self._state[slot] = 0

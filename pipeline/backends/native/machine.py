@@ -63,3 +63,4 @@ class MachineCode:
             self._engine.finalize_object()
             address = self._engine.get_function_address("step")
         self.step = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        self.step_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)
