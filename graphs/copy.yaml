@@ -1,5 +1,5 @@
 version: 1
 description: Passes its input through.
 nodes:
-  input:  {type: audio_in}
-  output: {type: audio_out}
+  input:  {type: media_in}
+  output: {type: media_out}

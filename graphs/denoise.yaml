@@ -6,8 +6,8 @@ params:
   gain: 0
   bypass: false
   model: denoise
-  solver: euler
-  steps: 1
+  solver: auto
+  steps: null
 nodes:
   input:  {type: audio_in}
   narrow: {type: resample, rate: 16000}

@@ -9,8 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+MEL_FLOOR = 1e-5  # added to each band before its logarithm
+
+
 def root_hann(size: int) -> Tensor:
     return torch.hann_window(size, dtype=torch.float64).sqrt().float()
+
+
+def analysis_taper(window: int, synthesis: int) -> Tensor:
+    """Root-Hann. With a shorter `synthesis`, it rises slowly and falls in half of that."""
+    if synthesis == window:
+        return root_hann(window)
+    fall = synthesis // 2
+    return torch.cat([root_hann(2 * (window - fall))[: window - fall], root_hann(2 * fall)[fall:]])
 
 
 class Stft(nn.Module):
@@ -21,13 +32,14 @@ class Stft(nn.Module):
 
     taper: Tensor
 
-    def __init__(self, window: int, hop: int) -> None:
+    def __init__(self, window: int, hop: int, synthesis: int | None = None) -> None:
+        """Only the last `synthesis` samples of a frame will be played, which cuts the latency."""
         super().__init__()
-        self.window, self.hop = window, hop
-        self.register_buffer("taper", root_hann(window), persistent=False)
+        self.window, self.hop, self.synthesis = window, hop, synthesis or window
+        self.register_buffer("taper", analysis_taper(window, self.synthesis), persistent=False)
 
     def forward(self, audio: Tensor) -> Tensor:
-        padded = F.pad(audio, (self.window - self.hop, self.window - 1))
+        padded = F.pad(audio, (self.window - self.hop, self.synthesis - 1))
         frames = padded.unfold(-1, self.window, self.hop)
         spectrum: Tensor = torch.fft.rfft(frames * self.taper, norm="ortho")
         return spectrum
@@ -46,11 +58,11 @@ class OverlapAdd(nn.Module):
         return audio[:, 0, 0, self.window - self.hop :]
 
 
-def synthesis_taper(window: int, hop: int) -> Tensor:
-    """The window that makes overlap-add undo `Stft` at any hop up to half the window."""
-    taper = root_hann(window)
-    overlap = F.pad(taper.square(), (0, -window % hop)).reshape(-1, hop).sum(0)
-    return taper / overlap.repeat(-(-window // hop))[:window]
+def crossfade(synthesis: int, hop: int) -> Tensor:
+    """Each frame's share of the samples that it overlaps, at any hop up to half its length."""
+    fade = root_hann(synthesis).square()
+    overlap = F.pad(fade, (0, -synthesis % hop)).reshape(-1, hop).sum(0)
+    return fade / overlap.repeat(-(-synthesis // hop))[:synthesis]
 
 
 class Istft(nn.Module):
@@ -58,14 +70,16 @@ class Istft(nn.Module):
 
     taper: Tensor
 
-    def __init__(self, window: int, hop: int) -> None:
+    def __init__(self, window: int, hop: int, synthesis: int | None = None) -> None:
         super().__init__()
-        self.window = window
-        self.overlap_add = OverlapAdd(window, hop)
-        self.register_buffer("taper", synthesis_taper(window, hop), persistent=False)
+        self.window, self.synthesis = window, synthesis or window
+        self.overlap_add = OverlapAdd(self.synthesis, hop)
+        analysed = analysis_taper(window, self.synthesis)[-self.synthesis :]
+        taper = crossfade(self.synthesis, hop) / analysed.clamp(min=1e-20)
+        self.register_buffer("taper", taper, persistent=False)
 
     def forward(self, spectrum: Tensor) -> Tensor:
-        frames = torch.fft.irfft(spectrum, n=self.window, norm="ortho")
+        frames = torch.fft.irfft(spectrum, n=self.window, norm="ortho")[..., -self.synthesis :]
         audio: Tensor = self.overlap_add(frames * self.taper)
         return audio
 

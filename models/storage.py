@@ -4,36 +4,56 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 
-from hopline import HoplineError
-from hopline.models.denoiser import Denoiser, DenoiserConfig
+from hopline.errors import HoplineError
+from hopline.models.flow.factoring import factor
+from hopline.models.flow.model import FlowModel
+from hopline.models.flow.rephaser import Rephaser
+from hopline.models.flow.restorer import Restorer
+from hopline.models.flow.spatialiser import Spatialiser
+from hopline.models.flow.tasks import TASKS, FlowConfig
+from hopline.models.header import FORMAT_VERSION, read_header
+from hopline.models.video.denoiser import VideoDenoiser, VideoDenoiserConfig
+from hopline.models.video.upscaler import Upscaler, UpscalerConfig
 
-FORMAT_VERSION = 1
+_FAMILIES = {"restorer": Restorer, "rephaser": Rephaser, "spatialiser": Spatialiser}
 
 
-def serialise(model: Denoiser) -> bytes:
-    header = {"version": FORMAT_VERSION, "model": "denoiser"}
+def flow_model(config: FlowConfig) -> FlowModel:
+    """With random weights."""
+    model = _FAMILIES[TASKS[config.task].family](config)
+    if config.rank:
+        factor(model.flow, config.rank)
+    return model
+
+
+_MAKERS: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "flow": lambda fields: flow_model(FlowConfig.from_json(fields)),
+    "upscale": lambda fields: Upscaler(UpscalerConfig(**fields)),
+    "video-denoise": lambda fields: VideoDenoiser(VideoDenoiserConfig(**fields)),
+}
+
+
+def serialise(model: Any) -> bytes:
+    header = {"version": FORMAT_VERSION, "model": model.kind}
     header["config"] = dataclasses.asdict(model.config)
     tensors = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
     return save(tensors, {"hopline": json.dumps(header)})
 
 
-def load(path: Path) -> Denoiser:
+def load(path: Path, kind: str | None = None) -> Any:
+    kind, fields = read_header(path, kind)
     try:
-        with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["hopline"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        model = _MAKERS[kind](fields)
+        model.load_state_dict(load_file(path))
+    except (KeyError, TypeError, RuntimeError) as error:
         raise HoplineError(
-            f"{path} is not a Hopline weights file ({error}).\n"
-            "Use a file that `hopline train` wrote, or a `torch` node for a model of your own."
+            f"{path} does not fit this version's {kind} model: {str(error)[:200]}\n"
+            "Upgrade Hopline, or train it again."
         ) from error
-    if header["version"] > FORMAT_VERSION:
-        raise HoplineError(f"{path} has weights format {header['version']}. Upgrade Hopline.")
-    model = Denoiser(DenoiserConfig(**header["config"]))
-    model.load_state_dict(tensors)
     return model.eval()

@@ -46,5 +46,8 @@ class Downmix(BuiltIn):
     def output_specs(self, inputs: Specs) -> Spec:
         return _with_channels(inputs["in"], 1)
 
+    def changes_nothing(self, inputs: Specs) -> bool:
+        return inputs["in"].channels == 1
+
     def build(self, inputs: Specs) -> Callable[..., Any]:
         return lambda x: x.mean(0, keepdim=True)

@@ -1,71 +1,159 @@
-"""The flow-matching generator."""
+"""The flow-matching generators."""
 
 from __future__ import annotations
 
-import hashlib
-import importlib.resources
+import copy
+import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field, ValidationInfo
+from pydantic import Field
 
-from hopline.errors import suggest
-from hopline.graph.node import Degradable, Live, Mismatch, Solver, Specs, locate, require
-from hopline.graph.spec import Spec
-from hopline.models.solvers import SOLVERS
+from hopline.errors import HoplineError
+from hopline.graph.node import Degradable, Live, Mismatch, Solver, Specs, require
+from hopline.graph.spec import Framing, Spec
+from hopline.models.flow.solvers import SOLVERS, Schedule, Tableau
+from hopline.models.flow.tasks import BINS, MEL_BANDS, TASKS, WINDOW, FlowConfig, Task
+from hopline.models.header import read_header
+from hopline.nodes.spatial.nodes import require_poses
 from hopline.nodes.spectral import framing
+from hopline.nodes.weights import Weights, digest
 
-_RATE, _FRAMING = 16000, (512, 256)
-
-
-def _weights_file(model: str, info: ValidationInfo) -> str:
-    folder = Path(str(importlib.resources.files("hopline.models"))) / "weights"
-    shipped = {path.stem: path for path in folder.glob("*.safetensors")}
-    path = shipped.get(model) or locate(model, info)
-    if not path.is_file():
-        raise ValueError(f"there is no such file or shipped model. {suggest(model, shipped)[:-1]}")
-    return str(path)
+_FEATURES = {"magnitudes": (BINS + 1, "magnitude"), "mel": (MEL_BANDS, "mel")}
 
 
-class Flow(Degradable):
-    """Cleans a 16 kHz, 512/256 spectrum with a predictor and then a flow.
+class _Generator(Degradable):
+    families: ClassVar[tuple[str, ...]]
 
-    Port `out` is the clean spectrum. Port `gain` is what each frame's highest bins were given.
+    model: Weights
+    """A shipped model, or a file that `hopline train` wrote."""
+    solver: Literal["auto", "euler", "midpoint", "heun", "learned"] | Tableau = "auto"
+    """`auto` is the model's own. A Runge-Kutta tableau is `{rows: [[], [0.5]], weights: [0, 1]}`."""
+    steps: Annotated[int, Field(ge=0, le=32)] | None = None
+    """Solver steps: compute, never latency. 0 leaves the flow out. By default, the model's."""
+    skip: Annotated[float, Field(ge=0, le=0.95)] | None = None
+    """Early skip: the share of the time interval that is left out. By default, the model's."""
+
+    @functools.cached_property
+    def _config(self) -> FlowConfig:
+        return FlowConfig.from_json(read_header(Path(self.model), "flow")[1])
+
+    @property
+    def _task(self) -> Task:
+        return TASKS[self._config.task]
+
+    @property
+    def _schedule(self) -> Schedule:
+        config = self._config
+        solver = config.solver if self.solver == "auto" else self.solver
+        skip = config.skip if self.skip is None else self.skip
+        if solver == "learned":
+            if not config.learned:
+                raise HoplineError("its model has no learned solver.\nRun `hopline train solver`.")
+            calls = len(config.learned.weights)
+            if self.steps in (None, calls):
+                return Schedule(config.learned, 1, skip)
+            if self.solver == "learned":
+                raise HoplineError(f"its learned solver takes {calls} steps.\nRemove `steps`.")
+            solver = "euler"
+        steps = config.steps if self.steps is None else self.steps
+        return Schedule(SOLVERS[solver] if isinstance(solver, str) else solver, steps, skip)
+
+    def _require_frames(self, inputs: Specs) -> Spec:
+        task = self._task
+        if task.family not in self.families:
+            other = "spatial_flow" if task.family == "spatialiser" else "flow"
+            raise HoplineError(f"its model is for {self._config.task}.\nUse a `{other}` node.")
+        size, maker = _FEATURES.get(task.takes, (BINS + 1, "stft"))
+        kind = "spectrum" if task.takes == "spectrum" else "features"
+        if inputs["in"].kind != kind or (kind == "features" and inputs["in"].shape[1:] != (size,)):
+            fix = f"Add before it:  {maker}: {{type: {maker}}}"
+            raise Mismatch("in", f"{task.takes} of {size} values", inputs["in"].form, fix)
+        spec, wanted = (
+            require(inputs, "in", kind, task.rate),
+            Framing(WINDOW, task.hop, task.synthesis),
+        )
+        if (given := framing(inputs, kind)) != wanted:
+            raise Mismatch("in", f"frames of {wanted}", str(given), f"Give the stft:  {wanted}")
+        return spec.but(kind="spectrum", shape=(spec.channels, BINS + 1), dtype="complex64")
+
+    def _load(self) -> Any:
+        from hopline.models import storage
+
+        return storage.load(Path(self.model))
+
+    def fingerprint(self) -> str:
+        return digest(self.model)
+
+    def solver_plan(self) -> Solver:
+        plan = self._schedule
+        steps = len(plan.call_times) if plan.tableau == self._config.learned else plan.steps
+        return Solver(steps, "model.flow", plan.call_times)
+
+    def with_steps(self, steps: int) -> Degradable:
+        node = copy.copy(self)
+        node.steps = steps
+        if self._schedule.tableau == self._config.learned:  # it has no shorter form
+            node.solver = "euler"
+        return node
+
+
+class Flow(_Generator):
+    """Makes a clean 16 kHz spectrum from a damaged one, from its magnitudes or from its Mel bands.
+
+    Port `out` is that spectrum. A model that repairs a spectrum also has port `gain`: what each
+    frame's highest bins were given.
     """
 
-    model: Annotated[str, AfterValidator(_weights_file), Field(validate_default=True)] = "denoise"
+    families = ("restorer", "rephaser")
+    model: Weights = "denoise"
     """A shipped model, or a file that `hopline train` wrote."""
-    solver: Literal["euler", "midpoint"] = "euler"
-    """Euler calls the network once a step, midpoint twice."""
-    steps: Annotated[int, Field(ge=0, le=32)] = 1
-    """Solver steps. They add compute, never latency. 0 is the predictor alone."""
     strength: Live[Annotated[float, Field(ge=0, le=1)]] = 1.0
-    """Limits attenuation: `1 - strength` of the input stays, so 0.9 takes off at most 20 dB."""
+    """Limits a repair: `1 - strength` of the input stays, so 0.9 takes off at most 20 dB."""
     link: bool = True
-    """Give all channels one gain, which keeps the stereo image steady."""
+    """Give all channels one gain, which keeps the stereo image steady, if the model only removes."""
+
+    @property
+    def _links(self) -> bool:
+        return self.link and self._task.fills_from == BINS
 
     def output_specs(self, inputs: Specs) -> Specs:
-        spec = require(inputs, "in", "spectrum", _RATE)
-        if framing(inputs) != _FRAMING:
-            fix = "Give the stft:  window: {}, hop: {}".format(*_FRAMING)
-            raise Mismatch(
-                "in", "{}/{} frames".format(*_FRAMING), "{}/{}".format(*framing(inputs)), fix
-            )
-        shape = (1 if self.link else spec.channels,)
+        spec, _ = self._require_frames(inputs), self._schedule
+        if self._task.family == "rephaser":
+            if self.strength != 1:
+                raise HoplineError("its model has no spectrum to mix in.\nRemove `strength`.")
+            return {"out": spec}
+        shape = (1 if self._links else spec.channels,)
         return {"out": spec, "gain": Spec("features", spec.rate, shape, framing=spec.framing)}
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
-        from hopline.models import storage
-        from hopline.models.enhancer import Enhancer
+        from hopline.models.flow.enhancer import Enhancer, TimeLast
 
-        denoiser = storage.load(Path(self.model))
+        if self._task.family == "rephaser":
+            return TimeLast(self._load(), self._schedule)
         return Enhancer(
-            denoiser, self.solver, self.steps, self.link, lambda x: self.live("strength", x)
+            self._load(), self._schedule, self._links, lambda x: self.live("strength", x)
         )
 
-    def fingerprint(self) -> str:
-        return hashlib.sha256(Path(self.model).read_bytes()).hexdigest()
 
-    def solver_plan(self) -> Solver:
-        return Solver(self.steps, "denoiser.flow", SOLVERS[self.solver].call_times(self.steps))
+class SpatialFlow(_Generator):
+    """Makes two ears' spectra from a mono one at 48 kHz, and a pose for each frame.
+
+    Put a `distance` node before its `stft`: the model leaves delay and level to that.
+    """
+
+    input_ports = ("in", "pose")
+    families = ("spatialiser",)
+    model: Weights = "binaural"
+    """A shipped model, or a file that `hopline train` wrote."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec, _ = self._require_frames(inputs), self._schedule
+        require_poses(inputs)
+        return spec.but(shape=(2, BINS + 1))
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models.flow.enhancer import TimeLast
+
+        return TimeLast(self._load(), self._schedule)

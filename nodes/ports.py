@@ -1,8 +1,10 @@
-"""Where audio enters and leaves a graph."""
+"""Where sound, pictures and features enter and leave a graph."""
 
 from __future__ import annotations
 
-from hopline.graph.node import Sink, Source, Specs, require
+from typing import Literal
+
+from hopline.graph.node import Entry, Sink, Source, Specs, require
 from hopline.graph.spec import Spec
 
 
@@ -19,3 +21,41 @@ class AudioOut(Sink):
 
 class FeaturesOut(Sink):
     """An output of frames, such as Mel bands or probabilities: an array, or a .npy file."""
+
+    kinds = ("features",)
+
+
+class FeaturesIn(Entry):
+    """Passes features on. Given a .npy file, or after `from_features()`, the graph starts here."""
+
+
+class VideoIn(Source):
+    """The graph's pictures: a file, a camera, a network stream or an array, upright."""
+
+    kinds = ("video",)
+    colour: Literal["rgb", "native"] = "rgb"
+    """`native` leaves YCbCr as it is, which is faster and loses nothing."""
+
+
+class VideoOut(Sink):
+    """The graph's pictures: a file, a window, a network stream or an array."""
+
+    kinds = ("video",)
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        return require(inputs, "in", "video")
+
+
+class MediaIn(Source):
+    """Sound, where the input has any and the output can take it. Otherwise, pictures."""
+
+    kinds = ("audio", "video")
+
+
+class MediaOut(Sink):
+    """Sound or pictures, whichever reaches it."""
+
+    kinds = ("audio", "video")
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        return require(inputs, "in", "video" if inputs["in"].kind == "video" else "audio")

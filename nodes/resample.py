@@ -44,6 +44,8 @@ class Resample(HostNode):
     """The new rate."""
     like: str | None = None
     """Take the rate of this node instead."""
+    at_least: Rate | None = None
+    """With `like`, the lowest rate to take."""
     quality: Annotated[int, Field(ge=8, le=256)] = 30
     """The look-ahead, in samples at the lower rate. 30 is flat to 85% of the band, 120 to 96%."""
 
@@ -52,7 +54,9 @@ class Resample(HostNode):
             raise ValueError("give either `rate` or `like`")
 
     def _ratio(self, inputs: Specs) -> Fraction:
-        return Fraction(self.rate or inputs["like"].rate) / inputs["in"].rate
+        return (
+            Fraction(self.rate or max(inputs["like"].rate, self.at_least or 0)) / inputs["in"].rate
+        )
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = inputs["in"]

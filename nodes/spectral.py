@@ -9,14 +9,14 @@ from pydantic import Field
 
 from hopline.errors import HoplineError
 from hopline.graph.node import Mismatch, Specs, require
-from hopline.graph.spec import Spec
+from hopline.graph.spec import Framing, Spec
 from hopline.nodes.base import BuiltIn
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def framing(inputs: Specs, kind: str = "spectrum") -> tuple[int, int]:
+def framing(inputs: Specs, kind: str = "spectrum") -> Framing:
     spec = require(inputs, "in", kind)
     if spec.framing is None:
         raise Mismatch("in", "frames that an stft made", str(spec), "Connect it after an `stft`.")
@@ -30,24 +30,26 @@ class Stft(BuiltIn):
     """Samples in a frame."""
     hop: Annotated[int, Field(ge=1)] = 256
     """Samples between frames: at most half the window."""
+    synthesis: Annotated[int, Field(ge=2)] | None = None
+    """Play only this many of a frame's newest samples: the window's detail at a shorter latency."""
 
     def __post_init__(self) -> None:
-        if 2 * self.hop > self.window:
-            raise ValueError(
-                f"hop {self.hop} is over half the window. Use {self.window // 2} or less"
-            )
+        played = self.synthesis or self.window
+        if self.synthesis and (played > self.window or played % 2):
+            raise ValueError(f"synthesis must be even, and at most the window's {self.window}")
+        if 2 * self.hop > played:
+            raise ValueError(f"hop {self.hop} is over half the window. Use {played // 2} or less")
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = require(inputs, "in", "audio")
         shape = (spec.channels, self.window // 2 + 1)
-        return Spec(
-            "spectrum", spec.rate / self.hop, shape, "complex64", framing=(self.window, self.hop)
-        )
+        cut = Framing(self.window, self.hop, self.synthesis or self.window)
+        return Spec("spectrum", spec.rate / self.hop, shape, "complex64", framing=cut)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models import spectral
 
-        stft = spectral.Stft(self.window, self.hop)
+        stft = spectral.Stft(self.window, self.hop, self.synthesis)
         return lambda audio: stft(audio).mT
 
 
@@ -55,7 +57,7 @@ class Istft(BuiltIn):
     """Frames back to audio, with the window and hop of the `stft` that made them."""
 
     def output_specs(self, inputs: Specs) -> Spec:
-        (window, hop), spec = framing(inputs), inputs["in"]
+        (window, hop, _), spec = framing(inputs), inputs["in"]
         if spec.shape[1:] != (window // 2 + 1,):
             raise Mismatch("in", f"{window // 2 + 1} bins", str(spec), "Keep every bin.")
         return Spec("audio", spec.rate * hop, spec.shape[:1])
@@ -65,6 +67,16 @@ class Istft(BuiltIn):
 
         istft = spectral.Istft(*framing(inputs))
         return lambda spectrum: istft(spectrum.mT)
+
+
+class Magnitude(BuiltIn):
+    """A spectrum without its phase."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        return require(inputs, "in", "spectrum").but(kind="features", dtype="float32")
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        return abs
 
 
 class Mel(BuiltIn):
@@ -89,15 +101,15 @@ class Mel(BuiltIn):
         return spec.but(kind="features", shape=(spec.channels, self.bands), dtype="float32")
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
-        from hopline.models.spectral import mel_filters
+        from hopline.models.spectral import MEL_FLOOR, mel_filters
 
-        window, hop = framing(inputs)
+        window, hop, _ = framing(inputs)
         rate = float(inputs["in"].rate * hop)
         filters = mel_filters(rate, window, self.bands, self.low_hz, self.high_hz or rate / 2)
 
         def mel(spectrum: Tensor) -> Tensor:
             bands = filters @ spectrum.abs()
-            return (bands + 1e-5).log() if self.log else bands
+            return (bands + MEL_FLOOR).log() if self.log else bands
 
         return mel
 
@@ -106,7 +118,7 @@ class Envelope(BuiltIn):
     """One value a frame to one a sample, crossfaded as `istft` crossfades the frames."""
 
     def output_specs(self, inputs: Specs) -> Spec:
-        (_, hop), spec = framing(inputs, "features"), inputs["in"]
+        (_, hop, _), spec = framing(inputs, "features"), inputs["in"]
         if len(spec.shape) > 1:
             raise Mismatch(
                 "in", "one value a frame", str(spec), "Connect a port such as `flow.gain`."
@@ -116,7 +128,6 @@ class Envelope(BuiltIn):
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models import spectral
 
-        window, hop = framing(inputs, "features")
-        overlap_add = spectral.OverlapAdd(window, hop)
-        fade = spectral.root_hann(window) * spectral.synthesis_taper(window, hop)
+        _, hop, played = framing(inputs, "features")
+        overlap_add, fade = spectral.OverlapAdd(played, hop), spectral.crossfade(played, hop)
         return lambda values: overlap_add(values[..., None] * fade)

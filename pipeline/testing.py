@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from hopline.backends.cuda_backend import why_unusable
+from hopline.backends.cuda_device import why_unusable
 from hopline.compiler.streamify import streamify
 from hopline.errors import HoplineError
 from hopline.graph.composite import Composite
@@ -166,11 +166,10 @@ def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
         if isinstance(stage, Region):
             module = Composite(stage.nodes, list(stage.inputs), stage.outputs).eval()
             with torch.no_grad():
-                results = module(*(torch.tensor(signals[edge]) for edge in stage.inputs))
-            signals |= {
-                edge: y.resolve_conj().numpy()
-                for edge, y in zip(stage.outputs, results, strict=True)
-            }
+                results = module(*(_as_floats(signals[edge]) for edge in stage.inputs))
+            for edge, y in zip(stage.outputs, results, strict=True):
+                y = (y * 255).round().clamp(0, 255).byte() if plan.spec(edge).kind == "video" else y
+                signals[edge] = y.resolve_conj().numpy()
         elif isinstance(stage.node, HostNode):
             node = copy.deepcopy(stage.node)
             node.open(stage.inputs)
@@ -194,6 +193,10 @@ def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
         _fitted(signals[sink.sources["in"]], math.ceil(seconds * sink.outputs["out"].rate))
         for sink in plan.outputs.values()
     ]
+
+
+def _as_floats(x: Array) -> torch.Tensor:
+    return torch.tensor(x) / 255 if x.dtype == np.uint8 else torch.tensor(x)
 
 
 def _fitted(x: Array, steps: int) -> Array:

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
+HIGHEST_FRAME_RATE = 1000
+_FRAMES = {"": 1, "fps": 1, "hz": 1}
 _QUANTITY = re.compile(r"\s*(\d{1,12}(?:\.\d{0,12})?|\.\d{1,12})(e[+-]?\d)?\s*([a-zµ]*)\s*")
 _SECONDS = {"s": 1, "ms": Fraction(1, 1000), "us": Fraction(1, 10**6), "µs": Fraction(1, 10**6)}
 _HERTZ = {"": 1, "hz": 1, "k": 1000, "khz": 1000}
@@ -38,6 +40,26 @@ def sample_rate(given: Any) -> int:
     return int(rate)
 
 
+def frame_rate(given: Any) -> Fraction:
+    """29.97 and its kin are read as the exact 30000/1001."""
+    over, _, under = str(given).partition("/")
+    examples = "25, 29.97 or 30000/1001"
+    rate, parts = (_quantity(x, _FRAMES, examples) for x in (over, under or 1))
+    if not parts or not Fraction(1, 1000) <= rate / parts <= HIGHEST_FRAME_RATE:
+        raise ValueError(f"{given} is not a frame rate. Give one up to {HIGHEST_FRAME_RATE}")
+    broadcast = Fraction(round(rate * 1.001) * 1000, 1001)
+    is_broadcast = not under and rate > 20 and abs(rate - broadcast) < 0.005
+    return broadcast if is_broadcast else (rate / parts).limit_denominator(100_000)
+
+
+def bit_rate(given: Any) -> int:
+    units = {"": 1, "k": 1000, "kbps": 1000, "kbit": 1000}
+    rate = _quantity(given, units, "96k or 96000")
+    if not 500 <= rate <= 10**7:
+        raise ValueError(f"{float(rate):g} bits a second is no bit rate. Write it as 96k")
+    return round(rate)
+
+
 def hertz(rate: Fraction | int) -> str:
     return f"{float(rate):.6g} Hz"
 
@@ -47,4 +69,5 @@ def milliseconds(time: Fraction | float) -> str:
 
 
 Rate = Annotated[int, BeforeValidator(sample_rate)]
+FrameRate = Annotated[Fraction, BeforeValidator(frame_rate)]
 Duration = Annotated[Fraction, BeforeValidator(seconds)]

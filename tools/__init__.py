@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hopline.tools.live_run import LiveRun
+    from hopline.tools.running.live import LiveRun
 
 __all__ = ["LiveRun"]
 
@@ -13,6 +13,6 @@ __all__ = ["LiveRun"]
 def __getattr__(name: str) -> Any:
     if name != "LiveRun":
         raise AttributeError(f"module 'hopline.tools' has no attribute '{name}'")
-    from hopline.tools.live_run import LiveRun
+    from hopline.tools.running.live import LiveRun
 
     return LiveRun

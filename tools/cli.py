@@ -31,6 +31,7 @@ _COMMANDS: dict[str, Any] = {
     "devices": system.devices,
     "doctor": system.doctor,
     "train": train.train,
+    "compress": train.compress,
     "eval": measure.evaluate,
     "bench": measure.bench,
     "export": export.export,

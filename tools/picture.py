@@ -1,12 +1,13 @@
-"""Spectrograms as a PNG."""
+"""Spectrograms and frames as pictures."""
 
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
 
-import av
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
 
 from hopline.program.value import Array
 
@@ -21,15 +22,23 @@ def _decibels(signal: Array) -> Array:
     return levels.T[::-1]
 
 
-def spectrograms(signals: Sequence[Array]) -> bytes:
-    """One above another, on one scale: time runs right, and frequency up."""
+def encoded(pixels: Array, kind: str = "png") -> bytes:
+    """Of RGB (height, width, 3)."""
+    content = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(content, kind, quality=85)
+    return content.getvalue()
+
+
+def spectrograms(signals: Sequence[Array]) -> list[Array]:
+    """On one scale: time runs right, and frequency up."""
     panels = [_decibels(signal) for signal in signals]
     top, stops = max(panel.max() for panel in panels), np.linspace(-_RANGE_DB, 0, len(_COLOURS))
-    rows = []
-    for panel in panels:
-        rows.append(np.stack([np.interp(panel - top, stops, part) for part in _COLOURS.T], -1))
-        rows.append(np.full((_GAP, _COLUMNS, 3), 255))
-    frame = av.VideoFrame.from_ndarray(np.concatenate(rows[:-1]).astype(np.uint8), "rgb24")
-    encoder = av.CodecContext.create("png", "w")
-    encoder.width, encoder.height, encoder.pix_fmt = frame.width, frame.height, "rgb24"
-    return b"".join(bytes(packet) for packet in [*encoder.encode(frame), *encoder.encode(None)])
+    return [
+        np.stack([np.interp(panel - top, stops, part) for part in _COLOURS.T], -1)
+        for panel in panels
+    ]
+
+
+def stacked(pictures: Sequence[Array]) -> Array:
+    gap = np.full((_GAP, *pictures[0].shape[1:]), 255)
+    return np.concatenate([part for picture in pictures for part in (picture, gap)][:-1])

@@ -16,14 +16,6 @@ _ANY_COUNT = 32  # sound servers offer this many channels or more, whatever is b
 _PATIENCE = 1.0
 
 
-def is_microphone(target: str) -> bool:
-    return target.partition(":")[0] == "mic"
-
-
-def is_speaker(target: str) -> bool:
-    return target.partition(":")[0] in ("speaker", "virtual-mic")
-
-
 def portaudio() -> Any:
     try:
         import sounddevice

@@ -1,11 +1,12 @@
-"""Decodes a file or a pipe, a block at a time."""
+"""Reads a file, a pipe or a network stream: some tracks decoded, and some as packets."""
 
 from __future__ import annotations
 
-import sys
+import re
 import warnings
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -14,168 +15,159 @@ import numpy as np
 
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.spec import Spec
+from hopline.nodes.media import targets
+from hopline.nodes.media.decoders import Decoder, PictureDecoder, SoundDecoder
+from hopline.nodes.media.demuxer import Demuxer
+from hopline.nodes.media.timeline import Timed
 from hopline.program.value import Array
 
-PIPE = "-"
 _BLOCK_SECONDS = 2
-_MOST_PADDING = 4096  # samples
 _SHORTFALL_SECONDS = 0.15  # headers of lossy formats count their padding too
 
 
-def _open(target: str, closing: ExitStack) -> Any:
-    # Names go to FFmpeg as plain files, and no playlist can lead it to another protocol.
-    options = {"protocol_whitelist": "file,pipe"}
-    if target == PIPE:
-        if sys.stdin.isatty():
-            raise HoplineError(
-                "-i - reads a pipe, but there is none.\nPipe audio in, or name a file."
-            )
-        options["probesize"] = "4096"  # so that a live pipe starts at once
-    else:
-        path = Path(target)
-        if not path.exists() or path.is_dir():
-            problem = "is a folder" if path.is_dir() else "does not exist"
-            raise HoplineError(f"{target} {problem}.\nGive the path of an audio file.")
-    try:
-        url = "pipe:0" if target == PIPE else f"file:{target}"
-        return closing.enter_context(av.open(url, options=options, metadata_errors="replace"))
-    except av.FFmpegError as error:
-        raise HoplineError(
-            f"cannot decode {target}: {error.strerror}.\n"
-            "Check that it is a whole audio or video file."
-        ) from None
+def is_cover(stream: Any) -> bool:
+    return bool(stream.disposition & av.stream.Disposition.attached_pic)
 
 
-class AudioReader:
-    """Gives float32 (channels, n) at `spec`, even if the file changes format part way."""
+class MediaReader:
+    """Say what is wanted with `decode_sound`, `decode_pictures` and `carried`. Then read `items`."""
 
-    def __init__(self, target: str, track: int | None = None) -> None:
-        self.target, self._damage = target, list[float]()
-        with ExitStack() as closing:
-            self._container = _open(target, closing)
-            self._stream = self._track(track)
-            self._count, self._frames = 0, self._decode()
-            self._first = next(self._frames, None)
-            source = self._first or self._stream.codec_context
-            if not source or not source.sample_rate or (self._damage and not self._first):
-                raise HoplineError(
-                    f"no audio in {target} can be decoded.\nThe file may be damaged."
-                )
-            try:
-                self.spec = Spec.audio(source.sample_rate, source.layout.nb_channels)
-            except HoplineError as error:
-                raise HoplineError(f"{target}: {error}") from None
-            self.layout: str = source.layout.name
-            self.close = closing.pop_all().close
-        self.tags: dict[str, str] = {**self._container.metadata, **self._ogg_tags()}
-        stream = self._stream
-        self.seconds = float(stream.duration * stream.time_base) if stream.duration else None
+    def __init__(self, target: str, is_live: bool = False, **network: Any) -> None:
+        self.target, self.demuxer = target, Demuxer(target, **network)
+        self.name, self.close = self.demuxer.name, self.demuxer.close
+        self._is_live = is_live or target == targets.PIPE
+        self.sound: SoundDecoder | None = None
+        self.pictures: PictureDecoder | None = None
+        self.carried: set[int] = set()
+        """The tracks whose packets are wanted as they are."""
+        self._early, self._skipped = list[Timed](), deque[Timed]()
+        container = self.demuxer.container
+        self.seconds = container.duration / av.time_base if container.duration else None
+        in_tracks = container.streams.audio[:1] if container.format.name == "ogg" else ()
+        self.tags = {k: v for x in (container, *in_tracks) for k, v in x.metadata.items()}
+        self.chapters: list[Any] = container.chapters()
 
-    def _track(self, track: int | None) -> Any:
-        tracks = self._container.streams.audio
+    def tracks(self, kind: str) -> list[Any]:
+        """Cover art is not video."""
+        streams = self.demuxer.container.streams
+        return [stream for stream in streams if stream.type == kind and not is_cover(stream)]
+
+    def _chosen(self, kind: str, number: int | None) -> Any:
+        tracks = self.tracks(kind)
         if not tracks:
-            raise HoplineError(f"{self.target} has no sound.\nGive a file with an audio track.")
-        if track is not None and not 1 <= track <= len(tracks):
+            what = "sound" if kind == "audio" else "video"
+            raise HoplineError(f"{self.name} has no {what}.\nGive a file that has some.")
+        if number is not None and not 1 <= number <= len(tracks):
             raise HoplineError(
-                f"{self.target} has no audio track {track}.\nChoose from 1 to {len(tracks)}."
+                f"{self.name} has no {kind} track {number}.\nChoose from 1 to {len(tracks)}."
             )
-        return (
-            (self._container.streams.best("audio") or tracks[0])
-            if track is None
-            else tracks[track - 1]
-        )
+        best = self.demuxer.container.streams.best(kind)
+        stream = tracks[number - 1] if number else best if best in tracks else tracks[0]
+        if not stream.codec_context:
+            raise HoplineError(f"PyAV cannot decode the {kind} in {self.name}.\nConvert it first.")
+        return stream
 
-    def _ogg_tags(self) -> dict[str, str]:
-        return self._stream.metadata if self._container.format.name == "ogg" else {}
+    def decode_sound(self, track: int | None = None) -> Spec:
+        stream, keeps_time = self._chosen("audio", track), bool(self.tracks("video"))
+        block = None if self._is_live else _BLOCK_SECONDS
+        self.sound = decoder = SoundDecoder(stream, block, keeps_time or self.demuxer.is_network)
+        self._start(decoder)
+        if not decoder.is_ready and stream.codec_context.sample_rate and not decoder.damage:
+            decoder.describe(stream.codec_context)
+        return self._spec(decoder)
 
-    @property
-    def sample_format(self) -> str:
-        """s16, s24, s32, f32 or f64: the least that holds its samples. Lossy files get s16."""
-        context = self._stream.codec_context
-        name, stored = (
-            context.codec.canonical_name,
-            context.format.name.rstrip("p") if context.format else "",
-        )
-        if name.startswith("pcm_"):
-            return next((kind for kind in ("s24", "s32", "f32", "f64") if kind in name), "s16")
-        return "s24" if stored == "s32" else "s16"
+    def decode_pictures(self, as_rgb: bool = False) -> Spec:
+        self.pictures = PictureDecoder(self._chosen("video", None), as_rgb, self.demuxer.is_network)
+        self._start(self.pictures)
+        return self._spec(self.pictures)
 
-    def _decode(self) -> Iterator[Any]:
-        seconds = 0.0
-        try:
-            for packet in self._container.demux(self._stream):
-                try:
-                    for frame in packet.decode():
-                        # The MP3 decoder stamps a frame with the rate of the one before it.
-                        frame.sample_rate = self._stream.codec_context.sample_rate
-                        seconds += frame.samples / frame.sample_rate
-                        yield frame
-                except av.FFmpegError:
-                    self._damage.append(seconds)
-        except av.FFmpegError:
-            self._damage.append(seconds)
+    def _start(self, decoder: Decoder) -> None:
+        """Decodes up to the first frame. The other tracks' packets wait, still encoded."""
+        waiting, self._skipped = self._skipped, deque()
+        while not decoder.is_ready:
+            if (item := waiting.popleft() if waiting else next(self.demuxer.packets, None)) is None:
+                break
+            if item.data.stream.index != decoder.stream.index:
+                self._skipped.append(item)
+                continue
+            try:
+                self._early += decoder.decode(item.data)
+            except HoplineError as error:
+                raise HoplineError(f"{self.name}: {error}") from None
+        self._skipped += waiting
 
-    def _converted(self) -> Iterator[Array]:
-        """A pipe's blocks are as short as they come, so that nothing waits."""
-        converter, form, frame, rate = None, None, self._first, int(self.spec.rate)
-        size = None if self.target == PIPE else int(_BLOCK_SECONDS * rate)
-        while frame is not None or converter:
-            now = frame and (frame.format.name, frame.layout.name, frame.sample_rate)
-            # PyAV's resampler stops checking formats once it passes through, so each gets its own.
-            frames = converter.resample(None) if converter and now != form else []
-            if now != form:
-                converter = frame and av.AudioResampler("flt", self.layout, rate, size)
-            if converter and frame:
-                frame.pts, form = None, now
-                frames += converter.resample(frame)
-            for each in frames:
-                yield (each.to_ndarray().reshape(each.samples, -1).T)
-            frame = next(self._frames, None)
+    def _spec(self, decoder: Decoder) -> Spec:
+        if not decoder.is_ready:
+            raise HoplineError(
+                f"no {decoder.stream.type} in {self.name} can be decoded.\nIt may be damaged."
+            )
+        return decoder.spec
 
-    def blocks(self) -> Iterator[Array]:
-        # MP4 states the exact length, but its decoders still give the last frame's padding.
-        is_exact = "mp4" in self._container.format.name and self._stream.frames
-        last = round((self.seconds or 0) * self.spec.rate) if is_exact else 0
-        for block in self._converted():
-            padding = self._count + block.shape[1] - last
-            self._count += block.shape[1]
-            yield block[:, :-padding] if last and 0 < padding < _MOST_PADDING else block
-        self._report_damage()
+    def items(self) -> Iterator[Timed]:
+        decoders = {each.stream.index: each for each in (self.sound, self.pictures) if each}
+        early, self._early = self._early, []
+        yield from early
+        while (
+            item := self._skipped.popleft() if self._skipped else next(self.demuxer.packets, None)
+        ):
+            if decoder := decoders.get(item.data.stream.index):
+                yield from decoder.decode(item.data)
+            elif item.data.stream.index in self.carried and item.data.size:
+                yield item
+        for decoder in decoders.values():
+            yield from decoder.flush()
+            self._report_damage(decoder)
 
-    def _report_damage(self) -> None:
-        decoded = float(self._count / self.spec.rate)
-        if self._damage:
-            where = f"{self._damage[0]:.2f} s"
-            message = f"is damaged at {where}: {len(self._damage)} packet(s) could not be decoded"
-        elif (promised := self._promised_seconds()) > decoded + _SHORTFALL_SECONDS:
+    def _report_damage(self, decoder: Decoder) -> None:
+        decoded = float(decoder.end - decoder.start)
+        if damage := decoder.damage + [decoder.end] * self.demuxer.is_damaged:
+            where = f"{float(damage[0]):.2f} s"
+            message = f"is damaged at {where}: {len(damage)} packet(s) could not be decoded"
+        elif (promised := self._promised_seconds(decoder)) > decoded + _SHORTFALL_SECONDS:
             message = f"ends at {decoded:.2f} s, but its header says {promised:.2f} s"
         else:
             return
-        warnings.warn(f"{self.target} {message}", HoplineWarning, stacklevel=2)
+        warnings.warn(f"{self.name} {message}", HoplineWarning, stacklevel=2)
 
-    def _promised_seconds(self) -> float:
-        kind = self._container.format.name
-        if self.target == PIPE or not Path(self.target).is_file() or kind == "aac":
+    def _promised_seconds(self, decoder: Decoder) -> float:
+        if self.target == targets.PIPE or not Path(self.target).is_file():
             return 0
+        kind, stream = self.demuxer.container.format.name, decoder.stream
         with Path(self.target).open("rb") as file:
             head = file.read(2**16)
-        if kind == "wav" and (at := head.find(b"data")) > 0 and self._stream.bit_rate:
+        if kind == "wav" and (at := head.find(b"data")) > 0 and stream.bit_rate:
             size = int.from_bytes(head[at + 4 : at + 8], "little")
-            return 8 * size / self._stream.bit_rate if size < 2 * 10**9 else 0
-        estimated = kind == "mp3" and b"Xing" not in head and b"Info" not in head
-        return 0 if estimated else self.seconds or 0
+            return float(8 * size / stream.bit_rate if size < 2 * 10**9 else 0)
+        is_estimate = kind == "aac" or (
+            kind == "mp3" and b"Xing" not in head and b"Info" not in head
+        )
+        hours, _, rest = stream.metadata.get("DURATION", "").partition(":")  # Matroska's
+        if hours.isdecimal() and re.fullmatch(r"\d\d:\d\d\.\d*", rest):
+            seconds = (
+                3600 * int(hours) + 60 * int(rest[:2]) + float(rest[3:]) - float(decoder.start)
+            )
+        else:
+            seconds = float((stream.duration or 0) * (stream.time_base or 0))
+        # A last frame may be held for any time.
+        return 0 if is_estimate else seconds - (stream.type == "video")
+
+
+def _whole(path: Path) -> tuple[Array, int]:
+    with closing(MediaReader(str(path))) as reader:
+        spec = reader.decode_sound()
+        blocks = [item.data for item in reader.items()]
+    return np.concatenate([np.zeros((spec.channels, 0), np.float32), *blocks], 1), int(spec.rate)
 
 
 def read_mono(path: Path, rate: int) -> Array:
     """A whole file, for training and evaluation."""
-    reader = AudioReader(str(path))
-    try:
-        signal = np.concatenate(
-            [np.zeros(0, np.float32), *(block.mean(0) for block in reader.blocks())]
-        )
-    finally:
-        reader.close()
-    return resampled(signal, int(reader.spec.rate), rate)
+    channels, own_rate = _whole(path)
+    return resampled(channels.mean(0), own_rate, rate)
+
+
+def read_channels(path: Path, rate: int) -> Array:
+    channels, own_rate = _whole(path)
+    return np.stack([resampled(channel, own_rate, rate) for channel in channels])
 
 
 def resampled(signal: Array, rate: int, new_rate: int) -> Array:

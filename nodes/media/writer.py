@@ -1,55 +1,31 @@
-"""Encodes a graph's output to a file or a pipe, a block at a time."""
+"""Writes a file, a pipe or a network stream: a graph's outputs, and the input's other tracks."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from fractions import Fraction
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import av
-import numpy as np
 
-from hopline.errors import HoplineError, HoplineWarning, RunError, suggest
+from hopline.errors import HoplineError, HoplineWarning, RunError
 from hopline.graph.spec import Spec
+from hopline.nodes.media import targets
+from hopline.nodes.media.demuxer import network_problem
+from hopline.nodes.media.encoders import PictureEncoder, SoundEncoder
+from hopline.nodes.media.formats import Encoding, Format, format_of
 from hopline.nodes.media.output_file import OutputFile
-from hopline.nodes.media.reader import PIPE
-from hopline.program.value import Array
+from hopline.nodes.media.reader import MediaReader, is_cover
+from hopline.nodes.media.timeline import Timed
 
-
-@dataclass(frozen=True)
-class Format:
-    container: str
-    codec: str
-    most_channels: int = 8
-    bits_per_channel: int = 0  # a second, for lossy codecs
-
-
-FORMATS = {
-    ".wav": Format("wav", "pcm", 64),
-    ".flac": Format("flac", "flac"),
-    ".mp3": Format("mp3", "libmp3lame", 2, 96_000),
-    ".m4a": Format("ipod", "aac", 8, 96_000),
-    ".aac": Format("adts", "aac", 8, 96_000),
-    ".opus": Format("ogg", "libopus", 8, 64_000),
-    ".ogg": Format("ogg", "libopus", 8, 64_000),
-}
-_STORED_AS = {
-    "s16": ("s16", 16),
-    "s24": ("s32", 24),
-    "s32": ("s32", 32),
-    "f32": ("flt", 0),
-    "f64": ("dbl", 0),
-}
-_STALE_TAGS = {"encoder", "major_brand", "minor_version", "compatible_brands", "itunsmpb"}
+_STALE_TAGS = ("encoder", "major_brand", "minor_version", "compatible_brands", "itunsmpb")
+_TRACK_TAGS = ("language", "title", "filename", "mimetype", "comment")
 
 
 class Writer(Protocol):
-    def write(self, steps: Array) -> None: ...
+    def write(self, item: Timed) -> None: ...
 
     def finish(self) -> None:
         """Complete the output and give it its name."""
@@ -59,115 +35,175 @@ class Writer(Protocol):
 
 
 @contextlib.contextmanager
-def _writing(target: str) -> Iterator[None]:
+def writing(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, av.FFmpegError) as error:
-        raise RunError(f"cannot write {target}: {error.strerror}.") from error
+        raise RunError(f"cannot write {name}: {error.strerror}.") from error
 
 
-def audio_format(target: str) -> Format:
-    suffix = ".wav" if target == PIPE else Path(target).suffix.lower()
-    if suffix not in FORMATS:
-        raise HoplineError(
-            f"cannot tell a format to write from the name {target}.\n{suggest(suffix, FORMATS)}"
-        )
-    return FORMATS[suffix]
+def other_tracks(
+    like: MediaReader, target: str, form: Format, encoding: Encoding, taken: Sequence[str]
+) -> tuple[list[int], list[str]]:
+    """The input's tracks that can be copied as they are, and the kinds to encode again.
+
+    `taken` are the kinds that the graph reads.
+    """
+    streams = like.demuxer.container.streams
+    copied = [s.index for s in streams if s.type == "video" and is_cover(s) and form.has_cover]
+    recoded: list[str] = []
+    if not form.own("video"):
+        return copied, recoded
+    used = [decoder.stream.index for decoder in (like.sound, like.pictures) if decoder]
+    for stream in (s for s in streams if s.index not in used and not is_cover(s)):
+        kind, context = stream.type, stream.codec_context
+        if kind == "attachment" and form.container == "matroska":
+            copied.append(stream.index)
+        if kind not in ("audio", "video", "subtitle") or not form.own("audio"):
+            continue
+        codec = context.codec.canonical_name if context else "an unknown codec"
+        is_asked = kind not in (*taken, *recoded, "subtitle") and encoding.asks_for(kind)
+        if context and form.can_copy(codec) and not is_asked:
+            copied.append(stream.index)
+        elif context and kind not in (*taken, *recoded, "subtitle"):
+            recoded.append(kind)
+            if not is_asked:
+                message = f"{target} cannot hold {codec}, so the {kind} is encoded again"
+                warnings.warn(message, HoplineWarning, stacklevel=2)
+        else:
+            message = f"{target} cannot hold the {kind} track in {codec}, so it is left out"
+            warnings.warn(message, HoplineWarning, stacklevel=2)
+    return copied, recoded
 
 
-class AudioWriter:
-    """`sample_format` is kept where the format can hold it. A pipe gets WAV."""
-
+class MediaWriter:
     def __init__(
         self,
         target: str,
-        spec: Spec,
+        specs: Mapping[str, Spec],
         force: bool = False,
-        sample_format: str = "s16",
-        layout: str | None = None,
-        tags: Mapping[str, str] | None = None,
+        like: MediaReader | None = None,
+        copied: Sequence[int] = (),
+        encoding: Encoding | None = None,
+        timeout: float = targets.DEFAULT_TIMEOUT,
     ) -> None:
-        self._target, self._spec, form = target, spec, audio_format(target)
-        if spec.channels > form.most_channels:
-            raise HoplineError(
-                f"{target} can hold {form.most_channels} channels, not {spec.channels}.\n"
-                "Write a .wav, or add a `downmix` node."
-            )
-        if target == PIPE and sys.stdout.isatty():
-            raise HoplineError("-o - would write audio to the terminal.\nPipe it into a program.")
-        if form.codec == "flac" and sample_format != "s16":
-            sample_format = "s24"
-        self._stored, self._bits = _STORED_AS["f32" if form.bits_per_channel else sample_format]
-        self._layout = _layout(layout, spec.channels)
-        self._file = None if target == PIPE else OutputFile(target, force)
-        self._count = self._clipped = 0
+        """`specs` has one for each kind to encode. `copied` are tracks of `like`."""
+        self._name, form = targets.shown(target), format_of(target, "video" in specs)
+        self._is_network = bool(targets.scheme_of(target))
+        if target == targets.PIPE and sys.stdout.isatty():
+            raise HoplineError("-o - would write media to the terminal.\nPipe it into a program.")
+        is_file = target != targets.PIPE and not self._is_network
+        self._file = OutputFile(target, force) if is_file else None
         self._container: Any = None
+        self._encoders: dict[str, SoundEncoder | PictureEncoder] = {}
+        self._copies: dict[int, Any] = {}
+        self._last_stamps: dict[int, int] = {}
         try:
-            self._open(form, sample_format, tags or {})
-        except (av.FFmpegError, ValueError) as error:
+            self._open(target, form, specs, timeout)
+            self._add_tracks(form, specs, like, copied, encoding or Encoding())
+            self._container.start_encoding()
+        except BaseException as error:
             self.discard()
+            if not isinstance(error, av.FFmpegError | ValueError | OSError):
+                raise
+            if self._is_network:
+                raise HoplineError(
+                    f"cannot open {self._name}: {network_problem(error, timeout)}.\n"
+                    "Start the receiver, or pass --reconnect."
+                ) from error
+            what = " and ".join(map(str, specs.values()))
             raise HoplineError(
-                f"cannot write {spec} to {target}: {error}.\nWrite a .wav."
+                f"cannot write {what} to {self._name}: {error}.\nWrite a .wav or a .mkv."
             ) from error
 
-    def _open(self, form: Format, sample_format: str, tags: Mapping[str, str]) -> None:
-        url = f"file:{self._file.partial}" if self._file else "pipe:1"
-        options = {"flush_packets": "1"} | (
-            {"rf64": "auto"} if form.container == "wav" and self._file else {}
+    def _open(self, target: str, form: Format, specs: Mapping[str, Spec], timeout: float) -> None:
+        url, options = (
+            f"file:{self._file.partial}" if self._file else "pipe:1",
+            {"flush_packets": "1"},
         )
-        if form.container == "ipod":
-            options["movie_timescale"] = str(int(self._spec.rate))  # so the length is exact
-        self._container = av.open(url, "w", form.container, options=options)
-        self._container.metadata.update(
-            {k: v for k, v in tags.items() if k.lower() not in _STALE_TAGS}
-        )
-        codec, rate = (
-            f"pcm_{sample_format}le" if form.codec == "pcm" else form.codec,
-            int(self._spec.rate),
-        )
-        rates = sorted(av.Codec(codec, "w").audio_rates or [rate])
-        nearest = next((each for each in rates if each >= rate), rates[-1])
-        if nearest != rate and form.codec != "libopus":  # Opus always plays at 48 kHz
-            warnings.warn(
-                f"{self._target} cannot hold {rate} Hz, so it is {nearest} Hz", HoplineWarning, 2
-            )
-        self._stream = self._container.add_stream(codec, nearest, layout=self._layout)
-        if form.bits_per_channel:
-            self._stream.bit_rate = min(form.bits_per_channel, 4 * nearest) * self._spec.channels
-        else:
-            self._stream.format = self._stored
-        self._container.start_encoding()
+        if self._is_network:
+            url = target + "?pkt_size=1316" * (target.startswith("udp") and "?" not in target)
+            options = {"rw_timeout": str(round(timeout * 1e6)), "max_interleave_delta": "1000000"}
+            options |= {"rtsp_transport": "tcp"} if form.container == "rtsp" else {}
+        elif form.container == "wav" and self._file:
+            options["rf64"] = "auto"
+        elif form.container in ("ipod", "mp4", "mov") and "audio" in specs:
+            options["movie_timescale"] = str(int(specs["audio"].rate))  # so the length is exact
+        self._container = av.open(url, "w", form.container, container_options=options)
 
-    def write(self, steps: Array) -> None:
-        if not steps.shape[1]:
-            return
-        samples = np.ascontiguousarray(
-            steps.T, np.float64 if self._stored in ("dbl", "s32") else None
-        )
-        if self._bits:
-            top = 2.0 ** (self._bits - 1)
-            self._clipped += int(np.count_nonzero(np.abs(samples) > 1.0001))
-            whole = np.rint(samples * top).clip(-top, top - 1)
-            samples = (
-                whole.astype(np.int16)
-                if self._bits == 16
-                else whole.astype(np.int32) << (32 - self._bits)
-            )
-        frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), self._stored, self._layout)
-        frame.sample_rate, frame.time_base = int(self._spec.rate), Fraction(1, int(self._spec.rate))
-        frame.pts, self._count = self._count, self._count + steps.shape[1]
-        with _writing(self._target):
-            self._container.mux(self._stream.encode(frame))
+    def _add_tracks(
+        self,
+        form: Format,
+        specs: Mapping[str, Spec],
+        like: MediaReader | None,
+        copied: Sequence[int],
+        encoding: Encoding,
+    ) -> None:
+        """In the input's order, so that a player picks the same ones."""
+        container, name = self._container, self._name
+        decoders = {"audio": like and like.sound, "video": like and like.pictures}
+        originals = {kind: each.stream.index for kind, each in decoders.items() if each}
+        places: list[tuple[int, str]] = [(originals.get(kind, -1), kind) for kind in specs]
+        for index, kind in sorted(places + [(index, "") for index in copied]):
+            original = like.demuxer.container.streams[index] if like and index >= 0 else None
+            if kind == "audio":
+                codec, sound = encoding.codec(kind, form, name), like.sound if like else None
+                self._encoders[kind] = SoundEncoder(
+                    container, name, specs[kind], codec, encoding.bit_rate, sound
+                )
+            elif kind:
+                codec, pictures = encoding.codec(kind, form, name), like.pictures if like else None
+                self._encoders[kind] = PictureEncoder(
+                    container,
+                    name,
+                    specs[kind],
+                    codec,
+                    encoding.quality,
+                    pictures,
+                    self._is_network,
+                )
+            else:
+                self._copies[index] = container.add_stream_from_template(original, opaque=True)
+            if original:
+                stream = self._encoders[kind].stream if kind else self._copies[index]
+                stream.disposition = original.disposition
+                stream.metadata.update(
+                    {k: v for k, v in original.metadata.items() if k in _TRACK_TAGS}
+                )
+        if like:
+            tags = {key: x for key, x in like.tags.items() if key.lower() not in _STALE_TAGS}
+            container.metadata.update(tags)
+            container.set_chapters(like.chapters)
+
+    def write(self, item: Timed) -> None:
+        with writing(self._name):
+            if item.kind != "packet":
+                self._container.mux(self._encoders[item.kind].encode(item))
+            elif stream := self._copies.get(item.data.stream_index):
+                self._copy(item.data, stream)
+
+    def _copy(self, original: Any, stream: Any) -> None:
+        """Muxing changes a packet, and other outputs may want it too."""
+        packet, last = av.Packet(bytes(original)), self._last_stamps.get(stream.index)
+        packet.stream, packet.time_base = stream, original.time_base
+        packet.pts, packet.dts, packet.duration = original.pts, original.dts, original.duration
+        packet.is_keyframe = original.is_keyframe
+        for side_data in original.iter_sidedata():
+            packet.set_sidedata(side_data)
+        if packet.dts is not None:
+            if last is not None and packet.dts <= last:  # a muxer would refuse it
+                packet.dts = last + 1
+                packet.pts = max(packet.pts or 0, packet.dts)
+            self._last_stamps[stream.index] = packet.dts
+        self._container.mux(packet)
 
     def finish(self) -> None:
-        with _writing(self._target):
-            self._container.mux(self._stream.encode(None))
+        with writing(self._name):
+            for encoder in self._encoders.values():
+                self._container.mux(encoder.flush())
             self._container.close()
             if self._file:
                 self._file.commit()
-        if self._clipped:
-            message = f"{self._clipped} samples clipped in {self._target}. Lower the gain"
-            warnings.warn(message, HoplineWarning, stacklevel=2)
 
     def discard(self) -> None:
         if self._container:
@@ -175,47 +211,3 @@ class AudioWriter:
                 self._container.close()
         if self._file:
             self._file.discard()
-
-
-def _layout(given: str | None, channels: int) -> str:
-    """The input's speaker positions, if it names them and they still apply."""
-    if given and "channels" not in given and av.AudioLayout(given).nb_channels == channels:
-        return given
-    usual = ("mono", "stereo", "3.0", "quad", "5.0", "5.1", "6.1", "7.1")
-    return usual[channels - 1] if channels <= len(usual) else f"{channels} channels"
-
-
-class ArrayWriter:
-    """A .npy file of (*frame, steps), in Fortran order so that it can grow at its end."""
-
-    def __init__(self, target: str, spec: Spec, force: bool = False) -> None:
-        if Path(target).suffix.lower() != ".npy":
-            raise HoplineError(f"{target} cannot hold {spec.kind}.\nName a .npy file.")
-        self._target, self._spec, self._count = target, spec, 0
-        self._file = OutputFile(target, force)
-        self._stream = self._file.partial.open("wb")
-        self._write_header()
-
-    def _write_header(self) -> None:
-        """NumPy leaves room in it for the last axis to grow."""
-        descr, shape = np.dtype(self._spec.dtype).str, (*self._spec.shape, self._count)
-        np.lib.format.write_array_header_1_0(
-            self._stream, {"descr": descr, "fortran_order": True, "shape": shape}
-        )
-
-    def write(self, steps: Array) -> None:
-        with _writing(self._target):
-            self._stream.write(steps.tobytes("F"))
-        self._count += steps.shape[-1]
-
-    def finish(self) -> None:
-        with _writing(self._target):
-            self._stream.seek(0)
-            self._write_header()
-            self._stream.close()
-            self._file.commit()
-
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self._stream.close()
-        self._file.discard()

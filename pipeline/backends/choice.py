@@ -9,6 +9,8 @@ from hopline.errors import HoplineError, suggest
 from hopline.program.program import Program
 
 BACKENDS = ("auto", "native", "onnx", "onnx-cuda", "torch", "cuda")
+HALF_PRECISIONS = ("fp16", "bf16")
+_OPTIONS = (*HALF_PRECISIONS, "compile")
 # About 2 ms of one core. Under it, a launch and two transfers would eat most of a GPU's gain.
 _GPU_WORTH_MULTIPLY_ADDS = 50_000_000
 
@@ -20,30 +22,39 @@ class Choice:
     is_fallback: bool = False
 
 
-def check_name(backend: str) -> None:
-    if backend not in BACKENDS:
-        raise HoplineError(f"there is no backend '{backend}'.\n{suggest(backend, BACKENDS)}")
+def parse(backend: str) -> tuple[str, list[str]]:
+    """`cuda+fp16+compile` is a backend with two options."""
+    name, *options = backend.lower().split("+")
+    if name not in BACKENDS:
+        raise HoplineError(f"there is no backend '{name}'.\n{suggest(name, BACKENDS)}")
+    for option in (option for option in options if option not in _OPTIONS):
+        raise HoplineError(f"a backend has no option '{option}'.\n{suggest(option, _OPTIONS)}")
+    if options and (name not in ("cuda", "torch") or set(options) >= set(HALF_PRECISIONS)):
+        raise HoplineError(
+            f"there is no backend '{backend}'.\n"
+            "Give cuda or torch, with +fp16 or +bf16, and +compile."
+        )
+    return name, options
 
 
 def _why_no_gpu() -> str | None:
-    from hopline.backends.cuda_backend import why_unusable
+    from hopline.backends.cuda_device import why_unusable
 
     return why_unusable()
 
 
-def require_gpu() -> None:
-    if reason := _why_no_gpu():
-        raise HoplineError(f"the cuda backend cannot run: {reason}.\nUse the auto backend.")
+def require_usable(backend: str) -> None:
+    name = parse(backend)[0]
+    if name.endswith("cuda") and (reason := _why_no_gpu()):
+        raise HoplineError(f"the {name} backend cannot run: {reason}.\nUse the auto backend.")
 
 
 def choose(backend: str, program: Program, slots: int = 1) -> Choice:
-    check_name(backend)
-    if backend == "cuda":
-        require_gpu()
-    if program.torch_only and backend != "torch":
+    require_usable(backend)
+    if program.torch_only and parse(backend)[0] != "torch":
         return Choice("torch", f"only torch has {', '.join(program.torch_only)}", is_fallback=True)
-    if backend != "auto":
-        return Choice(backend, "asked for")
+    if backend.lower() != "auto":
+        return Choice(backend.lower(), "asked for")
     work = program.multiply_adds * slots
     size = f"{work:,} multiply-adds a hop"
     if work < _GPU_WORTH_MULTIPLY_ADDS:
@@ -53,18 +64,21 @@ def choose(backend: str, program: Program, slots: int = 1) -> Choice:
 
 
 def start(backend: str, program: Program, slots: int = 1) -> Executor:
-    if backend == "native":
+    name, options = parse(backend)
+    if name == "native":
         from hopline.backends.native.executor import NativeExecutor
 
         return NativeExecutor(program, slots)
-    if backend in ("onnx", "onnx-cuda"):
+    if name == "onnx":
         from hopline.backends.onnx_backend import OnnxExecutor
 
-        return OnnxExecutor(program, slots, "cpu" if backend == "onnx" else "cuda")
-    if backend == "cuda":
-        from hopline.backends.cuda_backend import CudaExecutor
+        return OnnxExecutor(program, slots)
+    from hopline.backends.cuda_device import CudaDevice
+    from hopline.backends.static_executor import Device, TorchExecutor
 
-        return CudaExecutor(program, slots)
-    from hopline.backends.torch_backend import TorchExecutor
+    if name == "onnx-cuda":
+        from hopline.backends.onnx_static import OnnxStaticExecutor
 
-    return TorchExecutor(program, slots)
+        gpu = CudaDevice()
+        return OnnxStaticExecutor(program, slots, gpu, gpu.streams["compute"].cuda_stream)
+    return TorchExecutor(program, slots, CudaDevice() if name == "cuda" else Device(), options)

@@ -18,21 +18,27 @@ class Executor(ABC):
     state, and its outputs mean nothing.
     """
 
+    depth = 1
+    """How many steps may be submitted before the first is collected."""
+
     def __init__(self, program: Program, slots: int) -> None:
         self.program, self.slots = program, slots
-        self.active = self.allocate((slots,), np.dtype(bool))
-        self.active[:] = True
+        self.active = np.ones(slots, bool)
         self.inputs = {
-            name: self.allocate((slots, *value.shape), value.dtype)
+            name: np.zeros((slots, *value.shape), value.dtype)
             for name, value in program.inputs.items()
         }
-        self.outputs = [self.allocate((slots, *y.shape), y.dtype) for y in program.outputs]
-
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
-        return np.zeros(shape, dtype)
+        self.outputs = [np.zeros((slots, *y.shape), y.dtype) for y in program.outputs]
 
     @abstractmethod
     def step(self) -> None: ...
+
+    def submit(self) -> None:
+        """Start a step. The inputs are free to be written again."""
+        self.step()
+
+    def collect(self) -> None:  # noqa: B027
+        """Wait for the oldest step that was submitted, whose results are then in `outputs`."""
 
     @abstractmethod
     def read_state(self, slot: int) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""The step on ONNX Runtime, with every buffer bound once."""
+"""The step on ONNX Runtime and the CPU, with every buffer bound once."""
 
 from __future__ import annotations
 
@@ -17,24 +17,20 @@ from hopline.program.value import Array
 class OnnxExecutor(Executor):
     """State ping-pongs between two sets of buffers, so it is never copied."""
 
-    def __init__(self, program: Program, slots: int, provider: str = "cpu") -> None:
+    def __init__(self, program: Program, slots: int) -> None:
         from onnxruntime import OrtValue
 
         super().__init__(program, slots)
-        self._session = open_session(to_onnx(program, slots).SerializeToString(), provider)
+        self._session = open_session(to_onnx(program, slots, slots > 1).SerializeToString())
         self._states = [
             {
-                name: OrtValue.ortvalue_from_numpy(np.zeros((slots, *shape), dtype), provider)
+                name: OrtValue.ortvalue_from_numpy(np.zeros((slots, *shape), dtype))
                 for name, (shape, dtype) in program.state.items()
             }
             for _ in range(2)
         ]
         given = self.inputs | ({"active": self.active} if slots > 1 else {})
-        # On a GPU, inputs need buffers there: a bound CPU array is copied only when it is bound.
-        self._inputs = {
-            name: OrtValue.ortvalue_from_numpy(x, provider) for name, x in given.items()
-        }
-        self._uploads = [(self._inputs[name], x) for name, x in given.items() if provider != "cpu"]
+        self._inputs = {name: OrtValue.ortvalue_from_numpy(x) for name, x in given.items()}
         self._outputs = [OrtValue.ortvalue_from_numpy(y) for y in self.outputs]
         self._bindings = [self._bind(*self._states), self._bind(*self._states[::-1])]
         self._turn = 0
@@ -54,8 +50,6 @@ class OnnxExecutor(Executor):
     def step(self) -> None:
         if self.slots == 1 and not self.active[0]:
             return
-        for buffer, array in self._uploads:
-            buffer.update_inplace(array)
         self._session.run_with_iobinding(self._bindings[self._turn])
         self._turn ^= 1
 

@@ -27,9 +27,9 @@ def state_names(name: str) -> tuple[str, str]:
     return f"state/{name}", f"next/{name}"
 
 
-def to_onnx(program: Program, slots: int) -> onnx.ModelProto:
-    """With more than one slot, the model also takes the `active` mask."""
-    return _Writer(program, slots).model()
+def to_onnx(program: Program, slots: int, pausable: bool = False) -> onnx.ModelProto:
+    """A `pausable` model also takes the `active` mask."""
+    return _Writer(program, slots).model(pausable)
 
 
 class _Writer:
@@ -42,7 +42,7 @@ class _Writer:
         self._fresh: dict[str, str] = {}
         self._numbers = itertools.count()
 
-    def model(self) -> onnx.ModelProto:
+    def model(self, pausable: bool) -> onnx.ModelProto:
         program = self._program
         self._write(program.values)
         self._fresh |= {s.attrs["name"]: self._full(new) for s, new in program.updates.items()}
@@ -51,11 +51,11 @@ class _Writer:
             self._named(output_name(index), self._full(y), y.shape, y.dtype)
             for index, y in enumerate(program.outputs)
         ]
-        if self._slots > 1:
+        if pausable:
             inputs.append(self._info("active", (), BOOL))
         for name, (shape, dtype) in program.state.items():
             (old, new), fresh = state_names(name), self._fresh[name]
-            if self._slots > 1:
+            if pausable:
                 active = self._reshaped("active", (self._slots, *[1] * len(shape)))
                 fresh = self._select(dtype, active, fresh, old)
             inputs.append(self._info(old, shape, dtype))

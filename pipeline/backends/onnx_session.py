@@ -9,8 +9,11 @@ from hopline.errors import HoplineError
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
 
-def open_session(model: bytes | str, provider: str = "cpu") -> Any:
-    """One thread, without spinning. A provider that does not load is an error."""
+def open_session(model: bytes | str, provider: str = "cpu", stream: int = 0) -> Any:
+    """One thread, without spinning. A provider that does not load is an error.
+
+    `stream` is the address of a CUDA stream to compute on, in order with other work there.
+    """
     import onnxruntime
 
     unusable = HoplineError(
@@ -25,9 +28,11 @@ def open_session(model: bytes | str, provider: str = "cpu") -> Any:
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
     options.log_severity_level = 4
     onnxruntime.set_default_logger_severity(4)
+    settings = {"use_tf32": "0"} if provider == "cuda" else {}  # TF32 is off by 1e-3
+    settings |= {"user_compute_stream": str(stream)} if stream else {}
     try:
         session = onnxruntime.InferenceSession(
-            model, options, [PROVIDERS[provider]], enable_fallback=False
+            model, options, [PROVIDERS[provider]], [settings], enable_fallback=False
         )
     except RuntimeError as error:
         if provider == "cpu":

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -24,10 +25,11 @@ from hopline.program import ops
 from hopline.program.length import Length
 from hopline.program.program import Program, multiply_adds
 from hopline.program.streaming import Mark, Port, StreamingProgram, input_name
-from hopline.program.value import Value, constant, reshape
+from hopline.program.value import BYTE, Value, cast, constant, reshape
 
 _SHORTEST_PROBE, _LONGEST_PROBE = 16, 2**21
 _LONGEST_NEEDED = 2**16  # a model that fails on this much does not just want more
+_LARGE_STEP = 2**14  # values: with steps this large, as frames are, probes start out short
 _COMPLEX = np.dtype(np.complex64)
 
 
@@ -43,6 +45,9 @@ class Analysis:
         self._weights: dict[Ref, Any] = {}
         self._head_start = Fraction(0)
         self._base = max(_SHORTEST_PROBE, min(subject.units, 4096 if subject.takes_samples else 64))
+        if sum(x.numel() for x in subject.examples) > _LARGE_STEP * subject.units:
+            self._base = 4
+        self._as_bytes: Container[tuple[str, int]] = ()
         self.probes = self._probe()
         while not self._settle():
             pass
@@ -86,6 +91,8 @@ class Analysis:
         if self.options.sliding:
             return [(example, [example])]
         plans = [(1, [base, 2 * base + 1, 3 * base - 1, base * 3 // 2 + 6])]
+        if base < _SHORTEST_PROBE:
+            plans = [(1, [base, base + 1, 2 * base - 1])]
         if 3 * base >= example:
             plans.append((example, [-(-base // example) * example * count for count in (1, 2, 3)]))
         return [(q, lengths + ([-(-asked // q) * q] if asked else [])) for q, lengths in plans]
@@ -144,6 +151,10 @@ class Analysis:
             remedy = "Return a tensor with a step for each step or frame of the input."
             lowering.blockers.append(Blocker("it", "the model's output", reason, remedy))
             return lowering, None
+        outputs = [
+            _in_bytes(*y) if y and ("output", index) in self._as_bytes else y
+            for index, y in enumerate(outputs)
+        ]
         given = [*values, clock.end, clock.seed, *(x for x, _ in lowering.controls.values())]
         program = Program.build(given, [y[0] for y in outputs if y], clock.updates)
         controls = {name: value for name, (_, value) in lowering.controls.items()}
@@ -153,8 +164,12 @@ class Analysis:
         )  # fmt: skip
         return lowering, streaming
 
-    def lower(self, hop: int) -> StreamingProgram:
-        """`hop`, in units, must be a multiple of `self.hop`."""
+    def lower(self, hop: int, as_bytes: Container[tuple[str, int]] = ()) -> StreamingProgram:
+        """`hop`, in units, must be a multiple of `self.hop`.
+
+        Each ("input", index) or ("output", index) in `as_bytes` moves its 0..1 as 0..255.
+        """
+        self._as_bytes = as_bytes
         while True:
             lowering, streaming = self._lower(hop)
             if streaming is None:
@@ -173,9 +188,18 @@ class Analysis:
             pairs = ops.placeholder("input", input_name(index), (*shape, 2), constant(0.0).dtype)
             parts = (reshape(ops.narrow(pairs, len(shape), part, 1), shape) for part in (0, 1))
             return Port(shape, _COMPLEX, axis), pairs, Complex(*(Signal(x, time) for x in parts))
+        if ("input", index) in self._as_bytes:
+            value = ops.placeholder("input", input_name(index), shape, BYTE)
+            return Port(shape, BYTE, axis), value, Signal(value.float() * (1 / 255), time)
         dtype = constant(torch.zeros(1, dtype=example.dtype).numpy()).dtype
         value = ops.placeholder("input", input_name(index), shape, dtype)
         return Port(shape, dtype, axis), value, Signal(value, time)
+
+
+def _in_bytes(value: Value, port: Port) -> tuple[Value, Port]:
+    scaled = value.float() * 255
+    bounded = (scaled > 0).where(scaled, 0).map("min", 255)  # NaN becomes 0
+    return cast(bounded.map("round"), BYTE), replace(port, dtype=BYTE)
 
 
 def _marks(lowering: Lowering) -> dict[str, Mark]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from hopline.backends import choice
+from hopline.backends import choice, precision
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.lowering import Options
 from hopline.compiler.tracing.subject import Subject, portable
@@ -42,7 +42,7 @@ def streamify(
         example: an input that it accepts; a tuple for several, or a dict for keyword arguments.
         time_axis: the axis of time in each input, or None for a static one.
         hop: the steps of the first input that one call of the program takes. Default: the least.
-        backend: auto, native, onnx, onnx-cuda, torch or cuda.
+        backend: auto, native, onnx, onnx-cuda, torch or cuda. The last two take +fp16, +bf16, +compile.
         max_context: the steps that unbounded causal attention keeps.
         sinks: the first steps that such attention keeps as well.
         running_stats: replace statistics of the whole signal with those of the signal so far.
@@ -52,7 +52,7 @@ def streamify(
     Raises:
         NotStreamable: with every operation that prevents an exact stream.
     """
-    choice.check_name(backend)
+    choice.require_usable(backend)
     if (max_context is not None and max_context < 1) or sinks < 0 or (sinks and not max_context):
         raise HoplineError("max_context must be at least 1, and sinks needs max_context.")
     subject = Subject(model, example, time_axis)
@@ -68,7 +68,10 @@ def streamify(
     streaming = analysis.lower((hop or least) // per_unit)
     chosen = choice.choose(backend, streaming.program)
     runner = Runner(streaming, choice.start(chosen.name, streaming.program))
-    notes = verify(analysis, runner) + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback
+    error = precision.half_precision_error(streaming, chosen.name)
+    exact = runner if error is None else Runner(streaming, choice.start("torch", streaming.program))
+    notes = verify(analysis, exact) + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback
+    notes += [] if error is None else [precision.describe(error)]
     if notes:
         warnings.warn("; ".join(notes), HoplineWarning, stacklevel=2)
     return ModelStream(analysis, runner, chosen.name)

@@ -6,7 +6,7 @@ import graphlib
 import heapq
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hopline.errors import HoplineError, NotStreamable, suggest
@@ -116,3 +116,23 @@ def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, Bound]:
             node.outputs = {"out": found} if isinstance(found, Spec) else dict(found)
             node.left_out = each.node.changes_nothing(specs)
     return bound
+
+
+def entered_at(nodes: dict[str, Bound], definition: Definition) -> dict[str, Bound]:
+    """With the entry as the one input, and without what came before it."""
+    entry = nodes[definition.entry or ""]
+    stood_for = next(iter(entry.sources.values()))
+    kept = {entry.name: replace(entry, node=Source(), sources={}, left_out=False)}
+    for name, bound in nodes.items():
+        sources = {
+            port: entry.edges[0] if edge == stood_for else edge
+            for port, edge in bound.sources.items()
+        }
+        follows = [edge.node in kept for edge in sources.values()]
+        if name != entry.name and any(follows):
+            if not all(follows):
+                raise error_at(
+                    bound.where, f"node '{name}' needs the audio.\nGive the graph audio."
+                )
+            kept[name] = replace(bound, sources=sources)
+    return kept

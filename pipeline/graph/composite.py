@@ -25,7 +25,7 @@ from hopline.runtime.runner import Runner
 if TYPE_CHECKING:
     from hopline.graph.bound import Bound
 
-_EXAMPLE_SECONDS = Fraction(1, 10)
+_EXAMPLE_SECONDS, _EXAMPLE_FRAMES = Fraction(1, 10), 4
 
 
 class _Function(nn.Module):
@@ -84,8 +84,12 @@ class Composite(nn.Module):
 def analyse(module: nn.Module, specs: Sequence[Spec], nodes: Sequence[TensorNode]) -> Analysis:
     rate = unit_rate(specs)
     units = 2 ** math.ceil(math.log2(max(float(rate * _EXAMPLE_SECONDS), 16)))
+    units = _EXAMPLE_FRAMES if any(len(spec.shape) > 2 for spec in specs) else units
     example = tuple(
-        torch.zeros(*spec.shape, int(units * spec.rate / rate), dtype=getattr(torch, spec.dtype))
+        torch.zeros(
+            (*spec.shape, int(units * spec.rate / rate)),
+            dtype=torch.float32 if spec.kind == "video" else getattr(torch, spec.dtype),
+        )
         for spec in specs
     )
     options = {key: x for node in nodes for key, x in node.compiler_options().items()}
@@ -125,4 +129,6 @@ def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
         kind = "spectrum" if port.dtype.kind == "c" else "audio" if is_audio else "features"
         framing = lead.framing if rate == lead.rate else None
         found[name] = Spec(kind, rate, port.shape[:-1], port.dtype.name, framing=framing)
+        if lead.kind == "video" and len(port.shape) == 4 and port.shape[0] == 3:
+            found[name] = lead.but(rate=rate, shape=port.shape[:-1])
     return found

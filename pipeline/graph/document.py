@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import yaml
 
 from hopline.errors import HoplineError
+from hopline.files import read_text
 
 MOST_BYTES, MOST_VALUES, MOST_DEPTH = 2**20, 100_000, 32
 
@@ -24,23 +24,6 @@ class Entries(dict[str, Any]):
 
     def place(self, key: str) -> str:
         return self.places.get(key, self.where)
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise HoplineError(f"cannot read {path}: {error.strerror}.\nCheck the path.") from None
-    if len(raw) > MOST_BYTES:
-        raise HoplineError(f"{path} is over 1 MiB, too large for a graph.\nCheck the path.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise HoplineError(f"{path}:{line}: this is not UTF-8 text.\nSave it as UTF-8.") from None
-    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 class _Reader:
@@ -123,7 +106,7 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def read(path: Path) -> Any:
-    return _Reader(path).read(_text(path))
+    return _Reader(path).read(read_text(path, MOST_BYTES))
 
 
 def read_value(text: str) -> Any:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
+import numpy as np
 from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo
 
 from hopline.errors import HoplineError
 from hopline.graph.spec import Spec
+from hopline.program.value import Array
 from hopline.units import hertz
 
 if TYPE_CHECKING:
@@ -20,7 +23,7 @@ Specs: TypeAlias = dict[str, Spec]
 T = TypeVar("T")
 
 Live: TypeAlias = Annotated[T, Field(json_schema_extra={"live": True})]
-"""Marks a tensor node's parameter as one that can change while the stream runs."""
+"""Marks a node's parameter as one that can change while the stream runs."""
 
 
 def locate(path: str | Path, info: ValidationInfo) -> Path:
@@ -118,6 +121,11 @@ class HostNode(Node):
     """Live, run on a thread of its own behind a bounded queue, so that it cannot stall audio."""
     backlog_seconds: ClassVar[float] = 5
     """How much may wait for a slow node, besides the newest chunk. Older chunks are dropped."""
+    if TYPE_CHECKING:
+        _ramps: Mapping[str, Any] = dataclasses.field(init=False)
+        runs_live: bool = dataclasses.field(init=False)
+    else:
+        _ramps, runs_live = {}, False
 
     def hop_steps(self, inputs: Specs) -> int:
         """Chunks come in whole multiples of this many steps, until the last."""
@@ -138,6 +146,14 @@ class HostNode(Node):
         """Takes a chunk for each input port, valid only during the call. Returns what is ready."""
         raise NotImplementedError(f"{type(self).__name__} must define process()")
 
+    def live(self, parameter: str, steps: int) -> Array:
+        """A `Live` parameter's next values, one for each step of the first input."""
+        values = np.full(steps, getattr(self, parameter), np.float32)
+        if ramp := self._ramps.get(f"{self.name}.{parameter}"):
+            ramp.forget_buffer()
+            ramp.fill(values, steps)
+        return values
+
     def flush(self) -> Any:
         """Returns what was held back, or None."""
         return None
@@ -147,7 +163,7 @@ class HostNode(Node):
 
     def save(self) -> dict[str, Any]:
         """The arrays that `restore` needs. By default, the attributes that `open` added."""
-        fixed = {"name", *self.__dataclass_fields__}
+        fixed = {"name", "_ramps", "runs_live", *self.__dataclass_fields__}
         return {name: value for name, value in vars(self).items() if name not in fixed}
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -158,10 +174,29 @@ class Source(Node):
     """Where a graph takes its input."""
 
     input_ports = ()
+    kinds: ClassVar[tuple[str, ...]] = ("audio",)
+    """What it can take. The first that an input has is taken."""
 
 
 class Sink(Node):
     """Where a graph gives its output."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("audio",)
+
+
+class Entry(Node):
+    """Passes features on. Where a graph is given features, they come in here instead."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec = require(inputs, "in", "features")
+        if not spec.framing or len(spec.shape) != 2:
+            raise Mismatch(
+                "in", "frames of an stft", str(spec), "Put it after `mel` or `magnitude`."
+            )
+        return spec
+
+    def changes_nothing(self, inputs: Specs) -> bool:
+        return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,3 +213,8 @@ class Degradable(TensorNode):
 
     def solver_plan(self) -> Solver:
         raise NotImplementedError
+
+    def with_steps(self, steps: int) -> Degradable:
+        node = copy.copy(self)
+        vars(node)["steps"] = steps
+        return node

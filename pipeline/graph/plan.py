@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from hopline.backends import choice
+from hopline.backends import choice, precision
 from hopline.errors import HoplineError, HoplineWarning
-from hopline.graph.bound import Bound, bind
+from hopline.graph.bound import Bound, bind, entered_at
 from hopline.graph.definition import Definition, Edge, error_at
 from hopline.graph.latency import Latency, Timing
 from hopline.graph.node import HostNode, Sink, Source
@@ -43,15 +43,17 @@ class NodePlan:
 
 class Plan:
     def __init__(self, definition: Definition, inputs: Mapping[str, Spec], backend: str) -> None:
-        choice.check_name(backend)
+        choice.require_usable(backend)
         self.definition, self.backend = definition, backend
         self.nodes = bind(definition, inputs)
         self.hop = DEFAULT_HOP if definition.hop is None else definition.hop
         self._refuse_dead_ends()
+        if definition.entry:
+            self.nodes = entered_at(self.nodes, definition)
         self.stages = fuse(self.nodes)
         self.regions = [stage for stage in self.stages if isinstance(stage, Region)]
         self.inputs = {
-            name: inputs[name] for name, b in self.nodes.items() if isinstance(b.node, Source)
+            name: b.outputs["out"] for name, b in self.nodes.items() if isinstance(b.node, Source)
         }
         self.outputs = {name: b for name, b in self.nodes.items() if isinstance(b.node, Sink)}
         self._timings: dict[Edge, Timing] = {}
@@ -68,12 +70,14 @@ class Plan:
                 slow.add(name)
         self.slow_outputs = slow & set(self.outputs)
         self.latency = self.latency_of(*(set(self.outputs) - slow or self.outputs))
+        self._errors: list[float | None] = []
         for region in self.regions:
             chosen = self.backend_of(region)
-            for note in region.notes + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback:
+            error = precision.half_precision_error(region.lowered(self.hop), chosen.name)
+            self._errors.append(error)
+            notes = region.notes + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback
+            for note in notes + ([] if error is None else [precision.describe(error)]):
                 warnings.warn(f"{region.nodes[0].where}: {note}", HoplineWarning, stacklevel=4)
-        if backend == "cuda" and not self.regions:
-            choice.require_gpu()
 
     def _refuse_dead_ends(self) -> None:
         read = {
@@ -126,6 +130,10 @@ class Plan:
     def latency_of(self, *outputs: str) -> Latency:
         return Latency.of([self._timings[self.outputs[name].edges[0]] for name in sorted(outputs)])
 
+    def held_for(self, output: str) -> Fraction:
+        """How long an output must wait, to be played in step with the latest one."""
+        return max(self.latency.wait - self.latency_of(output).wait, Fraction(0))
+
     def control_value(self, name: str) -> float:
         """What the live parameter `node.parameter` starts at."""
         node, _, parameter = name.rpartition(".")
@@ -139,7 +147,8 @@ class Plan:
         live = region.lowered(self.hop)
         reuses_weights = live.program.multiply_adds >= 2 * live.program.weight_bytes
         efficient = reuses_weights and live.hop / region.rate >= Fraction(1, 100)
-        if not whole_files or (efficient and self.backend_of(region).name == "native"):
+        efficient &= self.backend_of(region).name == "native"
+        if not whole_files or efficient or region.takes_video:
             return live
         return region.lowered(max(FILE_HOP, self.hop))
 
@@ -203,13 +212,15 @@ class Plan:
                 "backend": chosen.name,
                 "why": chosen.why,
             }
-            for region in self.regions
+            | ({} if error is None else {"half_precision_error": error})
+            for region, error in zip(self.regions, self._errors, strict=True)
             for chosen in [self.backend_of(region)]
         ]
         return {
             "graph": str(self.definition.path),
             "nodes": [vars(row) for row in self.rows()],
             "regions": regions,
+            "held_ms": {name: round(float(self.held_for(name) * 1000), 4) for name in self.outputs},
             "latency_ms": self.latency.as_milliseconds()
             | {"budget": budget and float(budget * 1000)},
         }

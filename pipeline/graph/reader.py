@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 MOST_NODES, MOST_INCLUDE_DEPTH = 10_000, 16
 OVERLOAD_POLICIES = ("degrade", "conceal", "fail")
 _KEYS = ("version", "description", "latency", "hop", "overload", "params", "nodes")
+_SOURCE_TYPES = ("audio_in", "video_in", "media_in")
 _NAME = re.compile(r"[\w-]+")
 
 
@@ -92,7 +93,8 @@ def define(path: Path, settings: Mapping[str, Any]) -> Definition:
     for kind, name in ((Source, "audio_in"), (Sink, "audio_out")):
         if not any(isinstance(each.node, kind) for each in definition.nodes.values()):
             raise error_at(
-                content.place("nodes"), f"the graph has no {name}.\nAdd {{type: {name}}}."
+                content.place("nodes"),
+                f"the graph has no {name}.\nAdd {{type: {name}}}, or its like for video.",
             )
     return definition
 
@@ -169,7 +171,7 @@ class _Scope:
     def input_names(self) -> list[str]:
         entries = {name: x for name, x in self._entries.items() if isinstance(x, Entries)}
         types = {name: _lower_case(x, ["type"]).get("type") for name, x in entries.items()}
-        return [name for name, kind in types.items() if str(kind).lower() == "audio_in"]
+        return [name for name, kind in types.items() if str(kind).lower() in _SOURCE_TYPES]
 
     def declare(self, given_inputs: dict[str, Edge]) -> dict[str, Edge]:
         """Returns the outputs of an included graph."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import hashlib
@@ -57,6 +56,10 @@ class Region:
         return unit_rate(list(self.inputs.values()))
 
     @property
+    def takes_video(self) -> bool:
+        return any(spec.kind == "video" for spec in self.inputs.values())
+
+    @property
     def _tensor_nodes(self) -> list[TensorNode]:
         return [cast(TensorNode, bound.node) for bound in self.nodes]
 
@@ -92,10 +95,22 @@ class Region:
             self._analysis, self.notes = self._analyse()
         analysis = self._analysis
 
+        made = {
+            e: x
+            for bound in self.nodes
+            for e, x in zip(bound.edges, bound.outputs.values(), strict=True)
+        }
+        sides = {"input": list(self.inputs.values()), "output": [made[e] for e in self.outputs]}
+        frames = {
+            (side, index)
+            for side, specs in sides.items()
+            for index, spec in enumerate(specs)
+            if spec.kind == "video"
+        }
+
         def lasting(seconds: Fraction) -> StreamingProgram:
-            return analysis.lower(
-                analysis.hop * max(math.ceil(seconds * self.rate / analysis.hop), 1)
-            )
+            hops = 1 if frames else max(math.ceil(seconds * self.rate / analysis.hop), 1)
+            return analysis.lower(analysis.hop * hops, frames)
 
         streaming = lasting(least_hop)
         if streaming.is_elastic and least_hop < _ELASTIC_SECONDS:
@@ -153,11 +168,9 @@ class Region:
         """The same region, with no solver taking more steps than this."""
 
         def capped(bound: Bound) -> Bound:
-            if not isinstance(bound.node, Degradable):
+            if not isinstance(bound.node, Degradable) or bound.node.solver_plan().steps <= most:
                 return bound
-            node = copy.copy(bound.node)
-            vars(node)["steps"] = min(node.solver_plan().steps, most)
-            return dataclasses.replace(bound, node=node)
+            return dataclasses.replace(bound, node=bound.node.with_steps(most))
 
         return Region([capped(bound) for bound in self.nodes], self.inputs, self.outputs)
 

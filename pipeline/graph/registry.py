@@ -56,6 +56,7 @@ def node_class(name: str, folder: Path = Path()) -> type[Node]:
 adapter: Callable[..., TypeAdapter[Node]] = functools.cache(TypeAdapter)
 
 
+@functools.cache
 def parameters(cls: type[Node]) -> dict[str, dict[str, Any]]:
     """The JSON Schema of each parameter."""
     return adapter(cls).json_schema().get("properties", {})  # type: ignore[no-any-return]

@@ -6,30 +6,48 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hopline.errors import HoplineError
-from hopline.units import hertz, sample_rate
+from hopline.units import frame_rate, hertz, sample_rate
 
-MOST_CHANNELS = 64
+MOST_CHANNELS, LONGEST_SIDE = 64, 8192
+RGB = "rgb"
+
+
+class Framing(NamedTuple):
+    """How an `stft` cut its frames, in samples."""
+
+    window: int
+    hop: int
+    synthesis: int
+
+    def __str__(self) -> str:
+        asymmetry = f", synthesis: {self.synthesis}" * (self.synthesis != self.window)
+        return f"window: {self.window}, hop: {self.hop}{asymmetry}"
 
 
 @dataclass(frozen=True)
 class Spec:
-    """A chunk on the edge has shape `(*shape, steps)`. `shape[0]` counts channels."""
+    """A chunk on the edge has shape `(*shape, steps)`. `shape[0]` counts channels.
+
+    Video is bytes of (3, height, width). Inside a tensor node's module, it is floats in 0..1.
+    """
 
     kind: str
-    """audio, spectrum or features."""
+    """audio, spectrum, features or video."""
     rate: Fraction
     """Steps a second."""
     shape: tuple[int, ...]
     dtype: str = "float32"
     delay: int = 0
     """Steps of look-ahead since the graph's input. The planner fills it in."""
-    framing: tuple[int, int] | None = None
-    """The window and hop, in samples, that made these frames."""
+    framing: Framing | None = None
+    """How these frames were cut from audio."""
+    colour: str | None = None
+    """Of video: rgb, or YCbCr as bt601, bt709 or bt2020, with -full added for full range."""
 
     @staticmethod
     def audio(rate: Any, channels: int) -> Spec:
@@ -40,16 +58,39 @@ class Spec:
         except ValueError as error:
             raise HoplineError(f"{error}.") from None
 
+    @staticmethod
+    def video(rate: Any, width: int, height: int, colour: str = RGB) -> Spec:
+        if not (1 <= width <= LONGEST_SIDE and 1 <= height <= LONGEST_SIDE):
+            raise HoplineError(
+                f"cannot take frames of {width}×{height}.\nKeep each side from 1 to {LONGEST_SIDE}."
+            )
+        try:
+            return Spec("video", frame_rate(rate), (3, height, width), "uint8", colour=colour)
+        except ValueError as error:
+            raise HoplineError(f"{error}.") from None
+
     @property
     def channels(self) -> int:
         return self.shape[0]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Of video: its width and height."""
+        return self.shape[2], self.shape[1]
 
     def but(self, **changes: Any) -> Spec:
         """A copy with some fields changed."""
         return replace(self, **changes)
 
+    @property
+    def form(self) -> str:
+        """All but the rate, in words."""
+        if self.kind == "video":
+            return "video {}×{} {}".format(*self.size, self.colour)
+        return f"{self.kind} {'×'.join(map(str, self.shape))}"
+
     def __str__(self) -> str:
-        return f"{self.kind} {'×'.join(map(str, self.shape))} at {hertz(self.rate)}"
+        return f"{self.form} at {hertz(self.rate)}"
 
 
 def unit_rate(specs: Sequence[Spec]) -> Fraction:

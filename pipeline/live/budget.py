@@ -32,7 +32,7 @@ def _measure(engine: Engine, steps: int) -> cost.Cost:
     for region in engine.regions:
         region.prepare(steps)
         region.use(steps)
-    return cost.measure(engine, paced=True)
+    return cost.measure(engine)
 
 
 def calibrate(engine: Engine) -> Allowance:

@@ -39,6 +39,7 @@ class Session:
         recorders: Mapping[str, Callable[[Array], None]] | None = None,
         slack: float | None = None,
         seconds: float | None = None,
+        least_latency: float = 0,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """A `clocked` input is a device. Any other waits until the speaker wants more."""
@@ -60,7 +61,9 @@ class Session:
             inside = self._wait + allowance.compute
             slack = _FILE_SLACK if slack is None and not clocked else slack
             spec = engine.output_specs[self._watched]
-            self.speaker = Speaker(playback[1], capture if clocked else None, spec, inside, slack)
+            self.speaker = Speaker(
+                playback[1], capture if clocked else None, spec, inside, slack, least_latency
+            )
         self.stream = Stream(engine, 0)
         self.limit = (
             min(allowance.compute + self.speaker.slack, self._hop) if self.speaker else self._hop
@@ -79,6 +82,11 @@ class Session:
     @property
     def seconds(self) -> float:
         return (self.consumed - self._first) / self.capture.rate
+
+    @property
+    def first_second(self) -> float:
+        """Where on the capture ring's time the session began."""
+        return self._first / self.capture.rate
 
     @property
     def is_done(self) -> bool:

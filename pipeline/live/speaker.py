@@ -27,6 +27,7 @@ class Speaker:
         spec: Spec,
         inside: float,
         slack: float | None,
+        least_latency: float = 0,
     ) -> None:
         """`inside` is the longest that a sample takes through the graph, compute included."""
         self.playback, self._capture, self._rate = playback, capture, float(spec.rate)
@@ -35,7 +36,7 @@ class Speaker:
         if slack is None:
             slack = TOLERANCE + _spread(list(playback.offsets), 1)
             slack += _spread(list(capture.offsets), -1) if capture else 0
-        self.slack = slack
+        self.slack = slack = max(slack, least_latency - inside)
         self.buffering = slack + playback.block / playback.rate + self._resampler.delay
         """Seconds added for the devices' blocks, jitter and drift. The input's block is its own."""
         self._lead = inside + self.buffering + (capture.block / capture.rate if capture else 0)
@@ -74,6 +75,13 @@ class Speaker:
     @property
     def seconds_ahead(self) -> float:
         return (self.playback.written - self.playback.position) / self.playback.rate
+
+    def playing(self, now: float) -> float:
+        """The input's time of what is being handed to the device. It runs on past the last sound."""
+        played = self.playback.offsets[-1] + now
+        return (
+            self._given - self._resampler.held - self.playback.written / self.playback.rate + played
+        )
 
     @property
     def wants_more(self) -> bool:

@@ -122,15 +122,15 @@ def reduce(kind: str, x: Value, axes: Iterable[int]) -> Value:
     return make("reduce", (x,), shape, x.dtype, fold, kind=kind, axes=over)
 
 
-def matmul(a: Value, b: Value) -> Value:
-    """Of matrices, or broadcast stacks of them."""
+def matmul(a: Value, b: Value, exact: bool = False) -> Value:
+    """Of matrices, or broadcast stacks of them. An `exact` one is never run in half precision."""
     rank = max(a.ndim, b.ndim)
     a, b = (reshape(x, (1,) * (rank - x.ndim) + x.shape) for x in (a, b))
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if a.dtype != FLOAT or b.dtype != FLOAT or a.shape[-1] == 1:
         terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
         return reshape(reduce("sum", terms, [rank - 1]), shape)
-    return make("matmul", (a, b), shape, FLOAT, np.matmul)
+    return make("matmul", (a, b), shape, FLOAT, np.matmul, exact=exact)
 
 
 def conv(x: Value, weight: Value, stride: Shape, dilation: Shape, groups: int) -> Value:

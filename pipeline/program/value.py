@@ -19,6 +19,7 @@ Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
 
 BOOL, INT, FLOAT, DOUBLE = (np.dtype(name) for name in ("bool", "int64", "float32", "float64"))
+BYTE = np.dtype("uint8")  # only as an input or an output, next to a cast
 _WIDENING = (BOOL, INT, FLOAT, DOUBLE)
 
 

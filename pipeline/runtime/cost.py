@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hopline.program.value import Array
 from hopline.runtime.engine import Engine
 
 _WARM_UP = 4
@@ -22,35 +23,34 @@ class Cost:
     heaviest: str  # the node that takes most of it
 
 
-def measure(engine: Engine, streams: int = 1, hops: int = 24, paced: bool = False) -> Cost:
-    """Uses free slots, and leaves them free. `paced` waits out each hop, so caches go cold."""
-    hop, rng = engine.hop, np.random.default_rng(0)
-    noise = {
-        name: 0.05 * rng.standard_normal((spec.channels, math.ceil(hop * spec.rate)), np.float32)
-        for name, spec in engine.plan.inputs.items()
-    }
-    slots = [slot for slot in range(engine.capacity) if slot not in engine.slots][:streams]
-    times = []
+def noise(engine: Engine) -> dict[str, Array]:
+    """A hop for each input."""
+    rng, hops = np.random.default_rng(0), {}
+    for name, spec in engine.plan.inputs.items():
+        steps = rng.standard_normal((*spec.shape, math.ceil(engine.hop * spec.rate)), np.float32)
+        hops[name] = (128 + 20 * steps if spec.kind == "video" else 0.05 * steps).astype(spec.dtype)
+    return hops
+
+
+def measure(engine: Engine, hops: int = 24) -> Cost:
+    """Uses slot 0, and leaves it free. It waits out each hop, so caches go cold as they will."""
+    given, times = noise(engine), []
+    engine.start(0)
     try:
-        for slot in slots:
-            engine.start(slot)
         for turn in range(_WARM_UP + hops):
             if turn == _WARM_UP:
                 before = list(engine.seconds)
             began = time.perf_counter()
-            for slot in slots:
-                for name, samples in noise.items():
-                    engine.put(slot, name, samples)
+            for name, steps in given.items():
+                engine.put(0, name, steps)
             engine.run()
-            for slot in slots:
-                for name in engine.output_specs:
-                    engine.take(slot, name)
+            for name in engine.output_specs:
+                engine.take(0, name)
             times.append(time.perf_counter() - began)
-            if paced and turn >= _WARM_UP:
-                time.sleep(max(min(float(hop), 0.02) - times[-1], 0))
+            if turn >= _WARM_UP:
+                time.sleep(max(min(float(engine.hop), 0.02) - times[-1], 0))
     finally:
-        for slot in slots:
-            engine.stop(slot)
+        engine.stop(0)
     spent = np.subtract(engine.seconds, before)
     heaviest = (
         engine.stages[spent.argmax()].name if engine.stages else next(iter(engine.output_specs))

@@ -46,7 +46,8 @@ class Engine:
             if isinstance(stage, Region):
                 self.stages.append(RegionStage(plan, stage, slots, whole_files))
             elif isinstance(stage.node, HostNode):
-                self.stages.append((SlowStage if live and stage.node.slow else HostStage)(stage))
+                kind = SlowStage if live and stage.node.slow else HostStage
+                self.stages.append(kind(stage, live))
         self.regions = [stage for stage in self.stages if isinstance(stage, RegionStage)]
         self.seconds = [0.0] * len(self.stages)  # spent in each stage so far
         self.output_specs = {name: sink.outputs["out"] for name, sink in plan.outputs.items()}
@@ -128,7 +129,10 @@ class Engine:
             queue.put_zeros(max(self.length_due(slot, name) - state.released[name] - len(queue), 0))
 
     def wait_in_steps(self, name: str) -> int:
-        return math.ceil(self.plan.latency_of(name).wait * self.output_specs[name].rate)
+        """Where there are pictures, all outputs wait alike, so that sound keeps time with them."""
+        has_video = any(spec.kind == "video" for spec in self.output_specs.values())
+        wait = self.plan.latency_of(name).wait + self.plan.held_for(name) * has_video
+        return math.ceil(wait * self.output_specs[name].rate)
 
     def ramps(self, slot: int) -> dict[str, Ramp]:
         return {
@@ -142,7 +146,8 @@ class Engine:
     @property
     def hop(self) -> Fraction:
         """In seconds: the graph's longest, or a typical block where every node takes any."""
-        return self.plan.latency.hop or Fraction(1, 100)
+        steps = (1 / spec.rate for spec in self.plan.inputs.values())
+        return self.plan.latency.hop or max(Fraction(1, 100), *steps)
 
     def snapshot(self, slot: int) -> dict[str, Array]:
         state = self.slots[slot]

@@ -7,6 +7,13 @@ import numpy as np
 from hopline.program.value import Array, DType, Shape
 
 
+def _memory(frame: Shape, steps: int, dtype: DType) -> Array:
+    """Pictures lie one after another, so that each is one run of bytes."""
+    if len(frame) < 3:
+        return np.empty((*frame, steps), dtype)
+    return np.moveaxis(np.empty((steps, *frame), dtype), 0, -1)
+
+
 class StepQueue:
     """It grows to the largest backlog that it has seen, and then allocates no more."""
 
@@ -21,9 +28,7 @@ class StepQueue:
         if self._end + count > self._steps.shape[-1]:
             waiting = self.peek(len(self))
             if 2 * (len(self) + count) > self._steps.shape[-1]:
-                self._steps = np.empty(
-                    (*waiting.shape[:-1], 2 * (len(self) + count)), waiting.dtype
-                )
+                self._steps = _memory(waiting.shape[:-1], 2 * (len(self) + count), waiting.dtype)
             self._start, self._end = 0, len(self)
             self._steps[..., : self._end] = waiting
         self._end += count

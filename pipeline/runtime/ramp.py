@@ -31,6 +31,11 @@ class Ramp:
         buffer.clip(low, high, out=buffer)
         self.value, self._filled = min(max(self.value + self._slope * used, low), high), False
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the buffer that it last filled still holds."""
+        return self._filled and self.value == self.target
+
     def forget_buffer(self) -> None:
         self._filled = False
 

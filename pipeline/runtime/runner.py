@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,6 +59,7 @@ class Runner:
             if port.axis is not None
         ]
         self._results = list(map(_view, executor.outputs, streaming.outputs))
+        self._warm = max(0, *(-(-y.delay // y.steps) * streaming.hop for y in streaming.outputs))
         executor.active[:] = False
 
     def start(self, slot: int, seed: int = 0, ramps: Mapping[str, Ramp] | None = None) -> Lane:
@@ -100,18 +102,46 @@ class Runner:
 
     def run(self) -> None:
         """Step, all ready slots at once, until none is ready."""
-        active = self.executor.active
+        executor, flying = self.executor, deque[list[tuple[int, Lane, int, int]]]()
         while due := [
-            (s, lane, n) for s, lane in self.lanes.items() if (n := self._units_due(lane))
+            (slot, lane, lane.done, units)
+            for slot, lane in self.lanes.items()
+            if (units := self._units_due(lane))
         ]:
-            for slot, lane, units in due:
+            for slot, lane, _, units in due:
                 self._load(slot, lane, units)
-                active[slot] = True
-            self.executor.step()
+                executor.active[slot], lane.done = True, lane.done + units
+            executor.submit()
+            executor.active[:] = False
             self.hops += 1
-            for slot, lane, units in due:
-                self._unload(slot, lane, units)
-                active[slot] = False
+            flying.append(due)
+            if len(flying) == executor.depth:
+                self._collect(flying.popleft())
+        for batch in flying:
+            self._collect(batch)
+
+    def _collect(self, batch: list[tuple[int, Lane, int, int]]) -> None:
+        self.executor.collect()
+        for slot, lane, done, units in batch:
+            self._unload(slot, lane, done, units)
+
+    def is_in_step(self, lane: Lane) -> bool:
+        """Whether a hop of its first input would give a hop of each output, and change no ramp."""
+        for ramp in lane.ramps.values():
+            if not ramp.is_at_rest:
+                return False
+        return lane.done >= self._warm and lane.end is None and not len(lane.inputs[0])
+
+    def step_whole_hops(self, slots: list[int], hops: Array) -> Array:
+        """For slots that are in step: no queue is touched, so each costs almost no Python."""
+        rows, executor, hop = np.array(slots), self.executor, self.streaming.hop
+        self._views[0][rows], executor.active[rows] = hops, True
+        executor.step()
+        executor.active[:] = False
+        self.hops += 1
+        for slot in slots:
+            self.lanes[slot].done += hop
+        return self._results[0][rows]
 
     def _load(self, slot: int, lane: Lane, units: int) -> None:
         for limit in self.streaming.limits:
@@ -131,16 +161,15 @@ class Runner:
             buffer = self.executor.inputs[name][slot]
             ramp.fill(buffer, units * len(buffer) // self.streaming.hop)
 
-    def _unload(self, slot: int, lane: Lane, units: int) -> None:
+    def _unload(self, slot: int, lane: Lane, done: int, units: int) -> None:
         hop = self.streaming.hop
         for port, result, queue in zip(
             self.streaming.outputs, self._results, lane.outputs, strict=True
         ):
-            first, count = lane.done * port.steps // hop - port.delay, units * port.steps // hop
+            first, count = done * port.steps // hop - port.delay, units * port.steps // hop
             if lane.end is not None:
                 count = max(min(count, port.length(lane.end) - first), 0)
             queue.put(result[slot, ..., max(-first, 0) : count])
-        lane.done += units
 
     def switch(
         self, streaming: StreamingProgram, executor: Executor, sources: Mapping[str, str]

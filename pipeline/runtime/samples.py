@@ -1,4 +1,4 @@
-"""Takes audio as callers have it, and refuses what would be misread."""
+"""Takes audio, features and frames as callers have it, and refuses what would be misread."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from hopline.errors import HoplineError
-from hopline.graph.spec import MOST_CHANNELS
+from hopline.graph.spec import MOST_CHANNELS, Spec
 from hopline.program.value import Array
 
-_LOUDEST = 64.0  # 36 dB over full scale
+LOUDEST = 64.0  # 36 dB over full scale
 
 
 def as_channels_first(samples: Any, channels: int | None) -> Array:
@@ -44,13 +44,49 @@ def as_channels_first(samples: Any, channels: int | None) -> Array:
 
 def screened(array: Array, refuse_loud: bool) -> tuple[Array, int]:
     """With NaN and infinity as zeros, and how many there were."""
-    if not array.size or np.abs(array).max() <= _LOUDEST:
+    if not array.size or array.dtype == np.uint8 or np.abs(array).max() <= LOUDEST:
         return array, 0
     finite = np.isfinite(array)
     array = np.where(finite, array, np.float32(0))
-    if refuse_loud and (peak := np.abs(array).max()) > _LOUDEST:
+    if refuse_loud and (peak := np.abs(array).max()) > LOUDEST:
         raise HoplineError(
             f"samples reach {peak:.0f}, but full scale is 1.\n"
             "If they are on the 16-bit scale, divide them by 32768."
         )
     return array, int(finite.size - finite.sum())
+
+
+def as_frames(frames: Any, spec: Spec | None) -> Array:
+    """(3, height, width, n), from RGB of (n, height, width, 3) or a single (height, width, 3)."""
+    array = np.asarray(frames)
+    size = spec.shape[1:] if spec else array.shape[-3:-1]
+    if array.dtype != np.uint8 or array.ndim not in (3, 4) or array.shape[-3:] != (*size, 3):
+        sides = "{}, {}".format(*size) if spec else "height, width"
+        raise HoplineError(
+            f"frames are {array.dtype} of shape {array.shape}.\nPass uint8 RGB of (n, {sides}, 3)."
+        )
+    return array.reshape(-1, *size, 3).transpose(3, 1, 2, 0)
+
+
+def as_features(features: Any, spec: Spec, check_only: bool = False) -> Array:
+    """Float32 (channels, values, n). One channel may come as (values, n)."""
+    array = np.asarray(features.detach().cpu() if hasattr(features, "detach") else features)
+    shape, array = array.shape, array[None] if array.ndim == 2 else array
+    if array.shape[:-1] != spec.shape or array.dtype.kind != "f":
+        fix = "Swap its last two axes." if shape[-1:] == spec.shape[1:] else ""
+        raise HoplineError(
+            f"features are {array.dtype} of shape {shape}, not floats of "
+            f"({spec.shape[0]}, {spec.shape[1]}, frames).\n{fix or 'Make them as the graph does.'}"
+        )
+    return array if check_only else array.astype(np.float32, copy=False)
+
+
+def is_flat(given: Any, spec: Spec) -> bool:
+    """Whether it came without a channel axis. Frames always have one, and do not count."""
+    return spec.kind == "video" or np.ndim(given) == len(spec.shape)
+
+
+def as_steps(given: Any, spec: Spec) -> Array:
+    if spec.kind == "audio":
+        return as_channels_first(given, spec.channels)
+    return as_frames(given, spec) if spec.kind == "video" else as_features(given, spec)

@@ -13,6 +13,7 @@ import numpy as np
 from hopline.backends import choice
 from hopline.backends.executor import Executor
 from hopline.errors import HoplineError, RunError
+from hopline.graph import registry
 from hopline.graph.bound import Bound
 from hopline.graph.definition import Edge
 from hopline.graph.node import Degradable, HostNode
@@ -102,19 +103,24 @@ def _seeds(
 
 
 class HostLane:
-    def __init__(self, bound: Bound) -> None:
-        self.node = copy.deepcopy(cast(HostNode, bound.node))
+    def __init__(self, bound: Bound, live: bool) -> None:
+        self.node = node = copy.deepcopy(cast(HostNode, bound.node))
         self.inputs = [queue_for(spec) for spec in bound.source_specs]
         self.outputs = [queue_for(spec) for spec in bound.outputs.values()]
-        self.ramps: dict[str, Ramp] = {}
+        steps = math.ceil(bound.source_specs[0].rate * RAMP_SECONDS)
+        self.ramps = {
+            f"{bound.name}.{name}": Ramp(float(getattr(node, name)), steps)
+            for name in registry.live_parameters(type(node))
+        }
+        node._ramps, node.runs_live = self.ramps, live
         self.ending = False
 
 
 class HostStage:
     backend = "host"
 
-    def __init__(self, bound: Bound) -> None:
-        self._bound, self.name = bound, bound.name
+    def __init__(self, bound: Bound, live: bool) -> None:
+        self._bound, self.name, self._live = bound, bound.name, live
         self.inputs: list[Edge] = list(bound.sources.values())
         self.outputs = bound.edges
         self.lanes: dict[int, HostLane] = {}
@@ -125,7 +131,7 @@ class HostStage:
         self._steps = steps
 
     def start(self, slot: int, seed: int) -> None:
-        lane = HostLane(self._bound)
+        lane = HostLane(self._bound, self._live)
         with self._bound.blamed():
             lane.node.open(self._bound.inputs)
         self.lanes[slot] = lane
@@ -191,6 +197,7 @@ class HostStage:
                 f"node '{self.name}' keeps {opaque[0]}, which is not an array or a number.\n"
                 "Define save() and restore() on it."
             )
+        saved |= {f"control/{name}": ramp.snapshot() for name, ramp in lane.ramps.items()}
         return saved | {f"input/{i}": queue.peek(len(queue)) for i, queue in enumerate(lane.inputs)}
 
     def restore(self, slot: int, saved: Mapping[str, Array]) -> None:
@@ -199,3 +206,5 @@ class HostStage:
         for index, queue in enumerate(lane.inputs):
             queue.take()
             queue.put(saved[f"input/{index}"])
+        for name, ramp in lane.ramps.items():
+            ramp.restore(saved[f"control/{name}"])

@@ -14,11 +14,12 @@ from hopline.runtime import saved_state
 from hopline.runtime.closing import Closing
 from hopline.runtime.controls import Controls
 from hopline.runtime.engine import Engine
-from hopline.runtime.samples import as_channels_first, screened
+from hopline.runtime.samples import as_steps, is_flat, screened
 
 
 class Stream(Closing):
     """Samples are float32 (channels, n) in -1..1, or dicts of them where there are several ports.
+    Frames are uint8 RGB of (n, height, width, 3).
 
     Use a stream from one thread at a time. `set` alone may be called from any thread at any time.
     """
@@ -103,12 +104,20 @@ class Stream(Closing):
             raise HoplineError(
                 f"this graph's inputs are {list(specs)}.\nPass a dict with those keys."
             )
-        self._flat = all(np.ndim(x) == 1 for x in samples.values())
-        return {name: as_channels_first(x, specs[name].channels) for name, x in samples.items()}
+        self._flat = all(is_flat(x, specs[name]) for name, x in samples.items())
+        return {name: as_steps(x, specs[name]) for name, x in samples.items()}
+
+    @property
+    def _is_plain(self) -> bool:
+        return self._state == "open" and not self._constant
 
     def _queue(self, arrays: Mapping[str, Array], refuse_loud: bool) -> None:
         self._require("open")
-        clean = {name: screened(array, refuse_loud) for name, array in arrays.items()}
+        specs = self._engine.plan.inputs
+        clean = {
+            name: screened(array, refuse_loud and specs[name].kind == "audio")
+            for name, array in arrays.items()
+        }
         bad = sum(count for _, count in clean.values())
         if bad and not self.bad_samples:
             warnings.warn("the input holds NaN or infinity, taken as zeros", HoplineWarning, 4)
@@ -136,10 +145,9 @@ class Stream(Closing):
                 steps = engine.take(slot, name, count)
                 if quiet:
                     self._silence[name] -= quiet
-                    steps = np.concatenate(
-                        [np.zeros_like(steps, shape=(*steps.shape[:-1], quiet)), steps], -1
-                    )
-                ready[name] = steps.copy()
+                    lead_in = np.zeros_like(steps, shape=(*steps.shape[:-1], quiet))
+                    steps = np.concatenate([lead_in, steps], -1)
+                ready[name] = steps.copy("K")
         return ready
 
     def _flush(self) -> dict[str, Array]:
@@ -154,4 +162,7 @@ class Stream(Closing):
         """Mono that came without a channel axis leaves without one."""
         if flat:
             ready = {name: x[0] if x.shape[:-1] == (1,) else x for name, x in ready.items()}
+        for name, spec in self._engine.output_specs.items():
+            if spec.kind == "video":
+                ready[name] = np.ascontiguousarray(ready[name].transpose(3, 1, 2, 0))
         return ready if len(ready) > 1 else next(iter(ready.values()))

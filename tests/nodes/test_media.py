@@ -2,13 +2,14 @@
 
 import json
 import subprocess
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 import hopline
-from hopline.nodes.media.reader import AudioReader
-from hopline.tools.file_run import run_files
+from hopline.nodes.media.reader import MediaReader
+from hopline.tools.running.files import run_files
 
 from support.graphs import noise, tone
 from support.programs import DATA, decode, encode, ffmpeg, needs_data
@@ -21,11 +22,9 @@ def copy(source, target, **options):
 
 
 def read(path):
-    reader = AudioReader(str(path))
-    try:
-        return np.concatenate(list(reader.blocks()), 1)
-    finally:
-        reader.close()
+    with closing(MediaReader(str(path))) as reader:
+        reader.decode_sound()
+        return np.concatenate([item.data for item in reader.items()], 1)
 
 
 def probe(path):
@@ -127,13 +126,13 @@ def test_files_from_encoders_editors_and_phones(name, tmp_path):
     command = ["ffprobe", "-v", "quiet", "-show_entries", "stream=codec_type", source]
     if b"audio" not in subprocess.run(command, capture_output=True, check=False).stdout:
         with pytest.raises(hopline.HoplineError, match=r"has no sound|cannot decode"):
-            AudioReader(str(source))
+            read(source)
         return
-    reader = AudioReader(str(source))
-    reader.close()
-    wanted = decode(source, reader.spec.channels)
-    found = decode(copy(source, tmp_path / "out.wav"), reader.spec.channels)
+    with closing(MediaReader(str(source))) as reader:
+        spec = reader.decode_sound()
+    wanted = decode(source, spec.channels)
+    found = decode(copy(source, tmp_path / "out.wav"), spec.channels)
     assert abs(found.shape[1] - wanted.shape[1]) <= 2112  # the command keeps AAC's padding
-    assert int(probe(tmp_path / "out.wav")["sample_rate"]) == reader.spec.rate
+    assert int(probe(tmp_path / "out.wav")["sample_rate"]) == spec.rate
     if "pcm" in probe(source)["codec_name"] or name.endswith("flac"):
         assert np.array_equal(found, wanted)

@@ -21,7 +21,7 @@ from hopline.nodes.media.reader import read_mono
 from hopline.tools.bench import Rows
 from hopline.tools.bench.loopback import RATE, Loopback, lag
 from hopline.tools.commands.demo import CLIP
-from hopline.tools.live_run import LiveRun
+from hopline.tools.running.live import LiveRun
 
 _CASES = ("bare copy loop", "denoise", "denoise, busy thread")
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from hopline.errors import RunError
 from hopline.graph.spec import Spec
 from hopline.nodes.media.reader import read_mono
-from hopline.nodes.media.writer import AudioWriter
+from hopline.nodes.media.timeline import Timed
+from hopline.nodes.media.writer import MediaWriter
 from hopline.tools.commands.demo import CLIP
 
 
@@ -21,9 +23,9 @@ def write_speech(path: Path, rate: int, channels: int, seconds: int) -> None:
     """The demo clip, over and over."""
     clip = read_mono(CLIP, rate)
     block = np.stack([np.roll(clip, 7 * channel) for channel in range(channels)])
-    writer = AudioWriter(str(path), Spec.audio(rate, channels), force=True)
+    writer = MediaWriter(str(path), {"audio": Spec.audio(rate, channels)}, force=True)
     for start in range(0, seconds * rate, len(clip)):
-        writer.write(block[:, : seconds * rate - start])
+        writer.write(Timed("audio", block[:, : seconds * rate - start], Fraction(start, rate)))
     writer.finish()
 
 

@@ -10,6 +10,7 @@ import typer
 
 from hopline.errors import HoplineError
 from hopline.tools import console
+from hopline.tools.commands import options
 from hopline.tools.commands.plan import show_plan
 
 CLIP = Path(str(importlib.resources.files("hopline.tools"))) / "demo.flac"
@@ -23,9 +24,9 @@ def demo(
     """Clean a bundled clip of noisy speech. It needs no network and no sound device."""
     from hopline.files import write_atomically
     from hopline.graph.graph import load
-    from hopline.nodes.media.reader import AudioReader, read_mono
-    from hopline.tools.file_run import run_files
-    from hopline.tools.picture import spectrograms
+    from hopline.nodes.media.reader import read_mono
+    from hopline.tools.running.files import run_files
+    from hopline.tools.picture import encoded, spectrograms, stacked
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -36,13 +37,14 @@ def demo(
     before, after, picture = (
         folder / name for name in ("before.wav", "after.wav", "spectrogram.png")
     )
-    reader, graph = AudioReader(str(CLIP)), load("denoise")
-    reader.close()
+    graph = load("denoise")
     run_files(load("copy"), {"input": str(CLIP)}, {"output": str(before)}, force=True)
     report = run_files(graph, {"input": str(CLIP)}, {"output": str(after)}, force=True)
-    rate = int(reader.spec.rate)
-    write_atomically(picture, spectrograms([read_mono(path, rate) for path in (before, after)]))
-    show_plan(graph._plan(rate, reader.spec.channels, "auto"))
+    plan, _ = options.plan_for(graph, [str(CLIP)], "", 1, "auto")
+    rate = int(plan.inputs["input"].rate)
+    panels = spectrograms([read_mono(path, rate) for path in (before, after)])
+    write_atomically(picture, encoded(stacked(panels)))
+    show_plan(plan)
     console.show(
         f"\nCleaned {report['seconds']:.1f} s of speech at {report['speed']:.0f}× real time.\n"
         f"Listen to {before} and {after}. {picture} shows the one above the other."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import statistics
 from pathlib import Path
 from typing import Annotated
 
@@ -16,35 +15,45 @@ from hopline.tools.commands import options
 
 def evaluate(
     graph: options.GraphName,
-    clean: Annotated[Path, typer.Option(help="A folder of clean recordings.")],
+    clean: Annotated[Path, typer.Option(help="A folder of clean recordings or videos.")],
     noisy: Annotated[
-        Path | None, typer.Option(help="Their noisy forms. By default the clean ones go in.")
+        Path | None, typer.Option(help="Their damaged forms. By default, the task's own damage.")
+    ] = None,
+    rooms: Annotated[
+        Path | None, typer.Option(help="dereverb: impulse responses. Every third is used.")
+    ] = None,
+    sofa: Annotated[
+        Path | None, typer.Option(help="binaural: a SOFA file. Every seventh direction is used.")
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(help="Write a page of scores, pictures and players here.")
     ] = None,
     settings: options.Settings = None,
     backend: options.Backend = "auto",
+    force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Score a graph: wide-band PESQ, STOI and SI-SDR, as means over files."""
-    from hopline.tools import evaluation
+    """Score a graph as it streams, beside its input and a baseline, as means over files."""
+    from hopline.nodes.media.output_file import OutputFile
+    from hopline.tools import scoring
+    from hopline.tools.scoring import page
 
-    loaded, files = options.load_graph(graph, settings), evaluation.pairs(clean, noisy)
+    loaded = options.load_graph(graph, settings)
+    if html:
+        OutputFile(html, force).discard()
     with console.progress_bar() as bar:
-        each = list(
-            bar.track(evaluation.scores(loaded, files, backend), len(files), description="Scoring")
-        )
-    means = {
-        side: {
-            metric: statistics.fmean(row[metric] for row in rows) for metric in evaluation.METRICS
-        }
-        for side, rows in zip(("input", "output"), zip(*each, strict=True), strict=True)
-    }
+        each = scoring.cases(loaded, clean, noisy, rooms, sofa, backend)
+        cases = page.with_few_samples(bar.track(each, description="Scoring"))
+    means = scoring.means(cases)
+    if html:
+        OutputFile(html, force=True).write(page.render(graph, cases).encode())
     if as_json:
-        print(json.dumps({"files": len(files), **means}, indent=2))
+        print(json.dumps({"files": len(cases), **means}, indent=2))
         return
-    columns = ("PESQ", "STOI", "SI-SDR dB")
-    rows = console.table(f"{len(files)} files", *columns, right=columns)
-    for side, mean in means.items():
-        rows.add_row(side, f"{mean['pesq']:.3f}", f"{mean['stoi']:.3f}", f"{mean['si_sdr']:.2f}")
+    columns = tuple(scoring.HEADINGS[metric] for metric in means["output"])
+    rows = console.table(f"{len(cases)} cases", *columns, right=columns)
+    for version, mean in means.items():
+        rows.add_row(version, *(f"{value:.3f}" for value in mean.values()))
     console.show(rows)
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hopline.errors import HoplineError, suggest
+from hopline.errors import HoplineError
 
 if TYPE_CHECKING:
     from hopline.graph.graph import Graph
@@ -19,15 +21,23 @@ GraphName = Annotated[
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
-        "-i", "--input", help="A file, - or mic[:NAME]. With several inputs, NAME=TARGET."
+        "-i",
+        "--input",
+        help="A file, -, a URL, mic[:NAME] or camera[:N]. With several, NAME=TARGET.",
     ),
 ]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", help="PARAM=VALUE or NODE.PARAM=VALUE.")
 ]
-Backend = Annotated[str, typer.Option(help="auto, native, onnx, onnx-cuda, torch or cuda.")]
+Backend = Annotated[
+    str,
+    typer.Option(help="auto, native, onnx, onnx-cuda, torch or cuda; also as cuda+fp16+compile."),
+]
 Rate = Annotated[str, typer.Option(help="The input's sample rate, without -i.")]
 Channels = Annotated[int, typer.Option(help="The input's channels, without -i.")]
+DEFAULT_SIZE = "640x360"
+Size = Annotated[str, typer.Option(help="The frames' size, without -i.")]
+Fps = Annotated[str, typer.Option(help="Frames a second, without -i.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace outputs that exist.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -50,41 +60,31 @@ def parse_settings(settings: Sequence[str] | None) -> dict[str, Any]:
     return values
 
 
-def by_port(given: Sequence[str] | None, ports: Sequence[str], flag: str) -> dict[str, str]:
-    """A target for each of the graph's ports."""
-    targets: dict[str, str] = {}
-    for text in given or ():
-        name, equals, target = text.partition("=")
-        if not equals or name not in ports:
-            if len(ports) > 1:
-                fix = suggest(name, ports) if equals else f"Write {flag} {ports[0]}={text}."
-                raise HoplineError(f"{flag} {text} names none of the graph's ports.\n{fix}")
-            name, target = ports[0], text
-        if name in targets:
-            raise HoplineError(f"{flag} is given twice for '{name}'.\nGive it once.")
-        targets[name] = target
-    for name in (name for name in ports if name not in targets):
-        raise HoplineError(
-            f"nothing is bound to '{name}'.\nAdd {flag} {f'{name}=' * (len(ports) > 1)}FILE."
-        )
-    return {name: targets[name] for name in ports}
+def parse_size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*(\d{1,6})\s*[x×]\s*(\d{1,6})\s*", text.lower())):
+        raise HoplineError(f"cannot read --size {text}.\nWrite it as 640x360.")
+    return int(match[1]), int(match[2])
 
 
 def plan_for(
-    graph: Graph, inputs: Sequence[str] | None, rate: str, channels: int, backend: str
+    graph: Graph,
+    inputs: Sequence[str] | None,
+    rate: str,
+    channels: int,
+    backend: str,
+    size: str = DEFAULT_SIZE,
+    fps: str = "30",
 ) -> tuple[Plan, bool]:
     """The plan, and whether it would run live."""
     if not inputs:
-        return graph._plan(rate, channels, backend), True
-    from hopline.nodes.media import devices
-    from hopline.nodes.media.reader import AudioReader
+        filmed = [port for port in graph.inputs if graph._kinds(port) == ("video",)]
+        rates = {port: fps if port in filmed else rate for port in graph.inputs}
+        return graph._plan(rates, channels, backend, dict.fromkeys(filmed, parse_size(size))), True
+    from hopline.nodes.media.targets import is_live
+    from hopline.tools.running.binding import bind
+    from hopline.tools.running.inputs import Capturing, Inputs
 
-    specs, targets = {}, by_port(inputs, graph.inputs, "-i")
-    for name, target in targets.items():
-        if devices.is_microphone(target):
-            specs[name] = devices.Microphone(target).spec
-        else:
-            reader = AudioReader(target)
-            reader.close()
-            specs[name] = reader.spec
-    return graph._plan_for(specs, backend), any(map(devices.is_microphone, targets.values()))
+    bound = bind(graph, inputs, "-i")
+    with ExitStack() as closing:
+        plan = Inputs(graph, bound, {}, Capturing(), closing).plan(backend)
+    return plan, any(map(is_live, bound.values()))

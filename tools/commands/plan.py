@@ -17,13 +17,15 @@ def plan(
     inputs: options.Inputs = None,
     rate: options.Rate = "48000",
     channels: options.Channels = 1,
+    size: options.Size = options.DEFAULT_SIZE,
+    fps: options.Fps = "30",
     settings: options.Settings = None,
     backend: options.Backend = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Show each node's rate, hop, delay, state and backend, and the latency sum."""
     planned, live = options.plan_for(
-        options.load_graph(graph, settings), inputs, rate, channels, backend
+        options.load_graph(graph, settings), inputs, rate, channels, backend, size, fps
     )
     planned.check_budget(live)
     if as_json:
@@ -45,7 +47,7 @@ def show_plan(planned: Plan) -> None:
         rows.add_row(
             row.name,
             row.type,
-            f"{row.kind} {'×'.join(map(str, row.shape))}",
+            planned.spec(planned.nodes[row.name].edges[0]).form,
             f"{row.rate:g}",
             str(row.hop or "any"),
             str(row.delay),
@@ -61,4 +63,10 @@ def show_plan(planned: Plan) -> None:
     lines.append(
         f"Total: {latency.sum()}" + (f", of a {milliseconds(budget)} budget" if budget else "")
     )
+    if (
+        len({sink.outputs["out"].kind for sink in planned.outputs.values()} & {"audio", "video"})
+        > 1
+    ):
+        held = {name: planned.held_for(name) for name in planned.outputs}
+        lines += [f"'{n}' waits {milliseconds(t)} to keep in step." for n, t in held.items() if t]
     console.show(rows, "\n".join(lines))

@@ -14,7 +14,7 @@ from hopline.tools import console
 from hopline.tools.commands import options
 
 if TYPE_CHECKING:
-    from hopline.tools.live_run import LiveRun
+    from hopline.tools.running.live import LiveRun
 
 
 def _parsed(parse: Any, flag: str, text: str | None) -> Any:
@@ -39,7 +39,7 @@ def run(
         typer.Option(
             "-o",
             "--output",
-            help="A file, -, speaker[:NAME] or virtual-mic. With several, NAME=TARGET.",
+            help="A file, -, a URL, speaker[:NAME], virtual-mic or window. With several, NAME=TARGET.",
         ),
     ] = None,
     settings: options.Settings = None,
@@ -49,6 +49,16 @@ def run(
         float | None, typer.Option(min=0, help="Stop after this many seconds.")
     ] = None,
     track: Annotated[int | None, typer.Option(help="Which audio track of a file, from 1.")] = None,
+    codec: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="h264, hevc, vp9, av1, ffv1; aac, opus, mp3, flac, pcm. One of each kind."
+        ),
+    ] = None,
+    quality: Annotated[
+        int | None, typer.Option(min=0, max=63, help="The video codec's CRF: lower is better.")
+    ] = None,
+    bit_rate: Annotated[str | None, typer.Option(help="The sound's, as 96k.")] = None,
     report: Annotated[
         Path | None, typer.Option(help="Write the run's figures here, as JSON.")
     ] = None,
@@ -59,6 +69,12 @@ def run(
     rate: Annotated[
         str | None, typer.Option(help="Live: open devices at this rate, not their own.")
     ] = None,
+    size: Annotated[
+        str | None, typer.Option(help="Live: ask the camera for this size, as 640x360.")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(min=0.1, help="Live: seconds to wait for a URL. Default: 5.")
+    ] = None,
     block: Annotated[
         str | None, typer.Option(help="Live: the devices' block. Default: 5ms.")
     ] = None,
@@ -66,47 +82,50 @@ def run(
         str | None, typer.Option(help="Live: the margin for jitter. Default: measured.")
     ] = None,
     reconnect: Annotated[
-        bool, typer.Option("--reconnect", help="Live: wait for a lost device.")
+        bool, typer.Option("--reconnect", help="Live: wait for a lost device or URL.")
     ] = False,
 ) -> None:
-    """Run a graph on files, pipes or devices."""
+    """Run a graph on files, pipes, devices or network streams."""
     from hopline import units
-    from hopline.nodes.media import devices
+    from hopline.nodes.media import devices, targets
+    from hopline.nodes.media.formats import Encoding
     from hopline.nodes.media.output_file import OutputFile
-    from hopline.tools.file_run import refuse_clashes, run_files
+    from hopline.tools.running.binding import bind
+    from hopline.tools.running.files import run_files
+    from hopline.tools.running.outputs import refuse_clashes
 
     loaded = options.load_graph(graph, settings)
-    sources, targets = (
-        options.by_port(inputs, loaded.inputs, "-i"),
-        options.by_port(outputs, loaded.outputs, "-o"),
-    )
+    sources, sinks = bind(loaded, inputs, "-i"), bind(loaded, outputs, "-o")
     records = [str(path) for path in (report, trace) if path]
-    refuse_clashes(
-        sources, [target for target in targets.values() if not devices.is_speaker(target)] + records
-    )
+    uses = {(target, loaded._kinds(port) == ("video",)) for port, target in sources.items()}
+    read = [*sources.values()] if len(uses) < len(sources) else [*{*sources.values()}]
+    refuse_clashes(read, [*{*sinks.values()}, *records])
+    codecs = tuple(name.lower() for name in codec or ())
+    encoding = Encoding(codecs, quality, _parsed(units.bit_rate, "--bit-rate", bit_rate))
     for path in records:
         OutputFile(path, force).discard()
     live_only = {
         "trace": trace,
         "channel": channel,
         "rate": rate,
+        "size": size,
+        "timeout": timeout,
         "block": block,
         "slack": slack,
         "reconnect": reconnect or None,
     }
-    if not any(map(devices.is_microphone, sources.values())) and not any(
-        map(devices.is_speaker, targets.values())
-    ):
+    if not any(map(targets.is_live, (*sources.values(), *sinks.values()))):
         for flag in (flag for flag, value in live_only.items() if value is not None):
-            raise HoplineError(f"--{flag} is for live runs.\nRemove it, or use mic or speaker.")
-        figures = run_files(loaded, sources, targets, backend, force, duration, track)
+            raise HoplineError(f"--{flag} is for live runs.\nRemove it, or use a device or a URL.")
+        figures = run_files(loaded, sources, sinks, backend, force, duration, track, encoding)
         _save(report, figures)
+        frames = f", {figures['video']['fps']:.0f} frames a second" if "video" in figures else ""
         console.say(
-            f"Wrote {', '.join(targets.values())}: "
-            f"{figures['seconds']:.1f} s at {figures['speed']:.0f}× real time."
+            f"Wrote {', '.join(dict.fromkeys(sinks.values()))}: "
+            f"{figures['seconds']:.1f} s at {figures['speed']:.{int(figures['speed'] < 10)}f}× real time{frames}."
         )
         return
-    from hopline.tools.live_run import LiveRun
+    from hopline.tools.running.live import LiveRun
 
     times = {
         name: float(_parsed(units.seconds, f"--{name}", text))
@@ -116,26 +135,31 @@ def run(
     if any(seconds > 2 for seconds in times.values()):
         raise HoplineError("--block and --slack may be at most 2s.")
     live = LiveRun(
-        loaded, next(iter(sources.values())), targets, backend=backend, duration=duration,
+        loaded, sources, sinks, backend=backend, duration=duration,
         rate=_parsed(units.sample_rate, "--rate", rate), channel=channel, track=track,
         block=times.get("block", devices.DEFAULT_BLOCK_SECONDS), slack=times.get("slack"),
-        reconnect=reconnect, force=force, trace=bool(trace),
+        size=options.parse_size(size) if size else None, reconnect=reconnect,
+        timeout=timeout or targets.DEFAULT_TIMEOUT, codec=codecs, quality=quality,
+        bit_rate=encoding.bit_rate, force=force, trace=bool(trace),
     )  # fmt: skip
     _attend(live, report, trace)
 
 
 def _attend(live: LiveRun, report: Path | None, trace: Path | None) -> None:
-    from hopline.tools.live_view import latency_sum, watch
+    from hopline.tools.running.view import latency_sum, watch
 
     try:
         with live, contextlib.suppress(KeyboardInterrupt):
-            console.say(latency_sum(live.report()["latency_ms"]))
+            console.say(latency_sum(live.report()))
             watch(live)
     finally:
         figures = live.report()
         _save(report, figures)
-        _save(trace, live._session.trace and live._session.trace.as_json())
-    console.say(
-        f"Ran {figures['seconds']:.1f} s: {figures['hops']} hops, "
-        f"{figures['late_hops']} late, {figures['dropouts']} dropouts."
+        events = live.sound and live.sound.session.trace
+        _save(trace, events.as_json() if events else {"traceEvents": []})
+    counts = ["{hops} hops, {late_hops} late, {dropouts} dropouts".format(**figures)] * bool(
+        live.sound
     )
+    if "video" in figures:
+        counts.append("{frames} frames, {dropped_frames} dropped".format(**figures["video"]))
+    console.say(f"Ran {figures['seconds']:.1f} s: {'; '.join(counts)}.")

@@ -10,16 +10,23 @@ from hopline.nodes.media.reader import read_mono
 from hopline.program.value import Array
 from hopline.tools import console
 
-_SUFFIXES = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aac", ".aif", ".aiff", ".wma"}
+_AUDIO = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aac", ".aif", ".aiff", ".wma"}
+_VIDEO = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".y4m"}
+
+
+def _files(folder: Path, suffixes: set[str], kind: str) -> list[Path]:
+    found = sorted(p for p in folder.rglob("[!.]*") if p.suffix.lower() in suffixes and p.is_file())
+    if not found:
+        raise HoplineError(f"there are no {kind} files in {folder}.\nGive a folder of recordings.")
+    return found
 
 
 def audio_files(folder: Path) -> list[Path]:
-    found = sorted(
-        p for p in folder.rglob("[!.]*") if p.suffix.lower() in _SUFFIXES and p.is_file()
-    )
-    if not found:
-        raise HoplineError(f"there are no audio files in {folder}.\nGive a folder of recordings.")
-    return found
+    return _files(folder, _AUDIO, "audio")
+
+
+def video_files(folder: Path) -> list[Path]:
+    return _files(folder, _VIDEO, "video")
 
 
 def read_folder(folder: Path, rate: int) -> list[Array]:

@@ -1,41 +1,77 @@
-"""What the denoiser is trained to minimise."""
+"""What the audio models are trained to minimise."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from hopline.models.denoiser import EXPONENT, HOP, RATE, WINDOW
-from hopline.models.spectral import Istft, Stft, compress, power
+from hopline.models.flow.tasks import EXPONENT, WINDOW
+from hopline.models.spectral import Stft, compress, power
+
+_RATE, _HOP = 16000, 256
 
 
-class SpeechLoss(nn.Module):
-    """Compressed spectral error, signal-to-noise ratio and band-envelope correlation."""
+@dataclass(frozen=True)
+class Weights:
+    magnitude: float = 0
+    """Of compressed spectra."""
+    complex: float = 0
+    short: float = 0
+    """Magnitudes again, through a window a quarter as long."""
+    snr: float = 0
+    envelope: float = 0
+    """The correlation of third-octave envelopes."""
+    audible: float = 0
+    upper_log: float = 0
+    """The log-spectral distance in the upper half of the band, in dB."""
+    level: float = 0
+    """Of each whole clip, and of its quarters of the band."""
+
+
+class SoundLoss(nn.Module):
+    """A model is judged by the sound that its spectrum makes, not by that spectrum as it stands."""
 
     third_octaves: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.stft, self.istft = Stft(WINDOW, HOP), Istft(WINDOW, HOP)
-        hertz = torch.fft.rfftfreq(WINDOW, 1 / RATE)[:, None]
+        self.stft, self.short = Stft(WINDOW, _HOP), Stft(WINDOW // 4, _HOP // 4)
+        self.audible = AudibleError()
+        hertz = torch.fft.rfftfreq(WINDOW, 1 / _RATE)[:, None]
         edges = 150 * 2 ** ((torch.arange(16) - 0.5) / 3)
         self.register_buffer("third_octaves", ((hertz >= edges[:-1]) & (hertz < edges[1:])).float())
 
-    def forward(self, spectrum: Tensor, clean: Tensor) -> Tensor:
-        """`spectrum` is judged by the sound that it makes, not as it stands."""
+    def forward(self, audio: Tensor, clean: Tensor, weights: Weights) -> Tensor:
         scale = (clean.square().mean(1, keepdim=True) + 1e-12).rsqrt()
-        audio, clean = self.istft(spectrum)[:, : clean.shape[1]] * scale, clean * scale
+        audio, clean = audio * scale, clean * scale
         heard, wanted = self.stft(audio), self.stft(clean)
-        heard_power, wanted_power = power(heard) + 1e-7, power(wanted) + 1e-7
-        magnitude = (heard_power ** (EXPONENT / 2) - wanted_power ** (EXPONENT / 2)).square()
-        complex_error = power(compress(heard, EXPONENT) - compress(wanted, EXPONENT))
-        error_db = 10 * ((audio - clean).square().mean(1) + 1e-3).log10()
-        total: Tensor = (
-            10 * (0.7 * magnitude.mean() + 0.3 * complex_error.mean())
-            + 0.008 * (error_db.mean() + 30)
-            + 0.3 * self._envelope_mismatch(heard_power, wanted_power)
-        )
-        return total
+        powers = power(heard) + 1e-7, power(wanted) + 1e-7
+
+        def magnitudes(a: Tensor, b: Tensor) -> Tensor:
+            return (a ** (EXPONENT / 2) - b ** (EXPONENT / 2)).square().mean()
+
+        def upper_log() -> Tensor:
+            a, b = ((each[..., 128:256] + 1e-7).log10() for each in powers)
+            return 10 * ((a - b).square().mean(-1) + 1e-4).sqrt().mean()
+
+        def level() -> Tensor:
+            a, b = (each[..., :256].unflatten(-1, (4, -1)).sum((1, 3)) for each in powers)
+            return (a.sum(1) / b.sum(1)).log().abs().mean() + 0.3 * (a / b).log().abs().mean()
+
+        terms = {
+            "magnitude": lambda: magnitudes(*powers),
+            "complex": lambda: power(compress(heard, EXPONENT) - compress(wanted, EXPONENT)).mean(),
+            "short": lambda: magnitudes(*(power(self.short(x)) + 1e-7 for x in (audio, clean))),
+            "snr": lambda: 10 * ((audio - clean).square().mean(1) + 1e-3).log10().mean() + 30,
+            "envelope": lambda: self._envelope_mismatch(*powers),
+            "audible": lambda: self.audible(*powers),
+            "upper_log": upper_log,
+            "level": level,
+        }
+        used = [weight * terms[name]() for name, weight in vars(weights).items() if weight]
+        return torch.stack(used).sum()
 
     def _envelope_mismatch(self, heard_power: Tensor, wanted_power: Tensor) -> Tensor:
         def segments(energy: Tensor) -> Tensor:
@@ -60,8 +96,7 @@ class AudibleError(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.stft, self.istft = Stft(WINDOW, HOP), Istft(WINDOW, HOP)
-        hertz = torch.fft.rfftfreq(WINDOW, 1 / RATE)
+        hertz = torch.fft.rfftfreq(WINDOW, 1 / _RATE)
         bark = 13 * (0.00076 * hertz).atan() + 3.5 * (hertz / 7500).square().atan()
         band = (bark / 0.44).long().unique(return_inverse=True)[1]
         members = nn.functional.one_hot(band).float()
@@ -75,9 +110,8 @@ class AudibleError(nn.Module):
         growth = (0.5 + 0.5 * energy / self.threshold) ** 0.23 - 1
         return 0.187 * (2 * self.threshold) ** 0.23 * growth.clamp(min=0)
 
-    def forward(self, spectrum: Tensor, clean: Tensor) -> Tensor:
-        audio = self.istft(spectrum)[:, : clean.shape[1]]
-        heard, wanted = power(self.stft(audio)), power(self.stft(clean))
+    def forward(self, heard: Tensor, wanted: Tensor) -> Tensor:
+        """Takes power spectra."""
         listening_level = 2.5e8 / (wanted[..., 11:104].sum(-1).mean(-1) + 1e-12)[:, None, None]
         heard, wanted = (energy * listening_level @ self.bands for energy in (heard, wanted))
         loud_heard, loud_wanted = self._loudness(heard), self._loudness(wanted)

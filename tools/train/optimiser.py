@@ -25,7 +25,7 @@ class Optimiser:
         self._matrices = {
             name: weight
             for name, weight in named.items()
-            if weight.ndim > 1 and "weight" in name and not name.startswith("head")
+            if weight.ndim > 1 and "weight" in name and "head" not in name
         }
         self._momentum = {name: torch.zeros_like(w) for name, w in self._matrices.items()}
         others = [weight for name, weight in named.items() if name not in self._matrices]

@@ -57,9 +57,9 @@ class Arithmetic:
         if scalar == "i1":
             return self._f.binary("fcmp une" if x.is_float else "icmp ne", x, 0)
         if not x.is_float:
-            widen = "zext" if scalar == "i64" else "uitofp" if x.scalar == "i1" else "sitofp"
+            widen = "zext" if scalar == "i64" else "sitofp" if x.scalar == "i64" else "uitofp"
             return self._f.convert(widen, x, scalar)
-        op = {"i64": "fptosi", "float": "fptrunc", "double": "fpext"}[scalar]
+        op = {"i8": "fptoui", "i64": "fptosi", "float": "fptrunc", "double": "fpext"}[scalar]
         converted = self._f.convert(op, x, scalar)
         # NaN has no integer. Frozen, it is some number that later clamps can rely on.
         return self._f.emit(f"freeze {converted}", scalar, x.lanes)

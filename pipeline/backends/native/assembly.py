@@ -12,7 +12,13 @@ import numpy as np
 
 from hopline.program.value import DType
 
-SCALAR_TYPES = {"bool": "i1", "int64": "i64", "float32": "float", "float64": "double"}
+SCALAR_TYPES = {
+    "bool": "i1",
+    "uint8": "i8",
+    "int64": "i64",
+    "float32": "float",
+    "float64": "double",
+}
 _SUFFIXES = {"float": "f32", "double": "f64"}
 
 

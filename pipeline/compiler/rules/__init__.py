@@ -13,6 +13,7 @@ from hopline.compiler.rules import (  # noqa: F401
     reduction,
     resampling,
     shape,
+    warping,
 )
 from hopline.compiler.rules.registry import COMPLEX_RULES, RULES
 

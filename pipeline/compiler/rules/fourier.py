@@ -38,11 +38,11 @@ def _transform(parts: list[Value], n: int, turn: complex, count: int, outputs: i
     ]
     a, p = np.arange(used)[:, None], np.arange(rows)
     first = _as_real_map(np.exp(turn * (a * p % rows) / rows), len(parts), 2)
-    inner = ops.matmul(constant(first.T.reshape(2 * rows, -1)), ops.concat(grids, 1))
+    inner = ops.matmul(constant(first.T.reshape(2 * rows, -1)), ops.concat(grids, 1), exact=True)
     inner = ops.move_axis(reshape(inner, (frames, rows, 2 * columns)), 1, 0)
     b, q = np.arange(columns)[:, None], np.arange(-(-count // rows))
     second = _as_real_map(np.exp(turn * (b * (p[:, None, None] + rows * q) % n) / n), 2, outputs)
-    terms = ops.matmul(inner, constant(second.reshape(rows, 2 * columns, -1)))
+    terms = ops.matmul(inner, constant(second.reshape(rows, 2 * columns, -1)), exact=True)
     terms = ops.transpose(reshape(terms, (rows, frames, outputs, len(q))), [2, 1, 3, 0])
     terms = ops.narrow(reshape(terms, (outputs, frames, len(q) * rows)), 2, 0, count)
     return [reshape(ops.narrow(terms, 0, part, 1), (frames, count)) for part in range(outputs)]

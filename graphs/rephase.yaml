@@ -1,0 +1,17 @@
+version: 1
+description: Makes speech from STFT magnitudes: those of its input, or of a .npy file.
+latency: 48ms
+params:
+  model: rephase
+  solver: auto
+  steps: null
+nodes:
+  input:     {type: audio_in}
+  narrow:    {type: resample, rate: 16000}
+  stft:      {type: stft, window: 512, hop: 256}
+  magnitude: {type: magnitude}
+  features:  {type: features_in}
+  flow:      {type: flow, model: $model, solver: $solver, steps: $steps}
+  istft:     {type: istft}
+  back:      {type: resample, like: input}
+  output:    {type: audio_out}

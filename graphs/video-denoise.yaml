@@ -1,0 +1,8 @@
+version: 1
+description: Removes the noise of a dim camera from video.
+params:
+  model: video-denoise
+nodes:
+  input:  {type: video_in, colour: native}
+  clean:  {type: video_denoise, model: $model}
+  output: {type: video_out}

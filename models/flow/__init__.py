@@ -1,0 +1,1 @@
+"""One family of flow-matching models over spectra. A task is a corruption and a configuration."""

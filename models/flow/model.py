@@ -1,0 +1,105 @@
+"""What every task's model does: prepare, solve the flow, and return to a plain spectrum."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import hopline
+from hopline.models.flow.solvers import Schedule, solve
+from hopline.models.flow.tasks import BINS, EXPONENT, TASKS, FlowConfig
+from hopline.models.spectral import compress
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the flow is conditioned on. Spectra are divided by `level`, then compressed."""
+
+    observed: Tensor
+    estimate: Tensor
+    level: Tensor
+    hidden: Any = None
+
+
+def running_level(energy: Tensor, frames_in_16_ms: float = 1) -> Tensor:
+    """An amplitude that rises at once and falls over seconds, so any input level looks alike."""
+    fall = 0.005 / frames_in_16_ms
+
+    def step(level: Tensor, now: Tensor) -> tuple[Tensor, Tensor]:
+        level = torch.maximum(now, (1 - fall) * level + fall * now)
+        return level, level
+
+    amplitude = (energy.mean(-1, keepdim=True) + 1e-12).sqrt()
+    level: Tensor = hopline.scan(step, amplitude.new_zeros(len(energy), 1), amplitude, 1)
+    return level
+
+
+def earlier(frames: Tensor, count: int = 1) -> Tensor:
+    return F.pad(frames, (0, 0, count, -count))
+
+
+def previous_frame(spectrum: Tensor, count: int = 1) -> Tensor:
+    """The frame half a window back, turned by each bin's expected phase advance: a sign."""
+    sign = 1 - 2 * (torch.arange(spectrum.shape[-1], device=spectrum.device) % 2)
+    return earlier(spectrum, count) * sign.float()
+
+
+def time_features(time: Tensor, count: int) -> Tensor:
+    angles = time[:, None] * (torch.pi / 2) * torch.arange(1, count // 2 + 1, device=time.device)
+    return torch.cat([angles.sin(), angles.cos()], 1)
+
+
+class FlowModel(nn.Module):
+    """Inputs are (batch, frames, values). The output is complex (batch, frames, 257).
+
+    `flow.condition(given)` does the work that all solver calls share. `flow(point, time,
+    condition)` then says where the path through a point ends.
+    """
+
+    kind = "flow"
+    flow: Any
+
+    def __init__(self, config: FlowConfig) -> None:
+        super().__init__()
+        self.config, self.task = config, TASKS[config.task]
+
+    def prepare(self, *inputs: Tensor) -> Given:
+        raise NotImplementedError
+
+    def start(self, given: Given, noise: Tensor) -> Tensor:
+        return given.estimate + self.config.sigma * noise
+
+    def without_flow(self, given: Given) -> Tensor:
+        return given.estimate
+
+    def end(self, clean: Tensor, given: Given) -> Tensor:
+        """Where the flow should end, for the spectrum `clean`."""
+        return compress(clean[..., :BINS] * given.level.reciprocal(), EXPONENT)
+
+    def expand(self, point: Tensor, given: Given) -> Tensor:
+        return F.pad(compress(point, 1 / EXPONENT) * given.level, (0, 1))
+
+    def with_low_band(self, observed: Tensor, restored: Tensor) -> Tensor:
+        """Puts back any bins that the task leaves as they came."""
+        return restored
+
+    def solve(self, given: Given, noise: Tensor, schedule: Schedule) -> Tensor:
+        condition = self.flow.condition(given)
+
+        def predict_end(point: Tensor, time: Any) -> Tensor:
+            end: Tensor = self.flow(point, point.real.new_ones(1) * time, condition)
+            return end
+
+        return solve(predict_end, self.start(given, noise), schedule)
+
+    def forward(self, *inputs: Tensor, schedule: Schedule | None = None) -> Tensor:
+        given, schedule = self.prepare(*inputs), schedule or self.config.schedule
+        if schedule.steps:
+            point = self.solve(given, hopline.noise(given.estimate, time_axis=1), schedule)
+        else:
+            point = self.without_flow(given)
+        return self.with_low_band(inputs[0], self.expand(point, given))

@@ -1,0 +1,63 @@
+"""The video models as a graph calls them: (channels, height, width, time), in any colour."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import hopline
+from hopline.models.video import motion
+
+_LUMA = torch.tensor([0.299, 0.587, 0.114])
+_TO_YCBCR = (
+    torch.stack(
+        [
+            _LUMA * 219,
+            (torch.eye(3)[2] - _LUMA) * 224 / 1.772,
+            (torch.eye(3)[0] - _LUMA) * 224 / 1.402,
+        ]
+    )
+    / 255
+)
+_BLACK = torch.tensor([16, 128, 128]) / 255
+
+
+def _mixed(frames: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
+    planes = frames.unbind(0)
+    rows = zip(matrix.tolist(), offset.tolist(), strict=True)
+    return torch.stack([planes[0] * a + planes[1] * b + planes[2] * c + d for (a, b, c), d in rows])
+
+
+class OnFrames(nn.Module):
+    def __init__(self, model: nn.Module, is_rgb: bool, **options: Any) -> None:
+        super().__init__()
+        self.model, self.is_rgb, self.options = model, is_rgb, options
+        self.to_rgb = torch.linalg.inv(_TO_YCBCR)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        frames = _mixed(frames, _TO_YCBCR, _BLACK) if self.is_rgb else frames
+        made: Tensor = self.model(frames.movedim(-1, 0)[None], **self.options)[0].movedim(0, -1)
+        return _mixed(made, self.to_rgb, -self.to_rgb @ _BLACK) if self.is_rgb else made
+
+
+def optical_flow(frames: Tensor, is_rgb: bool, levels: int) -> Tensor:
+    """(2, height, width, time): where each pixel was in the frame before. The first is still."""
+    height, width = frames.shape[1:3]
+    luma = _mixed(frames, _TO_YCBCR[:1], _BLACK[:1]) if is_rgb else frames[:1]
+    small = F.avg_pool2d(motion.padded_to(luma.movedim(-1, 0), 2 << levels), 2)[None]
+
+    def step(state: tuple[Tensor, Tensor], now: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        before, started = state
+        flow = torch.where(started > 0, 2 * motion.estimate_flow(now, before, levels, 2e-5), 0)
+        return (now, torch.ones_like(started)), motion.enlarged(flow, 2)
+
+    start = (small.new_zeros(1, *small.shape[2:]), small.new_zeros(1, 1, 1, 1))
+    flows: Tensor = hopline.scan(step, start, small, 1)
+    return flows[0, :, :, :height, :width].movedim(0, -1)
+
+
+def warp(frames: Tensor, flow: Tensor) -> Tensor:
+    return motion.warp(frames.movedim(-1, 0), flow.movedim(-1, 0)).movedim(0, -1)

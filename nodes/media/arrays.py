@@ -1,0 +1,83 @@
+""".npy files of (*frame, steps)."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from hopline.errors import HoplineError
+from hopline.graph.spec import Spec
+from hopline.nodes.media.output_file import OutputFile
+from hopline.nodes.media.timeline import Timed
+from hopline.nodes.media.writer import writing
+from hopline.runtime.samples import as_features
+
+_BLOCK = 128
+
+
+class ArrayReader:
+    """Features of (channels, values, frames), or of (values, frames) for one channel."""
+
+    def __init__(self, target: str) -> None:
+        self.name, self.seconds = target, None
+        try:
+            self._array = np.load(target, mmap_mode="r", allow_pickle=False)
+            self.channels = len(self._array) if self._array.ndim > 2 else 1
+        except (OSError, ValueError, EOFError, AttributeError) as error:
+            problem = "is not a NumPy array" if Path(target).exists() else "does not exist"
+            raise HoplineError(f"{target} {problem}.\nSave one with numpy.save.") from error
+
+    def expect(self, spec: Spec) -> None:
+        self._spec = spec
+        try:
+            as_features(self._array, spec, check_only=True)
+        except HoplineError as error:
+            raise HoplineError(f"{self.name}: {error}") from None
+
+    def items(self) -> Iterator[Timed]:
+        for start in range(0, self._array.shape[-1], _BLOCK):
+            block = as_features(self._array[..., start : start + _BLOCK], self._spec)
+            yield Timed("features", block, start / self._spec.rate)
+
+    def close(self) -> None:
+        del self._array
+
+
+class ArrayWriter:
+    """In Fortran order, so that it can grow at its end."""
+
+    def __init__(self, target: str, spec: Spec, force: bool = False) -> None:
+        if Path(target).suffix.lower() != ".npy":
+            raise HoplineError(f"{target} cannot hold {spec.kind}.\nName a .npy file.")
+        self._target, self._spec, self._count = target, spec, 0
+        self._file = OutputFile(target, force)
+        self._stream = self._file.partial.open("wb")
+        self._write_header()
+
+    def _write_header(self) -> None:
+        """NumPy leaves room in it for the last axis to grow."""
+        descr, shape = np.dtype(self._spec.dtype).str, (*self._spec.shape, self._count)
+        np.lib.format.write_array_header_1_0(
+            self._stream, {"descr": descr, "fortran_order": True, "shape": shape}
+        )
+
+    def write(self, item: Timed) -> None:
+        if item.kind != "packet":
+            with writing(self._target):
+                self._stream.write(item.data.tobytes("F"))
+            self._count += 1 if item.kind == "video" else item.data.shape[-1]
+
+    def finish(self) -> None:
+        with writing(self._target):
+            self._stream.seek(0)
+            self._write_header()
+            self._stream.close()
+            self._file.commit()
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.close()
+        self._file.discard()

@@ -1,0 +1,149 @@
+"""Packets from a file, a pipe or the network, on a timeline that starts at zero and never jumps."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+
+from hopline.errors import HoplineError, RunError
+from hopline.nodes.media import targets
+from hopline.nodes.media.timeline import Timed, exact
+
+log = logging.getLogger("hopline")
+_RETRY_SECONDS = 0.3
+_BACKWARD, _FORWARD = Fraction(1, 2), 10  # seconds: a larger step in the stamps is a new start
+
+
+def network_problem(error: Exception, timeout: float) -> str:
+    if isinstance(error, av.error.ProtocolNotFoundError):
+        return "PyAV's FFmpeg was built without this protocol"
+    if isinstance(error, av.error.ExitError | TimeoutError):
+        return f"nothing came for {timeout:g} s"
+    return str(getattr(error, "strerror", error))
+
+
+def _open_local(target: str) -> Any:
+    # Names go to FFmpeg as plain files, and no playlist can lead it to another protocol.
+    options = {"protocol_whitelist": "file,pipe"}
+    if target == targets.PIPE:
+        if sys.stdin.isatty():
+            raise HoplineError(
+                "-i - reads a pipe, but there is none.\nPipe audio in, or name a file."
+            )
+        options["probesize"] = "4096"  # so that a live pipe starts at once
+    elif not (path := Path(target)).exists() or path.is_dir():
+        problem = "is a folder" if path.is_dir() else "does not exist"
+        fix = "Streams may be udp, tcp, rtp, rtsp, rtmp or srt." if "://" in target else ""
+        raise HoplineError(f"{target} {problem}.\n{fix or 'Give the path of a media file.'}")
+    try:
+        url = "pipe:0" if target == targets.PIPE else f"file:{target}"
+        return av.open(url, options=options, metadata_errors="replace")
+    except av.FFmpegError as error:
+        raise HoplineError(
+            f"cannot decode {target}: {error.strerror}.\n"
+            "Check that it is a whole audio or video file."
+        ) from None
+
+
+class Demuxer:
+    def __init__(
+        self, target: str, timeout: float = targets.DEFAULT_TIMEOUT, reconnect: bool = False
+    ) -> None:
+        self._target, self._timeout, self._reconnect = target, timeout, reconnect
+        self.name, self.is_network = targets.shown(target), bool(targets.scheme_of(target))
+        self.stop, self.reconnections, self.is_damaged = threading.Event(), 0, False
+        self.container = self._connect() if self.is_network else _open_local(target)
+        self._origin = Fraction(self.container.start_time or 0, av.time_base)
+        self._may_jump = (
+            self.is_network or self.container.format.flags & av.format.Flags.ts_discont.value
+        )
+        self._streams: dict[int, tuple[Fraction, Fraction]] = {}  # each one's origin and last time
+        self._latest, self._heard_at, self._is_new = Fraction(0), time.monotonic(), False
+        self.packets = self._read()
+
+    def _connect(self) -> Any:
+        options = {
+            "protocol_whitelist": targets.NETWORK_PROTOCOLS,
+            "analyzeduration": "1500000",
+            "overrun_nonfatal": "1",
+        }
+        while True:
+            try:
+                return av.open(
+                    self._target, options=options, metadata_errors="replace", timeout=self._timeout
+                )
+            except (av.FFmpegError, OSError) as error:
+                is_hopeless = isinstance(error, av.error.ProtocolNotFoundError)
+                if is_hopeless or not self._reconnect or self.stop.wait(_RETRY_SECONDS):
+                    fix = (
+                        "Use udp or tcp."
+                        if is_hopeless
+                        else "Start the sender, or pass --reconnect."
+                    )
+                    raise HoplineError(
+                        f"cannot open {self.name}: {network_problem(error, self._timeout)}.\n{fix}"
+                    ) from None
+
+    def _read(self) -> Iterator[Timed]:
+        """A connection ends with an empty packet for each stream, which drains its decoder."""
+        while True:
+            try:
+                for packet in self.container.demux():
+                    yield Timed("packet", packet, self._retimed(packet))
+            except (av.FFmpegError, OSError, IndexError) as error:
+                self.is_damaged = not self.is_network
+                if self.is_network and not self._reconnect:
+                    raise RunError(
+                        f"{self.name} stopped: {network_problem(error, self._timeout)}.\n"
+                        "Pass --reconnect to wait for it."
+                    ) from None
+            if not (self.is_network and self._reconnect and self._connect_again()):
+                return
+
+    def _connect_again(self) -> bool:
+        log.info("%s is gone. Waiting for it.", self.name)
+        kinds = [stream.type for stream in self.container.streams]
+        self.container.close()
+        with contextlib.suppress(HoplineError):  # raised only once the run has stopped
+            self.container = self._connect()
+        if self.stop.is_set():
+            return False
+        if [stream.type for stream in self.container.streams] != kinds:
+            raise RunError(f"{self.name} came back with other tracks.\nStart again.")
+        log.info("%s is back.", self.name)
+        self.reconnections, self._is_new = self.reconnections + 1, True
+        self._streams.clear()
+        return True
+
+    def _retimed(self, packet: Any) -> Fraction:
+        stamp = packet.pts if packet.dts is None else packet.dts
+        if stamp is None or not (tick := exact(packet.time_base)):
+            return self._latest
+        own = stamp * tick
+        origin, last = self._streams.get(packet.stream.index, (self._origin, None))
+        jumped = last is not None and not -_BACKWARD <= own - origin - last <= _FORWARD
+        if self._is_new or (jumped and self._may_jump and packet.stream.type != "subtitle"):
+            # The first stream to jump finds the new origin, and the others follow it.
+            if self._is_new or origin == self._origin:
+                pause = (time.monotonic() - self._heard_at) * self.is_network
+                self._origin = own - self._latest - Fraction(round(pause * 1000) + 100, 1000)
+            origin, self._is_new = self._origin, False
+        shift = round(origin / tick)
+        packet.pts, packet.dts = (
+            None if x is None else x - shift for x in (packet.pts, packet.dts)
+        )
+        self._streams[packet.stream.index] = (origin, own - origin)
+        self._latest, self._heard_at = max(self._latest, own - origin), time.monotonic()
+        return own - origin
+
+    def close(self) -> None:
+        self.container.close()

@@ -1,0 +1,50 @@
+"""What can stand after -i and -o."""
+
+from __future__ import annotations
+
+import re
+
+PIPE = "-"
+_SCHEMES = ("udp", "tcp", "rtp", "rtsp", "rtsps", "rtmp", "rtmps", "srt")
+NETWORK_PROTOCOLS = "udp,tcp,tls,rtp,rtmp,rtmps,srt"
+DEFAULT_TIMEOUT = 5.0
+
+
+def is_microphone(target: str) -> bool:
+    return target.partition(":")[0] == "mic"
+
+
+def is_speaker(target: str) -> bool:
+    return target.partition(":")[0] in ("speaker", "virtual-mic")
+
+
+def is_camera(target: str) -> bool:
+    return target.partition(":")[0] == "camera"
+
+
+def is_window(target: str) -> bool:
+    return target == "window"
+
+
+def scheme_of(target: str) -> str | None:
+    scheme, found, _ = target.lower().partition("://")
+    return scheme if found and scheme in _SCHEMES else None
+
+
+def is_array(target: str) -> bool:
+    return target.lower().endswith(".npy")
+
+
+def device_kind(target: str) -> str | None:
+    if is_microphone(target) or is_speaker(target):
+        return "audio"
+    return "video" if is_camera(target) or is_window(target) else None
+
+
+def is_live(target: str) -> bool:
+    return bool(device_kind(target) or scheme_of(target))
+
+
+def shown(target: str) -> str:
+    """For messages: without a URL's password."""
+    return re.sub(r"(?<=://)[^/@]*@|(?<=passphrase=)[^&]*", "", target)

@@ -1,0 +1,39 @@
+"""Sound, pictures and packets on one timeline, in seconds from the start of their input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from hopline.program.value import Array
+
+
+class Timed(NamedTuple):
+    kind: str
+    """audio or features (a chunk, time last), video (one frame), or packet (still encoded)."""
+    data: Any
+    seconds: Fraction
+
+
+def exact(rational: Any) -> Fraction | None:
+    """PyAV's versions differ in how they give a rate, and an unknown one."""
+    return Fraction(rational.numerator, rational.denominator) if rational else None
+
+
+class SteadyRate:
+    """Repeats and drops frames, so that each falls on the tick nearest to its own time."""
+
+    def __init__(self, rate: Fraction) -> None:
+        self._rate, self._ticks = rate, 0
+        self._start: Fraction | None = None
+        self._last: Array | None = None
+
+    def __call__(self, frame: Timed) -> Iterator[Timed]:
+        self._start = frame.seconds if self._start is None else self._start
+        tick = round((frame.seconds - self._start) * self._rate)
+        while self._ticks <= tick:
+            pixels = frame.data if self._ticks == tick else self._last
+            yield Timed("video", pixels, self._start + self._ticks / self._rate)
+            self._ticks += 1
+        self._last = frame.data

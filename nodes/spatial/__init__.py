@@ -1,0 +1,1 @@
+"""Poses, and sound that comes from a place."""

@@ -1,0 +1,1 @@
+"""Nodes that work on frames."""

@@ -1,0 +1,160 @@
+"""The size, colour and layout of frames."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from hopline.errors import HoplineError
+from hopline.graph.node import HostNode, Mismatch, Specs, require
+from hopline.graph.spec import LONGEST_SIDE, RGB, Spec
+from hopline.nodes.media.pixels import Converter, black
+from hopline.program.value import Array
+
+Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
+Offset = Annotated[int, Field(ge=0)]
+
+
+def each_frame(change: Callable[[Array], Array], chunk: Array) -> Array:
+    """Frames stay one after another in memory, though time is the last axis."""
+    return np.moveaxis(np.stack([change(frame) for frame in np.moveaxis(chunk, -1, 0)]), 0, -1)
+
+
+class _Converting(HostNode):
+    def open(self, inputs: Specs) -> None:
+        self._converter, self._given = Converter(), inputs["in"]
+        self._made = self.output_specs(inputs)
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        raise NotImplementedError
+
+    def changes_nothing(self, inputs: Specs) -> bool:
+        return self.output_specs(inputs) == inputs["in"]
+
+    def save(self) -> dict[str, Any]:
+        return {}
+
+
+class Resize(_Converting):
+    """Scales frames. With only a width or only a height, their shape is kept."""
+
+    references = ("like",)
+    width: Side | None = None
+    """The new width."""
+    height: Side | None = None
+    """The new height."""
+    scale: Annotated[float, Field(gt=0, le=64)] | None = None
+    """A factor, instead."""
+    like: str | None = None
+    """Take the size of this node, instead."""
+    method: Literal["lanczos", "bicubic", "bilinear", "area", "nearest"] = "bicubic"
+    """How to interpolate."""
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.width or self.height, self.scale, self.like))) != 1:
+            raise ValueError("give `width` or `height`, or `scale`, or `like`")
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec = require(inputs, "in", "video")
+        (old_width, old_height), asked = spec.size, (self.width, self.height)
+        if self.like:
+            if inputs["like"].kind != "video":
+                raise HoplineError(f"'{self.like}' gives no video.\nName a node that does.")
+            asked = inputs["like"].size
+        scale = self.scale or (asked[0] or 0) / old_width or (asked[1] or 0) / old_height
+        width, height = (
+            n or max(round(old * scale), 1) for n, old in zip(asked, spec.size, strict=True)
+        )
+        return Spec.video(spec.rate, width, height, spec.colour or RGB)
+
+    def process(self, *chunks: Array) -> Array:
+        return each_frame(
+            lambda x: self._converter.resized(x, self._made.size, self.method), *chunks
+        )
+
+
+class Colour(_Converting):
+    """Converts between RGB and the kinds of YCbCr. Primaries and transfer stay as they are."""
+
+    to: Literal["rgb", "bt601", "bt709", "bt2020", "bt601-full", "bt709-full", "bt2020-full"] = (
+        "rgb"
+    )
+    """YCbCr has limited range, unless it says `-full`."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        return require(inputs, "in", "video").but(colour=self.to)
+
+    def process(self, *chunks: Array) -> Array:
+        given = self._given.colour or RGB
+        return each_frame(lambda x: self._converter.recoloured(x, given, self.to), *chunks)
+
+
+class Crop(HostNode):
+    """Keeps a rectangle."""
+
+    width: Side
+    """Its width."""
+    height: Side
+    """Its height."""
+    x: Offset | None = None
+    """Its left edge. By default it is centred."""
+    y: Offset | None = None
+    """Its top edge. By default it is centred."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec = require(inputs, "in", "video")
+        if (self.x or 0) + self.width > spec.size[0] or (self.y or 0) + self.height > spec.size[1]:
+            raise HoplineError(
+                "it reaches outside the {}×{} frame.\nMake it smaller.".format(*spec.size)
+            )
+        return spec.but(shape=(3, self.height, self.width))
+
+    def process(self, *chunks: Array) -> Array:
+        (chunk,) = chunks
+        # Even corners keep subsampled chroma whole.
+        x = (chunk.shape[2] - self.width) // 4 * 2 if self.x is None else self.x
+        y = (chunk.shape[1] - self.height) // 4 * 2 if self.y is None else self.y
+        return chunk[:, y : y + self.height, x : x + self.width]
+
+
+class SideBySide(HostNode):
+    """Puts its inputs next to each other, aligned in time, and centred on black."""
+
+    input_ports = None
+    vertical: bool = False
+    """One above another, instead."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        first = next(iter(inputs.values()))
+        for port in inputs:
+            spec = require(inputs, port, "video")
+            if spec.rate != first.rate:
+                fix = f"Add before it:  pace: {{type: frame_rate, rate: {first.rate}}}"
+                raise Mismatch(port, f"{first.rate} frames a second", str(spec.rate), fix)
+            if spec.colour != first.colour:
+                fix = f"Add before it:  colour: {{type: colour, to: {first.colour}}}"
+                raise Mismatch(port, str(first.colour), str(spec.colour), fix)
+        widths, heights = zip(*(spec.size for spec in inputs.values()), strict=True)
+        size = (max(widths), sum(heights)) if self.vertical else (sum(widths), max(heights))
+        return Spec.video(first.rate, *size, first.colour or RGB)
+
+    def open(self, inputs: Specs) -> None:
+        spec = self.output_specs(inputs)
+        self._canvas = np.empty(spec.shape, np.uint8)
+        self._canvas[:] = black(spec.colour or RGB)
+
+    def process(self, *chunks: Array) -> Array:
+        frames = np.moveaxis(np.stack([self._canvas] * chunks[0].shape[-1]), 0, -1)
+        rows, at = frames if self.vertical else frames.swapaxes(1, 2), 0
+        for chunk in chunks:
+            part = chunk if self.vertical else chunk.swapaxes(1, 2)
+            margin = (rows.shape[2] - part.shape[2]) // 4 * 2
+            rows[:, at : at + part.shape[1], margin : margin + part.shape[2]] = part
+            at += part.shape[1]
+        return frames
+
+    def save(self) -> dict[str, Any]:
+        return {}

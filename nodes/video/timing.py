@@ -1,0 +1,155 @@
+"""When frames come: their rate, and branches that are slower than it."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from fractions import Fraction
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AfterValidator, ValidationInfo
+
+from hopline import units
+from hopline.errors import HoplineError
+from hopline.graph import reader
+from hopline.graph.graph import load
+from hopline.graph.node import HostNode, Specs, locate, require
+from hopline.graph.plan import Plan
+from hopline.graph.spec import RGB, Spec
+from hopline.nodes.media.pixels import black
+from hopline.program.value import Array
+from hopline.runtime.engine import Engine
+from hopline.runtime.stream import Stream
+
+
+class FrameRate(HostNode):
+    """Drops or repeats frames. Each one that it gives is the newest at its time."""
+
+    references = ("like",)
+    rate: units.FrameRate | None = None
+    """Frames a second, such as 25 or 30000/1001."""
+    like: str | None = None
+    """Take the rate of this node instead."""
+
+    def __post_init__(self) -> None:
+        if (self.rate is None) == (self.like is None):
+            raise ValueError("give either `rate` or `like`")
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec = require(inputs, "in", "video")
+        return Spec.video(self.rate or inputs["like"].rate, *spec.size, spec.colour or RGB)
+
+    def changes_nothing(self, inputs: Specs) -> bool:
+        return self.output_specs(inputs).rate == inputs["in"].rate
+
+    def open(self, inputs: Specs) -> None:
+        self._ratio, self._received = self.output_specs(inputs).rate / inputs["in"].rate, 0
+
+    def process(self, *chunks: Array) -> Array:
+        first, self._received = self._received, self._received + chunks[0].shape[-1]
+        due = range(math.ceil(first * self._ratio), math.ceil(self._received * self._ratio))
+        picks = np.array([index // self._ratio - first for index in due], int)
+        return np.moveaxis(np.moveaxis(chunks[0], -1, 0)[picks], 0, -1)
+
+    def save(self) -> dict[str, Any]:
+        return {"_received": self._received}
+
+
+def _graph_file(path: str, info: ValidationInfo) -> str:
+    return path if path.lower() in reader.shipped() else str(locate(path, info))
+
+
+class _SharedPlans(dict[Spec, Plan]):
+    def __deepcopy__(self, memo: Any) -> _SharedPlans:
+        return self  # each stream copies its node, but they all run one plan
+
+
+class Latest(HostNode):
+    """Runs another graph on only some frames, and gives its latest result for every frame.
+
+    Port `age` has the seconds since the frame that the result came from, or -1 before the first.
+    Live, that graph runs on its own thread and takes the newest frame whenever it is free.
+    """
+
+    path: Annotated[str, AfterValidator(_graph_file)]
+    """A file or a shipped graph, with one input and one output."""
+    rate: units.FrameRate = Fraction(2)
+    """The most frames a second that it is given. On files, it gets exactly this many."""
+    settings: dict[str, Any] | None = None
+    """Values for its `params`."""
+
+    def __post_init__(self) -> None:
+        self._plans = _SharedPlans()
+
+    def _plan(self, inputs: Specs) -> Plan:
+        spec = require(inputs, "in", "video").but(rate=min(self.rate, inputs["in"].rate), delay=0)
+        if spec not in self._plans:
+            graph = load(self.path, **self.settings or {})
+            if len(graph.inputs) > 1 or len(graph.outputs) > 1:
+                raise HoplineError(
+                    f"{self.path} has several inputs or outputs.\nGive it one of each."
+                )
+            self._plans[spec] = plan = graph._plan_for({graph.inputs[0]: spec}, "auto")
+            if plan.outputs[graph.outputs[0]].outputs["out"].rate != spec.rate:
+                raise HoplineError(f"{self.path} changes the rate.\nSet `rate` here instead.")
+        return self._plans[spec]
+
+    def output_specs(self, inputs: Specs) -> Specs:
+        (sink,), rate = self._plan(inputs).outputs.values(), inputs["in"].rate
+        return {"out": sink.outputs["out"].but(rate=rate), "age": Spec("features", rate, (1,))}
+
+    def open(self, inputs: Specs) -> None:
+        spec, self._rate = self.output_specs(inputs)["out"], inputs["in"].rate
+        self._stream = Stream(Engine(self._plan(inputs)), 0)
+        self._worker = ThreadPoolExecutor(1, f"hopline-{self.name}")
+        self._running: Future[Array] | None = None
+        self._result = np.zeros(spec.shape, spec.dtype)
+        if spec.colour:
+            self._result[:] = black(spec.colour)
+        self._sent, self._made_from, self._position, self._turn = deque[int](), -1, 0, -1
+
+    def _run(self, frame: Array) -> Array:
+        (port,) = self._stream._engine.plan.inputs
+        (made,) = self._stream._push({port: frame}).values()
+        return made
+
+    def _collect(self) -> None:
+        if self._running and (self._running.done() or not self.runs_live):
+            results, self._running = self._running.result(), None
+            for result in np.moveaxis(results, -1, 0):
+                self._result, self._made_from = result, self._sent.popleft()
+
+    def process(self, *chunks: Array) -> tuple[Array, Array]:
+        results, ages = [], []
+        for index in range(chunks[0].shape[-1]):
+            self._collect()
+            turn = self._position * self.rate // self._rate
+            if turn > self._turn and not self._running:
+                self._turn = turn
+                self._sent.append(self._position)
+                frame = chunks[0][..., index : index + 1].copy("K")
+                self._running = self._worker.submit(self._run, frame)
+                self._collect()
+            results.append(self._result)
+            age = (self._position - self._made_from) / self._rate
+            ages.append(float(age) if self._made_from >= 0 else -1)
+            self._position += 1
+        return np.moveaxis(np.stack(results), 0, -1), np.array([ages], np.float32)
+
+    def close(self) -> None:
+        self._worker.shutdown()
+        self._stream.close()
+
+    def save(self) -> dict[str, Any]:
+        self._worker.submit(int).result()
+        self._collect()
+        counts = [self._made_from, self._position, self._turn, *self._sent]
+        inner = np.frombuffer(self._stream.save_state(), np.uint8)
+        return {"result": self._result, "counts": counts, "inner": inner}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._made_from, self._position, self._turn, *sent = saved["counts"].tolist()
+        self._result, self._sent = saved["result"], deque(sent)
+        self._stream.load_state(saved["inner"].tobytes())

@@ -1,0 +1,45 @@
+"""Measures what half precision does to a Program's output."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hopline.backends import choice
+from hopline.program.length import UNKNOWN_END
+from hopline.program.streaming import StreamingProgram, input_name
+from hopline.program.value import Array
+
+_HOPS = 16
+
+
+def _on_noise(streaming: StreamingProgram, backend: str) -> list[Array]:
+    executor, rng = choice.start(backend, streaming.program), np.random.default_rng(0)
+    for name, value in {"end": UNKNOWN_END, **streaming.controls}.items():
+        executor.inputs[name][:] = value
+    lead_in = streaming.preroll + max(-(-y.delay // y.steps) for y in streaming.outputs)
+    hops = []
+    for _ in range(lead_in + _HOPS):
+        for buffer in (executor.inputs[input_name(i)] for i in range(len(streaming.inputs))):
+            centre, spread = {"f": (0, 0.1), "u": (128, 25)}.get(buffer.dtype.kind, (0, 0))
+            buffer[:] = rng.normal(centre, spread, buffer.shape)
+        executor.step()
+        hops.append([y.astype(float) for y in executor.outputs])
+    return [np.stack(column) for column in zip(*hops[-_HOPS:], strict=True)]
+
+
+def half_precision_error(streaming: StreamingProgram, backend: str) -> float | None:
+    """The largest difference from float32, on noise, as a share of the peak. None in float32."""
+    name, options = choice.parse(backend)
+    halves = [option for option in options if option in choice.HALF_PRECISIONS]
+    if not halves:
+        return None
+    pairs = zip(
+        _on_noise(streaming, f"{name}+{halves[0]}"), _on_noise(streaming, name), strict=True
+    )
+    return float(
+        np.max([abs(half - full).max() / (abs(full).max() + 1e-30) for half, full in pairs])
+    )
+
+
+def describe(error: float) -> str:
+    return f"half precision changes its output by up to {error:.1g} of the peak, on noise"

@@ -1,0 +1,109 @@
+"""Opens what -i names, and plans the graph for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from hopline.errors import HoplineError
+from hopline.graph.graph import Graph
+from hopline.graph.plan import Plan
+from hopline.graph.spec import Spec
+from hopline.nodes.media import targets
+from hopline.nodes.media.arrays import ArrayReader
+from hopline.nodes.media.camera import Camera
+from hopline.nodes.media.devices import Microphone
+from hopline.nodes.media.formats import format_of
+from hopline.nodes.media.reader import MediaReader
+
+
+@dataclass(frozen=True)
+class Capturing:
+    """The options that say how inputs are opened."""
+
+    track: int | None = None
+    rate: int | None = None
+    channel: int | None = None
+    size: tuple[int, int] | None = None
+    timeout: float = targets.DEFAULT_TIMEOUT
+    reconnect: bool = False
+
+
+def _takes_only_video(target: str) -> bool:
+    if targets.device_kind(target) or targets.is_array(target):
+        return targets.is_window(target)
+    return not format_of(target).own("audio")
+
+
+class Inputs:
+    """Ports of different kinds that name one file or stream share its reader."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        bound: Mapping[str, str],
+        outputs: Mapping[str, str],
+        how: Capturing,
+        closing: ExitStack,
+    ) -> None:
+        self.graph, self._how, self._closing = graph, how, closing
+        self._is_live = any(map(targets.is_live, (*bound.values(), *outputs.values())))
+        self._wants_video = bool(outputs) and all(map(_takes_only_video, outputs.values()))
+        self.sources: dict[str, Any] = {}
+        """By port: a MediaReader, an ArrayReader, a Microphone or a Camera."""
+        self.specs: dict[str, Spec] = {}
+        self.busy: set[Any] = set()
+        """Sources that a thread is still inside, which must not be closed under it."""
+        for port, target in sorted(bound.items(), key=lambda each: graph._kinds(each[0])):
+            self.sources[port], self.specs[port] = self._open(port, target)
+
+    @property
+    def first_reader(self) -> MediaReader | None:
+        """The one whose tags and other tracks the outputs take over."""
+        in_order = (self.sources[port] for port in self.graph.inputs if port in self.sources)
+        return next((each for each in in_order if isinstance(each, MediaReader)), None)
+
+    def _keep(self, source: Any) -> Any:
+        self._closing.callback(lambda: source in self.busy or source.close())
+        return source
+
+    def _open(self, port: str, target: str) -> tuple[Any, Spec]:
+        kinds, how = self.graph._kinds(port), self._how
+        if targets.is_array(target):
+            self.graph = self.graph.from_features()
+            array = self._keep(ArrayReader(target))
+            return array, Spec.audio(16000, array.channels)
+        if (kind := targets.device_kind(target)) and kind not in kinds:
+            raise HoplineError(f"'{port}' takes {kinds[0]}, which {target} is not.\nName another.")
+        if targets.is_microphone(target):
+            microphone = Microphone(target, how.rate, how.channel)
+            return microphone, microphone.spec
+        if targets.is_camera(target):
+            camera = self._keep(Camera(target, how.size, how.timeout))
+            return camera, camera.spec
+        reader = self._reader(target, kinds)
+        is_silent = self._wants_video or not reader.tracks("audio")
+        if kinds == ("video",) or ("video" in kinds and is_silent and reader.tracks("video")):
+            as_rgb = getattr(self.graph._definition.nodes[port].node, "colour", "") == "rgb"
+            return reader, reader.decode_pictures(as_rgb)
+        return reader, reader.decode_sound(how.track)
+
+    def _reader(self, target: str, kinds: tuple[str, ...]) -> MediaReader:
+        for source in self.sources.values():
+            is_same = isinstance(source, MediaReader) and source.target == target
+            if is_same and kinds == ("video",) and not source.pictures:
+                return source  # type: ignore[no-any-return]
+        network = {"timeout": self._how.timeout, "reconnect": self._how.reconnect}
+        reader: MediaReader = self._keep(MediaReader(target, self._is_live, **network))
+        return reader
+
+    def plan(self, backend: str) -> Plan:
+        graph, source = self.graph, next(iter(self.sources.values()))
+        if not isinstance(source, ArrayReader):
+            return graph._plan_for({name: self.specs[name] for name in graph.inputs}, backend)
+        plan = graph._plan_at_own_rate(source.channels, backend)
+        self.sources, self.specs = {graph.inputs[0]: source}, dict(plan.inputs)
+        source.expect(plan.inputs[graph.inputs[0]])
+        return plan

@@ -1,0 +1,147 @@
+"""Opens the files and streams that -o names, and gives each step its time."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from hopline.errors import HoplineError
+from hopline.graph.plan import Plan
+from hopline.graph.spec import Spec
+from hopline.nodes.media import targets
+from hopline.nodes.media.arrays import ArrayWriter
+from hopline.nodes.media.formats import Encoding, format_of
+from hopline.nodes.media.timeline import Timed
+from hopline.nodes.media.writer import MediaWriter, Writer, other_tracks
+from hopline.program.value import Array
+from hopline.tools.running.inputs import Capturing, Inputs
+
+log = logging.getLogger("hopline")
+_RETRY_SECONDS = 0.5
+
+
+def refuse_clashes(inputs: list[str], outputs: list[str]) -> None:
+    """Each list names a target once for each separate use of it."""
+    if inputs.count(targets.PIPE) > 1 or outputs.count(targets.PIPE) > 1:
+        raise HoplineError("- is given twice, but there is only one pipe each way.\nUse a file.")
+    read, written = (
+        [Path(t) for t in side if t != targets.PIPE and not targets.is_live(t)]
+        for side in (inputs, outputs)
+    )
+    for index, path in enumerate(written):
+        if path.exists() and any(other.exists() and path.samefile(other) for other in read):
+            raise HoplineError(f"{path} is an input too.\nWrite to another name.")
+        if path.resolve() in (other.resolve() for other in written[:index]):
+            raise HoplineError(f"{path} is given for two outputs.\nGive each its own file.")
+
+
+class _Reconnecting:
+    """A network output that may come and go. While it is away, what was meant for it is lost."""
+
+    def __init__(self, name: str, connect: Callable[[], Writer]) -> None:
+        self._name, self._connect, self._tried_at = name, connect, -_RETRY_SECONDS
+        self._writer: Writer | None = None
+
+    def write(self, item: Timed) -> None:
+        try:
+            if not self._writer and time.monotonic() > self._tried_at + _RETRY_SECONDS:
+                self._writer = self._connect()
+                log.info("Sending to %s.", self._name)
+            if self._writer:
+                self._writer.write(item)
+        except HoplineError as error:
+            if "--reconnect" not in str(error) and not self._writer:
+                raise  # no wait would mend this
+            if self._writer:
+                log.info("%s is gone. Waiting for it.", self._name)
+            self.discard()
+            self._tried_at = time.monotonic()
+
+    def finish(self) -> None:
+        if self._writer:
+            self._writer.finish()
+
+    def discard(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.discard()
+
+
+class Outputs:
+    """A sound port and a picture port that name one target share its writer."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        bound: Mapping[str, str],
+        inputs: Inputs,
+        force: bool,
+        encoding: Encoding,
+        how: Capturing,
+        closing: ExitStack,
+    ) -> None:
+        self._inputs, self._force, self._encoding, self._how = inputs, force, encoding, how
+        self.writers: dict[str, Writer] = {}
+        self.passing: dict[str, list[str]] = {}
+        """For each kind of item that goes round the graph, the targets that take it."""
+        tracks: dict[str, dict[str, Spec]] = {}
+        for port, target in bound.items():
+            spec, specs = plan.outputs[port].outputs["out"], tracks.setdefault(target, {})
+            if spec.kind in specs or (specs and targets.is_array(target)):
+                raise HoplineError(f"{target} is given for two outputs.\nGive each its own file.")
+            specs[spec.kind] = spec
+        for target, specs in tracks.items():
+            self.writers[target] = self._open(target, specs)
+            closing.callback(self.writers[target].discard)
+
+    def _open(self, target: str, specs: dict[str, Spec]) -> Writer:
+        for kind, spec in specs.items():
+            if kind not in ("audio", "video") or targets.is_array(target):
+                return ArrayWriter(target, spec, self._force)
+        like, name, copied = self._inputs.first_reader, targets.shown(target), list[int]()
+        if like:
+            taken = [*specs, *(spec.kind for spec in self._inputs.specs.values())]
+            form = format_of(target, "video" in specs)
+            copied, recoded = other_tracks(like, name, form, self._encoding, taken)
+            like.carried |= set(copied)
+            for kind in recoded:
+                specs[kind] = like.decode_sound() if kind == "audio" else like.decode_pictures()
+            for kind in (*recoded, *["packet"] * bool(copied)):
+                self.passing.setdefault(kind, []).append(target)
+
+        def connect() -> Writer:
+            return MediaWriter(
+                target, specs, self._force, like, copied, self._encoding, self._how.timeout
+            )
+
+        waits = self._how.reconnect and targets.scheme_of(target)
+        return _Reconnecting(name, connect) if waits else connect()
+
+
+def keeps_frame_times(plan: Plan) -> bool:
+    """Whether each frame out is one frame in. If not, the graph needs its frames evenly spaced."""
+    rates = {x.rate for b in plan.nodes.values() for x in b.outputs.values() if x.kind == "video"}
+    return len(rates) == sum(spec.kind == "video" for spec in plan.inputs.values()) == 1
+
+
+class Stamps:
+    """One output's steps, as timed items."""
+
+    def __init__(self, spec: Spec, start: Fraction = Fraction(0)) -> None:
+        self._spec, self.next = spec, start
+        self.frame_times = deque[Fraction]()
+        """Those of the frames that have gone in, where the output's are to be the same."""
+
+    def __call__(self, steps: Array) -> Iterator[Timed]:
+        spec = self._spec
+        for data in np.moveaxis(steps, -1, 0) if spec.kind == "video" else [steps][: steps.size]:
+            seconds = self.frame_times.popleft() if self.frame_times else self.next
+            self.next = seconds + (1 if spec.kind == "video" else steps.shape[-1]) / spec.rate
+            yield Timed(spec.kind, data, seconds)

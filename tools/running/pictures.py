@@ -1,0 +1,114 @@
+"""The pictures of a live run, on a thread of their own. When it falls behind, frames are dropped."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hopline.errors import RunError
+from hopline.graph.plan import Plan
+from hopline.live.figures import Statistics
+from hopline.nodes.media.timeline import Timed
+from hopline.program.value import Array
+from hopline.runtime import cost
+from hopline.runtime.engine import Engine
+from hopline.runtime.stream import Stream
+from hopline.tools.running.outputs import Stamps, keeps_frame_times
+
+_MOST_WAITING = 48
+_HEADROOM = 1.5
+
+
+class Pictures:
+    """A frame enters the graph whole or not at all, so a model sees a drop as faster motion."""
+
+    def __init__(self, plan: Plan, patience: float) -> None:
+        """A frame is dropped if a newer one is due and it has waited longer than `patience`."""
+        self.plan, self._patience = plan, patience
+        engine = Engine(plan, live=True)
+        self.compute = _HEADROOM * cost.measure(engine, hops=3).high
+        self.latency = float(plan.latency.delay) + self.compute
+        """Seconds from a frame's arrival to its result."""
+        self.stream, (self._port,) = Stream(engine, 0), plan.inputs
+        self._stamps = {port: Stamps(spec) for port, spec in engine.output_specs.items()}
+        self._waiting, self._changed = deque[tuple[Timed, float]](), threading.Condition()
+        self.figures, self.dropped, self.seconds, self._ended = Statistics(), 0, 0.0, False
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._waiting) >= _MOST_WAITING
+
+    def offer(self, frame: Timed) -> None:
+        with self._changed:
+            if self.is_full:
+                self._drop()
+            self._waiting.append((frame, time.monotonic()))
+            self._changed.notify()
+
+    def end(self, at_once: bool = False) -> None:
+        with self._changed:
+            self._ended = True
+            if at_once:
+                self._waiting.clear()
+            self._changed.notify()
+
+    def _drop(self) -> None:
+        self._waiting.popleft()
+        self.dropped += 1
+
+    def _next(self, playhead: Callable[[], float]) -> Timed | None:
+        with self._changed:
+            while self._waiting or not self._ended:
+                due, waiting = playhead() + self.latency, self._waiting
+                while (
+                    len(waiting) > 1
+                    and waiting[1][0].seconds <= due
+                    and time.monotonic() - waiting[0][1] >= self._patience
+                ):
+                    self._drop()
+                early = waiting[0][0].seconds - due if waiting else math.inf
+                if early <= 0:
+                    return waiting.popleft()[0]
+                self._changed.wait(min(early, 0.1))
+        return None
+
+    def run(
+        self, playhead: Callable[[], float], sinks: Mapping[str, Callable[[Timed], None]]
+    ) -> None:
+        """`playhead` gives the input's time that is now being played: frames wait for theirs."""
+
+        def deliver(ready: Mapping[str, Array]) -> None:
+            for port, steps in ready.items():
+                for item in self._stamps[port](steps):
+                    sinks[port](item)
+
+        keeps_times = keeps_frame_times(self.plan)
+        while frame := self._next(playhead):
+            if self.dropped and self.plan.definition.overload == "fail":
+                raise RunError(
+                    f"a frame was dropped at {self.seconds:.2f} s, and the overload policy is "
+                    "`fail`.\nUse smaller frames, or `overload: conceal`."
+                )
+            for stamps in self._stamps.values():
+                if keeps_times:
+                    stamps.frame_times.append(frame.seconds)
+                else:
+                    stamps.next = max(stamps.next, frame.seconds - self.plan.latency.delay)
+            began = time.perf_counter()
+            ready = self.stream._push({self._port: frame.data[..., None]})
+            self.figures.count_hop(time.perf_counter() - began)
+            self.seconds = float(frame.seconds)
+            deliver(ready)
+        deliver(self.stream._flush())
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "frames": self.figures.hops,
+            "dropped_frames": self.dropped,
+            "frame_ms": self.figures.hop_ms(),
+            "latency_ms": round(self.latency * 1000, 2),
+        }

@@ -1,0 +1,97 @@
+"""Puts a training run together: the model to start from, its data and its stages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hopline.errors import HoplineError
+from hopline.models import storage
+from hopline.models.flow.model import FlowModel
+from hopline.models.flow.tasks import TASKS, config_for
+from hopline.models.header import shipped_models
+from hopline.models.video.denoiser import VideoDenoiser
+from hopline.models.video.upscaler import Upscaler
+from hopline.tools.train import corruptions, video_stages
+from hopline.tools.train.corpus import read_folder
+from hopline.tools.train.ears import RecordedPairs, RenderedPairs
+from hopline.tools.train.flow_stages import Examples, FlowLosses, flow_stages
+from hopline.tools.train.footage import Footage
+from hopline.tools.train.mixer import Mixer
+from hopline.tools.train.recipes import Recipe
+from hopline.tools.train.trainer import Stage
+from hopline.tools.train.voices import RATE, Voices
+
+
+@dataclass(frozen=True)
+class Data:
+    speech: Path | None = None
+    noise: Path | None = None
+    rooms: Path | None = None
+    sofa: Path | None = None
+    pairs: Path | None = None
+    video: Path | None = None
+
+    def __getitem__(self, name: str) -> Path:
+        path: Path = getattr(self, name)
+        return path
+
+    def require(self, task: str, recipe: Recipe) -> None:
+        needs = ("pairs",) if task == "binaural" and self.pairs else recipe.needs
+        takes = (*needs, *["rooms"] * (task == "dereverb"))
+        wanted = " ".join(f"--{name} PATH" for name in needs)
+        for name, path in vars(self).items():
+            if (path is None and name in needs) or (path and name not in takes):
+                problem = "does not use" if path else "needs"
+                raise HoplineError(f"{task} {problem} --{name}.\nGive it:  {wanted}")
+
+
+def task_of(model: Any) -> str:
+    return str(model.config.task if isinstance(model, FlowModel) else model.kind)
+
+
+def new_model(task: str, recipe: Recipe, size: str, backbone: str) -> Any:
+    if task not in TASKS:
+        if (size, backbone) != ("small", "conv"):
+            raise HoplineError(f"{task} has one size and backbone.\nRemove the option.")
+        return Upscaler() if task == "upscale" else VideoDenoiser()
+    config = config_for(task, size)
+    if backbone != "conv":
+        if size != "small" or TASKS[task].family != "restorer":
+            raise HoplineError(f"this model has no {backbone} backbone.\nRemove --backbone.")
+        config = replace(config, flow_backbone=backbone)
+    model = storage.flow_model(config)
+    if recipe.starts_from and size == "small":
+        donor = storage.load(shipped_models()[recipe.starts_from])
+        part = "predictor" if hasattr(donor, "predictor") else "flow"
+        getattr(model, part).load_state_dict(getattr(donor, part).state_dict())
+    return model
+
+
+def _examples(task: str, data: Data, recipe: Recipe) -> Examples:
+    length = recipe.frames * TASKS[task].hop
+    if data.pairs:
+        return RecordedPairs(data.pairs, length)
+    speech = read_folder(data["speech"], RATE)
+    if data.sofa:
+        return RenderedPairs(speech, data.sofa, length)
+    if data.noise:
+        return Mixer(speech, read_folder(data.noise, RATE), length)
+    if task == "dereverb":
+        rooms = corruptions.split_rooms(read_folder(data.rooms, RATE))[0] if data.rooms else []
+        return corruptions.Rooms(speech, rooms, length)
+    kinds = {"postfilter": corruptions.Codec, "widen": corruptions.NarrowBand}
+    return kinds.get(task, Voices)(speech, length)
+
+
+def flow_losses(model: FlowModel, data: Data, recipe: Recipe) -> FlowLosses:
+    return FlowLosses(model, _examples(model.config.task, data, recipe), recipe.batch)
+
+
+def stages_for(model: Any, data: Data, recipe: Recipe) -> list[Stage]:
+    if isinstance(model, Upscaler):
+        return video_stages.upscale_stages(model, Footage(data["video"]), recipe)
+    if isinstance(model, VideoDenoiser):
+        return video_stages.denoise_stages(model, Footage(data["video"]), recipe)
+    return flow_stages(flow_losses(model, data, recipe), recipe)

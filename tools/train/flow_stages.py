@@ -1,0 +1,121 @@
+"""The stages that train a flow model, for any task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hopline.models.flow.model import FlowModel, Given
+from hopline.models.flow.solvers import Schedule
+from hopline.models.flow.tasks import MEL_BANDS, WINDOW
+from hopline.models.spectral import MEL_FLOOR, Istft, Stft, mel_filters, power
+from hopline.tools.train.losses import SoundLoss, Weights
+from hopline.tools.train.recipes import Recipe
+from hopline.tools.train.trainer import Stage
+from hopline.tools.train.voices import Signal
+
+_CLEANING = Weights(magnitude=7, complex=3, snr=0.008, envelope=0.3, audible=0.2)
+_WITHOUT_PHASE = Weights(magnitude=7, short=3, envelope=0.3, audible=0.3)
+_WEIGHTS = {
+    "denoise": _CLEANING,
+    "denoise-fast": _CLEANING,
+    "dereverb": Weights(magnitude=8, complex=0.5, envelope=1.5, audible=0.25),
+    "postfilter": replace(_WITHOUT_PHASE, short=0),
+    "widen": Weights(magnitude=3, upper_log=0.1),
+    "rephase": _WITHOUT_PHASE,
+    "vocode": _WITHOUT_PHASE,
+    "binaural": Weights(magnitude=6, complex=3, level=0.4),
+}
+
+
+class Examples(Protocol):
+    def batch(self, rng: np.random.Generator, size: int) -> list[Signal]:
+        """What the model hears, the clean sound, and any further inputs."""
+
+
+class FlowLosses:
+    """Each method draws a batch, and gives the loss of one way to use the model."""
+
+    def __init__(self, model: FlowModel, examples: Examples, batch: int) -> None:
+        self.model, self._examples, self._batch = model, examples, batch
+        task, self._device = model.task, next(model.parameters()).device
+        self._stft = Stft(WINDOW, task.hop, task.synthesis).to(self._device)
+        self._istft = Istft(WINDOW, task.hop, task.synthesis).to(self._device)
+        self._mel = mel_filters(task.rate, WINDOW, MEL_BANDS, 0, task.rate / 2).T.to(self._device)
+        self._loss, self._weights = SoundLoss().to(self._device), _WEIGHTS[model.config.task]
+
+    def _draw(self, rng: np.random.Generator, size: int) -> tuple[Tensor, Tensor, Given]:
+        batch = self._examples.batch(rng, max(size, 1))
+        heard, clean, *others = (torch.from_numpy(part).to(self._device) for part in batch)
+        seen = spectrum = self._stft(heard)
+        if self.model.task.takes != "spectrum":
+            seen = spectrum.abs()
+        if self.model.task.takes == "mel":
+            seen = (seen @ self._mel + MEL_FLOOR).log()
+        return spectrum, clean.flatten(0, -2), self.model.prepare(seen, *others)
+
+    def _judge(
+        self, point: Tensor, spectrum: Tensor, clean: Tensor, given: Given, weights: Weights
+    ) -> Tensor:
+        restored = self.model.with_low_band(spectrum, self.model.expand(point, given))
+        # Off the model's own grid of frames, where faults between frames show too.
+        span = slice(int(torch.randint(WINDOW // 2, ())), clean.shape[1])
+        loss: Tensor = self._loss(self._istft(restored)[:, span], clean[:, span], weights)
+        return loss
+
+    def estimate(self, rng: np.random.Generator, audible: bool = True) -> Tensor:
+        spectrum, clean, given = self._draw(rng, self._batch)
+        weights = self._weights if audible else replace(self._weights, audible=0)
+        return self._judge(given.estimate, spectrum, clean, given, weights)
+
+    def matching(self, rng: np.random.Generator) -> Tensor:
+        """Flow matching: from a random point on the straight path, predict where it ends."""
+        model, (spectrum, clean, given) = self.model, self._draw(rng, self._batch)
+        end = model.end(self._stft(clean), given)
+        start = model.start(given, torch.randn_like(end))
+        count = len(spectrum)
+        time = (torch.randperm(count) + torch.rand(count)).to(self._device) / count
+        if model.task.family == "restorer":  # every solver starts at 0, so that gets extra weight
+            time = (1.4 * time - 0.5).clamp(min=0)
+        else:  # neither end of the path teaches much
+            time = 0.08 + 0.8 * time
+        along = time.repeat_interleave(len(end) // count)[:, None, None]
+        found = model.flow(start + (end - start) * along, time, model.flow.condition(given))
+        if model.task.family == "restorer" and model.config.flow_backbone != "unet":
+            return self._judge(found, spectrum, clean, given, self._weights)
+        return 10 * (power(found - end) / (1.1 - along)).mean()
+
+    def solved(self, rng: np.random.Generator, schedule: Schedule | None = None) -> Tensor:
+        """Through the whole solve, as the model is used."""
+        schedule = schedule or self.model.config.schedule
+        size = self._batch if len(schedule.call_times) < 3 else self._batch // 2
+        spectrum, clean, given = self._draw(rng, size)
+        point = self.model.solve(given, torch.randn_like(given.estimate), schedule)
+        return self._judge(point, spectrum, clean, given, self._weights)
+
+
+def flow_stages(losses: FlowLosses, recipe: Recipe) -> list[Stage]:
+    model, pace = losses.model, recipe.pace
+
+    def stage(name: str, rate: float, part: str, loss: Callable[..., Tensor]) -> Stage:
+        steps = getattr(recipe, f"{name}_steps")
+        frozen_norms = name == "polish" or (name == "flow" and model.config.flow_backbone != "unet")
+        return Stage(name, steps, rate * pace, getattr(model, part), loss, frozen_norms)
+
+    matching = stage("flow", 4e-3, "flow", losses.matching)
+    if model.task.family == "rephaser":
+        return [
+            replace(matching, learning_rate=8e-3 * pace),
+            stage("polish", 2e-3, "flow", losses.solved),
+        ]
+    rate = 3e-3 if recipe.starts_from else 5e-3
+    predictor = stage("predictor", rate, "predictor", lambda rng: losses.estimate(rng, False))
+    if model.task.family == "spatialiser":
+        return [predictor, matching, stage("polish", 3e-3, "flow", losses.solved)]
+    rate = 2e-3 if recipe.starts_from else 1.2e-3
+    return [predictor, stage("polish", rate, "predictor", losses.estimate), matching]
