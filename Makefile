@@ -5,6 +5,10 @@ BIN := $(VENV)/bin
 SOURCE_FOLDERS := $(shell find pipeline models nodes graphs tools -type d -not -name __pycache__)
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict
 
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+GPU_REPORT ?= gpu.json
+GPU_TESTS := tests/pipeline/backends tests/pipeline/compiler tests/pipeline/runtime tests/models
+
 .PHONY: demo test lint format docs bench gpu
 
 demo: $(VENV)/.linked
@@ -31,8 +35,12 @@ docs: $(VENV)/.linked
 bench: $(VENV)/.linked
 	$(BIN)/hopline bench
 
-gpu: $(VENV)/.linked $(VENV)/.test-tools
-	$(BIN)/pytest -m gpu
+# It needs no network and no media library, so it also runs in a bare PyTorch image.
+gpu:
+	$(GPU_PYTHON) -m pip install --quiet --no-deps --no-index --no-build-isolation --upgrade --target build/gpu .
+	export PYTHONPATH=$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH}; \
+	$(GPU_PYTHON) -m pytest -q -m gpu $(GPU_TESTS); failed=$$?; \
+	$(GPU_PYTHON) -m hopline.tools bench gpu --report $(GPU_REPORT) && exit $$failed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

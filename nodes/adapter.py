@@ -72,6 +72,13 @@ def _load_strictly(model: nn.Module, path: Path) -> None:
         raise HoplineError(f"{path} does not fit the model: {details}\nCheck its args.") from error
 
 
+def _picked(result: Any, output: int | str) -> Tensor:
+    if not isinstance(result, Tensor):
+        by_number = isinstance(result, Mapping) and isinstance(output, int)
+        result = (list(result.values()) if by_number else result)[output]
+    return result  # type: ignore[no-any-return]
+
+
 class Adapter(nn.Module):
     def __init__(
         self,
@@ -110,13 +117,7 @@ class Adapter(nn.Module):
                 )
             return x.permute(*map(_AXES.index, layout), *absent).flatten(len(layout) - 1)
 
-        y = self.model(*map(arranged, batch))
-        if not isinstance(y, Tensor):
-            y = (
-                list(y.values())[self.output]
-                if isinstance(y, Mapping) and isinstance(self.output, int)
-                else y[self.output]
-            )
+        y = _picked(self.model(*map(arranged, batch)), self.output)
         layout = letters(self.out_layout, framed)
         if y.ndim != len(layout):
             raise HoplineError(
@@ -127,3 +128,29 @@ class Adapter(nn.Module):
             *map(layout.index, _AXES)
         )
         return result
+
+
+class FrameAdapter(nn.Module):
+    """For video. A model whose layout has no T takes each frame as an item of its batch."""
+
+    def __init__(self, model: nn.Module, layout: str, out_layout: str | None, output: int | str):
+        super().__init__()
+        self.model, self.output = model, output
+        self.layout, self.out_layout = (
+            letters if "T" in letters else letters.replace("B", "T")
+            for letters in (layout, out_layout or layout)
+        )
+
+    def forward(self, *videos: Tensor) -> Tensor:
+        """Each is (channels, height, width, time), and so is the result, if it is a picture."""
+        has_batch = "B" in self.layout
+        order = ["BCHWT"[not has_batch :].index(letter) for letter in self.layout]
+        y = _picked(
+            self.model(*((x[None] if has_batch else x).permute(order) for x in videos)), self.output
+        )
+        if y.ndim != len(self.out_layout):
+            raise HoplineError(
+                f"its output has {y.ndim} axes, not those of {self.out_layout}. Set out_layout."
+            )
+        y = y.permute([self.out_layout.index(axis) for axis in "BCHWT" if axis in self.out_layout])
+        return y[0] if "B" in self.out_layout else y

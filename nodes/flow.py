@@ -53,12 +53,13 @@ class _Generator(Degradable):
                 raise HoplineError("its model has no learned solver.\nRun `hopline train solver`.")
             calls = len(config.learned.weights)
             if self.steps in (None, calls):
-                return Schedule(config.learned, 1, skip)
+                return Schedule(config.learned, 1, skip, config.temperature)
             if self.solver == "learned":
                 raise HoplineError(f"its learned solver takes {calls} steps.\nRemove `steps`.")
             solver = "euler"
         steps = config.steps if self.steps is None else self.steps
-        return Schedule(SOLVERS[solver] if isinstance(solver, str) else solver, steps, skip)
+        tableau = SOLVERS[solver] if isinstance(solver, str) else solver
+        return Schedule(tableau, steps, skip, config.temperature)
 
     def _require_frames(self, inputs: Specs) -> Spec:
         task = self._task

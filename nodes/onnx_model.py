@@ -12,19 +12,32 @@ from pydantic import Field
 
 from hopline.backends.onnx_session import open_session
 from hopline.errors import HoplineError, suggest
-from hopline.graph.node import HostNode, RelativePath, Specs, require
+from hopline.graph.node import HostNode, RelativePath, Specs, require, require_rgb
 from hopline.graph.spec import Spec
+from hopline.nodes.video import each_frame
 from hopline.program.value import Array
 from hopline.units import Rate
 
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
+@functools.cache
+def _cuda_stream() -> Any:
+    import torch
+
+    return torch.cuda.Stream() if torch.cuda.is_available() else None
+
+
+def _compute_stream() -> int:
+    """One that torch knows, so that all GPU work shares a context. 0 lets ONNX Runtime choose."""
+    return _cuda_stream().cuda_stream if _cuda_stream() else 0
+
+
 @functools.lru_cache(maxsize=8)
 def _session(path: Path, changed: int, provider: str) -> Any:
     """One for all streams: a session holds weights, and no state."""
     try:
-        return open_session(str(path), provider)
+        return open_session(str(path), provider, _compute_stream() if provider == "cuda" else 0)
     except HoplineError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base
@@ -45,6 +58,8 @@ class Onnx(HostNode):
     """Runs a streaming ONNX model, once a hop for each channel.
 
     It gives what it was given if the model returns as many values, or else one frame a hop.
+    Video goes in a frame at a time, as RGB in 0..1 of (1, 3, height, width) or with colour last,
+    and may come out at another size.
     """
 
     path: RelativePath
@@ -88,6 +103,8 @@ class Onnx(HostNode):
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = require(inputs, "in", rate=self.rate)
+        if spec.kind == "video":
+            return self._filmed(inputs)
         self.open(inputs)
         if self._keeps_form:
             return spec
@@ -95,6 +112,35 @@ class Onnx(HostNode):
             raise HoplineError(f"it gives one frame a hop.\nMake delay a multiple of {self.hop}.")
         frame = (self._values,) if self._values > 1 else ()
         return Spec("features", spec.rate / self.hop, (spec.channels, *frame))
+
+    def _filmed(self, inputs: Specs) -> Spec:
+        spec = require_rgb(inputs, "in")
+        if (self.hop, self.context, self.delay) != (1, 0, 0):
+            raise HoplineError("video goes in a frame at a time.\nRemove hop, context and delay.")
+        self.open(inputs)
+        made = self._frame(dict(self._channels[0]), np.zeros(spec.shape, np.uint8))
+        if made.dtype != np.uint8:
+            return Spec("features", spec.rate, made.shape)
+        return Spec.video(spec.rate, made.shape[2], made.shape[1])
+
+    def _frame(self, state: dict[str, Any], pixels: Array) -> Array:
+        given = pixels.transpose(1, 2, 0) if self._colour_last else pixels
+        made = self._call(self._model, state, given * np.float32(1 / 255))
+        made = np.atleast_1d(made[0] if made.ndim > 1 and len(made) == 1 else made)
+        made = made.transpose(2, 0, 1) if self._colour_last and made.ndim == 3 else made
+        if made.ndim != 3 or len(made) != 3:
+            return made
+        return np.asarray(np.nan_to_num(made * (255 / self.scale)).clip(0, 255).round(), np.uint8)
+
+    def _open_for_video(self, spec: Spec, port: Any) -> None:
+        self._colour_last = port.shape[-1] == 3 and port.shape[-3:-2] != [3]
+        frame = [*spec.shape[1:], 3] if self._colour_last else list(spec.shape)
+        self._input_shape = [1] * (len(port.shape) - 3) + frame
+        sizes = zip(port.shape, self._input_shape, strict=False)
+        if len(port.shape) < 3 or any(isinstance(own, int) and own != size for own, size in sizes):
+            raise HoplineError(
+                f"its input is {port.shape}, but a frame is {frame}.\nAdd a `resize` before it."
+            )
 
     def _pairs(self, takes: dict[str, Any], gives: list[str]) -> dict[str, str]:
         named = [self._input, *(self.constants or {}), *(self.initial or {}), *(self.state or {})]
@@ -134,18 +180,22 @@ class Onnx(HostNode):
         self._input, self._output = self.input or next(iter(takes)), self.output or gives[0]
         self._feeds = self._pairs(takes, gives)
         self._past = np.zeros((*spec.shape, self.context), spec.dtype)
-        step = math.prod(spec.shape[1:]) * (2 if self._past.dtype.kind == "c" else 1)
-        self._input_shape = self._fitted(takes[self._input], step * (self.context + self.hop))
+        self._received = self._made = 0
         first = dict.fromkeys(self._feeds, 0) | (self.initial or {}) | (self.constants or {})
         self._channels = [
-            {n: self._value(takes[n], x) for n, x in first.items()} for _ in range(spec.channels)
+            {n: self._value(takes[n], x) for n, x in first.items()}
+            for _ in range(1 if spec.kind == "video" else spec.channels)
         ]
+        if spec.kind == "video":
+            self._open_for_video(spec, takes[self._input])
+            return
+        step = math.prod(spec.shape[1:]) * (2 if self._past.dtype.kind == "c" else 1)
+        self._input_shape = self._fitted(takes[self._input], step * (self.context + self.hop))
         silence = np.zeros((*spec.shape[1:], self.context + self.hop), spec.dtype)
         self._values = self._call(model, dict(self._channels[0]), silence).size
         self._keeps_form = self._values == step * self.hop and (
             self._values > 1 or spec.kind == "audio"
         )
-        self._received = self._made = 0
 
     def _fitted(self, port: Any, values: int) -> list[int]:
         shape, free = (
@@ -176,6 +226,8 @@ class Onnx(HostNode):
         return np.array(result.numpy(), np.float32)
 
     def process(self, *chunks: Array) -> Array:
+        if chunks[0].dtype == np.uint8:
+            return each_frame(lambda pixels: self._frame(self._channels[0], pixels), chunks[0])
         self._received += chunks[0].shape[-1]
         return self._advance(chunks[0])
 

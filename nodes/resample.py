@@ -60,6 +60,8 @@ class Resample(HostNode):
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = inputs["in"]
+        if spec.kind == "video":
+            raise Mismatch("in", "audio", "video", "Use a `frame_rate` node.")
         if len(spec.shape) > 1 or spec.framing:
             raise Mismatch(
                 "in", "audio", str(spec), "Resample before the stft, or after the istft."

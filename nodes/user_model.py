@@ -20,13 +20,14 @@ from hopline.graph.node import (
     TensorNode,
     locate,
     require,
+    require_rgb,
 )
 from hopline.graph.spec import Spec
 from hopline.program.value import Array
 from hopline.units import Duration, Rate
 
 if TYPE_CHECKING:
-    from hopline.nodes.adapter import Adapter
+    from torch import nn
 
 
 def _located(reference: str, info: ValidationInfo) -> str:
@@ -36,8 +37,16 @@ def _located(reference: str, info: ValidationInfo) -> str:
 
 def _layout(letters: str) -> str:
     letters = letters.upper()
-    if "T" not in letters or len(set(letters)) < len(letters) or set(letters) - set("BCFT"):
-        raise ValueError("use T for time, with any of B (batch), C (channels) and F (bins)")
+    is_video = bool(set(letters) & set("HW"))
+    known, needed = ("BCTHW", "BT") if is_video or letters == "BC" else ("BCFT", "T")
+    if (
+        not set(letters) & set(needed)
+        or len(set(letters)) < len(letters)
+        or set(letters) - set(known)
+    ):
+        raise ValueError(
+            "use T for time, with any of B (batch), C (channels) and F (bins), or H and W for video"
+        )
     return letters
 
 
@@ -54,7 +63,9 @@ class UserModel(Node):
     rate: Rate | None = None
     """The sample rate that it was trained at. Any other is refused."""
     layout: Layout = "BCT"
-    """The axes of its input: batch, channels, bins (F) and time. Without F, bins go on C."""
+    """The axes of its input: batch, channels, bins (F) and time. Without F, bins go on C.
+
+    Video has BCHW for a model of single pictures, which is its default, or BCTHW or BTCHW."""
     out_layout: Layout | None = None
     """The axes of its output, where they differ."""
     channels: Annotated[int, Field(ge=1)] = 1
@@ -63,11 +74,18 @@ class UserModel(Node):
     """Which result to take, if it returns a tuple or a dict."""
 
     @functools.cached_property
-    def _adapter(self) -> Adapter:
-        from hopline.nodes.adapter import Adapter, load_model
+    def _model(self) -> nn.Module:
+        from hopline.nodes.adapter import load_model
 
-        model = load_model(self.module, self.args or {}, self.weights)
-        return Adapter(model, self.layout, self.out_layout, self.channels, self.output)
+        return load_model(self.module, self.args or {}, self.weights)
+
+    @functools.cached_property
+    def _adapter(self) -> nn.Module:
+        from hopline.nodes.adapter import Adapter
+
+        if "H" in self.layout:
+            raise HoplineError(f"layout {self.layout} is for video.\nConnect it to some.")
+        return Adapter(self._model, self.layout, self.out_layout, self.channels, self.output)
 
     def _require_fit(self, inputs: Specs) -> None:
         for port, spec in inputs.items():
@@ -78,7 +96,7 @@ class UserModel(Node):
 
 
 class Torch(UserModel, TensorNode):
-    """Streams your own offline module, exactly. It runs your Python."""
+    """Streams your own offline module, exactly. Video comes as RGB in 0..1. It runs your Python."""
 
     input_ports = None
     max_context: Annotated[int, Field(ge=1)] | None = None
@@ -91,11 +109,22 @@ class Torch(UserModel, TensorNode):
     """Trace at this length too, to reach past a long attention window."""
 
     def output_specs(self, inputs: Specs) -> Spec | Specs:
-        self._require_fit(inputs)
+        if next(iter(inputs.values())).kind == "video":
+            for port in inputs:
+                require_rgb(inputs, port)
+        else:
+            self._require_fit(inputs)
         return super().output_specs(inputs)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
-        return self._adapter
+        from hopline.nodes.adapter import FrameAdapter
+
+        if next(iter(inputs.values())).kind != "video":
+            return self._adapter
+        layout = "BCHW" if self.layout == "BCT" else self.layout
+        if not set(layout) >= set("CHW"):
+            raise HoplineError(f"layout {layout} does not fit video.\nUse BCHW, BCTHW or BTCHW.")
+        return FrameAdapter(self._model, layout, self.out_layout, self.output)
 
     def compiler_options(self) -> dict[str, Any]:
         names = ("max_context", "sinks", "running_stats", "probe_steps")
@@ -127,6 +156,8 @@ class Windowed(UserModel, HostNode):
 
     def output_specs(self, inputs: Specs) -> Spec:
         self._require_fit(inputs)
+        if inputs["in"].kind == "video":
+            raise Mismatch("in", "audio or frames of it", "video", "Use a `torch` node.")
         spec, (window, overlap) = inputs["in"], self._sizes(inputs)
         if not 2 <= window <= 60 * spec.rate or 2 * overlap > window:
             raise HoplineError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -17,12 +16,11 @@ import torch
 from hopline.backends.cuda_device import why_unusable
 from hopline.compiler.streamify import streamify
 from hopline.errors import HoplineError
-from hopline.graph.composite import Composite
 from hopline.graph.definition import Declared, Definition, Edge
 from hopline.graph.graph import Graph
-from hopline.graph.node import HostNode, Node, Sink, Source
+from hopline.graph.node import Node, Sink, Source
+from hopline.graph.offline import offline_graph
 from hopline.graph.plan import Plan
-from hopline.graph.region import Region
 from hopline.program.value import Array
 from hopline.runtime.engine import Engine
 from hopline.runtime.stream import Stream
@@ -119,18 +117,25 @@ class _Module:
 class _Graph:
     """Its inputs all get the same signal."""
 
-    def __init__(self, graph: Graph, rate: Any, channels: int) -> None:
-        self._plan: Callable[[str], Plan] = lambda backend: graph._plan(rate, channels, backend)
+    def __init__(self, graph: Graph, rate: Any, channels: int, size: Any) -> None:
+        self._plan: Callable[[str], Plan] = lambda backend: graph._plan(
+            rate, channels, backend, size
+        )
         self._engines: dict[str, Engine] = {}
         plan = self._plan("native")
         self._spec = next(iter(plan.inputs.values()))
         self.hop = max(math.ceil(plan.latency.hop * self._spec.rate), 1)
-        self.length = 4 * math.ceil(plan.latency.wait * self._spec.rate) + 2003
+        self.length = 4 * math.ceil(plan.latency.wait * self._spec.rate) + (5 if size else 2003)
 
     def signal(self, seed: int) -> Array:
-        return 0.1 * np.random.default_rng(seed).standard_normal(
-            (self._spec.channels, self.length), np.float32
-        )
+        rng = np.random.default_rng(seed)
+        noise = rng.standard_normal((*self._spec.shape, self.length), np.float32)
+        if self._spec.kind != "video":
+            return 0.1 * noise
+        # Waves that drift, so that there is motion to follow.
+        plane, y, x, time = np.indices(noise.shape, sparse=True)
+        waves = np.sin(0.2 * x + 0.1 * time + seed + plane) + np.sin(0.3 * y - 0.1 * time)
+        return np.asarray(128 + 40 * waves + 3 * noise, np.uint8)
 
     def offline(self, x: Array) -> list[Array]:
         return offline_graph(self._plan("native"), dict.fromkeys(self._plan("native").inputs, x))
@@ -159,55 +164,15 @@ class _Graph:
         return fits, "; ".join(said)
 
 
-def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
-    """Each output as the nodes' offline forms give it: every node sees its whole signal at once."""
-    signals = {Edge(name, "out"): x for name, x in inputs.items()}
-    for stage in plan.stages:
-        if isinstance(stage, Region):
-            module = Composite(stage.nodes, list(stage.inputs), stage.outputs).eval()
-            with torch.no_grad():
-                results = module(*(_as_floats(signals[edge]) for edge in stage.inputs))
-            for edge, y in zip(stage.outputs, results, strict=True):
-                y = (y * 255).round().clamp(0, 255).byte() if plan.spec(edge).kind == "video" else y
-                signals[edge] = y.resolve_conj().numpy()
-        elif isinstance(stage.node, HostNode):
-            node = copy.deepcopy(stage.node)
-            node.open(stage.inputs)
-            given = [signals[edge] for edge in stage.sources.values()]
-            longest = max(x.shape[-1] for x in given)
-            same_rate = len({spec.rate for spec in stage.source_specs}) == 1
-            parts = [
-                copy.deepcopy(
-                    node.process(*(_fitted(x, longest) if same_rate else x for x in given))
-                ),
-                node.flush(),
-            ]
-            node.close()
-            columns = zip(*(stage.by_port(part) for part in parts if part is not None), strict=True)
-            signals |= {
-                edge: np.concatenate(column, -1)
-                for edge, column in zip(stage.edges, columns, strict=True)
-            }
-    seconds = max(x.shape[-1] / plan.inputs[name].rate for name, x in inputs.items())
-    return [
-        _fitted(signals[sink.sources["in"]], math.ceil(seconds * sink.outputs["out"].rate))
-        for sink in plan.outputs.values()
-    ]
-
-
-def _as_floats(x: Array) -> torch.Tensor:
-    return torch.tensor(x) / 255 if x.dtype == np.uint8 else torch.tensor(x)
-
-
-def _fitted(x: Array, steps: int) -> Array:
-    return np.pad(x[..., :steps], [(0, 0)] * (x.ndim - 1) + [(0, max(steps - x.shape[-1], 0))])
+class _AnyInput(Source):
+    kinds = ("audio", "video")
 
 
 def _graph_of(node: Node) -> Graph:
     where, ports = type(node).__name__, node.input_ports or ("0",)
     node.name = "node"
     nodes = [
-        Declared("input", "audio_in", Source(), where, {}, {}),
+        Declared("input", "media_in", _AnyInput(), where, {}, {}),
         Declared("node", where, node, where, dict.fromkeys(ports, Edge("input")), {}),
         Declared("output", "features_out", Sink(), where, {"in": Edge("node")}, {}),
     ]
@@ -217,8 +182,9 @@ def _graph_of(node: Node) -> Graph:
 def _agreement(found: Sequence[Array], wanted: Sequence[Array]) -> tuple[bool, str]:
     if (shapes := [x.shape for x in found]) != [x.shape for x in wanted]:
         return False, f"shapes are {shapes}, not {[x.shape for x in wanted]}"
-    errors = [
-        abs(a * 1.0 - b).max(initial=0) / abs(b * 1.0).max(initial=1e-30)
+    errors = [  # a byte may round either way
+        max(abs(a * 1.0 - b).max(initial=0) - (b.dtype == np.uint8), 0)
+        / abs(b * 1.0).max(initial=1e-30)
         for a, b in zip(found, wanted, strict=True)
     ]
     return bool(np.max(errors) <= _TOLERANCE), f"within {np.max(errors):.1g} of the peak"
@@ -231,12 +197,14 @@ def check(
     *,
     rate: int | str = 48000,
     channels: int = 1,
+    size: tuple[int, int] | None = None,
     **options: Any,
 ) -> dict[str, str]:
     """Check a module, a node or a graph. Returns what each check measured.
 
     A module takes one input like `example` (by default (1, 1, samples)), and `streamify`'s options.
-    A node or a graph is given noise at `rate`, with `channels` channels.
+    A node or a graph is given noise at `rate`, with `channels` channels. With `size`, it is given
+    frames of that width and height instead, `rate` a second.
 
     Raises:
         CheckFailed: if any check fails.
@@ -244,7 +212,7 @@ def check(
     under: _Subject
     if isinstance(subject, Node | Graph):
         under = _Graph(
-            subject if isinstance(subject, Graph) else _graph_of(subject), rate, channels
+            subject if isinstance(subject, Graph) else _graph_of(subject), rate, channels, size
         )
     else:
         under = _Module(

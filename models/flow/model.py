@@ -90,11 +90,11 @@ class FlowModel(nn.Module):
     def solve(self, given: Given, noise: Tensor, schedule: Schedule) -> Tensor:
         condition = self.flow.condition(given)
 
-        def predict_end(point: Tensor, time: Any) -> Tensor:
-            end: Tensor = self.flow(point, point.real.new_ones(1) * time, condition)
+        def predict_end(point: Tensor, time: float) -> Tensor:
+            end: Tensor = self.flow(point, point.real.new_full((1,), time), condition)
             return end
 
-        return solve(predict_end, self.start(given, noise), schedule)
+        return solve(predict_end, self.start(given, noise * schedule.temperature), schedule)
 
     def forward(self, *inputs: Tensor, schedule: Schedule | None = None) -> Tensor:
         given, schedule = self.prepare(*inputs), schedule or self.config.schedule

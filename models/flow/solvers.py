@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,13 +14,10 @@ _END = 1 - 1e-6
 
 @dataclass(frozen=True)
 class Tableau:
-    """A Butcher tableau. Row i weighs the slopes before stage i, and sums to that stage's time.
+    """A Butcher tableau. Row i weighs the slopes before stage i, and sums to that stage's time."""
 
-    Its entries are numbers, or tensors while it is being learned.
-    """
-
-    rows: tuple[tuple[Any, ...], ...]
-    weights: tuple[Any, ...]
+    rows: tuple[tuple[float, ...], ...]
+    weights: tuple[float, ...]
 
     def __post_init__(self) -> None:
         if [len(row) for row in self.rows] != list(range(len(self.weights))):
@@ -45,9 +42,11 @@ class Schedule:
     tableau: Tableau
     steps: int
     skip: float = 0.0
+    temperature: float = 1.0
+    """Scales the noise that the flow starts from."""
 
     @property
-    def call_times(self) -> tuple[Any, ...]:
+    def call_times(self) -> tuple[float, ...]:
         return tuple(
             self.skip + (1 - self.skip) * (step + sum(row)) / self.steps
             for step in range(self.steps)
@@ -55,11 +54,11 @@ class Schedule:
         )
 
 
-def solve(predict_end: Callable[[Tensor, Any], Tensor], start: Tensor, plan: Schedule) -> Tensor:
+def solve(predict_end: Callable[[Tensor, float], Tensor], start: Tensor, plan: Schedule) -> Tensor:
     """`predict_end(point, time)` says where the straight path through that point ends."""
     size = (1 - plan.skip) / plan.steps
 
-    def advance(point: Tensor, weights: Sequence[Any], slopes: list[Tensor]) -> Tensor:
+    def advance(point: Tensor, weights: Sequence[float], slopes: list[Tensor]) -> Tensor:
         for weight, slope in zip(weights, slopes, strict=True):
             if weight:
                 point = point + slope * (weight * size)

@@ -55,6 +55,7 @@ class FlowConfig:
     solver: str = "euler"
     steps: int = 1
     skip: float = 0.0
+    temperature: float = 1.0
     learned: Tableau | None = None
 
     @staticmethod
@@ -63,19 +64,22 @@ class FlowConfig:
         tableau = learned and Tableau(tuple(map(tuple, learned["rows"])), (*learned["weights"],))
         return FlowConfig(**fields | {"learned": tableau})
 
+    def schedule_of(self, tableau: Tableau, steps: int) -> Schedule:
+        return Schedule(tableau, steps, self.skip, self.temperature)
+
     @property
     def schedule(self) -> Schedule:
         """The default one."""
         if self.solver == "learned" and self.learned:
-            return Schedule(self.learned, 1, self.skip)
-        return Schedule(SOLVERS[self.solver], self.steps, self.skip)
+            return self.schedule_of(self.learned, 1)
+        return self.schedule_of(SOLVERS[self.solver], self.steps)
 
 
 def config_for(task: str, size: str = "small") -> FlowConfig:
     """`small` trains and runs on a CPU. `full` has Stream.FM's backbone, for a GPU."""
     config = {
         "restorer": FlowConfig(task),
-        "rephaser": FlowConfig(task, flow_channels=32, sigma=0.8, steps=5),
+        "rephaser": FlowConfig(task, flow_channels=32, sigma=0.8, steps=10, temperature=0.3),
         "spatialiser": FlowConfig(
             task, width=128, flow_channels=16, sigma=0.3, solver="midpoint", steps=3, skip=0.5
         ),
@@ -84,5 +88,5 @@ def config_for(task: str, size: str = "small") -> FlowConfig:
         return config
     return replace(
         config, channels=96, bands=32, width=192, blocks=6, flow_channels=128,
-        flow_backbone="unet", steps=config.steps if config.skip else 5,
+        flow_backbone="unet", temperature=1.0, steps=config.steps if config.skip else 5,
     )  # fmt: skip

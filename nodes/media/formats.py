@@ -74,7 +74,7 @@ FORMATS = {
     ".wav": Format("wav", "pcm"),
     ".flac": Format("flac", "flac", True),
     ".mp3": Format("mp3", "mp3", True),
-    ".m4a": Format("ipod", "aac", True),
+    ".m4a": Format("mp4", "aac", True),
     ".aac": Format("adts", "aac"),
     ".opus": Format("ogg", "opus"),
     ".ogg": Format("ogg", "opus flac"),

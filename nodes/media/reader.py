@@ -143,9 +143,8 @@ class MediaReader:
         )
         hours, _, rest = stream.metadata.get("DURATION", "").partition(":")  # Matroska's
         if hours.isdecimal() and re.fullmatch(r"\d\d:\d\d\.\d*", rest):
-            seconds = (
-                3600 * int(hours) + 60 * int(rest[:2]) + float(rest[3:]) - float(decoder.start)
-            )
+            end = 3600 * int(hours) + 60 * int(rest[:2]) + float(rest[3:])
+            seconds = end - float(decoder.start) - (stream.container.start_time or 0) / av.time_base
         else:
             seconds = float((stream.duration or 0) * (stream.time_base or 0))
         # A last frame may be held for any time.

@@ -127,8 +127,9 @@ class MediaWriter:
             options |= {"rtsp_transport": "tcp"} if form.container == "rtsp" else {}
         elif form.container == "wav" and self._file:
             options["rf64"] = "auto"
-        elif form.container in ("ipod", "mp4", "mov") and "audio" in specs:
+        elif form.container in ("mp4", "mov") and "audio" in specs:
             options["movie_timescale"] = str(int(specs["audio"].rate))  # so the length is exact
+            options |= {} if form.own("video") else {"brand": "M4A "}
         self._container = av.open(url, "w", form.container, container_options=options)
 
     def _add_tracks(

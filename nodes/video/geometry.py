@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -12,15 +11,11 @@ from hopline.errors import HoplineError
 from hopline.graph.node import HostNode, Mismatch, Specs, require
 from hopline.graph.spec import LONGEST_SIDE, RGB, Spec
 from hopline.nodes.media.pixels import Converter, black
+from hopline.nodes.video import each_frame
 from hopline.program.value import Array
 
 Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
 Offset = Annotated[int, Field(ge=0)]
-
-
-def each_frame(change: Callable[[Array], Array], chunk: Array) -> Array:
-    """Frames stay one after another in memory, though time is the last axis."""
-    return np.moveaxis(np.stack([change(frame) for frame in np.moveaxis(chunk, -1, 0)]), 0, -1)
 
 
 class _Converting(HostNode):

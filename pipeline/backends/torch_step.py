@@ -45,7 +45,7 @@ class Step:
         self._half = next((_HALVES[name] for name in options if name in _HALVES), None)
         self._rows = torch.arange(most_slots, device=device)
         self._constants = {
-            value: torch.tensor(np.array(value.array)[None], device=device)
+            value: torch.tensor(np.array(value.array)[None]).to(device)
             for value in program.values
             if value.is_constant
         }

@@ -86,7 +86,7 @@ def build_node(cls: type[Node], name: str, params: Mapping[str, Given], where: s
         first = min(error.errors(), key=lambda each: each["type"] != "unexpected_keyword_argument")
         key = str(first["loc"][0]) if first["loc"] else ""
         if first["type"] == "unexpected_keyword_argument":
-            problem = f" has no parameter '{key}'.\n{suggest(key, cls.__dataclass_fields__)}"
+            problem = f" has no parameter '{key}'.\n{suggest(key, registry.parameters(cls))}"
         elif first["type"] == "missing":
             problem = (
                 f" needs '{key}'.\nAdd it: {registry.parameters(cls)[key].get('description', '')}"

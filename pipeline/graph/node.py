@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo
 
 from hopline.errors import HoplineError
-from hopline.graph.spec import Spec
+from hopline.graph.spec import RGB, Spec
 from hopline.program.value import Array
 from hopline.units import hertz
 
@@ -56,6 +56,13 @@ def require(inputs: Specs, port: str, kind: str | None = None, rate: Any = None)
         name, place = "narrow" if rate < given else "widen", "its stft" if spec.framing else "it"
         fix = f"Add before {place}:  {name}: {{type: resample, rate: {rate}}}"
         raise Mismatch(port, hertz(rate), hertz(given), fix)
+    return spec
+
+
+def require_rgb(inputs: Specs, port: str) -> Spec:
+    spec = require(inputs, port, "video")
+    if spec.colour != RGB:
+        raise Mismatch(port, RGB, str(spec.colour), "Add before it:  rgb: {type: colour, to: rgb}")
     return spec
 
 

@@ -294,7 +294,7 @@ class _Scope:
             cls = registry.node_class(entry["type"], self._path.parent)
         except HoplineError as error:
             raise error_at(entry.place("type"), str(error)) from error.__cause__
-        known = cls.__dataclass_fields__
+        known = registry.parameters(cls)
         params = {
             key.lower() if key not in known and key.lower() not in params else key: x
             for key, x in params.items()

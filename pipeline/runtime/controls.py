@@ -45,7 +45,7 @@ class Controls:
     def _checked(self, target: str, value: Any) -> float:
         name, _, parameter = target.rpartition(".")
         bound = self._plan.nodes[name]
-        values = {key: getattr(bound.node, key) for key in bound.node.__dataclass_fields__}
+        values = {key: getattr(bound.node, key) for key in registry.parameters(type(bound.node))}
         given = {
             key: Given(x, bound.where, Path()) for key, x in (values | {parameter: value}).items()
         }

@@ -4,7 +4,8 @@ import pytest
 import hopline
 from hopline.nodes.media.reader import read_mono, resampled
 from hopline.testing import check
-from hopline.tools import evaluation
+from hopline.tools import scoring
+from hopline.tools.scoring.speech import pairs, si_sdr
 from hopline.tools.commands.demo import CLIP
 
 from support.graphs import decibels, noise, streamed, tone
@@ -59,7 +60,7 @@ def test_it_works_as_well_after_ten_minutes_of_silence(denoise):
     y = denoise.process(np.pad(x, (quiet, 0)), 16000)
     assert not y[: quiet - 512].any()
     assert decibels(during(PAUSE, y[quiet:], 16000)) < decibels(during(PAUSE, x, 16000)) - 15
-    assert evaluation.si_sdr(denoise.process(x, 16000), y[quiet:]) > 18
+    assert si_sdr(denoise.process(x, 16000), y[quiet:]) > 18
 
 
 def test_the_band_above_8_khz_is_kept_under_speech(denoise):
@@ -90,8 +91,7 @@ def test_strength_limits_attenuation_and_zero_changes_nothing():
 
 
 def mean_scores(graph, clean, noisy=None):
-    rows = [after for _, after in evaluation.scores(graph, evaluation.pairs(clean, noisy), "auto")]
-    return {metric: np.mean([row[metric] for row in rows]) for metric in evaluation.METRICS}
+    return scoring.means(list(scoring.cases(graph, clean, noisy)))["output"]
 
 
 @needs_data
@@ -108,9 +108,7 @@ def test_clean_speech_stays_clean(denoise):
 @needs_data
 def test_telephone_speech_gets_cleaner(denoise):
     gains = []
-    for paths in evaluation.pairs(DATA / "voicebank/clean", DATA / "voicebank/noisy")[::5]:
+    for paths in pairs(DATA / "voicebank/clean", DATA / "voicebank/noisy")[::5]:
         clean, noisy = (resampled(read_mono(path, 16000), 16000, 8000) for path in paths)
-        gains.append(
-            evaluation.si_sdr(clean, denoise.process(noisy, 8000)) - evaluation.si_sdr(clean, noisy)
-        )
+        gains.append(si_sdr(clean, denoise.process(noisy, 8000)) - si_sdr(clean, noisy))
     assert np.mean(gains) > 5

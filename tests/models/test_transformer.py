@@ -6,7 +6,7 @@ import torch
 
 import hopline
 from hopline.models import storage
-from hopline.models.denoiser import Denoiser, DenoiserConfig
+from hopline.models.flow.tasks import FlowConfig
 from hopline.models.transformer import CausalTransformer
 from hopline.testing import check
 
@@ -37,7 +37,7 @@ def test_rotary_positions_are_as_accurate_after_days(backend):
 
 
 def test_the_flow_node_takes_it_as_its_backbone(tmp_path):
-    model = Denoiser(DenoiserConfig(blocks=1, flow_backbone="transformer"))
+    model = storage.flow_model(FlowConfig(blocks=1, flow_backbone="transformer"))
     torch.nn.init.normal_(model.flow.head.weight, std=0.1)
     (path := tmp_path / "model.safetensors").write_bytes(storage.serialise(model))
     graph = hopline.load("denoise", model=str(path), steps=2)
@@ -50,6 +50,6 @@ def test_a_foreign_or_newer_weights_file_is_refused(tmp_path, monkeypatch):
         storage.load(path)
     with monkeypatch.context() as patch:
         patch.setattr(storage, "FORMAT_VERSION", 2)
-        path.write_bytes(storage.serialise(Denoiser()))
+        path.write_bytes(storage.serialise(storage.flow_model(FlowConfig())))
     with pytest.raises(hopline.HoplineError, match="Upgrade Hopline"):
         storage.load(path)

@@ -11,7 +11,7 @@ from support.streams import random_cuts
 def graph_file(folder, nodes, name="graph.yaml", head=""):
     """`nodes` go between an input and an output, unless they bring their own."""
     lines = textwrap.dedent(nodes).strip().splitlines()
-    lines = ["input: {type: audio_in}"] * ("audio_in" not in nodes) + lines
+    lines = ["input: {type: audio_in}"] * ("_in" not in nodes) + lines
     lines += ["output: {type: audio_out}"] * ("_out" not in nodes)
     path = folder / name
     path.write_text(f"version: 1\n{head}nodes:\n" + "".join(f"  {line}\n" for line in lines))

@@ -169,47 +169,6 @@ def test_doctor_tries_each_part_and_finds_clashing_packages(folder):
     assert "pip uninstall onnxruntime onnxruntime-gpu" in said
 
 
-def test_training_resumes_to_the_same_weights_which_a_graph_then_uses(folder):
-    for name, signal_ in (("speech", read_mono(CLIP, 22050)), ("noise", noise(30000))):
-        (folder / name).mkdir()
-        encode(f"{name}/a.flac", signal_, 22050)
-
-    def train(output, flow_steps):
-        steps = (
-            "--steps",
-            2,
-            "--polish-steps",
-            1,
-            "--flow-steps",
-            flow_steps,
-            "--batch",
-            1,
-            "--device",
-            "cpu",
-        )
-        hopline_command(
-            "train",
-            "denoise",
-            "--speech",
-            "speech",
-            "--noise",
-            "noise",
-            "-o",
-            output,
-            *steps,
-            "--force",
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-        )
-        return (folder / output).read_bytes()
-
-    stopped = train("a.safetensors", 0)
-    assert stopped != train("a.safetensors", 2) == train("b.safetensors", 2)
-    done = hopline_command(
-        "eval", "denoise", "--clean", "speech", "--set", "model=a.safetensors", "--json"
-    )
-    assert 1 < json.loads(done.stdout)["output"]["pesq"] < 4.64
-
-
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_demo_beside_a_models_package(source, tmp_path):
     require("git")

@@ -15,10 +15,13 @@ SUITES = {
     "file": "`hopline run denoise`, decoding and encoding included",
     "start": "`hopline run denoise` on one second of audio, from launch to exit",
     "pool": "pooled 16 kHz `denoise` streams on one thread, paced at real time",
+    "tasks": "each shipped audio graph on one thread, a hop at a time, paced at real time",
+    "video": "H.264 files to H.264 files, on every core",
+    "gpu": "the cuda backend, beside eager torch on the same card",
     "endurance": "a million frames through the causal transformer",
     "live": "`denoise` at 48 kHz through PortAudio, on a private PulseAudio loopback",
 }
-DEFAULT_SUITES = ("hop", "file", "start", "pool")
+DEFAULT_SUITES = ("hop", "file", "start", "pool", "tasks", "video")
 
 
 def machine() -> str:

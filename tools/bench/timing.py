@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from hopline.backends import choice
+from hopline.backends.executor import Executor
 from hopline.errors import RunError
 from hopline.program.length import UNKNOWN_END
 from hopline.program.streaming import StreamingProgram
@@ -16,8 +17,8 @@ from hopline.program.value import Array
 Contender = Callable[[Array], Array]
 
 
-def stepping(streaming: StreamingProgram, backend: str) -> Contender:
-    executor = choice.start(backend, streaming.program)
+def stepping(streaming: StreamingProgram, backend: str | Executor) -> Contender:
+    executor = choice.start(backend, streaming.program) if isinstance(backend, str) else backend
     for name, value in {"end": UNKNOWN_END, **streaming.controls}.items():
         executor.inputs[name][:] = value
     given, result = executor.inputs["input0"][0], executor.outputs[0][0]

@@ -18,6 +18,8 @@ def check(
     inputs: options.Inputs = None,
     rate: options.Rate = "48000",
     channels: options.Channels = 1,
+    size: options.Size = "160x90",
+    fps: options.Fps = "30",
     settings: Annotated[
         list[str] | None, typer.Option("--set", help="A graph's setting, or a class's argument.")
     ] = None,
@@ -25,23 +27,33 @@ def check(
 ) -> None:
     """Check causality, delay, chunking, reset and the agreement of backends."""
     from hopline import testing
+    from hopline.graph.graph import Graph
 
-    target: Any
-    arguments: tuple[Any, ...]
+    cases: list[tuple[Any, tuple[Any, ...], dict[str, Any]]]
     if subject.rpartition(":")[2].isidentifier() and ":" in subject:
-        target, arguments = _made(subject, options.parse_settings(settings)), _example(shape)
+        made = _made(subject, options.parse_settings(settings))
+        cases = [(made, _example(shape), {"rate": rate, "channels": channels})]
     else:
-        target, arguments = options.load_graph(subject, settings), ()
-        plan, live = options.plan_for(target, inputs, rate, channels, "native")
+        graph = options.load_graph(subject, settings)
+        plan, live = options.plan_for(graph, inputs, rate, channels, "native", size, fps)
         plan.check_budget(live)
-        spec = next(iter(plan.inputs.values()))
-        rate, channels = str(spec.rate), spec.channels
-    try:
-        results = testing.check(target, *arguments, rate=rate, channels=channels)
-    except testing.CheckFailed as failure:
-        print(failure)
-        raise typer.Exit(1) from None
-    console.show("\n".join(f"ok      {name}: {said}" for name, said in results.items()))
+        specs = {spec.kind: (port, spec) for port, spec in reversed(plan.inputs.items())}
+        cases = [
+            (
+                Graph(graph._definition.reached_from(port)) if len(specs) > 1 else graph,
+                (),
+                {"rate": str(spec.rate)}
+                | ({"size": spec.size} if kind == "video" else {"channels": spec.channels}),
+            )
+            for kind, (port, spec) in specs.items()
+        ]
+    for target, arguments, signal in cases:
+        try:
+            results = testing.check(target, *arguments, **signal)
+        except testing.CheckFailed as failure:
+            print(failure)
+            raise typer.Exit(1) from None
+        console.show("\n".join(f"ok      {name}: {said}" for name, said in results.items()))
 
 
 def _made(reference: str, settings: dict[str, Any]) -> Any:

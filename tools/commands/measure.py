@@ -62,7 +62,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE]...",
-            help="hop, file, start, pool (the default four), endurance, live.",
+            help="hop, file, start, pool, tasks and video, by default; gpu, endurance, live.",
         ),
     ] = None,
     seconds: Annotated[

@@ -38,7 +38,7 @@ Device = Annotated[
     Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes a GPU if there is one.")
 ]
 Seed = Annotated[int, typer.Option(min=0)]
-_FINE_TUNING_PACE, _SOLVER_STEPS = 0.25, 150
+_FINE_TUNING_PACE, _SOLVER_STEPS = 0.25, 100
 
 
 def train(
@@ -56,7 +56,7 @@ def train(
     steps: Annotated[int | None, _count("Steps of the task's first stage.")] = None,
     polish_steps: Annotated[int | None, _count("Steps with a perceptual loss.")] = None,
     flow_steps: Annotated[int | None, _count("Steps of flow matching.")] = None,
-    calls: Annotated[int, typer.Option(min=2, max=12, help="solver: its network calls.")] = 5,
+    calls: Annotated[int, typer.Option(min=2, max=16, help="solver: its network calls.")] = 5,
     batch: Batch = None,
     seed: Seed = 0,
     size: Annotated[Literal["small", "full"], typer.Option(help="full is for a GPU.")] = "small",
@@ -182,7 +182,7 @@ class _Run:
             return [tableau.tableau_stage(losses[0], learned, steps)]
 
         def adopt() -> None:
-            ours, eulers = tableau.against_euler(losses[0], found := learned.as_numbers())
+            ours, eulers = tableau.against_euler(losses[0], found := learned())
             solver = "learned" if ours < eulers else model.config.solver.replace("learned", "euler")
             model.config = dataclasses.replace(model.config, learned=found, solver=solver)
             console.say(f"Loss {ours:.4f}, and Euler's {eulers:.4f}. The default is {solver}.")
@@ -207,7 +207,9 @@ class _Run:
         checkpoint = checkpoint_path(self._output)
         with processes(self._device) as (device, rank):
             self._model.to(device)
-            trainer = Trainer(trained or self._model, make_stages(), self._seed, identity)
+            trainer = Trainer(
+                (trained or self._model).to(device), make_stages(), self._seed, identity
+            )
             if rank:
                 trainer.run(checkpoint, lambda *_: None)
                 return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hopline.models.flow.model import FlowModel, Given
-from hopline.models.flow.solvers import Schedule
+from hopline.models.flow.solvers import SOLVERS, Schedule
 from hopline.models.flow.tasks import MEL_BANDS, WINDOW
 from hopline.models.spectral import MEL_FLOOR, Istft, Stft, mel_filters, power
 from hopline.tools.train.losses import SoundLoss, Weights
@@ -19,13 +19,15 @@ from hopline.tools.train.recipes import Recipe
 from hopline.tools.train.trainer import Stage
 from hopline.tools.train.voices import Signal
 
+_POLISH_CALLS = 5
 _CLEANING = Weights(magnitude=7, complex=3, snr=0.008, envelope=0.3, audible=0.2)
 _WITHOUT_PHASE = Weights(magnitude=7, short=3, envelope=0.3, audible=0.3)
+_AS_HEARD = Weights(magnitude=3, envelope=0.5, adapted=0.5)
 _WEIGHTS = {
     "denoise": _CLEANING,
     "denoise-fast": _CLEANING,
     "dereverb": Weights(magnitude=8, complex=0.5, envelope=1.5, audible=0.25),
-    "postfilter": replace(_WITHOUT_PHASE, short=0),
+    "postfilter": _AS_HEARD,
     "widen": Weights(magnitude=3, upper_log=0.1),
     "rephase": _WITHOUT_PHASE,
     "vocode": _WITHOUT_PHASE,
@@ -70,7 +72,7 @@ class FlowLosses:
 
     def estimate(self, rng: np.random.Generator, audible: bool = True) -> Tensor:
         spectrum, clean, given = self._draw(rng, self._batch)
-        weights = self._weights if audible else replace(self._weights, audible=0)
+        weights = self._weights if audible else replace(self._weights, audible=0, adapted=0)
         return self._judge(given.estimate, spectrum, clean, given, weights)
 
     def matching(self, rng: np.random.Generator) -> Tensor:
@@ -98,6 +100,18 @@ class FlowLosses:
         point = self.model.solve(given, torch.randn_like(given.estimate), schedule)
         return self._judge(point, spectrum, clean, given, self._weights)
 
+    def trial(self, rng: np.random.Generator, schedules: Sequence[Schedule]) -> list[float]:
+        """Each schedule's loss on one batch, from the same noise."""
+        weights = _AS_HEARD if self._weights.audible else self._weights
+        with torch.no_grad():
+            spectrum, clean, given = self._draw(rng, self._batch)
+            noise, seed, losses = torch.randn_like(given.estimate), int(rng.integers(2**62)), []
+            for schedule in schedules:
+                torch.manual_seed(seed)
+                point = self.model.solve(given, noise, schedule)
+                losses.append(float(self._judge(point, spectrum, clean, given, weights)))
+        return losses
+
 
 def flow_stages(losses: FlowLosses, recipe: Recipe) -> list[Stage]:
     model, pace = losses.model, recipe.pace
@@ -109,10 +123,9 @@ def flow_stages(losses: FlowLosses, recipe: Recipe) -> list[Stage]:
 
     matching = stage("flow", 4e-3, "flow", losses.matching)
     if model.task.family == "rephaser":
-        return [
-            replace(matching, learning_rate=8e-3 * pace),
-            stage("polish", 2e-3, "flow", losses.solved),
-        ]
+        brief = Schedule(SOLVERS["euler"], _POLISH_CALLS)
+        polish = stage("polish", 2e-3, "flow", lambda rng: losses.solved(rng, brief))
+        return [replace(matching, learning_rate=8e-3 * pace), polish]
     rate = 3e-3 if recipe.starts_from else 5e-3
     predictor = stage("predictor", rate, "predictor", lambda rng: losses.estimate(rng, False))
     if model.task.family == "spatialiser":

@@ -26,7 +26,7 @@ RECIPES = {
     "denoise": Recipe(("speech", "noise"), 10000, 2400, 2000),
     "denoise-fast": Recipe(("speech", "noise"), 100, 900, 150, 3, 384, "denoise", 0.5),
     "dereverb": Recipe(_SPEECH, 500, 1500, 400, starts_from="denoise"),
-    "postfilter": Recipe(_SPEECH, 100, 1400, 500, starts_from="denoise"),
+    "postfilter": Recipe(_SPEECH, 100, 1700, 500, starts_from="denoise"),
     "widen": Recipe(_SPEECH, 500, 0, 150, 8, 64, "denoise"),
     "rephase": Recipe(_SPEECH, 0, 900, 3000, 8, 32),
     "vocode": Recipe(_SPEECH, 0, 900, 600, 8, 32, "rephase"),

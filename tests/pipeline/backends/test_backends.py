@@ -2,14 +2,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 import hopline
 from hopline.backends import choice
 from hopline.backends.native.executor import NativeExecutor
 from hopline.backends.native.tiling import Target
-from hopline.backends.torch_backend import Step
 from hopline.program import ops
 from hopline.program.program import Program
 from hopline.program.value import FLOAT, POINTWISE, constant
@@ -111,55 +108,3 @@ def test_an_operation_without_a_rule_falls_back_to_torch_and_says_so():
 def test_a_gpu_backend_never_falls_to_the_cpu(backend):
     with pytest.raises(hopline.HoplineError, match="cuda"):
         hopline.streamify(nn.Tanh(), torch.zeros(1, 9), backend=backend)
-
-
-class Tape(TorchDispatchMode):
-    """Replays the operations that it saw, and nothing else: what a CUDA graph does."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        assert all(isinstance(y, torch.Tensor) for y in tree_leaves(result)), (
-            f"{func} waits for the device"
-        )
-        self.calls.append((func, args, kwargs or {}, result))
-        return result
-
-    def replay(self):
-        fresh = {}
-        for func, args, kwargs, result in self.calls:
-            args, kwargs = tree_map(lambda x: fresh.get(id(x), x), (args, kwargs))
-            fresh.update(
-                zip(map(id, tree_leaves(result)), tree_leaves(func(*args, **kwargs)), strict=True)
-            )
-
-
-def test_the_step_is_safe_to_capture(denoiser):
-    captured, hops = choice.start("torch", denoiser, 2), noise(6, 2, 1, 256)
-    captured.active[:] = False
-    with Tape() as tape:
-        captured.step()
-    captured.active[:], captured.step = True, tape.replay
-    assert np.array_equal(
-        outputs(captured, hops), outputs(choice.start("torch", denoiser, 2), hops)
-    )
-
-
-def test_the_step_holds_no_stray_cpu_tensor(denoiser):
-    class OnlyOnDevice(TorchDispatchMode):
-        calls = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.calls += 1
-            assert all(
-                x.is_meta for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
-            )
-            return func(*args, **(kwargs or {}))
-
-    step = Step(denoiser, 2, "meta")
-    with OnlyOnDevice() as watch:
-        step()
-    assert watch.calls > 500

@@ -55,3 +55,38 @@ def test_a_full_pool_refuses_until_a_stream_leaves():
         with pool.open(), pytest.raises(hopline.PoolFull, match="all 1 slots"):
             pool.open()
         assert pool.open().push([0.5]) == [0.5]
+
+
+@every_backend
+def test_whole_hops_in_one_array_give_what_each_stream_would_alone(backend):
+    graph, hops = hopline.load("denoise"), noise(12, 5, 1, 256)
+    hops[5, 1, 0, 7] = np.nan
+
+    def play(push, streams):
+        heard = []
+        for turn, batch in enumerate(hops):
+            if turn == 4:
+                streams[2].set("gain", -6)
+                heard.append(
+                    [
+                        stream.push(np.zeros((1, 9 * (at == 3)), "f"))
+                        for at, stream in enumerate(streams)
+                    ]
+                )
+            heard.append(push(streams, batch))
+        heard.append([stream.flush() for stream in streams])
+        return [np.concatenate(parts, 1) for parts in zip(*heard, strict=True)]
+
+    with (
+        graph.open_pool(5, 16000, backend=backend, realtime=False) as pool,
+        pytest.warns(hopline.HoplineWarning, match="NaN"),
+    ):
+        together = play(pool.push, [pool.open(constant=at == 4) for at in range(5)])
+        alone = [graph.open(16000, constant=at == 4) for at in range(5)]
+        apart = play(
+            lambda streams, batch: [s.push(x) for s, x in zip(streams, batch, strict=True)], alone
+        )
+        with pytest.raises(hopline.HoplineError, match="another pool"):
+            pool.push(alone, hops[0])
+    for ours, solo in zip(together, apart, strict=True):
+        assert_close(ours, solo)

@@ -1,0 +1,203 @@
+"""The shipped graphs of the flow family, other than `denoise`."""
+
+import numpy as np
+import pytest
+
+import hopline
+from hopline.models.flow.tasks import TASKS
+from hopline.models.header import read_header, shipped_models
+from hopline.nodes.media.reader import read_mono
+from hopline.runtime.engine import Engine
+from hopline.runtime.stream import Stream
+from hopline.testing import check
+from hopline.tools import scoring
+from hopline.tools.commands.demo import CLIP
+from hopline.tools.scoring import binaural
+
+from support.graphs import decibels, load, noise, streamed
+from support.programs import DATA, decode, hopline_command, needs_data
+from support.streams import assert_close
+
+SPEECH = DATA / "speech/test"
+OTHERS = [name for name in TASKS if name != "denoise"]
+
+
+@pytest.fixture(scope="module")
+def speech():
+    return hopline.load("denoise").process(read_mono(CLIP, 16000)[8000:40000], 16000)
+
+
+def means(name, clean=SPEECH, settings=None, **sources):
+    return scoring.means(
+        list(scoring.cases(hopline.load(name, **settings or {}), clean, **sources))
+    )
+
+
+def test_each_shipped_model_is_small_and_has_a_card():
+    assert shipped_models().keys() >= {*TASKS, "upscale", "video-denoise"}
+    for path in shipped_models().values():
+        assert path.stat().st_size < 5e6 and "Credits" in path.with_suffix(".md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_it_streams_as_it_runs_offline(name):
+    """Ten calls for a phase blow rounding up past any tolerance, so those two take fewer here."""
+    settings = {"solver": "euler", "steps": 2} if TASKS[name].family == "rephaser" else {}
+    assert "within" in check(hopline.load(name, **settings), rate=TASKS[name].rate)["offline"]
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_silence_stays_silent_and_chunks_make_no_difference(name, speech):
+    graph, rate = hopline.load(name), TASKS[name].rate
+    x = np.pad(speech[:8000], (4000, 0))
+    whole = streamed(graph, x, rate, [0])
+    assert np.array_equal(streamed(graph, x, rate), whole)
+    assert abs(whole[..., :3000]).max() < 1e-4 < abs(whole).max() < 2
+
+
+@pytest.mark.parametrize("rate", [16000, 44100, 48000])
+def test_denoise_fast_is_that_at_any_rate(rate):
+    latency = hopline.load("denoise-fast").plan(rate)["latency_ms"]
+    assert latency["algorithmic"] <= 12 and latency["total"] <= 16
+
+
+def test_an_asymmetric_window_gives_its_input_back_within_its_short_latency(tmp_path):
+    graph = load(tmp_path, "a: {type: stft, window: 400, hop: 32, synthesis: 96}\nb: {type: istft}")
+    assert graph.plan(16000)["latency_ms"]["algorithmic"] == 6
+    assert_close(streamed(graph, x := noise(2, 1501), 16000), x)
+
+
+def test_widen_leaves_the_low_band_and_doubles_the_rate_of_a_telephone(speech):
+    spectrum = np.fft.rfft(speech * np.hanning(len(speech)))[:8001]
+    narrow = (np.fft.irfft(spectrum) / 2).astype("f")
+    wide = np.fft.rfft(hopline.load("widen").process(narrow, 8000))
+    assert len(wide) == 16001
+    assert decibels(abs(wide[:7600] - spectrum[:7600])) < decibels(abs(spectrum)) - 45
+    assert decibels(abs(wide[8200:])) > decibels(abs(spectrum)) - 40
+
+
+@pytest.mark.parametrize(("name", "node"), [("vocode", "mel"), ("rephase", "magnitude")])
+def test_features_come_from_python_or_a_file(name, node, speech, tmp_path):
+    features = load(
+        tmp_path, f"a: {{type: stft}}\nb: {{type: {node}}}\nc: {{type: features_out}}"
+    ).process(speech, 16000)
+    graph = hopline.load(name)
+    made = graph.from_features().process(features, 16000)
+    assert made.shape == speech.shape and abs(decibels(made) - decibels(speech)) < 1.5
+    again = load(
+        tmp_path, f"a: {{type: stft}}\nb: {{type: {node}}}\nc: {{type: features_out}}"
+    ).process(made, 16000)
+    assert np.corrcoef(again.ravel(), features.ravel())[0, 1] > 0.97
+    with graph.from_features().open(16000) as stream:
+        parts = [stream.push(features[:, :7]), stream.push(features[:, 7:]), stream.flush()]
+    assert np.array_equal(np.concatenate(parts), made)
+    np.save(path := tmp_path / "features.npy", features.astype(float))
+    hopline_command("run", name, "-i", path, "-o", tmp_path / "made.wav")
+    assert abs(decode(tmp_path / "made.wav")[0] - made).max() < 1e-4
+    np.save(path, features.T)
+    assert (
+        "Swap its last two axes"
+        in hopline_command("run", name, "-i", path, "-o", tmp_path / "no.wav", status=2).stderr
+    )
+    with pytest.raises(hopline.HoplineError, match="Pass rate=16000"):
+        graph.from_features().open(22050)
+    with pytest.raises(hopline.HoplineError, match="does not take features"):
+        hopline.load("denoise").from_features()
+
+
+@pytest.mark.parametrize(
+    ("graph", "settings", "words"),
+    [
+        ("denoise", {"model": "vocode"}, "mel: {type: mel}"),
+        ("denoise", {"model": "denoise-fast"}, "window: 512, hop: 64, synthesis: 128"),
+        ("denoise", {"model": "binaural"}, "Use a `spatial_flow` node"),
+        ("denoise", {"solver": "learned"}, "hopline train solver"),
+        ("rephase", {"solver": "learned", "steps": 3}, "takes 10 steps"),
+        ("denoise", {"solver": {"rows": [[], [0.5]], "weights": [1, 1]}}, "weights must sum to 1"),
+    ],
+)
+def test_a_model_or_solver_that_does_not_fit_is_named(graph, settings, words):
+    with pytest.raises(hopline.HoplineError, match=words):
+        hopline.load(graph, **settings).plan(16000)
+
+
+def test_a_tableau_in_the_graph_is_the_solver_that_it_spells():
+    spelt = hopline.load("denoise", solver={"rows": [[], [1]], "weights": [0.5, 0.5]})
+    heun, midpoint = (
+        hopline.load("denoise", solver=name).process(noise(2000), 16000)
+        for name in ("heun", "midpoint")
+    )
+    assert np.array_equal(spelt.process(noise(2000), 16000), heun) and not np.array_equal(
+        heun, midpoint
+    )
+
+
+def test_under_overload_a_learned_solver_falls_to_fewer_euler_steps(speech):
+    engine = Engine(hopline.load("vocode")._plan(16000, 1, "native"))
+    (region,), parts = engine.regions, []
+    with Stream(engine, 0) as stream:
+        for steps, part in zip((10, 2, 0, 10), np.split(speech, 4), strict=True):
+            region.prepare(steps)
+            region.use(steps)
+            parts.append(stream.push(part))
+            assert abs(decibels(parts[-1]) - decibels(part)) < 6 and region.steps == steps
+
+
+def test_binaural_takes_six_calls_and_follows_a_live_turn():
+    graph, x = hopline.load("binaural", azimuth=60), noise(24000)
+    assert len(graph._plan(48000, 1, "auto").nodes["flow"].node.solver_plan().call_times) == 6
+    with graph.open(48000) as stream:
+        left = stream.push(x)
+        stream.set("yaw", 120)
+        right = stream.push(x)[:, 4800:]
+    assert binaural.level_difference(left) > 6 and binaural.level_difference(right) < -6
+    assert (
+        400 < binaural.time_difference(left) < 750 and -750 < binaural.time_difference(right) < -400
+    )
+
+
+@needs_data
+def test_denoise_fast_on_voicebank():
+    assert (
+        means("denoise-fast", DATA / "voicebank/clean", noisy=DATA / "voicebank/noisy")["output"][
+            "pesq"
+        ]
+        >= 2.0
+    )
+
+
+@needs_data
+def test_dereverb_in_rooms_not_trained_on():
+    found = means("dereverb", rooms=DATA / "rooms")
+    assert found["output"]["pesq"] >= found["input"]["pesq"] + 0.25
+    assert found["output"]["estoi"] >= found["input"]["estoi"] + 0.05
+
+
+@needs_data
+def test_postfilter_over_opus():
+    found = means("postfilter")
+    assert (
+        abs(found["input"]["pesq"] - 2.12) < 0.05
+        and found["output"]["pesq"] >= found["input"]["pesq"] + 0.3
+    )
+
+
+@needs_data
+def test_widen_against_spectral_folding():
+    found = means("widen")
+    assert found["output"]["upper_lsd"] <= 0.8 * found["spectral folding"]["upper_lsd"]
+
+
+@needs_data
+@pytest.mark.parametrize(("name", "least"), [("rephase", 3.4), ("vocode", 2.7)])
+def test_made_phase_against_griffin_lim(name, least):
+    found = means(name)
+    assert found["output"]["pesq"] >= max(least, found["causal Griffin-Lim"]["pesq"])
+    assert read_header(shipped_models()[name])[1]["solver"] == "learned"
+
+
+@needs_data
+def test_binaural_in_directions_not_trained_on():
+    found = means("binaural", sofa=DATA / "hrtf/mit-kemar.sofa")
+    assert found["output"]["itd_error"] < 100 < found["input"]["itd_error"]
+    assert found["output"]["ild_error"] < 2 < found["input"]["ild_error"]

@@ -1,0 +1,344 @@
+"""Video files in and out, checked with the ffmpeg command."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import hopline
+
+from support.graphs import decibels, load
+from support.programs import DATA, decode, ffmpeg, hopline_command, needs_data
+from support.video import encoded, ffprobe, frames, make, psnr, run, stamps, tracks
+
+PICTURE, HISS = "testsrc2=s=96x64:r=25:d=1", "anoisesrc=r=48000:d=1:a=0.1"
+THROUGH_RGB = "input: {type: video_in}\noutput: {type: video_out}"
+
+
+@pytest.fixture
+def as_rgb(tmp_path):
+    return load(tmp_path, THROUGH_RGB)
+
+
+@pytest.mark.parametrize(
+    ("codec", "suffix"),
+    [("h264", "mp4"), ("hevc", "mov"), ("vp9", "webm"), ("av1", "mkv"), ("h264", "ts")],
+)
+def test_each_codec_goes_out_and_in(codec, suffix, tmp_path):
+    source = make(tmp_path / "a.y4m", PICTURE)
+    coded = run("copy", source, tmp_path / f"b.{suffix}", [codec], quality=10)
+    assert tracks(coded)[0]["codec_name"] == codec
+    back = run("copy", coded, tmp_path / "c.y4m")
+    assert np.array_equal(frames(back, "gray"), frames(coded, "gray"))
+    assert psnr(frames(source, "gray"), frames(back, "gray")) > 38
+
+
+@pytest.mark.parametrize("layout", ["yuv420p", "yuv444p"])
+@pytest.mark.parametrize("size", ["96x64", "65x49"])
+def test_y4m_and_ffv1_lose_nothing(layout, size, tmp_path):
+    source = make(
+        tmp_path / "a.y4m", f"testsrc=s={size}:r=30000/1001:d=0.3", options=f"-pix_fmt {layout}"
+    )
+    back = run("copy", run("copy", source, tmp_path / "b.mkv", ["ffv1"]), tmp_path / "c.y4m")
+    assert encoded(back, 0) == encoded(source, 0)
+    assert tracks(back)[0]["r_frame_rate"] == "30000/1001"
+
+
+def test_quality_sets_the_size(tmp_path):
+    source = make(tmp_path / "a.y4m", PICTURE)
+    fine, rough = (run("copy", source, tmp_path / f"{crf}.mp4", quality=crf) for crf in (10, 40))
+    assert fine.stat().st_size > 3 * rough.stat().st_size
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_uneven_frames_keep_their_times(suffix, tmp_path):
+    kept = "testsrc2=s=96x64:r=30:d=1,select='eq(n,0)+eq(n,1)+eq(n,2)+eq(n,6)+eq(n,7)'"
+    source = make(tmp_path / "a.mkv", kept, options="-fps_mode passthrough -c:v ffv1")
+    found = stamps(run("upscale", source, tmp_path / f"b.{suffix}"))
+    np.testing.assert_allclose(found, [0, 0.033, 0.067, 0.2, 0.233], atol=0.0011)
+    steady = frames(run("copy", source, tmp_path / "b.y4m"))
+    assert np.array_equal(steady, frames(source)[[0, 1, 2, 2, 2, 2, 3, 4]])
+
+
+def flash_and_click(path):
+    """The time of each, by the file's own stamps."""
+    start = float(tracks(path, "audio")[0]["start_time"])
+    sound = np.frombuffer(ffmpeg("-i", path, "-vn", "-ar", 8000, "-f", "f32le", "-"), "f")
+    return stamps(path)[frames(path, "gray").mean((1, 2, 3)).argmax()], start + abs(
+        sound
+    ).argmax() / 8000
+
+
+@pytest.mark.parametrize(
+    ("thinning", "nodes", "suffix"),
+    [
+        ("", "small: {type: resize, width: 32}", "mp4"),
+        (
+            ",select='lt(mod(n*n,23),9)+between(t,599,600)'",
+            "small: {type: resize, width: 32}",
+            "mkv",
+        ),
+        (
+            ",select='lt(mod(n*n,23),9)+between(t,599,600)'",
+            "slow: {type: frame_rate, rate: 25}",
+            "mp4",
+        ),
+    ],
+    ids=["30000/1001", "variable", "variable to 25"],
+)
+def test_a_click_and_a_flash_stay_together_for_ten_minutes(thinning, nodes, suffix, tmp_path):
+    flash = (
+        f"color=black:s=16x16:r=30000/1001:d=600,negate=enable='between(t,599.49,599.56)'{thinning}"
+    )
+    click = "aevalsrc='0.8*between(t,599.499,599.5)':s=8000:d=600"
+    source = make(
+        tmp_path / "a.mkv", flash, click, options="-fps_mode passthrough -c:v ffv1 -c:a flac"
+    )
+    both = "sound: {type: audio_in}\nup: {type: resample, rate: 11025}\nheard: {type: audio_out}\npicture: {type: video_in, colour: native}\n"
+    target = run(
+        load(tmp_path, f"{both}{nodes}\nseen: {{type: video_out}}"),
+        source,
+        tmp_path / f"b.{suffix}",
+    )
+    flashed, clicked = flash_and_click(target)
+    assert abs(clicked - 599.5) < 0.005 and abs(flashed - clicked) < 1001 / 30000
+
+
+@pytest.mark.parametrize("graph", ["copy", "upscale", "call"])
+def test_late_sound_with_a_hole_in_it_stays_with_the_picture(graph, tmp_path):
+    flash = "color=black:s=32x32:r=25:d=3,negate=enable='between(t,2.39,2.41)'"
+    click = "aevalsrc='0.8*between(t,2.399,2.4)':s=16000:d=3:n=320,aselect='between(t,0.5,1)+gte(t,1.6)'"
+    source = make(
+        tmp_path / "a.mkv", flash, click, options="-c:v ffv1 -c:a pcm_s16le -output_ts_offset 7"
+    )
+    target = run(
+        hopline.load(graph, **{"bypass": True} if graph == "call" else {}),
+        source,
+        tmp_path / "b.mkv",
+    )
+    start = float(tracks(target, "audio")[0]["start_time"])
+    sound = ffmpeg("-i", target, "-vn", "-af", "aresample=async=1:first_pts=0", "-f", "f32le", "-")
+    assert (
+        abs(abs(np.frombuffer(sound, "f")).argmax() / 16000 - 2.4) < 0.005
+        and abs(start - 0.5) < 0.03
+    )
+    assert flash_and_click(target)[0] == pytest.approx(2.4, abs=0.002)
+
+
+@pytest.fixture
+def talk(tmp_path):
+    (words := tmp_path / "words.srt").write_text("1\n00:00:00,200 --> 00:00:00,700\nHello\n")
+    (marks := tmp_path / "marks.txt").write_text(
+        ";FFMETADATA1\ntitle=Talk\n[CHAPTER]\nTIMEBASE=1/1000\nSTART=0\nEND=900\ntitle=One\n"
+    )
+    inputs = (
+        "-f",
+        "lavfi",
+        "-i",
+        PICTURE,
+        "-f",
+        "lavfi",
+        "-i",
+        HISS,
+        "-i",
+        words,
+        "-i",
+        marks,
+        "-map_metadata",
+        3,
+    )
+    ffmpeg(
+        *inputs, "-c:s", "mov_text", "-metadata:s:a", "language=fra", path := tmp_path / "talk.mp4"
+    )
+    return path
+
+
+def test_an_audio_graph_copies_the_picture_the_subtitles_and_the_chapters(talk, tmp_path):
+    hopline_command("run", "denoise", "-i", talk, "-o", clean := tmp_path / "clean.mp4")
+    assert encoded(clean, "v") == encoded(talk, "v") and np.array_equal(stamps(clean), stamps(talk))
+    assert b"00:00:00,200 --> 00:00:00,700\nHello" in ffmpeg("-i", clean, "-f", "srt", "-")
+    assert decibels(decode(clean)) < decibels(decode(talk)) - 15
+    assert tracks(clean, "audio")[0]["tags"]["language"] == "fra"
+    assert ffprobe(clean, "-show_chapters")["chapters"][0]["tags"]["title"] == "One"
+
+
+def test_a_video_graph_copies_the_sound(talk, tmp_path):
+    large = run("upscale", talk, tmp_path / "large.mp4")
+    assert encoded(large, "a") == encoded(talk, "a") and np.array_equal(decode(large), decode(talk))
+    assert frames(large).shape == (25, 128, 192, 3)
+
+
+def test_call_cleans_both_from_one_file_to_one(talk, tmp_path):
+    said = hopline_command(
+        "run", "call", "-i", talk, "-o", clean := tmp_path / "clean.mp4", "--duration", 0.6
+    ).stderr
+    assert "frames a second" in said and len(frames(clean)) == 15
+    assert (
+        abs(decode(clean).shape[1] - 28800) < 1024
+        and decibels(decode(clean)) < decibels(decode(talk)) - 15
+    )
+
+
+def test_what_a_format_cannot_hold_is_encoded_again_or_left_out_and_said(talk, tmp_path):
+    with pytest.warns(hopline.HoplineWarning) as said:
+        target = run("denoise", talk, tmp_path / "clean.webm")
+    assert [track["codec_name"] for track in tracks(target)] == ["vp9", "opus"]
+    assert "encoded again" in str(said[0].message) and "subtitle track in mov_text" in str(
+        said[1].message
+    )
+    assert psnr(frames(talk, "gray"), frames(target, "gray")) > 32
+
+
+@pytest.mark.parametrize("suffix", ["mp3", "m4a", "flac"])
+def test_cover_art_is_kept_and_not_taken_for_video(suffix, tmp_path):
+    options = "-map 0 -map 1 -c:v png -disposition:v attached_pic"
+    source = make(tmp_path / f"a.{suffix}", HISS, "testsrc=s=32x32:r=1:d=1", options=options)
+    assert encoded(run("copy", source, tmp_path / f"b.{suffix}"), "v") == encoded(source, "v")
+    with pytest.raises(hopline.HoplineError, match="has no video"):
+        run("upscale", source, tmp_path / "c.mp4")
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_a_turned_clip_comes_out_upright(degrees, as_rgb, tmp_path):
+    plain = make(tmp_path / "plain.mp4", PICTURE, HISS)
+    ffmpeg(
+        "-i",
+        plain,
+        "-c",
+        "copy",
+        "-metadata:s:v",
+        f"rotate={degrees}",
+        turned := tmp_path / "turned.mp4",
+    )
+    if not tracks(turned)[0].get("side_data_list"):  # FFmpeg 6 has another option for it
+        ffmpeg("-display_rotation", degrees, "-i", plain, "-c", "copy", turned)
+    wanted = frames(turned, "gray")
+    assert wanted.shape != frames(plain, "gray").shape or psnr(wanted, frames(plain, "gray")) < 15
+    assert psnr(wanted, frames(run(as_rgb, turned, tmp_path / "a.mp4"), "gray")) > 30
+    assert np.array_equal(wanted, frames(run("copy", turned, tmp_path / "b.mp4"), "gray"))
+
+
+def test_odd_sides_go_to_h264_and_it_says_what_it_did(tmp_path):
+    source = make(tmp_path / "a.y4m", "testsrc=s=65x49:d=0.2", options="-pix_fmt yuv420p")
+    with pytest.warns(hopline.HoplineWarning, match="repeats an edge: 66×50"):
+        seen = frames(run("copy", source, tmp_path / "b.mp4"), "gray")
+    assert psnr(frames(source, "gray"), seen[:, :49, :65]) > 33
+
+
+@pytest.mark.parametrize("matrix", ["bt709", "smpte170m"])
+@pytest.mark.parametrize("extent", ["tv", "pc"])
+def test_colour_bars_keep_their_values_and_tags(matrix, extent, as_rgb, tmp_path):
+    bars = np.array(
+        [
+            (191, 191, 0),
+            (0, 191, 191),
+            (191, 0, 191),
+            (191, 0, 0),
+            (0, 0, 191),
+            (255, 255, 255),
+            (0, 0, 0),
+        ],
+        np.uint8,
+    )
+    tags = {
+        "color_space": matrix,
+        "color_range": extent,
+        "color_primaries": matrix,
+        "color_transfer": matrix,
+    }
+    options = f"-vf scale=out_color_matrix={matrix}:out_range={extent} -pix_fmt yuv420p -c:v ffv1 -colorspace {matrix} -color_range {extent} -color_primaries {matrix} -color_trc {matrix}"
+    raw = np.tile(bars.repeat(16, 0), (3, 32, 1, 1)).tobytes()
+    ffmpeg(
+        "-f",
+        "rawvideo",
+        "-pix_fmt",
+        "rgb24",
+        "-s",
+        "112x32",
+        "-i",
+        "-",
+        *options.split(),
+        source := tmp_path / "a.mkv",
+        input=raw,
+    )
+    assert (
+        abs(
+            np.load(run(as_rgb, source, tmp_path / "a.npy"))[:, 16, 8::16, 0].T - bars.astype(int)
+        ).max()
+        <= 2
+    )
+    for index, graph in enumerate([as_rgb, "copy", "video-denoise"]):
+        target = run(graph, source, tmp_path / f"{index}.mp4", quality=5)
+        assert abs(frames(target)[0, 16, 8::16] - bars).max() <= 3
+        assert {key: tracks(target)[0][key] for key in tags} == tags
+
+
+def test_the_shape_of_pixels_is_kept(tmp_path):
+    source = make(tmp_path / "a.mp4", f"{PICTURE},setsar=4/3")
+    assert tracks(run("upscale", source, tmp_path / "b.mp4"))[0]["sample_aspect_ratio"] == "4:3"
+
+
+def test_a_cut_video_gives_what_it_has_and_says_so(tmp_path):
+    source = make(tmp_path / "a.mkv", "testsrc2=s=96x64:d=8", options="-c:v ffv1")
+    source.write_bytes(source.read_bytes()[: source.stat().st_size // 2])
+    with pytest.warns(hopline.HoplineWarning, match=r"at [34]\.\d\d s"):
+        assert 80 < len(frames(run("copy", source, tmp_path / "b.y4m"))) < 110
+
+
+def test_of_two_inputs_the_shorter_holds_its_last_frame(tmp_path):
+    short, long = (make(tmp_path / f"{n}.y4m", f"testsrc2=s=32x32:r=10:d={n}") for n in (1, 2))
+    graph = load(
+        tmp_path,
+        "a: {type: video_in}\nb: {type: video_in}\nboth: {type: side_by_side, from: [a, b]}\nout: {type: video_out}",
+    )
+    seen = frames(run(graph, [f"a={short}", f"b={long}"], tmp_path / "c.y4m"))
+    assert seen.shape == (20, 32, 64, 3) and np.array_equal(seen[19, :, :32], seen[9, :, :32])
+
+
+@pytest.mark.parametrize(
+    ("graph", "target", "options", "words"),
+    [
+        ("upscale", "b.wav", (), "cannot hold video"),
+        ("upscale", "b.webm", ("--codec", "h264"), "Choose from: vp9, av1"),
+        ("upscale", "b.mp4", ("--codec", "h265"), "no codec 'h265'"),
+        ("upscale", "b.y4m", ("--quality", 3), "lossless"),
+        ("denoise", "b.mp4", (), "has no sound"),
+        ("upscale", "speaker", (), "cannot play video"),
+    ],
+)
+def test_what_cannot_work_is_refused_and_leaves_nothing(graph, target, options, words, tmp_path):
+    source = make(tmp_path / "a.y4m", PICTURE)
+    assert (
+        words
+        in hopline_command(
+            "run", graph, "-i", source, "-o", target, *options, status=2, cwd=tmp_path
+        ).stderr
+    )
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@needs_data
+@pytest.mark.parametrize(
+    "name",
+    sorted(p.name for p in DATA.glob("formats/*") if p.name.startswith(("codecs", "phone", "web"))),
+)
+def test_videos_from_encoders_and_phones(name, tmp_path):
+    source = DATA / "formats" / name
+    graph = load(
+        tmp_path,
+        "input: {type: video_in, colour: native}\nsmall: {type: resize, width: 64, height: 64, method: area}\noutput: {type: video_out}",
+    )
+    with warnings.catch_warnings(action="ignore"):  # that ten bits are rounded
+        target = run(graph, source, tmp_path / "out.mkv", ["ffv1"], seconds=0.5)
+    ffmpeg(
+        "-i",
+        source,
+        "-an",
+        "-frames:v",
+        1,
+        "-vf",
+        "scale=64:64:flags=area",
+        first := tmp_path / "first.png",
+    )
+    assert psnr(frames(first, "gray")[0], frames(target, "gray")[0]) > 27
+    assert len(tracks(target, "audio")) == len(tracks(source, "audio"))

@@ -1,0 +1,283 @@
+"""The executor that a GPU runs, proved on the CPU as far as it can be."""
+
+import subprocess
+import sys
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+import hopline
+from hopline.backends import choice
+from hopline.backends.onnx_static import OnnxStaticExecutor
+from hopline.backends.static_executor import Device, TorchExecutor
+from hopline.backends.torch_step import Step, torch_dtype
+from hopline.graph.spec import Spec
+from hopline.tools.bench import gpu
+
+from support.graphs import noise, streamed
+from support.programs import ROOT, require
+from support.streams import assert_close
+
+DEVICES = ["torch", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Tape(TorchDispatchMode):
+    """Replays the operations that it saw, and nothing else: what a CUDA graph does."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        assert all(isinstance(y, torch.Tensor) for y in tree_leaves(result)), (
+            f"{func} waits for the device"
+        )
+        self.calls.append((func, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        fresh = {}
+        for func, args, kwargs, result in self.calls:
+            args, kwargs = tree_map(lambda x: fresh.get(id(x), x), (args, kwargs))
+            fresh.update(
+                zip(map(id, tree_leaves(result)), tree_leaves(func(*args, **kwargs)), strict=True)
+            )
+
+
+class PretendGpu(Device):
+    """Queued work runs late and in a random order, as far as the events allow. Steps are tapes."""
+
+    depth = 2
+
+    def __init__(self, heeds_events=True):
+        self.queues = {name: deque() for name in ("upload", "compute", "download")}
+        self.events, self.done, self.heeds_events = {}, {None}, heeds_events
+        self.rng = np.random.default_rng(0)
+        self.captures = self.launches = self.waits = self.overlaps = 0
+
+    def enqueue(self, queue, work, after=None, event=None):
+        self.overlaps += queue == "upload" and bool(self.queues["compute"])
+        self.events[event] = token = object()
+        self.queues[queue].append(
+            (work, self.events[after] if after and self.heeds_events else None, token)
+        )
+
+    def wait(self, event):
+        self.waits += 1
+        while self.events[event] not in self.done:
+            ready = [queue for queue in self.queues.values() if queue and queue[0][1] in self.done]
+            work, _, token = ready[self.rng.integers(len(ready))].popleft()
+            with torch.no_grad():
+                work()
+            self.done.add(token)
+
+    def capture(self, work):
+        self.captures += 1
+        with torch.no_grad(), Tape() as tape:
+            work()
+
+        def replay():
+            self.launches += 1
+            tape.replay()
+
+        return replay
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Makes every region run on a pretend GPU, and returns the list of them."""
+
+    def install(executor=TorchExecutor, **options):
+        devices, start = [], choice.start
+
+        def on_pretend_gpu(backend, program, slots=1):
+            if backend != "onnx":
+                return start(backend, program, slots)
+            devices.append(PretendGpu(**options))
+            return executor(program, slots, devices[-1])
+
+        monkeypatch.setattr(choice, "start", on_pretend_gpu)
+        return devices
+
+    return install
+
+
+@pytest.fixture(scope="module")
+def denoise():
+    return hopline.load("denoise", steps=2)
+
+
+def test_a_hop_is_one_launch_and_one_wait_and_transfers_overlap(denoise, pretend):
+    x, devices = noise(20 * 256), pretend()
+    with denoise.open(16000, backend="onnx") as stream:
+        (device,) = devices
+        first = stream.push(x[:256])
+        device.launches = device.waits = device.captures = 0
+        y = np.append(first, stream.push(x[256:]))
+        assert (device.launches, device.waits, device.captures) == (19, 19, 0)
+    assert device.overlaps > 10
+    assert_close(y, streamed(denoise, x, 16000)[: len(y)])
+
+
+def test_the_pretend_gpu_shows_a_missing_wait(denoise, pretend):
+    x, _ = noise(20 * 256), pretend(heeds_events=False)
+    with pytest.raises(AssertionError):
+        assert_close(streamed(denoise, x, 16000, backend="onnx"), streamed(denoise, x, 16000))
+
+
+@pytest.mark.parametrize("executor", [TorchExecutor, OnnxStaticExecutor])
+def test_streams_come_and_go_with_nothing_captured_after_the_start(executor, denoise, pretend):
+    signals, devices = noise(6, 3000), pretend(executor)
+    with denoise.open_pool(5, 16000, backend="onnx", realtime=False) as pool:
+        captures, streams = devices[0].captures, [pool.open()]
+        heard = [streams[0].push(signals[0, :1000])]
+        streams += [pool.open() for _ in range(4)]
+        heard += pool.push(streams, [signals[0, 1000:], *signals[1:5]])[:1]
+        state, last = streams[4].save_state(), streams[4].flush()
+        streams[1].close()
+        (again := pool.open()).load_state(state)
+        assert_close(again.flush()[0], last)
+        assert_close(
+            np.concatenate([*heard, streams[0].flush()]), streamed(denoise, signals[0], 16000)
+        )
+        assert devices[0].captures == captures
+
+
+@pytest.mark.parametrize("options", [(), ("fp16",)], ids=str)
+@pytest.mark.parametrize(
+    ("graph", "spec"), [("denoise", Spec.audio(16000, 1)), ("upscale", Spec.video(30, 32, 24))]
+)
+def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, options, monkeypatch):
+    class OnlyOnTheCard(TorchDispatchMode):
+        calls = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            assert all(
+                x.fake_device.type == "cuda"
+                for x in tree_leaves((args, kwargs))
+                if isinstance(x, torch.Tensor)
+            )
+            return func(*args, **(kwargs or {}))
+
+    plan = hopline.load(graph)._plan_for({"input": spec}, "native")
+    program = plan.regions[0].lowered(plan.hop).program
+    kinds = [
+        ((), np.dtype(bool)),
+        *((x.shape, x.dtype) for x in program.inputs.values()),
+        *program.state.values(),
+    ]
+    with FakeTensorMode():
+        step = Step(program, 2, "cuda", options)
+        tensors = [
+            torch.zeros((2, *shape), dtype=torch_dtype(dtype), device="cuda")
+            for shape, dtype in kinds
+        ]
+        with OnlyOnTheCard() as watch:
+            results = step(*tensors)
+    assert watch.calls > 300
+    assert (tensors[1].dtype == results[0].dtype == torch.uint8) == (
+        graph == "upscale"
+    )  # frames move as bytes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("half", "most"), [("fp16", 0.01), ("bf16", 0.1)])
+def test_half_precision_reports_its_error(device, half, most):
+    graph, x = hopline.load("denoise"), noise(4096)
+    with pytest.warns(hopline.HoplineWarning, match="half precision changes its output by up to"):
+        (region,) = graph.plan(16000, backend=f"{device}+{half}")["regions"]
+    exact = streamed(graph, x, 16000)
+    error = (
+        abs(streamed(graph, x, 16000, backend=f"{device}+{half}") - exact).max() / abs(exact).max()
+    )
+    assert 1e-5 < error < most and error / 10 < region["half_precision_error"] < error * 10
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_torch_compile_fuses_the_step(device):
+    require("g++")
+    model, x = nn.Sequential(nn.Conv1d(2, 3, 3, dilation=2), nn.Tanh()), torch.randn(1, 2, 40)
+    stream = hopline.streamify(model, x, hop=4, backend=f"{device}+compile")
+    assert_close(torch.cat([stream(x), stream.flush()], -1), model(x).detach())
+
+
+@pytest.mark.parametrize("backend", ["native+fp16", "cuda+fp61", "torch+fp16+bf16"])
+def test_a_wrong_option_is_refused(backend):
+    with pytest.raises(hopline.HoplineError, match="fp16"):
+        hopline.load("copy").plan(backend=backend)
+
+
+def test_auto_takes_a_gpu_only_for_enough_work_and_says_why(monkeypatch):
+    plan = hopline.load("denoise")._plan(16000, 1, "auto")
+    monkeypatch.setattr(choice, "_why_no_gpu", lambda: None)
+    few, many = (plan.backend_of(plan.regions[0], slots) for slots in (1, 500))
+    assert (few.name, many.name) == ("native", "cuda") and "too few" in few.why
+    monkeypatch.setattr(choice, "_why_no_gpu", lambda: "it is unplugged")
+    assert "unplugged" in plan.backend_of(plan.regions[0], 500).why
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["denoise", "denoise-fast", "widen", "binaural"])
+def test_a_gpu_agrees_with_the_cpu(name):
+    graph, x = hopline.load(name), noise(8000)
+    assert_close(
+        streamed(graph, x, 16000, backend="cuda"), streamed(graph, x, 16000, backend="native"), 1e-3
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["upscale", "video-denoise"])
+def test_a_gpu_agrees_with_the_cpu_on_video(name):
+    assert (
+        "within"
+        in hopline.testing.check(hopline.load(name), rate=30, size=(64, 48))["cuda backend"]
+    )
+
+
+@pytest.mark.gpu
+def test_onnx_runtimes_cuda_provider_agrees_with_the_cpu(denoise):
+    import onnxruntime
+
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    x = noise(8000)
+    assert_close(
+        streamed(denoise, x, 16000, backend="onnx-cuda"), streamed(denoise, x, 16000), 1e-3
+    )
+
+
+def test_the_gpu_benchmark_runs_small_on_the_cpu():
+    rows = {
+        row["case"]: row
+        for row in gpu.run("torch", channels=4, streams=(3,), hops=2, compiles=False)
+    }
+    assert float(rows["denoise: torch"]["error"]) < 1e-3
+    assert rows["3 denoise streams"]["p99 ms"] > 0
+    assert 0 < float(rows["backbone, 5 calls: torch+bf16"]["error"]) < 1
+
+
+def test_what_make_gpu_runs_needs_no_media_library():
+    folders = next(
+        line
+        for line in (ROOT / "Makefile").read_text().splitlines()
+        if line.startswith("GPU_TESTS")
+    )
+    script = (
+        "import sys, pytest\n"
+        "sys.modules.update(dict.fromkeys(['av', 'sounddevice', 'cv2', 'h5py']))\n"
+        "import hopline, hopline.tools.cli\n"
+        "[hopline.load(name) for name in ('denoise', 'binaural', 'upscale', 'copy')]\n"
+        f"sys.exit(pytest.main(['-q', '--collect-only', '-m', 'gpu', *{folders.split()[2:]}]))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr

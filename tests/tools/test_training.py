@@ -1,0 +1,287 @@
+"""Training and scoring, for a few steps on a few seconds."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+import hopline
+from hopline.models.header import read_header, shipped_models
+from hopline.nodes.media.reader import read_mono
+from hopline.tools.cli import app
+from hopline.tools.commands.demo import CLIP
+from hopline.tools.train.recipes import RECIPES
+from hopline.tools.train.tableau import LearnedTableau
+
+from support.graphs import noise
+from support.programs import encode, hopline_command
+from support.sofa import write_sofa
+from support.video import make
+
+DATA = {"speech": "speech", "noise": "noise", "sofa": "head.sofa", "video": "video"}
+BRIEFLY = ("--batch", 2, "--device", "cpu")
+
+
+@pytest.fixture(scope="module")
+def material(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("material")
+    for name in ("speech", "noise", "rooms", "video", "pairs/take"):
+        (folder / name).mkdir(parents=True)
+    speech = read_mono(CLIP, 22050)[:66150]
+    encode(folder / "speech/<a>.flac", speech, 22050)
+    encode(folder / "noise/a.flac", noise(30000), 22050)
+    for index in range(3):
+        encode(
+            folder / f"rooms/{index}.wav",
+            noise(4000, seed=index) * np.exp(-np.arange(4000) / 600),
+            16000,
+        )
+    encode(folder / "pairs/take/mono.flac", speech, 22050)
+    encode(folder / "pairs/take/binaural.flac", [speech, 0.5 * speech], 22050)
+    (folder / "pairs/take/poses.csv").write_text("time,azimuth\n0,80\n3,100\n")
+    make(folder / "video/a.mp4", "testsrc2=s=192x160:d=0.5")
+    write_sofa(folder / "head.sofa")
+    return folder
+
+
+@pytest.fixture
+def command(material, monkeypatch):
+    """In this process, since importing torch takes longer than these runs."""
+    monkeypatch.chdir(material)
+    monkeypatch.setattr("hopline.tools.console.show_notices", lambda: None)
+    yield lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    torch.set_flush_denormal(False)
+
+
+def data_for(task):
+    return [word for name in RECIPES[task].needs for word in (f"--{name}", DATA[name])]
+
+
+def changed(before, after):
+    old, new = load_file(before), load_file(after)
+    return {name.partition(".")[0] for name in old if not torch.equal(old[name], new[name])}
+
+
+@pytest.mark.parametrize("task", RECIPES)
+def test_any_shipped_model_is_fine_tuned_and_used_by_path(task, command, tmp_path):
+    is_video, path = "video" in RECIPES[task].needs, tmp_path / "mine.safetensors"
+    steps = [
+        "--steps",
+        2,
+        *["--polish-steps", 1, "--flow-steps", 1] * (not is_video),
+        *["--rooms", "rooms"] * (task == "dereverb"),
+    ]
+    command("train", task, "--from", task, *data_for(task), *steps, *BRIEFLY, "-o", path)
+    assert changed(shipped_models()[task], path)
+    graph = hopline.load(task, model=str(path))
+    assert {str(path)} == {
+        each.node.model for each in graph._definition.nodes.values() if hasattr(each.node, "model")
+    }
+    assert read_header(path) == read_header(shipped_models()[task])
+
+
+@pytest.mark.parametrize(
+    ("task", "data"),
+    [
+        ("vocode", ["--speech", "speech"]),
+        ("binaural", ["--pairs", "pairs"]),
+        ("upscale", ["--video", "video"]),
+    ],
+)
+def test_training_starts_from_nothing_and_takes_recorded_pairs(task, data, command, tmp_path):
+    stages = ["--polish-steps", 1, "--flow-steps", 1] * (task != "upscale")
+    for steps in (0, 2):
+        command(
+            "train",
+            task,
+            *data,
+            "--steps",
+            steps,
+            *(stages if steps else [0 if x == 1 else x for x in stages]),
+            *BRIEFLY,
+            "-o",
+            tmp_path / f"{steps}.safetensors",
+        )
+    assert changed(tmp_path / "0.safetensors", tmp_path / "2.safetensors")
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(command, tmp_path):
+    def train(name, flow_steps, *more):
+        steps = ("--steps", 2, "--polish-steps", 1, "--flow-steps", flow_steps, "--batch", 1)
+        command(
+            "train",
+            "denoise",
+            *data_for("denoise"),
+            *steps,
+            "--device",
+            "cpu",
+            "-o",
+            tmp_path / name,
+            "--force",
+            *more,
+        )
+        return (tmp_path / name).read_bytes()
+
+    stopped = train("a.safetensors", 0)
+    assert stopped != train("a.safetensors", 2) == train("b.safetensors", 2)
+    with pytest.raises(hopline.HoplineError, match="was started with"):
+        train("a.safetensors", 2, "--seed", 1)
+    done = command(
+        "eval",
+        "denoise",
+        "--clean",
+        "speech",
+        "--set",
+        f"model={tmp_path / 'a.safetensors'}",
+        "--json",
+    )
+    assert 1 < json.loads(done.stdout)["output"]["pesq"] < 4.64
+
+
+def test_the_same_command_runs_under_torchrun(command, material, tmp_path):
+    arguments = [
+        "train",
+        "rephase",
+        "--from",
+        "rephase",
+        "--speech",
+        "speech",
+        "--steps",
+        2,
+        "--polish-steps",
+        0,
+        *BRIEFLY,
+    ]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "-m",
+        "hopline.tools",
+    ]
+    done = subprocess.run(
+        list(map(str, [*launcher, *arguments, "-o", tmp_path / "two.safetensors"])),
+        cwd=material,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0 and done.stderr.count("Wrote") == 1, done.stderr
+    command(*arguments, "-o", tmp_path / "one.safetensors")
+    one, two, start = (
+        load_file(path)["flow.head.weight"]
+        for path in (
+            tmp_path / "one.safetensors",
+            tmp_path / "two.safetensors",
+            shipped_models()["rephase"],
+        )
+    )
+    assert (two - one).norm() > 0.05 * (one - start).norm()  # the second process's data counted
+
+
+def test_a_learned_tableau_starts_as_eulers_and_stays_a_valid_one():
+    assert LearnedTableau(4)().rows[3] == pytest.approx((0.25,) * 3) and LearnedTableau(
+        4
+    )().weights == pytest.approx((0.25,) * 4)
+    for _ in range(20):
+        times = [sum(row) for row in LearnedTableau(6)(torch.randn(3, 2)).rows]
+        assert times == sorted(times) and times[-1] <= 0.85 + 1e-6
+
+
+def test_a_solver_is_learned_for_a_frozen_model(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("hopline.tools.train.tableau._TRIALS", 1)
+    path = tmp_path / "solved.safetensors"
+    said = command(
+        "train",
+        "solver",
+        "--from",
+        "widen",
+        "--speech",
+        "speech",
+        "--calls",
+        3,
+        "--steps",
+        3,
+        *BRIEFLY,
+        "-o",
+        path,
+    ).stderr
+    ours, eulers = map(float, re.search(r"Loss ([\d.]+), and Euler's ([\d.]+\d)", said).groups())
+    config = read_header(path)[1]
+    assert not changed(shipped_models()["widen"], path) and config["learned"][
+        "weights"
+    ] != pytest.approx([1 / 3] * 3)
+    assert ours == eulers or (config["solver"] == "learned") == (ours < eulers)
+
+
+def test_compression_lowers_the_cost(command, tmp_path):
+    command(
+        "compress",
+        "rephase",
+        "--speech",
+        "speech",
+        "--rank",
+        2,
+        "--steps",
+        1,
+        *BRIEFLY,
+        "-o",
+        path := tmp_path / "small.safetensors",
+    )
+    plans = (
+        hopline.load("rephase", model=model, solver="euler", steps=2).plan(16000)
+        for model in (str(path), "rephase")
+    )
+    small, whole = (sum(node["multiply_adds"] for node in plan["nodes"]) for plan in plans)
+    assert small < 0.65 * whole
+    with pytest.raises(hopline.HoplineError, match="compressed already"):
+        command("compress", path, "--speech", "speech")
+
+
+@pytest.mark.parametrize(
+    ("words", "fix"),
+    [
+        (["train", "dereverb"], "needs --speech"),
+        (["train", "widen", "--speech", "speech", "--noise", "noise"], "does not use --noise"),
+        (["train", "vocoder"], "Did you mean 'vocode'"),
+        (["train", "widen", "--from", "rephase"], "hopline train rephase"),
+        (["train", "solver"], "--from"),
+        (["train", "binaural", "--pairs", "speech"], "holds mono"),
+        (["eval", "binaural", "--clean", "speech"], "--sofa"),
+    ],
+)
+def test_a_wrong_command_is_told_its_fix(words, fix, command):
+    with pytest.raises(hopline.HoplineError, match=fix):
+        command(*words)
+
+
+def test_eval_writes_one_page_that_needs_nothing_else(material, tmp_path):
+    done = hopline_command(
+        "eval",
+        "widen",
+        "--clean",
+        "speech",
+        "--html",
+        page := tmp_path / "page.html",
+        "--json",
+        cwd=material,
+    )
+    html, means = page.read_text("utf-8"), json.loads(done.stdout)
+    assert (
+        f"{means['spectral folding']['upper_lsd']:.3f}" in html
+        and "&lt;a&gt;.flac" in html
+        and "<a>" not in html
+    )
+    sources = re.findall(r'(?:src|href)="([^;"]*)', html)
+    assert sorted(sources) == ["data:audio/wav"] * 4 + ["data:image/jpeg"] * 4

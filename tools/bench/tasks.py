@@ -1,0 +1,41 @@
+"""What each shipped audio graph costs, live."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import numpy as np
+
+import hopline
+from hopline.models.flow.tasks import TASKS
+from hopline.nodes.media.reader import read_mono
+from hopline.tools.bench import Rows
+from hopline.tools.commands.demo import CLIP
+
+_SECONDS = 3
+
+
+def paced(name: str, **settings: Any) -> dict[str, object]:
+    """A hop at a time through `push`, waiting out each, so that caches go cold."""
+    task, graph, times = TASKS[name], hopline.load(name, **settings), []
+    speech, period = read_mono(CLIP, task.rate)[: _SECONDS * task.rate], task.hop / task.rate
+    with graph.open(task.rate, backend="native") as stream:
+        for start in range(0, len(speech), task.hop):
+            began = time.perf_counter()
+            stream.push(speech[start : start + task.hop])
+            times.append(time.perf_counter() - began)
+            time.sleep(max(period - times[-1], 0))
+    plan = graph.plan(task.rate, backend="native")
+    return {
+        "graph": name,
+        "million multiply-adds a hop": sum(node["multiply_adds"] for node in plan["nodes"]) / 1e6,
+        "algorithmic ms": plan["latency_ms"]["algorithmic"],
+        "p50 ms": float(np.median(times) * 1000),
+        "p99 ms": float(np.percentile(times, 99) * 1000),
+        "% of real time": float(100 * np.mean(times) / period),
+    }
+
+
+def run() -> Rows:
+    return [paced(name) for name in TASKS]
