@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-
 MEL_FLOOR = 1e-5  # added to each band before its logarithm
 
 

@@ -18,6 +18,9 @@ from hopline.models.flow.restorer import Restorer
 from hopline.models.flow.spatialiser import Spatialiser
 from hopline.models.flow.tasks import TASKS, FlowConfig
 from hopline.models.header import FORMAT_VERSION, read_header
+from hopline.models.speech.codec import Codec, StoredCodecConfig
+from hopline.models.speech.configs import KeywordConfig, VoiceConfig
+from hopline.models.speech.detectors import KeywordSpotter, VoiceDetector
 from hopline.models.video.denoiser import VideoDenoiser, VideoDenoiserConfig
 from hopline.models.video.upscaler import Upscaler, UpscalerConfig
 
@@ -34,6 +37,13 @@ def flow_model(config: FlowConfig) -> FlowModel:
 
 _MAKERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "flow": lambda fields: flow_model(FlowConfig.from_json(fields)),
+    "codec": lambda fields: Codec(
+        dataclasses.replace(
+            StoredCodecConfig(**fields), vocoder=FlowConfig.from_json(fields["vocoder"])
+        )
+    ),
+    "vad": lambda fields: VoiceDetector(VoiceConfig(**fields)),
+    "keywords": lambda fields: KeywordSpotter(KeywordConfig((*fields["words"],), fields["width"])),
     "upscale": lambda fields: Upscaler(UpscalerConfig(**fields)),
     "video-denoise": lambda fields: VideoDenoiser(VideoDenoiserConfig(**fields)),
 }

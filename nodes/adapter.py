@@ -72,7 +72,7 @@ def _load_strictly(model: nn.Module, path: Path) -> None:
         raise HoplineError(f"{path} does not fit the model: {details}\nCheck its args.") from error
 
 
-def _picked(result: Any, output: int | str) -> Tensor:
+def _picked(result: Any, output: Any) -> Tensor:
     if not isinstance(result, Tensor):
         by_number = isinstance(result, Mapping) and isinstance(output, int)
         result = (list(result.values()) if by_number else result)[output]

@@ -29,7 +29,7 @@ class _Generator(Degradable):
     model: Weights
     """A shipped model, or a file that `hopline train` wrote."""
     solver: Literal["auto", "euler", "midpoint", "heun", "learned"] | Tableau = "auto"
-    """`auto` is the model's own. A Runge-Kutta tableau is `{rows: [[], [0.5]], weights: [0, 1]}`."""
+    """`auto` is the model's own. A tableau is written `{rows: [[], [0.5]], weights: [0, 1]}`."""
     steps: Annotated[int, Field(ge=0, le=32)] | None = None
     """Solver steps: compute, never latency. 0 leaves the flow out. By default, the model's."""
     skip: Annotated[float, Field(ge=0, le=0.95)] | None = None
@@ -113,7 +113,7 @@ class Flow(_Generator):
     strength: Live[Annotated[float, Field(ge=0, le=1)]] = 1.0
     """Limits a repair: `1 - strength` of the input stays, so 0.9 takes off at most 20 dB."""
     link: bool = True
-    """Give all channels one gain, which keeps the stereo image steady, if the model only removes."""
+    """Give all channels one gain, for a steady stereo image, if the model only takes away."""
 
     @property
     def _links(self) -> bool:

@@ -59,3 +59,21 @@ class MediaOut(Sink):
 
     def output_specs(self, inputs: Specs) -> Spec:
         return require(inputs, "in", "video" if inputs["in"].kind == "video" else "audio")
+
+
+class TokensOut(Sink):
+    """A codec's tokens: a .hop file, a pipe of one, or an array."""
+
+    kinds = ("tokens",)
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        return require(inputs, "in", "tokens")
+
+
+class EventsOut(Sink):
+    """Events: the terminal, a .jsonl, .srt, .vtt or .txt file, a pipe of JSON Lines, or a list."""
+
+    kinds = ("events",)
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        return require(inputs, "in", "events")

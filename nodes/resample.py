@@ -54,9 +54,8 @@ class Resample(HostNode):
             raise ValueError("give either `rate` or `like`")
 
     def _ratio(self, inputs: Specs) -> Fraction:
-        return (
-            Fraction(self.rate or max(inputs["like"].rate, self.at_least or 0)) / inputs["in"].rate
-        )
+        rate = self.rate or max(inputs["like"].rate, Fraction(self.at_least or 0))
+        return rate / inputs["in"].rate
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = inputs["in"]

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, ValidationInfo
 from hopline.errors import suggest
 from hopline.graph.node import locate
 from hopline.models.header import shipped_models
+from hopline.models.hub import is_hub_name
 
 
 def _weights_file(model: str, info: ValidationInfo) -> str:
@@ -24,5 +25,17 @@ def _weights_file(model: str, info: ValidationInfo) -> str:
 Weights = Annotated[str, AfterValidator(_weights_file), Field(validate_default=True)]
 
 
-def digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+def _any_model(model: str, info: ValidationInfo) -> str:
+    """A file or a folder wins over a name on the hub."""
+    path = locate(model, info)
+    if model not in shipped_models() and path.is_dir():
+        return str(path)
+    return model if is_hub_name(model) and not path.exists() else _weights_file(model, info)
+
+
+AnyModel = Annotated[str, AfterValidator(_any_model), Field(validate_default=True)]
+
+
+def digest(path: str | Path) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

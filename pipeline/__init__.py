@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hopline.compiler.streamify import ModelStream, streamify
     from hopline.errors import HoplineError, HoplineWarning, NotStreamable, PoolFull, RunError
+    from hopline.events import Event
     from hopline.graph.graph import Graph, load
     from hopline.graph.node import HostNode, Live, TensorNode
     from hopline.graph.spec import Spec
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from hopline.runtime.stream import Stream
 
 __all__ = [
+    "Event",
     "Graph",
     "HoplineError",
     "HoplineWarning",
@@ -40,6 +42,7 @@ __all__ = [
 _HOMES = {
     "compiler.streamify": ("ModelStream", "streamify"),
     "errors": ("HoplineError", "HoplineWarning", "NotStreamable", "PoolFull", "RunError"),
+    "events": ("Event",),
     "graph.graph": ("Graph", "load"),
     "graph.node": ("HostNode", "Live", "TensorNode"),
     "graph.spec": ("Spec",),

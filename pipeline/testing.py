@@ -16,6 +16,7 @@ import torch
 from hopline.backends.cuda_device import why_unusable
 from hopline.compiler.streamify import streamify
 from hopline.errors import HoplineError
+from hopline.events import events_in
 from hopline.graph.definition import Declared, Definition, Edge
 from hopline.graph.graph import Graph
 from hopline.graph.node import Node, Sink, Source
@@ -125,15 +126,19 @@ class _Graph:
         plan = self._plan("native")
         self._spec = next(iter(plan.inputs.values()))
         self.hop = max(math.ceil(plan.latency.hop * self._spec.rate), 1)
-        self.length = 4 * math.ceil(plan.latency.wait * self._spec.rate) + (5 if size else 2003)
+        self.length = 4 * math.ceil(plan.latency.wait * self._spec.rate) + (
+            2003 if self._spec.kind == "audio" else 5
+        )
 
     def signal(self, seed: int) -> Array:
         rng = np.random.default_rng(seed)
         noise = rng.standard_normal((*self._spec.shape, self.length), np.float32)
+        if self._spec.codebooks:
+            return rng.integers(2**self._spec.codebooks.bits, size=noise.shape)
         if self._spec.kind != "video":
             return 0.1 * noise
         # Waves that drift, so that there is motion to follow.
-        plane, y, x, time = np.indices(noise.shape, sparse=True)
+        plane, y, x, time = np.ix_(*map(range, noise.shape))
         waves = np.sin(0.2 * x + 0.1 * time + seed + plane) + np.sin(0.3 * y - 0.1 * time)
         return np.asarray(128 + 40 * waves + 3 * noise, np.uint8)
 
@@ -179,7 +184,15 @@ def _graph_of(node: Node) -> Graph:
     return Graph(Definition(Path(where), nodes={each.name: each for each in nodes}))
 
 
+def _comparable(x: Array) -> Array:
+    """Events are compared by their times and the length of their text."""
+    if not x.dtype.hasobject:
+        return x
+    return np.array([(event.start, event.end, len(event.text)) for event in events_in(x)])
+
+
 def _agreement(found: Sequence[Array], wanted: Sequence[Array]) -> tuple[bool, str]:
+    found, wanted = ([_comparable(x) for x in side] for side in (found, wanted))
     if (shapes := [x.shape for x in found]) != [x.shape for x in wanted]:
         return False, f"shapes are {shapes}, not {[x.shape for x in wanted]}"
     errors = [  # a byte may round either way

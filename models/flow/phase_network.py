@@ -104,4 +104,4 @@ class PhaseNetwork(nn.Module):
         magnitude = condition.magnitude
         if self.frees_magnitude:
             magnitude = magnitude * (2 * gain.sigmoid())
-        return votes * ((power(votes) + 2.5).rsqrt() * magnitude)
+        return votes * ((power(votes) + 2.5).rsqrt() * magnitude)  # type: ignore[no-any-return]

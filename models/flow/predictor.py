@@ -79,7 +79,7 @@ class _Block(nn.Module):
 
 
 class Predictor(nn.Module):
-    """Per-bin features to two values for each bin, and the decoder's features for the flow to reuse."""
+    """Per-bin features to two values a bin, and the decoder's features for the flow to reuse."""
 
     def __init__(
         self, features: int, channels: int, bands: int, width: int, blocks: int, stride: int

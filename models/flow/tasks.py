@@ -62,7 +62,7 @@ class FlowConfig:
     def from_json(fields: dict[str, Any]) -> FlowConfig:
         learned = fields.get("learned")
         tableau = learned and Tableau(tuple(map(tuple, learned["rows"])), (*learned["weights"],))
-        return FlowConfig(**fields | {"learned": tableau})
+        return replace(FlowConfig(**fields), learned=tableau)
 
     def schedule_of(self, tableau: Tableau, steps: int) -> Schedule:
         return Schedule(tableau, steps, self.skip, self.temperature)

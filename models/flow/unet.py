@@ -57,7 +57,7 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         inner = self._convolve(0, x) + self.shift(embedding).mT[..., None]
-        return (x + self._convolve(1, inner)) * 0.5**0.5
+        return (x + self._convolve(1, inner)) * 0.5**0.5  # type: ignore[no-any-return]
 
 
 class CausalUNet(nn.Module):

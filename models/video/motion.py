@@ -60,7 +60,7 @@ def _refined(now: Tensor, before: Tensor, flow: Tensor, damping: Tensor | float)
     xx, xy, yy, xe, ye = smoothed(products, (1, 1, 1, 1, 1)).split(1, 1)
     xx, yy = xx + damping, yy + damping
     change = torch.cat([yy * xe - xy * ye, xx * ye - xy * xe], 1) / (xx * yy - xy * xy)
-    return flow + change.clamp(-1.5, 1.5)
+    return flow + change.clamp(-1.5, 1.5)  # type: ignore[no-any-return]
 
 
 def estimate_flow(now: Tensor, before: Tensor, levels: int, damping: Tensor | float) -> Tensor:

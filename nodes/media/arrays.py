@@ -40,7 +40,7 @@ class ArrayReader:
     def items(self) -> Iterator[Timed]:
         for start in range(0, self._array.shape[-1], _BLOCK):
             block = as_features(self._array[..., start : start + _BLOCK], self._spec)
-            yield Timed("features", block, start / self._spec.rate)
+            yield Timed(self._spec.kind, block, start / self._spec.rate)
 
     def close(self) -> None:
         del self._array

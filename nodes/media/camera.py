@@ -29,6 +29,8 @@ def opencv() -> Any:
 class Camera:
     """`camera`, `camera:N`, or `camera:` and anything else that OpenCV opens."""
 
+    _capture: Any = None
+
     def __init__(
         self,
         target: str,
@@ -37,7 +39,6 @@ class Camera:
     ) -> None:
         self.name, self._wanted = targets.shown(target), target.partition(":")[2] or "0"
         self._size, self._timeout, self._cv2 = size, timeout, opencv()
-        self._capture: Any = None
         if (frame := self.open()) is None:
             raise HoplineError(
                 f"{self.name} gives no picture.\nCheck that it is connected, that no other program "

@@ -49,10 +49,13 @@ class Decoder:
 
 
 class SoundDecoder(Decoder):
-    def __init__(self, stream: Any, block_seconds: float | None, keeps_time: bool) -> None:
+    def __init__(
+        self, stream: Any, block_seconds: float | None, keeps_time: bool, start: Fraction
+    ) -> None:
         """With `keeps_time`, the sound follows its stamps, so that it stays with the pictures."""
         super().__init__(stream)
         self._block_seconds, self._keeps_time = block_seconds, keeps_time
+        self.start = self.end = start
         self._converter: Any = None
         self._form: tuple[Any, ...] = ()
         self._count = 0
@@ -88,7 +91,7 @@ class SoundDecoder(Decoder):
         if form != self._form:
             yield from self.flush()
             rate = int(self.spec.rate)
-            size = self._block_seconds and int(self._block_seconds * rate)
+            size = int(self._block_seconds * rate) if self._block_seconds else None
             self._converter, self._form = av.AudioResampler("flt", self.layout, rate, size), form
         self.end += Fraction(frame.samples, frame.sample_rate)
         frame.pts = None

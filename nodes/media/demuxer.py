@@ -19,7 +19,7 @@ from hopline.nodes.media import targets
 from hopline.nodes.media.timeline import Timed, exact
 
 log = logging.getLogger("hopline")
-_RETRY_SECONDS = 0.3
+_RETRY_SECONDS, _RUN_UP = 0.3, 2
 _BACKWARD, _FORWARD = Fraction(1, 2), 10  # seconds: a larger step in the stamps is a new start
 
 
@@ -66,9 +66,16 @@ class Demuxer:
         self._may_jump = (
             self.is_network or self.container.format.flags & av.format.Flags.ts_discont.value
         )
-        self._streams: dict[int, tuple[Fraction, Fraction]] = {}  # each one's origin and last time
+        self._streams: dict[int, tuple[Fraction, Fraction]] = {}  # origin, last time
         self._latest, self._heard_at, self._is_new = Fraction(0), time.monotonic(), False
         self.packets = self._read()
+
+    def begin_at(self, seconds: Fraction, seeks: bool) -> None:
+        """Makes that time zero. Packets still start earlier: at a key frame, or at the first."""
+        self._origin += seconds
+        if seeks:
+            with contextlib.suppress(av.FFmpegError):  # then it is read through
+                self.container.seek(int((self._origin - _RUN_UP) * av.time_base))
 
     def _connect(self) -> Any:
         options = {
@@ -143,7 +150,7 @@ class Demuxer:
         )
         self._streams[packet.stream.index] = (origin, own - origin)
         self._latest, self._heard_at = max(self._latest, own - origin), time.monotonic()
-        return own - origin
+        return own - origin  # type: ignore[no-any-return]
 
     def close(self) -> None:
         self.container.close()

@@ -60,7 +60,7 @@ class SoundEncoder:
         sample_format = like.sample_format if like else "s16"
         sample_format = "s24" if codec_name == "flac" and sample_format != "s16" else sample_format
         self._stored, self._bits = _STORED_AS["f32" if codec.bits_per_channel else sample_format]
-        self._layout = _layout(like and like.layout, spec.channels)
+        self._layout = _layout(like.layout if like else None, spec.channels)
         self._position: int | None = None
         self._clipped = 0
         encoder = f"pcm_{sample_format}le" if codec_name == "pcm" else codec.encoder

@@ -18,7 +18,7 @@ def through_opus(signal: Array, rate: int, bit_rate: int) -> Array:
         stream = file.add_stream("libopus", rate, options, layout="mono", bit_rate=bit_rate)
         frame = av.AudioFrame.from_ndarray(signal.astype(np.float32)[None], "flt", "mono")
         frame.sample_rate, frame.pts = rate, 0
-        file.mux([*stream.encode(frame), *stream.encode(None)])  # type: ignore[union-attr]
+        file.mux([*stream.encode(frame), *stream.encode(None)])
     converter = av.AudioResampler("flt", "mono", rate)
     with av.open(io.BytesIO(coded.getvalue()), "r") as decoded:
         frames = [out for x in (*decoded.decode(audio=0), None) for out in converter.resample(x)]

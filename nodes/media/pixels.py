@@ -33,7 +33,7 @@ def colour_of(frame: Any) -> str:
         return RGB
     matrix = _MATRICES.get(frame.colorspace) or usual_colour(frame.width, frame.height)
     is_full = frame.color_range == _FULL or frame.format.name.startswith(("yuvj", "gray"))
-    return matrix + "-full" * is_full
+    return matrix + "-full" * is_full  # type: ignore[no-any-return]
 
 
 def tags_of(colour: str) -> tuple[int, int]:
@@ -69,7 +69,9 @@ class Converter:
     def _converted(
         self, frame: Any, given: str, layout: str, colour: str, size: tuple[int, int], how: Any
     ) -> Any:
-        matrices = [_SCALER_NAMES.get(each.partition("-")[0]) for each in (given, colour)]
+        matrices: list[Any] = [
+            _SCALER_NAMES.get(each.partition("-")[0]) for each in (given, colour)
+        ]
         return self._scaler.reformat(
             frame, *size, layout, matrices[0] or matrices[1], matrices[1] or matrices[0], how,
             tags_of(given)[1], tags_of(colour)[1], threads=1,
@@ -151,7 +153,7 @@ def decoded_frames(path: Path) -> Iterator[Any]:
     """For training and scoring, with `shrunk`."""
     try:
         with av.open(f"file:{path}", options={"protocol_whitelist": "file"}) as file:
-            yield from file.decode(video=0)  # type: ignore[union-attr]
+            yield from file.decode(video=0)
     except (av.FFmpegError, IndexError) as error:
         raise HoplineError(f"cannot decode video from {path}: {error}.\nRemove it.") from None
 

@@ -7,6 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,11 @@ def is_cover(stream: Any) -> bool:
 
 
 class MediaReader:
-    """Say what is wanted with `decode_sound`, `decode_pictures` and `carried`. Then read `items`."""
+    """Say what is wanted with `decode_sound`, `decode_pictures` and `carried`; read `items`."""
 
-    def __init__(self, target: str, is_live: bool = False, **network: Any) -> None:
+    def __init__(
+        self, target: str, is_live: bool = False, start: float = 0, **network: Any
+    ) -> None:
         self.target, self.demuxer = target, Demuxer(target, **network)
         self.name, self.close = self.demuxer.name, self.demuxer.close
         self._is_live = is_live or target == targets.PIPE
@@ -45,7 +48,17 @@ class MediaReader:
         self.seconds = container.duration / av.time_base if container.duration else None
         in_tracks = container.streams.audio[:1] if container.format.name == "ogg" else ()
         self.tags = {k: v for x in (container, *in_tracks) for k, v in x.metadata.items()}
-        self.chapters: list[Any] = container.chapters()
+        self.chapters: list[Any] = [] if start else container.chapters()
+        self.start = Fraction(start).limit_denominator(10**6)
+        if start:
+            if self.seconds is not None and start >= self.seconds:
+                self.close()
+                raise HoplineError(
+                    f"{self.name} ends at {self.seconds:.2f} s.\nGive an earlier --start."
+                )
+            self.seconds = self.seconds and self.seconds - start
+            # Sound alone is counted from its first sample, which is exact where stamps may not be.
+            self.demuxer.begin_at(self.start, seeks=bool(self.tracks("video")))
 
     def tracks(self, kind: str) -> list[Any]:
         """Cover art is not video."""
@@ -70,7 +83,9 @@ class MediaReader:
     def decode_sound(self, track: int | None = None) -> Spec:
         stream, keeps_time = self._chosen("audio", track), bool(self.tracks("video"))
         block = None if self._is_live else _BLOCK_SECONDS
-        self.sound = decoder = SoundDecoder(stream, block, keeps_time or self.demuxer.is_network)
+        self.sound = decoder = SoundDecoder(
+            stream, block, keeps_time or self.demuxer.is_network, -self.start
+        )
         self._start(decoder)
         if not decoder.is_ready and stream.codec_context.sample_rate and not decoder.damage:
             decoder.describe(stream.codec_context)
@@ -104,6 +119,16 @@ class MediaReader:
         return decoder.spec
 
     def items(self) -> Iterator[Timed]:
+        for item in self._all_items():
+            if not self.start or item.seconds >= 0:
+                yield item
+            elif item.kind == "audio" and self.sound:
+                block = item.data[:, round(-item.seconds * self.sound.spec.rate) :]
+                yield from [Timed("audio", block, Fraction(0))][: block.size]
+            elif item.kind == "packet" and is_cover(item.data.stream):
+                yield item
+
+    def _all_items(self) -> Iterator[Timed]:
         decoders = {each.stream.index: each for each in (self.sound, self.pictures) if each}
         early, self._early = self._early, []
         yield from early
@@ -130,7 +155,7 @@ class MediaReader:
         warnings.warn(f"{self.name} {message}", HoplineWarning, stacklevel=2)
 
     def _promised_seconds(self, decoder: Decoder) -> float:
-        if self.target == targets.PIPE or not Path(self.target).is_file():
+        if self.start or self.target == targets.PIPE or not Path(self.target).is_file():
             return 0
         kind, stream = self.demuxer.container.format.name, decoder.stream
         with Path(self.target).open("rb") as file:

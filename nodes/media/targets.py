@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-PIPE = "-"
+PIPE, TERMINAL = "-", "terminal"
+EVENT_SUFFIXES = (".jsonl", ".srt", ".vtt", ".txt")
 _SCHEMES = ("udp", "tcp", "rtp", "rtsp", "rtsps", "rtmp", "rtmps", "srt")
 NETWORK_PROTOCOLS = "udp,tcp,tls,rtp,rtmp,rtmps,srt"
 DEFAULT_TIMEOUT = 5.0
@@ -39,6 +40,14 @@ def device_kind(target: str) -> str | None:
     if is_microphone(target) or is_speaker(target):
         return "audio"
     return "video" if is_camera(target) or is_window(target) else None
+
+
+def only_kind(target: str) -> str | None:
+    """The one kind that it can hold, where its name tells."""
+    name = target.lower()
+    if target == TERMINAL or name.endswith(EVENT_SUFFIXES):
+        return "events"
+    return "tokens" if name.endswith(".hop") else device_kind(target)
 
 
 def is_live(target: str) -> bool:

@@ -62,7 +62,10 @@ def other_tracks(
         if kind not in ("audio", "video", "subtitle") or not form.own("audio"):
             continue
         codec = context.codec.canonical_name if context else "an unknown codec"
-        is_asked = kind not in (*taken, *recoded, "subtitle") and encoding.asks_for(kind)
+        is_asked = kind not in (*taken, *recoded, "subtitle") and (
+            encoding.asks_for(kind)
+            or (kind == "video" and bool(like.start))  # a copy needs a key frame
+        )
         if context and form.can_copy(codec) and not is_asked:
             copied.append(stream.index)
         elif context and kind not in (*taken, *recoded, "subtitle"):
@@ -77,6 +80,8 @@ def other_tracks(
 
 
 class MediaWriter:
+    _container: Any = None
+
     def __init__(
         self,
         target: str,
@@ -94,7 +99,6 @@ class MediaWriter:
             raise HoplineError("-o - would write media to the terminal.\nPipe it into a program.")
         is_file = target != targets.PIPE and not self._is_network
         self._file = OutputFile(target, force) if is_file else None
-        self._container: Any = None
         self._encoders: dict[str, SoundEncoder | PictureEncoder] = {}
         self._copies: dict[int, Any] = {}
         self._last_stamps: dict[int, int] = {}

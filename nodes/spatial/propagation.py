@@ -1,4 +1,4 @@
-"""Sound on its way through the air: later and quieter with distance, and bent in pitch by motion."""
+"""Sound through the air: later and quieter with distance, and bent in pitch by motion."""
 
 from __future__ import annotations
 

@@ -115,7 +115,7 @@ class HeadResponses:
 
     @property
     def taps(self) -> int:
-        return 2 * -(-self.responses.shape[-1] // 2) + _SPARE_TAPS
+        return 2 * -(-self.responses.shape[-1] // 2) + _SPARE_TAPS  # type: ignore[no-any-return]
 
     def toward(self, direction: Array) -> Array:
         """(2, taps): the measured pair where there is one, and between them a smooth blend.

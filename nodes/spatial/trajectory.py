@@ -59,11 +59,13 @@ def _column(heading: str) -> tuple[str, str]:
 
 def _csv_rows(text: str, path: Path) -> list[Row]:
     lines = text.splitlines()
-    for start, line in enumerate(lines[:50]):  # the headings are the first row that names a time
+    start = 0
+    for line in lines[:50]:  # the headings are the first row that names a time
         separator = max("\t;,", key=line.count)
         headings = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
         if len(headings) > 1 and "time" in (_column(heading)[0] for heading in headings):
             break
+        start += 1
     else:
         raise HoplineError(
             f"{path} has no row of headings with a `time` in it.\nStart it with:  time,x,y,z"

@@ -133,7 +133,9 @@ class SideBySide(HostNode):
                 fix = f"Add before it:  colour: {{type: colour, to: {first.colour}}}"
                 raise Mismatch(port, str(first.colour), str(spec.colour), fix)
         widths, heights = zip(*(spec.size for spec in inputs.values()), strict=True)
-        size = (max(widths), sum(heights)) if self.vertical else (sum(widths), max(heights))
+        size: tuple[int, int] = (
+            (max(widths), sum(heights)) if self.vertical else (sum(widths), max(heights))
+        )
         return Spec.video(first.rate, *size, first.colour or RGB)
 
     def open(self, inputs: Specs) -> None:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
-import re
+import math
+import textwrap
+import time
+from collections import deque
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,11 +14,14 @@ import numpy as np
 from pydantic import Field
 
 from hopline.errors import HoplineError
+from hopline.events import events_in
 from hopline.graph.node import HostNode, Mismatch, RelativePath, Specs, require
 from hopline.graph.spec import RGB, Spec
 from hopline.nodes.media.pixels import black, white
+from hopline.nodes.media.transcripts import LINE_LETTERS, cues, plain
 from hopline.program.value import Array
 
+_HELD_SECONDS, _SHOWN_SECONDS = 30, 4
 _SHADE = 0.6  # how dark the box behind the words is
 
 
@@ -37,11 +43,32 @@ def _ink(words: str, path: Path | None, size: int) -> Array:
     font, margin = _font(path, size), size // 3
     _, _, width, height = ImageDraw.Draw(Image.new("L", (1, 1))).textbbox((0, 0), words, font)
     box = Image.new("L", (int(width) + 2 * margin, max(int(height), size) + margin))
-    ImageDraw.Draw(box).text((margin, margin // 2), words, 255, font)
+    ImageDraw.Draw(box).text((margin, margin // 2), words, 255, font, align="center")
     return np.asarray(box, np.float32) / 255
 
 
-class Text(HostNode):
+class _Lettering(HostNode):
+    size: Annotated[int, Field(ge=6, le=512)] | None = None
+    """The letters' height in pixels. By default, a twentieth of the frame's."""
+    font: RelativePath | None = None
+    """A TrueType or OpenType file. The built-in font has only basic Latin letters."""
+
+    def _size(self, spec: Spec) -> int:
+        return self.size or max(spec.size[1] // 20, 10)
+
+    def _write(self, frame: Array, words: str, at: str, spec: Spec) -> None:
+        (width, height), size = spec.size, self._size(spec)
+        ink, colour = _ink(words, self.font, size)[:height, :width], spec.colour or RGB
+        spare_y, spare_x = height - ink.shape[0], width - ink.shape[1]
+        edge_y, edge_x = min(size // 2, spare_y), min(size // 2, spare_x)
+        y = edge_y if at.startswith("top") else spare_y - edge_y
+        x = {"left": edge_x, "right": spare_x - edge_x}.get(at.partition("-")[2], spare_x // 2)
+        box = frame[:, y : y + ink.shape[0], x : x + ink.shape[1]]
+        shaded = box * (1 - _SHADE) + black(colour) * _SHADE
+        box[:] = (shaded + (white(colour) - shaded) * ink).round()
+
+
+class Text(_Lettering):
     """Writes white words on a dark box.
 
     `{time}` and `{frame}` in them are filled in. So is `{value}`, from a second input that has
@@ -55,10 +82,6 @@ class Text(HostNode):
         "top-left"
     )
     """Where they stand."""
-    size: Annotated[int, Field(ge=6, le=512)] | None = None
-    """Their height in pixels. By default, a twentieth of the frame's."""
-    font: RelativePath | None = None
-    """A TrueType or OpenType file. The built-in font has only basic Latin letters."""
 
     def output_specs(self, inputs: Specs) -> Spec:
         first, *others = inputs
@@ -72,9 +95,6 @@ class Text(HostNode):
         _font(self.font, self._size(spec))
         return spec
 
-    def _size(self, spec: Spec) -> int:
-        return self.size or max(spec.size[1] // 20, 10)
-
     def open(self, inputs: Specs) -> None:
         self._spec, self._count = next(iter(inputs.values())), 0
 
@@ -82,24 +102,72 @@ class Text(HostNode):
         frames = chunks[0].copy("K")
         for index, frame in enumerate(np.moveaxis(frames, -1, 0)):
             minutes, seconds = divmod(float(self._count / self._spec.rate), 60)
-            fields = {"time": f"{minutes:.0f}:{seconds:05.2f}", "frame": str(self._count)}
-            fields |= {"value": f"{values[0, index]:.2f}" for values in chunks[1:]}
-            self._write(
-                frame, re.sub(r"\{(\w+)\}", lambda m, f=fields: f.get(m[1], m[0]), self.text)
-            )  # type: ignore[misc]
+            words = self.text.replace("{time}", f"{minutes:.0f}:{seconds:05.2f}")
+            words = words.replace("{frame}", str(self._count))
+            for values in chunks[1:]:
+                words = words.replace("{value}", f"{values[0, index]:.2f}")
+            self._write(frame, words, self.at, self._spec)
             self._count += 1
         return frames
 
-    def _write(self, frame: Array, words: str) -> None:
-        (width, height), size = self._spec.size, self._size(self._spec)
-        ink, colour = _ink(words, self.font, size)[:height, :width], self._spec.colour or RGB
-        spare_y, spare_x = height - ink.shape[0], width - ink.shape[1]
-        edge_y, edge_x = min(size // 2, spare_y), min(size // 2, spare_x)
-        y = edge_y if self.at.startswith("top") else spare_y - edge_y
-        x = {"left": edge_x, "right": spare_x - edge_x}.get(self.at.partition("-")[2], spare_x // 2)
-        box = frame[:, y : y + ink.shape[0], x : x + ink.shape[1]]
-        shaded = box * (1 - _SHADE) + black(colour) * _SHADE
-        box[:] = (shaded + (white(colour) - shaded) * ink).round()
-
     def save(self) -> dict[str, Any]:
         return {"_count": self._count}
+
+
+class Subtitles(_Lettering):
+    """Writes the text of events along the bottom.
+
+    Live, it shows the newest as it comes. On files it holds each frame back until the text for it
+    is known, so the words stand where they are said: that keeps up to 30 s of frames in memory.
+    """
+
+    input_ports = ("in", "text")
+    in_step = False
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        require(inputs, "text", "events")
+        spec = require(inputs, "in", "video")
+        _font(self.font, self._size(spec))
+        return spec
+
+    def open(self, inputs: Specs) -> None:
+        self._spec, self._clock_rate = inputs["in"], inputs["text"].rate
+        self._frames, self._cues = deque[Array](), deque[tuple[float, float, str]]()
+        self._made = self._clock = 0
+        self._known_until, self._newest, self._newest_at = 0.0, "", 0.0
+        self._letters = max(int(1.9 * self._spec.size[0] / self._size(self._spec)) - 6, 8)
+
+    def process(self, *chunks: Array) -> Array:
+        self._frames.extend(frame.copy() for frame in np.moveaxis(chunks[0], -1, 0))
+        self._clock += chunks[1].shape[-1]
+        for event in events_in(chunks[1]):
+            if self.runs_on_files:
+                width = min(self._letters, LINE_LETTERS)
+                self._cues.extend((a, b, "\n".join(lines)) for a, b, lines in cues(event, width))
+                self._known_until = event.end
+            else:
+                lines = textwrap.wrap(plain(event.text), self._letters)
+                self._newest, self._newest_at = "\n".join(lines[-2:]), time.monotonic()
+        clock = float(self._clock / self._clock_rate)
+        return self._release(
+            max(self._known_until, clock - _HELD_SECONDS) if self.runs_on_files else math.inf
+        )
+
+    def flush(self) -> Array:
+        return self._release(math.inf)
+
+    def _words_at(self, seconds: float) -> str:
+        if not self.runs_on_files:
+            return self._newest * (time.monotonic() < self._newest_at + _SHOWN_SECONDS)
+        while self._cues and self._cues[0][1] <= seconds:
+            self._cues.popleft()
+        return self._cues[0][2] if self._cues and self._cues[0][0] <= seconds else ""
+
+    def _release(self, until: float) -> Array:
+        ready = [np.empty((0, *self._spec.shape), np.uint8)]
+        while self._frames and (seconds := float(self._made / self._spec.rate)) < until:
+            frame, self._made = self._frames.popleft(), self._made + 1
+            if words := self._words_at(seconds):
+                self._write(frame, words, "bottom", self._spec)
+            ready.append(frame[None])
+        return np.moveaxis(np.concatenate(ready), 0, -1)

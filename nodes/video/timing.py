@@ -51,7 +51,7 @@ class FrameRate(HostNode):
         first, self._received = self._received, self._received + chunks[0].shape[-1]
         due = range(math.ceil(first * self._ratio), math.ceil(self._received * self._ratio))
         picks = np.array([index // self._ratio - first for index in due], int)
-        return np.moveaxis(np.moveaxis(chunks[0], -1, 0)[picks], 0, -1)
+        return np.moveaxis(np.moveaxis(chunks[0], -1, 0)[picks], 0, -1)  # type: ignore[no-any-return]
 
     def save(self) -> dict[str, Any]:
         return {"_received": self._received}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,15 +22,15 @@ def why_unusable() -> str | None:
 @contextmanager
 def true_float32() -> Iterator[None]:
     """cuDNN's default, TF32, is off by 1e-3. Kernels are chosen at capture, so this can end."""
-    settings = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    settings: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
     before = [setting.allow_tf32 for setting in settings]
     try:
         for setting in settings:
-            setting.allow_tf32 = False  # type: ignore[attr-defined]
+            setting.allow_tf32 = False
         yield
     finally:
         for setting, allowed in zip(settings, before, strict=True):
-            setting.allow_tf32 = allowed  # type: ignore[attr-defined]
+            setting.allow_tf32 = allowed
 
 
 class CudaDevice(Device):

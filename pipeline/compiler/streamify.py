@@ -42,7 +42,7 @@ def streamify(
         example: an input that it accepts; a tuple for several, or a dict for keyword arguments.
         time_axis: the axis of time in each input, or None for a static one.
         hop: the steps of the first input that one call of the program takes. Default: the least.
-        backend: auto, native, onnx, onnx-cuda, torch or cuda. The last two take +fp16, +bf16, +compile.
+        backend: auto, native, onnx, onnx-cuda, torch or cuda; also as cuda+fp16+compile.
         max_context: the steps that unbounded causal attention keeps.
         sinks: the first steps that such attention keeps as well.
         running_stats: replace statistics of the whole signal with those of the signal so far.

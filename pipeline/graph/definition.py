@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,25 +54,6 @@ class Definition:
     aliases: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # node, parameter
     exports: dict[str, dict[str, Edge]] = field(default_factory=dict)  # of included graphs
     entry: str | None = None  # the node at which features come in, in place of audio
-
-    def reached_from(self, source: str) -> Definition:
-        """The part that one input feeds, which must need no other."""
-        names, grown = {source}, True
-        while grown:
-            fed = {
-                n for n, d in self.nodes.items() if any(e.node in names for e in d.sources.values())
-            }
-            names, grown = names | fed, not fed <= names
-        nodes = {name: each for name, each in self.nodes.items() if name in names}
-        for each in nodes.values():
-            if any(e.node not in names for e in (each.sources | each.references).values()):
-                raise error_at(
-                    each.where,
-                    f"node '{each.name}' joins two inputs, which run apart in a live run.\n"
-                    "Run this graph on files.",
-                )
-        aliases = {a: [use for use in uses if use[0] in names] for a, uses in self.aliases.items()}
-        return replace(self, nodes=nodes, aliases={a: uses for a, uses in aliases.items() if uses})
 
 
 def build_node(cls: type[Node], name: str, params: Mapping[str, Given], where: str) -> Node:

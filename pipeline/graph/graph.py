@@ -83,15 +83,17 @@ class Graph:
             kinds, sides = self._kinds(source), each(size, name)
             if kinds == ("video",) and not sides:
                 raise HoplineError(f"'{name}' takes video.\nPass size=(width, height).")
-            specs[source] = (
+            node = self._definition.nodes[source].node
+            own = node.own_spec(each(channels, name)) if isinstance(node, Source) else None
+            specs[source] = own or (
                 Spec.video(each(rate, name), *sides)
                 if sides and "video" in kinds
                 else Spec.audio(each(rate, name), each(channels, name))
             )
         plan = self._plan_for({name: specs[name] for name in self._sources}, backend)
         for spec in plan.inputs.values() if self._definition.entry else ():
-            if spec.framing and (own := spec.rate * spec.framing.hop) != specs[source].rate:
-                raise HoplineError(f"its features are made at {own} Hz.\nPass rate={own}.")
+            if spec.framing and (made_at := spec.rate * spec.framing.hop) != specs[source].rate:
+                raise HoplineError(f"its features are made at {made_at} Hz.\nPass rate={made_at}.")
         return plan
 
     def _plan_at_own_rate(self, channels: int, backend: str) -> Plan:
@@ -156,7 +158,7 @@ class Graph:
             kinds = self._kinds(name)
             if kinds == ("video",) or ("video" in kinds and np.ndim(x) > 2):
                 sizes[name] = as_frames(x, None).shape[2:0:-1]
-            elif kinds == ("features",):
+            elif kinds in (("features",), ("tokens",)):
                 counts[name] = len(x) if np.ndim(x) > 2 else 1
             else:
                 counts[name] = len(as_channels_first(x, None))

@@ -88,6 +88,9 @@ class Node:
         """One spec, or one for each named port. Raise `HoplineError` if the inputs do not fit."""
         return next(iter(inputs.values()))
 
+    def check_setting(self) -> None:
+        """Called on a copy with a live parameter's new value. Raise `HoplineError` to refuse."""
+
     def changes_nothing(self, inputs: Specs) -> bool:
         """If true, the planner leaves the node out."""
         return False
@@ -128,11 +131,14 @@ class HostNode(Node):
     """Live, run on a thread of its own behind a bounded queue, so that it cannot stall audio."""
     backlog_seconds: ClassVar[float] = 5
     """How much may wait for a slow node, besides the newest chunk. Older chunks are dropped."""
+    in_step: ClassVar[bool] = True
+    """If false, each input's chunk is whatever has come, perhaps nothing, whatever the rates."""
     if TYPE_CHECKING:
+        runs_on_files: bool = dataclasses.field(init=False)
         _ramps: Mapping[str, Any] = dataclasses.field(init=False)
         runs_live: bool = dataclasses.field(init=False)
     else:
-        _ramps, runs_live = {}, False
+        _ramps, runs_live, runs_on_files = {}, False, True
 
     def hop_steps(self, inputs: Specs) -> int:
         """Chunks come in whole multiples of this many steps, until the last."""
@@ -161,6 +167,11 @@ class HostNode(Node):
             ramp.fill(values, steps)
         return values
 
+    def setting(self, parameter: str) -> Any:
+        """The present value of a `Live` parameter that is text, and so is not ramped."""
+        held = self._ramps.get(f"{self.name}.{parameter}")
+        return held.target if held else getattr(self, parameter)
+
     def flush(self) -> Any:
         """Returns what was held back, or None."""
         return None
@@ -170,7 +181,7 @@ class HostNode(Node):
 
     def save(self) -> dict[str, Any]:
         """The arrays that `restore` needs. By default, the attributes that `open` added."""
-        fixed = {"name", "_ramps", "runs_live", *self.__dataclass_fields__}
+        fixed = {"name", "_ramps", "runs_live", "runs_on_files", *self.__dataclass_fields__}
         return {name: value for name, value in vars(self).items() if name not in fixed}
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -183,6 +194,10 @@ class Source(Node):
     input_ports = ()
     kinds: ClassVar[tuple[str, ...]] = ("audio",)
     """What it can take. The first that an input has is taken."""
+
+    def own_spec(self, channels: int) -> Spec | None:
+        """For an input whose rate is not the caller's to choose."""
+        return None
 
 
 class Sink(Node):

@@ -32,7 +32,7 @@ def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
             node.open(stage.inputs)
             given = [signals[edge] for edge in stage.sources.values()]
             longest = max(x.shape[-1] for x in given)
-            same_rate = len({spec.rate for spec in stage.source_specs}) == 1
+            same_rate = node.in_step and len({spec.rate for spec in stage.source_specs}) == 1
             parts = [
                 copy.deepcopy(
                     node.process(*(_fitted(x, longest) if same_rate else x for x in given))
@@ -57,4 +57,6 @@ def _as_floats(x: Array) -> torch.Tensor:
 
 
 def _fitted(x: Array, steps: int) -> Array:
+    if x.dtype.hasobject:  # the last events come after the end
+        return x
     return np.pad(x[..., :steps], [(0, 0)] * (x.ndim - 1) + [(0, max(steps - x.shape[-1], 0))])

@@ -69,6 +69,10 @@ class Plan:
             ):
                 slow.add(name)
         self.slow_outputs = slow & set(self.outputs)
+        # Events carry their own times, so the budget is for the outputs that are played.
+        slow |= {
+            name for name, sink in self.outputs.items() if sink.outputs["out"].kind == "events"
+        }
         self.latency = self.latency_of(*(set(self.outputs) - slow or self.outputs))
         self._errors: list[float | None] = []
         for region in self.regions:

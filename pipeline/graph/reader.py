@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 MOST_NODES, MOST_INCLUDE_DEPTH = 10_000, 16
 OVERLOAD_POLICIES = ("degrade", "conceal", "fail")
 _KEYS = ("version", "description", "latency", "hop", "overload", "params", "nodes")
-_SOURCE_TYPES = ("audio_in", "video_in", "media_in")
+_SOURCE_TYPES = ("audio_in", "video_in", "media_in", "tokens_in")
 _NAME = re.compile(r"[\w-]+")
 
 

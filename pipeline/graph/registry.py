@@ -56,10 +56,12 @@ def node_class(name: str, folder: Path = Path()) -> type[Node]:
 adapter: Callable[..., TypeAdapter[Node]] = functools.cache(TypeAdapter)
 
 
-@functools.cache
+_schema: Callable[..., dict[str, Any]] = functools.cache(lambda cls: adapter(cls).json_schema())
+
+
 def parameters(cls: type[Node]) -> dict[str, dict[str, Any]]:
     """The JSON Schema of each parameter."""
-    return adapter(cls).json_schema().get("properties", {})  # type: ignore[no-any-return]
+    return _schema(cls).get("properties", {})  # type: ignore[no-any-return]
 
 
 def live_parameters(cls: type[Node]) -> tuple[str, ...]:

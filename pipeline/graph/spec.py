@@ -29,6 +29,17 @@ class Framing(NamedTuple):
         return f"window: {self.window}, hop: {self.hop}{asymmetry}"
 
 
+class Codebooks(NamedTuple):
+    """What a token means. Only the model with this digest can say."""
+
+    model: str
+    digest: str
+    bits: int
+
+    def __str__(self) -> str:
+        return f"{self.model} ({self.digest})"
+
+
 @dataclass(frozen=True)
 class Spec:
     """A chunk on the edge has shape `(*shape, steps)`. `shape[0]` counts channels.
@@ -37,7 +48,7 @@ class Spec:
     """
 
     kind: str
-    """audio, spectrum, features or video."""
+    """audio, spectrum, features, video, tokens or events."""
     rate: Fraction
     """Steps a second."""
     shape: tuple[int, ...]
@@ -48,6 +59,8 @@ class Spec:
     """How these frames were cut from audio."""
     colour: str | None = None
     """Of video: rgb, or YCbCr as bt601, bt709 or bt2020, with -full added for full range."""
+    codebooks: Codebooks | None = None
+    """Of tokens, which are (channels, stages)."""
 
     @staticmethod
     def audio(rate: Any, channels: int) -> Spec:
@@ -69,6 +82,11 @@ class Spec:
         except ValueError as error:
             raise HoplineError(f"{error}.") from None
 
+    @staticmethod
+    def events(rate: Fraction) -> Spec:
+        """Each step is None, or a list of the events that became known with it."""
+        return Spec("events", rate, (1,), "object")
+
     @property
     def channels(self) -> int:
         return self.shape[0]
@@ -87,7 +105,7 @@ class Spec:
         """All but the rate, in words."""
         if self.kind == "video":
             return "video {}×{} {}".format(*self.size, self.colour)
-        return f"{self.kind} {'×'.join(map(str, self.shape))}"
+        return self.kind + f" {'×'.join(map(str, self.shape))}" * (self.kind != "events")
 
     def __str__(self) -> str:
         return f"{self.form} at {hertz(self.rate)}"

@@ -46,7 +46,8 @@ class Session:
         self.engine, self.allowance, self.capture = engine, allowance, capture
         self._clocked, self._recorders, self._clock = clocked, recorders or {}, clock
         self._input = next(iter(engine.plan.inputs))
-        self._watched = playback[0] if playback else next(iter(engine.output_specs))
+        waits = {name: engine.plan.latency_of(name).wait for name in engine.output_specs}
+        self._watched = playback[0] if playback else min(waits, key=waits.__getitem__)
         self._hop, self._policy = float(engine.hop), engine.plan.definition.overload
         if clocked and not engine.plan.latency.hop:  # any will do, so take the device's
             self._hop = max(self._hop, capture.block / capture.rate)
@@ -138,7 +139,8 @@ class Session:
             self.speaker.skip(seconds)
         for name, record in self._recorders.items():
             spec = self.engine.output_specs[name]
-            record(np.zeros((*spec.shape, round(seconds * spec.rate)), spec.dtype))
+            nothing = -1 if spec.kind == "tokens" else 0
+            record(np.full((*spec.shape, round(seconds * spec.rate)), nothing, spec.dtype))
         self._gap("input was lost")
 
     def _step(self, count: int) -> None:
@@ -165,7 +167,8 @@ class Session:
 
     def _deliver(self, ready: Mapping[str, Array]) -> None:
         if (watched := ready[self._watched]).size:
-            self.figures.output_peak = max(self.figures.output_peak, float(abs(watched).max()))
+            if watched.dtype.kind == "f":
+                self.figures.output_peak = max(self.figures.output_peak, float(abs(watched).max()))
             if self.speaker and self.speaker.play(watched):
                 self._missed = True
                 self._gap("a hop was late")

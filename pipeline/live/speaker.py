@@ -77,7 +77,7 @@ class Speaker:
         return (self.playback.written - self.playback.position) / self.playback.rate
 
     def playing(self, now: float) -> float:
-        """The input's time of what is being handed to the device. It runs on past the last sound."""
+        """The input's time of what the device is being given. It runs on past the last sound."""
         played = self.playback.offsets[-1] + now
         return (
             self._given - self._resampler.held - self.playback.written / self.playback.rate + played

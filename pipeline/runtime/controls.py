@@ -42,11 +42,15 @@ class Controls:
         for target, number in checked.items():
             self._ramps[target].target = number
 
-    def _checked(self, target: str, value: Any) -> float:
+    def _checked(self, target: str, value: Any) -> Any:
         name, _, parameter = target.rpartition(".")
         bound = self._plan.nodes[name]
         values = {key: getattr(bound.node, key) for key in registry.parameters(type(bound.node))}
         given = {
             key: Given(x, bound.where, Path()) for key, x in (values | {parameter: value}).items()
         }
-        return float(getattr(build_node(type(bound.node), name, given, bound.where), parameter))
+        node = build_node(type(bound.node), name, given, bound.where)
+        with bound.blamed():
+            node.check_setting()
+        checked = getattr(node, parameter)
+        return checked if isinstance(checked, str) else float(checked)

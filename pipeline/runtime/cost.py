@@ -28,7 +28,8 @@ def noise(engine: Engine) -> dict[str, Array]:
     rng, hops = np.random.default_rng(0), {}
     for name, spec in engine.plan.inputs.items():
         steps = rng.standard_normal((*spec.shape, math.ceil(engine.hop * spec.rate)), np.float32)
-        hops[name] = (128 + 20 * steps if spec.kind == "video" else 0.05 * steps).astype(spec.dtype)
+        made = {"video": 128 + 20 * steps, "events": 0 * steps}.get(spec.kind, 0.05 * steps)
+        hops[name] = made.astype(spec.dtype)
     return hops
 
 

@@ -47,7 +47,7 @@ class Engine:
                 self.stages.append(RegionStage(plan, stage, slots, whole_files))
             elif isinstance(stage.node, HostNode):
                 kind = SlowStage if live and stage.node.slow else HostStage
-                self.stages.append(kind(stage, live))
+                self.stages.append(kind(stage, live, whole_files))
         self.regions = [stage for stage in self.stages if isinstance(stage, RegionStage)]
         self.seconds = [0.0] * len(self.stages)  # spent in each stage so far
         self.output_specs = {name: sink.outputs["out"] for name, sink in plan.outputs.items()}
@@ -55,10 +55,13 @@ class Engine:
         for name, bound in plan.nodes.items():
             upstream = (origins[edge.node] for edge in bound.sources.values())
             origins[name] = {name} if isinstance(bound.node, Source) else set().union(*upstream)
-        self._ratios = {
-            name: {source: spec.rate / plan.inputs[source].rate for source in origins[name]}
-            for name, spec in self.output_specs.items()
-        }
+        self._ratios: dict[str, dict[str, Fraction]] = {}
+        for name, spec in self.output_specs.items():
+            # Pictures do not run on for sound that only their captions came from.
+            filmed = {x for x in origins[name] if plan.inputs[x].kind == spec.kind == "video"}
+            self._ratios[name] = {
+                x: spec.rate / plan.inputs[x].rate for x in filmed or origins[name]
+            }
 
     def start(self, slot: int, seed: int = 0) -> None:
         with ExitStack() as undo:
@@ -118,6 +121,8 @@ class Engine:
         """What is ready, as a view that holds until the next step."""
         state = self.slots[slot]
         due = self.length_due(slot, name) - state.released[name]
+        if self.output_specs[name].kind == "events":  # the last ones come after the end
+            due, count = len(state.outputs[name]), None
         steps = state.outputs[name].take(due if count is None else min(count, due))
         state.released[name] += steps.shape[-1]
         return steps

@@ -44,3 +44,16 @@ class Ramp:
 
     def restore(self, saved: Array) -> None:
         self.value, self.target, self._slope, self._heading = map(float, saved)
+
+
+class Switch(Ramp):
+    """A live parameter that is text. It changes at once."""
+
+    def __init__(self, value: str) -> None:
+        self.target = value  # type: ignore[assignment]
+
+    def snapshot(self) -> Array:
+        return np.array(self.target)
+
+    def restore(self, saved: Array) -> None:
+        self.target = saved.item()

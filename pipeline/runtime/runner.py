@@ -141,7 +141,7 @@ class Runner:
         self.hops += 1
         for slot in slots:
             self.lanes[slot].done += hop
-        return self._results[0][rows]
+        return self._results[0][rows]  # type: ignore[no-any-return]
 
     def _load(self, slot: int, lane: Lane, units: int) -> None:
         for limit in self.streaming.limits:

@@ -44,7 +44,7 @@ def as_channels_first(samples: Any, channels: int | None) -> Array:
 
 def screened(array: Array, refuse_loud: bool) -> tuple[Array, int]:
     """With NaN and infinity as zeros, and how many there were."""
-    if not array.size or array.dtype == np.uint8 or np.abs(array).max() <= LOUDEST:
+    if not array.size or array.dtype.kind != "f" or np.abs(array).max() <= LOUDEST:
         return array, 0
     finite = np.isfinite(array)
     array = np.where(finite, array, np.float32(0))
@@ -69,16 +69,25 @@ def as_frames(frames: Any, spec: Spec | None) -> Array:
 
 
 def as_features(features: Any, spec: Spec, check_only: bool = False) -> Array:
-    """Float32 (channels, values, n). One channel may come as (values, n)."""
+    """Features or tokens, as (channels, values, n). One channel may come as (values, n)."""
     array = np.asarray(features.detach().cpu() if hasattr(features, "detach") else features)
     shape, array = array.shape, array[None] if array.ndim == 2 else array
-    if array.shape[:-1] != spec.shape or array.dtype.kind != "f":
+    sort = "integers" if spec.kind == "tokens" else "floats"
+    if array.shape[:-1] != spec.shape or array.dtype.kind not in ("iu" if spec.codebooks else "f"):
         fix = "Swap its last two axes." if shape[-1:] == spec.shape[1:] else ""
         raise HoplineError(
-            f"features are {array.dtype} of shape {shape}, not floats of "
+            f"{spec.kind} are {array.dtype} of shape {shape}, not {sort} of "
             f"({spec.shape[0]}, {spec.shape[1]}, frames).\n{fix or 'Make them as the graph does.'}"
         )
-    return array if check_only else array.astype(np.float32, copy=False)
+    if (
+        spec.codebooks
+        and array.size
+        and not -1 <= array.min() <= array.max() < 2**spec.codebooks.bits
+    ):
+        raise HoplineError(
+            f"a token is out of range.\nKeep them from -1 to {2**spec.codebooks.bits - 1}."
+        )
+    return array if check_only else array.astype(spec.dtype, copy=False)
 
 
 def is_flat(given: Any, spec: Spec) -> bool:

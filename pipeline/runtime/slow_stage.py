@@ -15,8 +15,8 @@ from hopline.runtime.stages import HostLane, HostStage
 class SlowStage(HostStage):
     """When too much waits, the oldest chunk is dropped, and zeros keep its place in the output."""
 
-    def __init__(self, bound: Bound, live: bool) -> None:
-        super().__init__(bound, live)
+    def __init__(self, bound: Bound, live: bool, whole_files: bool) -> None:
+        super().__init__(bound, live, whole_files)
         self.drops = 0
         self._worker = ThreadPoolExecutor(1, f"hopline-{bound.name}")
         self._pending: dict[HostLane, deque[tuple[Future[Any], int]]] = {}

@@ -23,7 +23,7 @@ from hopline.graph.spec import Spec, unit_rate
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
 from hopline.runtime.queue import StepQueue
-from hopline.runtime.ramp import Ramp
+from hopline.runtime.ramp import Ramp, Switch
 from hopline.runtime.runner import Runner
 
 RAMP_SECONDS = Fraction(1, 20)
@@ -103,24 +103,25 @@ def _seeds(
 
 
 class HostLane:
-    def __init__(self, bound: Bound, live: bool) -> None:
+    def __init__(self, bound: Bound, live: bool, whole_files: bool) -> None:
         self.node = node = copy.deepcopy(cast(HostNode, bound.node))
         self.inputs = [queue_for(spec) for spec in bound.source_specs]
         self.outputs = [queue_for(spec) for spec in bound.outputs.values()]
         steps = math.ceil(bound.source_specs[0].rate * RAMP_SECONDS)
+        values = {name: getattr(node, name) for name in registry.live_parameters(type(node))}
         self.ramps = {
-            f"{bound.name}.{name}": Ramp(float(getattr(node, name)), steps)
-            for name in registry.live_parameters(type(node))
+            f"{bound.name}.{name}": Switch(x) if isinstance(x, str) else Ramp(float(x), steps)
+            for name, x in values.items()
         }
-        node._ramps, node.runs_live = self.ramps, live
+        node._ramps, node.runs_live, node.runs_on_files = self.ramps, live, whole_files
         self.ending = False
 
 
 class HostStage:
     backend = "host"
 
-    def __init__(self, bound: Bound, live: bool) -> None:
-        self._bound, self.name, self._live = bound, bound.name, live
+    def __init__(self, bound: Bound, live: bool, whole_files: bool) -> None:
+        self._bound, self.name, self._pace = bound, bound.name, (live, whole_files)
         self.inputs: list[Edge] = list(bound.sources.values())
         self.outputs = bound.edges
         self.lanes: dict[int, HostLane] = {}
@@ -131,7 +132,7 @@ class HostStage:
         self._steps = steps
 
     def start(self, slot: int, seed: int) -> None:
-        lane = HostLane(self._bound, self._live)
+        lane = HostLane(self._bound, *self._pace)
         with self._bound.blamed():
             lane.node.open(self._bound.inputs)
         self.lanes[slot] = lane
@@ -148,6 +149,9 @@ class HostStage:
             try:
                 if lane.ending:
                     self._end(lane)
+                elif not lane.node.in_step:
+                    if any(map(len, lane.inputs)):
+                        self._process(lane, [queue.take() for queue in lane.inputs])
                 elif hops := min(
                     [len(q) // n for q, n in zip(lane.inputs, self._hops, strict=True)]
                 ):
@@ -166,7 +170,7 @@ class HostStage:
     def _end(self, lane: HostLane) -> None:
         lane.ending, queues = False, list(zip(lane.inputs, self._steps, strict=True))
         if units := max(-(-len(queue) // steps) for queue, steps in queues):
-            for queue, steps in queues:
+            for queue, steps in queues if lane.node.in_step else ():
                 queue.put_zeros(units * steps - len(queue))
             self._process(lane, [queue.take() for queue in lane.inputs])
         self._flush(lane)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hopline.errors import HoplineError, HoplineWarning
+from hopline.events import events_in
 from hopline.program.value import Array
 from hopline.runtime import saved_state
 from hopline.runtime.closing import Closing
@@ -19,7 +20,7 @@ from hopline.runtime.samples import as_steps, is_flat, screened
 
 class Stream(Closing):
     """Samples are float32 (channels, n) in -1..1, or dicts of them where there are several ports.
-    Frames are uint8 RGB of (n, height, width, 3).
+    Frames are uint8 RGB of (n, height, width, 3), and events come as a list.
 
     Use a stream from one thread at a time. `set` alone may be called from any thread at any time.
     """
@@ -55,7 +56,7 @@ class Stream(Closing):
         """End the signal and return the rest: in all, the output lasts as long as the input."""
         return self._as_given(self._flush(), self._flat)
 
-    def set(self, name: str, value: float) -> None:
+    def set(self, name: str, value: float | str) -> None:
         """Move a live parameter to `value` over 50 ms. `name` is the graph's, or `node.param`."""
         self._controls.set(name, value)
 
@@ -90,7 +91,12 @@ class Stream(Closing):
         inputs = self._engine.plan.inputs.values()
         form = [self._constant, *(n for spec in inputs for n in (int(spec.rate), spec.channels))]
         own = {"form": np.array(form), "silence": np.array(list(self._silence.values()))}
-        return self._engine.snapshot(self._slot) | own
+        saved = self._engine.snapshot(self._slot)
+        if any(x.dtype.hasobject and any(x.flat) for x in saved.values()):
+            raise HoplineError("this stream has events waiting.\nTake them, and then save it.")
+        return {
+            n: np.zeros(x.shape, bool) if x.dtype.hasobject else x for n, x in saved.items()
+        } | own
 
     def _require(self, state: str) -> None:
         if self._state != state:
@@ -158,11 +164,13 @@ class Stream(Closing):
                 self._engine.finish(self._slot)
             return self._take(ending=True)
 
-    def _as_given(self, ready: dict[str, Array], flat: bool) -> Any:
+    def _as_given(self, ready: dict[str, Any], flat: bool) -> Any:
         """Mono that came without a channel axis leaves without one."""
         if flat:
             ready = {name: x[0] if x.shape[:-1] == (1,) else x for name, x in ready.items()}
         for name, spec in self._engine.output_specs.items():
-            if spec.kind == "video":
+            if spec.kind == "events":
+                ready[name] = events_in(ready[name].reshape(1, -1))
+            elif spec.kind == "video":
                 ready[name] = np.ascontiguousarray(ready[name].transpose(3, 1, 2, 0))
         return ready if len(ready) > 1 else next(iter(ready.values()))

@@ -5,8 +5,8 @@ import hopline
 from hopline.nodes.media.reader import read_mono, resampled
 from hopline.testing import check
 from hopline.tools import scoring
-from hopline.tools.scoring.speech import pairs, si_sdr
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.scoring.speech import pairs, si_sdr
 
 from support.graphs import decibels, noise, streamed, tone
 from support.programs import DATA, needs_data

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import hopline
-from hopline.nodes.media.reader import read_mono
 from hopline.tools.commands.demo import CLIP
 
 from support.graphs import graph_file, load, noise

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import hopline
+from hopline.models.flow.tasks import TASKS
 from hopline.models.header import read_header, shipped_models
 from hopline.nodes.media.reader import read_mono
 from hopline.tools.cli import app
@@ -20,19 +21,25 @@ from hopline.tools.commands.demo import CLIP
 from hopline.tools.train.recipes import RECIPES
 from hopline.tools.train.tableau import LearnedTableau
 
-from support.graphs import noise
+from support.graphs import noise, tone
 from support.programs import encode, hopline_command
 from support.sofa import write_sofa
 from support.video import make
 
-DATA = {"speech": "speech", "noise": "noise", "sofa": "head.sofa", "video": "video"}
+DATA = {
+    "speech": "speech",
+    "noise": "noise",
+    "sofa": "head.sofa",
+    "video": "video",
+    "words": "words",
+}
 BRIEFLY = ("--batch", 2, "--device", "cpu")
 
 
 @pytest.fixture(scope="module")
 def material(tmp_path_factory):
     folder = tmp_path_factory.mktemp("material")
-    for name in ("speech", "noise", "rooms", "video", "pairs/take"):
+    for name in ("speech", "noise", "rooms", "video", "pairs/take", "words/high", "words/low"):
         (folder / name).mkdir(parents=True)
     speech = read_mono(CLIP, 22050)[:66150]
     encode(folder / "speech/<a>.flac", speech, 22050)
@@ -46,6 +53,13 @@ def material(tmp_path_factory):
     encode(folder / "pairs/take/mono.flac", speech, 22050)
     encode(folder / "pairs/take/binaural.flac", [speech, 0.5 * speech], 22050)
     (folder / "pairs/take/poses.csv").write_text("time,azimuth\n0,80\n3,100\n")
+    for speaker in range(8):
+        for word, hertz in (("high", 2000), ("low", 300)):
+            encode(
+                folder / f"words/{word}/{speaker}_0.wav",
+                tone(hertz + 9 * speaker, 16000, 0.4),
+                16000,
+            )
     make(folder / "video/a.mp4", "testsrc2=s=192x160:d=0.5")
     write_sofa(folder / "head.sofa")
     return folder
@@ -69,13 +83,13 @@ def changed(before, after):
     return {name.partition(".")[0] for name in old if not torch.equal(old[name], new[name])}
 
 
-@pytest.mark.parametrize("task", RECIPES)
+@pytest.mark.parametrize("task", [task for task in RECIPES if task != "keywords"])
 def test_any_shipped_model_is_fine_tuned_and_used_by_path(task, command, tmp_path):
-    is_video, path = "video" in RECIPES[task].needs, tmp_path / "mine.safetensors"
+    has_one_stage, path = task not in TASKS, tmp_path / "mine.safetensors"
     steps = [
         "--steps",
         2,
-        *["--polish-steps", 1, "--flow-steps", 1] * (not is_video),
+        *["--polish-steps", 1, "--flow-steps", 1] * (not has_one_stage),
         *["--rooms", "rooms"] * (task == "dereverb"),
     ]
     command("train", task, "--from", task, *data_for(task), *steps, *BRIEFLY, "-o", path)
@@ -110,6 +124,27 @@ def test_training_starts_from_nothing_and_takes_recorded_pairs(task, data, comma
             tmp_path / f"{steps}.safetensors",
         )
     assert changed(tmp_path / "0.safetensors", tmp_path / "2.safetensors")
+
+
+def test_you_can_train_your_own_words(command, tmp_path):
+    command(
+        "train",
+        "keywords",
+        *data_for("keywords"),
+        "--steps",
+        120,
+        "--batch",
+        16,
+        "--device",
+        "cpu",
+        "-o",
+        path := tmp_path / "mine.safetensors",
+    )
+    x = np.concatenate([np.pad(tone(hertz, 16000, 0.4, 0.1), 16000) for hertz in (2020, 310)])
+    events = hopline.load("keywords", model=str(path), threshold=0.6).process(
+        x + noise(len(x), level=1e-3), 16000
+    )
+    assert list(dict.fromkeys(event.text for event in events)) == ["high", "low"]
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(command, tmp_path):

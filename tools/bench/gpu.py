@@ -96,7 +96,7 @@ def run(
     """The arguments are for trying the suite itself, small, without a GPU."""
     choice.require_usable(backend)
     halves = [f"{backend}+fp16", f"{backend}+bf16"]
-    rows = [{"case": torch.cuda.get_device_name()}] if backend == "cuda" else []
+    rows: Rows = [{"case": torch.cuda.get_device_name()}] if backend == "cuda" else []
     rows += [_agreement(name) for name in (backend, *halves)]
     for count in streams:
         figures = pool.paced_batches(count, backend, 5 * hops)

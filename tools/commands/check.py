@@ -28,6 +28,7 @@ def check(
     """Check causality, delay, chunking, reset and the agreement of backends."""
     from hopline import testing
     from hopline.graph.graph import Graph
+    from hopline.graph.parts import by_kind
 
     cases: list[tuple[Any, tuple[Any, ...], dict[str, Any]]]
     if subject.rpartition(":")[2].isidentifier() and ":" in subject:
@@ -37,15 +38,13 @@ def check(
         graph = options.load_graph(subject, settings)
         plan, live = options.plan_for(graph, inputs, rate, channels, "native", size, fps)
         plan.check_budget(live)
-        specs = {spec.kind: (port, spec) for port, spec in reversed(plan.inputs.items())}
+        is_mixed = len({spec.kind for spec in plan.inputs.values()}) > 1
+        parts = by_kind(plan).values() if is_mixed else [plan]
         cases = [
-            (
-                Graph(graph._definition.reached_from(port)) if len(specs) > 1 else graph,
-                (),
-                {"rate": str(spec.rate)}
-                | ({"size": spec.size} if kind == "video" else {"channels": spec.channels}),
-            )
-            for kind, (port, spec) in specs.items()
+            (Graph(part.definition), (), {"rate": str(spec.rate)} | _frame_of(spec))
+            for part in parts
+            if len(part.inputs) == 1 or not is_mixed
+            for spec in list(part.inputs.values())[:1]
         ]
     for target, arguments, signal in cases:
         try:
@@ -54,6 +53,10 @@ def check(
             print(failure)
             raise typer.Exit(1) from None
         console.show("\n".join(f"ok      {name}: {said}" for name, said in results.items()))
+
+
+def _frame_of(spec: Any) -> dict[str, Any]:
+    return {"size": spec.size} if spec.kind == "video" else {"channels": spec.channels}
 
 
 def _made(reference: str, settings: dict[str, Any]) -> Any:

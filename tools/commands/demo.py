@@ -25,8 +25,8 @@ def demo(
     from hopline.files import write_atomically
     from hopline.graph.graph import load
     from hopline.nodes.media.reader import read_mono
-    from hopline.tools.running.files import run_files
     from hopline.tools.picture import encoded, spectrograms, stacked
+    from hopline.tools.running.files import run_files
 
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -25,6 +25,9 @@ def evaluate(
     sofa: Annotated[
         Path | None, typer.Option(help="binaural: a SOFA file. Every seventh direction is used.")
     ] = None,
+    words: Annotated[
+        Path | None, typer.Option(help="keywords: recordings. Every fifth speaker is used.")
+    ] = None,
     html: Annotated[
         Path | None, typer.Option(help="Write a page of scores, pictures and players here.")
     ] = None,
@@ -42,7 +45,7 @@ def evaluate(
     if html:
         OutputFile(html, force).discard()
     with console.progress_bar() as bar:
-        each = scoring.cases(loaded, clean, noisy, rooms, sofa, backend)
+        each = scoring.cases(loaded, clean, noisy, rooms, sofa, words, backend)
         cases = page.with_few_samples(bar.track(each, description="Scoring"))
     means = scoring.means(cases)
     if html:
@@ -62,7 +65,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE]...",
-            help="hop, file, start, pool, tasks and video, by default; gpu, endurance, live.",
+            help="hop, file, start, pool, tasks and video, by default;"
+            " speech, gpu, endurance, captions_hour, live.",
         ),
     ] = None,
     seconds: Annotated[

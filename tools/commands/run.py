@@ -39,12 +39,14 @@ def run(
         typer.Option(
             "-o",
             "--output",
-            help="A file, -, a URL, speaker[:NAME], virtual-mic or window. With several, NAME=TARGET.",
+            help="A file, -, a URL, speaker[:NAME], virtual-mic, window or terminal."
+            " With several, NAME=TARGET.",
         ),
     ] = None,
     settings: options.Settings = None,
     backend: options.Backend = "auto",
     force: options.Force = False,
+    start: Annotated[float, typer.Option(min=0, help="Begin this many seconds into a file.")] = 0,
     duration: Annotated[
         float | None, typer.Option(min=0, help="Stop after this many seconds.")
     ] = None,
@@ -117,13 +119,14 @@ def run(
     if not any(map(targets.is_live, (*sources.values(), *sinks.values()))):
         for flag in (flag for flag, value in live_only.items() if value is not None):
             raise HoplineError(f"--{flag} is for live runs.\nRemove it, or use a device or a URL.")
-        figures = run_files(loaded, sources, sinks, backend, force, duration, track, encoding)
-        _save(report, figures)
-        frames = f", {figures['video']['fps']:.0f} frames a second" if "video" in figures else ""
-        console.say(
-            f"Wrote {', '.join(dict.fromkeys(sinks.values()))}: "
-            f"{figures['seconds']:.1f} s at {figures['speed']:.{int(figures['speed'] < 10)}f}× real time{frames}."
+        figures = run_files(
+            loaded, sources, sinks, backend, force, duration, track, encoding, start
         )
+        _save(report, figures)
+        written = ("events" if t == targets.TERMINAL else t for t in dict.fromkeys(sinks.values()))
+        speed = f"{figures['speed']:.{int(figures['speed'] < 10)}f}× real time"
+        speed += f", {figures['video']['fps']:.0f} frames a second" if "video" in figures else ""
+        console.say(f"Wrote {', '.join(written)}: {figures['seconds']:.1f} s at {speed}.")
         return
     from hopline.tools.running.live import LiveRun
 
@@ -135,7 +138,7 @@ def run(
     if any(seconds > 2 for seconds in times.values()):
         raise HoplineError("--block and --slack may be at most 2s.")
     live = LiveRun(
-        loaded, sources, sinks, backend=backend, duration=duration,
+        loaded, sources, sinks, backend=backend, start=start, duration=duration,
         rate=_parsed(units.sample_rate, "--rate", rate), channel=channel, track=track,
         block=times.get("block", devices.DEFAULT_BLOCK_SECONDS), slack=times.get("slack"),
         size=options.parse_size(size) if size else None, reconnect=reconnect,

@@ -28,7 +28,7 @@ def _count(purpose: str, least: int = 0) -> Any:
 
 
 Speech = Annotated[Path | None, _path("A folder of clean speech, in any format.")]
-Noise = Annotated[Path | None, _path("denoise, denoise-fast: a folder of noise.")]
+Noise = Annotated[Path | None, _path("A folder of noise, for the tasks that need one.")]
 Rooms = Annotated[Path | None, _path("dereverb: a folder of impulse responses.")]
 Sofa = Annotated[Path | None, _path("binaural: a SOFA file to render pairs from.")]
 Pairs = Annotated[Path | None, _path("binaural: a folder of recorded pairs, instead.")]
@@ -49,6 +49,7 @@ def train(
     sofa: Sofa = None,
     pairs: Pairs = None,
     video: Annotated[Path | None, _path("upscale, video-denoise: a folder of videos.")] = None,
+    words: Annotated[Path | None, _path("keywords: a folder with a folder for each word.")] = None,
     output: Output = None,
     start: Annotated[
         str | None, _path("Fine-tune this model: a shipped name, or a file.", "--from")
@@ -78,11 +79,12 @@ def train(
     from hopline.tools.train import courses
 
     torch.manual_seed(seed)
-    data = courses.Data(speech, noise, rooms, sofa, pairs, video)
+    data = courses.Data(speech, noise, rooms, sofa, pairs, video, words)
     if start:
         model = _load(start, "flow" if task == "solver" else None)
     else:
-        model = courses.new_model(task, RECIPES[task], size, backbone)
+        data.require(task, RECIPES[task])
+        model = courses.new_model(task, RECIPES[task], data, size, backbone)
     own = courses.task_of(model)
     if task not in (own, "solver"):
         raise HoplineError(f"{start} is a model for {own}.\nRun:  hopline train {own}")
@@ -153,7 +155,11 @@ def _recipe(recipe: Recipe, fine_tunes: bool, *given: int | None) -> Recipe:
         changes["pace"] = recipe.pace * _FINE_TUNING_PACE
     names = (first, "polish_steps", "flow_steps", "batch")
     for name, value in zip(names, given, strict=True):
-        if value is not None and not getattr(recipe, name) and "video" in recipe.needs:
+        if (
+            value is not None
+            and not getattr(recipe, name)
+            and not ((recipe.predictor_steps and recipe.flow_steps) or recipe.polish_steps)
+        ):
             raise HoplineError(f"this task has no --{name.replace('_', '-')}.\nUse --steps.")
         changes |= {} if value is None else {name: value}
     return dataclasses.replace(recipe, **changes)

@@ -16,6 +16,7 @@ import numpy as np
 
 from hopline.graph.graph import Graph
 from hopline.graph.plan import Plan
+from hopline.nodes.media.bitstream import BitstreamWriter
 from hopline.nodes.media.formats import Encoding
 from hopline.nodes.media.targets import PIPE
 from hopline.nodes.media.timeline import SteadyRate, Timed
@@ -39,7 +40,7 @@ def _read(inputs: Inputs, source: Any, steady: bool, seconds: float | None) -> I
     last, unfinished = math.inf if seconds is None else seconds, set(ports)
     for read in source.items():
         for item in spaced(read) if spaced and read.kind == "video" else [read]:
-            if item.kind in ("audio", "features") and seconds is not None:
+            if item.kind not in ("video", "packet") and seconds is not None:
                 rate = (
                     inputs.specs[ports[item.kind]] if item.kind in ports else source.sound.spec
                 ).rate
@@ -121,7 +122,7 @@ def _stamps(plan: Plan, inputs: Inputs) -> dict[str, Stamps]:
     for port, sink in plan.outputs.items():
         spec = sink.outputs["out"]
         decoder = like and (like.pictures if spec.kind == "video" else like.sound)
-        found[port] = Stamps(spec, decoder.start if decoder else Fraction(0))
+        found[port] = Stamps(spec, max(decoder.start, Fraction(0)) if decoder else Fraction(0))
     return found
 
 
@@ -134,10 +135,11 @@ def run_files(
     seconds: float | None = None,
     track: int | None = None,
     encoding: Encoding | None = None,
+    start: float = 0,
 ) -> dict[str, Any]:
     """Returns the run's report. Outputs appear only if it succeeds."""
     with ExitStack() as closing:
-        how = Capturing(track)
+        how = Capturing(track, start)
         inputs = Inputs(graph, sources, targets, how, closing)
         plan = inputs.plan(backend)
         plan.check_budget(live=False)
@@ -159,6 +161,13 @@ def run_files(
 
             def deliver(ready: Mapping[str, Array]) -> None:
                 for port, steps in ready.items():
+                    if exact := getattr(
+                        first, "length", None
+                    ):  # a bitstream's last frame is partial
+                        room = math.ceil(
+                            (exact - stamps[port].next) * engine.output_specs[port].rate - 1e-3
+                        )
+                        steps = steps[..., : max(room, 0)]
                     for item in stamps[port](steps):
                         write(outputs.writers[targets[port]].write, item)
 
@@ -174,10 +183,13 @@ def run_files(
                 bar.update(task, completed=float(item.seconds))
             deliver(stream._flush())
             write.wait()
+        received = engine.slots[0].received
+        whole = max(count / plan.inputs[port].rate for port, count in received.items())
         for writer in outputs.writers.values():
+            if isinstance(writer, BitstreamWriter):
+                writer.length = whole
             writer.finish()
-        taken, received = time.perf_counter() - began, engine.slots[0].received
-        length = float(max(count / plan.inputs[port].rate for port, count in received.items()))
+        taken, length = time.perf_counter() - began, float(whole)
         frames = [count for port, count in received.items() if plan.inputs[port].kind == "video"]
         return {
             "seconds": length,

@@ -9,10 +9,12 @@ from typing import Any
 
 from hopline.errors import HoplineError
 from hopline.graph.graph import Graph
+from hopline.graph.node import Source
 from hopline.graph.plan import Plan
 from hopline.graph.spec import Spec
 from hopline.nodes.media import targets
 from hopline.nodes.media.arrays import ArrayReader
+from hopline.nodes.media.bitstream import BitstreamReader
 from hopline.nodes.media.camera import Camera
 from hopline.nodes.media.devices import Microphone
 from hopline.nodes.media.formats import format_of
@@ -24,6 +26,7 @@ class Capturing:
     """The options that say how inputs are opened."""
 
     track: int | None = None
+    start: float = 0
     rate: int | None = None
     channel: int | None = None
     size: tuple[int, int] | None = None
@@ -32,7 +35,7 @@ class Capturing:
 
 
 def _takes_only_video(target: str) -> bool:
-    if targets.device_kind(target) or targets.is_array(target):
+    if targets.only_kind(target) or targets.is_array(target):
         return targets.is_window(target)
     return not format_of(target).own("audio")
 
@@ -58,6 +61,12 @@ class Inputs:
         """Sources that a thread is still inside, which must not be closed under it."""
         for port, target in sorted(bound.items(), key=lambda each: graph._kinds(each[0])):
             self.sources[port], self.specs[port] = self._open(port, target)
+            if how.start and (
+                targets.is_live(target) or not isinstance(self.sources[port], MediaReader)
+            ):
+                raise HoplineError(
+                    f"--start is for media files, not {targets.shown(target)}.\nRemove it."
+                )
 
     @property
     def first_reader(self) -> MediaReader | None:
@@ -71,6 +80,16 @@ class Inputs:
 
     def _open(self, port: str, target: str) -> tuple[Any, Spec]:
         kinds, how = self.graph._kinds(port), self._how
+        if kinds == ("tokens",) and not targets.is_array(target):
+            bitstream = self._keep(BitstreamReader(target))
+            return bitstream, bitstream.spec
+        if kinds == ("tokens",):
+            array = self._keep(ArrayReader(target))
+            node = self.graph._definition.nodes[port].node
+            spec = node.own_spec(array.channels) if isinstance(node, Source) else None
+            assert spec
+            array.expect(spec)
+            return array, spec
         if targets.is_array(target):
             self.graph = self.graph.from_features()
             array = self._keep(ArrayReader(target))
@@ -96,12 +115,14 @@ class Inputs:
             if is_same and kinds == ("video",) and not source.pictures:
                 return source  # type: ignore[no-any-return]
         network = {"timeout": self._how.timeout, "reconnect": self._how.reconnect}
-        reader: MediaReader = self._keep(MediaReader(target, self._is_live, **network))
+        reader: MediaReader = self._keep(
+            MediaReader(target, self._is_live, self._how.start, **network)
+        )
         return reader
 
     def plan(self, backend: str) -> Plan:
         graph, source = self.graph, next(iter(self.sources.values()))
-        if not isinstance(source, ArrayReader):
+        if not graph._definition.entry:
             return graph._plan_for({name: self.specs[name] for name in graph.inputs}, backend)
         plan = graph._plan_at_own_rate(source.channels, backend)
         self.sources, self.specs = {graph.inputs[0]: source}, dict(plan.inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 
 from hopline.errors import HoplineError, RunError
 from hopline.graph.graph import Graph
+from hopline.graph.parts import by_kind
 from hopline.graph.plan import Plan
 from hopline.nodes.media import devices, targets
 from hopline.nodes.media.camera import Camera
@@ -48,6 +50,7 @@ class LiveRun(Closing):
         output: str | Sequence[str] | Mapping[str, str],
         *,
         backend: str = "auto",
+        start: float = 0,
         duration: float | None = None,
         rate: int | None = None,
         channel: int | None = None,
@@ -68,10 +71,16 @@ class LiveRun(Closing):
             raise HoplineError(
                 "a live run needs a device or a URL at one end.\nFor arrays, use process()."
             )
-        if any(map(targets.is_array, sources.values())):
-            raise HoplineError("a live run cannot read a .npy file.\nWrite a file, and play that.")
+        if any(
+            targets.is_array(t) or graph._kinds(port) == ("tokens",) for port, t in sources.items()
+        ):
+            raise HoplineError(
+                "a live run reads only sound and pictures.\n"
+                "Write to - instead, and pipe that into:  hopline run copy -i - -o speaker"
+            )
         refuse_clashes([*{*sources.values()}], [*{*sinks.values()}])
-        self._how = how = Capturing(track, rate, channel, size, timeout, reconnect)
+        self._how = how = Capturing(track, start, rate, channel, size, timeout, reconnect)
+        self.sinks = sinks
         self._last = math.inf if duration is None else duration
         self._stop, self._began = threading.Event(), time.perf_counter()
         self._windows: list[Window] = []
@@ -80,7 +89,7 @@ class LiveRun(Closing):
         with ExitStack() as closing:
             self._inputs = inputs = Inputs(graph, sources, sinks, how, closing)
             self.plan = plan = inputs.plan(backend)
-            parts = _parts(graph, plan, backend)
+            parts = by_kind(plan)
             files = {port: t for port, t in sinks.items() if not targets.device_kind(t)}
             _require_fitting_devices(plan, sinks)
             encoding = Encoding(
@@ -96,7 +105,12 @@ class LiveRun(Closing):
                 options = SoundOptions(
                     rate, block, slack, reconnect, duration, trace, self._sound_waits
                 )
-                writes = {p: self._recorders[t] for p, t in files.items() if p in part.outputs}
+                writes: dict[str, Callable[[Timed], None]] = {
+                    p: self._recorders[t] for p, t in files.items() if p in part.outputs
+                }
+                for bridge in part.outputs.keys() - sinks.keys():
+                    assert self.pictures
+                    writes[bridge] = functools.partial(self.pictures.tell, bridge)
                 self.sound = Sound(part, source, sinks, writes, options, closing)
             streams = [
                 self.sound and self.sound.session.stream,
@@ -113,7 +127,9 @@ class LiveRun(Closing):
         self._sound_waits = 0.0
         if not plan:
             return None
-        source = self._inputs.sources[next(iter(plan.inputs))]
+        source = next(
+            self._inputs.sources[port] for port in plan.inputs if port in self._inputs.sources
+        )
         is_shown = any(map(targets.is_window, sinks.values()))
         self._is_camera = isinstance(source, Camera)
         is_recording = not self._is_camera and source.demuxer.is_network and not is_shown
@@ -222,7 +238,7 @@ class LiveRun(Closing):
         """A speaker without sound stops the playhead, so reading must not wait for that."""
         return bool(self.sound and "audio" in kinds and self.sound.wants_input)
 
-    def set(self, name: str, value: float) -> None:
+    def set(self, name: str, value: float | str) -> None:
         """Move a live parameter to `value`, ramped. Any thread may call this."""
         self.controls.set(name, value)
 
@@ -297,22 +313,6 @@ class LiveRun(Closing):
             if self.sound:
                 self.sound.drain()
         self._raise_failures()
-
-
-def _parts(graph: Graph, plan: Plan, backend: str) -> dict[str, Plan]:
-    """Sound and pictures run apart, so that pictures can never stall the sound."""
-    parts = {}
-    for port, spec in plan.inputs.items():
-        if spec.kind in parts:
-            raise HoplineError(
-                "a live run takes at most one input of sound and one of pictures.\n"
-                "Use `split`, `merge` and `mix` inside the graph."
-            )
-        alone = len(plan.inputs) == 1
-        parts[spec.kind] = (
-            plan if alone else Plan(graph._definition.reached_from(port), {port: spec}, backend)
-        )
-    return parts
 
 
 def _require_fitting_devices(plan: Plan, sinks: Mapping[str, str]) -> None:

@@ -17,8 +17,10 @@ from hopline.graph.plan import Plan
 from hopline.graph.spec import Spec
 from hopline.nodes.media import targets
 from hopline.nodes.media.arrays import ArrayWriter
+from hopline.nodes.media.bitstream import BitstreamWriter
 from hopline.nodes.media.formats import Encoding, format_of
 from hopline.nodes.media.timeline import Timed
+from hopline.nodes.media.transcripts import TranscriptWriter
 from hopline.nodes.media.writer import MediaWriter, Writer, other_tracks
 from hopline.program.value import Array
 from hopline.tools.running.inputs import Capturing, Inputs
@@ -32,7 +34,11 @@ def refuse_clashes(inputs: list[str], outputs: list[str]) -> None:
     if inputs.count(targets.PIPE) > 1 or outputs.count(targets.PIPE) > 1:
         raise HoplineError("- is given twice, but there is only one pipe each way.\nUse a file.")
     read, written = (
-        [Path(t) for t in side if t != targets.PIPE and not targets.is_live(t)]
+        [
+            Path(t)
+            for t in side
+            if t not in (targets.PIPE, targets.TERMINAL) and not targets.is_live(t)
+        ]
         for side in (inputs, outputs)
     )
     for index, path in enumerate(written):
@@ -94,7 +100,12 @@ class Outputs:
         tracks: dict[str, dict[str, Spec]] = {}
         for port, target in bound.items():
             spec, specs = plan.outputs[port].outputs["out"], tracks.setdefault(target, {})
-            if spec.kind in specs or (specs and targets.is_array(target)):
+            is_shared = target == targets.TERMINAL and spec.kind == "events"
+            if (
+                specs
+                and not is_shared
+                and (sorted([*specs, spec.kind]) != ["audio", "video"] or targets.is_array(target))
+            ):
                 raise HoplineError(f"{target} is given for two outputs.\nGive each its own file.")
             specs[spec.kind] = spec
         for target, specs in tracks.items():
@@ -103,6 +114,10 @@ class Outputs:
 
     def _open(self, target: str, specs: dict[str, Spec]) -> Writer:
         for kind, spec in specs.items():
+            if kind == "events":
+                return TranscriptWriter(target, self._force)
+            if kind == "tokens" and not targets.is_array(target):
+                return BitstreamWriter(target, spec, self._force)
             if kind not in ("audio", "video") or targets.is_array(target):
                 return ArrayWriter(target, spec, self._force)
         like, name, copied = self._inputs.first_reader, targets.shown(target), list[int]()
@@ -128,7 +143,13 @@ class Outputs:
 def keeps_frame_times(plan: Plan) -> bool:
     """Whether each frame out is one frame in. If not, the graph needs its frames evenly spaced."""
     rates = {x.rate for b in plan.nodes.values() for x in b.outputs.values() if x.kind == "video"}
-    return len(rates) == sum(spec.kind == "video" for spec in plan.inputs.values()) == 1
+    is_lettered = any(
+        {x.kind for x in b.inputs.values()} >= {"video", "events"} for b in plan.nodes.values()
+    )
+    return (
+        not is_lettered
+        and len(rates) == sum(spec.kind == "video" for spec in plan.inputs.values()) == 1
+    )
 
 
 class Stamps:

@@ -1,4 +1,4 @@
-"""The pictures of a live run, on a thread of their own. When it falls behind, frames are dropped."""
+"""The pictures of a live run, on a thread of their own. If it falls behind, it drops frames."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ class Pictures:
         self.compute = _HEADROOM * cost.measure(engine, hops=3).high
         self.latency = float(plan.latency.delay) + self.compute
         """Seconds from a frame's arrival to its result."""
-        self.stream, (self._port,) = Stream(engine, 0), plan.inputs
+        self.stream, self._told = Stream(engine, 0), deque[tuple[str, Array]]()
+        self._port = next(port for port, spec in plan.inputs.items() if spec.kind == "video")
         self._stamps = {port: Stamps(spec) for port, spec in engine.output_specs.items()}
         self._waiting, self._changed = deque[tuple[Timed, float]](), threading.Condition()
         self.figures, self.dropped, self.seconds, self._ended = Statistics(), 0, 0.0, False
@@ -48,6 +49,11 @@ class Pictures:
                 self._drop()
             self._waiting.append((frame, time.monotonic()))
             self._changed.notify()
+
+    def tell(self, port: str, item: Timed) -> None:
+        """Events from the sound, which go in with the next frame."""
+        if any(item.data.flat):
+            self._told.append((port, item.data))
 
     def end(self, at_once: bool = False) -> None:
         with self._changed:
@@ -99,6 +105,8 @@ class Pictures:
                 else:
                     stamps.next = max(stamps.next, frame.seconds - self.plan.latency.delay)
             began = time.perf_counter()
+            while self._told:
+                self.stream._queue(dict([self._told.popleft()]), refuse_loud=False)
             ready = self.stream._push({self._port: frame.data[..., None]})
             self.figures.count_hop(time.perf_counter() - began)
             self.seconds = float(frame.seconds)

@@ -75,11 +75,11 @@ class Sound:
             capture = source.ring
         else:
             capture = Capture(int(spec.rate), spec.channels)
-            self._start = source.sound.start if source.sound else self._start
+            self._start = max(source.sound.start, self._start) if source.sound else self._start
             slack = _NETWORK_SLACK if slack is None and source.demuxer.is_network else slack
         specs = {port: sink.outputs["out"] for port, sink in plan.outputs.items()}
         playback = None
-        for port in (port for port in specs if targets.is_speaker(sinks[port])):
+        for port in (port for port in specs if targets.is_speaker(sinks.get(port, ""))):
             playback = (port, self._speaker(sinks[port], specs[port], options.rate, closing).ring)
         engine = Engine(plan, live=True)
         allowance = calibrate(engine)

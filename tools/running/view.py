@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hopline.live.session import Session
+from hopline.nodes.media.targets import TERMINAL
 from hopline.runtime.controls import Controls
 from hopline.tools.running.live import LiveRun
 
@@ -68,6 +69,7 @@ class Knobs:
     def __init__(self, controls: Controls) -> None:
         self._controls, self._picked = controls, 0
         self._schemas = {name: controls.schema(name) for name in controls.names}
+        self._schemas = {n: x for n, x in self._schemas.items() if x.get("type") != "string"}
         self._switches = [
             name for name, schema in self._schemas.items() if schema.get("type") == "boolean"
         ]
@@ -148,7 +150,7 @@ def _panel(run: LiveRun, knobs: Knobs) -> Table:
 def watch(run: LiveRun) -> None:
     """Returns when the run ends, or on q."""
     console = Console(stderr=True, markup=False, highlight=False)
-    if not console.is_terminal:
+    if not console.is_terminal or TERMINAL in run.sinks.values():  # events need the screen
         run.wait()
         return
     knobs = Knobs(run.controls)

@@ -9,19 +9,21 @@ from pathlib import Path
 from hopline.errors import HoplineError
 from hopline.graph.graph import Graph
 from hopline.models.header import read_header
-from hopline.tools.scoring import binaural, speech, video
+from hopline.nodes.speech.captions import Captions
+from hopline.tools.scoring import binaural, events, speech, video
 from hopline.tools.scoring.case import HEADINGS, Case
 
 __all__ = ["HEADINGS", "Case", "cases", "means"]
 
 
 def _task(graph: Graph) -> str | None:
-    """That of the graph's first trained model."""
-    for declared in graph._definition.nodes.values():
-        if type(declared.node).__module__.startswith("hopline.") and hasattr(
-            declared.node, "model"
-        ):
-            kind, config = read_header(Path(declared.node.model))
+    """That of the graph's last trained model."""
+    for declared in reversed(graph._definition.nodes.values()):
+        if declared.type in ("captions", "decode"):
+            return "codec" if declared.type == "decode" else declared.type
+        is_ours = type(declared.node).__module__.startswith("hopline.")
+        if is_ours and (model := getattr(declared.node, "model", None)):
+            kind, config = read_header(Path(model))
             return str(config.get("task", kind))
     return None
 
@@ -32,12 +34,13 @@ def cases(
     noisy: Path | None = None,
     rooms: Path | None = None,
     sofa: Path | None = None,
+    words: Path | None = None,
     backend: str = "auto",
 ) -> Iterator[Case]:
     if len(graph.inputs) > 1 or len(graph.outputs) > 1:
         raise HoplineError("this graph has several inputs or outputs.\nScore one with one of each.")
     task, is_video = _task(graph), graph._kinds(graph.inputs[0]) == ("video",)
-    if sum(map(bool, (noisy, rooms, sofa, is_video))) > 1:
+    if sum(map(bool, (noisy, rooms, sofa, words, is_video))) > 1:
         raise HoplineError("these options do not go together.\nGive one, and for video none.")
     if is_video:
         return video.cases(graph, clean, backend)
@@ -45,6 +48,15 @@ def cases(
         return binaural.cases(graph, clean, sofa, backend)
     if task == "binaural":
         raise HoplineError("binaural is scored against a head's responses.\nAdd --sofa FILE.")
+    if graph._kinds(graph.outputs[0]) == ("events",):
+        if task == "captions":
+            nodes = (declared.node for declared in graph._definition.nodes.values())
+            return events.captions(graph, next(x for x in nodes if isinstance(x, Captions)), clean)
+        if task != "keywords":
+            return events.boundaries(graph, clean, noisy)
+        if not words:
+            raise HoplineError("keywords are scored on recordings of them.\nAdd --words FOLDER.")
+        return events.keywords(graph, clean, words)
     return speech.cases(graph, task, clean, noisy, rooms, backend)
 
 

@@ -38,7 +38,7 @@ def upper_distance(clean: Array, heard: Array) -> float:
 
 
 def tuned_folding(references: Sequence[Array]) -> Callable[[Array], Array]:
-    """Mirrors the low band upwards, under the gains at 4, 6 and 8 kHz that suit these files best."""
+    """Mirrors the low band upwards, with the gains at 4, 6 and 8 kHz that suit these best."""
     spectra = [(powers[::4], floor) for powers, floor in map(_powers, references)]
 
     def distance(knots: Sequence[float]) -> float:

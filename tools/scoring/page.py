@@ -23,12 +23,13 @@ th, td { padding: .25rem .8rem; text-align: right; border-bottom: 1px solid #888
 tr > :first-child { text-align: left; padding-left: 0 }
 .versions { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fit, minmax(16rem, 1fr)) }
 figure { margin: 0 } img, audio { width: 100% } img { border-radius: 4px }
-.sound img { height: 9rem } small { opacity: .7 } h3 { margin: 2rem 0 .5rem; overflow-wrap: anywhere }
+.sound img { height: 9rem } small { opacity: .7 }
+h3 { margin: 2rem 0 .5rem; overflow-wrap: anywhere }
 """
 
 
 def with_few_samples(cases: Iterable[Case]) -> list[Case]:
-    """Only the first few keep their sound or pictures, so that memory and the page stay small."""
+    """Only the first few keep their sound or pictures, so that the page stays small."""
     return [
         case if index < _SHOWN else Case(case.name, case.scores, {}, case.rate)
         for index, case in enumerate(cases)

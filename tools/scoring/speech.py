@@ -48,7 +48,9 @@ def _score(clean: Array, heard: Array, task: str | None) -> dict[str, float]:
     # SI-SDR means nothing where the phase is made anew.
     names = {
         "widen": ("pesq", "upper_lsd"),
-        **dict.fromkeys(("dereverb", "postfilter", "rephase", "vocode"), ("pesq", "estoi")),
+        **dict.fromkeys(
+            ("dereverb", "postfilter", "rephase", "vocode", "codec"), ("pesq", "estoi")
+        ),
     }.get(task or "", ("pesq", "stoi", "si_sdr"))
     return {name: float(measures[name]()) for name in names}
 
@@ -105,7 +107,8 @@ def cases(
             heard = np.concatenate([stream.push(given), stream.flush()], -1)
         if heard.shape != reference.shape:
             raise HoplineError(
-                f"{damaged or path} gives {heard.shape} samples, but {path} has {reference.shape}.\n"
+                f"{damaged or path} gives {heard.shape} samples, "
+                f"but {path} has {reference.shape}.\n"
                 "Scores need aligned mono signals of one length and rate."
             )
         versions = (

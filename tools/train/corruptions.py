@@ -56,7 +56,7 @@ class Rooms(Voices):
     def _response(self, rng: np.random.Generator) -> Signal:
         if not self._rooms or rng.random() < 0.6:
             return simulated_room(rng)
-        room = self._rooms[rng.integers(len(self._rooms))][: 3 * RATE // 2]
+        room = self._rooms[int(rng.integers(len(self._rooms)))][: 3 * RATE // 2]
         late = np.maximum(np.arange(len(room)) - direct_sound_at(room) - 30, 0) / RATE
         return room * from_db((late > 0) * rng.uniform(-7, 0) - late * rng.uniform(0, 40))
 

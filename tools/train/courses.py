@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,15 @@ from hopline.models import storage
 from hopline.models.flow.model import FlowModel
 from hopline.models.flow.tasks import TASKS, config_for
 from hopline.models.header import shipped_models
+from hopline.models.speech.codec import Codec, StoredCodecConfig
+from hopline.models.speech.configs import HOP, KeywordConfig
+from hopline.models.speech.detectors import KeywordSpotter, VoiceDetector
 from hopline.models.video.denoiser import VideoDenoiser
 from hopline.models.video.upscaler import Upscaler
 from hopline.tools.train import corruptions, video_stages
+from hopline.tools.train.codec_stages import codec_stages
 from hopline.tools.train.corpus import read_folder
+from hopline.tools.train.detector_stages import keyword_stages, voice_stages
 from hopline.tools.train.ears import RecordedPairs, RenderedPairs
 from hopline.tools.train.flow_stages import Examples, FlowLosses, flow_stages
 from hopline.tools.train.footage import Footage
@@ -22,6 +28,7 @@ from hopline.tools.train.mixer import Mixer
 from hopline.tools.train.recipes import Recipe
 from hopline.tools.train.trainer import Stage
 from hopline.tools.train.voices import RATE, Voices
+from hopline.tools.train.words import read_words, vocabulary
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Data:
     sofa: Path | None = None
     pairs: Path | None = None
     video: Path | None = None
+    words: Path | None = None
 
     def __getitem__(self, name: str) -> Path:
         path: Path = getattr(self, name)
@@ -51,11 +59,27 @@ def task_of(model: Any) -> str:
     return str(model.config.task if isinstance(model, FlowModel) else model.kind)
 
 
-def new_model(task: str, recipe: Recipe, size: str, backbone: str) -> Any:
+def _new_codec(vocoder_name: str) -> Codec:
+    vocoder = storage.load(shipped_models()[vocoder_name])
+    codec = Codec(StoredCodecConfig(vocoder=vocoder.config))
+    codec.vocoder.load_state_dict(vocoder.state_dict())
+    return codec
+
+
+def new_model(task: str, recipe: Recipe, data: Data, size: str, backbone: str) -> Any:
     if task not in TASKS:
         if (size, backbone) != ("small", "conv"):
             raise HoplineError(f"{task} has one size and backbone.\nRemove the option.")
-        return Upscaler() if task == "upscale" else VideoDenoiser()
+        makers: dict[str, Callable[[], Any]] = {
+            "upscale": Upscaler,
+            "video-denoise": VideoDenoiser,
+            "codec": lambda: _new_codec(recipe.starts_from or ""),
+            "vad": VoiceDetector,
+            "keywords": lambda: KeywordSpotter(
+                KeywordConfig(vocabulary(read_words(data["words"])))
+            ),
+        }
+        return makers[task]()
     config = config_for(task, size)
     if backbone != "conv":
         if size != "small" or TASKS[task].family != "restorer":
@@ -94,4 +118,13 @@ def stages_for(model: Any, data: Data, recipe: Recipe) -> list[Stage]:
         return video_stages.upscale_stages(model, Footage(data["video"]), recipe)
     if isinstance(model, VideoDenoiser):
         return video_stages.denoise_stages(model, Footage(data["video"]), recipe)
+    if isinstance(model, Codec):
+        return codec_stages(
+            model, Voices(read_folder(data["speech"], RATE), recipe.frames * HOP), recipe
+        )
+    if isinstance(model, VoiceDetector | KeywordSpotter):
+        speech, noise = (read_folder(data[name], RATE) for name in ("speech", "noise"))
+        if isinstance(model, VoiceDetector):
+            return voice_stages(model, Mixer(speech, noise, recipe.frames * HOP), recipe)
+        return keyword_stages(model, read_words(data["words"]), speech, noise, recipe)
     return flow_stages(flow_losses(model, data, recipe), recipe)

@@ -61,7 +61,7 @@ class SoundLoss(nn.Module):
 
         def level() -> Tensor:
             a, b = (each[..., :256].unflatten(-1, (4, -1)).sum((1, 3)) for each in powers)
-            return (a.sum(1) / b.sum(1)).log().abs().mean() + 0.3 * (a / b).log().abs().mean()
+            return (a.sum(1) / b.sum(1)).log().abs().mean() + 0.3 * (a / b).log().abs().mean()  # type: ignore[no-any-return]
 
         terms = {
             "magnitude": lambda: magnitudes(*powers),

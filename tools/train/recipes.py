@@ -31,6 +31,9 @@ RECIPES = {
     "rephase": Recipe(_SPEECH, 0, 900, 3000, 8, 32),
     "vocode": Recipe(_SPEECH, 0, 900, 600, 8, 32, "rephase"),
     "binaural": Recipe(("speech", "sofa"), 2500, 300, 400, 12, 32),
+    "codec": Recipe(_SPEECH, 3000, batch=16, frames=48, starts_from="vocode"),
+    "vad": Recipe(("speech", "noise"), 1000, batch=6, frames=192),
+    "keywords": Recipe(("words", "speech", "noise"), 2000, batch=64),
     "upscale": Recipe(("video",), flow_steps=5000, frames=4),
     "video-denoise": Recipe(("video",), predictor_steps=4000, frames=6),
 }

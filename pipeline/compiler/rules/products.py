@@ -20,8 +20,8 @@ def matmul(a: Signal, b: Signal) -> Signal:
     if (a.axis == a.ndim - 2 and not b.time) or (b.axis == b.ndim - 1 and not a.time):
         value, moving = ops.matmul(a.value, b.value), a if a.time else b
         return moving.like(value, (moving.axis or 0) + value.ndim - moving.ndim)
-    values, time = align([a, b])
-    return Signal(ops.matmul(*values), time)
+    (left, right), time = align([a, b])
+    return Signal(ops.matmul(left, right), time)
 
 
 @rule("matmul")

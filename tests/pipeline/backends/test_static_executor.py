@@ -154,17 +154,17 @@ def test_streams_come_and_go_with_nothing_captured_after_the_start(executor, den
 @pytest.mark.parametrize(
     ("graph", "spec"), [("denoise", Spec.audio(16000, 1)), ("upscale", Spec.video(30, 32, 24))]
 )
-def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, options, monkeypatch):
+def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, options):
+    """A torch built without CUDA cannot fake it, so there they are meta tensors."""
+    device = "cuda" if torch.version.cuda else "meta"
+
     class OnlyOnTheCard(TorchDispatchMode):
         calls = 0
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             self.calls += 1
-            assert all(
-                x.fake_device.type == "cuda"
-                for x in tree_leaves((args, kwargs))
-                if isinstance(x, torch.Tensor)
-            )
+            given = (x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
+            assert all(x.fake_device.type == device for x in given)
             return func(*args, **(kwargs or {}))
 
     plan = hopline.load(graph)._plan_for({"input": spec}, "native")
@@ -175,9 +175,9 @@ def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, opt
         *program.state.values(),
     ]
     with FakeTensorMode():
-        step = Step(program, 2, "cuda", options)
+        step = Step(program, 2, device, options)
         tensors = [
-            torch.zeros((2, *shape), dtype=torch_dtype(dtype), device="cuda")
+            torch.zeros((2, *shape), dtype=torch_dtype(dtype), device=device)
             for shape, dtype in kinds
         ]
         with OnlyOnTheCard() as watch:

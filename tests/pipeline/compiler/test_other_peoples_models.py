@@ -2,26 +2,13 @@
 
 import pytest
 import torch
-from torch import nn
 
 import hopline
 
+from support.published import encodec, enlivened, mimi
 from support.streams import Net, assert_close, every_backend, run_chunked
 
 transformers = pytest.importorskip("transformers")
-
-
-def enlivened(model):
-    """Fresh models can be nearly silent, or all bias, and would then prove nothing."""
-    for name, parameter in model.named_parameters():
-        if parameter.ndim > 1 and parameter[0].numel() > 1:
-            nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
-        else:
-            nn.init.normal_(parameter, 0 if "bias" in name else 1, 0.05)
-    for name, buffer in model.named_buffers():
-        if name.endswith(("embed", "embed_sum")):
-            buffer.normal_()
-    return model.eval()
 
 
 def assert_exact(model, x, backend, axis=-1, out_axis=-1, **options):
@@ -32,13 +19,6 @@ def assert_exact(model, x, backend, axis=-1, out_axis=-1, **options):
     assert (wanted - other).abs().max() > 0.1 * wanted.abs().max(), "it ignores its input"
     assert_close(run_chunked(stream, x, axis, out_axis), wanted)
     return stream
-
-
-def encodec(**changes):
-    config = transformers.EncodecConfig(
-        num_filters=4, hidden_size=16, codebook_dim=16, codebook_size=32, **changes
-    )
-    return enlivened(transformers.EncodecModel(config))
 
 
 @every_backend
@@ -56,16 +36,6 @@ def test_encodec_as_published_warns_of_its_reflection():
 def test_encodec_from_codes_to_sound():
     model = Net(lambda m, codes: m.decoder(m.quantizer.decode(codes)), encodec(pad_mode="constant"))
     assert_exact(model, torch.randint(32, (4, 1, 41)), "native")
-
-
-def mimi():
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 8, "upsample_groups": 32}
-    config = transformers.MimiConfig(
-        num_filters=2, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=4,
-        codebook_size=32, codebook_dim=16, vector_quantization_hidden_dimension=16, num_quantizers=4, **sizes,
-    )  # fmt: skip
-    assert config.sliding_window == 250
-    return enlivened(transformers.MimiModel(config))
 
 
 @every_backend

@@ -1,0 +1,15 @@
+version: 1
+description: Writes down speech as it is spoken, with Whisper.
+params:
+  model: openai/whisper-base
+  language: auto
+  pause: 500ms
+  partials: 1s
+nodes:
+  input:  {type: audio_in}
+  mono:   {type: downmix}
+  narrow: {type: resample, rate: 16000}
+  chance: {type: speech_probability}
+  vad:    {type: vad, pause: $pause}
+  words:  {type: captions, from: {in: narrow, speech: vad}, model: $model, language: $language, partials: $partials}
+  text:   {type: events_out}

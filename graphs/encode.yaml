@@ -1,0 +1,11 @@
+version: 1
+description: Compresses speech to a .hop bitstream, at 3 to 12 kbit/s.
+params:
+  kbps: 3
+  denoise: false
+  model: codec
+nodes:
+  input:  {type: audio_in}
+  narrow: {type: codec_rate, model: $model}
+  tokens: {type: encode, model: $model, kbps: $kbps, denoise: $denoise}
+  output: {type: tokens_out}

@@ -1,0 +1,14 @@
+version: 1
+description: Mutes all but speech.
+params:
+  threshold: 0.5
+  pause: 400ms
+  db: -60
+nodes:
+  input:  {type: audio_in}
+  mono:   {type: downmix}
+  narrow: {type: resample, rate: 16000}
+  chance: {type: speech_probability}
+  vad:    {type: vad, threshold: $threshold, pause: $pause}
+  gate:   {type: gate, from: {in: input, active: vad.active}, db: $db}
+  output: {type: audio_out}

@@ -1,0 +1,12 @@
+version: 1
+description: Spots the words yes, no, up, down, left, right, on, off, stop and go.
+params:
+  threshold: 0.8
+  model: keywords
+nodes:
+  input:  {type: audio_in}
+  mono:   {type: downmix}
+  narrow: {type: resample, rate: 16000}
+  chance: {type: keyword_probability, model: $model}
+  spot:   {type: keywords, model: $model, threshold: $threshold}
+  events: {type: events_out}

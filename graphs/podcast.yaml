@@ -1,0 +1,16 @@
+version: 1
+description: Finishes a spoken recording, at -16 LUFS and under -1 dBTP.
+params:
+  strength: 0.95
+  lufs: -16
+  ceiling: -1.5
+nodes:
+  input:    {type: audio_in}
+  clean:    {type: graph, path: denoise, strength: $strength}
+  rumble:   {type: highpass, hz: 70, order: 4}
+  tone:     {type: eq, bands: [{hz: 250, db: -1.5, q: 1}, {hz: 3200, db: 2, q: 0.8}]}
+  level:    {type: loudness, lufs: -20}  # so that the compressor works alike on any recording
+  compress: {type: compressor, threshold: -22, ratio: 3}
+  loudness: {type: loudness, lufs: $lufs, most_gain: 20}
+  peaks:    {type: limiter, ceiling: $ceiling}
+  output:   {type: audio_out}

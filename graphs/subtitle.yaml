@@ -1,0 +1,12 @@
+version: 1
+description: Writes speech over its own video.
+params:
+  model: openai/whisper-base
+  language: auto
+nodes:
+  sound:    {type: audio_in}
+  heard:    {type: audio_out}
+  words:    {type: graph, path: captions, model: $model, language: $language}
+  picture:  {type: video_in, colour: native}
+  lettered: {type: subtitles, from: {in: picture, text: words}}
+  seen:     {type: video_out}

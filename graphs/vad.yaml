@@ -1,0 +1,13 @@
+version: 1
+description: Says when speech starts and ends.
+params:
+  threshold: 0.5
+  pause: 400ms
+  model: vad
+nodes:
+  input:  {type: audio_in}
+  mono:   {type: downmix}
+  narrow: {type: resample, rate: 16000}
+  chance: {type: speech_probability, model: $model}
+  vad:    {type: vad, threshold: $threshold, pause: $pause}
+  events: {type: events_out}

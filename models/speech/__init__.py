@@ -1,0 +1,1 @@
+"""Small models over Mel bands: a codec, voice activity and keywords."""

@@ -1,0 +1,98 @@
+"""Voice activity and keywords. Both take (batch, samples) and give logits for each frame."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import hopline
+from hopline.models.speech.configs import KeywordConfig, VoiceConfig
+from hopline.models.speech.layers import LogMel, with_past
+
+_BANDS = 40
+VOICE_LOOK_AHEAD = 2  # frames
+KEYWORD_FRAMES = 64
+
+
+class VoiceDetector(nn.Module):
+    kind = "vad"
+
+    def __init__(self, config: VoiceConfig | None = None) -> None:
+        super().__init__()
+        self.config = config = config or VoiceConfig()
+        self.mel, self.read = LogMel(2 * _BANDS), nn.Linear(6 * _BANDS + 1, config.width)
+        self.memory = nn.LSTM(config.width, config.width, batch_first=True)
+        self.head = nn.Linear(2 * config.width, 1)
+
+    def forward(self, audio: Tensor) -> Tensor:
+        """(batch, frames)."""
+
+        def average(
+            state: tuple[Tensor, Tensor], now: Tensor
+        ) -> tuple[tuple[Tensor, Tensor], Tensor]:
+            mean, count = state[0], 0.99 * state[1] + 1
+            mean = mean + (now - mean) / count
+            return (mean, count), now - mean
+
+        bands = self.mel(audio)
+        level = bands.mean(-1, keepdim=True)
+        start = (bands.new_zeros(len(bands), bands.shape[-1]), bands.new_zeros(len(bands), 1))
+        excess = hopline.scan(average, start, bands, 1)
+        seen = torch.cat([with_past(excess, 1), bands - level, level * 0.3 + 2.5], -1)
+        x = F.gelu(self.read(0.6 * seen))
+        logits: Tensor = self.head(torch.cat([x, self.memory(x)[0]], -1))[..., 0]
+        return F.pad(logits, (-VOICE_LOOK_AHEAD, VOICE_LOOK_AHEAD), value=-20)
+
+
+class KeywordSpotter(nn.Module):
+    """An ordinary classifier of 64 frames, about a second. Given more, it slides along them.
+
+    Class 0 is anything that is not one of its words.
+    """
+
+    kind = "keywords"
+
+    def __init__(self, config: KeywordConfig) -> None:
+        super().__init__()
+        self.config, self.mel, width = config, LogMel(_BANDS), config.width
+        self.stem = nn.Sequential(
+            nn.BatchNorm1d(2 * _BANDS),
+            nn.Conv1d(2 * _BANDS, width, 3),
+            nn.BatchNorm1d(width),
+            nn.ReLU(),
+        )
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv1d(width, width, 3, dilation=gap, bias=False), nn.BatchNorm1d(width)
+            )
+            for gap in (1, 1, 2, 2, 4, 4)
+        )
+        self.head = nn.Conv1d(width, len(config.words) + 1, 1)
+        self._pooled = KEYWORD_FRAMES - 2 - 2 * 14
+
+    def classify(self, bands: Tensor) -> Tensor:
+        """Log-Mel (batch, bands, frames) to (batch, classes, frames - 63)."""
+        x = self.stem(torch.cat([bands, bands - bands.mean(1, keepdim=True)], 1))
+        for block in self.blocks:
+            change = block(x)
+            trim = block[0].dilation[0]  # type: ignore[index]
+            x = F.relu(x[..., trim:-trim] + change)
+        logits: Tensor = self.head(F.avg_pool1d(x, self._pooled, 1))
+        return logits
+
+    def forward(self, audio: Tensor) -> Tensor:
+        """(batch, classes, frames): each frame's verdict on the second that ends with it."""
+        return self.classify(F.pad(self.mel(audio).mT, (KEYWORD_FRAMES - 1, 0), value=-11.5))
+
+
+class Probabilities(nn.Module):
+    """A detector as a graph calls it. The class for everything else is left out."""
+
+    def __init__(self, model: VoiceDetector | KeywordSpotter) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, audio: Tensor) -> Tensor:
+        logits: Tensor = self.model(audio)
+        return logits.sigmoid() if logits.ndim == 2 else logits.softmax(1)[:, 1:]

@@ -1,0 +1,140 @@
+"""Tone and level, as a finished recording wants them. All channels share each gain."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+from hopline.errors import HoplineError
+from hopline.graph.node import Live, Specs, require
+from hopline.graph.spec import Spec
+from hopline.nodes.base import BuiltIn
+from hopline.units import Duration
+
+Hertz = Annotated[float, Field(ge=5)]
+
+
+class _OnAudio(BuiltIn):
+    def output_specs(self, inputs: Specs) -> Spec:
+        return require(inputs, "in", "audio")
+
+    def _control(self, parameter: str) -> Callable[..., Any]:
+        return lambda like: self.live(parameter, like)
+
+
+class Highpass(_OnAudio):
+    """A Butterworth filter that takes off rumble."""
+
+    hz: Hertz = 80.0
+    """Where it is 3 dB down."""
+    order: Literal[2, 4, 6, 8] = 2
+    """Each order steepens it by 6 dB an octave."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec = super().output_specs(inputs)
+        if self.hz >= spec.rate / 2:
+            raise HoplineError(f"it would pass nothing.\nKeep hz under {spec.rate / 2}.")
+        return spec
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models.dynamics import Filter, Section
+
+        angles = (math.pi * (2 * pair + 1) / (2 * self.order) for pair in range(self.order // 2))
+        sections = [Section("highpass", self.hz, 0.5 / math.cos(angle)) for angle in angles]
+        return Filter(sections, float(inputs["in"].rate))
+
+
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
+class Band:
+    hz: Hertz
+    db: Annotated[float, Field(ge=-40, le=24)]
+    q: Annotated[float, Field(ge=0.1, le=30)] = 0.707
+    shape: Literal["peak", "low_shelf", "high_shelf"] = "peak"
+
+
+class Eq(_OnAudio):
+    """A parametric equaliser. A peak or high shelf above half the sample rate is left out."""
+
+    bands: Annotated[tuple[Band, ...], Field(max_length=32)]
+    """Each is `{hz: 3000, db: 2, q: 0.707, shape: peak}`. Shapes: peak, low_shelf, high_shelf."""
+
+    def _within(self, inputs: Specs) -> list[Band]:
+        top = inputs["in"].rate * 0.499
+        if any(band.hz >= top and band.shape == "low_shelf" for band in self.bands):
+            raise HoplineError("a low shelf lies above the signal.\nUse a `gain` node.")
+        return [band for band in self.bands if band.hz < top and band.db]
+
+    def changes_nothing(self, inputs: Specs) -> bool:
+        return not self._within(inputs)
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models.dynamics import Filter, Section
+
+        sections = [Section(band.shape, band.hz, band.q, band.db) for band in self._within(inputs)]
+        return Filter(sections, float(inputs["in"].rate))
+
+
+class Compressor(_OnAudio):
+    """Turns loud passages down, by their level over 10 ms."""
+
+    threshold: Live[Annotated[float, Field(ge=-80, le=0)]] = -24.0
+    """The RMS level, in dB of full scale, from which it acts."""
+    ratio: Live[Annotated[float, Field(ge=1, le=50)]] = 3.0
+    """Decibels in, for each one out, above the threshold."""
+    knee: Annotated[float, Field(ge=0, le=24)] = 6.0
+    """The decibels over which it sets in."""
+    attack: Duration = Fraction(5, 1000)
+    """The time constant of turning down."""
+    release: Duration = Fraction(120, 1000)
+    """That of coming back."""
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models import dynamics
+
+        return dynamics.Compressor(
+            float(inputs["in"].rate), self._control("threshold"), self._control("ratio"),
+            self.knee, float(self.attack), float(self.release),
+        )  # fmt: skip
+
+
+class Loudness(_OnAudio):
+    """Steers towards a loudness, as it goes. It holds its gain through pauses."""
+
+    lufs: Live[Annotated[float, Field(ge=-50, le=-5)]] = -16.0
+    """The loudness to reach, as ITU-R BS.1770 measures it."""
+    memory: Duration = Fraction(8)
+    """About how much past sound it measures over."""
+    most_gain: Annotated[float, Field(ge=0, le=60)] = 36.0
+    """The most decibels that it adds."""
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models import dynamics
+
+        rate = float(inputs["in"].rate)
+        return dynamics.Loudness(rate, self._control("lufs"), float(self.memory), self.most_gain)
+
+
+class Limiter(_OnAudio):
+    """Keeps true peaks, those between samples too, under a ceiling."""
+
+    ceiling: Live[Annotated[float, Field(ge=-40, le=0)]] = -1.5
+    """In dB of full scale. A lossy codec can overshoot it by a decibel or so."""
+    look_ahead: Duration = Fraction(2, 1000)
+    """How long it takes to turn down. This adds latency."""
+    release: Duration = Fraction(40, 1000)
+    """The time constant of coming back."""
+
+    def __post_init__(self) -> None:
+        if self.look_ahead > Fraction(1, 10):
+            raise ValueError("keep look_ahead under 100ms")
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models import dynamics
+
+        times = float(self.look_ahead), float(self.release)
+        return dynamics.Limiter(float(inputs["in"].rate), self._control("ceiling"), *times)

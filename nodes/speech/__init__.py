@@ -1,0 +1,1 @@
+"""Nodes that turn speech into tokens and events."""

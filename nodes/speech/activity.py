@@ -1,0 +1,171 @@
+"""When someone speaks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from hopline.events import Event, event_steps
+from hopline.graph.node import HostNode, Live, Mismatch, Specs, require
+from hopline.graph.spec import Spec
+from hopline.models.header import read_header
+from hopline.models.speech.configs import HOP, RATE
+from hopline.nodes.base import BuiltIn
+from hopline.nodes.weights import Weights, digest
+from hopline.program.value import FLOAT, Array
+from hopline.runtime.queue import StepQueue
+from hopline.units import Duration
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+def require_mono(inputs: Specs, port: str = "in") -> Spec:
+    spec = require(inputs, port, "audio", RATE)
+    if spec.channels > 1:
+        raise Mismatch(
+            port, "one channel", str(spec.channels), "Add before it:  mono: {type: downmix}"
+        )
+    return spec
+
+
+def require_one_a_frame(inputs: Specs, port: str, fix: str) -> Spec:
+    if (inputs[port].kind, inputs[port].shape) != ("features", (1,)):
+        raise Mismatch(port, "one number a frame", inputs[port].form, fix)
+    return inputs[port]
+
+
+class SpeechProbability(BuiltIn):
+    """The chance that each 16 ms of mono 16 kHz audio is speech. It looks 48 ms ahead."""
+
+    model: Weights = "vad"
+    """A shipped model, or a file that `hopline train` wrote."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        read_header(Path(self.model), "vad")
+        return Spec("features", require_mono(inputs).rate / HOP, (1,))
+
+    def fingerprint(self) -> str:
+        return digest(self.model)
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models import storage
+        from hopline.models.speech.detectors import Probabilities
+
+        return Probabilities(storage.load(Path(self.model)))
+
+
+class Vad(HostNode):
+    """Turns a probability of speech, ours or Silero's, into starts and ends.
+
+    Port `out` has the events, whose times are those of the speech itself. Port `active` is 1 from
+    just before each start until its end is certain.
+    """
+
+    threshold: Live[Share] = 0.5
+    """The probability from which speech begins. It goes on down to two thirds of this."""
+    shortest: Duration = Fraction(64, 1000)
+    """A sound must last this long to be speech. This adds latency."""
+    pause: Duration = Fraction(400, 1000)
+    """A silence this long ends it."""
+
+    def output_specs(self, inputs: Specs) -> Specs:
+        spec = require_one_a_frame(inputs, "in", "Connect a `speech_probability` node.")
+        return {"out": Spec.events(spec.rate), "active": spec}
+
+    def delay_steps(self, inputs: Specs) -> int:
+        return max(math.ceil(self.shortest * inputs["in"].rate), 1)
+
+    def open(self, inputs: Specs) -> None:
+        self._rate, self._lead = float(inputs["in"].rate), self.delay_steps(inputs)
+        self._pause = max(math.ceil(self.pause * inputs["in"].rate), 1)
+        self._position = self._run = self._heard_until = 0
+        self._began = -1  # while no one speaks
+
+    def _ending(self) -> list[Event]:
+        began, self._began = self._began, -1
+        return [Event("speech_end", began / self._rate, self._heard_until / self._rate)] * (
+            began >= 0
+        )
+
+    def process(self, *chunks: Array) -> tuple[Array, Array]:
+        (chances,) = chunks[0]
+        events, active = event_steps(len(chances)), np.zeros((1, len(chances)), FLOAT)
+        for index, threshold in enumerate(self.live("threshold", len(chances))):
+            is_going = self._run or self._heard_until == self._position > 0
+            is_speech = chances[index] > threshold * (2 / 3 if is_going else 1)
+            self._position, self._run = self._position + 1, self._run + 1 if is_speech else 0
+            if self._began < 0 and self._run >= self._lead:
+                self._began = self._position - self._run
+                began = self._began / self._rate
+                events[0, index] = [Event("speech_start", began, began)]
+            if self._began >= 0 and (
+                self._run >= self._lead or (is_speech and self._heard_until + 1 == self._position)
+            ):
+                self._heard_until = self._position
+            elif self._position - self._run - self._heard_until >= self._pause:
+                events[0, index] = self._ending() or None
+            active[0, index] = self._began >= 0
+        early = max(self._lead - (self._position - len(chances)), 0)
+        return events, active[:, early:]
+
+    def flush(self) -> tuple[Array, Array]:
+        active = np.full((1, min(self._lead, self._position)), self._began >= 0, FLOAT)
+        return event_steps(0, self._ending()), active
+
+
+class Gate(HostNode):
+    """Turns audio down while no one speaks. It fades over 10 ms."""
+
+    input_ports = ("in", "active")
+    in_step = False
+    db: Annotated[float, Field(ge=-120, le=0)] = -60.0
+    """The gain while it is closed."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        require_one_a_frame(inputs, "active", "Connect a port such as `vad.active`.")
+        return require(inputs, "in", "audio")
+
+    def open(self, inputs: Specs) -> None:
+        self._frames_a_sample = inputs["active"].rate / inputs["in"].rate
+        self._audio, self._active = StepQueue(inputs["in"].shape, FLOAT), StepQueue((1,), FLOAT)
+        self._recent = np.zeros(max(int(inputs["in"].rate) // 100, 1))
+        self._made = self._first_frame = 0
+
+    def process(self, *chunks: Array) -> Array:
+        self._audio.put(chunks[0])
+        self._active.put(chunks[1])
+        covered = math.ceil((self._first_frame + len(self._active)) / self._frames_a_sample)
+        return self._gated(self._audio.take(covered - self._made))
+
+    def flush(self) -> Array:
+        self._active.put_zeros(math.ceil(len(self._audio) * self._frames_a_sample) + 1)
+        return self._gated(self._audio.take())
+
+    def _gated(self, audio: Array) -> Array:
+        up, down = self._frames_a_sample.as_integer_ratio()
+        frames = (self._made + np.arange(audio.shape[1] + 1)) * up // down - self._first_frame
+        wanted = np.append(self._recent, self._active.peek(len(self._active))[0, frames[:-1]])
+        sums, size = wanted.cumsum(), len(self._recent)
+        self._made, self._recent = self._made + audio.shape[1], wanted[-size:]
+        self._first_frame += self._active.take(int(frames[-1])).shape[1]
+        floor = 10 ** (self.db / 20)
+        return np.asarray(
+            audio * (floor + (1 - floor) * (sums[size:] - sums[:-size]) / size), FLOAT
+        )
+
+    def save(self) -> dict[str, Any]:
+        queues = {"audio": self._audio, "active": self._active}
+        waiting = {name: queue.peek(len(queue)) for name, queue in queues.items()}
+        return waiting | {name: vars(self)[name] for name in ("_recent", "_made", "_first_frame")}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        for name, queue in (("audio", self._audio), ("active", self._active)):
+            queue.take()
+            queue.put(saved.pop(name))
+        super().restore(saved)

@@ -1,0 +1,214 @@
+"""Speech to text, as it is spoken."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import warnings
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from hopline.errors import HoplineError, HoplineWarning, suggest
+from hopline.events import Event, event_steps, events_in
+from hopline.graph.node import HostNode, Live, Specs, require
+from hopline.graph.spec import Spec
+from hopline.models import hub
+from hopline.models.speech.configs import RATE
+from hopline.nodes.speech.activity import require_mono
+from hopline.nodes.speech.recogniser import Job, recogniser_for
+from hopline.nodes.weights import AnyModel
+from hopline.program.value import FLOAT, Array
+from hopline.runtime.queue import StepQueue
+from hopline.units import Duration
+
+# In seconds.
+_MARGIN, _REMEMBERED, _LONGEST, _CUT_WITHIN = 0.25, 3, 24, 6
+_ENOUGH_TO_TELL_A_LANGUAGE = 3
+_MOST_WAITING = 600  # of speech, for one stream
+
+
+@dataclass(frozen=True)
+class _Asked:
+    start: float
+    end: float
+    result: Future[tuple[str, str]]
+
+    def final_events(self) -> list[Event]:
+        text = self.result.result()[0]
+        return [Event("final", self.start, self.end, text)]
+
+    def later(self) -> Future[list[Event]]:
+        events = Future[list[Event]]()
+
+        def settle(result: Future[tuple[str, str]]) -> None:
+            if result.cancelled():
+                events.set_result([])
+            elif error := result.exception():
+                events.set_exception(error)
+            else:
+                events.set_result([event for event in self.final_events() if event.text])
+
+        self.result.add_done_callback(settle)
+        return events
+
+
+class Captions(HostNode):
+    """Transcribes each stretch of speech with Whisper: partial texts as it goes, then a final one.
+
+    The recogniser has its own thread, so audio never waits for it. A run on files does wait, and
+    gives only final texts.
+    """
+
+    input_ports = ("in", "speech")
+    in_step = False
+    model: AnyModel = "openai/whisper-base"
+    """A Whisper model on Hugging Face, or a folder."""
+    language: Live[str] = "auto"
+    """A code such as `en` or `fr`. With `auto`, the first long utterance decides."""
+    partials: Duration = Fraction(1)
+    """How often a partial text is asked for. 0 turns them off."""
+
+    def __post_init__(self) -> None:
+        self.language = self.language.lower()
+
+    def check_setting(self) -> None:
+        path = hub.fetch(self.model) / "generation_config.json"
+        if not path.is_file() or "no_timestamps_token_id" not in (
+            settings := json.loads(path.read_bytes())
+        ):
+            raise HoplineError(f"{self.model} is not a Whisper model.\nUse openai/whisper-base.")
+        known = ["auto", *(token[2:-2] for token in settings.get("lang_to_id", ["<|en|>"]))]
+        if self.language not in known:
+            raise HoplineError(
+                f"its model has no language '{self.language}'.\n{suggest(self.language, known)}"
+            )
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        require_mono(inputs)
+        self.check_setting()
+        return require(inputs, "speech", "events")
+
+    def open(self, inputs: Specs) -> None:
+        self._recogniser = recogniser_for(hub.fetch(self.model))
+        self._audio, self._first_sample = StepQueue((), FLOAT), 0
+        self._clock_rate, self._clock = inputs["speech"].rate, 0
+        self._began: float | None = None
+        self._finals, self._found_language = deque[_Asked](), "auto"
+        self._partial: _Asked | None = None
+        self._asked_until, self._last_words, self._settled = 0.0, list[str](), list[str]()
+        self._has_shown_partial = False
+
+    def _ask(
+        self, start: float, end: float, is_final: bool, margins: tuple[float, float]
+    ) -> _Asked:
+        first, last = (
+            round(x * RATE) - self._first_sample for x in (start - margins[0], end + margins[1])
+        )
+        samples = self._audio.peek(last)[max(first, 0) :].copy()
+        language = self.setting("language")
+        job = Job(samples, self._found_language if language == "auto" else language, is_final)
+        return _Asked(start, end, self._recogniser.submit(job))
+
+    def _finish(self, end: float, is_cut: bool = False) -> None:
+        assert self._began is not None
+        if sum(each.end - each.start for each in self._finals) > _MOST_WAITING:
+            warnings.warn(
+                "the recogniser is minutes behind, so some speech gets no caption",
+                HoplineWarning,
+                2,
+            )
+        else:
+            self._finals.append(
+                self._ask(self._began, end, True, (_MARGIN, 0 if is_cut else _MARGIN))
+            )
+        if self._partial:
+            self._partial.result.cancel()
+        if is_cut:  # so that the next utterance's margin does not repeat a word
+            self._forget(round(end * RATE) - self._first_sample)
+        self._began, self._partial = end if is_cut else None, None
+        self._last_words, self._settled = [], []
+
+    def _forget(self, count: int) -> None:
+        self._first_sample += len(self._audio.take(max(count, 0)))
+
+    def _quietest_moment(self, latest: float) -> float:
+        """Where speech that goes on past Whisper's window is best cut."""
+        first = round((latest - _CUT_WITHIN) * RATE) - self._first_sample
+        tenths = self._audio.peek(first + _CUT_WITHIN * RATE)[first:].reshape(-1, RATE // 10)
+        return latest - _CUT_WITHIN + (int(np.square(tenths).sum(1).argmin()) + 0.5) / 10
+
+    def _cut_long_speech(self, until: float) -> None:
+        while self._began is not None and until > self._began + _LONGEST:
+            self._finish(self._quietest_moment(self._began + _LONGEST), is_cut=True)
+
+    def process(self, *chunks: Array) -> Array:
+        self._audio.put(chunks[0][0])
+        heard_until = (self._first_sample + len(self._audio)) / RATE
+        for event in events_in(chunks[1]):
+            if event.type == "speech_start":
+                self._began = event.start
+            elif event.type == "speech_end" and self._began is not None:
+                self._cut_long_speech(min(event.end, heard_until))
+                self._finish(max(event.end, self._began))
+        self._clock += (count := chunks[1].shape[-1])
+        now = min(float(self._clock / self._clock_rate), heard_until)
+        self._cut_long_speech(now - _REMEMBERED)
+        kept_from = now - _REMEMBERED if self._began is None else self._began - _MARGIN
+        self._forget(math.floor(kept_from * RATE) - self._first_sample)
+        if not count:
+            return event_steps(0)
+        return event_steps(count, self._final_events() + self._partial_events(now))
+
+    def _final_events(self) -> list[Event]:
+        events = []
+        while self._finals and (self.runs_on_files or self._finals[0].result.done()):
+            asked = self._finals.popleft()
+            # An empty one is given only to take back a partial text.
+            events += [e for e in asked.final_events() if e.text or self._has_shown_partial]
+            self._has_shown_partial, (text, language) = False, asked.result.result()
+            if (
+                text
+                and self._found_language == "auto"
+                and asked.end - asked.start > _ENOUGH_TO_TELL_A_LANGUAGE
+            ):
+                self._found_language = language
+        return events
+
+    def _partial_events(self, now: float) -> list[Event]:
+        if self._began is None or self._finals or self.runs_on_files or not self.partials:
+            return []
+        events = []
+        if (asked := self._partial) and asked.result.done():
+            self._partial = None
+            if not asked.result.cancelled() and (words := asked.result.result()[0].split()):
+                events = [self._settle(words, asked)]
+        if not self._partial and now >= max(self._asked_until, self._began) + self.partials:
+            self._partial, self._asked_until = self._ask(self._began, now, False, (_MARGIN, 0)), now
+        return events
+
+    def _settle(self, words: list[str], asked: _Asked) -> Event:
+        """Words on which two passes in a row agree are not changed again before the final text."""
+        pairs = zip(words[:-1], self._last_words, strict=False)
+        agreed = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        self._settled += words[len(self._settled) : agreed]
+        self._last_words, self._has_shown_partial = words, True
+        text = " ".join(self._settled + words[len(self._settled) :])
+        return Event("partial", asked.start, asked.end, text, settled=len(" ".join(self._settled)))
+
+    def flush(self) -> Array:
+        """It does not wait: whoever reads the events does, so a pool's other streams go on."""
+        finals, self._finals = self._finals, deque()
+        return event_steps(0, [asked.later() for asked in finals])
+
+    def close(self) -> None:
+        for asked in filter(None, (*self._finals, self._partial)):
+            asked.result.cancel()
+
+    def save(self) -> dict[str, Any]:
+        raise HoplineError("a stream with captions cannot be saved.\nSave one without them.")

@@ -1,0 +1,185 @@
+"""Audio to tokens and back, by Hopline's codec, EnCodec or Mimi."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from hopline.errors import HoplineError
+from hopline.graph.node import Live, Mismatch, Source, Specs, require
+from hopline.graph.spec import Codebooks, Spec
+from hopline.models import hub
+from hopline.models.header import read_header, shipped_models
+from hopline.models.speech.configs import HOP, RATE
+from hopline.nodes.base import BuiltIn
+from hopline.nodes.resample import Resample
+from hopline.nodes.weights import AnyModel, digest
+
+_CLASSES = {"encodec": "EncodecModel", "mimi": "MimiModel"}
+_OUR_LEAST_STAGES = 6
+
+
+@dataclass(frozen=True)
+class Description:
+    kind: str
+    path: Path
+    rate: int
+    hop: int
+    stages: int
+    books: Codebooks
+
+    @property
+    def least_stages(self) -> int:
+        return _OUR_LEAST_STAGES if self.kind == "codec" else 1
+
+    @property
+    def stage_kbps(self) -> float:
+        return self.books.bits * self.rate / self.hop / 1000
+
+    def tokens(self, channels: int) -> Spec:
+        rate = Fraction(self.rate, self.hop)
+        return Spec("tokens", rate, (channels, self.stages), "int64", codebooks=self.books)
+
+    def load(self) -> Any:
+        from hopline.models import storage
+
+        is_ours = self.kind == "codec"
+        return storage.load(self.path) if is_ours else hub.load(self.path, _CLASSES[self.kind])
+
+
+@functools.lru_cache(8)
+def _from_hub(name: str, folder: Path, _changed: int) -> Description:
+    config = json.loads((folder / "config.json").read_text("utf-8"))
+    kind = config.get("model_type")
+    if kind not in _CLASSES or config["audio_channels"] > 1 or config.get("normalize"):
+        raise HoplineError(
+            f"{name} is not a codec that streams.\nUse facebook/encodec_24khz or kyutai/mimi."
+        )
+    rate, bits = config["sampling_rate"], math.ceil(math.log2(config["codebook_size"]))
+    hop = math.prod(config["upsampling_ratios"]) * (2 if kind == "mimi" else 1)
+    stages = config.get("num_quantizers", 32)
+    if kind == "encodec":
+        stages = int(1000 * config["target_bandwidths"][-1] // (math.ceil(rate / hop) * bits))
+    books = Codebooks(name, digest(folder / "model.safetensors")[:16], bits)
+    return Description(kind, folder, rate, hop, stages, books)
+
+
+def describe(model: str) -> Description:
+    if (path := Path(model)).is_absolute() and path.is_file():
+        config = read_header(path, "codec")[1]
+        books = Codebooks(
+            path.stem if path in shipped_models().values() else path.name,
+            digest(path)[:16],
+            config["bits"],
+        )
+        return Description("codec", path, RATE, HOP, config["stages"], books)
+    folder = hub.fetch(model)
+    changed = (folder / "model.safetensors").stat().st_mtime_ns
+    return _from_hub(path.name if path.is_absolute() else model, folder, changed)
+
+
+class _Coding(BuiltIn):
+    model: AnyModel = "codec"
+    """`codec`, a file of `hopline train`, facebook/encodec_24khz, kyutai/mimi or a folder."""
+
+    @functools.cached_property
+    def _codec(self) -> Description:
+        return describe(self.model)
+
+    def fingerprint(self) -> str:
+        theirs = "" if self._codec.kind == "codec" else _library_and_config(self._codec.path)
+        return self._codec.books.digest + theirs
+
+
+def _library_and_config(folder: Path) -> str:
+    return str(hub.transformers().__version__) + digest(folder / "config.json")
+
+
+class Encode(_Coding):
+    """Audio to tokens of (channels, stages). A stage that the bit rate has no room for is -1."""
+
+    kbps: Live[Annotated[float, Field(ge=0.1, le=32)]] = 3.0
+    """Kilobits a second for each channel, rounded down to whole stages: 3 to 12 for `codec`."""
+    denoise: bool = False
+    """Remove noise from the same frames first, which adds no latency. For Hopline's codec."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        codec = self._codec
+        spec = require(inputs, "in", "audio", codec.rate)
+        low, high = (count * codec.stage_kbps for count in (codec.least_stages, codec.stages))
+        if not low - 1e-6 <= self.kbps < high + codec.stage_kbps:
+            raise HoplineError(f"its model has no {self.kbps:g} kbit/s.\nGive {low:g} to {high:g}.")
+        if self.denoise and codec.kind != "codec":
+            raise HoplineError("this model has no frames to denoise.\nPut `denoise` before it.")
+        return codec.tokens(spec.channels)
+
+    def fingerprint(self) -> str:
+        return super().fingerprint() + digest(shipped_models()["denoise"]) * self.denoise
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models import storage
+        from hopline.models.speech.coding import Encoder
+
+        codec = self._codec
+
+        def stages(like: Any) -> Any:
+            return (self.live("kbps", like) / codec.stage_kbps + 1e-3).clamp(min=codec.least_stages)
+
+        denoiser = storage.load(shipped_models()["denoise"]) if self.denoise else None
+        return Encoder(codec.load(), stages, denoiser)
+
+
+class Decode(_Coding):
+    """Tokens to audio, at the codec's own rate. It conceals frames that were lost."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec, codec = require(inputs, "in", "tokens"), self._codec
+        theirs, wanted = spec.codebooks, codec.tokens(spec.channels)
+        assert theirs
+        if (theirs.digest, theirs.bits, spec.shape, spec.rate) != (
+            codec.books.digest,
+            codec.books.bits,
+            wanted.shape,
+            wanted.rate,
+        ):
+            fix = f"Decode with the very model that encoded them:  --set model={theirs.model}"
+            raise Mismatch("in", f"tokens of {codec.books}", f"those of {theirs}", fix)
+        return Spec.audio(codec.rate, spec.channels)
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models.speech.coding import Decoder
+
+        return Decoder(self._codec.load(), self._codec.hop)
+
+
+class TokensIn(Source):
+    """The graph's tokens: a .hop file, a pipe of one, or an array."""
+
+    kinds = ("tokens",)
+    model: AnyModel = "codec"
+    """The codec that an array's tokens are taken to be of. A file names its own."""
+
+    def own_spec(self, channels: int) -> Spec:
+        return describe(self.model).tokens(channels)
+
+
+class CodecRate(Resample):
+    """Resamples to the rate that a codec works at."""
+
+    model: AnyModel = "codec"
+    """As for `encode`."""
+
+    def __post_init__(self) -> None:
+        if self.rate or self.like:
+            raise ValueError("the model sets the rate. Use a `resample` node for another")
+
+    def _ratio(self, inputs: Specs) -> Fraction:
+        return describe(self.model).rate / inputs["in"].rate

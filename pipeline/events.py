@@ -1,0 +1,42 @@
+"""Things that happen at a time. An edge of events has a step for each step of some clock, and
+each step holds the events that became known with it, or nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Event:
+    type: str
+    """Hopline's own are speech_start, speech_end, keyword, partial and final."""
+    start: float
+    """Seconds from the start of the stream."""
+    end: float
+    text: str = ""
+    score: float | None = None
+    settled: int | None = None
+    """Of a partial text: how many of its characters later partial texts will keep."""
+
+
+def event_steps(count: int, events: Sequence[Event | Future[list[Event]]] = ()) -> NDArray[Any]:
+    """`count` steps, the last of which holds `events`. A future is waited for by its reader."""
+    steps = np.full((1, max(count, bool(events))), None, object)
+    if events:
+        steps[0, -1] = list(events)
+    return steps
+
+
+def events_in(steps: NDArray[Any]) -> list[Event]:
+    found: list[Event] = []
+    for held in filter(None, steps[0]):
+        for each in held:
+            found += each.result() if isinstance(each, Future) else [each]
+    return found

@@ -1,0 +1,231 @@
+import os
+import random
+import subprocess
+import warnings
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import hopline
+from hopline.models import storage
+from hopline.models.header import shipped_models
+from hopline.nodes.media.bitstream import BitstreamReader
+from hopline.nodes.media.reader import read_mono
+from hopline.tools import scoring
+from hopline.tools.commands.demo import CLIP
+from hopline.tools.scoring.speech import si_sdr
+
+from support.graphs import decibels, streamed
+from support.programs import DATA, HOPLINE, decode, encode, hopline_command, needs_data
+from support.published import encodec, mimi
+from support.streams import assert_close
+from support.video import run
+
+GOLDEN = Path(__file__).with_name("tokens-1.hop")
+
+
+@pytest.fixture(scope="module")
+def speech():
+    return hopline.load("denoise").process(read_mono(CLIP, 16000)[4000:52123], 16000)
+
+
+@pytest.fixture
+def stream_file(speech, tmp_path):
+    return run(
+        "encode",
+        encode(tmp_path / "speech.wav", speech, 16000, "-c:a", "pcm_f32le"),
+        tmp_path / "speech.hop",
+    )
+
+
+def tokens_of(path):
+    with closing(BitstreamReader(str(path))) as reader:
+        return np.concatenate(
+            [np.zeros((*reader.spec.shape, 0), int), *(item.data for item in reader.items())], -1
+        )
+
+
+def envelope(x):
+    return np.log(np.square(x[: len(x) // 512 * 512]).reshape(-1, 512).mean(1) + 1e-6)
+
+
+def test_the_stream_gives_the_offline_models_tokens_and_spectra(speech):
+    model, tokens = (
+        storage.load(shipped_models()["codec"]),
+        streamed(hopline.load("encode"), speech, 16000),
+    )
+    with torch.no_grad():
+        wanted = model.encode(model.mel.stft(torch.tensor(speech)[None]))[0].T.numpy()
+        sound = model.decode(torch.tensor(tokens).T[None])[0].numpy()
+    assert (tokens[6:] == -1).all() and np.mean(
+        tokens[:6] == wanted[:6, : tokens.shape[1]]
+    ) > 0.98  # near-ties may flip
+    # Rounding changes the phase that the vocoder settles on, and hardly the spectrum.
+    assert (
+        abs(envelope(hopline.load("decode").process(tokens, 16000)) - envelope(sound)).mean() < 0.1
+    )
+
+
+@pytest.mark.parametrize("denoise", [False, True])
+@pytest.mark.parametrize("rate", [16000, 48000])
+def test_its_latency_with_and_without_denoising(rate, denoise):
+    assert (
+        hopline.load("codec", denoise=denoise).plan(rate)["latency_ms"]["algorithmic"]
+        == {16000: 32, 48000: 35.75}[rate]
+    )
+
+
+def test_denoising_in_the_same_pass_takes_the_noise():
+    noisy = read_mono(CLIP, 16000)[:24000]
+    plain, cleaned = (
+        hopline.load("codec", denoise=denoise).process(noisy, 16000) for denoise in (False, True)
+    )
+    assert (
+        decibels(cleaned[1600:5600]) < decibels(plain[1600:5600]) - 15
+        and decibels(cleaned) > decibels(plain) - 4
+    )
+
+
+def test_the_rate_changes_while_it_runs(speech):
+    with hopline.load("encode").open(16000) as stream:
+        low = stream.push(speech[:8000])
+        stream.set("kbps", 12)
+        high = stream.push(speech[8000:16000])[:, 4:]
+    assert set((low >= 0).sum(0)) == {6} and set((high >= 0).sum(0)) == {24}
+    with pytest.raises(hopline.HoplineError, match="Give 3 to 12"):
+        hopline.load("encode", kbps=20).plan()
+
+
+def test_a_file_holds_its_rate_and_gives_back_the_length(speech, stream_file, tmp_path):
+    assert 3000 < (stream_file.stat().st_size - 160) * 8 / (len(speech) / 16000) < 3250
+    assert (
+        np.mean(tokens_of(stream_file)[0] == hopline.load("encode").process(speech, 16000)) > 0.99
+    )
+    back = decode(run("decode", stream_file, tmp_path / "back.wav"))[0]
+    assert len(back) == len(speech) and np.corrcoef(envelope(back), envelope(speech))[0, 1] > 0.97
+
+
+def test_it_goes_through_a_pipe(stream_file, speech, tmp_path):
+    with subprocess.Popen(
+        [*HOPLINE, "run", "encode", "-i", tmp_path / "speech.wav", "-o", "-"],
+        stdout=subprocess.PIPE,
+    ) as sender:
+        hopline_command(
+            "run", "decode", "-i", "-", "-o", tmp_path / "back.wav", stdin=sender.stdout
+        )
+    assert len(decode(tmp_path / "back.wav")[0]) == len(speech)
+
+
+def test_format_1_still_opens():
+    tokens = np.arange(2 * 3 * 30).reshape(2, 3, 30) * 11 % 2048
+    tokens[:, 2, 7:12] = -1
+    assert np.array_equal(tokens_of(GOLDEN), tokens)
+
+
+def test_a_cut_file_gives_what_it_has(stream_file, tmp_path):
+    whole = tokens_of(stream_file)
+    stream_file.write_bytes(stream_file.read_bytes()[:700])
+    with pytest.warns(hopline.HoplineWarning, match="is cut off at 1.20 s"):
+        assert np.array_equal(tokens_of(stream_file), whole[..., :75])
+        assert decode(run("decode", stream_file, tmp_path / "back.wav")).shape == (1, 75 * 256)
+
+
+def test_a_damaged_packet_is_lost_and_the_rest_keep_their_time(stream_file):
+    whole, content = tokens_of(stream_file), bytearray(stream_file.read_bytes())
+    del content[500:520]
+    stream_file.write_bytes(content)
+    whole[..., 50:75] = -1
+    with pytest.warns(hopline.HoplineWarning, match="lost 0.40 s, first at 0.80 s"):
+        assert np.array_equal(tokens_of(stream_file), whole)
+
+
+def test_a_short_loss_is_bridged_and_a_long_one_fades(speech):
+    tokens, decoder = hopline.load("encode").process(speech, 16000), hopline.load("decode")
+    whole = decoder.process(tokens, 16000)
+    at = int(np.convolve(np.square(speech[:20000:256]), np.ones(6), "valid").argmax()) + 2
+    tokens[:, at : at + 2] = tokens[:, 100:150] = -1
+    heard = decoder.process(tokens, 16000)
+    assert abs(decibels(heard[at * 256 :][:256]) - decibels(whole[at * 256 :][:256])) < 6
+    assert decibels(heard[135 * 256 : 148 * 256]) < -75
+    assert abs(envelope(heard[170 * 256 :]) - envelope(whole[170 * 256 :])).mean() < 0.3
+
+
+def test_any_damage_is_survived_or_refused(stream_file):
+    rng, content, read = random.Random(0), stream_file.read_bytes(), 0
+    for _ in range(300):
+        damaged = bytearray(content)
+        for _ in range(rng.randint(1, 4)):
+            at = rng.randrange(len(damaged))
+            damaged[at : at + rng.randint(0, 9)] = rng.choice([b"\xa7" * 5, rng.randbytes(3), b""])
+        stream_file.write_bytes(damaged)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                read += tokens_of(stream_file).max(initial=0) < 256
+        except hopline.HoplineError as error:
+            assert "speech.hop" in str(error)
+    assert 150 < read < 300
+
+
+def test_another_models_stream_or_a_newer_format_is_refused(stream_file, tmp_path):
+    with pytest.raises(hopline.HoplineError, match="--set model=example"):
+        run("decode", GOLDEN, tmp_path / "a.wav")
+    stream_file.write_bytes(b"HOPL\x02" + stream_file.read_bytes()[5:])
+    with pytest.raises(hopline.HoplineError, match="Upgrade Hopline"):
+        run("decode", stream_file, tmp_path / "a.wav")
+
+
+@pytest.mark.parametrize("kind", ["encodec", "mimi"])
+def test_published_codecs_stream_from_their_own_classes(kind, tmp_path):
+    """With random weights, saved as the hub keeps them."""
+    model = (
+        encodec(pad_mode="constant", target_bandwidths=[1.5])
+        if kind == "encodec"
+        else mimi(sliding_window=20)
+    )
+    model.save_pretrained(folder := tmp_path / kind)
+    x, settings = (
+        np.random.default_rng(0).standard_normal(30 * 1920, np.float32),
+        {"model": str(folder)},
+    )
+    tokens = streamed(
+        hopline.load("encode", kbps={"encodec": 1.5, "mimi": 0.25}[kind], **settings), x, 24000
+    )
+    with torch.no_grad():
+        wanted = model.encode(torch.tensor(x)[None, None]).audio_codes.squeeze()
+        codes = torch.tensor(tokens[:3])[None]
+        sound = model.decode(codes[None], [None]) if kind == "encodec" else model.decode(codes)
+    assert len(np.unique(tokens)) > 5 and np.mean(tokens == wanted.numpy()) > 0.98
+    tokens[3:] = -1
+    decoder = hopline.load("decode", **settings)
+    assert_close(decoder.process(tokens, 24000), sound.audio_values.ravel(), 1e-3)
+    tokens[:, 10:] = -1
+    assert (
+        si_sdr(
+            sound.audio_values.ravel().numpy()[:3000],
+            (faded := decoder.process(tokens, 24000))[:3000],
+        )
+        > 40
+    )
+    assert decibels(faded[-500:]) < decibels(faded[:3000]) - 40
+
+
+def test_a_model_that_cannot_be_fetched_is_explained(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    said = hopline_command(
+        "plan", "codec", "--set", "model=kyutai/mimi", status=2, env=offline
+    ).stderr
+    assert "cannot fetch kyutai/mimi" in said and "give a folder" in said
+
+
+@needs_data
+def test_at_3_kbps_it_beats_opus_at_6_and_gets_better_with_the_rate():
+    low, middle, high = (
+        scoring.means(list(scoring.cases(hopline.load("codec", kbps=kbps), DATA / "speech/test")))[
+            "output"
+        ]["pesq"]
+        for kbps in (3, 6, 12)
+    )
+    assert 2.12 < low < middle < high

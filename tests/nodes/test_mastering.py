@@ -1,0 +1,190 @@
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from scipy import signal
+
+import hopline
+from hopline.nodes.media.reader import read_mono
+from hopline.testing import check
+from hopline.tools.commands.demo import CLIP
+
+from support.graphs import decibels, load, noise, streamed, tone
+from support.programs import DATA, decode, encode, hopline_command, needs_data, require
+from support.streams import assert_close
+from support.video import frames, make, run, tracks
+
+
+def meter(path):
+    """Integrated loudness and true peak, by FFmpeg."""
+    require("ffmpeg")
+    command = [
+        "ffmpeg",
+        "-nostats",
+        "-i",
+        path,
+        "-af",
+        "ebur128=peak=true:framelog=verbose",
+        "-f",
+        "null",
+        "-",
+    ]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return tuple(float(re.findall(rf"{name}:\s+(\S+)", said)[-1]) for name in (" I", "Peak"))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "highpass",
+        "eq, bands: [{hz: 300, db: 5}]",
+        "compressor, threshold: -30",
+        "loudness",
+        "limiter, ceiling: -15",
+    ],
+)
+def test_each_streams_as_it_runs_offline(node, tmp_path):
+    assert (
+        "within" in check(load(tmp_path, f"a: {{type: {node}}}"), rate=16000, channels=2)["offline"]
+    )
+
+
+@pytest.mark.parametrize(("hertz", "order", "rate"), [(20, 8, 96000), (300, 2, 8000)])
+def test_highpass_is_butterworths(hertz, order, rate, tmp_path):
+    x = noise(20001) + 0.2
+    wanted = signal.sosfilt(signal.butter(order, hertz, "highpass", fs=rate, output="sos"), x)
+    assert_close(
+        load(tmp_path, f"a: {{type: highpass, hz: {hertz}, order: {order}}}").process(x, rate),
+        wanted,
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "gains"),
+    [("peak", (0, 9, 0)), ("low_shelf", (9, 4.5, 0)), ("high_shelf", (0, 4.5, 9))],
+)
+def test_eq_gives_its_gain_where_it_says(shape, gains, tmp_path):
+    graph = load(
+        tmp_path,
+        f"a: {{type: eq, bands: [{{hz: 1000, db: 9, shape: {shape}}}, {{hz: 30000, db: 3}}]}}",
+    )
+    response = abs(np.fft.rfft(graph.process(signal.unit_impulse(48000, dtype="f"), 48000)))
+    np.testing.assert_allclose(20 * np.log10(response[[10, 1000, 23000]]), gains, atol=0.05)
+
+
+def test_the_compressor_follows_its_curve_and_a_live_change(tmp_path):
+    with load(tmp_path, "a: {type: compressor, threshold: -30, ratio: 4}").open(16000) as stream:
+        levels = [
+            decibels(stream.push(tone(1000, 16000, level=2**0.5 * 10 ** (db / 20)))[-1600:])
+            for db in (-50, -10)
+        ]
+        stream.set("a.ratio", 2)
+        levels.append(decibels(stream.push(tone(1000, 16000, level=2**0.5 * 10**-0.5))[-1600:]))
+    np.testing.assert_allclose(levels, (-50, -25, -20), atol=0.1)
+
+
+def test_the_limiter_holds_peaks_between_samples_and_spares_the_rest(tmp_path):
+    x = 0.1 * tone(500, 48000, 2)
+    x[48000:49000] = (
+        4 * np.hanning(1000) * np.sin(np.pi / 2 * np.arange(1000) + np.pi / 4)
+    )  # never sampled at its top
+    x[70000] = 3
+    y = streamed(load(tmp_path, "a: {type: limiter, ceiling: -3}"), x, 48000)
+    assert -3.3 < meter(encode(tmp_path / "a.wav", y, 48000, "-c:a", "pcm_f32le"))[1] <= -2.9
+    assert_close(y[:47000], x[:47000])
+
+
+def test_loudness_holds_its_gain_through_a_long_pause(tmp_path):
+    x = np.concatenate(
+        [tone(1000, 16000, 8, 0.02), noise(320000, level=2e-4), tone(1000, 16000, 1, 0.02)]
+    )
+    y = load(tmp_path, "a: {type: loudness, lufs: -20}").process(x, 16000)
+    assert decibels(y[112000:128000]) == pytest.approx(-20, abs=0.3) == decibels(y[-16000:])
+
+
+def finish(x, rate, tmp_path):
+    run(
+        "podcast", encode(tmp_path / "raw.wav", x, rate, "-c:a", "pcm_f32le"), tmp_path / "done.wav"
+    )
+    loudness, peak = meter(tmp_path / "done.wav")
+    assert abs(loudness + 16) <= 1 and peak < -1
+
+
+@pytest.mark.parametrize(("rate", "channels", "gain"), [(48000, 1, 0.05), (44100, 2, 2)])
+def test_podcast_lands_on_its_loudness_and_under_its_peak(rate, channels, gain, tmp_path):
+    finish(
+        gain * np.tile(np.resize(read_mono(CLIP, rate), 60 * rate), (channels, 1)), rate, tmp_path
+    )
+
+
+@needs_data
+def test_podcast_evens_out_four_speakers_at_different_levels(tmp_path):
+    voices = [read_mono(path, 16000) for path in sorted((DATA / "speech/test").glob("*.flac"))[::3]]
+    finish(
+        np.concatenate(
+            [np.pad(x, (0, 16000)) * (0.1, 1, 0.3)[n % 3] for n, x in enumerate(voices)]
+        ),
+        16000,
+        tmp_path,
+    )
+
+
+def test_a_codec_a_bit_rate_and_a_preview(tmp_path):
+    source = encode(tmp_path / "a.flac", x := noise(1, 6 * 44100), 44100)
+    hopline_command(
+        "run",
+        "copy",
+        "-i",
+        source,
+        "-o",
+        part := tmp_path / "part.wav",
+        "--start",
+        2.5,
+        "--duration",
+        1.25,
+    )
+    assert_close(decode(part), x[:, 110250:165375])
+    hopline_command(
+        "run",
+        "copy",
+        "-i",
+        source,
+        "-o",
+        small := tmp_path / "b.mp4",
+        "--codec",
+        "mp3",
+        "--bit-rate",
+        "48k",
+    )
+    assert (
+        tracks(small)[0]["codec_name"] == "mp3"
+        and abs(int(tracks(small)[0]["bit_rate"]) - 48000) < 1000
+    )
+    assert (
+        "ends at 6.00 s"
+        in hopline_command(
+            "run", "copy", "-i", source, "-o", tmp_path / "c.wav", "--start", 7, status=2
+        ).stderr
+    )
+
+
+def test_a_preview_of_a_video_starts_between_key_frames_with_its_sound(tmp_path):
+    flash, click = (
+        "color=black:s=32x32:r=25:d=9,negate=enable='between(t,7.39,7.41)'",
+        "aevalsrc='0.8*between(t,7.4,7.4001)':s=48000:d=9",
+    )
+    part = run(
+        "copy",
+        make(tmp_path / "a.mp4", flash, click, options="-g 100"),
+        tmp_path / "b.mp4",
+        start=7,
+        seconds=1,
+    )
+    assert len(seen := frames(part, "gray")) == 25 and seen.mean((1, 2, 3)).argmax() == 10
+    assert abs(decode(part).argmax() / 48000 - 0.4) < 0.002
+
+
+def test_a_filter_above_the_signal_is_refused(tmp_path):
+    with pytest.raises(hopline.HoplineError, match="Keep hz under 4000"):
+        load(tmp_path, "a: {type: highpass, hz: 5000}").plan(8000)

@@ -1,0 +1,119 @@
+"""Graphs that give events: boundaries of speech, keywords and captions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from hopline.errors import HoplineError
+from hopline.events import Event
+from hopline.files import read_text
+from hopline.graph.graph import Graph
+from hopline.models import hub
+from hopline.nodes.media.reader import read_mono
+from hopline.nodes.speech.captions import Captions
+from hopline.program.value import Array
+from hopline.tools.scoring.case import Case
+from hopline.tools.scoring.speech import RATE, pairs
+from hopline.tools.train.corpus import audio_files
+from hopline.tools.train.words import OTHER, read_words
+
+_SNR_DB, _EDGE_DB, _FRAME = 10, -20, RATE // 100
+
+
+def _streamed(graph: Graph, signal: Array) -> list[Event]:
+    with graph.open(RATE) as stream:
+        return [*stream.push(signal), *stream.flush()]
+
+
+def trimmed(speech: Array) -> Array:
+    """From the first to the last 10 ms that come within 20 dB of its loud ones."""
+    energy = np.square(speech[: len(speech) // _FRAME * _FRAME]).reshape(-1, _FRAME).mean(1)
+    sounding = np.flatnonzero(energy > np.percentile(energy, 95) * 10 ** (_EDGE_DB / 10))
+    return speech[sounding[0] * _FRAME : (sounding[-1] + 1) * _FRAME]
+
+
+def boundaries(graph: Graph, clean: Path, noisy: Path | None) -> Iterator[Case]:
+    """Each utterance is placed in its pair's noise, or in pink noise, 10 dB under it."""
+    rng = np.random.default_rng(0)
+    for path, noisy_path in pairs(clean, noisy):
+        whole = read_mono(path, RATE)
+        speech, lead = trimmed(whole), int(rng.uniform(1, 2) * RATE)
+        placed = np.pad(speech, (lead, RATE))
+        if noisy_path:
+            noise = read_mono(noisy_path, RATE) - whole
+            noise = np.pad(noise, (0, len(placed)), "symmetric")[: len(placed)]
+        else:
+            spectrum = np.fft.rfft(rng.standard_normal(len(placed)))
+            noise = np.fft.irfft(spectrum / np.sqrt(np.arange(len(spectrum)) + 100), len(placed))
+        given = np.float32(placed + noise * speech.std() / noise.std() * 10 ** (-_SNR_DB / 20))
+        found = [
+            event for event in _streamed(graph, np.asarray(given)) if event.type == "speech_end"
+        ]
+        span = (found[0].start, found[-1].end) if found else (len(placed) / RATE, 0)
+        errors = abs(np.subtract(span, (lead / RATE, (lead + len(speech)) / RATE))) * 1000
+        scores = {
+            "start_error": errors[0],
+            "end_error": errors[1],
+            "within": 100 * np.mean(errors <= 100),
+        }
+        yield Case(
+            path.name,
+            {"output": {k: float(x) for k, x in scores.items()}},
+            {"input": np.asarray(given)},
+            RATE,
+        )
+
+
+def keywords(graph: Graph, speech: Path, words: Path) -> Iterator[Case]:
+    """A clip of a speaker who was kept back is right if it gives its word alone, or for another
+    word nothing. Any event in the read speech is a false alarm.
+    """
+    rng, right = np.random.default_rng(0), []
+    for said in (each for each in read_words(words) if each.is_kept_back):
+        padded = np.pad(said.samples, RATE // 2)
+        heard = _streamed(graph, padded + 1e-4 * rng.standard_normal(len(padded), np.float32))
+        right.append([event.text for event in heard] == [said.word] * (said.word != OTHER))
+    if not right:
+        raise HoplineError(f"{words} has too few speakers to keep any back.\nRecord more of them.")
+    read = [read_mono(path, RATE) for path in audio_files(speech)]
+    hours = sum(map(len, read)) / RATE / 3600
+    alarms = sum(len(_streamed(graph, signal)) for signal in read)
+    scores = {"accuracy": 100 * float(np.mean(right)), "false_alarms": alarms / hours}
+    yield Case(f"{len(right)} clips, {60 * hours:.1f} minutes", {"output": scores}, {}, RATE)
+
+
+def word_errors(wanted: str, heard: str) -> tuple[int, int]:
+    """The edits that turn one into the other, in any case and punctuation, and the words wanted."""
+    right, found = (re.findall(r"[\w']+", text.lower()) for text in (wanted, heard))
+    row = list(range(len(found) + 1))
+    for index, word in enumerate(right, 1):
+        above, row = row, [index]
+        for at, other in enumerate(found):
+            row.append(min(above[at] + (word != other), above[at + 1] + 1, row[-1] + 1))
+    return row[-1], len(right)
+
+
+def captions(graph: Graph, node: Captions, folder: Path) -> Iterator[Case]:
+    """Beside the same model offline: transformers' own `generate`, on each whole file."""
+    lines = read_text(folder / "transcripts.tsv", 2**28).splitlines()
+    model = hub.load(source := hub.fetch(node.model), "WhisperForConditionalGeneration")
+    processor = hub.transformers().WhisperProcessor.from_pretrained(source)
+    language = {} if node.language == "auto" else {"language": node.language}
+    counts: dict[str, list[tuple[int, int]]] = {"offline": [], "output": []}
+    for name, _, wanted in (line.partition("\t") for line in lines if line.strip()):
+        signal = read_mono(folder / name, RATE)
+        features = processor(signal, sampling_rate=RATE, return_tensors="pt").input_features
+        offline = processor.batch_decode(
+            model.generate(features, **language), skip_special_tokens=True
+        )
+        ours = (event.text for event in _streamed(graph, signal) if event.type == "final")
+        counts["offline"].append(word_errors(wanted, offline[0]))
+        counts["output"].append(word_errors(wanted, " ".join(ours)))
+    scores = {
+        name: {"wer": float(100 * np.divide(*np.sum(each, 0)))} for name, each in counts.items()
+    }
+    yield Case(f"{len(counts['output'])} files", scores, {}, RATE)
