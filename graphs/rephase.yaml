@@ -1,5 +1,5 @@
 version: 1
-description: Makes speech from STFT magnitudes: those of its input, or of a .npy file.
+description: Makes speech from STFT magnitudes, taken from its input or from a .npy file.
 latency: 48ms
 params:
   model: rephase

@@ -1,5 +1,5 @@
 version: 1
-description: Makes speech from 80 Mel bands: those of its input, or of a .npy file.
+description: Makes speech from 80 Mel bands, taken from its input or from a .npy file.
 latency: 48ms
 params:
   model: vocode

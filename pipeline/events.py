@@ -28,7 +28,7 @@ class Event:
 
 def event_steps(count: int, events: Sequence[Event | Future[list[Event]]] = ()) -> NDArray[Any]:
     """`count` steps, the last of which holds `events`. A future is waited for by its reader."""
-    steps = np.full((1, max(count, bool(events))), None, object)
+    steps = np.full((1, max(count, min(len(events), 1))), None, object)
     if events:
         steps[0, -1] = list(events)
     return steps

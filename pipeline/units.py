@@ -6,7 +6,7 @@ import re
 from fractions import Fraction
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
 HIGHEST_FRAME_RATE = 1000
@@ -70,4 +70,4 @@ def milliseconds(time: Fraction | float) -> str:
 
 Rate = Annotated[int, BeforeValidator(sample_rate)]
 FrameRate = Annotated[Fraction, BeforeValidator(frame_rate)]
-Duration = Annotated[Fraction, BeforeValidator(seconds)]
+Duration = Annotated[Fraction, BeforeValidator(seconds), Field(json_schema_extra={"unit": "s"})]

@@ -3,13 +3,28 @@ import os
 import pytest
 import torch
 
+from support.programs import DATA
+
 torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests never read what an earlier run compiled."""
-    os.environ["HOPLINE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Tests never read what an earlier run compiled. The workers of one run share theirs."""
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["HOPLINE_CACHE"] = str(run / "cache")
+
+
+@pytest.fixture(scope="session")
+def some_speech(tmp_path_factory):
+    """A quarter of the test speech, for the scores that are slow to take."""
+    folder, whole = tmp_path_factory.mktemp("speech"), DATA / "speech/test"
+    lines = (whole / "transcripts.tsv").read_text().splitlines()[::4]
+    for name in (line.partition("\t")[0] for line in lines):
+        (folder / name).symlink_to(whole / name)
+    (folder / "transcripts.tsv").write_text("\n".join(lines))
+    return folder
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from hopline.tools.commands.demo import CLIP
 from support.programs import ROOT, ffmpeg
 
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("models/*/*.md"))]
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         "docs/python.md",
         "docs/graphs.md",
         "docs/onnx.md",
+        "docs/flow.md",
+        "docs/speech.md",
+        "docs/video.md",
     ],
 )
 def test_the_examples_run(page, tmp_path):

@@ -14,7 +14,7 @@ from hopline.tools import console
 from hopline.tools.commands import catalogue, check, demo, export, measure, plan, run, system, train
 
 app = typer.Typer(
-    help="Run offline PyTorch audio models live: same output, known latency, faster.",
+    help="Run offline PyTorch audio and video models live: same output, known latency, faster.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -44,10 +44,10 @@ class Whisper:
             result = self._model(
                 encoder_outputs=heard,
                 decoder_input_ids=given,
-                past_key_values=cache,
+                cache=cache,
                 use_cache=True,
             )
-            cache = result.past_key_values
+            cache = result.cache
             return result.logits[:, -1].log_softmax(-1).cpu()  # type: ignore[no-any-return]
 
         first = next_logits([[settings.decoder_start_token_id]] * count)

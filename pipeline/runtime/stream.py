@@ -167,7 +167,7 @@ class Stream(Closing):
     def _as_given(self, ready: dict[str, Any], flat: bool) -> Any:
         """Mono that came without a channel axis leaves without one."""
         if flat:
-            ready = {name: x[0] if x.shape[:-1] == (1,) else x for name, x in ready.items()}
+            ready = {name: x[0] if len(x) == 1 else x for name, x in ready.items()}
         for name, spec in self._engine.output_specs.items():
             if spec.kind == "events":
                 ready[name] = events_in(ready[name].reshape(1, -1))

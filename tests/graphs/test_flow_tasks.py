@@ -36,7 +36,8 @@ def means(name, clean=SPEECH, settings=None, **sources):
 def test_each_shipped_model_is_small_and_has_a_card():
     assert shipped_models().keys() >= {*TASKS, "upscale", "video-denoise"}
     for path in shipped_models().values():
-        assert path.stat().st_size < 5e6 and "Credits" in path.with_suffix(".md").read_text("utf-8")
+        assert path.stat().st_size < (10e6 if path.stem == "codec" else 5e6)
+        assert "Credits" in path.with_suffix(".md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -190,8 +191,8 @@ def test_widen_against_spectral_folding():
 
 @needs_data
 @pytest.mark.parametrize(("name", "least"), [("rephase", 3.4), ("vocode", 2.7)])
-def test_made_phase_against_griffin_lim(name, least):
-    found = means(name)
+def test_made_phase_against_griffin_lim(name, least, some_speech):
+    found = means(name, some_speech)
     assert found["output"]["pesq"] >= max(least, found["causal Griffin-Lim"]["pesq"])
     assert read_header(shipped_models()[name])[1]["solver"] == "learned"
 

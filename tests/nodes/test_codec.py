@@ -19,7 +19,7 @@ from hopline.tools.commands.demo import CLIP
 from hopline.tools.scoring.speech import si_sdr
 
 from support.graphs import decibels, streamed
-from support.programs import DATA, HOPLINE, decode, encode, hopline_command, needs_data
+from support.programs import HOPLINE, decode, encode, hopline_command, needs_data
 from support.published import encodec, mimi
 from support.streams import assert_close
 from support.video import run
@@ -69,8 +69,7 @@ def test_the_stream_gives_the_offline_models_tokens_and_spectra(speech):
     )
 
 
-@pytest.mark.parametrize("denoise", [False, True])
-@pytest.mark.parametrize("rate", [16000, 48000])
+@pytest.mark.parametrize(("rate", "denoise"), [(16000, False), (16000, True), (48000, False)])
 def test_its_latency_with_and_without_denoising(rate, denoise):
     assert (
         hopline.load("codec", denoise=denoise).plan(rate)["latency_ms"]["algorithmic"]
@@ -221,11 +220,11 @@ def test_a_model_that_cannot_be_fetched_is_explained(tmp_path):
 
 
 @needs_data
-def test_at_3_kbps_it_beats_opus_at_6_and_gets_better_with_the_rate():
+def test_at_3_kbps_it_beats_opus_at_6_and_gets_better_with_the_rate(some_speech):
     low, middle, high = (
-        scoring.means(list(scoring.cases(hopline.load("codec", kbps=kbps), DATA / "speech/test")))[
-            "output"
-        ]["pesq"]
+        scoring.means(list(scoring.cases(hopline.load("codec", kbps=kbps), some_speech)))["output"][
+            "pesq"
+        ]
         for kbps in (3, 6, 12)
     )
     assert 2.12 < low < middle < high

@@ -118,10 +118,15 @@ def test_hopline_check_takes_graphs_with_events(name):
 
 @needs_data
 def test_vad_boundaries_in_noise_that_it_never_heard():
-    found = scoring.means(
-        list(scoring.cases(hopline.load("vad"), DATA / "voicebank/clean", DATA / "voicebank/noisy"))
-    )["output"]
-    assert max(found["start_error"], found["end_error"]) < 100
+    steady, recorded = (
+        scoring.means(list(scoring.cases(hopline.load("vad"), *folders)))["output"]
+        for folders in (
+            [DATA / "speech/test"],
+            [DATA / "voicebank/clean", DATA / "voicebank/noisy"],
+        )
+    )
+    assert max(steady["start_error"], steady["end_error"]) < 100
+    assert steady["within"] > 90 and recorded["within"] > 75
 
 
 @needs_data
@@ -176,12 +181,8 @@ def test_pooled_streams_each_have_their_language(whisper, phrase):
 
 
 @needs_data
-def test_captions_are_as_right_as_the_same_model_offline(whisper, tmp_path):
-    lines = (DATA / "speech/test/transcripts.tsv").read_text().splitlines()
-    (tmp_path / "transcripts.tsv").write_text(
-        "\n".join(f"{DATA}/speech/test/{line}" for line in lines[::2])
-    )
-    found = scoring.means(list(scoring.cases(hopline.load("captions", **TINY), tmp_path)))
+def test_captions_are_as_right_as_the_same_model_offline(whisper, some_speech):
+    found = scoring.means(list(scoring.cases(hopline.load("captions", **TINY), some_speech)))
     assert found["output"]["wer"] < found["offline"]["wer"] + 2 < 15
 
 

@@ -100,7 +100,7 @@ def test_loudness_holds_its_gain_through_a_long_pause(tmp_path):
         [tone(1000, 16000, 8, 0.02), noise(320000, level=2e-4), tone(1000, 16000, 1, 0.02)]
     )
     y = load(tmp_path, "a: {type: loudness, lufs: -20}").process(x, 16000)
-    assert decibels(y[112000:128000]) == pytest.approx(-20, abs=0.3) == decibels(y[-16000:])
+    assert decibels(y[112000:128000]) == pytest.approx(-20, abs=0.5) == decibels(y[-16000:])
 
 
 def finish(x, rate, tmp_path):

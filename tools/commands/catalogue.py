@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import json
+from fractions import Fraction
 from typing import Annotated, Any
 
 import typer
@@ -26,18 +28,29 @@ def graphs() -> None:
     console.show(rows)
 
 
+def _default(schema: dict[str, Any]) -> str:
+    if "default" not in schema:
+        return "required"
+    if schema.get("unit") == "s":
+        seconds = float(Fraction(schema["default"]))
+        return f"{seconds:g}s" if seconds >= 1 else f"{seconds * 1000:g}ms"
+    return json.dumps(schema["default"]).strip('"').replace("null", "")
+
+
 def parameter_rows(cls: Any) -> list[tuple[str, str, str]]:
     """The name, default and meaning of each."""
     from hopline.graph import registry
 
+    # pydantic reads the docstrings of a class's own attributes, and not of those it inherits.
+    meanings = {
+        name: schema["description"]
+        for base in reversed(cls.__mro__)
+        if dataclasses.is_dataclass(base)
+        for name, schema in registry.parameters(base).items()  # type: ignore[arg-type]
+        if "description" in schema
+    }
     return [
-        (
-            name,
-            json.dumps(schema["default"]).strip('"').replace("null", "")
-            if "default" in schema
-            else "required",
-            schema.get("description", "") + " Live." * bool(schema.get("live")),
-        )
+        (name, _default(schema), meanings.get(name, "") + " Live." * bool(schema.get("live")))
         for name, schema in registry.parameters(cls).items()
     ]
 

@@ -27,7 +27,8 @@ def _modules_in(model: Any) -> list[nn.Module]:
 
 def _tensors_of(module: nn.Module) -> list[Tensor]:
     held = [*module._parameters.values(), *module._buffers.values(), *vars(module).values()]
-    return [tensor for tensor in held if isinstance(tensor, Tensor)]
+    # transformers builds models on the meta device, and leaves unused attributes there.
+    return [tensor for tensor in held if isinstance(tensor, Tensor) and not tensor.is_meta]
 
 
 def portable(tensor: Tensor) -> Tensor:
