@@ -29,9 +29,7 @@ class Encoder(nn.Module):
             spectrum = model.mel.stft(audio)
             return model.encode(self.denoiser(spectrum) if self.denoiser else spectrum).mT
         latent = model.encoder(audio[:, None])
-        if model.config.model_type == "mimi":
-            latent = latent[0] if isinstance(latent, tuple) else latent
-            latent = model.downsample(model.encoder_transformer(latent.mT, use_cache=False)[0].mT)
+        latent = latent.latents if model.config.model_type == "mimi" else latent
         tokens: Tensor = model.quantizer.encode(latent).transpose(0, 1)
         return tokens
 
@@ -81,7 +79,4 @@ class Decoder(nn.Module):
         first = quantiser.num_semantic_quantizers
         latent = _summed(quantiser.semantic_residual_vector_quantizer, tokens[:, :first])
         latent = latent + _summed(quantiser.acoustic_residual_vector_quantizer, tokens[:, first:])
-        audio = model.decoder(
-            model.decoder_transformer(model.upsample(latent).mT, use_cache=False)[0].mT
-        )
-        return audio[0] if isinstance(audio, tuple) else audio  # type: ignore[no-any-return]
+        return model.decoder(latent).audio_values  # type: ignore[no-any-return]

@@ -64,7 +64,9 @@ def build_node(cls: type[Node], name: str, params: Mapping[str, Given], where: s
         )
     except ValidationError as error:
         # A misspelt name also leaves the right one missing, and is the better thing to report.
-        first = min(error.errors(), key=lambda each: each["type"] != "unexpected_keyword_argument")
+        # Of a union's complaints, a validator's own says most.
+        ranks = {"unexpected_keyword_argument": 0, "value_error": 1}
+        first = min(error.errors(), key=lambda each: ranks.get(each["type"], 2))
         key = str(first["loc"][0]) if first["loc"] else ""
         if first["type"] == "unexpected_keyword_argument":
             problem = f" has no parameter '{key}'.\n{suggest(key, registry.parameters(cls))}"

@@ -96,9 +96,16 @@ def _seeds(
         ]
         for name in names if times.size else ():
             module, _, count = name.rpartition("#")
-            each = sum(other.startswith(f"{module}#") for other in names) // len(solver.call_times)
-            call, index = divmod(int(count), each)
-            seeds[name] = f"{module}#{abs(times - solver.call_times[call]).argmin() * each + index}"
+            ours, theirs = (
+                sum(other.startswith(f"{module}#") for other in state) for state in (names, had)
+            )
+            # What the calls share does not grow with them, and comes first.
+            each = (ours - theirs) // (len(solver.call_times) - times.size or 1)
+            shared = ours - each * len(solver.call_times)
+            if int(count) >= shared:
+                call, index = divmod(int(count) - shared, each)
+                nearest = abs(times - solver.call_times[call]).argmin()
+                seeds[name] = f"{module}#{shared + nearest * each + index}"
     return seeds
 
 

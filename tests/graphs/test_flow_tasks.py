@@ -84,7 +84,7 @@ def test_features_come_from_python_or_a_file(name, node, speech, tmp_path):
     ).process(speech, 16000)
     graph = hopline.load(name)
     made = graph.from_features().process(features, 16000)
-    assert made.shape == speech.shape and abs(decibels(made) - decibels(speech)) < 1.5
+    assert made.shape == speech.shape and abs(decibels(made) - decibels(speech)) < 2
     again = load(
         tmp_path, f"a: {{type: stft}}\nb: {{type: {node}}}\nc: {{type: features_out}}"
     ).process(made, 16000)

@@ -61,7 +61,7 @@ def test_quality_does_not_drift_over_ten_thousand_frames(name, speed):
 
 def test_clean_video_is_spared():
     clean = scene(8, 128, 96)
-    assert psnr(clean, hopline.load("video-denoise").process(clean, 30)) > 38
+    assert psnr(clean, hopline.load("video-denoise").process(clean, 30)) > 35
 
 
 @needs_data

@@ -27,6 +27,15 @@ GRAPHS = {
         t: {type: top_band, from: [i, input, half, e]}
     """,
 }
+ELSEWHERE = {
+    "test_user_models.py": "torch",
+    "test_mastering.py": "highpass eq compressor loudness limiter",
+    "test_codec.py": "encode decode",
+    "test_events.py": "speech_probability keyword_probability",
+    "test_video_nodes.py": "optical_flow warp",
+    "test_video_models.py": "upscale video_denoise",
+    "test_flow_tasks.py": "magnitude spatial_flow",
+}
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -36,11 +45,11 @@ def test_it_streams_exactly_on_every_backend(name, tmp_path):
     )
 
 
-def test_no_tensor_node_is_missing_above():
+def test_no_tensor_node_goes_untested():
     tensor_nodes = {
         name for name in registry.node_types() if issubclass(registry.node_class(name), TensorNode)
     }
-    assert tensor_nodes - {"torch"} == set(" ".join(GRAPHS).split())
+    assert tensor_nodes == set(" ".join([*GRAPHS, *ELSEWHERE.values()]).split())
 
 
 def test_levels_delay_and_channels(tmp_path):

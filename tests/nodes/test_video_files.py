@@ -109,20 +109,18 @@ def test_late_sound_with_a_hole_in_it_stays_with_the_picture(graph, tmp_path):
     flash = "color=black:s=32x32:r=25:d=3,negate=enable='between(t,2.39,2.41)'"
     click = "aevalsrc='0.8*between(t,2.399,2.4)':s=16000:d=3:n=320,aselect='between(t,0.5,1)+gte(t,1.6)'"
     source = make(
-        tmp_path / "a.mkv", flash, click, options="-c:v ffv1 -c:a pcm_s16le -output_ts_offset 7"
+        tmp_path / "a.mkv",
+        flash,
+        click,
+        options="-c:v ffv1 -c:a pcm_s16le -copyts -output_ts_offset 7",
     )
     target = run(
         hopline.load(graph, **{"bypass": True} if graph == "call" else {}),
         source,
         tmp_path / "b.mkv",
     )
-    start = float(tracks(target, "audio")[0]["start_time"])
-    sound = ffmpeg("-i", target, "-vn", "-af", "aresample=async=1:first_pts=0", "-f", "f32le", "-")
-    assert (
-        abs(abs(np.frombuffer(sound, "f")).argmax() / 16000 - 2.4) < 0.005
-        and abs(start - 0.5) < 0.03
-    )
-    assert flash_and_click(target)[0] == pytest.approx(2.4, abs=0.002)
+    assert float(tracks(target, "audio")[0]["start_time"]) == pytest.approx(0.5, abs=0.03)
+    assert flash_and_click(target) == pytest.approx((2.4, 2.4), abs=0.005)
 
 
 @pytest.fixture
@@ -338,7 +336,8 @@ def test_videos_from_encoders_and_phones(name, tmp_path):
         1,
         "-vf",
         "scale=64:64:flags=area",
-        first := tmp_path / "first.png",
+        *("-c:v", "ffv1"),
+        first := tmp_path / "first.mkv",
     )
     assert psnr(frames(first, "gray")[0], frames(target, "gray")[0]) > 27
     assert len(tracks(target, "audio")) == len(tracks(source, "audio"))

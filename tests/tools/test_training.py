@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import hopline
 from hopline.models.flow.tasks import TASKS
+from hopline.models import storage
 from hopline.models.header import read_header, shipped_models
 from hopline.nodes.media.reader import read_mono
 from hopline.tools.cli import app
@@ -98,7 +99,7 @@ def test_any_shipped_model_is_fine_tuned_and_used_by_path(task, command, tmp_pat
     assert {str(path)} == {
         each.node.model for each in graph._definition.nodes.values() if hasattr(each.node, "model")
     }
-    assert read_header(path) == read_header(shipped_models()[task])
+    assert storage.load(path).config == storage.load(shipped_models()[task]).config
 
 
 @pytest.mark.parametrize(

@@ -183,6 +183,7 @@ def run_files(
                 bar.update(task, completed=float(item.seconds))
             deliver(stream._flush())
             write.wait()
+            bar.update(task, total=1, completed=1)
         received = engine.slots[0].received
         whole = max(count / plan.inputs[port].rate for port, count in received.items())
         for writer in outputs.writers.values():
