@@ -31,6 +31,7 @@ _UNITS = {"time": {"s": 1, "sec": 1, "seconds": 1, "ms": 1e-3}} | {
     for name in COLUMNS[1:]
 }
 _LARGEST = 1e7
+_COMMENT = re.compile(r"\s*#(?![\w/]+[!?]$|N/A$)")  # but not a spreadsheet's #VALUE!
 Row = tuple[str, Mapping[str, Any]]  # where it stands, and its cells by heading
 
 
@@ -77,7 +78,7 @@ def _csv_rows(text: str, path: Path) -> list[Row]:
     rows: list[Row] = []
     reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
     for number, cells in enumerate(reader, start + 2):
-        if not "".join(cells).strip() or cells[0].lstrip().startswith("#"):
+        if not "".join(cells).strip() or _COMMENT.match(cells[0]):
             continue
         if len(cells) < len(headings) or "".join(cells[len(headings) :]).strip():
             raise HoplineError(

@@ -176,6 +176,7 @@ def test_pose_files_as_people_write_them(content, tmp_path):
         ("time,x (ft)\n0,1", "no unit 'ft'"),
         ("0,1,2", "no row of headings"),
         ("time,x\n", "holds no poses"),
+        ("time,x\n# a remark\n#VALUE!,1", "csv:3: time is '#VALUE!'"),
         ('{"time": 0}', "not a list of poses"),
     ],
 )

@@ -37,10 +37,10 @@ def _keywords() -> Rows:
         frames[:] = torch.cat([frames[..., 1:], newest[..., None]], 2)
         return np.asarray(model.classify(frames).softmax(1)[:, 1:])
 
-    contenders = {
-        "streamed": stepping(plan.regions[0].lowered(plan.hop), "native"),
-        "recomputed": recomputing,
-    }
+    streaming = plan.regions[0].lowered(plan.hop)
+    contenders = {"streamed": stepping(streaming, "native"), "recomputed": recomputing}
+    for _ in range(streaming.preroll):
+        contenders["streamed"](np.zeros((1, HOP), np.float32))
     hops = read_mono(CLIP, RATE)[: 200 * HOP].reshape(-1, 1, HOP)
     with one_thread():
         require_agreement(contenders, hops, 1e-3)
