@@ -63,7 +63,8 @@ def test_uneven_frames_keep_their_times(suffix, tmp_path):
 def flash_and_click(path):
     """The time of each, by the file's own stamps."""
     start = float(tracks(path, "audio")[0]["start_time"])
-    sound = np.frombuffer(ffmpeg("-i", path, "-vn", "-ar", 8000, "-f", "f32le", "-"), "f")
+    filling_holes = ("-af", "aresample=8000:async=1")
+    sound = np.frombuffer(ffmpeg("-i", path, "-vn", *filling_holes, "-f", "f32le", "-"), "f")
     return stamps(path)[frames(path, "gray").mean((1, 2, 3)).argmax()], start + abs(
         sound
     ).argmax() / 8000
