@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,7 +53,7 @@ class ArrayWriter:
             raise HoplineError(f"{target} cannot hold {spec.kind}.\nName a .npy file.")
         self._target, self._spec, self._count = target, spec, 0
         self._file = OutputFile(target, force)
-        self._stream = self._file.partial.open("wb")
+        self._stream = self._file.open("wb")
         self._write_header()
 
     def _write_header(self) -> None:
@@ -74,10 +73,7 @@ class ArrayWriter:
         with writing(self._target):
             self._stream.seek(0)
             self._write_header()
-            self._stream.close()
             self._file.commit()
 
     def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self._stream.close()
         self._file.discard()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import struct
 import sys
@@ -51,7 +50,7 @@ class BitstreamWriter:
         assert spec.codebooks
         self._target, self._spec, self._bits = target, spec, spec.codebooks.bits
         self._file = None if target == PIPE else OutputFile(target, force)
-        self._stream: IO[bytes] = self._file.partial.open("wb") if self._file else sys.stdout.buffer
+        self._stream: IO[bytes] = self._file.open("wb") if self._file else sys.stdout.buffer
         self._most = min(max(int(spec.rate * _PACKET_SECONDS), 1), 255)
         self._waiting, self._written = np.zeros((*spec.shape, 0), np.int64), 0
         self.length: Fraction | None = None
@@ -86,13 +85,10 @@ class BitstreamWriter:
         self._send(_PACKET.pack(_SYNC, self._written, 0, 0) + _LENGTH.pack(round(seconds * 10**9)))
         if self._file:
             with writing(self._target):
-                self._stream.close()
                 self._file.commit()
 
     def discard(self) -> None:
         if self._file:
-            with contextlib.suppress(OSError):
-                self._stream.close()
             self._file.discard()
 
 

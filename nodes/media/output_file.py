@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
+from typing import IO, Any
 
 from hopline.errors import HoplineError
 from hopline.files import partial_path
 
 
 class OutputFile:
-    """Write to `partial`, then `commit` or `discard`."""
+    """Write to `partial`, or to what `open` gives. Then `commit` or `discard`."""
+
+    _stream: IO[Any] | None = None
 
     def __init__(self, target: str | Path, force: bool) -> None:
         self.path = Path(os.path.realpath(target))  # a link keeps pointing where it did
@@ -30,12 +34,21 @@ class OutputFile:
                 f"cannot write {target}: {error.strerror}.\nChoose another place."
             ) from None
 
+    def open(self, mode: str, **options: Any) -> IO[Any]:
+        self._stream = self.partial.open(mode, **options)
+        return self._stream
+
     def commit(self) -> None:
+        if self._stream:
+            self._stream.close()
         with self.partial.open("r+b") as file:
             os.fsync(file.fileno())
         self.partial.replace(self.path)
 
     def discard(self) -> None:
+        if self._stream:
+            with contextlib.suppress(OSError):
+                self._stream.close()
         self.partial.unlink(missing_ok=True)
 
     def write(self, content: bytes) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import html
 import json
@@ -74,9 +73,7 @@ class TranscriptWriter:
         self._target, self._count = target, 0
         self._file = None if target in (TERMINAL, PIPE) else OutputFile(target, force)
         self._stream: IO[str] = (
-            self._file.partial.open("w", encoding="utf-8", newline="\n")
-            if self._file
-            else sys.stdout
+            self._file.open("w", encoding="utf-8", newline="\n") if self._file else sys.stdout
         )
         self._send("WEBVTT\n\n" * (self._form == ".vtt"))
 
@@ -126,11 +123,8 @@ class TranscriptWriter:
     def finish(self) -> None:
         if self._file:
             with writing(self._target):
-                self._stream.close()
                 self._file.commit()
 
     def discard(self) -> None:
         if self._file:
-            with contextlib.suppress(OSError):
-                self._stream.close()
             self._file.discard()
