@@ -16,7 +16,7 @@ demo: $(VENV)/.linked
 
 # The loopback tests run in real time: alone, and again if the machine itself drops audio.
 test: $(VENV)/.linked $(VENV)/.test-tools
-	$(BIN)/pytest -n 2 -m "not loopback"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not loopback"
 	$(BIN)/pytest -m loopback --reruns 2
 
 lint: $(VENV)/.linked $(VENV)/.test-tools

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from fractions import Fraction
@@ -33,7 +34,8 @@ def _block_program(ratio: Fraction, reach: int, quality: int, channels: int, cou
     filters = ops.take(constant(polyphase_filters(up, reach, quality, ratio)), places - starts * up)
     windows = ops.take(ops.windows(steps, 1, 2 * reach, 1), starts, 1)
     output = reshape(ops.reduce("sum", windows * filters, [2]), (channels, count))
-    return Program.build([steps, phase], [output], {})
+    key = f"resample {ratio} {reach} {quality} {channels} {count}"
+    return dataclasses.replace(Program.build([steps, phase], [output], {}), key=key)
 
 
 class Resample(HostNode):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
+import importlib.metadata
 import os
 import sys
 import warnings
@@ -21,6 +23,18 @@ _MOST_BYTES = 2**30
 
 def folder() -> Path:
     return Path(os.environ.get("HOPLINE_CACHE") or platformdirs.user_cache_dir("hopline"))
+
+
+@functools.cache
+def code_digest() -> str:
+    """Of Hopline's own source, and the versions of what it compiles with."""
+    versions = [sys.version, *map(importlib.metadata.version, ("torch", "numpy"))]
+    digest = hashlib.sha256(repr(versions).encode())
+    root = Path(__file__).parent
+    for path in sorted(root.rglob("*.py")):
+        if path.relative_to(root).parts[0] != "tools":
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def _private_folder() -> Path | None:

@@ -14,6 +14,12 @@ class HoplineError(Exception):
 class RunError(HoplineError):
     """A failure after the stream had started."""
 
+    _slot: int | None = None  # of the one stream in a batch that failed
+
+    def _of_slot(self, slot: int) -> RunError:
+        self._slot = slot
+        return self
+
 
 class PoolFull(HoplineError):
     """A pool has no room, or no time, for another stream."""

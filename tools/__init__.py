@@ -1,18 +1,23 @@
-"""The command line, training, evaluation and benchmarks. `LiveRun` alone is for import."""
+"""The command line, server, training and benchmarks. Only the names here are for import."""
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hopline.tools.running.live import LiveRun
+    from hopline.tools.serving.client import Client
 
-__all__ = ["LiveRun"]
+__all__ = ["Client", "LiveRun"]
+_HOMES = {"Client": "serving.client", "LiveRun": "running.live"}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "LiveRun":
+    if name not in _HOMES:
         raise AttributeError(f"module 'hopline.tools' has no attribute '{name}'")
-    from hopline.tools.running.live import LiveRun
+    if name == "Client":
+        from hopline.tools.extras import require_extra
 
-    return LiveRun
+        require_extra("serve", "Client", "websockets")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -11,7 +11,18 @@ import typer
 
 from hopline.errors import HoplineError, RunError
 from hopline.tools import console
-from hopline.tools.commands import catalogue, check, demo, export, measure, plan, run, system, train
+from hopline.tools.commands import (
+    catalogue,
+    check,
+    demo,
+    export,
+    measure,
+    plan,
+    run,
+    serve,
+    system,
+    train,
+)
 
 app = typer.Typer(
     help="Run offline PyTorch audio and video models live: same output, known latency, faster.",
@@ -24,6 +35,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, Any] = {
     "run": run.run,
     "demo": demo.demo,
+    "serve": serve.serve,
     "plan": plan.plan,
     "check": check.check,
     "graphs": catalogue.graphs,

@@ -54,7 +54,7 @@ def show(*renderables: Any) -> None:
         console.print(renderable)
 
 
-def progress_bar() -> Progress:
+def progress_bar(shown: bool = True) -> Progress:
     from rich import progress
     from rich.console import Console
 
@@ -67,5 +67,5 @@ def progress_bar() -> Progress:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not console.is_terminal,
+        disable=not (shown and console.is_terminal),
     )

@@ -17,15 +17,7 @@ class OutputFile:
     _stream: IO[Any] | None = None
 
     def __init__(self, target: str | Path, force: bool) -> None:
-        self.path = Path(os.path.realpath(target))  # a link keeps pointing where it did
-        if self.path.is_dir():
-            raise HoplineError(f"{target} is a folder.\nName a file.")
-        if self.path.exists() and not self.path.is_file():
-            raise HoplineError(f"{target} is not a plain file.\nFor a pipe, use -o -.")
-        if self.path.exists() and not force:
-            raise HoplineError(f"{target} already exists.\nPass --force to replace it.")
-        if not self.path.parent.is_dir():
-            raise HoplineError(f"the folder {self.path.parent} does not exist.\nCreate it first.")
+        self.path = self.place(target, force)
         self.partial = partial_path(self.path)
         try:
             self.partial.touch(exist_ok=False)
@@ -33,6 +25,20 @@ class OutputFile:
             raise HoplineError(
                 f"cannot write {target}: {error.strerror}.\nChoose another place."
             ) from None
+
+    @staticmethod
+    def place(target: str | Path, force: bool) -> Path:
+        """Where the output goes, if it may. A link keeps pointing where it did."""
+        path = Path(os.path.realpath(target))
+        if path.is_dir():
+            raise HoplineError(f"{target} is a folder.\nName a file.")
+        if path.exists() and not path.is_file():
+            raise HoplineError(f"{target} is not a plain file.\nFor a pipe, use -o -.")
+        if path.exists() and not force:
+            raise HoplineError(f"{target} already exists.\nPass --force to replace it.")
+        if not path.parent.is_dir():
+            raise HoplineError(f"the folder {path.parent} does not exist.\nCreate it first.")
+        return path
 
     def open(self, mode: str, **options: Any) -> IO[Any]:
         self._stream = self.partial.open(mode, **options)

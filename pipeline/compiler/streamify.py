@@ -19,6 +19,7 @@ from hopline.compiler.verification import verify
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.program.value import Array
 from hopline.runtime import saved_state
+from hopline.runtime.guard import Guard
 from hopline.runtime.runner import Runner
 
 
@@ -74,6 +75,7 @@ def streamify(
     notes += [] if error is None else [precision.describe(error)]
     if notes:
         warnings.warn("; ".join(notes), HoplineWarning, stacklevel=2)
+    runner.guard = Guard("the model", [False] * len(streaming.outputs))
     return ModelStream(analysis, runner, chosen.name)
 
 
@@ -102,6 +104,11 @@ class ModelStream:
         for index, port in enumerate(self._runner.streaming.inputs):
             if port.axis is None:
                 self._runner.set_static(0, index, self._examples[index])
+
+    @property
+    def bad_samples(self) -> int:
+        """How many values of this signal's output were NaN, and were given as zeros."""
+        return self._lane.bad_values
 
     def __call__(self, *chunks: Any, **named: Any) -> Any:
         """Takes what the model takes. Static inputs that are left out keep their last value."""

@@ -14,6 +14,7 @@ from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo
 from hopline.errors import HoplineError
 from hopline.graph.spec import RGB, Spec
 from hopline.program.value import Array
+from hopline.runtime.guard import has_run_away
 from hopline.units import hertz
 
 if TYPE_CHECKING:
@@ -186,6 +187,20 @@ class HostNode(Node):
 
     def restore(self, saved: dict[str, Any]) -> None:
         vars(self).update({name: x if x.ndim else x.item() for name, x in saved.items()})
+
+    def recover(self) -> None:
+        """Called when it has given NaN. By default, each spoilt array of `save` becomes zeros."""
+        saved = self.save()
+        arrays = {
+            name: np.asarray(x)
+            for name, x in saved.items()
+            if isinstance(x, np.ndarray | np.floating | float)
+        }
+        spoilt = {name: np.zeros_like(x) for name, x in arrays.items() if has_run_away([x])}
+        if spoilt and type(self).restore is HostNode.restore:
+            self.restore(spoilt)
+        elif spoilt:
+            self.restore({name: np.array(x) for name, x in (saved | spoilt).items()})
 
 
 class Source(Node):

@@ -25,7 +25,7 @@ def _with_nodes(definition: Definition, nodes: dict[str, Declared]) -> Definitio
             raise error_at(
                 each.where,
                 f"node '{each.name}' joins sound and pictures, which run apart when live.\n"
-                "Run this graph on files. Only events can cross from sound to pictures.",
+                "Run this graph on files. In `hopline run`, events alone can cross to pictures.",
             )
     aliases = {
         a: [use for use in uses if use[0] in nodes] for a, uses in definition.aliases.items()
@@ -33,6 +33,12 @@ def _with_nodes(definition: Definition, nodes: dict[str, Declared]) -> Definitio
     return replace(
         definition, nodes=nodes, aliases={a: uses for a, uses in aliases.items() if uses}
     )
+
+
+def fed_by(definition: Definition, source: str) -> Definition:
+    """The part of a graph that one input feeds. No node of it may read another."""
+    reached = _reached(definition, source)
+    return _with_nodes(definition, {n: x for n, x in definition.nodes.items() if n in reached})
 
 
 def by_kind(plan: Plan) -> dict[str, Plan]:

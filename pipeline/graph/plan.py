@@ -131,6 +131,10 @@ class Plan:
         spec = bound.outputs[edge.port]
         return spec.but(delay=math.ceil(self._timings[edge].delay * spec.rate))
 
+    def delay_of(self, node: str) -> Fraction:
+        """Seconds of look-ahead from the input to this node's first output."""
+        return self._timings[self.nodes[node].edges[0]].delay
+
     def latency_of(self, *outputs: str) -> Latency:
         return Latency.of([self._timings[self.outputs[name].edges[0]] for name in sorted(outputs)])
 

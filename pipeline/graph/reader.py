@@ -72,10 +72,11 @@ def _top_level(path: Path) -> Entries:
     return content
 
 
-def define(path: Path, settings: Mapping[str, Any]) -> Definition:
+def define(path: Path, settings: Mapping[str, Any], folder: Path = Path()) -> Definition:
+    """Paths among the `settings` start from `folder`."""
     content, definition = _top_level(path), Definition(path)
     given = {
-        name: Given(value, f"{path}: setting {name}", Path()) for name, value in settings.items()
+        name: Given(value, f"{path}: setting {name}", folder) for name, value in settings.items()
     }
     own = {key: given.pop(key) for key in ("latency", "hop", "overload") if key in given}
     for key in ("latency", "hop", "overload"):

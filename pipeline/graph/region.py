@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
-import importlib.metadata
 import logging
 import math
 import pickle
 from dataclasses import dataclass, field
 from fractions import Fraction
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-import hopline
 from hopline import cache
 from hopline.errors import HoplineError
 from hopline.graph import registry
@@ -30,15 +26,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("hopline")
 MOST_STATE_BYTES = 2**30
 _ELASTIC_SECONDS = Fraction(1, 50)  # a part of such a hop runs at once, so its size costs no wait
-
-
-@functools.cache
-def _code_digest() -> str:
-    digest = hashlib.sha256(importlib.metadata.version("torch").encode())
-    root = Path(hopline.__file__).parent
-    for path in sorted(root.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 @dataclass
@@ -70,14 +57,17 @@ class Region:
                 content = cache.cached(
                     f"{key} {least_hop}", lambda: pickle.dumps(self._lower(least_hop))
                 )
-                self._lowered[least_hop], self.notes = pickle.loads(content)
+                streaming, self.notes = pickle.loads(content)
+                digest = hashlib.sha256(content).hexdigest()
+                program = dataclasses.replace(streaming.program, key=digest)
+                self._lowered[least_hop] = dataclasses.replace(streaming, program=program)
             else:
                 self._lowered[least_hop], self.notes = self._lower(least_hop)
         return self._lowered[least_hop]
 
     def _key(self) -> str | None:
         """Needs no trace, and so no torch."""
-        parts: list[object] = [_code_digest(), self.inputs, self.outputs]
+        parts: list[object] = [cache.code_digest(), self.inputs, self.outputs]
         for bound, node in zip(self.nodes, self._tensor_nodes, strict=True):
             with bound.blamed():
                 fingerprint = node.fingerprint()

@@ -19,6 +19,8 @@ class Program:
     inputs: dict[str, Value]
     outputs: tuple[Value, ...]
     updates: dict[Value, Value]
+    key: str = ""
+    """If not empty, no other Program has it, so what a backend builds may be cached under it."""
 
     @classmethod
     def build(

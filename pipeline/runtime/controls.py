@@ -36,11 +36,17 @@ class Controls:
         return self._ramps[self._targets[name][0]].target
 
     def set(self, name: str, value: Any) -> None:
+        self.store(self.checked(name, value))
+
+    def checked(self, name: str, value: Any) -> dict[str, Any]:
+        """What `store` takes. Nothing changes yet."""
         if name not in self._targets:
             raise HoplineError(f"'{name}' is not a live parameter.\n{suggest(name, self.names)}")
-        checked = {target: self._checked(target, value) for target in self._targets[name]}
-        for target, number in checked.items():
-            self._ramps[target].target = number
+        return {target: self._checked(target, value) for target in self._targets[name]}
+
+    def store(self, checked: Mapping[str, Any]) -> None:
+        for target, value in checked.items():
+            self._ramps[target].target = value
 
     def _checked(self, target: str, value: Any) -> Any:
         name, _, parameter = target.rpartition(".")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class Cost:
     median: float
     high: float  # nine hops in ten take less
     heaviest: str  # the node that takes most of it
+    stages: Mapping[str, float] = field(default_factory=dict)  # means, by each one's heaviest node
 
 
 def noise(engine: Engine) -> dict[str, Array]:
@@ -57,4 +59,5 @@ def measure(engine: Engine, hops: int = 24) -> Cost:
         engine.stages[spent.argmax()].name if engine.stages else next(iter(engine.output_specs))
     )
     median, high = np.percentile(times[_WARM_UP:], [50, 90])
-    return Cost(float(median), float(high), heaviest)
+    stages = {stage.name: x / hops for stage, x in zip(engine.stages, spent, strict=True)}
+    return Cost(float(median), float(high), heaviest, stages)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -17,6 +17,7 @@ from hopline.graph.node import HostNode, Source
 from hopline.graph.plan import Plan
 from hopline.graph.region import Region
 from hopline.program.value import Array
+from hopline.runtime.lockstep import Lockstep
 from hopline.runtime.queue import StepQueue
 from hopline.runtime.ramp import Ramp
 from hopline.runtime.slow_stage import SlowStage
@@ -62,6 +63,7 @@ class Engine:
             self._ratios[name] = {
                 x: spec.rate / plan.inputs[x].rate for x in filmed or origins[name]
             }
+        self.lockstep = Lockstep(self)
 
     def start(self, slot: int, seed: int = 0) -> None:
         with ExitStack() as undo:
@@ -97,14 +99,16 @@ class Engine:
         for queue in state.readers[name, "out"]:  # type: ignore[index]
             queue.put(samples)
 
-    def run(self, ending: Iterable[int] = ()) -> None:
+    def run(self, slots: Sequence[int] | None = None, ending: bool = False) -> None:
+        """`slots` are those that were given something. By default, all are looked at."""
+        slots = [*self.slots] if slots is None else slots
         for index, stage in enumerate(self.stages):
             began = time.perf_counter()
-            for slot in ending:
+            for slot in slots if ending else ():
                 stage.finish(slot)
-            stage.run()
-            for slot, lane in stage.lanes.items():
-                for edge, queue in zip(stage.outputs, lane.outputs, strict=True):
+            stage.run(slots)
+            for slot in slots:
+                for edge, queue in zip(stage.outputs, stage.lanes[slot].outputs, strict=True):
                     if len(queue):
                         steps = queue.take()
                         for reader in self.slots[slot].readers.get(edge, ()):
@@ -128,7 +132,7 @@ class Engine:
         return steps
 
     def finish(self, slot: int) -> None:
-        self.run([slot])
+        self.run([slot], ending=True)
         state = self.slots[slot]
         for name, queue in state.outputs.items():
             queue.put_zeros(max(self.length_due(slot, name) - state.released[name] - len(queue), 0))

@@ -13,7 +13,6 @@ from hopline.errors import HoplineError, PoolFull
 from hopline.runtime import cost
 from hopline.runtime.closing import Closing
 from hopline.runtime.engine import Engine
-from hopline.runtime.lockstep import Lockstep
 from hopline.runtime.samples import LOUDEST
 from hopline.runtime.stream import Stream
 from hopline.units import milliseconds
@@ -30,7 +29,7 @@ class Pool(Closing):
 
     def __init__(self, engine: Engine, realtime: bool) -> None:
         self._engine, self._streams, self._closed = engine, dict[int, Stream](), False
-        self._lockstep = Lockstep(engine)
+        self._lockstep = engine.lockstep
         self.capacity = engine.capacity
         """How many streams it admits: its slots, or fewer if more could not keep up."""
         self._why = f"all {self.capacity} slots are taken.\nClose a stream, or open a larger pool."

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,11 @@ from hopline.program.length import UNKNOWN_END
 from hopline.program.program import COUNTER
 from hopline.program.streaming import Port, StreamingProgram, input_name
 from hopline.program.value import Array
+from hopline.runtime.guard import Guard, has_run_away, peak_bound
 from hopline.runtime.queue import StepQueue
 from hopline.runtime.ramp import Ramp
+
+_HOPS_BETWEEN_CHECKS = 16  # of state, where outputs are integers and so cannot show NaN
 
 
 def _view(buffer: Array, port: Port) -> Array:
@@ -38,12 +42,17 @@ class Lane:
         self.seed, self.ramps = seed, ramps
         self.done = -streaming.preroll * streaming.hop  # units stepped so far
         self.end: int | None = None
+        self.origin = 0  # the unit at which the model last started
+        self.bad_values = 0
 
 
 class Runner:
-    def __init__(self, streaming: StreamingProgram, executor: Executor) -> None:
+    def __init__(
+        self, streaming: StreamingProgram, executor: Executor, guard: Guard | None = None
+    ) -> None:
         self.lanes: dict[int, Lane] = {}
-        self.hops = 0
+        self.hops, self.guard = 0, guard
+        self._suspects: set[int] = set()
         self._attach(streaming, executor)
 
     def _attach(self, streaming: StreamingProgram, executor: Executor) -> None:
@@ -60,6 +69,7 @@ class Runner:
         ]
         self._results = list(map(_view, executor.outputs, streaming.outputs))
         self._warm = max(0, *(-(-y.delay // y.steps) * streaming.hop for y in streaming.outputs))
+        self._hides_nan = any(y.dtype.kind not in "fc" for y in streaming.outputs)
         executor.active[:] = False
 
     def start(self, slot: int, seed: int = 0, ramps: Mapping[str, Ramp] | None = None) -> Lane:
@@ -74,7 +84,9 @@ class Runner:
     def _announce(self, slot: int) -> None:
         lane = self.lanes[slot]
         self.executor.inputs["seed"][slot] = lane.seed
-        self.executor.inputs["end"][slot] = UNKNOWN_END if lane.end is None else lane.end
+        self.executor.inputs["end"][slot] = (
+            UNKNOWN_END if lane.end is None else max(lane.end - lane.origin, 0)
+        )
         for ramp in lane.ramps.values():
             ramp.forget_buffer()
 
@@ -100,25 +112,32 @@ class Runner:
         # The hops before the start wait for the first real one, and so for any static inputs.
         return 0 if waiting < self._least else min(waiting, hop)
 
-    def run(self) -> None:
-        """Step, all ready slots at once, until none is ready."""
+    def run(self, slots: Iterable[int] | None = None) -> None:
+        """Step, all ready slots at once, until none is ready. `slots` are those that may be."""
         executor, flying = self.executor, deque[list[tuple[int, Lane, int, int]]]()
-        while due := [
-            (slot, lane, lane.done, units)
-            for slot, lane in self.lanes.items()
-            if (units := self._units_due(lane))
-        ]:
-            for slot, lane, _, units in due:
-                self._load(slot, lane, units)
-                executor.active[slot], lane.done = True, lane.done + units
-            executor.submit()
-            executor.active[:] = False
-            self.hops += 1
-            flying.append(due)
-            if len(flying) == executor.depth:
-                self._collect(flying.popleft())
-        for batch in flying:
-            self._collect(batch)
+        lanes = self.lanes.items() if slots is None else [(s, self.lanes[s]) for s in slots]
+        try:
+            while due := [
+                (slot, lane, lane.done, units)
+                for slot, lane in lanes
+                if (units := self._units_due(lane))
+            ]:
+                for slot, lane, _, units in due if self.streaming.limits else ():
+                    self._check_limits(slot, lane, units)
+                for slot, lane, _, units in due:
+                    self._load(slot, lane, units)
+                    executor.active[slot], lane.done = True, lane.done + units
+                executor.submit()
+                executor.active[:] = False
+                self.hops += 1
+                flying.append(due)
+                while len(flying) == executor.depth or (flying and self._suspects):
+                    self._collect(flying.popleft())
+                self._restart_spoilt()
+        finally:
+            for batch in flying:
+                self._collect(batch)
+        self._restart_spoilt()
 
     def _collect(self, batch: list[tuple[int, Lane, int, int]]) -> None:
         self.executor.collect()
@@ -130,7 +149,8 @@ class Runner:
         for ramp in lane.ramps.values():
             if not ramp.is_at_rest:
                 return False
-        return lane.done >= self._warm and lane.end is None and not len(lane.inputs[0])
+        is_warm = lane.done >= lane.origin + self._warm
+        return is_warm and lane.end is None and not len(lane.inputs[0])
 
     def step_whole_hops(self, slots: list[int], hops: Array) -> Array:
         """For slots that are in step: no queue is touched, so each costs almost no Python."""
@@ -141,16 +161,47 @@ class Runner:
         self.hops += 1
         for slot in slots:
             self.lanes[slot].done += hop
-        return self._results[0][rows]  # type: ignore[no-any-return]
+        results: Array = self._results[0][rows]
+        if not peak_bound(results) < math.inf:
+            for row, slot in enumerate(slots):
+                results[row] = self._mended(slot, 0, results[row])
+            self._restart_spoilt()
+        return results
 
-    def _load(self, slot: int, lane: Lane, units: int) -> None:
+    def step_through(self, slot: int, steps: Array) -> Array:
+        """Likewise for one slot, and (channels, n) of any whole hops."""
+        executor, given, made = self.executor, self._views[0][slot], self._results[0][slot]
+        count, hop = steps.shape[1], given.shape[1]
+        executor.active[slot] = True
+        if count == hop:
+            given[...] = steps
+            executor.step()
+            result: Array = made.copy()
+        else:
+            result = np.empty((len(made), count), made.dtype)
+            for start in range(0, count, hop):
+                part = min(count - start, hop)
+                given[:, :part] = steps[:, start : start + part]
+                executor.step()
+                result[:, start : start + part] = made[:, :part]
+        executor.active[slot] = False
+        self.hops += -(-count // hop)
+        self.lanes[slot].done += count
+        if not peak_bound(result) < math.inf:
+            result = self._mended(slot, 0, result)
+            self._restart_spoilt()
+        return result
+
+    def _check_limits(self, slot: int, lane: Lane, units: int) -> None:
         for limit in self.streaming.limits:
             reached = lane.done + units if lane.end is None else lane.end
             if limit.length(reached) > limit.steps:
                 raise RunError(
                     f"{limit.source}: the model's table of {limit.steps} positions has run out.\n"
                     "Reset the stream sooner, or use rotary or relative positions."
-                )
+                )._of_slot(slot)
+
+    def _load(self, slot: int, lane: Lane, units: int) -> None:
         for index, steps, view in self._moving:
             given = lane.inputs[index].take(units * steps if lane.done >= 0 else 0)
             count = given.shape[-1]
@@ -158,18 +209,51 @@ class Runner:
             if count < units * steps:
                 view[slot, ..., count:] = 0
         for name, ramp in lane.ramps.items():
-            buffer = self.executor.inputs[name][slot]
-            ramp.fill(buffer, units * len(buffer) // self.streaming.hop)
+            if not ramp.is_at_rest:
+                buffer = self.executor.inputs[name][slot]
+                ramp.fill(buffer, units * len(buffer) // self.streaming.hop)
 
     def _unload(self, slot: int, lane: Lane, done: int, units: int) -> None:
         hop = self.streaming.hop
-        for port, result, queue in zip(
-            self.streaming.outputs, self._results, lane.outputs, strict=True
-        ):
+        for index, port in enumerate(self.streaming.outputs):
             first, count = done * port.steps // hop - port.delay, units * port.steps // hop
             if lane.end is not None:
                 count = max(min(count, port.length(lane.end) - first), 0)
-            queue.put(result[slot, ..., max(-first, 0) : count])
+            skipped = max(-first, 0)
+            if lane.origin:  # what comes before a fresh start means nothing
+                unknown = max(min(lane.origin * port.steps // hop - first, count) - skipped, 0)
+                lane.outputs[index].put_zeros(unknown)
+                skipped += unknown
+            steps = self._results[index][slot, ..., skipped:count]
+            lane.outputs[index].put(self._mended(slot, index, steps))
+        is_settled = self._hides_nan and lane.end is None and done > lane.origin + self._warm
+        if self.guard and is_settled and not done // hop % _HOPS_BETWEEN_CHECKS:
+            state = self.executor.read_state(slot).values()
+            if count := sum(int(np.isnan(x).sum()) for x in state if x.dtype.kind == "f"):
+                self._suspects.add(slot)
+                lane.bad_values += count
+                if lane.bad_values == count:
+                    self.guard.warn()
+
+    def _mended(self, slot: int, output: int, steps: Array) -> Array:
+        if not self.guard:
+            return steps
+        lane = self.lanes[slot]
+        steps, count = self.guard.mended(output, steps, warn=not lane.bad_values)
+        if count:
+            lane.bad_values += count
+            self._suspects.add(slot)
+        return steps
+
+    def _restart_spoilt(self) -> None:
+        """Such a model goes on as if its signal began here. The stream keeps its time."""
+        while self._suspects:
+            slot = self._suspects.pop()
+            if slot in self.lanes and has_run_away(self.executor.read_state(slot).values()):
+                lane = self.lanes[slot]
+                lane.origin = lane.done + self.streaming.preroll * self.streaming.hop
+                self.executor.reset(slot)
+                self._announce(slot)
 
     def switch(
         self, streaming: StreamingProgram, executor: Executor, sources: Mapping[str, str]
@@ -200,7 +284,8 @@ class Runner:
             )
         for name, ramp in lane.ramps.items():
             saved[f"control/{name}"] = ramp.snapshot()
-        return saved | {"position": np.array([lane.done, lane.seed, self.streaming.hop])}
+        position = [lane.done, lane.seed, self.streaming.hop, lane.origin]
+        return saved | {"position": np.array(position)}
 
     def restore(self, slot: int, saved: Mapping[str, Any]) -> None:
         def kinds(arrays: Mapping[str, Array]) -> dict[str, Any]:
@@ -218,7 +303,7 @@ class Runner:
                 "Open the stream as it was opened when the state was saved."
             )
         lane = self.start(slot, int(saved["position"][1]), self.lanes[slot].ramps)
-        lane.done = int(saved["position"][0])
+        lane.done, lane.origin = int(saved["position"][0]), int(sum(saved["position"][3:]))
         self.executor.write_state(
             slot, {n: saved[f"state/{n}"] for n in self.executor.program.state}
         )

@@ -9,6 +9,7 @@ import numpy as np
 from hopline.errors import HoplineError
 from hopline.graph.spec import MOST_CHANNELS, Spec
 from hopline.program.value import Array
+from hopline.runtime.guard import peak_bound
 
 LOUDEST = 64.0  # 36 dB over full scale
 
@@ -44,7 +45,7 @@ def as_channels_first(samples: Any, channels: int | None) -> Array:
 
 def screened(array: Array, refuse_loud: bool) -> tuple[Array, int]:
     """With NaN and infinity as zeros, and how many there were."""
-    if not array.size or array.dtype.kind != "f" or np.abs(array).max() <= LOUDEST:
+    if array.dtype.kind != "f" or peak_bound(array) <= LOUDEST:
         return array, 0
     finite = np.isfinite(array)
     array = np.where(finite, array, np.float32(0))

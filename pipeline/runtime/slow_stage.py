@@ -44,6 +44,9 @@ class SlowStage(HostStage):
         for queue, spec in zip(lane.outputs, self._bound.outputs.values(), strict=True):
             queue.put_zeros(round(steps * spec.rate / self._bound.source_specs[0].rate))
 
+    def _recover(self, lane: HostLane) -> None:
+        self._worker.submit(lane.node.recover)  # the node may be in mid-call
+
     def _flush(self, lane: HostLane) -> None:
         for work, steps in self._pending.pop(lane, ()):
             self._collect(lane, work, steps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, cast
 
@@ -22,6 +22,7 @@ from hopline.graph.region import Region
 from hopline.graph.spec import Spec, unit_rate
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
+from hopline.runtime.guard import Guard
 from hopline.runtime.queue import StepQueue
 from hopline.runtime.ramp import Ramp, Switch
 from hopline.runtime.runner import Runner
@@ -53,6 +54,11 @@ class RegionStage:
             region.nodes, key=lambda b: sum(marks[str(e)].multiply_adds for e in b.edges)
         )
         self.name = heaviest.name
+        is_audio = [plan.spec(edge).kind == "audio" for edge in self.outputs]
+        names = ", ".join(f"'{bound.name}'" for bound in region.nodes)
+        self.runner.guard = Guard(
+            f"node {names}" if len(region.nodes) == 1 else f"one of {names}", is_audio
+        )
 
     def start(self, slot: int, seed: int) -> None:
         streaming, ramps = self.runner.streaming, {}
@@ -121,7 +127,7 @@ class HostLane:
             for name, x in values.items()
         }
         node._ramps, node.runs_live, node.runs_on_files = self.ramps, live, whole_files
-        self.ending = False
+        self.ending, self.bad_values = False, 0
 
 
 class HostStage:
@@ -137,6 +143,8 @@ class HostStage:
         hop = cast(HostNode, bound.node).hop_steps(bound.inputs)
         self._hops = [each * (math.lcm(hop, steps[0]) // steps[0]) for each in steps]
         self._steps = steps
+        is_audio = [spec.kind == "audio" for spec in bound.outputs.values()]
+        self._guard = Guard(f"node '{self.name}'", is_audio)
 
     def start(self, slot: int, seed: int) -> None:
         lane = HostLane(self._bound, *self._pace)
@@ -151,8 +159,9 @@ class HostStage:
     def finish(self, slot: int) -> None:
         self.lanes[slot].ending = True
 
-    def run(self) -> None:
-        for lane in self.lanes.values():
+    def run(self, slots: Iterable[int] | None = None) -> None:
+        for slot in self.lanes if slots is None else slots:
+            lane = self.lanes[slot]
             try:
                 if lane.ending:
                     self._end(lane)
@@ -170,8 +179,8 @@ class HostStage:
                 cause = (
                     error if isinstance(error, HoplineError) else f"{type(error).__name__}: {error}"
                 )
-                raise RunError(
-                    f"{self._bound.where}: node '{self.name}' failed: {cause}"
+                raise RunError(f"{self._bound.where}: node '{self.name}' failed: {cause}")._of_slot(
+                    slot
                 ) from error
 
     def _end(self, lane: HostLane) -> None:
@@ -192,13 +201,20 @@ class HostStage:
         if result is None:
             return
         specs, chunks = self._bound.outputs.values(), self._bound.by_port(result)
-        for queue, spec, chunk in zip(lane.outputs, specs, chunks, strict=True):
+        for index, (spec, chunk) in enumerate(zip(specs, chunks, strict=True)):
             if chunk.shape[:-1] != spec.shape:
                 raise HoplineError(
                     f"it returned shape {chunk.shape}, but declares {spec}.\n"
                     "Return time last, or correct its output_specs."
                 )
-            queue.put(chunk)
+            steps, bad = self._guard.mended(index, np.asarray(chunk), warn=not lane.bad_values)
+            lane.outputs[index].put(steps)
+            if bad:
+                lane.bad_values += bad
+                self._recover(lane)
+
+    def _recover(self, lane: HostLane) -> None:
+        lane.node.recover()
 
     def snapshot(self, slot: int) -> dict[str, Array]:
         lane = self.lanes[slot]

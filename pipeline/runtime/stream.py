@@ -10,12 +10,13 @@ import numpy as np
 
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.events import events_in
-from hopline.program.value import Array
+from hopline.program.value import FLOAT, Array
 from hopline.runtime import saved_state
 from hopline.runtime.closing import Closing
 from hopline.runtime.controls import Controls
 from hopline.runtime.engine import Engine
-from hopline.runtime.samples import as_steps, is_flat, screened
+from hopline.runtime.guard import peak_bound
+from hopline.runtime.samples import LOUDEST, as_steps, is_flat, screened
 
 
 class Stream(Closing):
@@ -36,12 +37,30 @@ class Stream(Closing):
         self._lags = dict(self._silence)
         self.delay: Any = waits if len(waits) > 1 else next(iter(waits.values()))
         """The most samples that output lags input by. With `constant=True`, exactly this many."""
-        self.bad_samples = 0
-        """How many NaN or infinite samples were pushed, and taken as zeros."""
+        self._bad_inputs = 0
+        self._lanes = [stage.lanes[slot] for stage in engine.stages]
+        self._has_short_cut = bool(engine.lockstep.hop_shape) and not any(self._lags.values())
+
+    @property
+    def bad_samples(self) -> int:
+        """How many NaN or infinite values, pushed or made by a node, were taken as zeros."""
+        return self._bad_inputs + sum(lane.bad_values for lane in self._lanes)
 
     def push(self, samples: Any) -> Any:
         """Add samples, any number, and return the output that is ready."""
+        if self._has_short_cut and (ready := self._push_whole_hops(samples)) is not None:
+            return ready
         return self._as_given(self._push(self._by_input(samples)), self._flat)
+
+    def _push_whole_hops(self, samples: Any) -> Array | None:
+        if type(samples) is not np.ndarray or samples.dtype != FLOAT or self._state != "open":
+            return None
+        self._flat = flat = samples.ndim == 1
+        if not (flat or samples.ndim == 2) or not peak_bound(samples) <= LOUDEST:
+            return None
+        with self._engine.lock:
+            ready = self._engine.lockstep.push_one(self._slot, samples[None] if flat else samples)
+        return ready[0] if ready is not None and flat and len(ready) == 1 else ready
 
     def queue(self, samples: Any) -> None:
         """Add samples without stepping. A pool's `step` then takes all its streams at once."""
@@ -78,6 +97,7 @@ class Stream(Closing):
                     "Open the stream as it was opened when the state was saved."
                 )
             self._engine.restore(self._slot, saved)
+            self._lanes = [stage.lanes[self._slot] for stage in self._engine.stages]
             self._silence = dict(zip(self._silence, map(int, saved["silence"]), strict=True))
 
     def close(self) -> None:
@@ -125,9 +145,9 @@ class Stream(Closing):
             for name, array in arrays.items()
         }
         bad = sum(count for _, count in clean.values())
-        if bad and not self.bad_samples:
+        if bad and not self._bad_inputs:
             warnings.warn("the input holds NaN or infinity, taken as zeros", HoplineWarning, 4)
-        self.bad_samples += bad
+        self._bad_inputs += bad
         with self._engine.lock:
             for name, (array, _) in clean.items():
                 self._engine.put(self._slot, name, array)
@@ -135,7 +155,7 @@ class Stream(Closing):
     def _push(self, arrays: Mapping[str, Array], refuse_loud: bool = True) -> dict[str, Array]:
         self._queue(arrays, refuse_loud)
         with self._engine.lock:
-            self._engine.run()
+            self._engine.run([self._slot])
             return self._take()
 
     def _take(self, ending: bool = False) -> dict[str, Array]:

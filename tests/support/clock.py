@@ -53,9 +53,9 @@ class Room:
         )
         step = engine.run
 
-        def costly(*ending):
+        def costly(*slots, **options):
             before = sum(region.runner.hops for region in engine.regions[:1])
-            step(*ending)
+            step(*slots, **options)
             hops = sum(region.runner.hops for region in engine.regions[:1]) - before
             self._pass(self.now + hops * cost(self.session.governor.steps))
 

@@ -15,6 +15,7 @@ SUITES = {
     "file": "`hopline run denoise`, decoding and encoding included",
     "start": "`hopline run denoise` on one second of audio, from launch to exit",
     "pool": "pooled 16 kHz `denoise` streams on one thread, paced at real time",
+    "serve": "live `denoise` clients over the loopback, while others send garbage and drop",
     "tasks": "each shipped audio graph on one thread, a hop at a time, paced at real time",
     "video": "H.264 files to H.264 files, on every core",
     "speech": "keywords on one thread, and captions paced at real time on every core",
@@ -23,7 +24,7 @@ SUITES = {
     "endurance": "a million frames through the causal transformer",
     "live": "`denoise` at 48 kHz through PortAudio, on a private PulseAudio loopback",
 }
-DEFAULT_SUITES = ("hop", "file", "start", "pool", "tasks", "video")
+DEFAULT_SUITES = ("hop", "file", "start", "pool", "serve", "tasks", "video")
 
 
 def machine() -> str:
@@ -38,5 +39,5 @@ def machine() -> str:
 
 def run_suite(name: str, seconds: float | None) -> Rows:
     suite = importlib.import_module(f"{__name__}.{name}")
-    rows: Rows = suite.run(seconds) if name == "live" and seconds else suite.run()
+    rows: Rows = suite.run(seconds) if name in ("live", "serve") and seconds else suite.run()
     return rows

@@ -65,12 +65,12 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE]...",
-            help="hop, file, start, pool, tasks and video, by default;"
+            help="hop, file, start, pool, serve, tasks and video, by default;"
             " speech, gpu, endurance, captions_hour, live.",
         ),
     ] = None,
     seconds: Annotated[
-        float | None, typer.Option(min=1, help="How long the live suite runs each case.")
+        float | None, typer.Option(min=1, help="How long each case of live and serve runs.")
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write the figures here, as JSON.")] = None,
 ) -> None:

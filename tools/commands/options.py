@@ -23,7 +23,7 @@ Inputs = Annotated[
     typer.Option(
         "-i",
         "--input",
-        help="A file, -, a URL, mic[:NAME] or camera[:N]. With several, NAME=TARGET.",
+        help="A file, a folder, -, a URL, mic[:NAME] or camera[:N]. With several, NAME=TARGET.",
     ),
 ]
 Settings = Annotated[
@@ -40,6 +40,16 @@ Size = Annotated[str, typer.Option(help="The frames' size, without -i.")]
 Fps = Annotated[str, typer.Option(help="Frames a second, without -i.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace outputs that exist.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster: HOST:PORT, or auto.")
+]
+
+
+def parsed(parse: Any, flag: str, text: str | None) -> Any:
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise HoplineError(f"{flag}: {error}.") from None
 
 
 def load_graph(name: str, settings: Sequence[str] | None) -> Graph:

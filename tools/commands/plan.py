@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from hopline.tools import console
 from hopline.tools.commands import options
@@ -22,13 +25,22 @@ def plan(
     settings: options.Settings = None,
     backend: options.Backend = "auto",
     as_json: options.Json = False,
+    svg: Annotated[
+        bool, typer.Option("--svg", help="Print a drawing, with what a hop costs here.")
+    ] = False,
 ) -> None:
     """Show each node's rate, hop, delay, state and backend, and the latency sum."""
     planned, live = options.plan_for(
         options.load_graph(graph, settings), inputs, rate, channels, backend, size, fps
     )
     planned.check_budget(live)
-    if as_json:
+    if svg:
+        from hopline.runtime import cost
+        from hopline.runtime.engine import Engine
+        from hopline.tools.drawing import draw
+
+        sys.stdout.buffer.write(draw(planned, cost.measure(Engine(planned))).encode())
+    elif as_json:
         print(json.dumps(planned.as_json(), indent=2))
     else:
         show_plan(planned)

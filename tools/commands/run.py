@@ -9,19 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hopline.errors import HoplineError
+from hopline.errors import HoplineError, RunError
 from hopline.tools import console
 from hopline.tools.commands import options
 
 if TYPE_CHECKING:
     from hopline.tools.running.live import LiveRun
-
-
-def _parsed(parse: Any, flag: str, text: str | None) -> Any:
-    try:
-        return None if text is None else parse(text)
-    except ValueError as error:
-        raise HoplineError(f"{flag}: {error}.") from None
 
 
 def _save(path: Path | None, content: Any) -> None:
@@ -46,6 +39,14 @@ def run(
     settings: options.Settings = None,
     backend: options.Backend = "auto",
     force: options.Force = False,
+    formats: Annotated[
+        list[str] | None,
+        typer.Option("--format", help="Folders: the outputs', as flac. Default: each input's."),
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Folders: files at once. Default: one for each core.")
+    ] = None,
+    ray: options.Ray = None,
     start: Annotated[float, typer.Option(min=0, help="Begin this many seconds into a file.")] = 0,
     duration: Annotated[
         float | None, typer.Option(min=0, help="Stop after this many seconds.")
@@ -87,11 +88,12 @@ def run(
         bool, typer.Option("--reconnect", help="Live: wait for a lost device or URL.")
     ] = False,
 ) -> None:
-    """Run a graph on files, pipes, devices or network streams."""
+    """Run a graph on files, folders, pipes, devices or network streams."""
     from hopline import units
     from hopline.nodes.media import devices, targets
     from hopline.nodes.media.formats import Encoding
     from hopline.nodes.media.output_file import OutputFile
+    from hopline.tools.batch.jobs import is_folder
     from hopline.tools.running.binding import bind
     from hopline.tools.running.files import run_files
     from hopline.tools.running.outputs import refuse_clashes
@@ -101,9 +103,13 @@ def run(
     records = [str(path) for path in (report, trace) if path]
     uses = {(target, loaded._kinds(port) == ("video",)) for port, target in sources.items()}
     read = [*sources.values()] if len(uses) < len(sources) else [*{*sources.values()}]
-    refuse_clashes(read, [*{*sinks.values()}, *records])
+    is_batch = any(map(is_folder, sources.values()))
+    refuse_clashes(read, records if is_batch else [*{*sinks.values()}, *records])
+    for flag, value in {"format": formats, "jobs": jobs, "ray": ray}.items():
+        if value and not is_batch:
+            raise HoplineError(f"--{flag} is for folders.\nRemove it, or give -i a folder.")
     codecs = tuple(name.lower() for name in codec or ())
-    encoding = Encoding(codecs, quality, _parsed(units.bit_rate, "--bit-rate", bit_rate))
+    encoding = Encoding(codecs, quality, options.parsed(units.bit_rate, "--bit-rate", bit_rate))
     for path in records:
         OutputFile(path, force).discard()
     live_only = {
@@ -116,9 +122,18 @@ def run(
         "slack": slack,
         "reconnect": reconnect or None,
     }
-    if not any(map(targets.is_live, (*sources.values(), *sinks.values()))):
+    if is_batch or not any(map(targets.is_live, (*sources.values(), *sinks.values()))):
         for flag in (flag for flag, value in live_only.items() if value is not None):
             raise HoplineError(f"--{flag} is for live runs.\nRemove it, or use a device or a URL.")
+        if is_batch:
+            from hopline.tools.batch.run import run_batch
+            from hopline.tools.batch.work import Order
+            from hopline.tools.running.recipe import Recipe
+
+            recipe = Recipe(graph, options.parse_settings(settings), backend)
+            order = Order(recipe, "", force, duration, track, encoding, start)
+            _sum_up(run_batch(order, sources, sinks, formats or (), jobs, ray), report)
+            return
         figures = run_files(
             loaded, sources, sinks, backend, force, duration, track, encoding, start
         )
@@ -131,7 +146,7 @@ def run(
     from hopline.tools.running.live import LiveRun
 
     times = {
-        name: float(_parsed(units.seconds, f"--{name}", text))
+        name: float(options.parsed(units.seconds, f"--{name}", text))
         for name, text in (("block", block), ("slack", slack))
         if text
     }
@@ -139,13 +154,22 @@ def run(
         raise HoplineError("--block and --slack may be at most 2s.")
     live = LiveRun(
         loaded, sources, sinks, backend=backend, start=start, duration=duration,
-        rate=_parsed(units.sample_rate, "--rate", rate), channel=channel, track=track,
+        rate=options.parsed(units.sample_rate, "--rate", rate), channel=channel, track=track,
         block=times.get("block", devices.DEFAULT_BLOCK_SECONDS), slack=times.get("slack"),
         size=options.parse_size(size) if size else None, reconnect=reconnect,
         timeout=timeout or targets.DEFAULT_TIMEOUT, codec=codecs, quality=quality,
         bit_rate=encoding.bit_rate, force=force, trace=bool(trace),
     )  # fmt: skip
     _attend(live, report, trace)
+
+
+def _sum_up(figures: dict[str, Any], report: Path | None) -> None:
+    _save(report, figures)
+    summary = "Wrote {written} file(s), at {speed:.0f}× real time. Skipped {skipped}, already done."
+    console.say(summary.format(**figures))
+    if failed := [each for each in figures["files"] if each["status"] == "failed"]:
+        listed = "".join(f"\n  {each['name']}: {each['messages'][0]}" for each in failed)
+        raise RunError(f"{len(failed)} file(s) failed:{listed}")
 
 
 def _attend(live: LiveRun, report: Path | None, trace: Path | None) -> None:

@@ -136,6 +136,7 @@ def run_files(
     track: int | None = None,
     encoding: Encoding | None = None,
     start: float = 0,
+    show_progress: bool = True,
 ) -> dict[str, Any]:
     """Returns the run's report. Outputs appear only if it succeeds."""
     with ExitStack() as closing:
@@ -152,7 +153,7 @@ def run_files(
         first = next(iter(inputs.sources.values()))
         began, items = time.perf_counter(), _in_step(inputs, not keeps_times, seconds)
         with (
-            console.progress_bar() as bar,
+            console.progress_bar(show_progress) as bar,
             _thread("decode") as decoder,
             _thread("encode") as encoder,
         ):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import pickle
 import weakref
 from collections.abc import Mapping
 
 import numpy as np
 
+from hopline import cache
 from hopline.backends.executor import Executor
-from hopline.backends.native.machine import MachineCode, host_target, is_x86
-from hopline.backends.native.module import ALIGNMENT, AREAS, write_module
+from hopline.backends.native.machine import MachineCode, host_key, host_target, is_x86, object_code
+from hopline.backends.native.module import ALIGNMENT, AREAS, Layout, write_module
 from hopline.backends.native.schedule import StateLayout
 from hopline.backends.native.tiling import Target
 from hopline.program.program import COUNTER, Program
@@ -30,8 +32,16 @@ class Compiled:
     """The code and weights of a Program, which all its executors share."""
 
     def __init__(self, program: Program, target: Target) -> None:
-        assembly, layout = write_module(program, target, is_x86())
-        self.code = MachineCode(assembly)
+        def build() -> tuple[bytes, Layout]:
+            assembly, layout = write_module(program, target, is_x86())
+            return object_code(assembly), layout
+
+        if program.key:  # then a warm start does not even write the assembly
+            key = f"{program.key} {cache.code_digest()} {host_key()} {target}"
+            code, layout = pickle.loads(cache.cached(key, lambda: pickle.dumps(build())))
+        else:
+            code, layout = build()
+        self.code = MachineCode(code)
         self.weights = _aligned(layout.weights.size)
         self.weights[:] = layout.weights
         self.scratch_bytes, self.state_bytes = layout.scratch_bytes, layout.state_bytes

@@ -45,19 +45,26 @@ def _target_machine() -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
 
 
-def _compile(assembly: str) -> bytes:
-    module = llvm.parse_assembly(assembly)
-    module.verify()
-    return bytes(_target_machine().emit_object(module))
+def host_key() -> str:
+    return f"{_host()} {llvmlite.__version__}"
+
+
+def object_code(assembly: str) -> bytes:
+    def build() -> bytes:
+        module = llvm.parse_assembly(assembly)
+        module.verify()
+        return bytes(_target_machine().emit_object(module))
+
+    with _llvm_lock:
+        return cache.cached(f"{host_key()}\n{assembly}", build)
 
 
 class MachineCode:
     """`step` takes the address of its table, and runs without the GIL."""
 
-    def __init__(self, assembly: str) -> None:
+    def __init__(self, code: bytes) -> None:
         with _llvm_lock:
-            key = f"{_host()} {llvmlite.__version__}\n{assembly}"
-            self._code = cache.cached(key, lambda: _compile(assembly))
+            self._code = code
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(self._code))
             self._engine.finalize_object()

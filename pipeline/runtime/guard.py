@@ -1,0 +1,47 @@
+"""Finds the NaN and infinity that a model makes, before they reach anything after it."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hopline.errors import HoplineWarning
+from hopline.program.value import Array
+
+_SMALL = 8192  # values: BLAS would share out more over threads
+_RUNAWAY = 1e18  # its square overflows
+
+
+def peak_bound(values: Array) -> float:
+    """At least the largest magnitude, and NaN if any is. It is cheap for a hop."""
+    if values.size <= _SMALL:
+        return math.sqrt(np.vdot(values, values).real)
+    return float(np.abs(values).max())
+
+
+def has_run_away(state: Iterable[Array]) -> bool:
+    return any(x.dtype.kind in "fc" and x.size and not abs(x).max() < _RUNAWAY for x in state)
+
+
+@dataclass(frozen=True)
+class Guard:
+    subject: str
+    is_audio: Sequence[bool]
+    """For each output. Others may be infinite, as the logarithm of silence is."""
+
+    def mended(self, output: int, steps: Array, warn: bool) -> tuple[Array, int]:
+        """With zeros for the bad values, and how many there were."""
+        if steps.dtype.kind not in "fc" or peak_bound(steps) < math.inf:
+            return steps, 0
+        bad = ~np.isfinite(steps) if self.is_audio[output] else np.isnan(steps)
+        if (count := int(bad.sum())) and warn:
+            self.warn()
+        return np.where(bad, steps.dtype.type(0), steps), count
+
+    def warn(self) -> None:
+        message = f"{self.subject} gave NaN or infinity, taken as zeros. Spoilt state is reset"
+        warnings.warn(message, HoplineWarning, stacklevel=2)

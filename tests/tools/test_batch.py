@@ -1,0 +1,131 @@
+"""`hopline run` on a folder."""
+
+import json
+import os
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+
+import hopline
+from hopline.tools.batch.local import allowed_cores
+from hopline.tools.running.recipe import Recipe
+
+from support.batches import files_in, held_graph, held_processes, is_running, write_inputs
+from support.graphs import graph_file, noise
+from support.programs import HOPLINE, decode, encode, hopline_command
+from support.server import wait_until
+from support.streams import assert_close
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_inputs(tmp_path / "in", 3)
+    return tmp_path
+
+
+def batch(graph, *arguments, status=0):
+    done = hopline_command("run", graph, "-i", "in", "-o", "out", *arguments, status=status)
+    return done.stderr
+
+
+def test_a_tree_is_mirrored_and_a_bad_file_is_listed_at_the_end(folder):
+    (folder / "in/deep er").mkdir()
+    encode("in/deep er/100% 音.FLAC", noise(2, 9000), 16000, "-f", "flac")
+    encode("in/deep er/b.aiff", noise(9000), 16000)
+    (folder / "in/0 broken.wav").write_bytes(b"RIFF and no more")
+    (folder / "in/notes.txt").touch()
+    said = batch("denoise", "--report", "run.json", status=1)
+    assert "notes.txt" in said and "6/6" in said
+    assert said.splitlines()[-1].startswith("  0 broken.wav: cannot decode")
+    assert files_in("out") == ["0.wav", "1.wav", "2.wav", "deep er/100% 音.flac", "deep er/b.wav"]
+    wanted = hopline.load("denoise").process(decode("in/1.wav"), 16000)
+    assert_close(decode("out/1.wav"), wanted, 0.02)
+    report = json.loads((folder / "run.json").read_text())
+    assert [report[key] for key in ("written", "skipped", "failed")] == [5, 0, 1]
+
+
+def test_work_is_done_again_only_if_its_input_settings_weights_or_code_changed(folder):
+    code = "import torch\nNet = lambda: torch.nn.Conv1d(1, 1, 1, bias=False)\n"
+    (folder / "net.py").write_text(code)
+    torch.save({"weight": torch.ones(1, 1, 1)}, "net.pt")
+    graph = graph_file(
+        folder, "net: {type: torch, module: net.py:Net, weights: net.pt}\nlevel: {type: gain}"
+    )
+    digests = []
+    for change in (
+        lambda: None,
+        lambda: torch.save({"weight": torch.zeros(1, 1, 1)}, "net.pt"),
+        lambda: (folder / "net.py").write_text(code + "# edited"),
+    ):
+        change()
+        digests.append(Recipe(str(graph), {}).digest())
+    assert len(set(digests)) == 3
+
+    graph = graph_file(folder, "level: {type: gain}")
+    assert "Wrote 3" in batch(graph)
+    os.utime("in/0.wav")
+    assert "Skipped 3" in batch(graph)
+    encode("in/1.wav", noise(8000, seed=9), 16000)
+    (folder / "out/2.wav").unlink()
+    assert "Wrote 2" in batch(graph) and np.array_equal(decode("out/1.wav"), decode("in/1.wav"))
+    assert "Wrote 3" in batch(graph, "--set", "level.db=-20")
+    assert_close(decode("out/0.wav"), decode("in/0.wav") / 10, 0.01)
+
+
+def test_a_file_that_no_batch_wrote_is_kept_without_force(folder):
+    batch("copy")
+    (folder / "out/1.wav").write_text("an afternoon of editing")
+    assert "1.wav already exists" in batch("copy", status=1)
+    assert (folder / "out/1.wav").read_text() == "an afternoon of editing"
+    for receipt in (folder / "out/.hopline").iterdir():
+        receipt.write_text("[")
+    assert "3 file(s) failed" in batch("copy", status=1)
+    assert "Wrote 3" in batch("copy", "--force")
+
+
+def test_colliding_names_are_refused_before_any_work(folder):
+    encode("in/1.flac", noise(999), 16000)
+    assert "1.flac and 1.wav would both be written" in batch("copy", "--format", "mp3", status=2)
+    for target, says in (("in", "holds the inputs"), ("one.wav", "must name one too")):
+        assert says in hopline_command("run", "copy", "-i", "in", "-o", target, status=2).stderr
+    assert not (folder / "out").exists()
+
+
+def test_events_go_beside_the_sound_and_an_inner_output_folder_is_not_read(folder):
+    nodes = "out: {type: audio_out}\nwords: {type: graph, path: vad}\ntext: {type: events_out}"
+    for _ in range(2):
+        hopline_command(
+            "run", graph_file(folder, nodes), "-i", "in", "-o", "in/out", "--format", "srt"
+        )
+        assert files_in("in/out") == [
+            f"{n}.{suffix}" for n in range(3) for suffix in ("srt", "wav")
+        ]
+
+
+def test_every_core_works_and_a_killed_worker_loses_nothing(folder):
+    command = [*HOPLINE, "run", held_graph(folder), "-i", "in", "-o", "out"]
+    with subprocess.Popen(command) as process:
+        wait_until(lambda: len(held_processes(folder)) == min(allowed_cores(), 3))
+        os.kill(held_processes(folder)[0], signal.SIGKILL)
+        assert files_in("out") == []
+        (folder / "hold").unlink()
+    assert process.returncode == 0 and not list(folder.rglob("*.part"))
+    assert all(np.array_equal(decode(f"out/{n}.wav"), decode(f"in/{n}.wav")) for n in range(3))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_batch_leaves_no_worker_and_goes_on_later(folder, stop):
+    graph = held_graph(folder)
+    with subprocess.Popen(
+        [*HOPLINE, "run", graph, "-i", "in", "-o", "out", "--jobs", "1"]
+    ) as process:
+        (worker,) = wait_until(lambda: held_processes(folder))
+        process.send_signal(stop)
+    wait_until(lambda: not is_running(worker))
+    assert process.returncode and files_in("out") == []
+    (folder / "hold").unlink()
+    assert "Wrote 3" in batch(graph) and not list(folder.rglob("*.part"))

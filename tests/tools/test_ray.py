@@ -1,0 +1,113 @@
+"""Batches and the endpoint on a two-node Ray cluster."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hopline
+from hopline.tools import Client
+
+from support.batches import files_in, held_graph, held_processes, write_inputs
+from support.graphs import noise
+from support.programs import HOPLINE, ROOT, decode, hopline_command
+from support.server import serving, wait_until
+from support.streams import assert_close
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The address, and an environment that keeps Ray on the loopback."""
+    with tempfile.TemporaryDirectory() as home:  # Ray's sockets need a short path
+        # Without this file, the head node asks cloud metadata services where it is.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        environment = os.environ | {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # or it reports that reports are off
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # every node's address is then 127.0.0.1
+        }
+        command = [sys.executable, "-P", ROOT / "tests/support/ray_cluster.py"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=environment, **pipes) as process:
+            address = process.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            yield address, environment
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def test_killing_a_worker_in_mid_batch_loses_no_file_and_leaves_none_half_written(
+    cluster, tmp_path
+):
+    address, environment = cluster
+    write_inputs(tmp_path / "in", 5)
+    arguments = ("run", held_graph(tmp_path).name, "-i", "in", "-o", "out", "--ray", address)
+    with subprocess.Popen([*HOPLINE, *arguments], cwd=tmp_path, env=environment) as process:
+        try:
+            wait_until(lambda: len(held_processes(tmp_path)) == 2)  # one on each node
+            assert all(path.stat().st_size for path in tmp_path.glob("out/.hopline/*/*.wav"))
+            os.kill(held_processes(tmp_path)[0], signal.SIGKILL)
+            assert files_in(tmp_path / "out") == []
+        finally:
+            (tmp_path / "hold").unlink()
+    assert process.returncode == 0 and not list(tmp_path.rglob("*.part"))
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "in")
+    for name in files_in(tmp_path / "in"):
+        assert np.array_equal(decode(tmp_path / "out" / name), decode(tmp_path / "in" / name))
+    assert "Skipped 5" in hopline_command(*arguments[:-2], cwd=tmp_path).stderr
+
+
+def test_replicas_serve_the_same_endpoint(cluster):
+    address, environment = cluster
+    arguments = (
+        "--ray",
+        address,
+        "--replicas",
+        2,
+        "--slots",
+        2,
+        "--rate",
+        16000,
+        "--token",
+        "sesame",
+    )
+    with serving("denoise", *arguments, port=free_port(), env=environment) as server:
+        assert server.get("/")[0] == 200 and server.get("/v1/graph")[0] == 401
+        assert server.get("/", Host="rebound.example")[0] == 403
+        with contextlib.ExitStack() as closing:
+            clients = []
+
+            def join():
+                with contextlib.suppress(hopline.PoolFull):
+                    clients.append(closing.enter_context(Client(server.url, 16000, token="sesame")))
+                return len(clients) == 4  # more than one replica holds
+
+            wait_until(join)
+            with pytest.raises(hopline.PoolFull):
+                Client(server.url, 16000, token="sesame")
+            for seed, client in enumerate(clients):
+                x = noise(9000, seed=seed)
+                wanted = hopline.load("denoise").process(x, 16000)
+                assert_close(np.append(client.push(x), client.flush()), wanted)
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+
+
+def test_a_cluster_that_is_not_there_is_named_at_once(tmp_path):
+    write_inputs(tmp_path / "in", 1)
+    arguments = ("-i", tmp_path / "in", "-o", tmp_path / "out", "--ray", f"127.0.0.1:{free_port()}")
+    assert "cannot reach Ray" in hopline_command("run", "copy", *arguments, status=2).stderr

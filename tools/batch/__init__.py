@@ -1,0 +1,1 @@
+"""`hopline run` on a folder."""

@@ -1,0 +1,91 @@
+"""What a job's outputs were made from. It is kept in the output folder, a file for each job."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from hopline.errors import HoplineError
+from hopline.files import write_atomically
+from hopline.tools.batch.jobs import Job
+from hopline.tools.running.recipe import file_digest
+
+FORMAT_VERSION, FOLDER = 1, ".hopline"
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+class Receipt:
+    def __init__(self, job: Job, method: str) -> None:
+        """`method` is a digest of the graph and of the run's options."""
+        self._job, self._method, first = job, method, next(iter(job.outputs.values()))
+        self._path = first.parent / FOLDER / f"{self.name_for(job)}.json"
+        self._kept = self._read()
+        self._inputs: dict[str, Any] = {}
+
+    @staticmethod
+    def name_for(job: Job) -> str:
+        first = next(iter(job.outputs.values()))
+        return hashlib.sha256(os.fsencode(first.name)).hexdigest()[:20]
+
+    def _read(self) -> dict[str, Any]:
+        """A damaged one vouches for nothing."""
+        try:
+            kept = json.loads(self._path.read_bytes())
+            if kept["version"] > FORMAT_VERSION:
+                raise HoplineError(f"{self._path} has format {kept['version']}. Upgrade Hopline.")
+            shapes = {"inputs": dict, "outputs": dict, "earlier": list, "warnings": list}
+            if all(isinstance(kept[key], shape) for key, shape in shapes.items()):
+                return dict(kept)
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+        return {"inputs": {}, "outputs": {}, "earlier": [], "warnings": []}
+
+    @property
+    def warnings(self) -> list[str]:
+        return [str(each) for each in self._kept["warnings"]]
+
+    def _input_digest(self, port: str) -> str:
+        """A file whose times have not moved is not read again."""
+        path, known = Path(self._job.sources[port]), self._kept["inputs"].get(port)
+        stamp = _stamp(path)
+        is_same = isinstance(known, list) and known[1:] == stamp
+        self._inputs[port] = [known[0] if is_same else file_digest(path), *stamp]
+        return str(self._inputs[port][0])
+
+    def check(self, force: bool) -> bool:
+        """Whether the job is done. Refuses to replace a file that no such job wrote."""
+        digests = {port: self._input_digest(port) for port in self._job.sources}
+        if force:
+            return False
+        outputs = self._job.outputs
+        found = {port: file_digest(path) for port, path in outputs.items() if path.is_file()}
+        ours = [*self._kept["outputs"].values(), *self._kept["earlier"]]
+        for port in (port for port, digest in found.items() if digest not in ours):
+            raise HoplineError(f"{outputs[port]} already exists.\nPass --force to replace it.")
+        return (
+            self._kept.get("method") == self._method
+            and self._kept.get("digests") == digests
+            and found.keys() == outputs.keys()
+            and found == self._kept["outputs"]
+        )
+
+    def write(self, made: dict[str, Path], warnings: list[str]) -> None:
+        """Before the outputs take their names, so that a kill in between leaves both known."""
+        there = (path for path in self._job.outputs.values() if path.is_file())
+        content = {
+            "version": FORMAT_VERSION,
+            "method": self._method,
+            "inputs": self._inputs,
+            "digests": {port: known[0] for port, known in self._inputs.items()},
+            "outputs": {port: file_digest(path) for port, path in made.items()},
+            "earlier": [*map(file_digest, there)],
+            "warnings": warnings,
+        }
+        write_atomically(self._path, json.dumps(content).encode())

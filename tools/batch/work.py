@@ -1,0 +1,107 @@
+"""Does one job, in a worker process. Doing it twice, or being killed half way, does no harm."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import shutil
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hopline.errors import HoplineError, HoplineWarning
+from hopline.graph.graph import Graph
+from hopline.nodes.media.formats import Encoding
+from hopline.nodes.media.output_file import OutputFile
+from hopline.tools.batch.jobs import Job
+from hopline.tools.batch.receipt import FOLDER, Receipt
+from hopline.tools.running.files import run_files
+from hopline.tools.running.recipe import Recipe
+
+_graphs: dict[str, Graph] = {}  # the last one, with the plans that it has made
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that a batch's jobs share."""
+
+    recipe: Recipe
+    method: str
+    force: bool
+    seconds: float | None
+    track: int | None
+    encoding: Encoding
+    start: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    status: str
+    """written, skipped or failed."""
+    seconds: float = 0
+    messages: list[str] = field(default_factory=list)
+
+
+def failure(job: Job, problem: object) -> Outcome:
+    return Outcome(job.name, "failed", messages=[" ".join(str(problem).split())])
+
+
+def _graph(order: Order) -> Graph:
+    if order.method not in _graphs:
+        _graphs.clear()
+        _graphs[order.method] = order.recipe.graph()
+    return _graphs[order.method]
+
+
+def clear_drafts(job: Job) -> None:
+    """Those of this attempt, and of any that was killed."""
+    name = Receipt.name_for(job)
+    for path in job.outputs.values():
+        for draft in (path.parent / FOLDER).glob(f"{name}.*.part"):
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _make(order: Order, job: Job, receipt: Receipt) -> Outcome:
+    attempt = f"{Receipt.name_for(job)}.{secrets.token_hex(4)}.part"
+    drafts = {
+        port: path.parent / FOLDER / attempt / path.name for port, path in job.outputs.items()
+    }
+    for draft in drafts.values():
+        draft.parent.mkdir(parents=True, exist_ok=True)
+    finals = {
+        drafts[port]: OutputFile.place(path, force=True) for port, path in job.outputs.items()
+    }
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", HoplineWarning)
+        figures = run_files(
+            _graph(order), job.sources, {port: str(draft) for port, draft in drafts.items()},
+            order.recipe.backend, False, order.seconds, order.track, order.encoding, order.start,
+            show_progress=False,
+        )  # fmt: skip
+    said = (str(each.message) for each in caught if each.category is HoplineWarning)
+    notes = [text.replace(f"{Path(FOLDER, attempt)}{os.sep}", "") for text in dict.fromkeys(said)]
+    receipt.write(drafts, notes)
+    for draft, final in finals.items():
+        shutil.move(draft, final)
+    return Outcome(job.name, "written", figures["seconds"], notes)
+
+
+def do(order: Order, job: Job) -> Outcome:
+    logging.getLogger("hopline").setLevel(logging.ERROR)
+    try:
+        receipt = Receipt(job, order.method)
+        if receipt.check(order.force):
+            outcome = Outcome(job.name, "skipped", messages=receipt.warnings)
+        else:
+            outcome = _make(order, job, receipt)
+    except HoplineError as error:
+        outcome = failure(job, error)
+    except OSError as error:
+        outcome = failure(job, f"cannot use {error.filename}: {error.strerror}.")
+    except Exception as error:
+        outcome = failure(job, f"{type(error).__name__}: {error}")
+    finally:
+        clear_drafts(job)
+    return outcome

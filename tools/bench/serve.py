@@ -1,0 +1,140 @@
+"""Live clients on `hopline serve`, timed at their own end, while others misbehave."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import json
+import re
+import subprocess
+import sys
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+from websockets.asyncio.client import connect
+from websockets.exceptions import WebSocketException
+
+import hopline
+from hopline.errors import RunError
+from hopline.nodes.media.reader import read_mono
+from hopline.program.value import Array
+from hopline.tools.bench import Rows
+from hopline.tools.commands.demo import CLIP
+
+_CLIENTS, _RATE, _PACKET, _HOP = 30, 16000, 320, 256
+_JITTER_SECONDS, _STALL_SECONDS, _STALLS = 0.015, 0.1, 0.002
+_NUISANCE_SECONDS, _CHECKED_PACKETS = 0.2, 250
+
+
+@dataclass
+class _Caller:
+    waits: list[float] = field(default_factory=list)
+    """For each hop, from sending the packet that completes it until its output is back."""
+    output: list[bytes] = field(default_factory=list)
+
+
+def _socket(port: int) -> connect:
+    url = f"ws://127.0.0.1:{port}/v1/stream?rate={_RATE}"
+    return connect(url, compression=None, proxy=None, max_size=None, close_timeout=1)
+
+
+async def _call(port: int, packets: Array, seconds: float, seed: int) -> _Caller:
+    rng, caller, sent_at = np.random.default_rng(seed), _Caller(), deque[float]()
+    count = int(seconds * _RATE / _PACKET)
+    delays = rng.uniform(0, _JITTER_SECONDS, count) + _STALL_SECONDS * (rng.random(count) < _STALLS)
+    async with _socket(port) as socket:
+        if (first := json.loads(await socket.recv()))["type"] != "ready":
+            raise RunError(f"client {seed} was refused: {first['message']}")
+
+        async def send() -> None:
+            start = time.perf_counter() + 0.5 + rng.uniform(0, _PACKET / _RATE)
+            for index, delay in enumerate(delays):
+                await asyncio.sleep(start + index * _PACKET / _RATE + delay - time.perf_counter())
+                # The first hop is look-ahead, and gives nothing.
+                done = [max(n * _PACKET // _HOP - 1, 0) for n in (index, index + 1)]
+                sent_at.extend([time.perf_counter()] * (done[1] - done[0]))
+                await socket.send(packets[index % len(packets)].tobytes())
+            await socket.send('{"type": "end"}')
+
+        sending = asyncio.create_task(send())
+        async for message in socket:
+            now = time.perf_counter()
+            if isinstance(message, bytes):
+                hops = min(len(message) // 4 // _HOP, len(sent_at))
+                caller.waits += [now - sent_at.popleft() for _ in range(hops)]
+                caller.output += [message] * (len(caller.output) < _CHECKED_PACKETS)
+        await sending
+    if sent_at:
+        raise RunError(f"client {seed} never got {len(sent_at)} hops back.")
+    return caller
+
+
+async def _misbehave(port: int, kind: int, rng: np.random.Generator) -> None:
+    if kind == 0:
+        _, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(rng.bytes(2000))
+        writer.close()
+        return
+    speech = (0.1 * rng.standard_normal(_RATE, np.float32)).tobytes()
+    async with _socket(port) as socket:
+        await socket.recv()
+        messages: list[str | bytes] = [rng.bytes(4001), "{]" * 50, speech[:1280], speech]
+        await socket.send(messages[kind - 1])
+        await asyncio.sleep(0.1)
+        socket.transport.abort()
+
+
+async def _load(port: int, packets: Array, seconds: float) -> tuple[list[_Caller], int]:
+    calls = asyncio.gather(*(_call(port, packets, seconds, seed) for seed in range(_CLIENTS)))
+    rng = np.random.default_rng(0)
+    await asyncio.sleep(0.5)
+    for visits in itertools.count():
+        if (await asyncio.wait([calls], timeout=_NUISANCE_SECONDS))[0]:
+            break
+        with contextlib.suppress(OSError, WebSocketException):
+            await _misbehave(port, visits % 5, rng)
+    return calls.result(), visits
+
+
+def run(seconds: float = 300) -> Rows:
+    clip = read_mono(CLIP, _RATE)
+    packets = clip[: len(clip) // _PACKET * _PACKET].reshape(-1, _PACKET)
+    wanted = hopline.load("denoise").process(np.tile(packets.ravel(), 2), _RATE)
+    command = ["serve", "denoise", "--port", "0", "--rate", str(_RATE)]
+    with subprocess.Popen(
+        [sys.executable, "-m", "hopline.tools", *command], stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            said = ""
+            for line in server.stderr or ():
+                if ready := re.match(r"Ready, with room for (\d+).*:(\d+)/", said := line):
+                    break
+            else:
+                raise RunError(f"the server did not start: {said}")
+            gc.collect()
+            gc.freeze()  # a collection here would count against the server
+            callers, visits = asyncio.run(_load(int(ready[2]), packets, seconds))
+        finally:
+            gc.unfreeze()
+            server.terminate()
+    for caller in callers:
+        heard = np.frombuffer(b"".join(caller.output), "f")[: len(caller.waits) * _HOP]
+        if not abs(heard - wanted[: len(heard)]).max() < 1e-4:
+            raise RunError("a client's output differs from the file run.")
+    waits = np.concatenate([caller.waits for caller in callers]) * 1000
+    late = int((waits > 1000 * _HOP / _RATE).sum())
+    p50, p99, most = map(float, np.percentile(waits, [50, 99, 100]))
+    return [
+        {
+            "clients": _CLIENTS,
+            "slots": int(ready[1]),
+            "misbehaving visits": visits,
+            "hops": len(waits),
+        }
+        | {"p50 ms": p50, "p99 ms": p99, "max ms": most}
+        | {"over 16 ms": late, "share": f"{late / len(waits):.3%}"}
+    ]

@@ -1,0 +1,1 @@
+"""`hopline serve`: the WebSocket endpoint, its client, and the studio."""

@@ -1,0 +1,43 @@
+"""What one client may use, and how it is told that it may not."""
+
+from __future__ import annotations
+
+import re
+from enum import IntEnum
+
+from hopline.errors import HoplineError
+
+MESSAGE_BYTES, TEXT_BYTES = 4 * 2**20, 4096
+UNREAD_BYTES = 32 * 2**20
+WAITING_SECONDS = 2  # of input. Past it the socket is not read, which slows the sender
+GAP_SECONDS = 60
+# Each second that passes, and each second of sound, pays for this many messages.
+MESSAGES_A_SECOND, MESSAGE_BURST, TEXT_WEIGHT = 500, 20_000, 5
+RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96000)
+CHANNELS = 8
+SIZES = ((320, 180), (640, 360))
+FRAME_RATE = 30
+_FOLDERS = re.compile(r"(?<![\w/])(?:[A-Za-z]:|\.{1,2})?(?:[\\/][^\\/:'\"\n]+)+[\\/]")
+
+
+class Close(IntEnum):
+    DONE = 1000
+    DRAINED = 1001
+    BAD_DATA = 1007
+    REFUSED = 1008
+    TOO_LARGE = 1009
+    FAILED = 1011
+    TRY_LATER = 1013
+
+
+class Refusal(HoplineError):
+    """Ends a connection. `reason` is one word, for programs and metrics."""
+
+    def __init__(self, code: Close, reason: str, message: str) -> None:
+        super().__init__(for_clients(message))
+        self.code, self.reason = code, reason
+
+
+def for_clients(message: object) -> str:
+    """One short line, without this machine's folders."""
+    return " ".join(_FOLDERS.sub("", str(message)[:2000]).split())[:500]
