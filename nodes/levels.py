@@ -12,7 +12,7 @@ from hopline.errors import HoplineError
 from hopline.graph.node import Live, Specs, require
 from hopline.graph.spec import Spec
 from hopline.nodes.base import BuiltIn, widest
-from hopline.units import Duration
+from hopline.units import IN_DECIBELS, Duration
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Gain(BuiltIn):
     """Makes the signal louder or quieter."""
 
-    db: Live[Annotated[float, Field(ge=-120, le=60)]] = 0.0
+    db: Live[Annotated[float, Field(ge=-120, le=60), IN_DECIBELS]] = 0.0
     """The gain in decibels."""
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
@@ -32,7 +32,7 @@ class Mix(BuiltIn):
     """Adds its inputs, aligned in time. It lasts as long as the longest."""
 
     input_ports = None
-    gains: tuple[float, ...] | None = None
+    gains: Annotated[tuple[float, ...], Field(max_length=1024)] | None = None
     """A factor for each input. By default each is 1."""
 
     def output_specs(self, inputs: Specs) -> Spec:
@@ -86,10 +86,12 @@ class Delay(BuiltIn):
         return self.steps or round((self.time or 0) * spec.rate)
 
     def output_specs(self, inputs: Specs) -> Spec:
-        spec = inputs["in"]
-        if self._steps(spec) * math.prod(spec.shape) > 2**24:
+        if self.state_bytes(inputs) > 4 * 2**24:
             raise HoplineError("it would hold over 16 million values.\nShorten the delay.")
-        return spec
+        return inputs["in"]
+
+    def state_bytes(self, inputs: Specs) -> int:
+        return 4 * self._steps(inputs["in"]) * math.prod(inputs["in"].shape)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from torch.nn.functional import pad

@@ -14,9 +14,9 @@ from hopline.errors import HoplineError
 from hopline.graph.node import Live, Specs, require
 from hopline.graph.spec import Spec
 from hopline.nodes.base import BuiltIn
-from hopline.units import Duration
+from hopline.units import IN_DECIBELS, IN_HERTZ, Duration
 
-Hertz = Annotated[float, Field(ge=5)]
+Hertz = Annotated[float, Field(ge=5), IN_HERTZ]
 
 
 class _OnAudio(BuiltIn):
@@ -52,7 +52,7 @@ class Highpass(_OnAudio):
 @dataclass(frozen=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
 class Band:
     hz: Hertz
-    db: Annotated[float, Field(ge=-40, le=24)]
+    db: Annotated[float, Field(ge=-40, le=24), IN_DECIBELS]
     q: Annotated[float, Field(ge=0.1, le=30)] = 0.707
     shape: Literal["peak", "low_shelf", "high_shelf"] = "peak"
 
@@ -82,11 +82,11 @@ class Eq(_OnAudio):
 class Compressor(_OnAudio):
     """Turns loud passages down, by their level over 10 ms."""
 
-    threshold: Live[Annotated[float, Field(ge=-80, le=0)]] = -24.0
+    threshold: Live[Annotated[float, Field(ge=-80, le=0), IN_DECIBELS]] = -24.0
     """The RMS level, in dB of full scale, from which it acts."""
     ratio: Live[Annotated[float, Field(ge=1, le=50)]] = 3.0
     """Decibels in, for each one out, above the threshold."""
-    knee: Annotated[float, Field(ge=0, le=24)] = 6.0
+    knee: Annotated[float, Field(ge=0, le=24), IN_DECIBELS] = 6.0
     """The decibels over which it sets in."""
     attack: Duration = Fraction(5, 1000)
     """The time constant of turning down."""
@@ -105,11 +105,11 @@ class Compressor(_OnAudio):
 class Loudness(_OnAudio):
     """Steers towards a loudness, as it goes. It holds its gain through pauses."""
 
-    lufs: Live[Annotated[float, Field(ge=-50, le=-5)]] = -16.0
+    lufs: Live[Annotated[float, Field(ge=-50, le=-5), IN_DECIBELS]] = -16.0
     """The loudness to reach, as ITU-R BS.1770 measures it."""
     memory: Duration = Fraction(8)
     """About how much past sound it measures over."""
-    most_gain: Annotated[float, Field(ge=0, le=60)] = 36.0
+    most_gain: Annotated[float, Field(ge=0, le=60), IN_DECIBELS] = 36.0
     """The most decibels that it adds."""
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
@@ -122,7 +122,7 @@ class Loudness(_OnAudio):
 class Limiter(_OnAudio):
     """Keeps true peaks, those between samples too, under a ceiling."""
 
-    ceiling: Live[Annotated[float, Field(ge=-40, le=0)]] = -1.5
+    ceiling: Live[Annotated[float, Field(ge=-40, le=0), IN_DECIBELS]] = -1.5
     """In dB of full scale. A lossy codec can overshoot it by a decibel or so."""
     look_ahead: Duration = Fraction(2, 1000)
     """How long it takes to turn down. This adds latency."""

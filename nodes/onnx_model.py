@@ -64,7 +64,7 @@ class Onnx(HostNode):
 
     path: RelativePath
     """The .onnx file."""
-    hop: Annotated[int, Field(ge=1)] = 1
+    hop: Annotated[int, Field(ge=1, le=2**20)] = 1
     """The samples or frames that one call takes. Complex values go in as pairs, on a last axis."""
     rate: Rate | None = None
     """The sample rate that it was trained at. Any other is refused."""
@@ -78,9 +78,9 @@ class Onnx(HostNode):
     """First values of state inputs: a number, a nested list or a .npy file. By default, zeros."""
     constants: dict[str, Any] | None = None
     """Values of inputs that never change, such as `{sr: 16000}`."""
-    context: Annotated[int, Field(ge=0)] = 0
+    context: Annotated[int, Field(ge=0, le=2**20)] = 0
     """Earlier steps that each call takes again, before its own."""
-    delay: Annotated[int, Field(ge=0)] = 0
+    delay: Annotated[int, Field(ge=0, le=2**20)] = 0
     """The input steps by which the model's output lags. Hopline counts them, and realigns."""
     scale: Annotated[float, Field(gt=0)] = 1.0
     """Full scale as the model knows it: 32768 for one that expects 16-bit values."""

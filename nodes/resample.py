@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from hopline.backends import choice
+from hopline.errors import HoplineError
 from hopline.graph.node import HostNode, Mismatch, Specs
 from hopline.graph.spec import Spec
 from hopline.program import ops
@@ -20,6 +21,8 @@ from hopline.program.value import FLOAT, INT, Array, constant, reshape
 from hopline.runtime.queue import StepQueue
 from hopline.sinc import polyphase_filters
 from hopline.units import Rate
+
+_MOST_TAPS = 2**24
 
 
 @functools.lru_cache(maxsize=64)
@@ -66,6 +69,11 @@ class Resample(HostNode):
         if len(spec.shape) > 1 or spec.framing:
             raise Mismatch(
                 "in", "audio", str(spec), "Resample before the stft, or after the istft."
+            )
+        if 2 * self.delay_steps(inputs) * self._ratio(inputs).numerator > _MOST_TAPS:
+            raise HoplineError(
+                "its filters would hold over 16 million values.\n"
+                "Lower its quality, or choose a rate with a simpler ratio to the input's."
             )
         return spec.but(rate=spec.rate * self._ratio(inputs))
 

@@ -37,6 +37,10 @@ class Stft(BuiltIn):
         played = self.synthesis or self.window
         if self.synthesis and (played > self.window or played % 2):
             raise ValueError(f"synthesis must be even, and at most the window's {self.window}")
+        if self.window > 256 * self.hop:
+            raise ValueError(
+                f"over 256 frames would overlap. Use hop {-(-self.window // 256)} or more"
+            )
         if 2 * self.hop > played:
             raise ValueError(f"hop {self.hop} is over half the window. Use {played // 2} or less")
 

@@ -99,13 +99,13 @@ class Torch(UserModel, TensorNode):
     """Streams your own offline module, exactly. Video comes as RGB in 0..1. It runs your Python."""
 
     input_ports = None
-    max_context: Annotated[int, Field(ge=1)] | None = None
+    max_context: Annotated[int, Field(ge=1, le=2**20)] | None = None
     """The steps that unbounded causal attention keeps."""
-    sinks: Annotated[int, Field(ge=0)] = 0
+    sinks: Annotated[int, Field(ge=0, le=2**20)] = 0
     """The first steps that such attention keeps as well."""
     running_stats: bool = False
     """Replace statistics of the whole signal with those of the signal so far."""
-    probe_steps: Annotated[int, Field(ge=1)] | None = None
+    probe_steps: Annotated[int, Field(ge=1, le=2**24)] | None = None
     """Trace at this length too, to reach past a long attention window."""
 
     def output_specs(self, inputs: Specs) -> Spec | Specs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -54,7 +55,7 @@ class NotStreamable(HoplineError):
 def suggest(name: str, known: Iterable[str]) -> str:
     """The fix for a misspelt name."""
     names = sorted(known)
-    close = difflib.get_close_matches(name.lower(), names, n=1)
+    close = difflib.get_close_matches(unicodedata.normalize("NFKC", name[:100]).lower(), names, n=1)
     if close:
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There are none."

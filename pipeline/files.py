@@ -20,6 +20,8 @@ def read_text(path: Path, most_bytes: int) -> str:
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = raw.decode("utf-16" if wide else "utf-8-sig")
+        if "\0" in text[:100]:  # as UTF-16 without its mark is
+            raise UnicodeDecodeError("utf-8", raw, 0, 1, "")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise HoplineError(f"{path}:{line}: this is not UTF-8 text.\nSave it as UTF-8.") from None
@@ -28,7 +30,7 @@ def read_text(path: Path, most_bytes: int) -> str:
 
 def partial_path(path: Path) -> Path:
     """An unused name in the same folder, so that a rename to `path` is atomic."""
-    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
+    return path.with_name(f".{path.name[:56]}.{secrets.token_hex(4)}.part")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from fractions import Fraction
 from typing import Annotated, Any
 
@@ -11,15 +12,25 @@ from pydantic import BeforeValidator, Field
 LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
 HIGHEST_FRAME_RATE = 1000
 _FRAMES = {"": 1, "fps": 1, "hz": 1}
-_QUANTITY = re.compile(r"\s*(\d{1,12}(?:\.\d{0,12})?|\.\d{1,12})(e[+-]?\d)?\s*([a-zµ]*)\s*")
-_SECONDS = {"s": 1, "ms": Fraction(1, 1000), "us": Fraction(1, 10**6), "µs": Fraction(1, 10**6)}
+_QUANTITY = re.compile(r"\s*(\d{1,12}(?:\.\d{0,12})?|\.\d{1,12})(e[+-]?\d)?\s*([a-zμ]*)\s*")
+_SECONDS = {
+    "s": 1,
+    "ms": Fraction(1, 1000),
+    "us": Fraction(1, 10**6),
+    "μs": Fraction(1, 10**6),
+    "sec": 1,
+    "min": 60,
+}
 _HERTZ = {"": 1, "hz": 1, "k": 1000, "khz": 1000}
 
 
 def _quantity(given: Any, units: dict[str, Any], examples: str) -> Fraction:
-    match = _QUANTITY.fullmatch(str(given).lower())
+    text = unicodedata.normalize("NFKC", str(given)[:100]).lower()
+    if re.search(r"\d,\d", text):
+        raise ValueError(f"the comma in '{text}' could mean two things. Write it as {examples}")
+    match = _QUANTITY.fullmatch(text)
     if not match or match[3] not in units:
-        raise ValueError(f"cannot read '{given}'. Write it as {examples}")
+        raise ValueError(f"cannot read '{text}'. Write it as {examples}")
     return Fraction(match[1] + (match[2] or "")) * Fraction(units[match[3]])
 
 
@@ -60,6 +71,16 @@ def bit_rate(given: Any) -> int:
     return round(rate)
 
 
+def _frequency(given: Any) -> Any:
+    return float(_quantity(given, _HERTZ, "80, 80 Hz or 3k")) if isinstance(given, str) else given
+
+
+def _decibels(given: Any) -> Any:
+    return (
+        re.sub(r"(?i)\s*(db|dbfs|lufs)\s*$", "", given[:100]) if isinstance(given, str) else given
+    )
+
+
 def hertz(rate: Fraction | int) -> str:
     return f"{float(rate):.6g} Hz"
 
@@ -69,5 +90,6 @@ def milliseconds(time: Fraction | float) -> str:
 
 
 Rate = Annotated[int, BeforeValidator(sample_rate)]
+IN_HERTZ, IN_DECIBELS = BeforeValidator(_frequency), BeforeValidator(_decibels)
 FrameRate = Annotated[Fraction, BeforeValidator(frame_rate)]
 Duration = Annotated[Fraction, BeforeValidator(seconds), Field(json_schema_extra={"unit": "s"})]

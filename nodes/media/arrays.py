@@ -21,7 +21,7 @@ class ArrayReader:
     """Features of (channels, values, frames), or of (values, frames) for one channel."""
 
     def __init__(self, target: str) -> None:
-        self.name, self.seconds = target, None
+        self.name, self.seconds, self.is_whole = target, None, True
         try:
             self._array = np.load(target, mmap_mode="r", allow_pickle=False)
             self.channels = len(self._array) if self._array.ndim > 2 else 1
@@ -48,12 +48,12 @@ class ArrayReader:
 class ArrayWriter:
     """In Fortran order, so that it can grow at its end."""
 
-    def __init__(self, target: str, spec: Spec, force: bool = False) -> None:
+    def __init__(self, target: str, spec: Spec, force: bool = False, live: bool = False) -> None:
         if Path(target).suffix.lower() != ".npy":
             raise HoplineError(f"{target} cannot hold {spec.kind}.\nName a .npy file.")
         self._target, self._spec, self._count = target, spec, 0
-        self._file = OutputFile(target, force)
-        self._stream = self._file.open("wb")
+        self.file = OutputFile(target, force, live)
+        self._stream = self.file.open("wb")
         self._write_header()
 
     def _write_header(self) -> None:
@@ -67,13 +67,14 @@ class ArrayWriter:
         if item.kind != "packet":
             with writing(self._target):
                 self._stream.write(item.data.tobytes("F"))
-            self._count += 1 if item.kind == "video" else item.data.shape[-1]
+                self._count += 1 if item.kind == "video" else item.data.shape[-1]
+                self._stream.seek(0)  # so that it can be loaded at any moment
+                self._write_header()
+                self._stream.seek(0, 2)
 
     def finish(self) -> None:
         with writing(self._target):
-            self._stream.seek(0)
-            self._write_header()
-            self._file.commit()
+            self.file.commit()
 
     def discard(self) -> None:
-        self._file.discard()
+        self.file.discard()

@@ -42,15 +42,15 @@ def _is_sealed(content: bytes) -> bool:
 class BitstreamWriter:
     """A pipe gets each frame as soon as it is made. A file gathers them, which saves headers."""
 
-    def __init__(self, target: str, spec: Spec, force: bool = False) -> None:
+    def __init__(self, target: str, spec: Spec, force: bool = False, live: bool = False) -> None:
         if target != PIPE and Path(target).suffix.lower() != ".hop":
             raise HoplineError(f"{target} cannot hold tokens.\nName a .hop or a .npy file.")
         if target == PIPE and sys.stdout.isatty():
             raise HoplineError("-o - would write a bitstream to the terminal.\nPipe it on.")
         assert spec.codebooks
         self._target, self._spec, self._bits = target, spec, spec.codebooks.bits
-        self._file = None if target == PIPE else OutputFile(target, force)
-        self._stream: IO[bytes] = self._file.open("wb") if self._file else sys.stdout.buffer
+        self.file = None if target == PIPE else OutputFile(target, force, live)
+        self._stream: IO[bytes] = self.file.open("wb") if self.file else sys.stdout.buffer
         self._most = min(max(int(spec.rate * _PACKET_SECONDS), 1), 255)
         self._waiting, self._written = np.zeros((*spec.shape, 0), np.int64), 0
         self.length: Fraction | None = None
@@ -67,7 +67,7 @@ class BitstreamWriter:
 
     def write(self, item: Timed) -> None:
         self._waiting = np.concatenate([self._waiting, item.data], -1)
-        self._send_packets(self._most if self._file else 1)
+        self._send_packets(self._most if self.file else 1)
 
     def _send_packets(self, least: int) -> None:
         while self._waiting.shape[-1] >= least:
@@ -83,13 +83,13 @@ class BitstreamWriter:
         self._send_packets(1)
         seconds = self._written / self._spec.rate if self.length is None else self.length
         self._send(_PACKET.pack(_SYNC, self._written, 0, 0) + _LENGTH.pack(round(seconds * 10**9)))
-        if self._file:
+        if self.file:
             with writing(self._target):
-                self._file.commit()
+                self.file.commit()
 
     def discard(self) -> None:
-        if self._file:
-            self._file.discard()
+        if self.file:
+            self.file.discard()
 
 
 def _spec_of(about: Any) -> Spec:
@@ -107,7 +107,7 @@ class BitstreamReader:
     """Frames that are damaged or missing come out as lost ones, so all others keep their time."""
 
     def __init__(self, target: str) -> None:
-        self.name, self._buffer = target, bytearray()
+        self.name, self._buffer, self.is_whole = target, bytearray(), True
         self.length: Fraction | None = None
         try:
             self._stream: Any = sys.stdin.buffer if target == PIPE else Path(target).open("rb")  # noqa: SIM115
@@ -194,6 +194,7 @@ class BitstreamReader:
             yield Timed("tokens", tokens, first / rate)
             if is_whole:
                 break
+        self.is_whole = is_whole and not lost_frames
         if lost_frames:
             seconds, at = float(lost_frames / rate), float(first_loss / rate)
             warnings.warn(

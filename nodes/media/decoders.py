@@ -13,10 +13,14 @@ import numpy as np
 from hopline.errors import HoplineWarning
 from hopline.graph.spec import RGB, Spec
 from hopline.nodes.media import pixels
+from hopline.nodes.media.integrity import is_partial_mp3_frame
 from hopline.nodes.media.timeline import Timed, exact
 
 _MOST_PADDING = 4096  # samples
 _SLIP, _LONGEST_GAP = Fraction(3, 100), 3600  # seconds
+_JITTER = Fraction(45, 1000)  # of the stamps that browsers and phones write
+_CHECKED_CODECS = ("flac", "wavpack", "tta", "ac3", "eac3")  # whose packets have check sums
+_PCM_FORMATS = ("u8", "mulaw", "alaw", "s24", "s32", "f32", "f64")
 
 
 class Decoder:
@@ -36,10 +40,15 @@ class Decoder:
         except av.FFmpegError:
             self.damage.append(self.end)
             return
+        if self._is_partial(packet):
+            self.damage.append(self.end)
         for frame in frames:
             tick = exact(frame.time_base) or exact(packet.stream.time_base)
             seconds = None if frame.pts is None or not tick else frame.pts * tick
             yield from self._take(frame, seconds, packet.stream.codec_context)
+
+    def _is_partial(self, packet: Any) -> bool:
+        return bool(packet.is_corrupt)
 
     def _take(self, frame: Any, seconds: Fraction | None, context: Any) -> Iterator[Timed]:
         raise NotImplementedError
@@ -58,15 +67,28 @@ class SoundDecoder(Decoder):
         self.start = self.end = start
         self._converter: Any = None
         self._form: tuple[Any, ...] = ()
-        self._count = 0
+        self._count, self._first_stamp = 0, Fraction(0)
         # MP4 states the exact length, but its decoders still give the last frame's padding.
         is_exact = "mp4" in stream.container.format.name and stream.frames and stream.duration
         self._exact_seconds = stream.duration * exact(stream.time_base) if is_exact else 0
         name, stored = stream.codec_context.codec.canonical_name, stream.codec_context.format
+        self.codec: str = name
+        if name in _CHECKED_CODECS:
+            stream.codec_context.options = {"err_detect": "crccheck+explode"}
+        self._mended = 0  # how much of `damage` has had its silence
         self.sample_format = "s24" if stored and stored.name.startswith("s32") else "s16"
-        """s16, s24, s32, f32 or f64: the least that holds its samples. Lossy tracks get s16."""
+        """The least that holds its samples, by FFmpeg's name. Lossy tracks get s16."""
         if name.startswith("pcm_"):
-            self.sample_format = next((x for x in ("s24", "s32", "f32", "f64") if x in name), "s16")
+            own = (x for x in _PCM_FORMATS if x in name.replace("s8", "u8"))
+            self.sample_format = next(own, "s16")
+        elif stored and stored.name.startswith("flt") and name == "wavpack":
+            self.sample_format = "f32"
+
+    def _is_partial(self, packet: Any) -> bool:
+        if self.codec == "mp3":
+            return is_partial_mp3_frame(bytes(packet), self.stream.codec_context.sample_rate)
+        # PCM of no stated length always ends in a short packet.
+        return super()._is_partial(packet) and not self.codec.startswith("pcm_")
 
     def describe(self, source: Any) -> None:
         """From the first frame, or for a track without any, from its header."""
@@ -76,17 +98,26 @@ class SoundDecoder(Decoder):
 
     def _take(self, frame: Any, seconds: Fraction | None, context: Any) -> Iterator[Timed]:
         frame.sample_rate = context.sample_rate  # MP3 stamps a frame with the one before's rate
-        seconds = seconds if self._keeps_time else None
         if not self.is_ready:
             self.describe(frame)
-            self.start = self.end = max(seconds or self.start, self.start)
-        gap = Fraction(0) if seconds is None else seconds - self.end
-        if -_LONGEST_GAP < gap < -_SLIP:
+            if self._keeps_time:
+                self.start = self.end = max(seconds or self.start, self.start)
+            self._first_stamp = self.start if self._keeps_time else seconds or Fraction(0)
+        elapsed = self.end - self.start
+        gap = Fraction(0) if seconds is None else seconds - self._first_stamp - elapsed
+        if self._keeps_time and -_LONGEST_GAP < gap < -_SLIP:
             return
         form = (frame.format.name, frame.layout.name, frame.sample_rate)
-        if _SLIP < gap < _LONGEST_GAP:
+        follows_damage = len(self.damage) > self._mended
+        is_exact = follows_damage or (self.codec in _CHECKED_CODECS and not self._keeps_time)
+        least = _SLIP / 10 if is_exact else _SLIP if self._keeps_time else _JITTER
+        if least < gap < _LONGEST_GAP:  # silence keeps the place of what is missing
+            self.damage += [self.end] * (not follows_damage and not self._keeps_time)
             yield from self.flush()
             yield from self._silence(round(gap * self.spec.rate))
+        elif not self._keeps_time:  # only a sudden step counts, not a clock's drift
+            self._first_stamp += gap
+        self._mended = len(self.damage)
         # PyAV's resampler stops checking formats once it passes through, so each gets its own.
         if form != self._form:
             yield from self.flush()
@@ -125,6 +156,8 @@ class PictureDecoder(Decoder):
     def __init__(self, stream: Any, as_rgb: bool, is_live: bool) -> None:
         super().__init__(stream)
         self._as_rgb, self._converter = as_rgb, pixels.Converter()
+        if stream.width and stream.height:  # before a frame of that size is allocated
+            Spec.video(1, stream.width, stream.height)
         stream.thread_type = "SLICE" if is_live else "AUTO"  # frame threads hold frames back
         self.tick = exact(stream.time_base)
         guessed, average = exact(stream.guessed_rate), exact(stream.average_rate)

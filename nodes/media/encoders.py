@@ -18,6 +18,9 @@ from hopline.nodes.media.formats import PICTURE_CODECS, SOUND_CODECS
 from hopline.nodes.media.timeline import SteadyRate, Timed
 
 _STORED_AS = {
+    "u8": ("u8", 8),
+    "mulaw": ("s16", 16),
+    "alaw": ("s16", 16),
     "s16": ("s16", 16),
     "s24": ("s32", 24),
     "s32": ("s32", 32),
@@ -33,6 +36,26 @@ def _layout(given: str | None, channels: int) -> str:
         return given
     usual = ("mono", "stereo", "3.0", "quad", "5.0", "5.1", "6.1", "7.1")
     return usual[channels - 1] if channels <= len(usual) else f"{channels} channels"
+
+
+def _depth_and_encoder(given: str, codec: str, container: str) -> tuple[str, str]:
+    """The nearest sample format to the given one that the codec and its container can hold."""
+    if given in ("u8", "mulaw", "alaw"):
+        if codec == "pcm" and container in ("wav", "w64", "aiff", "mov"):
+            return given, "pcm_s8" if (given, container) == ("u8", "aiff") else f"pcm_{given}"
+        given = "s16"
+    if codec == "pcm":
+        return given, f"pcm_{given}{'be' if container == 'aiff' else 'le'}"
+    return "s16" if given == "s16" else "s24", SOUND_CODECS[codec].encoder
+
+
+def _count_all_padding(before: Any, last: Any) -> None:
+    """LAME may end on a frame of pure padding, and the muxer notes only the last frame's."""
+    marks = [packet.get_sidedata("skip_samples") for packet in (before, last)]
+    if all(marks):
+        padding = sum(int.from_bytes(bytes(mark)[4:8], "little") for mark in marks)
+        marks[1].update(bytes(4) + padding.to_bytes(4, "little") + bytes(2))
+        last.set_sidedata(marks[1])
 
 
 class SoundEncoder:
@@ -57,13 +80,15 @@ class SoundEncoder:
             raise HoplineError(
                 f"{codec_name} is lossless, and has no bit rate.\nRemove --bit-rate."
             )
-        sample_format = like.sample_format if like else "s16"
-        sample_format = "s24" if codec_name == "flac" and sample_format != "s16" else sample_format
+        given = like.sample_format if like else "s16"
+        sample_format, encoder = _depth_and_encoder(given, codec_name, container.format.name)
         self._stored, self._bits = _STORED_AS["f32" if codec.bits_per_channel else sample_format]
-        self._layout = _layout(like.layout if like else None, spec.channels)
+        # These codecs know one layout for each count, with its channels in the same order.
+        is_fixed = codec_name in ("opus", "aac") and like and like.layout.endswith("(side)")
+        self._layout = _layout(like.layout if like and not is_fixed else None, spec.channels)
+        self._is_lossy = bool(codec.bits_per_channel)
         self._position: int | None = None
         self._clipped = 0
-        encoder = f"pcm_{sample_format}le" if codec_name == "pcm" else codec.encoder
         rates = sorted(av.Codec(encoder, "w").audio_rates or [self._rate])
         nearest = next((each for each in rates if each >= self._rate), rates[-1])
         if nearest != self._rate and codec_name != "opus":  # Opus always plays at 48 kHz
@@ -75,7 +100,7 @@ class SoundEncoder:
                 bit_rate or min(codec.bits_per_channel, 4 * nearest) * spec.channels
             )
         else:
-            self.stream.format = self._stored
+            self.stream.format = self._stored + "p" * (codec_name == "alac")
 
     def encode(self, item: Timed) -> list[Any]:
         """Only the first chunk's time counts. The rest follow it."""
@@ -83,15 +108,21 @@ class SoundEncoder:
             return []
         is_wide = self._stored in ("dbl", "s32")
         samples = np.ascontiguousarray(item.data.T, np.float64 if is_wide else None)
+        if self._bits or self._is_lossy:
+            self._clipped += int(np.count_nonzero(np.abs(samples) > 1.0001))
+            samples = samples.clip(-1, 1) if self._bits else samples.clip(-2, 2)
         if self._bits:
             top = 2.0 ** (self._bits - 1)
-            self._clipped += int(np.count_nonzero(np.abs(samples) > 1.0001))
-            whole = np.rint(samples * top).clip(-top, top - 1)
-            samples = (
-                whole.astype(np.int16)
-                if self._bits == 16
-                else whole.astype(np.int32) << (32 - self._bits)
-            )
+            whole = np.minimum(np.rint(samples * top), top - 1)
+            if self._bits == 8:
+                samples = (whole + top).astype(np.uint8)
+            else:
+                is_short = self._bits == 16
+                samples = (
+                    whole.astype(np.int16)
+                    if is_short
+                    else whole.astype(np.int32) << 32 - self._bits
+                )
         frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), self._stored, self._layout)
         frame.sample_rate, frame.time_base = self._rate, Fraction(1, self._rate)
         start = round(item.seconds * self._rate) if self._position is None else self._position
@@ -102,7 +133,10 @@ class SoundEncoder:
         if self._clipped:
             message = f"{self._clipped} samples clipped in {self._name}. Lower the gain"
             warnings.warn(message, HoplineWarning, stacklevel=2)
-        return list(self.stream.encode(None))
+        packets = list(self.stream.encode(None))
+        if self.stream.codec.name == "libmp3lame" and packets[1:] and not packets[-1].duration:
+            _count_all_padding(*packets[-2:])
+        return packets
 
 
 class PictureEncoder:

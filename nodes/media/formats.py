@@ -28,6 +28,7 @@ _NO_DELAY = (("tune", "zerolatency"),)
 SOUND_CODECS = {
     "pcm": SoundCodec("pcm", 64),
     "flac": SoundCodec("flac"),
+    "alac": SoundCodec("alac"),
     "mp3": SoundCodec("libmp3lame", 2, 96_000),
     "aac": SoundCodec("aac", 8, 96_000),
     "opus": SoundCodec("libopus", 8, 64_000),
@@ -72,9 +73,12 @@ _MP4 = Format(
 _MPEG_TS = Format("mpegts", "aac h264 hevc opus mp3 mp2 mpeg2video ac3 eac3 dvb_subtitle")
 FORMATS = {
     ".wav": Format("wav", "pcm"),
+    ".w64": Format("w64", "pcm"),
+    ".aiff": Format("aiff", "pcm", True),
+    ".aif": Format("aiff", "pcm", True),
     ".flac": Format("flac", "flac", True),
     ".mp3": Format("mp3", "mp3", True),
-    ".m4a": Format("mp4", "aac", True),
+    ".m4a": Format("mp4", "aac alac", True),
     ".aac": Format("adts", "aac"),
     ".opus": Format("ogg", "opus"),
     ".ogg": Format("ogg", "opus flac"),
@@ -128,8 +132,11 @@ class Encoding:
         setting = self.bit_rate if kind == "audio" else self.quality
         return bool(self._asked(kind)) or setting is not None
 
-    def codec(self, kind: str, form: Format, target: str) -> str:
+    def codec(self, kind: str, form: Format, target: str, given: str = "") -> str:
+        """`given` is the input's codec: Apple Lossless does not become lossy unasked."""
         own = form.own(kind)
+        if given == "alac" and given in own and not self.asks_for(kind):
+            return given
         if not own:
             fix = "Name a .wav or a .mkv." if kind == "audio" else "Name a .mp4, .mkv or .y4m."
             raise HoplineError(f"{target} cannot hold {kind}.\n{fix}")

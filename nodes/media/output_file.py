@@ -3,33 +3,49 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import itertools
 import os
 from pathlib import Path
 from typing import IO, Any
 
-from hopline.errors import HoplineError
+from hopline.errors import HoplineError, RunError
 from hopline.files import partial_path
 
 
+def _free_name(path: Path, mark: str) -> Path:
+    names = (path.with_stem(f"{path.stem}.{mark}{n or ''}") for n in itertools.count())
+    return next(name for name in names if not os.path.lexists(name))
+
+
 class OutputFile:
-    """Write to `partial`, or to what `open` gives. Then `commit` or `discard`."""
+    """Write to `partial`, or to what `open` gives. Then `commit` or `discard`.
+
+    A `live` recording cannot be made again, so it grows in plain sight: under its own name, or
+    beside the file that it is to replace.
+    """
 
     _stream: IO[Any] | None = None
 
-    def __init__(self, target: str | Path, force: bool) -> None:
-        self.path = self.place(target, force)
+    def __init__(self, target: str | Path, force: bool, live: bool = False) -> None:
+        self.path, self._force = self.place(target, force), force
         self.partial = partial_path(self.path)
+        if live:
+            self.partial = _free_name(self.path, "unfinished") if self.path.exists() else self.path
+        self.is_kept = False
+        """Whether `discard` leaves what was written."""
         try:
             self.partial.touch(exist_ok=False)
         except OSError as error:
-            raise HoplineError(
-                f"cannot write {target}: {error.strerror}.\nChoose another place."
-            ) from None
+            kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT) else HoplineError
+            raise kind(f"cannot write {target}: {error.strerror}.\nChoose another place.") from None
 
     @staticmethod
     def place(target: str | Path, force: bool) -> Path:
         """Where the output goes, if it may. A link keeps pointing where it did."""
         path = Path(os.path.realpath(target))
+        if len(os.fsencode(path.name)) > 255:
+            raise HoplineError(f"the name {target} is too long.\nShorten it.")
         if path.is_dir():
             raise HoplineError(f"{target} is a folder.\nName a file.")
         if path.exists() and not path.is_file():
@@ -49,17 +65,26 @@ class OutputFile:
             self._stream.close()
         with self.partial.open("r+b") as file:
             os.fsync(file.fileno())
+        self.is_kept = True
+        if self.partial == self.path:
+            return
+        if self.path.exists() and not self._force:
+            self.partial.replace(aside := _free_name(self.path, "new"))
+            raise RunError(f"{self.path} appeared during the run.\nThe output is {aside.name}.")
         self.partial.replace(self.path)
 
     def discard(self) -> None:
         if self._stream:
             with contextlib.suppress(OSError):
                 self._stream.close()
-        self.partial.unlink(missing_ok=True)
+        if not self.is_kept:
+            self.partial.unlink(missing_ok=True)
 
     def write(self, content: bytes) -> None:
         try:
             self.partial.write_bytes(content)
             self.commit()
+        except OSError as error:
+            raise RunError(f"cannot write {self.path}: {error.strerror}.") from error
         finally:
             self.discard()

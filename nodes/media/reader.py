@@ -16,7 +16,7 @@ import numpy as np
 
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.spec import Spec
-from hopline.nodes.media import targets
+from hopline.nodes.media import integrity, targets
 from hopline.nodes.media.decoders import Decoder, PictureDecoder, SoundDecoder
 from hopline.nodes.media.demuxer import Demuxer
 from hopline.nodes.media.timeline import Timed
@@ -41,6 +41,8 @@ class MediaReader:
         self._is_live = is_live or target == targets.PIPE
         self.sound: SoundDecoder | None = None
         self.pictures: PictureDecoder | None = None
+        self.is_whole = True
+        """False once reading has met damage."""
         self.carried: set[int] = set()
         """The tracks whose packets are wanted as they are."""
         self._early, self._skipped = list[Timed](), deque[Timed]()
@@ -64,6 +66,12 @@ class MediaReader:
         """Cover art is not video."""
         streams = self.demuxer.container.streams
         return [stream for stream in streams if stream.type == kind and not is_cover(stream)]
+
+    def covers(self) -> list[tuple[str, bytes]]:
+        """The type and content of each. They are the first packets of a file."""
+        packets = (item.data for item in self._skipped if is_cover(item.data.stream))
+        kinds = {b"\x89PNG": "image/png", b"GIF8": "image/gif"}
+        return [(kinds.get(bytes(x)[:4], "image/jpeg"), bytes(x)) for x in packets if x.size]
 
     def _chosen(self, kind: str, number: int | None) -> Any:
         tracks = self.tracks(kind)
@@ -144,26 +152,32 @@ class MediaReader:
             self._report_damage(decoder)
 
     def _report_damage(self, decoder: Decoder) -> None:
-        decoded = float(decoder.end - decoder.start)
-        if damage := decoder.damage + [decoder.end] * self.demuxer.is_damaged:
-            where = f"{float(damage[0]):.2f} s"
-            message = f"is damaged at {where}: {len(damage)} packet(s) could not be decoded"
-        elif (promised := self._promised_seconds(decoder)) > decoded + _SHORTFALL_SECONDS:
-            message = f"ends at {decoded:.2f} s, but its header says {promised:.2f} s"
-        else:
-            return
-        warnings.warn(f"{self.name} {message}", HoplineWarning, stacklevel=2)
+        decoded, is_file = float(decoder.end - decoder.start), Path(self.target).is_file()
+        is_file &= self.target != targets.PIPE
+        promised = self._promised_seconds(decoder) if is_file and not self.start else 0
+        damage = decoder.damage + [decoder.end] * self.demuxer.is_damaged
+        problems = []
+        if inside := [at for at in damage if at < decoder.end - _SHORTFALL_SECONDS]:
+            problems.append(
+                f"is damaged at {float(inside[0]):.2f} s ({len(inside)} packet(s) in all)"
+            )
+        if promised > decoded + _SHORTFALL_SECONDS:
+            problems.append(f"ends at {decoded:.2f} s, but its header says {promised:.2f} s")
+        elif len(inside) < len(damage) or (
+            is_file and integrity.is_cut(Path(self.target), self.demuxer.container.format.name)
+        ):
+            problems.append(f"is cut off or damaged at its end, at {decoded:.2f} s")
+        if problems:
+            self.is_whole = False
+            warnings.warn(f"{self.name} {', and '.join(problems)}", HoplineWarning, stacklevel=2)
 
     def _promised_seconds(self, decoder: Decoder) -> float:
-        if self.start or self.target == targets.PIPE or not Path(self.target).is_file():
-            return 0
         kind, stream = self.demuxer.container.format.name, decoder.stream
         with Path(self.target).open("rb") as file:
             head = file.read(2**16)
-        if kind == "wav" and (at := head.find(b"data")) > 0 and stream.bit_rate:
-            size = int.from_bytes(head[at + 4 : at + 8], "little")
-            return float(8 * size / stream.bit_rate if size < 2 * 10**9 else 0)
-        is_estimate = kind == "aac" or (
+        if kind in ("wav", "aiff", "au"):  # their lengths may be placeholders
+            return 0
+        is_estimate = kind in ("aac", "ac3", "eac3") or (
             kind == "mp3" and b"Xing" not in head and b"Info" not in head
         )
         hours, _, rest = stream.metadata.get("DURATION", "").partition(":")  # Matroska's

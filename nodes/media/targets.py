@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 
 PIPE, TERMINAL = "-", "terminal"
 EVENT_SUFFIXES = (".jsonl", ".srt", ".vtt", ".txt")
 _SCHEMES = ("udp", "tcp", "rtp", "rtsp", "rtsps", "rtmp", "rtmps", "srt")
 NETWORK_PROTOCOLS = "udp,tcp,tls,rtp,rtmp,rtmps,srt"
 DEFAULT_TIMEOUT = 5.0
+_FILE_SUFFIX = re.compile(r"\.[a-z][a-z\d]{1,3}$", re.IGNORECASE)
+
+
+def _device(target: str) -> str:
+    """`mic:take 2.wav` is a file."""
+    return "" if _FILE_SUFFIX.search(target) else target.partition(":")[0]
 
 
 def is_microphone(target: str) -> bool:
-    return target.partition(":")[0] == "mic"
+    return _device(target) == "mic"
 
 
 def is_speaker(target: str) -> bool:
-    return target.partition(":")[0] in ("speaker", "virtual-mic")
+    return _device(target) in ("speaker", "virtual-mic")
 
 
 def is_camera(target: str) -> bool:
-    return target.partition(":")[0] == "camera"
+    return target.partition(":")[0] == "camera" and not Path(target).is_file()
 
 
 def is_window(target: str) -> bool:

@@ -64,16 +64,16 @@ def _for_srt(line: str) -> str:
 
 
 class TranscriptWriter:
-    def __init__(self, target: str, force: bool = False) -> None:
+    def __init__(self, target: str, force: bool = False, live: bool = False) -> None:
         self._form = {TERMINAL: TERMINAL, PIPE: ".jsonl"}.get(target) or Path(target).suffix.lower()
         if self._form not in (TERMINAL, *EVENT_SUFFIXES):
             raise HoplineError(
                 f"{target} cannot hold events.\n{suggest(self._form, EVENT_SUFFIXES)}"
             )
         self._target, self._count = target, 0
-        self._file = None if target in (TERMINAL, PIPE) else OutputFile(target, force)
+        self.file = None if target in (TERMINAL, PIPE) else OutputFile(target, force, live)
         self._stream: IO[str] = (
-            self._file.open("w", encoding="utf-8", newline="\n") if self._file else sys.stdout
+            self.file.open("w", encoding="utf-8", newline="\n") if self.file else sys.stdout
         )
         self._send("WEBVTT\n\n" * (self._form == ".vtt"))
 
@@ -121,10 +121,10 @@ class TranscriptWriter:
         return clear + (_label(event) and f"{times}  {_label(event)}\n")
 
     def finish(self) -> None:
-        if self._file:
+        if self.file:
             with writing(self._target):
-                self._file.commit()
+                self.file.commit()
 
     def discard(self) -> None:
-        if self._file:
-            self._file.discard()
+        if self.file:
+            self.file.discard()

@@ -12,7 +12,7 @@ import av
 
 from hopline.errors import HoplineError, HoplineWarning, RunError
 from hopline.graph.spec import Spec
-from hopline.nodes.media import targets
+from hopline.nodes.media import tags, targets
 from hopline.nodes.media.demuxer import network_problem
 from hopline.nodes.media.encoders import PictureEncoder, SoundEncoder
 from hopline.nodes.media.formats import Encoding, Format, format_of
@@ -20,18 +20,29 @@ from hopline.nodes.media.output_file import OutputFile
 from hopline.nodes.media.reader import MediaReader, is_cover
 from hopline.nodes.media.timeline import Timed
 
-_STALE_TAGS = ("encoder", "major_brand", "minor_version", "compatible_brands", "itunsmpb")
+_FILE_OPTIONS = {"wav": {"rf64": "auto"}, "aiff": {"write_id3v2": "1"}}
+# So that all but the last moment is on disk, in a form that plays without its ending.
+_RECORDING_OPTIONS = {
+    **dict.fromkeys(
+        ("mp4", "mov"), {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "400000"}
+    ),
+    **dict.fromkeys(("matroska", "webm"), {"cluster_time_limit": "400"}),
+    "ogg": {"page_duration": "200000"},
+}
 _TRACK_TAGS = ("language", "title", "filename", "mimetype", "comment")
 
 
 class Writer(Protocol):
+    @property
+    def file(self) -> OutputFile | None: ...
+
     def write(self, item: Timed) -> None: ...
 
     def finish(self) -> None:
         """Complete the output and give it its name."""
 
     def discard(self) -> None:
-        """Leave nothing behind. Harmless after `finish`."""
+        """Leave nothing behind, unless its file is kept. Harmless after `finish`."""
 
 
 @contextlib.contextmanager
@@ -91,14 +102,15 @@ class MediaWriter:
         copied: Sequence[int] = (),
         encoding: Encoding | None = None,
         timeout: float = targets.DEFAULT_TIMEOUT,
+        live: bool = False,
     ) -> None:
         """`specs` has one for each kind to encode. `copied` are tracks of `like`."""
         self._name, form = targets.shown(target), format_of(target, "video" in specs)
-        self._is_network = bool(targets.scheme_of(target))
+        self._is_network, self._is_live = bool(targets.scheme_of(target)), live
         if target == targets.PIPE and sys.stdout.isatty():
             raise HoplineError("-o - would write media to the terminal.\nPipe it into a program.")
         is_file = target != targets.PIPE and not self._is_network
-        self._file = OutputFile(target, force) if is_file else None
+        self.file = OutputFile(target, force, live) if is_file else None
         self._encoders: dict[str, SoundEncoder | PictureEncoder] = {}
         self._copies: dict[int, Any] = {}
         self._last_stamps: dict[int, int] = {}
@@ -122,16 +134,19 @@ class MediaWriter:
 
     def _open(self, target: str, form: Format, specs: Mapping[str, Spec], timeout: float) -> None:
         url, options = (
-            f"file:{self._file.partial}" if self._file else "pipe:1",
+            f"file:{self.file.partial}" if self.file else "pipe:1",
             {"flush_packets": "1"},
         )
         if self._is_network:
             url = target + "?pkt_size=1316" * (target.startswith("udp") and "?" not in target)
             options = {"rw_timeout": str(round(timeout * 1e6)), "max_interleave_delta": "1000000"}
             options |= {"rtsp_transport": "tcp"} if form.container == "rtsp" else {}
-        elif form.container == "wav" and self._file:
-            options["rf64"] = "auto"
-        elif form.container in ("mp4", "mov") and "audio" in specs:
+        elif self.file:
+            options |= _FILE_OPTIONS.get(form.container, {})
+            if self._is_live:
+                options |= {"max_interleave_delta": "500000"}
+                options |= _RECORDING_OPTIONS.get(form.container, {})
+        if form.container in ("mp4", "mov") and "audio" in specs:
             options["movie_timescale"] = str(int(specs["audio"].rate))  # so the length is exact
             options |= {} if form.own("video") else {"brand": "M4A "}
         self._container = av.open(url, "w", form.container, container_options=options)
@@ -152,7 +167,8 @@ class MediaWriter:
         for index, kind in sorted(places + [(index, "") for index in copied]):
             original = like.demuxer.container.streams[index] if like and index >= 0 else None
             if kind == "audio":
-                codec, sound = encoding.codec(kind, form, name), like.sound if like else None
+                sound = like.sound if like else None
+                codec = encoding.codec(kind, form, name, sound.codec if sound else "")
                 self._encoders[kind] = SoundEncoder(
                     container, name, specs[kind], codec, encoding.bit_rate, sound
                 )
@@ -165,7 +181,7 @@ class MediaWriter:
                     codec,
                     encoding.quality,
                     pictures,
-                    self._is_network,
+                    self._is_network or self._is_live,
                 )
             else:
                 self._copies[index] = container.add_stream_from_template(original, opaque=True)
@@ -176,9 +192,7 @@ class MediaWriter:
                     {k: v for k, v in original.metadata.items() if k in _TRACK_TAGS}
                 )
         if like:
-            tags = {key: x for key, x in like.tags.items() if key.lower() not in _STALE_TAGS}
-            container.metadata.update(tags)
-            container.set_chapters(like.chapters)
+            tags.carry_over(like, container, form)
 
     def write(self, item: Timed) -> None:
         with writing(self._name):
@@ -207,12 +221,12 @@ class MediaWriter:
             for encoder in self._encoders.values():
                 self._container.mux(encoder.flush())
             self._container.close()
-            if self._file:
-                self._file.commit()
+            if self.file:
+                self.file.commit()
 
     def discard(self) -> None:
         if self._container:
             with contextlib.suppress(OSError, av.FFmpegError):
                 self._container.close()
-        if self._file:
-            self._file.discard()
+        if self.file:
+            self.file.discard()

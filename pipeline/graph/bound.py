@@ -14,6 +14,9 @@ from hopline.graph.definition import Declared, Definition, Edge, error_at
 from hopline.graph.node import Mismatch, Node, Sink, Source, Specs
 from hopline.graph.spec import Spec
 
+MOST_STATE_BYTES = 2**30
+TOO_MUCH_STATE = "the graph would keep over 1 GiB of state.\nShorten its delays or contexts."
+
 
 @dataclass
 class Bound:
@@ -92,6 +95,7 @@ def in_order(definition: Definition) -> list[Declared]:
 
 def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, Bound]:
     bound: dict[str, Bound] = {}
+    state_bytes = 0
 
     def resolved(edge: Edge, where: str) -> Edge:
         giver = bound[edge.node]
@@ -115,6 +119,10 @@ def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, Bound]:
             )
             node.outputs = {"out": found} if isinstance(found, Spec) else dict(found)
             node.left_out = each.node.changes_nothing(specs)
+            for spec in node.outputs.values():
+                spec.require_within_limits()
+            if (state_bytes := state_bytes + each.node.state_bytes(specs)) > MOST_STATE_BYTES:
+                raise HoplineError(TOO_MUCH_STATE)
     return bound
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -76,7 +77,10 @@ def build_node(cls: type[Node], name: str, params: Mapping[str, Given], where: s
             )
         else:
             reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            problem = f": {key} is {first['input']!r}: {reason}." if key else f": {reason}."
+            shown = repr(first["input"])[:200]
+            if re.fullmatch(r"'[+-]?\d+,\d+'", shown) and "comma" not in reason:
+                reason = "write a decimal point, not a comma"
+            problem = f": {key} is {shown}: {reason}." if key else f": {reason}."
         raise error_at(
             params[key].where if key in params else where, f"node '{name}'{problem}"
         ) from None

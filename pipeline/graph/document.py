@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,30 @@ class Entries(dict[str, Any]):
         return self.places.get(key, self.where)
 
 
+def _likely_fix(lines: list[str], line: int) -> str:
+    here = "".join(lines[line - 1 : line])
+    hints = {
+        "Use spaces, not tabs.": "\t" in here,
+        "Remove the ``` lines around it.": here.startswith("```"),
+        "Part its entries with commas, not semicolons.": ";" in here,
+        "Start a title or a remark with #.": line > 1 and re.match(r"\w[^:#]*$", lines[line - 2]),
+    }
+    return next(
+        (x for x, fits in hints.items() if fits), "Check its indentation, colons and brackets."
+    )
+
+
+def _refuse_decimal_comma(before: yaml.Node, after: yaml.Node, where: str) -> None:
+    """In brackets, YAML takes 0,5 for two entries."""
+    is_joined = after.start_mark.index == before.end_mark.index + 1
+    pair = f"{before.value},{after.value}" if is_joined and isinstance(before.value, str) else ""
+    if re.fullmatch(r"[+-]?\d+,\d+\s*[a-zA-Z]*", pair):
+        raise HoplineError(
+            f"{where}: the comma in {pair} could mean two things.\n"
+            "Write a decimal point, or put a space after the comma."
+        )
+
+
 class _Reader:
     def __init__(self, path: Path | str) -> None:
         self._path, self._values = path, 0
@@ -34,10 +59,10 @@ class _Reader:
     def read(self, text: str) -> Any:
         try:
             depth = 0
-            for event in yaml.parse(text, _Loader):  # first, as composing recurses
+            for count, event in enumerate(yaml.parse(text, _Loader)):  # first: composing recurses
                 depth += isinstance(event, yaml.CollectionStartEvent)
                 depth -= isinstance(event, yaml.CollectionEndEvent)
-                if depth > MOST_DEPTH:
+                if depth > MOST_DEPTH or count > 1.5 * MOST_VALUES:
                     raise self._too_large(event)
             root = yaml.compose(text, _Loader)
             return None if root is None else self._value(root, 0)
@@ -45,10 +70,7 @@ class _Reader:
             mark = getattr(error, "problem_mark", None)
             line = mark.line + 1 if mark else 1
             problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-            tabbed = "\t" in "".join(text.splitlines()[line - 1 : line])
-            fix = (
-                "Use spaces, not tabs." if tabbed else "Check its indentation, colons and brackets."
-            )
+            fix = _likely_fix(text.splitlines(), line)
             raise HoplineError(f"{self._path}:{line}: not valid YAML: {problem}.\n{fix}") from None
 
     def _place(self, node: Any) -> str:
@@ -67,6 +89,10 @@ class _Reader:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
             raise HoplineError(f"{self._place(node)}: tags are not allowed.\nRemove {node.tag}.")
         if isinstance(node, yaml.SequenceNode):
+            pairs = [*itertools.pairwise(node.value)]
+            if len({b.start_mark.index - a.end_mark.index for a, b in pairs}) > 1:  # as [0,5, 0,5]
+                for before, after in pairs:
+                    _refuse_decimal_comma(before, after, self._place(after))
             return [self._value(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return self._entries(node, depth)
@@ -84,6 +110,8 @@ class _Reader:
 
     def _entries(self, node: yaml.MappingNode, depth: int) -> Entries:
         entries, merged = Entries(self._place(node)), {}
+        for (_, before), (after, _) in itertools.pairwise(node.value):
+            _refuse_decimal_comma(before, after, self._place(after))
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise HoplineError(f"{self._place(key)}: a key must be a plain name.")

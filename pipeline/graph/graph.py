@@ -22,6 +22,8 @@ from hopline.runtime.pool import Pool
 from hopline.runtime.samples import as_channels_first, as_frames
 from hopline.runtime.stream import Stream
 
+MOST_SLOTS, MOST_POOL_BYTES = 65536, 2**36
+
 
 def load(graph: str | Path, /, **settings: Any) -> Graph:
     """Read a graph file, or a shipped graph by name.
@@ -140,10 +142,15 @@ class Graph:
         realtime: bool = True,
     ) -> Pool:
         """Room for streams that step as one batch. With `realtime`, only as many as keep up."""
-        if not isinstance(slots, int) or slots < 1:
-            raise HoplineError(f"a pool cannot have {slots} slots.\nGive at least one.")
+        if not isinstance(slots, int) or not 1 <= slots <= MOST_SLOTS:
+            raise HoplineError(f"a pool cannot have {slots} slots.\nGive 1 to {MOST_SLOTS}.")
         plan = self._plan(rate, channels, backend, size)
         plan.check_budget(live=realtime)
+        if (each := sum(row.state_bytes for row in plan.rows())) * slots > MOST_POOL_BYTES:
+            raise HoplineError(
+                f"{slots} slots would keep over {MOST_POOL_BYTES >> 30} GiB of state.\n"
+                f"Give at most {MOST_POOL_BYTES // each}."
+            )
         return Pool(Engine(plan, slots), realtime)
 
     def process(self, samples: Any, rate: Any, *, backend: str = "auto") -> Any:

@@ -92,6 +92,10 @@ class Node:
     def check_setting(self) -> None:
         """Called on a copy with a live parameter's new value. Raise `HoplineError` to refuse."""
 
+    def state_bytes(self, inputs: Specs) -> int:
+        """What it keeps between chunks, as far as is known before anything is compiled."""
+        return 0
+
     def changes_nothing(self, inputs: Specs) -> bool:
         """If true, the planner leaves the node out."""
         return False
@@ -147,10 +151,6 @@ class HostNode(Node):
 
     def delay_steps(self, inputs: Specs) -> int:
         """How many input steps the node holds back until later chunks or `flush`."""
-        return 0
-
-    def state_bytes(self, inputs: Specs) -> int:
-        """What the node keeps between chunks, for `hopline plan` to show."""
         return 0
 
     def open(self, inputs: Specs) -> None:

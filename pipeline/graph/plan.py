@@ -22,6 +22,7 @@ from hopline.units import milliseconds
 
 DEFAULT_HOP = Fraction(2, 1000)  # for nodes that could take any: shorter is mostly overhead
 FILE_HOP = Fraction(1, 8)
+_MOST_HOP_VALUES = 2**26
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Plan:
         self.nodes = bind(definition, inputs)
         self.hop = DEFAULT_HOP if definition.hop is None else definition.hop
         self._refuse_dead_ends()
+        self._refuse_huge_hops()
         if definition.entry:
             self.nodes = entered_at(self.nodes, definition)
         self.stages = fuse(self.nodes)
@@ -93,6 +95,15 @@ class Plan:
                     bound.where,
                     f"nothing reads node '{bound.name}'.\n"
                     "Name it in a later node's `from`, or remove it.",
+                )
+
+    def _refuse_huge_hops(self) -> None:
+        for bound in self.nodes.values():
+            specs = (spec for spec in bound.outputs.values() if spec.kind != "video")
+            if any(self.hop * x.rate * math.prod(x.shape) > _MOST_HOP_VALUES for x in specs):
+                raise error_at(
+                    bound.where,
+                    f"a hop of '{bound.name}' would hold over 64 million values.\nShorten `hop`.",
                 )
 
     def _time_region(self, region: Region) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.resources
 import re
 from collections.abc import Iterable, Mapping
@@ -23,6 +24,7 @@ _SOURCE_TYPES = ("audio_in", "video_in", "media_in", "tokens_in")
 _NAME = re.compile(r"[\w-]+")
 
 
+@functools.cache
 def shipped() -> dict[str, Path]:
     folder = Path(str(importlib.resources.files("hopline.graphs")))
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
@@ -49,6 +51,8 @@ def _lower_case(entries: Entries, known: Iterable[str]) -> Entries:
     known, fixed = set(known), Entries(entries.where)
     for key, value in entries.items():
         name = key.lower() if key not in known and key.lower() in known - set(entries) else key
+        if key not in known and name == key and key.lower() in known:
+            raise error_at(entries.place(key), f"'{key.lower()}' is set twice.\nRemove one.")
         fixed[name], fixed.places[name] = value, entries.place(key)
     return fixed
 
@@ -85,7 +89,7 @@ def define(path: Path, settings: Mapping[str, Any], folder: Path = Path()) -> De
                 definition, key, own.get(key) or Given(content[key], content.place(key), path)
             )
     definition.description = str(content.get("description") or "")
-    _Scope(definition, path, content, "", given, (path.resolve(),)).declare({})
+    _Scope(definition, path, content, "", given, (path.resolve(),), _Files()).declare({})
     for declared in definition.nodes.values():
         for edges in (declared.sources, declared.references):
             edges.update(
@@ -134,6 +138,19 @@ def _exported(definition: Definition, edge: Edge, reader: Declared) -> Edge:
     raise error_at(reader.where, f"'{edge.node}' is part of a cycle.\nRead from an earlier node.")
 
 
+class _Files:
+    """The files of one graph. Each is read once, however often it is included."""
+
+    def __init__(self) -> None:
+        self._read: dict[Path, tuple[Path, Entries]] = {}
+        self.values = 0
+
+    def read(self, path: Path) -> tuple[Path, Entries]:
+        if path not in self._read:
+            self._read[path] = (path.resolve(), _top_level(path))
+        return self._read[path]
+
+
 class _Scope:
     """One file's nodes. Those of an included file are named `include/node`."""
 
@@ -145,14 +162,17 @@ class _Scope:
         prefix: str,
         settings: dict[str, Given],
         chain: tuple[Path, ...],
+        files: _Files,
     ) -> None:
+        self._files, self._folder = files, path.parent
         self._definition, self._path, self._prefix, self._chain = definition, path, prefix, chain
         self._entries: Entries = content["nodes"]
         declared = _mapping(
             content.get("params") or Entries(), content.place("params"), "names with their defaults"
         )
+        files.values += len(declared)
         self._params = {
-            name: Given(x, declared.place(name), path.parent) for name, x in declared.items()
+            name: Given(x, declared.place(name), self._folder) for name, x in declared.items()
         }
         self._overrides: dict[str, dict[str, Given]] = {}
         for name, given in settings.items():
@@ -212,6 +232,12 @@ class _Scope:
         return outputs
 
     def _given(self, value: Any, where: str) -> Given:
+        self._files.values += 1
+        if self._files.values > document.MOST_VALUES:
+            raise error_at(
+                where,
+                f"with its includes, the graph holds over {document.MOST_VALUES} values.\nSplit it.",
+            )
         if isinstance(value, str) and value.startswith("$"):
             name = value[1:]
             if name not in self._params:
@@ -224,7 +250,7 @@ class _Scope:
             value = [self._given(item, where).value for item in value]
         elif isinstance(value, dict):
             value = {key: self._given(item, where).value for key, item in value.items()}
-        return Given(value, where, self._path.parent)
+        return Given(value, where, self._folder)
 
     def _edge(self, text: Any, where: str) -> Edge:
         node, _, port = str(text).partition(".")
@@ -265,10 +291,10 @@ class _Scope:
         target = params.pop("path")
         try:
             path = find(str(target.value), target.folder)
-            content = _top_level(path)
+            resolved, content = self._files.read(path)
         except HoplineError as error:
             raise error_at(where, str(error)) from None
-        if path.resolve() in self._chain or len(self._chain) > MOST_INCLUDE_DEPTH:
+        if resolved in self._chain or len(self._chain) > MOST_INCLUDE_DEPTH:
             raise error_at(
                 where,
                 f"{path.name} includes itself, or nests over {MOST_INCLUDE_DEPTH} deep.\n"
@@ -280,7 +306,8 @@ class _Scope:
             content,
             f"{self._prefix}{name}/",
             params,
-            (*self._chain, path.resolve()),
+            (*self._chain, resolved),
+            self._files,
         )
         outputs = inner.declare(self._sources(name, entry, inner.input_names, above))
         if not outputs:
@@ -292,7 +319,7 @@ class _Scope:
     ) -> Declared:
         where, full = self._entries.place(name), self._prefix + name
         try:
-            cls = registry.node_class(entry["type"], self._path.parent)
+            cls = registry.node_class(entry["type"], self._folder)
         except HoplineError as error:
             raise error_at(entry.place("type"), str(error)) from error.__cause__
         known = registry.parameters(cls)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, cast
 from hopline import cache
 from hopline.errors import HoplineError
 from hopline.graph import registry
-from hopline.graph.bound import Bound
+from hopline.graph.bound import MOST_STATE_BYTES, TOO_MUCH_STATE, Bound
 from hopline.graph.definition import Edge
 from hopline.graph.node import Degradable, TensorNode
 from hopline.graph.spec import Spec, unit_rate
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from hopline.compiler.analysis import Analysis
 
 log = logging.getLogger("hopline")
-MOST_STATE_BYTES = 2**30
 _ELASTIC_SECONDS = Fraction(1, 50)  # a part of such a hop runs at once, so its size costs no wait
 
 
@@ -140,9 +139,7 @@ class Region:
                             "Correct its output_specs."
                         )
                 if self.state_bytes(streaming, bound.name) > MOST_STATE_BYTES:
-                    raise HoplineError(
-                        "it would keep over 1 GiB of state.\nShorten its delay or context."
-                    )
+                    raise HoplineError(TOO_MUCH_STATE)
 
     @staticmethod
     def state_bytes(streaming: StreamingProgram, node: str) -> int:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hopline.errors import HoplineError
-from hopline.units import frame_rate, hertz, sample_rate
+from hopline.units import LOWEST_RATE, frame_rate, hertz, sample_rate
 
 MOST_CHANNELS, LONGEST_SIDE = 64, 8192
 RGB = "rgb"
@@ -86,6 +86,12 @@ class Spec:
     def events(rate: Fraction) -> Spec:
         """Each step is None, or a list of the events that became known with it."""
         return Spec("events", rate, (1,), "object")
+
+    def require_within_limits(self) -> None:
+        if self.kind == "video":
+            Spec.video(1, *self.size)
+        elif self.kind == "audio":
+            Spec.audio(LOWEST_RATE, self.channels)
 
     @property
     def channels(self) -> int:

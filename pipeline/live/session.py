@@ -240,5 +240,6 @@ class Session:
             "solver_steps": self.governor.steps,
             "drift_ppm": round(self.speaker.keeper.drift * 1e6, 1) if self.speaker else 0.0,
             "bad_samples": self.stream.bad_samples,
+            "muted_chunks": self.speaker.muted_chunks if self.speaker else 0,
             "slow_node_drops": self.engine.slow_node_drops,
         }

@@ -11,6 +11,8 @@ from hopline.live.drift import TOLERANCE, AdaptiveResampler, LatencyKeeper
 from hopline.live.rings import Capture, Playback
 from hopline.program.value import Array
 
+_RUNAWAY = 16  # 24 dB over full scale
+
 
 def _spread(offsets: list[float], side: int) -> float:
     """How much later (-1) or earlier (+1) than usual nearly all callbacks stay within."""
@@ -32,7 +34,7 @@ class Speaker:
         """`inside` is the longest that a sample takes through the graph, compute included."""
         self.playback, self._capture, self._rate = playback, capture, float(spec.rate)
         self._resampler = AdaptiveResampler(int(spec.rate), playback.rate, spec.channels)
-        self.keeper = LatencyKeeper()
+        self.keeper, self.muted_chunks = LatencyKeeper(), 0
         if slack is None:
             slack = TOLERANCE + _spread(list(playback.offsets), 1)
             slack += _spread(list(capture.offsets), -1) if capture else 0
@@ -95,8 +97,9 @@ class Speaker:
     def play(self, steps: Array) -> bool:
         """Returns whether it came late."""
         self._given += steps.shape[1] / self._rate
+        if steps.size and not abs(steps).max() <= _RUNAWAY:  # clipped, it would be a full blast
+            self.muted_chunks, steps = self.muted_chunks + 1, np.zeros_like(steps)
         frames = self._resampler.process(steps).clip(-1, 1)
-        frames[np.isnan(frames)] = 0
         if frames.shape[1] not in (1, self.playback.channels):
             frames = frames.mean(1, keepdims=True)
         if not self._capture and self.seconds_ahead < 0:  # a file can wait, so nothing is dropped

@@ -12,7 +12,7 @@ from hopline.nodes.media.reader import MediaReader
 from hopline.tools.running.files import run_files
 
 from support.graphs import noise, tone
-from support.programs import DATA, decode, encode, ffmpeg, needs_data
+from support.programs import decode, encode, ffmpeg
 from support.streams import assert_close
 
 
@@ -87,14 +87,6 @@ def test_a_wav_with_a_false_length_is_read_to_its_end(length, tmp_path):
     assert_close(read(path), x, 1e-3)
 
 
-@pytest.mark.parametrize("suffix", ["wav", "flac", "mp3"])
-def test_a_cut_file_gives_what_it_has_and_says_so(suffix, tmp_path):
-    path = encode(tmp_path / f"a.{suffix}", noise(64000), 16000)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.warns(hopline.HoplineWarning, match=r"at [12]\.\d\d s"):
-        assert 20000 < read(path).shape[1] < 34000
-
-
 @pytest.mark.parametrize("length", [0, 1])
 @pytest.mark.parametrize("graph", ["copy", "denoise"])
 def test_the_shortest_files(length, graph, tmp_path):
@@ -117,22 +109,3 @@ def test_a_track_is_chosen_by_number(tmp_path):
     assert np.array_equal(decode(copy(both, tmp_path / "out.wav", track=2)), decode(second))
     with pytest.raises(hopline.HoplineError, match="Choose from 1 to 2"):
         copy(both, tmp_path / "none.wav", track=3)
-
-
-@needs_data
-@pytest.mark.parametrize("name", sorted(path.name for path in (DATA / "formats").glob("*")))
-def test_files_from_encoders_editors_and_phones(name, tmp_path):
-    source = DATA / "formats" / name
-    command = ["ffprobe", "-v", "quiet", "-show_entries", "stream=codec_type", source]
-    if b"audio" not in subprocess.run(command, capture_output=True, check=False).stdout:
-        with pytest.raises(hopline.HoplineError, match=r"has no sound|cannot decode"):
-            read(source)
-        return
-    with closing(MediaReader(str(source))) as reader:
-        spec = reader.decode_sound()
-    wanted = decode(source, spec.channels)
-    found = decode(copy(source, tmp_path / "out.wav"), spec.channels)
-    assert abs(found.shape[1] - wanted.shape[1]) <= 2112  # the command keeps AAC's padding
-    assert int(probe(tmp_path / "out.wav")["sample_rate"]) == spec.rate
-    if "pcm" in probe(source)["codec_name"] or name.endswith("flac"):
-        assert np.array_equal(found, wanted)

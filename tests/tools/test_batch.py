@@ -35,7 +35,7 @@ def batch(graph, *arguments, status=0):
 def test_a_tree_is_mirrored_and_a_bad_file_is_listed_at_the_end(folder):
     (folder / "in/deep er").mkdir()
     encode("in/deep er/100% 音.FLAC", noise(2, 9000), 16000, "-f", "flac")
-    encode("in/deep er/b.aiff", noise(9000), 16000)
+    encode("in/deep er/b.au", noise(9000), 16000)
     (folder / "in/0 broken.wav").write_bytes(b"RIFF and no more")
     (folder / "in/notes.txt").touch()
     said = batch("denoise", "--report", "run.json", status=1)

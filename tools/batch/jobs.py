@@ -13,7 +13,7 @@ from hopline.graph.graph import Graph
 from hopline.nodes.media import targets
 from hopline.nodes.media.formats import FORMATS
 
-_SOUND = ".aif .aifc .aiff .amr .ape .au .caf .ac3 .eac3 .m4b .mp2 .oga .rf64 .spx .w64 .wma .wv"
+_SOUND = ".aifc .amr .ape .au .caf .ac3 .eac3 .m4b .mp2 .oga .rf64 .spx .wma .wv"
 _FILM = ".3gp .avi .flv .m2ts .mpeg .mpg .mts .mxf .ogv .vob .wmv"
 _MEDIA = (*FORMATS, *_SOUND.split(), *_FILM.split())
 _READ = {"tokens": (".hop", ".npy"), "features": (".npy",)}

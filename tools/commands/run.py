@@ -55,7 +55,7 @@ def run(
     codec: Annotated[
         list[str] | None,
         typer.Option(
-            help="h264, hevc, vp9, av1, ffv1; aac, opus, mp3, flac, pcm. One of each kind."
+            help="h264, hevc, vp9, av1, ffv1; aac, opus, mp3, flac, alac, pcm. One of each kind."
         ),
     ] = None,
     quality: Annotated[
@@ -141,6 +141,7 @@ def run(
         written = ("events" if t == targets.TERMINAL else t for t in dict.fromkeys(sinks.values()))
         speed = f"{figures['speed']:.{int(figures['speed'] < 10)}f}× real time"
         speed += f", {figures['video']['fps']:.0f} frames a second" if "video" in figures else ""
+        speed += ", from a damaged input" * bool(figures["damaged"])
         console.say(f"Wrote {', '.join(written)}: {figures['seconds']:.1f} s at {speed}.")
         return
     from hopline.tools.running.live import LiveRun

@@ -16,7 +16,7 @@ import numpy as np
 
 from hopline.graph.graph import Graph
 from hopline.graph.plan import Plan
-from hopline.nodes.media.bitstream import BitstreamWriter
+from hopline.nodes.media.bitstream import BitstreamReader, BitstreamWriter
 from hopline.nodes.media.formats import Encoding
 from hopline.nodes.media.targets import PIPE
 from hopline.nodes.media.timeline import SteadyRate, Timed
@@ -162,13 +162,8 @@ def run_files(
 
             def deliver(ready: Mapping[str, Array]) -> None:
                 for port, steps in ready.items():
-                    if exact := getattr(
-                        first, "length", None
-                    ):  # a bitstream's last frame is partial
-                        room = math.ceil(
-                            (exact - stamps[port].next) * engine.output_specs[port].rate - 1e-3
-                        )
-                        steps = steps[..., : max(room, 0)]
+                    if isinstance(first, BitstreamReader) and first.length:
+                        steps = stamps[port].up_to(first.length, steps)  # its last frame is partial
                     for item in stamps[port](steps):
                         write(outputs.writers[targets[port]].write, item)
 
@@ -197,6 +192,7 @@ def run_files(
             "seconds": length,
             "speed": length / taken,
             "hops": max((stage.runner.hops for stage in engine.regions), default=0),
+            "damaged": [x.name for x in dict.fromkeys(inputs.sources.values()) if not x.is_whole],
             "bad_samples": stream.bad_samples,
             "regions": plan.as_json()["regions"],
             "latency_ms": plan.latency.as_milliseconds(),

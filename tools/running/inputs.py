@@ -52,7 +52,7 @@ class Inputs:
         closing: ExitStack,
     ) -> None:
         self.graph, self._how, self._closing = graph, how, closing
-        self._is_live = any(map(targets.is_live, (*bound.values(), *outputs.values())))
+        self.is_live = any(map(targets.is_live, (*bound.values(), *outputs.values())))
         self._wants_video = bool(outputs) and all(map(_takes_only_video, outputs.values()))
         self.sources: dict[str, Any] = {}
         """By port: a MediaReader, an ArrayReader, a Microphone or a Camera."""
@@ -116,7 +116,7 @@ class Inputs:
                 return source  # type: ignore[no-any-return]
         network = {"timeout": self._how.timeout, "reconnect": self._how.reconnect}
         reader: MediaReader = self._keep(
-            MediaReader(target, self._is_live, self._how.start, **network)
+            MediaReader(target, self.is_live, self._how.start, **network)
         )
         return reader
 

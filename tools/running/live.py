@@ -118,6 +118,7 @@ class LiveRun(Closing):
             ]
             ramps = {n: ramp for s in streams if s for n, ramp in s._engine.ramps(0).items()}
             self.controls = Controls(plan, ramps)
+            outputs.keep_recordings()
             self._start_threads()
             self._closing = closing.pop_all()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -51,6 +52,8 @@ def refuse_clashes(inputs: list[str], outputs: list[str]) -> None:
 class _Reconnecting:
     """A network output that may come and go. While it is away, what was meant for it is lost."""
 
+    file = None
+
     def __init__(self, name: str, connect: Callable[[], Writer]) -> None:
         self._name, self._connect, self._tried_at = name, connect, -_RETRY_SECONDS
         self._writer: Writer | None = None
@@ -94,6 +97,7 @@ class Outputs:
         closing: ExitStack,
     ) -> None:
         self._inputs, self._force, self._encoding, self._how = inputs, force, encoding, how
+        self._is_live = inputs.is_live
         self.writers: dict[str, Writer] = {}
         self.passing: dict[str, list[str]] = {}
         """For each kind of item that goes round the graph, the targets that take it."""
@@ -112,14 +116,19 @@ class Outputs:
             self.writers[target] = self._open(target, specs)
             closing.callback(self.writers[target].discard)
 
+    def keep_recordings(self) -> None:
+        """From now on, no failure removes them."""
+        for file in filter(None, (writer.file for writer in self.writers.values())):
+            file.is_kept = True
+
     def _open(self, target: str, specs: dict[str, Spec]) -> Writer:
         for kind, spec in specs.items():
             if kind == "events":
-                return TranscriptWriter(target, self._force)
+                return TranscriptWriter(target, self._force, self._is_live)
             if kind == "tokens" and not targets.is_array(target):
-                return BitstreamWriter(target, spec, self._force)
+                return BitstreamWriter(target, spec, self._force, self._is_live)
             if kind not in ("audio", "video") or targets.is_array(target):
-                return ArrayWriter(target, spec, self._force)
+                return ArrayWriter(target, spec, self._force, self._is_live)
         like, name, copied = self._inputs.first_reader, targets.shown(target), list[int]()
         if like:
             taken = [*specs, *(spec.kind for spec in self._inputs.specs.values())]
@@ -133,7 +142,14 @@ class Outputs:
 
         def connect() -> Writer:
             return MediaWriter(
-                target, specs, self._force, like, copied, self._encoding, self._how.timeout
+                target,
+                specs,
+                self._force,
+                like,
+                copied,
+                self._encoding,
+                self._how.timeout,
+                self._is_live,
             )
 
         waits = self._how.reconnect and targets.scheme_of(target)
@@ -159,6 +175,9 @@ class Stamps:
         self._spec, self.next = spec, start
         self.frame_times = deque[Fraction]()
         """Those of the frames that have gone in, where the output's are to be the same."""
+
+    def up_to(self, seconds: Fraction, steps: Array) -> Array:
+        return steps[..., : max(math.ceil((seconds - self.next) * self._spec.rate - 1e-3), 0)]
 
     def __call__(self, steps: Array) -> Iterator[Timed]:
         spec = self._spec
