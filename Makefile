@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 SOURCE_FOLDERS := $(shell find pipeline models nodes graphs tools -type d -not -name __pycache__)
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict
 
+PEERS := build/peers
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_REPORT ?= gpu.json
 GPU_TESTS := tests/pipeline/backends tests/pipeline/compiler tests/pipeline/runtime tests/models
@@ -32,8 +33,13 @@ format: $(VENV)/.test-tools
 docs: $(VENV)/.linked
 	$(BIN)/python -m hopline.tools.manual docs
 
-bench: $(VENV)/.linked
-	$(BIN)/hopline bench
+# The peers live in a folder of their own, which only this command puts on the path.
+bench: $(VENV)/.linked $(VENV)/.test-tools $(PEERS)/.installed
+	PYTHONPATH=$(PEERS) $(BIN)/hopline bench $(SUITES) --report bench.json
+
+$(PEERS)/.installed: tools/bench/peers.txt | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(PEERS) --requirement $<
+	touch $@
 
 # It needs no network and no media library, so it also runs in a bare PyTorch image.
 gpu:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hopline.backends.executor import Executor
 from hopline.errors import HoplineError, suggest
@@ -10,7 +10,11 @@ from hopline.program.program import Program
 
 BACKENDS = ("auto", "native", "onnx", "onnx-cuda", "torch", "cuda")
 HALF_PRECISIONS = ("fp16", "bf16")
-_OPTIONS = (*HALF_PRECISIONS, "compile")
+LOW_PRECISIONS = (*HALF_PRECISIONS, "int8")
+_OPTIONS = (*LOW_PRECISIONS, "compile")
+_TAKEN = {"native": ("fp16", "int8")} | dict.fromkeys(
+    ("cuda", "torch"), (*HALF_PRECISIONS, "compile")
+)
 # About 2 ms of one core. Under it, a launch and two transfers would eat most of a GPU's gain.
 _GPU_WORTH_MULTIPLY_ADDS = 50_000_000
 
@@ -29,10 +33,10 @@ def parse(backend: str) -> tuple[str, list[str]]:
         raise HoplineError(f"there is no backend '{name}'.\n{suggest(name, BACKENDS)}")
     for option in (option for option in options if option not in _OPTIONS):
         raise HoplineError(f"a backend has no option '{option}'.\n{suggest(option, _OPTIONS)}")
-    if options and (name not in ("cuda", "torch") or set(options) >= set(HALF_PRECISIONS)):
+    if not set(options) <= set(_TAKEN.get(name, ())) or len({*options} & {*LOW_PRECISIONS}) > 1:
         raise HoplineError(
             f"there is no backend '{backend}'.\n"
-            "Give cuda or torch, with +fp16 or +bf16, and +compile."
+            "Give cuda or torch, with +fp16 or +bf16, and +compile; or native, with +fp16 or +int8."
         )
     return name, options
 
@@ -67,8 +71,9 @@ def start(backend: str, program: Program, slots: int = 1) -> Executor:
     name, options = parse(backend)
     if name == "native":
         from hopline.backends.native.executor import NativeExecutor
+        from hopline.backends.native.machine import host_target
 
-        return NativeExecutor(program, slots)
+        return NativeExecutor(program, slots, replace(host_target(), weights=[*options, "fp32"][0]))
     if name == "onnx":
         from hopline.backends.onnx_backend import OnnxExecutor
 

@@ -1,4 +1,4 @@
-"""Measures what half precision does to a Program's output."""
+"""Measures what a low precision does to a Program's output."""
 
 from __future__ import annotations
 
@@ -27,19 +27,17 @@ def _on_noise(streaming: StreamingProgram, backend: str) -> list[Array]:
     return [np.stack(column) for column in zip(*hops[-_HOPS:], strict=True)]
 
 
-def half_precision_error(streaming: StreamingProgram, backend: str) -> float | None:
+def precision_error(streaming: StreamingProgram, backend: str) -> float | None:
     """The largest difference from float32, on noise, as a share of the peak. None in float32."""
     name, options = choice.parse(backend)
-    halves = [option for option in options if option in choice.HALF_PRECISIONS]
-    if not halves:
+    lows = [option for option in options if option in choice.LOW_PRECISIONS]
+    if not lows:
         return None
-    pairs = zip(
-        _on_noise(streaming, f"{name}+{halves[0]}"), _on_noise(streaming, name), strict=True
-    )
+    pairs = zip(_on_noise(streaming, f"{name}+{lows[0]}"), _on_noise(streaming, name), strict=True)
     return float(
         np.max([abs(half - full).max() / (abs(full).max() + 1e-30) for half, full in pairs])
     )
 
 
 def describe(error: float) -> str:
-    return f"half precision changes its output by up to {error:.1g} of the peak, on noise"
+    return f"low precision changes its output by up to {error:.1g} of the peak, on noise"

@@ -17,7 +17,7 @@ from hopline.compiler.lowering import Options
 from hopline.compiler.tracing.subject import Subject, portable
 from hopline.compiler.verification import verify
 from hopline.errors import HoplineError, HoplineWarning
-from hopline.program.value import Array
+from hopline.program.value import FLOAT, Array
 from hopline.runtime import saved_state
 from hopline.runtime.guard import Guard
 from hopline.runtime.runner import Runner
@@ -69,7 +69,7 @@ def streamify(
     streaming = analysis.lower((hop or least) // per_unit)
     chosen = choice.choose(backend, streaming.program)
     runner = Runner(streaming, choice.start(chosen.name, streaming.program))
-    error = precision.half_precision_error(streaming, chosen.name)
+    error = precision.precision_error(streaming, chosen.name)
     exact = runner if error is None else Runner(streaming, choice.start("torch", streaming.program))
     notes = verify(analysis, exact) + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback
     notes += [] if error is None else [precision.describe(error)]
@@ -96,6 +96,11 @@ class ModelStream:
         self.hop: int = next(port.steps for port in runner.streaming.inputs if port.steps)
         self.delay: Any = delays[0] if len(delays) == 1 else self._structured(delays)
         """How many steps each output lags by, after any whole number of hops."""
+        streaming = runner.streaming
+        ports = (*streaming.inputs, *streaming.outputs)
+        is_plain = len(ports) == 2 and self._layout.is_leaf() and not streaming.limits
+        is_plain &= all(port.dtype == FLOAT for port in ports)
+        self._hop_shape = ports[0].shape if is_plain else None
         self.reset()
 
     def reset(self, seed: int = 0) -> None:
@@ -114,6 +119,8 @@ class ModelStream:
         """Takes what the model takes. Static inputs that are left out keep their last value."""
         if self._lane.end is not None:
             raise HoplineError("this stream was flushed.\nCall reset() to start a new signal.")
+        if len(chunks) == 1 and not named and (result := self._whole_hop(chunks[0])) is not None:
+            return result
         ports = self._runner.streaming.inputs
         given = self._by_port(chunks, named)
         checked = {index: self._checked(index, chunk) for index, chunk in given.items()}
@@ -124,6 +131,16 @@ class ModelStream:
                 self._lane.inputs[index].put(array)
                 self._like = given[index]
         return self._advance()
+
+    def _whole_hop(self, chunk: Any) -> Any:
+        """A short cut past the queues, for the usual call. None if it does not apply."""
+        is_tensor = type(chunk) is Tensor and chunk.is_cpu and chunk.dtype is torch.float32
+        array = chunk.detach().numpy() if is_tensor else chunk
+        fits = type(array) is np.ndarray and array.shape == self._hop_shape and array.dtype == FLOAT
+        if not fits or not self._runner.is_in_step(self._lane):
+            return None
+        self._like, result = chunk, self._runner.step_one_hop(0, array)
+        return torch.from_numpy(result) if is_tensor else result
 
     def flush(self) -> Any:
         """End the signal, and return the rest of the output."""

@@ -79,7 +79,7 @@ class Plan:
         self._errors: list[float | None] = []
         for region in self.regions:
             chosen = self.backend_of(region)
-            error = precision.half_precision_error(region.lowered(self.hop), chosen.name)
+            error = precision.precision_error(region.lowered(self.hop), chosen.name)
             self._errors.append(error)
             notes = region.notes + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback
             for note in notes + ([] if error is None else [precision.describe(error)]):
@@ -166,7 +166,7 @@ class Plan:
         live = region.lowered(self.hop)
         reuses_weights = live.program.multiply_adds >= 2 * live.program.weight_bytes
         efficient = reuses_weights and live.hop / region.rate >= Fraction(1, 100)
-        efficient &= self.backend_of(region).name == "native"
+        efficient &= self.backend_of(region).name.startswith("native")
         if not whole_files or efficient or region.takes_video:
             return live
         return region.lowered(max(FILE_HOP, self.hop))
@@ -231,7 +231,7 @@ class Plan:
                 "backend": chosen.name,
                 "why": chosen.why,
             }
-            | ({} if error is None else {"half_precision_error": error})
+            | ({} if error is None else {"precision_error": error})
             for region, error in zip(self.regions, self._errors, strict=True)
             for chosen in [self.backend_of(region)]
         ]

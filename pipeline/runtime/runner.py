@@ -19,6 +19,7 @@ from hopline.runtime.guard import Guard, has_run_away, peak_bound
 from hopline.runtime.queue import StepQueue
 from hopline.runtime.ramp import Ramp
 
+_FIRST_INPUT = input_name(0)
 _HOPS_BETWEEN_CHECKS = 16  # of state, where outputs are integers and so cannot show NaN
 
 
@@ -164,29 +165,37 @@ class Runner:
         results: Array = self._results[0][rows]
         if not peak_bound(results) < math.inf:
             for row, slot in enumerate(slots):
-                results[row] = self._mended(slot, 0, results[row])
-            self._restart_spoilt()
+                results[row] = self.checked(slot, results[row])
         return results
 
+    def step_one_hop(self, slot: int, hop: Array) -> Array:
+        """Likewise for one slot. Both arrays are laid out as their ports are."""
+        executor = self.executor
+        executor.inputs[_FIRST_INPUT][slot], executor.active[slot] = hop, True
+        executor.step()
+        executor.active[slot] = False
+        self.hops += 1
+        self.lanes[slot].done += self.streaming.hop
+        return self.checked(slot, executor.outputs[0][slot].copy())
+
     def step_through(self, slot: int, steps: Array) -> Array:
-        """Likewise for one slot, and (channels, n) of any whole hops."""
+        """Likewise for (channels, n) of any whole hops."""
         executor, given, made = self.executor, self._views[0][slot], self._results[0][slot]
         count, hop = steps.shape[1], given.shape[1]
+        result = np.empty((len(made), count), made.dtype)
         executor.active[slot] = True
-        if count == hop:
-            given[...] = steps
+        for start in range(0, count, hop):
+            part = min(count - start, hop)
+            given[:, :part] = steps[:, start : start + part]
             executor.step()
-            result: Array = made.copy()
-        else:
-            result = np.empty((len(made), count), made.dtype)
-            for start in range(0, count, hop):
-                part = min(count - start, hop)
-                given[:, :part] = steps[:, start : start + part]
-                executor.step()
-                result[:, start : start + part] = made[:, :part]
+            result[:, start : start + part] = made[:, :part]
         executor.active[slot] = False
         self.hops += -(-count // hop)
         self.lanes[slot].done += count
+        return self.checked(slot, result)
+
+    def checked(self, slot: int, result: Array) -> Array:
+        """The first output, mended if it needs to be, and then the state too."""
         if not peak_bound(result) < math.inf:
             result = self._mended(slot, 0, result)
             self._restart_spoilt()

@@ -15,6 +15,7 @@ from hopline.runtime import saved_state
 from hopline.runtime.closing import Closing
 from hopline.runtime.controls import Controls
 from hopline.runtime.engine import Engine
+from hopline.runtime.express import express_for
 from hopline.runtime.guard import peak_bound
 from hopline.runtime.samples import LOUDEST, as_steps, is_flat, screened
 
@@ -40,6 +41,7 @@ class Stream(Closing):
         self._bad_inputs = 0
         self._lanes = [stage.lanes[slot] for stage in engine.stages]
         self._has_short_cut = bool(engine.lockstep.hop_shape) and not any(self._lags.values())
+        self._express = express_for(engine) if self._has_short_cut else None
 
     @property
     def bad_samples(self) -> int:
@@ -48,6 +50,10 @@ class Stream(Closing):
 
     def push(self, samples: Any) -> Any:
         """Add samples, any number, and return the output that is ready."""
+        express = self._express
+        is_expected = express and getattr(samples, "shape", ()) == express.shape
+        if express and is_expected and (ready := express.push(samples)) is not None:
+            return ready
         if self._has_short_cut and (ready := self._push_whole_hops(samples)) is not None:
             return ready
         return self._as_given(self._push(self._by_input(samples)), self._flat)
@@ -55,12 +61,19 @@ class Stream(Closing):
     def _push_whole_hops(self, samples: Any) -> Array | None:
         if type(samples) is not np.ndarray or samples.dtype != FLOAT or self._state != "open":
             return None
+        self._leave_express()
         self._flat = flat = samples.ndim == 1
         if not (flat or samples.ndim == 2) or not peak_bound(samples) <= LOUDEST:
             return None
         with self._engine.lock:
             ready = self._engine.lockstep.push_one(self._slot, samples[None] if flat else samples)
+        if ready is not None and self._express:
+            self._express.expect(samples.shape)
         return ready[0] if ready is not None and flat and len(ready) == 1 else ready
+
+    def _leave_express(self) -> None:
+        if self._express:
+            self._express.shape = None
 
     def queue(self, samples: Any) -> None:
         """Add samples without stepping. A pool's `step` then takes all its streams at once."""
@@ -78,6 +91,7 @@ class Stream(Closing):
     def set(self, name: str, value: float | str) -> None:
         """Move a live parameter to `value` over 50 ms. `name` is the graph's, or `node.param`."""
         self._controls.set(name, value)
+        self._leave_express()
 
     def save_state(self) -> bytes:
         """What `load_state` needs to go on from here, on any backend."""
@@ -104,6 +118,7 @@ class Stream(Closing):
         """Release the stream's nodes and its slot. Output that was not taken is dropped."""
         if self._state != "closed":
             self._state = "closed"
+            self._leave_express()
             with self._engine.lock:
                 self._engine.stop(self._slot)
 
@@ -119,6 +134,7 @@ class Stream(Closing):
         } | own
 
     def _require(self, state: str) -> None:
+        self._leave_express()
         if self._state != state:
             raise HoplineError(f"this stream is {self._state}.\nOpen another for a new signal.")
 

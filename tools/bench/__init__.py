@@ -10,8 +10,11 @@ from typing import Any, TypeAlias
 
 Rows: TypeAlias = list[dict[str, Any]]
 
+NOT_INSTALLED = "not installed: run `make bench`"
 SUITES = {
-    "hop": "one hop at a time on one thread, interleaved, with outputs checked equal",
+    "hop": "six models on one thread, beside their peers, interleaved, with outputs checked equal",
+    "engine": "`push` of 10 ms at 48 kHz, beside peers, with outputs checked equal",
+    "rnnoise": "whole arrays on one thread",
     "file": "`hopline run denoise`, decoding and encoding included",
     "start": "`hopline run denoise` on one second of audio, from launch to exit",
     "pool": "pooled 16 kHz `denoise` streams on one thread, paced at real time",
@@ -22,9 +25,11 @@ SUITES = {
     "captions_hour": "the memory of `captions` over an hour of audio",
     "gpu": "the cuda backend, beside eager torch on the same card",
     "endurance": "a million frames through the causal transformer",
+    "scale": "from launch to exit, at 16 kHz",
+    "day": "24 hours of a live STFT and its inverse, on a simulated clock",
     "live": "`denoise` at 48 kHz through PortAudio, on a private PulseAudio loopback",
 }
-DEFAULT_SUITES = ("hop", "file", "start", "pool", "serve", "tasks", "video")
+DEFAULT_SUITES = ("hop", "engine", "rnnoise", "file", "start", "serve")
 
 
 def machine() -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import resource
 import time
 
 import numpy as np
@@ -11,6 +10,7 @@ import hopline
 from hopline.models.speech.configs import HOP, RATE
 from hopline.nodes.media.reader import read_mono
 from hopline.tools.bench import Rows
+from hopline.tools.bench.material import peak_mebibytes
 from hopline.tools.commands.demo import CLIP
 
 
@@ -28,6 +28,6 @@ def run() -> Rows:
                 heard = stream.push(np.zeros(HOP, np.float32))
             finals += len(heard)
             if count % 30 == 0:
-                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+                peak = peak_mebibytes()
                 rows.append({"minutes": count // 3, "final texts": finals, "peak MiB": peak})
     return rows

@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-import sys
-
 import numpy as np
 import torch
 
 import hopline
 from hopline.models.transformer import CausalTransformer
 from hopline.tools.bench import Rows
+from hopline.tools.bench.material import peak_mebibytes
 from hopline.tools.bench.timing import race
 
 _FRAMES, _PARTS = 1_000_000, 10
-
-
-def _peak_mebibytes() -> float:
-    if sys.platform == "win32":
-        return float("nan")
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
 
 
 def run() -> Rows:
@@ -36,7 +25,7 @@ def run() -> Rows:
                 "frames": part * _FRAMES // _PARTS,
                 "p50 µs": p50,
                 "p99 µs": p99,
-                "peak MiB": _peak_mebibytes(),
+                "peak MiB": peak_mebibytes(),
             }
         )
     return rows

@@ -1,63 +1,84 @@
-"""The backends against their peers, one hop at a time."""
+"""Hopline against its peers on six models, and against the floor."""
 
 from __future__ import annotations
 
-import numpy as np
-import torch
+import math
+from collections.abc import Sequence
+from typing import Any
 
-import hopline
-from hopline.program.streaming import StreamingProgram
+import numpy as np
+
+from hopline.backends import choice, precision
 from hopline.program.value import Array
 from hopline.threads import one_thread
-from hopline.tools.bench import Rows, tcn
+from hopline.tools.bench import Rows
+from hopline.tools.bench.race import entries, floor
+from hopline.tools.bench.race.entries import Heat
 from hopline.tools.bench.timing import Contender, race, require_agreement, stepping
 
-_PACE_SECONDS = 0.01
+OURS, FLOOR = "Hopline", "floor"
+_NARROW = ("native+fp16", "native+int8")
+_ROUNDS, _ROUND_SECONDS = 10, 0.04  # for each way
+_PACED_ROUNDS, _PACED_HOPS = 8, 16
 
 
-def _peak_multiply_adds_per_microsecond() -> float:
-    square = torch.randn(768, 768)
-    times = race({"": lambda _: (square @ square).numpy()}, np.zeros(20), 1)[""]
-    return float(len(square) ** 3 / times.min())
+def _fastest(forms: Sequence[Contender], hops: Array) -> Contender:
+    times = race(dict(zip(map(str, range(len(forms))), forms, strict=True)), hops[:10], 3)
+    return forms[int(np.argmin([np.median(each) for each in times.values()]))]
 
 
-def _rows(
-    model: str, streaming: StreamingProgram, peers: dict[str, Contender], hops: Array
-) -> Rows:
-    program = streaming.program
-    ours = {f"{name} backend": stepping(streaming, name) for name in ("native", "onnx", "torch")}
-    contenders = ours | peers
-    require_agreement(contenders, hops)
-    straight, paced = race(contenders, hops, 10), race(contenders, hops[:25], 8, _PACE_SECONDS)
-    rows = [
+def _back_to_back(ways: dict[str, Contender], hops: Array) -> dict[str, Array]:
+    """Quick ways take more hops in a round, so that each runs for about as long."""
+    usual = {name: np.median(x) / 1e6 for name, x in race(ways, hops[:3], 1).items()}
+    counts = {name: min(max(math.ceil(_ROUND_SECONDS / usual[name]), 4), 400) for name in ways}
+    rounds = [
         {
-            "way": f"{model}: {name}",
-            "p50 µs": float(np.median(times)),
-            "p99 µs": float(np.percentile(times, 99)),
-            "× native": float(np.median(times) / np.median(straight["native backend"])),
-            "paced p50 µs": float(np.median(paced[name])),
-            "paced p99 µs": float(np.percentile(paced[name], 99)),
+            name: race({name: way}, hops[np.arange(counts[name]) % len(hops)], 1)[name][1:]
+            for name, way in ways.items()
         }
-        for name, times in straight.items()
+        for _ in range(_ROUNDS)
     ]
-    floor = program.multiply_adds / _peak_multiply_adds_per_microsecond()
-    return [
-        *rows,
-        {"way": f"{model}: {program.multiply_adds:,} multiply-adds at peak", "p50 µs": floor},
-    ]
+    return {name: np.concatenate([each[name] for each in rounds]) for name in ways}
 
 
-def run() -> Rows:
-    torch.manual_seed(0)
-    model, noise = tcn.Tcn().eval(), np.random.default_rng(0).standard_normal
-    frames = noise((150, 1, tcn.BINS, 1), np.float32)
-    streaming = hopline.streamify(model, torch.zeros(1, tcn.BINS, 64))._runner.streaming
-    plan = hopline.load("denoise")._plan(16000, 1, "native")
+def _rows(model: str, heat: Heat, is_paced: bool) -> Rows:
+    program = heat.streaming.program
+    backend = choice.choose("auto", program).name
+    ours = stepping(heat.streaming, backend)
+    every = {f"{way} {n}": x for way, forms in heat.forms.items() for n, x in enumerate(forms, 1)}
+    require_agreement({OURS: ours} | every, heat.hops, heat.tolerance, heat.settling)
+    errors = {name: precision.precision_error(heat.streaming, name) for name in _NARROW * is_paced}
+    read = floor.reading(program.weight_bytes)
+    ways: dict[str, Any] = {OURS: ours}
+    ways |= {name: stepping(heat.streaming, name) for name in errors}
+    ways |= {way: _fastest(heat.forms[way], heat.hops) for way in entries.WAYS if way in heat.forms}
+    ways[FLOOR] = lambda _: read()
+    tables = {"": _back_to_back(ways, heat.hops)}
+    if is_paced:
+        tables["paced "] = race(ways, heat.hops[:_PACED_HOPS], _PACED_ROUNDS, heat.seconds)
+    arithmetic = 1e6 * program.multiply_adds / floor.peak_multiply_adds_a_second()
+    rows: Rows = [{"model": model, "way": way} for way in ways]
+    for prefix, times in tables.items():
+        times[FLOOR] = np.maximum(times[FLOOR], arithmetic)
+        for row in rows:
+            p50, p99 = map(float, np.percentile(times[row["way"]], [50, 99]))
+            ratio = p50 / float(np.median(times[OURS]))
+            row |= {f"{prefix}p50 µs": p50, f"{prefix}p99 µs": p99, f"{prefix}× Hopline": ratio}
+    rows[0]["note"] = backend
+    for row, error in zip(rows[1:], errors.values(), strict=False):
+        row["note"] = f"off by {error:.1g} of the peak"
+    rows[-1]["note"] = (
+        f"{program.weight_bytes / 1e6:.1f} MB, {program.multiply_adds / 1e6:.2f}M multiply-adds"
+    )
+    absent = heat.absent.items() if is_paced else ()
+    return rows + [{"model": model, "way": way, "note": why} for way, why in absent]
+
+
+def run(models: Sequence[str] = entries.MODELS) -> Rows:
     with one_thread():
-        peers = {
-            "ONNX Runtime by hand, bound state": tcn.onnx_with_bound_state(model),
-            "eager torch with caches": tcn.eager_with_caches(model),
-        }
-        denoiser = plan.regions[0].lowered(plan.hop)
-        samples = 0.1 * noise((150, 1, denoiser.hop), np.float32)
-        return _rows("TCN", streaming, peers, frames) + _rows("denoise", denoiser, {}, samples)
+        return [
+            row
+            for name in models
+            for index, heat in enumerate(entries.heats(name))
+            for row in _rows(f"{name}, {heat.seconds * 1000:.0f} ms", heat, is_paced=not index)
+        ]

@@ -29,6 +29,16 @@ def write_speech(path: Path, rate: int, channels: int, seconds: int) -> None:
     writer.finish()
 
 
+def peak_mebibytes() -> float:
+    """Of this process, where the system tells."""
+    if sys.platform == "win32":
+        return float("nan")
+    import resource
+
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
 def command(*arguments: str | Path, cache: Path | None = None) -> tuple[float, float]:
     """Returns its seconds, and its peak memory in MiB where the system tells."""
     # The child reads its own peak: the figure that a parent is given includes the parent's.

@@ -32,11 +32,12 @@ def stepping(streaming: StreamingProgram, backend: str | Executor) -> Contender:
 
 
 def require_agreement(
-    contenders: Mapping[str, Contender], hops: Array, tolerance: float = 1e-4
+    contenders: Mapping[str, Contender], hops: Array, tolerance: float = 1e-4, settling: int = 0
 ) -> float:
     """Returns the largest difference from the first contender, as a share of its peak."""
     first, *others = (
-        np.stack([step(hop).ravel().copy() for hop in hops]) for step in contenders.values()
+        np.stack([step(hop).ravel().astype(float) for hop in hops])[settling:]
+        for step in contenders.values()
     )
     errors = [float(abs(other - first).max() / abs(first).max()) for other in others]
     for name, error in zip(list(contenders)[1:], errors, strict=True):
@@ -48,7 +49,7 @@ def require_agreement(
 
 
 def race(
-    contenders: Mapping[str, Contender], hops: Array, rounds: int, pause: float = 0
+    contenders: Mapping[str, Contender], hops: Array, rounds: int, period: float = 0
 ) -> dict[str, Array]:
     """Microseconds for each call. In a round, each contender takes all of `hops` in turn."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -58,6 +59,6 @@ def race(
                 began = time.perf_counter()
                 step(hop)
                 times[name].append(time.perf_counter() - began)
-                if pause:
-                    time.sleep(pause)
+                if period:
+                    time.sleep(max(period - times[name][-1], 0))
     return {name: np.array(each) * 1e6 for name, each in times.items()}

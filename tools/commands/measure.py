@@ -65,8 +65,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE]...",
-            help="hop, file, start, pool, serve, tasks and video, by default;"
-            " speech, gpu, endurance, captions_hour, live.",
+            help="hop, engine, rnnoise, file, start and serve, by default; pool, tasks, video,"
+            " speech, gpu, endurance, captions_hour, scale, day, live.",
         ),
     ] = None,
     seconds: Annotated[

@@ -22,7 +22,7 @@ from hopline.tools.serving.service import Service
 from hopline.tools.serving.settings import Settings
 
 log = logging.getLogger("hopline")
-_READ_BYTES = 4096
+_READ_BYTES, _QUEUED_MESSAGES = 4096, 2
 _PING_SECONDS, _VANISHED_SECONDS, _CLOSE_SECONDS = 20, 60, 15
 _MOST_CONNECTIONS = 900  # under the usual limit on open files
 _SWITCH_SECONDS = 0.0005
@@ -37,6 +37,13 @@ class _Protocol(WebSocketsSansIOProtocol):
     def data_received(self, data: bytes) -> None:
         if self.conn.parser_exc is None:
             super().data_received(data)
+
+    def send_receive_event_to_app(self) -> None:
+        """uvicorn stops reading after every message, which costs two system calls."""
+        reads_on = not self.read_paused and self.queue.qsize() < _QUEUED_MESSAGES
+        self.read_paused |= reads_on
+        super().send_receive_event_to_app()
+        self.read_paused &= not reads_on
 
     def handle_parser_exception(self) -> None:
         """Reads on, since closing on unread data would reset the socket and lose the reason."""

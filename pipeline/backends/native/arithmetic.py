@@ -78,6 +78,9 @@ class Arithmetic:
     def _min(self, a: Register, b: Register) -> Register:
         return self._where(self("lt", b, a), b, a)
 
+    def _widen(self, weight: Register) -> Register:
+        return self._f.convert("sitofp" if weight.scalar == "i8" else "fpext", weight, "float")
+
     def _neg(self, x: Register) -> Register:
         return self("mul", x, -1)
 

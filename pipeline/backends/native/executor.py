@@ -22,7 +22,7 @@ from hopline.threads import this_thread
 _BRIEF_MULTIPLY_ADDS = 30_000_000
 
 
-def _aligned(size: int) -> Array:
+def aligned(size: int) -> Array:
     memory = np.zeros(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size]
@@ -42,31 +42,34 @@ class Compiled:
         else:
             code, layout = build()
         self.code = MachineCode(code)
-        self.weights = _aligned(layout.weights.size)
+        self.weights = aligned(layout.weights.size)
         self.weights[:] = layout.weights
         self.scratch_bytes, self.state_bytes = layout.scratch_bytes, layout.state_bytes
         self.state = layout.state
 
 
-_compiled: weakref.WeakKeyDictionary[Program, Compiled] = weakref.WeakKeyDictionary()
+_compiled: weakref.WeakKeyDictionary[Program, dict[Target, Compiled]] = weakref.WeakKeyDictionary()
 
 
 class NativeExecutor(Executor):
     def __init__(self, program: Program, slots: int, target: Target | None = None) -> None:
         super().__init__(program, slots)
-        if target is None and program not in _compiled:
-            _compiled[program] = Compiled(program, host_target())
-        self._compiled = compiled = Compiled(program, target) if target else _compiled[program]
-        self._state = _aligned(slots * compiled.state_bytes).reshape(slots, compiled.state_bytes)
+        target, forms = target or host_target(), _compiled.setdefault(program, {})
+        if target not in forms:
+            forms[target] = Compiled(program, target)
+        self._compiled = compiled = forms[target]
+        self._state = aligned(slots * compiled.state_bytes).reshape(slots, compiled.state_bytes)
         self._areas = {
             "active": self.active,
             "weights": compiled.weights,
-            "scratch": _aligned(compiled.scratch_bytes),
+            "scratch": aligned(compiled.scratch_bytes),
             "state": self._state,
         }
         arrays = [*(self._areas[name] for name in AREAS), *self.inputs.values(), *self.outputs]
         self._table = np.array([slots, *(array.ctypes.data for array in arrays)], np.uint64)
         self._address, self._step = self._table.ctypes.data, compiled.code.step
+        self.entry: tuple[int, int] = (compiled.code.address, self._address)
+        """The addresses of the step and of its argument, for other machine code to call it."""
         is_brief = slots * program.multiply_adds < _BRIEF_MULTIPLY_ADDS
         self._urgent_step = compiled.code.step_holding_gil if is_brief else self._step
 

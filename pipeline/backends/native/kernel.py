@@ -45,6 +45,7 @@ class Kernel:
         fold = fold_in(store)
         self._extents = self._shape + (fold.extents if fold else ())
         self._panelled: set[Buffer] = set()
+        self._panel = self._tiling.vectors // self._tiling.panels * target.lanes
         self._store = rewrite(store, self._pack)
         self._fold = fold_in(self._store)
         self._f = Function(declared)
@@ -66,7 +67,7 @@ class Kernel:
         if not read.is_packable or axis >= len(strides) or not strides[axis]:
             return read
         if read.inner and axis < self._rank:
-            packed = in_panels(read, self._extents, axis, self._tiling.vectors * self._lanes)
+            packed = in_panels(read, self._extents, axis, self._panel)
             self._panelled.add(packed.buffer)
             return packed
         return relaid(read, self._extents, sorted(range(len(strides)), key=lambda a: a == axis))
@@ -82,6 +83,13 @@ class Kernel:
             return 0
         in_panel = in_tile and axis == self._tiling.vector_axis and read.buffer in self._panelled
         return 1 if in_panel else strides[axis]
+
+    def _place(self, read: Read, column: int) -> int:
+        """Of a tile's column, in elements. A tile may span several panels."""
+        axis, within = self._tiling.vector_axis, column % self._panel
+        return (column - within) * self._stride(read, axis) + within * self._stride(
+            read, axis, True
+        )
 
     def _moved(
         self, pointers: Pointers, axis: int | None, by: Register | int, scale: int = 1
@@ -238,7 +246,7 @@ class Kernel:
             return literal(read.buffer.data[read.offset], SCALAR_TYPES[read.dtype.name], lanes)
         f, item = self._f, read.dtype.itemsize
         stride = self._stride(read, self._tiling.vector_axis, in_tile=True)
-        offset = row * self._stride(read, self._tiling.row_axis) + column * stride
+        offset = row * self._stride(read, self._tiling.row_axis) + self._place(read, column)
         if read.row is None:
             key = (read, offset, lanes)
             if key not in loaded:

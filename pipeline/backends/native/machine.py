@@ -68,6 +68,6 @@ class MachineCode:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(self._code))
             self._engine.finalize_object()
-            address = self._engine.get_function_address("step")
+            self.address = address = self._engine.get_function_address("step")
         self.step = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         self.step_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)

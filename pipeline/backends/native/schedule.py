@@ -24,10 +24,11 @@ from hopline.backends.native.expressions import (
     reshaped_strides,
     rewrite,
 )
+from hopline.backends.native.narrowing import narrowed
 from hopline.backends.native.tiling import Target, memory_order
 from hopline.program.ops import resized
 from hopline.program.program import Program
-from hopline.program.value import POINTWISE, DType, Shape, Value
+from hopline.program.value import FLOAT, POINTWISE, Array, DType, Shape, Value, constant
 
 _LARGEST_EXPRESSION = 48
 
@@ -62,6 +63,11 @@ def _from(read: Read, axis: int, start: int) -> Read:
 
 def _restrided(x: Expression, change: Callable[[Shape], Iterable[int]]) -> Expression:
     return rewrite(x, lambda read: replace(read, strides=tuple(change(read.strides))))
+
+
+def _product(*factors: Read) -> Apply:
+    widened = (x if x.dtype == FLOAT else Apply("widen", (x,), FLOAT) for x in factors)
+    return Apply("mul", tuple(widened), FLOAT)
 
 
 class Schedule:
@@ -213,13 +219,34 @@ class Schedule:
         read = self._stored(x, direct=True)
         return read, tuple(s * (n > 1) for s, n in zip(read.strides, x.shape, strict=True))
 
-    def _matmul(self, value: Value, a: Value, b: Value) -> Fold:
+    def _narrowed(self, weight: Value, summed: tuple[int, ...]) -> tuple[Value, Array | None]:
+        narrow, scale = narrowed(weight, summed, self._target.weights)
+        if narrow is not weight:
+            self._lazy[narrow] = self._constant(narrow)
+        return narrow, scale
+
+    def _scaled(self, product: Expression, scale: Array | None, shape: Shape) -> Expression:
+        if scale is None:
+            return product
+        return Apply(
+            "mul", (product, self._constant(constant(np.broadcast_to(scale, shape)))), FLOAT
+        )
+
+    def _matmul(self, value: Value, a: Value, b: Value) -> Expression:
+        scale = None
+        if b.is_constant and not value.attrs["exact"]:
+            b, scale = self._narrowed(b, (-2,))
+        elif a.is_constant and not value.attrs["exact"]:
+            a, scale = self._narrowed(a, (-1,))
         (left, by_a), (right, by_b) = self._factor(a), self._factor(b)
         left = replace(left, strides=(*by_a[:-1], 0), inner=by_a[-1:])
         right = replace(right, strides=(*by_b[:-2], 0, by_b[-1]), inner=by_b[-2:-1])
-        return Fold("sum", Apply("mul", (left, right), value.dtype), a.shape[-1:], value.dtype)
+        return self._scaled(
+            Fold("sum", _product(left, right), a.shape[-1:], FLOAT), scale, value.shape
+        )
 
     def _conv(self, value: Value, x: Value, weight: Value) -> Expression:
+        weight, scale = self._narrowed(weight, tuple(range(1, weight.ndim)))
         (signal, by_x), (filters, by_weight) = self._factor(x), self._factor(weight)
         groups, space = value.attrs["groups"], by_x[2:]
         outputs = value.shape[1] // groups
@@ -230,9 +257,9 @@ class Schedule:
         by_output = (0, by_weight[0] * outputs, by_weight[0], *[0] * len(space))
         filters = replace(filters, strides=by_output, inner=by_weight[1:])
         grouped = Value("grouped", (), resized(value.shape, 1, groups, outputs), value.dtype)
-        terms = Apply("mul", (signal, filters), value.dtype)
-        self._lazy[grouped] = Fold("sum", terms, weight.shape[1:], value.dtype)
-        return self._reshape(value, grouped)
+        self._lazy[grouped] = Fold("sum", _product(signal, filters), weight.shape[1:], value.dtype)
+        scale = None if scale is None else scale.swapaxes(0, 1)
+        return self._scaled(self._reshape(value, grouped), scale, value.shape)
 
     def _history(self, value: Value, x: Value) -> Read:
         axis, steps = value.attrs["axis"], value.attrs["steps"]

@@ -21,16 +21,19 @@ from hopline.backends.native.expressions import (
     reads,
     rewrite,
 )
-from hopline.program.value import POINTWISE, Shape
+from hopline.program.value import Shape
 
-_CHEAP = set(POINTWISE) - {"exp", "log", "sin", "cos", "tanh", "atan", "erf", "sigmoid", "pow"}
+_DEAR = {"exp", "log", "sin", "cos", "tanh", "atan", "erf", "sigmoid", "pow"}
 _CACHED_WEIGHTS = 32768  # elements that stay close while rows stream past
+_MOST_STREAMS = 4  # through memory at once. One alone gets about half of the bandwidth
 
 
 @dataclass(frozen=True)
 class Target:
     lanes: int  # float32 values in a vector register
     registers: int
+    weights: str = "fp32"
+    """How large weights are stored: also fp16 or int8. Arithmetic is always in float32."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Tiling:
     row_axis: int | None = None
     rows: int = 1
     panels_first: bool = False
+    panels: int = 1
+    """That a tile's weights are spread over. Each is a run of memory of its own."""
 
 
 def _stride(read: Read, axis: int) -> int:
@@ -54,7 +59,7 @@ def _cost(expression: Expression, extent: int, axis: int, lanes: int) -> float:
     total = 0.0
     for part in parts(expression, into_folds=False):
         if isinstance(part, Apply):
-            total += share * (1 if part.op in _CHEAP else 12)
+            total += share * (12 if part.op in _DEAR else 1)
         elif isinstance(part, Read):
             gathered = part.row is not None and _stride(part.row, axis) != 0
             in_line = part.is_packable or (_stride(part, axis) in (0, 1) and not gathered)
@@ -191,6 +196,7 @@ def choose_tiling(expression: Expression, shape: Shape, target: Target) -> Tilin
         for rows in range(1, 2 if row is None else min(shape[row], 12) + 1)
         for vectors in range(1, min(needed, 12) + 1)
         if rows * vectors + (vectors if rows > 1 else 0) < target.registers
+        and (rows > 1 or vectors == needed or vectors % _MOST_STREAMS == 0)
     ]
 
     def cycles(tiling: Tiling) -> float:
@@ -208,7 +214,10 @@ def choose_tiling(expression: Expression, shape: Shape, target: Target) -> Tilin
         return total / height
 
     weights = max((leaf.buffer.size for leaf in leaves if leaf.strides[axis]), default=0)
-    return replace(min(options, key=cycles), panels_first=weights > _CACHED_WEIGHTS)
+    best, is_large = min(options, key=cycles), weights > _CACHED_WEIGHTS
+    most = _MOST_STREAMS if is_large or best.rows == 1 else 1
+    panels = max(count for count in range(1, most + 1) if best.vectors % count == 0)
+    return replace(best, panels_first=is_large, panels=panels)
 
 
 def spans(extent: int, size: int) -> list[tuple[int, int]]:

@@ -19,6 +19,11 @@ def _log1p(x: Signal) -> Signal:
     return rounded.map("eq", 1).where(x, rounded.log() * (x / (rounded - 1)))
 
 
+def _expm1(x: Signal) -> Signal:
+    series = x + x * x * (x * (1 / 6) + 0.5)  # near zero, subtracting one would leave few digits
+    return (x.map("abs") < 0.03).where(series, x.map("exp") - 1)
+
+
 def _sign(x: Signal) -> Signal:
     return (x > 0).where(1, (x < 0).where(-1, x * 0))
 
@@ -63,7 +68,7 @@ _UNARY: dict[str, Callable[[Signal], Signal]] = {
     "log2": lambda x: x.log() * (1 / math.log(2)),
     "log10": lambda x: x.log() * (1 / math.log(10)),
     "exp2": lambda x: (x * math.log(2)).map("exp"),
-    "expm1": lambda x: (x * 0.5).map("tanh") * (x.map("exp") + 1),
+    "expm1": _expm1,
     "tan": lambda x: x.map("sin") / x.map("cos"),
     "sinh": lambda x: (x * 0.5).map("tanh") * ((x.map("exp") + (-x).map("exp")) * 0.5 + 1),
     "cosh": lambda x: (x.map("exp") + (-x).map("exp")) * 0.5,

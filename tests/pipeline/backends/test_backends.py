@@ -108,3 +108,18 @@ def test_an_operation_without_a_rule_falls_back_to_torch_and_says_so():
 def test_a_gpu_backend_never_falls_to_the_cpu(backend):
     with pytest.raises(hopline.HoplineError, match="cuda"):
         hopline.streamify(nn.Tanh(), torch.zeros(1, 9), backend=backend)
+
+
+@pytest.mark.parametrize(("form", "least", "most"), [("fp16", 1e-6, 2e-3), ("int8", 1e-4, 3e-2)])
+@pytest.mark.parametrize("hop", [1, 12])
+def test_narrow_weights_say_what_they_cost(form, least, most, hop):
+    convs = nn.Conv1d(40, 96, 3), nn.Conv1d(96, 96, 5, groups=2), nn.Linear(96, 77)
+    convs[0].weight.data[0], convs[0].weight.data[1] = 0, convs[0].weight[1] * 1e6  # beyond fp16
+    mix = torch.randn(70, 77)
+    model = Net(lambda a, b, c, x: mix @ c(b(a(x).tanh()).mT).mT, *convs)
+    x = torch.randn(1, 40, 60)
+    with pytest.warns(hopline.HoplineWarning, match="low precision changes its output"):
+        stream = hopline.streamify(model, x, hop=hop, backend=f"native+{form}")
+    wanted = model(x).detach()
+    error = (torch.cat([stream(x), stream.flush()], -1) - wanted).norm() / wanted.norm()
+    assert least < error < most

@@ -192,13 +192,13 @@ def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, opt
 @pytest.mark.parametrize(("half", "most"), [("fp16", 0.01), ("bf16", 0.1)])
 def test_half_precision_reports_its_error(device, half, most):
     graph, x = hopline.load("denoise"), noise(4096)
-    with pytest.warns(hopline.HoplineWarning, match="half precision changes its output by up to"):
+    with pytest.warns(hopline.HoplineWarning, match="low precision changes its output by up to"):
         (region,) = graph.plan(16000, backend=f"{device}+{half}")["regions"]
     exact = streamed(graph, x, 16000)
     error = (
         abs(streamed(graph, x, 16000, backend=f"{device}+{half}") - exact).max() / abs(exact).max()
     )
-    assert 1e-5 < error < most and error / 10 < region["half_precision_error"] < error * 10
+    assert 1e-5 < error < most and error / 10 < region["precision_error"] < error * 10
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -209,7 +209,7 @@ def test_torch_compile_fuses_the_step(device):
     assert_close(torch.cat([stream(x), stream.flush()], -1), model(x).detach())
 
 
-@pytest.mark.parametrize("backend", ["native+fp16", "cuda+fp61", "torch+fp16+bf16"])
+@pytest.mark.parametrize("backend", ["native+bf16", "cuda+fp61", "torch+fp16+bf16"])
 def test_a_wrong_option_is_refused(backend):
     with pytest.raises(hopline.HoplineError, match="fp16"):
         hopline.load("copy").plan(backend=backend)

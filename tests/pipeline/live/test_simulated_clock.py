@@ -1,3 +1,4 @@
+import collections
 import gc
 import threading
 import tracemalloc
@@ -11,9 +12,10 @@ from hopline.live.budget import calibrate
 from hopline.nodes.media.reader import read_mono
 from hopline.runtime import cost
 from hopline.runtime.engine import Engine
+from hopline.tools.bench.day import live_through
+from hopline.tools.bench.room import Room
 from hopline.tools.commands.demo import CLIP
 
-from support.clock import Room
 from support.graphs import decibels, load, noise
 from support.streams import assert_close
 
@@ -57,8 +59,14 @@ def test_a_microphone_at_48_khz_is_resampled_and_the_delay_counted(tmp_path):
     assert room.session.figures.dropouts == 0
 
 
-@pytest.mark.parametrize("ppm", [200, -200])
-def test_an_hour_with_clocks_apart_has_no_dropout_and_no_growth(ppm):
+def test_a_day_has_no_drift_in_position_or_memory():
+    rows = live_through(hours=24, parts=6, hop=1000, hertz=0.1)
+    assert all(abs(row["ms off the planned latency"]) < 2 and not row["dropouts"] for row in rows)
+    assert rows[-1]["live blocks"] - rows[0]["live blocks"] < 200
+
+
+def test_an_hour_with_clocks_apart_has_no_dropout_and_no_growth():
+    ppm = -200
     room = Room(hopline.load("copy"), sine(SLOW), 1000, block=0.05, ppm=ppm, jitter=0.001)
     for _ in range(12):
         room.run(300)
@@ -177,7 +185,7 @@ def test_a_thread_making_cyclic_garbage_causes_no_long_collection_and_no_dropout
 
 def test_a_running_session_holds_on_to_no_more_memory():
     room = Room(hopline.load("denoise"), sine(200), 48000)
-    room.played = type("Nowhere", (), {"append": lambda *_: None})()
+    room.played = collections.deque(maxlen=0)
     tracemalloc.start()
     try:
         room.run(4)

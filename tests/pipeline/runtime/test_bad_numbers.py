@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import hopline
+from hopline.tools.bench.room import Room
 
-from support.clock import Room
 from support.graphs import load, noise, streamed
 from support.streams import Net, assert_close, every_backend
 

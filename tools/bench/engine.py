@@ -1,0 +1,115 @@
+"""What `push` itself costs, and a chain of filters beside GStreamer and pedalboard."""
+
+from __future__ import annotations
+
+import importlib.util
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import hopline
+from hopline.errors import RunError
+from hopline.models.dynamics import Section
+from hopline.program.value import Array
+from hopline.tools.bench import NOT_INSTALLED, Rows
+from hopline.tools.bench.gstreamer import GStreamer
+from hopline.tools.bench.timing import Contender, race, require_agreement
+
+_RATE, _CHUNK, _ROUNDS = 48000, 480, 6
+_GSTREAMER_CHUNKS = 4000
+_TONE = f"audiotestsrc samplesperbuffer={_CHUNK} num-buffers={_GSTREAMER_CHUNKS}"
+_BANDS = [
+    Section("low_shelf", 200, 0.707, 2),
+    *(Section("peak", round(200 * 1.3**n), 1.0, 3 * (-1) ** n) for n in range(1, 15)),
+    Section("high_shelf", 9000, 0.707, 2),
+]
+_CHAIN: list[Section | float] = [x for n in range(0, 16, 4) for x in (*_BANDS[n : n + 4], -1.0)]
+
+
+def _graph(folder: Path, nodes: list[str]) -> Contender:
+    named = ["{type: audio_in}", *nodes, "{type: audio_out}"]
+    lines = "".join(f"  n{index}: {node}\n" for index, node in enumerate(named))
+    (path := folder / "graph.yaml").write_text(f"version: 1\nhop: 10ms\nnodes:\n{lines}")
+    return hopline.load(path).open(_RATE).push
+
+
+def _node(link: Section | float) -> str:
+    if not isinstance(link, Section):
+        return f"{{type: gain, db: {link}}}"
+    return f"{{type: eq, bands: [{{shape: {link.shape}, hz: {link.hertz}, q: {link.q}, db: {link.db}}}]}}"
+
+
+def _pedalboard() -> Contender:
+    import pedalboard as p
+
+    kinds = {"peak": p.PeakFilter, "low_shelf": p.LowShelfFilter, "high_shelf": p.HighShelfFilter}
+    board = p.Pedalboard(
+        [
+            kinds[x.shape](x.hertz, x.db, x.q) if isinstance(x, Section) else p.Gain(x)
+            for x in _CHAIN
+        ]
+    )
+    return lambda chunk: board.process(chunk, _RATE, _CHUNK, False)
+
+
+def _gstreamer(runtime: GStreamer, source: str, chain: list[Section | float], sink: str) -> float:
+    """Microseconds for each chunk."""
+    elements, taps = [source, f"audio/x-raw,format=F32LE,rate={_RATE},channels=1"], {}
+    for index, link in enumerate(chain):
+        if isinstance(link, Section):
+            a, b, c, d = link.system(_RATE)
+            taps[f"n{index}", "a"] = poles = np.poly(a)
+            taps[f"n{index}", "b"] = np.poly(a - np.outer(b, c)) + (d - 1) * poles
+            elements.append(f"audioiirfilter name=n{index}")
+        else:
+            elements.append(f"volume volume={10 ** (link / 20)}")
+    return runtime.seconds(" ! ".join([*elements, sink]), taps) / _GSTREAMER_CHUNKS * 1e6
+
+
+def _row(way: str, times: Array, paced: Array | None = None) -> dict[str, object]:
+    p50, p99 = map(float, np.percentile(times, [50, 99]))
+    if paced is None:
+        return {"way": way, "p50 µs": p50, "note": "a mean, less an empty pipeline's"}
+    return {"way": way, "p50 µs": p50, "p99 µs": p99, "paced p50 µs": float(np.median(paced))}
+
+
+def run() -> Rows:
+    chunks = 0.1 * np.random.default_rng(0).standard_normal(
+        (_GSTREAMER_CHUNKS, 1, _CHUNK), np.float32
+    )
+    with tempfile.TemporaryDirectory() as name:
+        folder, nodes = Path(name), [*map(_node, _CHAIN)]
+        ways = {"20 nodes: Hopline": _graph(folder, nodes)}
+        absent = {
+            "pedalboard": NOT_INSTALLED,
+            "GStreamer": "not installed: gstreamer1.0-plugins-good",
+        }
+        if importlib.util.find_spec("pedalboard"):
+            ways["20 nodes: pedalboard"] = _pedalboard()
+            require_agreement(ways, chunks[:100], 1e-3)
+            del absent["pedalboard"]
+        apart: list[float] = []
+        chunks.tofile(source := folder / "in.raw")
+        if runtime := GStreamer.installed():
+            parser = f"rawaudioparse pcm-format=f32le sample-rate={_RATE} num-channels=1"
+            _gstreamer(
+                runtime,
+                f"filesrc location={source} ! {parser}",
+                _CHAIN,
+                f"filesink location={folder / 'out.raw'}",
+            )
+            ours = _graph(folder, nodes)(chunks.reshape(1, -1))
+            if not abs(np.fromfile(folder / "out.raw", "f") - ours).max() < 1e-3 * abs(ours).max():
+                raise RunError("GStreamer differs from the others, so its time means nothing.")
+            del absent["GStreamer"]
+        ways["gain alone: Hopline"], rounds = _graph(folder, [_node(-1.0)]), []
+        for _ in range(_ROUNDS):
+            rounds.append(race(ways, chunks[:2000], 1))
+            if runtime:
+                full, empty = (_gstreamer(runtime, _TONE, x, "fakesink") for x in (_CHAIN, []))
+                apart.append(full - empty)
+        paced = race(ways, chunks[:25], 4, _CHUNK / _RATE)
+    rows = [_row(way, np.concatenate([each[way] for each in rounds]), paced[way]) for way in ways]
+    rows[-1:-1] = [_row("20 nodes: GStreamer", np.array(apart))] if apart else []
+    return rows + [{"way": f"20 nodes: {way}", "note": why} for way, why in absent.items()]

@@ -1,0 +1,1 @@
+"""The `hop` suite: six models, and every other way to stream them."""
