@@ -22,11 +22,13 @@ from hopline.nodes.media.timeline import Timed
 
 _FILE_OPTIONS = {"wav": {"rf64": "auto"}, "aiff": {"write_id3v2": "1"}}
 # So that all but the last moment is on disk, in a form that plays without its ending.
+_FRAGMENTS = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "400000"}
+_CLUSTERS = {"cluster_time_limit": "400"}
 _RECORDING_OPTIONS = {
-    **dict.fromkeys(
-        ("mp4", "mov"), {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "400000"}
-    ),
-    **dict.fromkeys(("matroska", "webm"), {"cluster_time_limit": "400"}),
+    "mp4": _FRAGMENTS,
+    "mov": _FRAGMENTS,
+    "matroska": _CLUSTERS,
+    "webm": _CLUSTERS,
     "ogg": {"page_duration": "200000"},
 }
 _TRACK_TAGS = ("language", "title", "filename", "mimetype", "comment")

@@ -236,7 +236,7 @@ class _Scope:
         if self._files.values > document.MOST_VALUES:
             raise error_at(
                 where,
-                f"with its includes, the graph holds over {document.MOST_VALUES} values.\nSplit it.",
+                f"the graph and its includes hold over {document.MOST_VALUES} values.\nSplit it.",
             )
         if isinstance(value, str) and value.startswith("$"):
             name = value[1:]

@@ -19,12 +19,13 @@ from hopline.tools.bench.timing import Contender, race, require_agreement
 _RATE, _CHUNK, _ROUNDS = 48000, 480, 6
 _GSTREAMER_CHUNKS = 4000
 _TONE = f"audiotestsrc samplesperbuffer={_CHUNK} num-buffers={_GSTREAMER_CHUNKS}"
-_BANDS = [
+_BANDS: list[Section | float] = [
     Section("low_shelf", 200, 0.707, 2),
     *(Section("peak", round(200 * 1.3**n), 1.0, 3 * (-1) ** n) for n in range(1, 15)),
     Section("high_shelf", 9000, 0.707, 2),
 ]
-_CHAIN: list[Section | float] = [x for n in range(0, 16, 4) for x in (*_BANDS[n : n + 4], -1.0)]
+_GAINS: list[Section | float] = [-1.0]
+_CHAIN = [link for n in range(0, 16, 4) for link in _BANDS[n : n + 4] + _GAINS]
 
 
 def _graph(folder: Path, nodes: list[str]) -> Contender:
@@ -37,7 +38,8 @@ def _graph(folder: Path, nodes: list[str]) -> Contender:
 def _node(link: Section | float) -> str:
     if not isinstance(link, Section):
         return f"{{type: gain, db: {link}}}"
-    return f"{{type: eq, bands: [{{shape: {link.shape}, hz: {link.hertz}, q: {link.q}, db: {link.db}}}]}}"
+    band = f"{{shape: {link.shape}, hz: {link.hertz}, q: {link.q}, db: {link.db}}}"
+    return f"{{type: eq, bands: [{band}]}}"
 
 
 def _pedalboard() -> Contender:

@@ -7,11 +7,13 @@ import contextlib
 import gc
 import itertools
 import json
+import multiprocessing
 import re
 import subprocess
 import sys
 import time
 from collections import deque
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,7 +29,7 @@ from hopline.tools.commands.demo import CLIP
 
 _CLIENTS, _RATE, _PACKET, _HOP = 30, 16000, 320, 256
 _JITTER_SECONDS, _STALL_SECONDS, _STALLS = 0.015, 0.1, 0.002
-_NUISANCE_SECONDS, _CHECKED_PACKETS = 0.2, 250
+_NUISANCE_SECONDS, _NAP_SECONDS, _CHECKED_PACKETS = 0.2, 0.01, 250
 
 
 @dataclass
@@ -100,6 +102,15 @@ async def _load(port: int, packets: Array, seconds: float) -> tuple[list[_Caller
     return calls.result(), visits
 
 
+def _longest_stall(seconds: float) -> float:
+    """Of a process that only sleeps: what the machine alone does to a deadline."""
+    longest, until = 0.0, time.perf_counter() + seconds
+    while (began := time.perf_counter()) < until:
+        time.sleep(_NAP_SECONDS)
+        longest = max(longest, time.perf_counter() - began - _NAP_SECONDS)
+    return longest
+
+
 def run(seconds: float = 300) -> Rows:
     clip = read_mono(CLIP, _RATE)
     packets = clip[: len(clip) // _PACKET * _PACKET].reshape(-1, _PACKET)
@@ -117,7 +128,10 @@ def run(seconds: float = 300) -> Rows:
                 raise RunError(f"the server did not start: {said}")
             gc.collect()
             gc.freeze()  # a collection here would count against the server
-            callers, visits = asyncio.run(_load(int(ready[2]), packets, seconds))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere:
+                elsewhere.submit(_longest_stall, 0).result()
+                stall = elsewhere.submit(_longest_stall, seconds)
+                callers, visits = asyncio.run(_load(int(ready[2]), packets, seconds))
         finally:
             gc.unfreeze()
             server.terminate()
@@ -136,5 +150,9 @@ def run(seconds: float = 300) -> Rows:
             "hops": len(waits),
         }
         | {"p50 ms": p50, "p99 ms": p99, "max ms": most}
-        | {"over 16 ms": late, "share": f"{late / len(waits):.3%}"}
+        | {
+            "over 16 ms": late,
+            "share": f"{late / len(waits):.3%}",
+            "machine's longest stall ms": 1000 * stall.result(),
+        }
     ]

@@ -24,7 +24,7 @@ from hopline.tools.serving.settings import Form, Settings
 _MOST_SLOTS = {"audio": 64, "video": 4}  # unless --slots says otherwise
 _BATCH, _TRIALS = 8, 8
 _HEAVY_SECONDS = 0.003  # a hop: from here on, stepping would hold up the sockets
-_PACKET_SECONDS, _SOCKET_SECONDS = 0.02, 0.00015  # the usual packet, and its way in and out
+_PACKET_SECONDS, _SOCKET_SECONDS = 0.02, 0.00022  # the usual packet, and its way in and out
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _batch_seconds(engine: Engine, count: int) -> float:
             for stream in streams:
                 stream._take()
             times.append(time.perf_counter() - began)
-    return sorted(times)[_TRIALS // 2 - 1]
+    return min(times)  # the others may have shared the core
 
 
 def measure(engine: Engine) -> Offer:

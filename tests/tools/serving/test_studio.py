@@ -70,7 +70,7 @@ def test_the_page_returns_cleaner_audio_and_a_slider_takes_effect(tmp_path):
         before, after = (
             int(page.text_content(f"#{side}-level").split()[0]) for side in ("before", "after")
         )
-        assert -60 < before and -110 < after < before - 25  # as measured on the way to the speakers
+        assert before > -60 and -110 < after < before - 25  # as measured on the way to the speakers
         page.click("#stop")
         expect(page.locator("#status")).to_have_text("Ready")
         with page.expect_download() as download:

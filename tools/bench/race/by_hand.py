@@ -110,7 +110,7 @@ class Convolutions(Step):
             start = [self.recall(layer.lstm.num_layers, 1, layer.lstm.hidden_size) for _ in "hc"]
             y, last = layer.lstm(x.permute(2, 0, 1) if self.axis else x[:, None], start)
             self._new += last
-            return y.permute(1, 2, 0) if self.axis else y[:, 0]
+            return y.permute(1, 2, 0) if self.axis else y[:, 0]  # type: ignore[no-any-return]
         return layer(x)  # type: ignore[no-any-return]
 
 

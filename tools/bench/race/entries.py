@@ -138,7 +138,7 @@ def _offline(name: str) -> _Offline:
 
 
 def _shipped(name: str, for_files: bool) -> Heat:
-    """These have no form by hand. ONNX Runtime and eager torch run the step that Hopline derived."""
+    """These have no form by hand: ONNX Runtime and torch run the step that Hopline derived."""
     rng = np.random.default_rng(0)
     if name == "denoiser":
         plan = hopline.load("denoise")._plan(16000, 1, "native")
