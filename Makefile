@@ -10,14 +10,17 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_REPORT ?= gpu.json
 GPU_TESTS := tests/pipeline/backends tests/pipeline/compiler tests/pipeline/runtime tests/models
 
-.PHONY: demo test lint format docs bench gpu
+.PHONY: demo test test-long lint format docs bench gpu
 
 demo: $(VENV)/.linked
 	$(BIN)/hopline demo
 
-# The loopback tests run in real time: alone, and again if the machine itself drops audio.
 test: $(VENV)/.linked $(VENV)/.test-tools
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not loopback"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not long and not loopback"
+
+# The loopback tests run in real time: alone, and again if the machine itself drops audio.
+test-long: $(VENV)/.linked $(VENV)/.test-tools
+	$(BIN)/pytest -n 2 --dist loadgroup -m long
 	$(BIN)/pytest -m loopback --reruns 2
 
 lint: $(VENV)/.linked $(VENV)/.test-tools

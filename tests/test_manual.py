@@ -12,31 +12,40 @@ from hopline.tools import manual
 from hopline.tools.commands.demo import CLIP
 
 from support.programs import ROOT, ffmpeg
+from support.server import serving
 
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("models/*/*.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("models/*/*.md")),
+]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/your-model.md",
-        "docs/your-node.md",
-        "docs/python.md",
-        "docs/graphs.md",
-        "docs/onnx.md",
-        "docs/flow.md",
-        "docs/speech.md",
-        "docs/video.md",
-    ],
-)
-def test_the_examples_run(page, tmp_path):
+def runnable(page):
+    return any(
+        language in ("python", "sh") and not title
+        for language, title, _ in BLOCK.findall(page.read_text("utf-8"))
+    )
+
+
+@pytest.fixture
+def page_text(page):
+    text = page.read_text("utf-8")
+    if "Client(" not in text:
+        yield text
+        return
+    with serving("denoise", "--rate", 16000) as server:
+        yield text.replace("http://127.0.0.1:8000", server.url)
+
+
+@pytest.mark.parametrize("page", [*filter(runnable, PAGES)], ids=lambda page: page.name)
+def test_the_examples_run(page_text, tmp_path):
     """Blocks with a title are files. `sh` blocks and the other Python blocks run, in order."""
     ffmpeg("-i", CLIP, "-t", 2, "-ar", 44100, tmp_path / "noisy.mp3")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     ran = 0
-    for language, title, code in BLOCK.findall((ROOT / page).read_text("utf-8")):
+    for language, title, code in BLOCK.findall(page_text):
         if title:
             (tmp_path / title).write_text(code)
         elif language in ("python", "sh"):
@@ -60,5 +69,9 @@ def test_a_generated_page_is_current(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]

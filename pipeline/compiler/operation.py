@@ -56,6 +56,12 @@ class Operation:
             raise Refusal("spreads time over two axes", "Cut time into frames of a fixed size.")
         return growing[0]
 
+    def surely_has(self, length: Length, rate: Fraction, axis: int, tread: int) -> bool:
+        """Whether the output has this length, as probes at two places in a stair must agree."""
+        sizes = self.output.sizes(axis)
+        places = {units * rate % tread for units in sizes}
+        return len(places) > 1 and all(length(units) == size for units, size in sizes.items())
+
     def measured_length(self, given: Time, rate: Fraction | None = None) -> Length:
         """The output's length, where the model works it out in Python and the trace cannot say.
 

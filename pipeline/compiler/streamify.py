@@ -21,6 +21,7 @@ from hopline.program.value import FLOAT, Array
 from hopline.runtime import saved_state
 from hopline.runtime.guard import Guard
 from hopline.runtime.runner import Runner
+from hopline.runtime.whole_hops import step_one_hop
 
 
 def streamify(
@@ -139,7 +140,7 @@ class ModelStream:
         fits = type(array) is np.ndarray and array.shape == self._hop_shape and array.dtype == FLOAT
         if not fits or not self._runner.is_in_step(self._lane):
             return None
-        self._like, result = chunk, self._runner.step_one_hop(0, array)
+        self._like, result = chunk, step_one_hop(self._runner, 0, array)
         return torch.from_numpy(result) if is_tensor else result
 
     def flush(self) -> Any:

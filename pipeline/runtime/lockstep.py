@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hopline.program.value import Array
+from hopline.runtime.whole_hops import step_through, step_whole_hops
 
 if TYPE_CHECKING:
     from hopline.runtime.engine import Engine
@@ -51,7 +52,7 @@ class Lockstep:
         """One hop for each of many slots."""
         for slot in slots:
             self._count(slot, hops.shape[-1])
-        return self._runner.step_whole_hops(slots, hops)
+        return step_whole_hops(self._runner, slots, hops)
 
     def push_one(self, slot: int, samples: Array) -> Array | None:
         """Any whole hops for one slot, as (channels, n). None if it cannot take the short cut."""
@@ -59,5 +60,7 @@ class Lockstep:
         channels, steps = samples.shape
         if channels != self.hop_shape[0] or steps % self._least or not self._is_ready(slot):
             return None
+        if steps > self.hop_shape[1] and self._runner.executor.depth > 1:
+            return None  # the queues keep several hops in flight
         self._count(slot, steps)
-        return self._runner.step_through(slot, samples)
+        return step_through(self._runner, slot, samples)

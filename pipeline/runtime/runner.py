@@ -19,7 +19,6 @@ from hopline.runtime.guard import Guard, has_run_away, peak_bound
 from hopline.runtime.queue import StepQueue
 from hopline.runtime.ramp import Ramp
 
-_FIRST_INPUT = input_name(0)
 _HOPS_BETWEEN_CHECKS = 16  # of state, where outputs are integers and so cannot show NaN
 
 
@@ -59,16 +58,16 @@ class Runner:
     def _attach(self, streaming: StreamingProgram, executor: Executor) -> None:
         self.streaming, self.executor = streaming, executor
         self._least = 1 if streaming.is_elastic else streaming.hop
-        self._views = [
+        self.views = [
             _view(executor.inputs[input_name(index)], port)
             for index, port in enumerate(streaming.inputs)
         ]
         self._moving = [
-            (index, port.steps // streaming.hop, self._views[index])
+            (index, port.steps // streaming.hop, self.views[index])
             for index, port in enumerate(streaming.inputs)
             if port.axis is not None
         ]
-        self._results = list(map(_view, executor.outputs, streaming.outputs))
+        self.results = list(map(_view, executor.outputs, streaming.outputs))
         self._warm = max(0, *(-(-y.delay // y.steps) * streaming.hop for y in streaming.outputs))
         self._hides_nan = any(y.dtype.kind not in "fc" for y in streaming.outputs)
         executor.active[:] = False
@@ -92,7 +91,7 @@ class Runner:
             ramp.forget_buffer()
 
     def set_static(self, slot: int, index: int, array: Array) -> None:
-        self._views[index][slot] = array
+        self.views[index][slot] = array
 
     def finish(self, slot: int) -> None:
         """No more will come. Shorter inputs count as extended with zeros."""
@@ -153,47 +152,6 @@ class Runner:
         is_warm = lane.done >= lane.origin + self._warm
         return is_warm and lane.end is None and not len(lane.inputs[0])
 
-    def step_whole_hops(self, slots: list[int], hops: Array) -> Array:
-        """For slots that are in step: no queue is touched, so each costs almost no Python."""
-        rows, executor, hop = np.array(slots), self.executor, self.streaming.hop
-        self._views[0][rows], executor.active[rows] = hops, True
-        executor.step()
-        executor.active[:] = False
-        self.hops += 1
-        for slot in slots:
-            self.lanes[slot].done += hop
-        results: Array = self._results[0][rows]
-        if not peak_bound(results) < math.inf:
-            for row, slot in enumerate(slots):
-                results[row] = self.checked(slot, results[row])
-        return results
-
-    def step_one_hop(self, slot: int, hop: Array) -> Array:
-        """Likewise for one slot. Both arrays are laid out as their ports are."""
-        executor = self.executor
-        executor.inputs[_FIRST_INPUT][slot], executor.active[slot] = hop, True
-        executor.step()
-        executor.active[slot] = False
-        self.hops += 1
-        self.lanes[slot].done += self.streaming.hop
-        return self.checked(slot, executor.outputs[0][slot].copy())
-
-    def step_through(self, slot: int, steps: Array) -> Array:
-        """Likewise for (channels, n) of any whole hops."""
-        executor, given, made = self.executor, self._views[0][slot], self._results[0][slot]
-        count, hop = steps.shape[1], given.shape[1]
-        result = np.empty((len(made), count), made.dtype)
-        executor.active[slot] = True
-        for start in range(0, count, hop):
-            part = min(count - start, hop)
-            given[:, :part] = steps[:, start : start + part]
-            executor.step()
-            result[:, start : start + part] = made[:, :part]
-        executor.active[slot] = False
-        self.hops += -(-count // hop)
-        self.lanes[slot].done += count
-        return self.checked(slot, result)
-
     def checked(self, slot: int, result: Array) -> Array:
         """The first output, mended if it needs to be, and then the state too."""
         if not peak_bound(result) < math.inf:
@@ -233,7 +191,7 @@ class Runner:
                 unknown = max(min(lane.origin * port.steps // hop - first, count) - skipped, 0)
                 lane.outputs[index].put_zeros(unknown)
                 skipped += unknown
-            steps = self._results[index][slot, ..., skipped:count]
+            steps = self.results[index][slot, ..., skipped:count]
             lane.outputs[index].put(self._mended(slot, index, steps))
         is_settled = self._hides_nan and lane.end is None and done > lane.origin + self._warm
         if self.guard and is_settled and not done // hop % _HOPS_BETWEEN_CHECKS:
@@ -289,7 +247,7 @@ class Runner:
         for index, queue in enumerate(lane.inputs):
             is_static = self.streaming.inputs[index].axis is None
             saved[f"input/{index}"] = (
-                self._views[index][slot] if is_static else queue.peek(len(queue))
+                self.views[index][slot] if is_static else queue.peek(len(queue))
             )
         for name, ramp in lane.ramps.items():
             saved[f"control/{name}"] = ramp.snapshot()

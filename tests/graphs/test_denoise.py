@@ -95,17 +95,20 @@ def mean_scores(graph, clean, noisy=None):
 
 
 @needs_data
+@pytest.mark.long
 def test_quality_on_voicebank(denoise):
     scores = mean_scores(denoise, DATA / "voicebank/clean", DATA / "voicebank/noisy")
     assert scores["pesq"] >= 2.15 and scores["stoi"] >= 0.88 and scores["si_sdr"] >= 13
 
 
 @needs_data
+@pytest.mark.long
 def test_clean_speech_stays_clean(denoise):
     assert mean_scores(denoise, DATA / "speech/test")["pesq"] >= 4.0
 
 
 @needs_data
+@pytest.mark.long
 def test_telephone_speech_gets_cleaner(denoise):
     gains = []
     for paths in pairs(DATA / "voicebank/clean", DATA / "voicebank/noisy")[::5]:

@@ -158,6 +158,7 @@ def test_binaural_takes_six_calls_and_follows_a_live_turn():
 
 
 @needs_data
+@pytest.mark.long
 def test_denoise_fast_on_voicebank():
     assert (
         means("denoise-fast", DATA / "voicebank/clean", noisy=DATA / "voicebank/noisy")["output"][
@@ -168,6 +169,7 @@ def test_denoise_fast_on_voicebank():
 
 
 @needs_data
+@pytest.mark.long
 def test_dereverb_in_rooms_not_trained_on():
     found = means("dereverb", rooms=DATA / "rooms")
     assert found["output"]["pesq"] >= found["input"]["pesq"] + 0.25
@@ -175,6 +177,7 @@ def test_dereverb_in_rooms_not_trained_on():
 
 
 @needs_data
+@pytest.mark.long
 def test_postfilter_over_opus():
     found = means("postfilter")
     assert (
@@ -184,6 +187,7 @@ def test_postfilter_over_opus():
 
 
 @needs_data
+@pytest.mark.long
 def test_widen_against_spectral_folding():
     found = means("widen")
     assert found["output"]["upper_lsd"] <= 0.8 * found["spectral folding"]["upper_lsd"]
@@ -191,6 +195,7 @@ def test_widen_against_spectral_folding():
 
 @needs_data
 @pytest.mark.parametrize(("name", "least"), [("rephase", 3.4), ("vocode", 2.7)])
+@pytest.mark.long
 def test_made_phase_against_griffin_lim(name, least, some_speech):
     found = means(name, some_speech)
     assert found["output"]["pesq"] >= max(least, found["causal Griffin-Lim"]["pesq"])
@@ -198,6 +203,7 @@ def test_made_phase_against_griffin_lim(name, least, some_speech):
 
 
 @needs_data
+@pytest.mark.long
 def test_binaural_in_directions_not_trained_on():
     found = means("binaural", sofa=DATA / "hrtf/mit-kemar.sofa")
     assert found["output"]["itd_error"] < 100 < found["input"]["itd_error"]

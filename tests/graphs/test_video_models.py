@@ -50,6 +50,7 @@ def test_a_scene_cut_leaves_nothing_of_the_scene_before(name):
 
 @each_model
 @pytest.mark.parametrize("speed", [0, 1])
+@pytest.mark.long
 def test_quality_does_not_drift_over_ten_thousand_frames(name, speed):
     clean, scores = scene(64 + 128, speed=speed), []  # one whole turn of the pan
     given = damaged(name, clean)
@@ -65,6 +66,7 @@ def test_clean_video_is_spared():
 
 
 @needs_data
+@pytest.mark.long
 def test_upscale_beats_lanczos_and_itself_without_the_past():
     ours, alone = (
         scoring.means(list(scoring.cases(hopline.load("upscale", past=past), DATA / "video/test")))
@@ -74,6 +76,7 @@ def test_upscale_beats_lanczos_and_itself_without_the_past():
 
 
 @needs_data
+@pytest.mark.long
 def test_video_denoise_beats_hqdn3d_at_its_best():
     require("ffmpeg")
     means = scoring.means(list(scoring.cases(hopline.load("video-denoise"), DATA / "video/test")))

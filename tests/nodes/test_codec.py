@@ -220,6 +220,7 @@ def test_a_model_that_cannot_be_fetched_is_explained(tmp_path):
 
 
 @needs_data
+@pytest.mark.long
 def test_at_3_kbps_it_beats_opus_at_6_and_gets_better_with_the_rate(some_speech):
     low, middle, high = (
         scoring.means(list(scoring.cases(hopline.load("codec", kbps=kbps), some_speech)))["output"][

@@ -117,6 +117,7 @@ def test_hopline_check_takes_graphs_with_events(name):
 
 
 @needs_data
+@pytest.mark.long
 def test_vad_boundaries_in_noise_that_it_never_heard():
     steady, recorded = (
         scoring.means(list(scoring.cases(hopline.load("vad"), *folders)))["output"]
@@ -130,6 +131,7 @@ def test_vad_boundaries_in_noise_that_it_never_heard():
 
 
 @needs_data
+@pytest.mark.long
 def test_keywords_of_speakers_not_trained_on(tmp_path):
     found = scoring.means(
         list(scoring.cases(hopline.load("keywords"), DATA / "speech/test", words=DATA / "keywords"))
@@ -181,6 +183,7 @@ def test_pooled_streams_each_have_their_language(whisper, phrase):
 
 
 @needs_data
+@pytest.mark.long
 def test_captions_are_as_right_as_the_same_model_offline(whisper, some_speech):
     found = scoring.means(list(scoring.cases(hopline.load("captions", **TINY), some_speech)))
     assert found["output"]["wer"] < found["offline"]["wer"] + 2 < 15

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import threading
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,6 +190,50 @@ def test_a_named_pipe_of_no_length_is_read_to_its_end(tmp_path):
     threading.Thread(target=pipe.write_bytes, args=[content], daemon=True).start()
     run("copy", pipe, tmp_path / "out.wav")
     assert np.array_equal(decode(tmp_path / "out.wav"), decode(tmp_path / "in.wav"))
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_a_false_length_and_a_change_of_rate_go_through(graph, tmp_path):
+    content = encode(source := tmp_path / "in.wav", noise(9000), 16000).read_bytes()
+    at = content.index(b"data") + 4
+    source.write_bytes(content[:at] + b"\xff" * 4 + content[at + 4 :])
+    assert run(graph, source, tmp_path / "out.wav")["seconds"] == 9000 / 16000
+    bare = ("-write_xing", 0, "-id3v2_version", 0)
+    parts = [encode(tmp_path / f"{rate}.mp3", noise(rate), rate, *bare) for rate in (48000, 44100)]
+    (joined := tmp_path / "joined.mp3").write_bytes(b"".join(map(Path.read_bytes, parts)))
+    report = run(graph, joined, tmp_path / "joined.wav")
+    assert 2 < report["seconds"] < 2.15 and not report["damaged"]
+
+
+@pytest.mark.long
+def test_past_4_gb_a_wav_is_rf64(tmp_path):
+    if shutil.disk_usage(tmp_path).free < 2**34:
+        pytest.skip("needs 16 GiB of disk")
+    source, target = tmp_path / "in.wav", tmp_path / "big.wav"
+    endless = ffmpeg(
+        "-f",
+        "lavfi",
+        "-i",
+        "anullsrc=r=192000:cl=7.1",
+        "-t",
+        0.01,
+        "-c:a",
+        "pcm_f64le",
+        "-f",
+        "wav",
+        "-",
+    )
+    source.write_bytes(endless)
+    os.truncate(
+        source, endless.index(b"data") + 8 + 351 * 192000 * 64
+    )  # a hole, which takes no room
+    try:
+        run("copy", source, target)
+        with target.open("rb") as file:
+            assert file.read(4) == b"RF64" and file.seek(0, 2) > 2**32
+        assert describe(target)["sound"]["duration_ts"] == 351 * 192000
+    finally:
+        target.unlink(missing_ok=True)
 
 
 CUTTABLE = [

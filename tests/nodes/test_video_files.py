@@ -87,6 +87,7 @@ def flash_and_click(path):
     ],
     ids=["30000/1001", "variable", "variable to 25"],
 )
+@pytest.mark.long
 def test_a_click_and_a_flash_stay_together_for_ten_minutes(thinning, nodes, suffix, tmp_path):
     flash = (
         f"color=black:s=16x16:r=30000/1001:d=600,negate=enable='between(t,599.49,599.56)'{thinning}"

@@ -99,7 +99,7 @@ def test_a_slow_graph_takes_the_cameras_newest_frame_and_counts_the_rest(tmp_pat
         run.wait()
     video, seen, times = run.report()["video"], numbers("out.mkv"), stamps("out.mkv")
     assert video["frames"] == len(seen) and 20 <= len(seen) <= 32
-    assert abs(video["frames"] + video["dropped_frames"] - (seen[-1] - seen[0] + 1) % 100) <= 30
+    assert abs(video["frames"] + video["dropped_frames"] - np.sum(np.diff(seen) % 100) - 1) <= 30
     assert video["dropped_frames"] > len(seen)
     # No backlog builds up: the count keeps pace with the clock.
     assert abs(np.sum(np.diff(seen[5:]) % 100) / 25 - (times[-1] - times[5])) < 0.15

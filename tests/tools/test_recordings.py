@@ -22,7 +22,7 @@ def seconds_in(path):
     return len(subprocess.run(command, capture_output=True, check=False).stdout) / 8000
 
 
-def recording(folder, target, *arguments, **options):
+def recording(folder, target, *arguments, film=(), **options):
     """A live run that has been sent six seconds, by a sender that then stays on the line."""
     sound = encode(folder / "sent.wav", noise(6 * 48000), 48000)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -32,7 +32,7 @@ def recording(folder, target, *arguments, **options):
             command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options
         )
         line = listener.accept()[0]
-    line.sendall(ffmpeg("-i", sound, "-c:a", "aac", "-f", "mpegts", "-"))
+    line.sendall(ffmpeg("-i", sound, *film, "-c:a", "aac", "-f", "mpegts", "-"))
     return process, line
 
 
@@ -45,6 +45,22 @@ def test_after_kill_9_a_recording_plays_up_to_its_last_second(suffix, tmp_path):
         finally:
             process.kill()
     assert 5 < seconds_in(target) < 6.1
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_after_kill_9_so_does_a_film(suffix, tmp_path):
+    def frames():
+        command = ["ffmpeg", "-v", "quiet", "-i", target, "-an", "-f", "framecrc", "-"]
+        return subprocess.run(command, capture_output=True, check=False).stdout.count(b"\n0,")
+
+    film = ("-f", "lavfi", "-i", "testsrc=64x48:25:d=6", "-pix_fmt", "yuv420p", "-c:v", "libx264")
+    process, line = recording(tmp_path, target := tmp_path / f"take.{suffix}", film=film)
+    with process, line:
+        try:
+            wait_until(lambda: time.sleep(0.2) or (frames() > 125 and seconds_in(target) > 5), 40)
+        finally:
+            process.kill()
+    assert 125 < frames() <= 150 and seconds_in(target) > 5
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])

@@ -53,6 +53,9 @@ class Access:
             return "This Host is not allowed. Start the server with --allow-host NAME.", 403
         if origin and origin not in {f"http://{host}", f"https://{host}", *self._origins}:
             return "This Origin is not allowed. Start the server with --allow-origin URL.", 403
+        is_embedded = request.headers.get("sec-fetch-site") == "cross-site" and not origin
+        if is_embedded and path.startswith("/v1/"):  # as an image is, which sends no Origin
+            return "Another site's page may not ask for this. Open it directly.", 403
         if self._token and path.startswith(_GUARDED):
             scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
             given = bearer if scheme.lower() == "bearer" else request.query_params.get("token", "")

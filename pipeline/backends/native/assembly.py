@@ -117,11 +117,6 @@ class Function:
         x = self.emit(f"load {stored.type}, {pointer}, align 1", stored.scalar, lanes)
         return self.binary("icmp ne", x, 0) if scalar == "i1" else x
 
-    def prefetch(self, pointer: Register, locality: int = 3) -> None:
-        """A hint, which may point past the end of memory."""
-        self._declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.lines.append(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {locality}, i32 1)")
-
     def store(self, pointer: Register, x: Register, stride_bytes: int | None = None) -> None:
         """Lanes go side by side, unless `stride_bytes` is given."""
         x = self.convert("zext", x, "i8") if x.scalar == "i1" else x

@@ -116,7 +116,9 @@ def fold(
     for axis, edge, step in zip((lead + 1, lead + 2), padding, stride, strict=True):
         x = axes.crop(axes.overlap_add(x, axis, step), axis, edge)
         if time := x.time_along(axis):
-            x = axes.with_length(x, op.measured_length(time))
+            length = time.length.then(1, -edge)  # the usual case, which spares a search
+            is_known = op.surely_has(length, time.rate, axis, step)
+            x = axes.with_length(x, length if is_known else op.measured_length(time))
         else:
             x = axes.pad(x, axis, 0, op.shape[axis] - x.shape[axis])
     return x

@@ -254,6 +254,7 @@ def test_onnx_runtimes_cuda_provider_agrees_with_the_cpu(denoise):
     )
 
 
+@pytest.mark.long
 def test_the_gpu_benchmark_runs_small_on_the_cpu():
     rows = {
         row["case"]: row

@@ -170,7 +170,7 @@ def test_another_build_or_machine_compiles_afresh(changed, tmp_path, monkeypatch
 def test_the_manual_names_every_node_that_runs_the_user_s_python():
     nodes = (ROOT / "docs/nodes.md").read_text().split("\n## ")
     running = [page.partition("\n")[0].strip("`") for page in nodes if "runs your Python" in page]
-    trust = (ROOT / "docs/graphs.md").read_text().partition("## Trust")[2]
+    trust = (ROOT / "docs/limits.md").read_text().partition("## Sizes")[0]
     assert running and all(f"`{name}`" in trust for name in running)
 
 

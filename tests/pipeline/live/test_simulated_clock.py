@@ -59,12 +59,14 @@ def test_a_microphone_at_48_khz_is_resampled_and_the_delay_counted(tmp_path):
     assert room.session.figures.dropouts == 0
 
 
+@pytest.mark.long
 def test_a_day_has_no_drift_in_position_or_memory():
     rows = live_through(hours=24, parts=6, hop=1000, hertz=0.1)
     assert all(abs(row["ms off the planned latency"]) < 2 and not row["dropouts"] for row in rows)
     assert rows[-1]["live blocks"] - rows[0]["live blocks"] < 200
 
 
+@pytest.mark.long
 def test_an_hour_with_clocks_apart_has_no_dropout_and_no_growth():
     ppm = -200
     room = Room(hopline.load("copy"), sine(SLOW), 1000, block=0.05, ppm=ppm, jitter=0.001)

@@ -236,6 +236,7 @@ def test_other_sites_are_kept_out(server):
     assert server.get("/", Host="rebound.example")[0] == 403
     assert server.get("/", Host="localhost@rebound.example")[0] == 403
     assert server.get("/metrics", Origin="http://other.example")[0] == 403
+    assert server.get("/v1/graph.svg?rate=8000", **{"Sec-Fetch-Site": "cross-site"})[0] == 403
     assert server.get("/studio/..%2Fapp.py")[0] == 404
     for origin in ("http://other.example", "null", "http://127.0.0.1:1"):
         with pytest.raises(InvalidStatus, match="403"):
