@@ -23,6 +23,7 @@ from hopline.units import milliseconds
 DEFAULT_HOP = Fraction(2, 1000)  # for nodes that could take any: shorter is mostly overhead
 FILE_HOP = Fraction(1, 8)
 _MOST_HOP_VALUES = 2**26
+_OUTWEIGHS_PYTHON = 15_000_000  # multiply-adds a hop, beside the 40 µs that stepping it costs
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,7 @@ class Plan:
         """Files take a long hop, unless the live one already makes good use of its weights."""
         live = region.lowered(self.hop)
         reuses_weights = live.program.multiply_adds >= 2 * live.program.weight_bytes
-        efficient = reuses_weights and live.hop / region.rate >= Fraction(1, 100)
+        efficient = reuses_weights and live.program.multiply_adds >= _OUTWEIGHS_PYTHON
         efficient &= self.backend_of(region).name.startswith("native")
         if not whole_files or efficient or region.takes_video:
             return live

@@ -21,7 +21,7 @@ SUITES = {
     "serve": "live `denoise` clients over the loopback, while others send garbage and drop",
     "tasks": "each shipped audio graph on one thread, a hop at a time, paced at real time",
     "video": "H.264 files to H.264 files, on every core",
-    "speech": "keywords on one thread, and captions paced at real time on every core",
+    "speech": "captions paced at real time on every core",
     "captions_hour": "the memory of `captions` over an hour of audio",
     "gpu": "the cuda backend, beside eager torch on the same card",
     "endurance": "a million frames through the causal transformer",

@@ -5,50 +5,14 @@ from __future__ import annotations
 import time
 
 import numpy as np
-import torch
 
 import hopline
-from hopline.models import storage
-from hopline.models.header import shipped_models
 from hopline.models.speech.configs import HOP, RATE
-from hopline.models.speech.detectors import KEYWORD_FRAMES
 from hopline.nodes.media.reader import read_mono
-from hopline.program.value import Array
-from hopline.threads import one_thread
 from hopline.tools.bench import Rows
-from hopline.tools.bench.timing import race, require_agreement, stepping
 from hopline.tools.commands.demo import CLIP
 
 _PACED_TURNS = 4
-
-
-def _keywords() -> Rows:
-    model, plan = (
-        storage.load(shipped_models()["keywords"]),
-        hopline.load("keywords")._plan(RATE, 1, "native"),
-    )
-    frames, samples = torch.full((1, 40, KEYWORD_FRAMES), -11.5), torch.zeros(1, 2 * HOP)
-
-    @torch.inference_mode()
-    def recomputing(hop: Array) -> Array:
-        """It keeps its Mel frames, and runs only the classifier again."""
-        samples[:] = torch.cat([samples[:, HOP:], torch.from_numpy(hop)], 1)
-        newest = model.mel.of_spectrum(torch.fft.rfft(samples * model.mel.stft.taper, norm="ortho"))
-        frames[:] = torch.cat([frames[..., 1:], newest[..., None]], 2)
-        return np.asarray(model.classify(frames).softmax(1)[:, 1:])
-
-    streaming = plan.regions[0].lowered(plan.hop)
-    contenders = {"streamed": stepping(streaming, "native"), "recomputed": recomputing}
-    for _ in range(streaming.preroll):
-        contenders["streamed"](np.zeros((1, HOP), np.float32))
-    hops = read_mono(CLIP, RATE)[: 200 * HOP].reshape(-1, 1, HOP)
-    with one_thread():
-        require_agreement(contenders, hops, 1e-3)
-        times = {name: float(np.median(each)) for name, each in race(contenders, hops, 5).items()}
-    return [
-        {"case": f"keywords, {name}", "p50 µs": each, "× streamed": each / times["streamed"]}
-        for name, each in times.items()
-    ]
 
 
 def _paced_captions(model: str) -> dict[str, object]:
@@ -75,4 +39,4 @@ def _paced_captions(model: str) -> dict[str, object]:
 
 
 def run() -> Rows:
-    return [*_keywords(), *(_paced_captions(f"openai/whisper-{size}") for size in ("tiny", "base"))]
+    return [_paced_captions(f"openai/whisper-{size}") for size in ("tiny", "base")]
