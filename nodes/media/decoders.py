@@ -19,6 +19,7 @@ from hopline.nodes.media.timeline import Timed, exact
 _MOST_PADDING = 4096  # samples
 _SLIP, _LONGEST_GAP = Fraction(3, 100), 3600  # seconds
 _JITTER = Fraction(45, 1000)  # of the stamps that browsers and phones write
+_HOLE = Fraction(1, 4)
 _CHECKED_CODECS = ("flac", "wavpack", "tta", "ac3", "eac3")  # whose packets have check sums
 _PCM_FORMATS = ("u8", "mulaw", "alaw", "s24", "s32", "f32", "f64")
 
@@ -32,7 +33,14 @@ class Decoder:
         self.stream, self.is_ready = stream, False
         self.damage: list[Fraction] = []
         """When each packet that could not be decoded was due."""
+        self.holes: list[tuple[Fraction, Fraction]] = []
+        """The start and length of each stretch that a film's sound leaves out."""
         self.start = self.end = Fraction(0)
+        self._splices = self._unsure_frames = 0
+
+    def note_splices(self, count: int) -> None:
+        if count != self._splices:  # a decoder may still hold frames from before it
+            self._splices, self._unsure_frames = count, 4
 
     def decode(self, packet: Any) -> Iterator[Timed]:
         try:
@@ -84,6 +92,13 @@ class SoundDecoder(Decoder):
         elif stored and stored.name.startswith("flt") and name == "wavpack":
             self.sample_format = "f32"
 
+    def decode(self, packet: Any) -> Iterator[Timed]:
+        # A chained Opus stream starts afresh, and the last one's state would make it burst.
+        skips = self.codec == "opus" and self.is_ready and packet.get_sidedata("skip_samples")
+        if skips and any(bytes(skips)[:4]):
+            packet.stream.codec_context.flush_buffers()
+        return super().decode(packet)
+
     def _is_partial(self, packet: Any) -> bool:
         if self.codec == "mp3":
             return is_partial_mp3_frame(bytes(packet), self.stream.codec_context.sample_rate)
@@ -111,12 +126,16 @@ class SoundDecoder(Decoder):
         follows_damage = len(self.damage) > self._mended
         is_exact = follows_damage or (self.codec in _CHECKED_CODECS and not self._keeps_time)
         least = _SLIP / 10 if is_exact else _SLIP if self._keeps_time else _JITTER
-        if least < gap < _LONGEST_GAP:  # silence keeps the place of what is missing
+        is_spliced, self._unsure_frames = self._unsure_frames > 0, max(self._unsure_frames - 1, 0)
+        if is_spliced and not self._keeps_time:
+            self._first_stamp += gap
+        elif least < gap < _LONGEST_GAP:  # silence keeps the place of what is missing
             self.damage += [self.end] * (not follows_damage and not self._keeps_time)
+            self.holes += [(self.end, gap)] * (gap > _HOLE and not self.holes and not is_spliced)
             yield from self.flush()
             yield from self._silence(round(gap * self.spec.rate))
-        elif not self._keeps_time:  # only a sudden step counts, not a clock's drift
-            self._first_stamp += gap
+        elif not self._keeps_time and not -1 < gap < 0:
+            self._first_stamp += gap  # only a sudden step counts, not drift or an early stamp
         self._mended = len(self.damage)
         # PyAV's resampler stops checking formats once it passes through, so each gets its own.
         if form != self._form:

@@ -68,6 +68,8 @@ class Demuxer:
         )
         self._streams: dict[int, tuple[Fraction, Fraction]] = {}  # origin, last time
         self._latest, self._heard_at, self._is_new = Fraction(0), time.monotonic(), False
+        self.splices = 0
+        """How often the stamps started afresh, as they do where streams were joined."""
         self.packets = self._read()
 
     def begin_at(self, seconds: Fraction, seeks: bool) -> None:
@@ -143,7 +145,7 @@ class Demuxer:
             if self._is_new or origin == self._origin:
                 pause = (time.monotonic() - self._heard_at) * self.is_network
                 self._origin = own - self._latest - Fraction(round(pause * 1000) + 100, 1000)
-            origin, self._is_new = self._origin, False
+            origin, self._is_new, self.splices = self._origin, False, self.splices + 1
         shift = round(origin / tick)
         packet.pts, packet.dts = (
             None if x is None else x - shift for x in (packet.pts, packet.dts)

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import struct
 from pathlib import Path
+from typing import IO
 
 _HEAD_BYTES, _LONGEST_OGG_PAGE = 2**16, 65307
 _ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_SOUND_CHUNKS = {
+    "wav": (12, b"data", "<4sI"),
+    "aiff": (12, b"SSND", ">4sI"),
+    "caf": (8, b"data", ">4sq"),
+}  # where chunks start, the sound's name, and the form of each one's head
+_MOST_CHUNKS = 1000
 _SEGMENT = bytes.fromhex("18538067")
 _MP3_KBITS = (
     (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
@@ -19,12 +26,19 @@ def _is_placeholder(size: int) -> bool:
     return size == 2 * 10**9 or 0x7F000000 <= size <= 0x80001000 or size >= 0xFFFF0000
 
 
-def _chunk_end(head: bytes, name: bytes, layout: str) -> int:
-    if (at := head.find(name)) < 0:
-        return 0
-    (size,) = struct.unpack_from(layout, head, at + len(name))
-    is_unknown = size < 0 or (layout[1] == "I" and _is_placeholder(size))
-    return 0 if is_unknown else int(at + len(name) + struct.calcsize(layout) + size)
+def _chunk_end(file: IO[bytes], at: int, name: bytes, layout: str) -> int:
+    """Chunks are walked, not searched for: a tag may hold the word."""
+    for _ in range(_MOST_CHUNKS):
+        file.seek(at)
+        found, size = struct.unpack(layout, file.read(struct.calcsize(layout)))
+        is_riff = layout.endswith("I")
+        if not 0 <= size < 2**60 or (is_riff and _is_placeholder(size)):
+            break
+        at = file.tell() + size
+        if found == name:
+            return int(at)
+        at += size % 2 * is_riff
+    return 0
 
 
 def _matroska_end(head: bytes) -> int:
@@ -36,7 +50,8 @@ def _matroska_end(head: bytes) -> int:
     return 0 if size == most else at + width + size
 
 
-def _stated_bytes(head: bytes, container: str) -> int:
+def _stated_bytes(file: IO[bytes], container: str) -> int:
+    head = file.read(_HEAD_BYTES)
     if container == "wav" and head.startswith((b"RF64", b"BW64")):
         return int(struct.unpack_from("<q", head, 20)[0] + 7)
     if container == "w64":
@@ -48,8 +63,7 @@ def _stated_bytes(head: bytes, container: str) -> int:
         return 0 if _is_placeholder(size) else int(start + size)
     if container.startswith("matroska"):
         return _matroska_end(head)
-    chunks = {"wav": (b"data", "<I"), "aiff": (b"SSND", ">I"), "caf": (b"data", ">q")}
-    return _chunk_end(head, *chunks[container]) if container in chunks else 0
+    return _chunk_end(file, *_SOUND_CHUNKS[container]) if container in _SOUND_CHUNKS else 0
 
 
 def _ogg_is_cut(tail: bytes) -> bool:
@@ -62,17 +76,26 @@ def _ogg_is_cut(tail: bytes) -> bool:
 
 def is_cut(path: Path, container: str) -> bool:
     """`container` is FFmpeg's name for the format."""
+    size = path.stat().st_size
+    if container == "mpegts":
+        return all(size % packet for packet in (188, 192, 204))
     with path.open("rb") as file:
-        head, size = file.read(_HEAD_BYTES), file.seek(0, 2)
         if container == "ogg":
             file.seek(max(size - _LONGEST_OGG_PAGE, 0))
             return _ogg_is_cut(file.read())
-    if container == "mpegts":
-        return all(size % packet for packet in (188, 192, 204))
-    try:
-        return size < _stated_bytes(head, container)
-    except (struct.error, IndexError):
-        return False
+        try:
+            return size < _stated_bytes(file, container)
+        except (struct.error, IndexError, OSError):
+            return False
+
+
+def mp3_states_its_length(path: Path) -> bool:
+    with path.open("rb") as file:
+        tag = file.read(10)
+        tag_bytes = sum(x << 7 * place for place, x in enumerate(tag[:5:-1]))
+        file.seek((10 + tag_bytes) * tag.startswith(b"ID3"))
+        first_frame = file.read(64)
+    return any(mark in first_frame for mark in (b"Xing", b"Info", b"VBRI"))
 
 
 def is_partial_mp3_frame(frame: bytes, rate: int) -> bool:

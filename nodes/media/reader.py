@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections import deque
@@ -144,41 +145,48 @@ class MediaReader:
             item := self._skipped.popleft() if self._skipped else next(self.demuxer.packets, None)
         ):
             if decoder := decoders.get(item.data.stream.index):
+                decoder.note_splices(self.demuxer.splices)
                 yield from decoder.decode(item.data)
             elif item.data.stream.index in self.carried and item.data.size:
                 yield item
         for decoder in decoders.values():
             yield from decoder.flush()
-            self._report_damage(decoder)
+        self.report_damage()
 
-    def _report_damage(self, decoder: Decoder) -> None:
-        decoded, is_file = float(decoder.end - decoder.start), Path(self.target).is_file()
-        is_file &= self.target != targets.PIPE
+    def report_damage(self, until: float = math.inf) -> None:
+        """`until` is where the caller stopped reading, if that was before the end."""
+        for decoder in filter(None, (self.sound, self.pictures)):
+            problems = self._problems_inside(decoder, until)
+            problems += self._problems_at_end(decoder) if until == math.inf else []
+            if problems:
+                self.is_whole = False
+                warnings.warn(f"{self.name} {', and '.join(problems)}", HoplineWarning, 2)
+
+    def _problems_inside(self, decoder: Decoder, until: float) -> list[str]:
+        first = 0 if self.start else -math.inf  # a seek may land in mid-frame
+        last = decoder.end - _SHORTFALL_SECONDS if until == math.inf else until
+        if inside := [at for at in decoder.damage if first < at < last]:
+            return [f"is damaged at {float(inside[0]):.2f} s ({len(inside)} packet(s) in all)"]
+        holes = [x for x in decoder.holes if first < x[0] < until and not self.demuxer.is_network]
+        return [f"lacks {float(x):.2f} s of sound at {float(at):.2f} s" for at, x in holes[:1]]
+
+    def _problems_at_end(self, decoder: Decoder) -> list[str]:
+        decoded, path = float(decoder.end - decoder.start), Path(self.target)
+        is_file = self.target != targets.PIPE and not self.demuxer.is_network and path.is_file()
         promised = self._promised_seconds(decoder) if is_file and not self.start else 0
-        damage = decoder.damage + [decoder.end] * self.demuxer.is_damaged
-        problems = []
-        if inside := [at for at in damage if at < decoder.end - _SHORTFALL_SECONDS]:
-            problems.append(
-                f"is damaged at {float(inside[0]):.2f} s ({len(inside)} packet(s) in all)"
-            )
         if promised > decoded + _SHORTFALL_SECONDS:
-            problems.append(f"ends at {decoded:.2f} s, but its header says {promised:.2f} s")
-        elif len(inside) < len(damage) or (
-            is_file and integrity.is_cut(Path(self.target), self.demuxer.container.format.name)
-        ):
-            problems.append(f"is cut off or damaged at its end, at {decoded:.2f} s")
-        if problems:
-            self.is_whole = False
-            warnings.warn(f"{self.name} {', and '.join(problems)}", HoplineWarning, stacklevel=2)
+            return [f"ends at {decoded:.2f} s, but its header says {promised:.2f} s"]
+        is_cut = self.demuxer.is_damaged or any(
+            at >= decoder.end - _SHORTFALL_SECONDS for at in decoder.damage
+        )
+        is_cut = is_cut or (is_file and integrity.is_cut(path, self.demuxer.container.format.name))
+        return [f"is cut off or damaged at its end, at {decoded:.2f} s"] * is_cut
 
     def _promised_seconds(self, decoder: Decoder) -> float:
         kind, stream = self.demuxer.container.format.name, decoder.stream
-        with Path(self.target).open("rb") as file:
-            head = file.read(2**16)
-        if kind in ("wav", "aiff", "au"):  # their lengths may be placeholders
-            return 0
-        is_estimate = kind in ("aac", "ac3", "eac3") or (
-            kind == "mp3" and b"Xing" not in head and b"Info" not in head
+        # Their lengths are placeholders, guesses, or those of the whole file.
+        is_estimate = kind in ("wav", "aiff", "au", "aac", "ac3", "eac3", "asf") or (
+            kind == "mp3" and not integrity.mp3_states_its_length(Path(self.target))
         )
         hours, _, rest = stream.metadata.get("DURATION", "").partition(":")  # Matroska's
         if hours.isdecimal() and re.fullmatch(r"\d\d:\d\d\.\d*", rest):

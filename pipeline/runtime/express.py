@@ -20,6 +20,7 @@ class Express:
         self._runner, self._state = engine.regions[0].runner, engine.slots[0]
         (self._input,), (self._output,) = engine.plan.inputs, engine.plan.outputs
         self._count = self._last_count = 0
+        self._hop = self._runner.streaming.inputs[0].steps
 
     def expect(self, shape: tuple[int, ...]) -> None:
         """After such a chunk went through in lockstep."""
@@ -28,7 +29,6 @@ class Express:
             return
         if count != self._count:
             self._through, self._count = through.Through(self._code, self._executor, count), count
-            self._hops = -(-count // self._runner.streaming.inputs[0].steps)
         self._run, self._given, made = self._through.run, self._through.given, self._through.made
         self._made, self._lane = (
             made[0] if len(shape) == len(made) == 1 else made,
@@ -44,14 +44,14 @@ class Express:
         self._given[...] = samples
         if (status := self._run()) == through.REFUSED:
             return None
-        count, state = self._count, self._state
-        self._runner.hops += self._hops
+        count, state = status or self._count, self._state
+        self._runner.hops += -(-count // self._hop)
         self._lane.done += count
         state.received[self._input] += count
         state.released[self._output] += count
         if status:
             self.shape = None
-            return self._runner.checked(0, self._made.copy())
+            return self._runner.checked(0, self._made[..., :count].copy())
         return self._made.copy()
 
 

@@ -62,5 +62,6 @@ class Lockstep:
             return None
         if steps > self.hop_shape[1] and self._runner.executor.depth > 1:
             return None  # the queues keep several hops in flight
-        self._count(slot, steps)
-        return step_through(self._runner, slot, samples)
+        ready = step_through(self._runner, slot, samples)
+        self._count(slot, ready.shape[1])
+        return ready

@@ -21,10 +21,16 @@ class SlowStage(HostStage):
         self._worker = ThreadPoolExecutor(1, f"hopline-{bound.name}")
         self._pending: dict[HostLane, deque[tuple[Future[Any], int]]] = {}
 
-    def _process(self, lane: HostLane, chunks: list[Array]) -> None:
+    def uncollected(self, slot: int) -> list[Future[Any]]:
+        return [work for work, _ in self._pending.get(self.lanes[slot], ())]
+
+    def _gather(self, lane: HostLane) -> None:
         pending = self._pending.setdefault(lane, deque())
         while pending and pending[0][0].done():
             self._collect(lane, *pending.popleft())
+
+    def _process(self, lane: HostLane, chunks: list[Array]) -> None:
+        pending = self._pending[lane]
         room = lane.node.backlog_seconds * self._bound.source_specs[0].rate
         for work, steps in reversed(pending):
             if work.cancelled():

@@ -163,6 +163,7 @@ class HostStage:
         for slot in self.lanes if slots is None else slots:
             lane = self.lanes[slot]
             try:
+                self._gather(lane)
                 if lane.ending:
                     self._end(lane)
                 elif not lane.node.in_step:
@@ -182,6 +183,9 @@ class HostStage:
                 raise RunError(f"{self._bound.where}: node '{self.name}' failed: {cause}")._of_slot(
                     slot
                 ) from error
+
+    def _gather(self, lane: HostLane) -> None:
+        """Takes in what the node has finished elsewhere."""
 
     def _end(self, lane: HostLane) -> None:
         lane.ending, queues = False, list(zip(lane.inputs, self._steps, strict=True))

@@ -50,12 +50,18 @@ class Stream(Closing):
 
     def push(self, samples: Any) -> Any:
         """Add samples, any number, and return the output that is ready."""
-        express = self._express
-        is_expected = express and getattr(samples, "shape", ()) == express.shape
-        if express and is_expected and (ready := express.push(samples)) is not None:
-            return ready
-        if self._has_short_cut and (ready := self._push_whole_hops(samples)) is not None:
-            return ready
+        express, ready = self._express, None
+        if express and getattr(samples, "shape", ()) == express.shape:
+            ready = express.push(samples)
+        if ready is None and self._has_short_cut:
+            ready = self._push_whole_hops(samples)
+        if ready is None:
+            return self._push_through_queues(samples)
+        if (done := ready.shape[-1]) < samples.shape[-1]:  # a short cut stops at a NaN
+            return np.concatenate([ready, self._push_through_queues(samples[..., done:])], -1)
+        return ready
+
+    def _push_through_queues(self, samples: Any) -> Any:
         return self._as_given(self._push(self._by_input(samples)), self._flat)
 
     def _push_whole_hops(self, samples: Any) -> Array | None:

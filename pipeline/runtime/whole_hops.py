@@ -42,7 +42,7 @@ def step_one_hop(runner: Runner, slot: int, hop: Array) -> Array:
 
 
 def step_through(runner: Runner, slot: int, steps: Array) -> Array:
-    """For one slot, and (channels, n) of any whole hops."""
+    """For one slot, and (channels, n) of any whole hops. It stops after one that is spoilt."""
     executor, given, made = runner.executor, runner.views[0][slot], runner.results[0][slot]
     count, hop = steps.shape[1], given.shape[1]
     result = np.empty((len(made), count), made.dtype)
@@ -52,7 +52,10 @@ def step_through(runner: Runner, slot: int, steps: Array) -> Array:
         given[:, :part] = steps[:, start : start + part]
         executor.step()
         result[:, start : start + part] = made[:, :part]
+        if not peak_bound(made[:, :part]) < math.inf:
+            count = start + part
+            break
     executor.active[slot] = False
     runner.hops += -(-count // hop)
     runner.lanes[slot].done += count
-    return runner.checked(slot, result)
+    return runner.checked(slot, result[:, :count])

@@ -284,6 +284,54 @@ def test_damage_in_the_middle_is_placed_and_what_follows_keeps_its_time(suffix, 
     assert abs(lag) <= 16
 
 
+def test_damage_counts_only_in_the_part_that_was_asked_for(tmp_path):
+    content = bytearray((source := ten_seconds(tmp_path / "in.flac")).read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 99] = bytes(99)
+    source.write_bytes(content)
+    for part in ({"seconds": 4.5}, {"start": 6}):
+        assert not run("copy", source, tmp_path / "out.wav", force=True, **part)["damaged"]
+    with pytest.warns(hopline.HoplineWarning, match=r"damaged at [45]\."):
+        assert run("copy", source, tmp_path / "out.wav", force=True, seconds=6)["damaged"]
+
+
+def test_a_hole_in_a_film_s_sound_is_placed(tmp_path):
+    sound = "sine=r=16000:d=3,aselect='not(between(t,1,2))'"
+    ffmpeg(
+        "-f",
+        "lavfi",
+        "-i",
+        sound,
+        "-f",
+        "lavfi",
+        "-i",
+        "color=s=16x16:d=3",
+        "-c:a",
+        "flac",
+        source := tmp_path / "in.mkv",
+    )
+    with pytest.warns(hopline.HoplineWarning, match=r"lacks 1\.0\d s of sound at 1\.0"):
+        assert run("copy", source, tmp_path / "out.wav")["seconds"] == pytest.approx(3, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options"), [("wav", ()), ("caf", ()), ("mp3", ("-write_xing", 0, "-q:a", 5))]
+)
+def test_a_tag_is_not_taken_for_a_header(suffix, options, tmp_path):
+    x = np.append(np.zeros(32000), noise(32000))[:: 1 - 2 * (suffix != "mp3")]
+    source = encode(
+        tmp_path / f"in.{suffix}", x, 16000, "-metadata", "title=Big data Info SSND talk", *options
+    )
+    assert not run("copy", source, tmp_path / "out.wav")["damaged"]
+
+
+@pytest.mark.parametrize("suffix", ["ogg", "opus", "ts"])
+def test_streams_joined_end_to_end_are_whole(suffix, tmp_path):
+    parts = [encode(tmp_path / f"{n}.{suffix}", noise(96000, seed=n), 48000) for n in (1, 2)]
+    (joined := tmp_path / f"joined.{suffix}").write_bytes(b"".join(map(Path.read_bytes, parts)))
+    report = run("copy", joined, tmp_path / "out.wav")
+    assert not report["damaged"] and 3.98 < report["seconds"] < 4.05
+
+
 def test_the_command_says_that_its_input_was_damaged(tmp_path):
     source = ten_seconds(tmp_path / "in.opus")
     source.write_bytes(source.read_bytes()[:-999])

@@ -107,6 +107,7 @@ def test_a_click_and_a_flash_stay_together_for_ten_minutes(thinning, nodes, suff
 
 
 @pytest.mark.parametrize("graph", ["copy", "upscale", "call"])
+@pytest.mark.filterwarnings(r"ignore:.*lacks 0\.\d\d s of sound at 1")
 def test_late_sound_with_a_hole_in_it_stays_with_the_picture(graph, tmp_path):
     flash = "color=black:s=32x32:r=25:d=3,negate=enable='between(t,2.39,2.41)'"
     click = "aevalsrc='0.8*between(t,2.399,2.4)':s=16000:d=3:n=320,aselect='between(t,0.5,1)+gte(t,1.6)'"

@@ -63,7 +63,10 @@ def test_work_is_done_again_only_if_its_input_settings_weights_or_code_changed(f
     ):
         change()
         digests.append(Recipe(str(graph), {}).digest())
-    assert len(set(digests)) == 3
+    for content in ("one", "two"):
+        (folder / "table.txt").write_text(content)
+        digests.append(Recipe(str(graph), {"net.args": {"tables": ["table.txt"]}}).digest())
+    assert len(set(digests)) == 5
 
     graph = graph_file(folder, "level: {type: gain}")
     assert "Wrote 3" in batch(graph)
@@ -85,6 +88,8 @@ def test_a_file_that_no_batch_wrote_is_kept_without_force(folder):
         receipt.write_text("[")
     assert "3 file(s) failed" in batch("copy", status=1)
     assert "Wrote 3" in batch("copy", "--force")
+    (folder / "out/1.wav").write_text("an afternoon of editing")  # back from a backup
+    assert "1.wav already exists" in batch("copy", status=1)
 
 
 def test_colliding_names_are_refused_before_any_work(folder):

@@ -59,16 +59,20 @@ class Receipt:
         self._inputs[port] = [known[0] if is_same else file_digest(path), *stamp]
         return str(self._inputs[port][0])
 
+    def _replaceable(self, force: bool) -> dict[str, str]:
+        """The digests of the outputs that are there, and that such a job wrote."""
+        outputs, ours = self._job.outputs, [*self._kept["outputs"].values(), *self._kept["earlier"]]
+        found = {port: file_digest(path) for port, path in outputs.items() if path.is_file()}
+        for port in (port for port, digest in found.items() if digest not in ours and not force):
+            raise HoplineError(f"{outputs[port]} already exists.\nPass --force to replace it.")
+        return {port: digest for port, digest in found.items() if digest in ours}
+
     def check(self, force: bool) -> bool:
         """Whether the job is done. Refuses to replace a file that no such job wrote."""
         digests = {port: self._input_digest(port) for port in self._job.sources}
         if force:
             return False
-        outputs = self._job.outputs
-        found = {port: file_digest(path) for port, path in outputs.items() if path.is_file()}
-        ours = [*self._kept["outputs"].values(), *self._kept["earlier"]]
-        for port in (port for port, digest in found.items() if digest not in ours):
-            raise HoplineError(f"{outputs[port]} already exists.\nPass --force to replace it.")
+        outputs, found = self._job.outputs, self._replaceable(force)
         return (
             self._kept.get("method") == self._method
             and self._kept.get("digests") == digests
@@ -76,16 +80,15 @@ class Receipt:
             and found == self._kept["outputs"]
         )
 
-    def write(self, made: dict[str, Path], warnings: list[str]) -> None:
+    def write(self, made: dict[str, Path], warnings: list[str], force: bool) -> None:
         """Before the outputs take their names, so that a kill in between leaves both known."""
-        there = (path for path in self._job.outputs.values() if path.is_file())
         content = {
             "version": FORMAT_VERSION,
             "method": self._method,
             "inputs": self._inputs,
             "digests": {port: known[0] for port, known in self._inputs.items()},
             "outputs": {port: file_digest(path) for port, path in made.items()},
-            "earlier": [*map(file_digest, there)],
+            "earlier": [*self._replaceable(force).values()],
             "warnings": warnings,
         }
         write_atomically(self._path, json.dumps(content).encode())

@@ -82,7 +82,7 @@ def _make(order: Order, job: Job, receipt: Receipt) -> Outcome:
         )  # fmt: skip
     said = (str(each.message) for each in caught if each.category is HoplineWarning)
     notes = [text.replace(f"{Path(FOLDER, attempt)}{os.sep}", "") for text in dict.fromkeys(said)]
-    receipt.write(drafts, notes)
+    receipt.write(drafts, notes, order.force)
     for draft, final in finals.items():
         shutil.move(draft, final)
     return Outcome(job.name, "written", figures["seconds"], notes)

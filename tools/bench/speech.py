@@ -1,4 +1,4 @@
-"""Keywords beside recomputing their window, and captions as they keep up with a speaker."""
+"""Captions, as they keep up with a speaker."""
 
 from __future__ import annotations
 

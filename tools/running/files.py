@@ -18,6 +18,7 @@ from hopline.graph.graph import Graph
 from hopline.graph.plan import Plan
 from hopline.nodes.media.bitstream import BitstreamReader, BitstreamWriter
 from hopline.nodes.media.formats import Encoding
+from hopline.nodes.media.reader import MediaReader
 from hopline.nodes.media.targets import PIPE
 from hopline.nodes.media.timeline import SteadyRate, Timed
 from hopline.program.value import Array
@@ -53,6 +54,8 @@ def _read(inputs: Inputs, source: Any, steady: bool, seconds: float | None) -> I
                 unfinished.discard(item.kind)
         is_alone = not getattr(source, "carried", ()) and len(ports) == 1 and read.kind in ports
         if not unfinished and (is_alone or read.seconds > last + _INTERLEAVING_SECONDS):
+            if isinstance(source, MediaReader):
+                source.report_damage(until=last)
             return
 
 

@@ -8,6 +8,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import inspect
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -55,12 +56,17 @@ def file_digest(path: Path) -> str:
 def _content(files: list[Path], value: Any) -> object:
     if not files:
         return value
+    if not isinstance(value, str | Path):
+        return [*map(file_digest, files), value]
     return [*map(file_digest, files), str(value).rpartition(":")[2] * (files[0].suffix == ".py")]
 
 
 def _with_neighbours(source: str | Path | None) -> list[Path]:
-    """A script may import the files beside it."""
-    return sorted(Path(source).parent.glob("*.py")) if source else []
+    """A script may import the files beside it, and those in the folders beside it."""
+    if not source:
+        return []
+    folder = Path(source).parent
+    return sorted(x for x in (*folder.glob("*.py"), *folder.glob("*/*.py")) if x.is_file())
 
 
 def _code_of(node: Node) -> list[Path]:
@@ -70,6 +76,10 @@ def _code_of(node: Node) -> list[Path]:
 
 
 def _files_in(value: Any) -> Iterator[Path]:
+    if isinstance(value, dict | list | tuple):  # the arguments of the user's model
+        for each in value.values() if isinstance(value, dict) else value:
+            is_name = isinstance(each, str) and os.path.isfile(each)  # noqa: PTH113 (never raises)
+            yield from [Path(each)] if is_name else _files_in(each)
     if not isinstance(value, str | Path):
         return
     path, (module, _, name) = Path(value), str(value).rpartition(":")

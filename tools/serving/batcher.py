@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from hopline.errors import HoplineError, PoolFull, RunError
 from hopline.program.value import Array
 from hopline.runtime.engine import Engine
 from hopline.runtime.pool import Pool
+from hopline.runtime.slow_stage import SlowStage
 from hopline.tools.serving import wire
 from hopline.tools.serving.call import Call, Ending, Packet, Setting
 from hopline.tools.serving.limits import Close, Refusal
@@ -25,6 +27,7 @@ log = logging.getLogger("hopline")
 Result = TypeVar("Result")
 Batch = dict[Call, list[Packet | Setting | Ending]]
 _SLICE_SECONDS = 0.0006  # of compute that one call gets in a turn
+_SLOW_POLL_SECONDS = 0.005
 
 
 def _failure(error: Exception) -> Refusal:
@@ -40,6 +43,8 @@ class Batcher:
         self.rate = float(self.spec.rate)
         self.slice_steps = math.ceil(max(self.hop, min(_SLICE_SECONDS / offer.load, 1)) * self.rate)
         self.calls: set[Call] = set()
+        self._slow = [stage for stage in engine.stages if isinstance(stage, SlowStage)]
+        self._watched: set[Call] = set()
         self.joining = 0
         self._ready, self._woken = dict[Call, None](), asyncio.Event()
         self._task = asyncio.create_task(self._run())
@@ -84,12 +89,37 @@ class Batcher:
             for call, result in results.items():
                 await self._deliver(call, batch[call], result)
                 self._count(call, batch[call], now if call in on_time else None)
+                if self._slow and call in self.calls and self._slow_work(call):
+                    self._look_again(call)
             await asyncio.sleep(0)
             if len(on_time) < len(batch):  # let all that came meanwhile reach its inbox
                 await asyncio.sleep(0)
 
+    def _slow_work(self, call: Call) -> list[Future[Any]]:
+        return [work for stage in self._slow for work in stage.uncollected(call.stream._slot)]
+
+    def _must_wait(self, call: Call) -> bool:
+        """Flushing or closing a stream while its slow node works would hold up all the others."""
+        if not (call.is_dropped or (call.inbox and isinstance(call.inbox[0], Ending))):
+            return False
+        for work in reversed(self._slow_work(call)) if call.is_dropped else ():
+            work.cancel()
+        return not all(work.done() for work in self._slow_work(call))
+
+    def _look_again(self, call: Call) -> None:
+        def wake() -> None:
+            self._watched.discard(call)
+            self._wake(call)
+
+        if call not in self._watched:
+            self._watched.add(call)
+            asyncio.get_running_loop().call_later(_SLOW_POLL_SECONDS, wake)
+
     def _next_batch(self) -> tuple[Batch, set[Call]]:
         """Every call that keeps real time, and in turn one of those that run ahead of it."""
+        for call in [call for call in self._ready if self._must_wait(call)]:
+            del self._ready[call]
+            self._look_again(call)
         now = time.monotonic()
         on_time = {call for call in self._ready if call.is_dropped or call.is_on_time(now)}
         ahead = next((call for call in self._ready if call not in on_time), None)

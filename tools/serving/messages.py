@@ -59,7 +59,7 @@ def read_query(query: Mapping[str, str], kinds: Iterable[str], how: Settings) ->
 
 def read_text(text: str) -> dict[str, Any]:
     """A mistake here raises `HoplineError`, and need not end the stream."""
-    if len(text) > limits.TEXT_BYTES:
+    if len(text.encode(errors="replace")) > limits.TEXT_BYTES:
         raise Refusal(
             Close.TOO_LARGE, "too_large", f"a text message is over {limits.TEXT_BYTES} bytes."
         )

@@ -16,7 +16,7 @@ from hopline.backends.native.executor import NativeExecutor
 from hopline.backends.native.machine import MachineCode, object_code
 from hopline.program.value import FLOAT, Array
 
-REFUSED, SPOILT = 1, 2
+REFUSED = -1
 _LANES = 8
 _FIELDS = ("step", "table", "active", "input", "output", "given", "made")
 _COUNTS = ("inputs", "outputs", "hop", "count")
@@ -74,6 +74,14 @@ def _through_function(declared: set[str], loudest: float) -> str:
             f"call void @copy({to}, {source}, {size}, {literal(limit, 'float')}, {flag})"
         )
 
+    def return_if_flagged(status: Register) -> None:
+        def leave() -> None:
+            f.store(at["active"], literal(0, "i8"))
+            f.lines.append(f"ret {status}")
+            f.start_block(f.name()[1:])
+
+        _when(f, f.binary("icmp ne", f.emit(f"load i32, {flag}", "i32"), 0), leave)
+
     def one_hop(index: Register | int, _: list[Register]) -> None:
         start = f.binary("mul", hop, index)
         left = f.binary("sub", count, start)
@@ -89,18 +97,14 @@ def _through_function(declared: set[str], loudest: float) -> str:
         f.loop(
             at["outputs"], lambda row, _: copy(*rows("output", "made", row)[::-1], size, largest)
         )
-
-    def refuse() -> None:
-        f.lines.append(f"ret i32 {REFUSED}")
-        f.start_block(f.name()[1:])
+        return_if_flagged(f.binary("add", start, size))
 
     copy(at["given"], at["given"], f.binary("mul", at["inputs"], count), loudest)
-    _when(f, f.binary("icmp ne", f.emit(f"load i32, {flag}", "i32"), 0), refuse)
+    return_if_flagged(literal(REFUSED, "i64"))
     f.store(at["active"], literal(1, "i8"))
     f.loop(f.binary("udiv", f.binary("add", f.binary("sub", count, 1), hop), hop), one_hop)
     f.store(at["active"], literal(0, "i8"))
-    status = f.binary("mul", f.emit(f"load i32, {flag}", "i32"), SPOILT)
-    return "\n".join(["define i32 @step(ptr %job) nounwind {", *f.lines, f"ret {status}", "}"])
+    return "\n".join(["define i64 @step(ptr %job) nounwind {", *f.lines, "ret i64 0", "}"])
 
 
 @functools.cache
@@ -113,7 +117,8 @@ def machine_code(loudest: float) -> MachineCode:
 class Through:
     """For slot 0 of a step from (channels, hop) to the same. Fill `given`, `run`, read `made`.
 
-    `run` returns 0; or REFUSED, having done nothing; or SPOILT, if `made` is not all finite.
+    `run` returns 0; or REFUSED, having done nothing; or the steps made, if the last hop of them is
+    not all finite.
     """
 
     def __init__(self, code: MachineCode, executor: NativeExecutor, count: int) -> None:
@@ -123,5 +128,5 @@ class Through:
         sizes = (*map(len, ports), ports[0].shape[1], count)
         self._job = np.array([*executor.entry, *(x.ctypes.data for x in arrays), *sizes], np.uint64)
         self._executor = executor  # whose memory the job points to
-        function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(code.address)
+        function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(code.address)
         self.run = functools.partial(function, ctypes.c_void_p(self._job.ctypes.data))

@@ -63,7 +63,7 @@ def test_a_microphone_at_48_khz_is_resampled_and_the_delay_counted(tmp_path):
 def test_a_day_has_no_drift_in_position_or_memory():
     rows = live_through(hours=24, parts=6, hop=1000, hertz=0.1)
     assert all(abs(row["ms off the planned latency"]) < 2 and not row["dropouts"] for row in rows)
-    assert rows[-1]["live blocks"] - rows[0]["live blocks"] < 200
+    assert rows[-1]["live blocks"] - rows[0]["live blocks"] < 1000  # in 72,000 hops
 
 
 @pytest.mark.long

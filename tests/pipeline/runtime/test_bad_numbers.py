@@ -52,7 +52,7 @@ def spoilt(x, at=1000):
 
 
 @every_backend
-@pytest.mark.parametrize("block", [16, 77])  # whole hops take a short cut
+@pytest.mark.parametrize("block", [16, 77, 208, 800])  # whole hops take short cuts
 def test_a_model_s_nan_is_counted_and_its_state_recovers(folder, backend, block):
     graph, x = load(folder, TOUCHY), noise(1, 3001)
     with (

@@ -329,6 +329,38 @@ def test_it_is_not_ready_while_it_compiles_and_a_node_s_failure_is_one_stream_s(
         assert np.array_equal(whole, np.tile(noise(999), 2)) and "too hot" in server.log
 
 
+LABOURED = """
+import pathlib, time, hopline
+
+class Laboured(hopline.HostNode):
+    slow = True
+
+    def process(self, x):
+        while x.max() > 0.9 and pathlib.Path(__file__).with_name("hold").exists():
+            time.sleep(0.01)
+        return x
+"""
+
+
+def test_a_slow_node_answers_unprompted_and_its_ending_holds_no_one_up(tmp_path):
+    (tmp_path / "laboured.py").write_text(LABOURED)
+    (hold := tmp_path / "hold").touch()
+    with (
+        serving(graph_file(tmp_path, "node: {type: laboured.py:Laboured}"), "--slots", 2) as server,
+        server.socket() as socket,
+    ):
+        socket.recv()
+        socket.send(quiet := noise(99).tobytes())
+        assert socket.recv(60) == quiet
+        socket.send(loud := np.ones(99, "f").tobytes())
+        socket.send(END)
+        time.sleep(0.3)
+        with Client(server.url, 16000, timeout=30) as other:
+            assert not other.flush().size
+        hold.unlink()
+        assert read_to_end(socket)[:2] == ([loud], [{"type": "end"}])
+
+
 def test_events_equal_those_of_the_file_run():
     x = read_mono(CLIP, 16000)
     with serving("vad", "--rate", 16000) as server, Client(server.url, 16000) as client:
