@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from hopline.program.value import Array
 from hopline.runtime.engine import Engine
+from hopline.runtime.stream import Stream
 
 _WARM_UP = 4
 
@@ -33,6 +34,15 @@ def noise(engine: Engine) -> dict[str, Array]:
         made = {"video": 128 + 20 * steps, "events": 0 * steps}.get(spec.kind, 0.05 * steps)
         hops[name] = made.astype(spec.dtype)
     return hops
+
+
+def step_together(engine: Engine, streams: Sequence[Stream], hop: Mapping[str, Array]) -> None:
+    """The same hop for each stream, through the queues, as one batch."""
+    for stream in streams:
+        stream._queue(hop, refuse_loud=False)
+    engine.run()
+    for stream in streams:
+        stream._take()
 
 
 def measure(engine: Engine, hops: int = 24) -> Cost:

@@ -65,11 +65,7 @@ class Pool(Closing):
                 if next(iter(hop.values())).shape == self._lockstep.hop_shape:
                     self.push(streams, np.stack([*hop.values()] * count))
                 else:
-                    for stream in streams:
-                        stream._queue(hop, refuse_loud=False)
-                    self.step()
-                    for stream in streams:
-                        stream._take()
+                    cost.step_together(self._engine, streams, hop)
                 times.append(time.perf_counter() - began)
                 time.sleep(
                     max(min(float(self._engine.hop), 0.02) - times[-1], 0)

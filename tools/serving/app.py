@@ -35,7 +35,7 @@ _HEADERS = {
 def create_app(service: Service, **options: Any) -> FastAPI:
     app = FastAPI(openapi_url=None, **options)
     app.add_middleware(Access, how=service.how)
-    files = {path.name: (path, _TYPES[path.suffix]) for path in _STUDIO.iterdir()}
+    files = {x.name: (x, _TYPES[x.suffix]) for x in _STUDIO.iterdir() if x.suffix in _TYPES}
     files["sample.flac"] = (CLIP, "audio/flac")
 
     @app.websocket("/v1/stream")

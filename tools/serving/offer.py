@@ -78,11 +78,7 @@ def _batch_seconds(engine: Engine, count: int) -> float:
         streams = [closing.enter_context(Stream(engine, slot)) for slot in range(count)]
         for _ in range(_TRIALS):
             began = time.perf_counter()
-            for stream in streams:
-                stream._queue(hop, refuse_loud=False)
-            engine.run()
-            for stream in streams:
-                stream._take()
+            cost.step_together(engine, streams, hop)
             times.append(time.perf_counter() - began)
     return min(times)  # the others may have shared the core
 
