@@ -8,6 +8,7 @@ from typing import Any
 
 from hopline.nodes.media.formats import Format
 from hopline.nodes.media.reader import MediaReader
+from hopline.nodes.media.timeline import clock
 
 _STALE = ("encoder", "major_brand", "minor_version", "compatible_brands", "itunsmpb")
 _FRONT_COVER = 3
@@ -21,9 +22,7 @@ def _picture_block(mime: str, picture: bytes) -> str:
 def _chapter_comments(chapters: list[Any]) -> dict[str, str]:
     comments = {}
     for number, chapter in enumerate(chapters):
-        seconds, rest = divmod(round(float(chapter["start"] * chapter["time_base"]) * 1000), 1000)
-        clock = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}.{rest:03}"
-        comments[f"CHAPTER{number:03}"] = clock
+        comments[f"CHAPTER{number:03}"] = clock(float(chapter["start"] * chapter["time_base"]), ".")
         comments[f"CHAPTER{number:03}NAME"] = chapter["metadata"].get("title", "")
     return comments
 

@@ -18,7 +18,7 @@ from hopline.errors import HoplineError, suggest
 from hopline.events import Event, events_in
 from hopline.nodes.media.output_file import OutputFile
 from hopline.nodes.media.targets import EVENT_SUFFIXES, PIPE, TERMINAL
-from hopline.nodes.media.timeline import Timed
+from hopline.nodes.media.timeline import Timed, clock
 from hopline.nodes.media.writer import writing
 
 LINE_LETTERS = 42  # with two lines to a cue
@@ -29,11 +29,6 @@ _JOINER = "\N{WORD JOINER}"
 def plain(text: str) -> str:
     """One line, without the control characters that a terminal would obey."""
     return " ".join("".join(" " if unicodedata.category(c) == "Cc" else c for c in text).split())
-
-
-def _clock(seconds: float, mark: str) -> str:
-    whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{mark}{milliseconds:03}"
 
 
 def _label(event: Event) -> str:
@@ -106,7 +101,7 @@ class TranscriptWriter:
             mark, escape = (
                 (",", _for_srt) if self._form == ".srt" else (".", lambda x: html.escape(x, False))
             )
-            times = f"{_clock(start, mark)} --> {_clock(end, mark)}"
+            times = f"{clock(start, mark)} --> {clock(end, mark)}"
             text += "\n".join([str(self._count), times, *map(escape, lines), "", ""])
         return text
 
@@ -117,7 +112,7 @@ class TranscriptWriter:
             hidden = max(len(text) - room, 0)
             settled = max(event.settled or 0, hidden)
             return f"{clear}{text[hidden:settled]}\x1b[2m{text[settled:]}\x1b[0m"
-        times = f"{_clock(event.start, '.')[:-1]}  {_clock(event.end, '.')[:-1]}"
+        times = f"{clock(event.start, '.')[:-1]}  {clock(event.end, '.')[:-1]}"
         return clear + (_label(event) and f"{times}  {_label(event)}\n")
 
     def finish(self) -> None:

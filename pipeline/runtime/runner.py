@@ -47,11 +47,10 @@ class Lane:
 
 
 class Runner:
-    def __init__(
-        self, streaming: StreamingProgram, executor: Executor, guard: Guard | None = None
-    ) -> None:
+    def __init__(self, streaming: StreamingProgram, executor: Executor) -> None:
         self.lanes: dict[int, Lane] = {}
-        self.hops, self.guard = 0, guard
+        self.hops = 0
+        self.guard: Guard | None = None
         self._suspects: set[int] = set()
         self._attach(streaming, executor)
 

@@ -59,7 +59,8 @@ def test_killing_a_worker_in_mid_batch_loses_no_file_and_leaves_none_half_writte
     with subprocess.Popen([*HOPLINE, *arguments], cwd=tmp_path, env=environment) as process:
         try:
             wait_until(lambda: len(held_processes(tmp_path)) == 2)  # one on each node
-            assert all(path.stat().st_size for path in tmp_path.glob("out/.hopline/*/*.wav"))
+            drafts = [*tmp_path.glob("out/.hopline/*/*/.*.part")]
+            assert len(drafts) == 2 and all(path.stat().st_size for path in drafts)
             os.kill(held_processes(tmp_path)[0], signal.SIGKILL)
             assert files_in(tmp_path / "out") == []
         finally:

@@ -10,8 +10,8 @@ from typing import Any
 
 from hopline.errors import HoplineError
 from hopline.files import write_atomically
+from hopline.nodes.weights import digest as file_digest
 from hopline.tools.batch.jobs import Job
-from hopline.tools.running.recipe import file_digest
 
 FORMAT_VERSION, FOLDER = 1, ".hopline"
 

@@ -55,19 +55,20 @@ def _graph(order: Order) -> Graph:
     return _graphs[order.method]
 
 
+def _drafts_of(job: Job) -> Path:
+    """Inside each output's folder."""
+    return Path(FOLDER, f"{Receipt.name_for(job)}.part")
+
+
 def clear_drafts(job: Job) -> None:
     """Those of this attempt, and of any that was killed."""
-    name = Receipt.name_for(job)
     for path in job.outputs.values():
-        for draft in (path.parent / FOLDER).glob(f"{name}.*.part"):
-            shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(path.parent / _drafts_of(job), ignore_errors=True)
 
 
 def _make(order: Order, job: Job, receipt: Receipt) -> Outcome:
-    attempt = f"{Receipt.name_for(job)}.{secrets.token_hex(4)}.part"
-    drafts = {
-        port: path.parent / FOLDER / attempt / path.name for port, path in job.outputs.items()
-    }
+    attempt = _drafts_of(job) / secrets.token_hex(4)
+    drafts = {port: path.parent / attempt / path.name for port, path in job.outputs.items()}
     for draft in drafts.values():
         draft.parent.mkdir(parents=True, exist_ok=True)
     finals = {
@@ -81,7 +82,7 @@ def _make(order: Order, job: Job, receipt: Receipt) -> Outcome:
             show_progress=False,
         )  # fmt: skip
     said = (str(each.message) for each in caught if each.category is HoplineWarning)
-    notes = [text.replace(f"{Path(FOLDER, attempt)}{os.sep}", "") for text in dict.fromkeys(said)]
+    notes = [text.replace(f"{attempt}{os.sep}", "") for text in dict.fromkeys(said)]
     receipt.write(drafts, notes, order.force)
     for draft, final in finals.items():
         shutil.move(draft, final)

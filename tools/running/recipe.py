@@ -16,6 +16,7 @@ from typing import Any
 from hopline.graph import reader
 from hopline.graph.graph import Graph
 from hopline.graph.node import Node, TensorNode
+from hopline.nodes.weights import digest as file_digest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +47,6 @@ class Recipe:
             parts += [each.name, each.type, each.sources, settings, _content(_code_of(node), "")]
             parts += [node.fingerprint()] if isinstance(node, TensorNode) else []
         return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _content(files: list[Path], value: Any) -> object:
