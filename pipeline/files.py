@@ -1,22 +1,39 @@
-"""Files that appear whole or not at all, and text as editors save it."""
+"""Reading a small file, and the one way to write any file: whole, synced, and by a rename.
+
+For bytes, call `write_atomically`. For a file that grows, write into the path that `create_draft`
+returns, and then `publish` it.
+"""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
+import errno
+import os
 import secrets
+import shutil
+import stat
+import sys
 from pathlib import Path
 
 from hopline.errors import HoplineError
 
+_ACCESS_LIST = "system.posix_acl_access"
 
-def read_text(path: Path, most_bytes: int) -> str:
+
+def read_bytes(path: Path, most_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            raw = file.read(most_bytes + 1)
+            content = file.read(most_bytes + 1)
     except OSError as error:
         raise HoplineError(f"cannot read {path}: {error.strerror}.\nCheck the path.") from None
-    if len(raw) > most_bytes:
+    if len(content) > most_bytes:
         raise HoplineError(f"{path} is over {most_bytes >> 20} MiB: too large.\nCheck the path.")
+    return content
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    raw = read_bytes(path, most_bytes)
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = raw.decode("utf-16" if wide else "utf-8-sig")
@@ -28,15 +45,81 @@ def read_text(path: Path, most_bytes: int) -> str:
     return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
-def partial_path(path: Path) -> Path:
-    """An unused name in the same folder, so that a rename to `path` is atomic."""
-    return path.with_name(f".{path.name[:56]}.{secrets.token_hex(4)}.part")
-
-
 def write_atomically(path: Path, content: bytes) -> None:
-    partial = partial_path(path)
+    draft = create_draft(path)
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
+        draft.write_bytes(content)
+        publish(draft, path)
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+
+
+def create_draft(path: Path, name: str | None = None) -> Path:
+    """Creates the empty file that is to become `path`, beside it. Without a `name`, it is hidden.
+
+    The file that it will replace may be private, so until then only its owner can read it.
+    """
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "It is not a plain file", str(path))
+    draft = path.with_name(name or f".{path.name[:56]}.{secrets.token_hex(4)}.part")
+    draft.touch(0o600 if path.exists() else 0o666, exist_ok=False)
+    return draft
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Renames `draft` to `path`. After a power cut, `path` is the old file or the whole new one.
+
+    A replaced file keeps its permissions, and a link keeps pointing where it did.
+    """
+    path = Path(os.path.realpath(path))
+    with draft.open("r+b") as file:
+        if path.exists():
+            _copy_permissions(path, draft)
+        os.fsync(file.fileno())
+    try:
+        draft.replace(path)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        _publish_from_another_disk(draft, path)
+    _sync_folder(path.parent)
+
+
+def _publish_from_another_disk(draft: Path, path: Path) -> None:
+    copy = create_draft(path)
+    try:
+        shutil.copyfile(draft, copy)
+        publish(copy, path)
+    finally:
+        copy.unlink(missing_ok=True)
+    draft.unlink()
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode) & 0o777
+    if sys.platform != "win32":
+        # Only root may give a file away, and only a group's members may give it to that group.
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(new, owner, group)
+        if new.stat().st_gid != status.st_gid:
+            mode &= ~stat.S_IRWXG  # these rights were not meant for the group that it has now
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # most files have no access list
+            os.removexattr(new, _ACCESS_LIST)
+        with contextlib.suppress(OSError):
+            os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+    if stat.S_IMODE(new.stat().st_mode) != mode:  # a memory card has one mode, and refuses chmod
+        new.chmod(mode)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename last. Windows and some network disks cannot sync a folder."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

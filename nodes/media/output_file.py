@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from hopline.errors import HoplineError, RunError
-from hopline.files import partial_path
+from hopline.files import create_draft, publish
 
 
 def _free_name(path: Path, mark: str) -> Path:
@@ -29,13 +29,13 @@ class OutputFile:
 
     def __init__(self, target: str | Path, force: bool, live: bool = False) -> None:
         self.path, self._force = self.place(target, force), force
-        self.partial = partial_path(self.path)
+        name = None
         if live:
-            self.partial = _free_name(self.path, "unfinished") if self.path.exists() else self.path
+            name = (_free_name(self.path, "unfinished") if self.path.exists() else self.path).name
         self.is_kept = False
         """Whether `discard` leaves what was written."""
         try:
-            self.partial.touch(exist_ok=False)
+            self.partial = create_draft(self.path, name)
         except OSError as error:
             kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT) else HoplineError
             raise kind(f"cannot write {target}: {error.strerror}.\nChoose another place.") from None
@@ -63,15 +63,11 @@ class OutputFile:
     def commit(self) -> None:
         if self._stream:
             self._stream.close()
-        with self.partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        self.is_kept = True
-        if self.partial == self.path:
-            return
-        if self.path.exists() and not self._force:
-            self.partial.replace(aside := _free_name(self.path, "new"))
+        if self.partial != self.path and self.path.exists() and not self._force:
+            publish(self.partial, aside := _free_name(self.path, "new"))
             raise RunError(f"{self.path} appeared during the run.\nThe output is {aside.name}.")
-        self.partial.replace(self.path)
+        publish(self.partial, self.path)
+        self.is_kept = True
 
     def discard(self) -> None:
         if self._stream:

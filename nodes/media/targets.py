@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +12,9 @@ _SCHEMES = ("udp", "tcp", "rtp", "rtsp", "rtsps", "rtmp", "rtmps", "srt")
 NETWORK_PROTOCOLS = "udp,tcp,tls,rtp,rtmp,rtmps,srt"
 DEFAULT_TIMEOUT = 5.0
 _FILE_SUFFIX = re.compile(r"\.[a-z][a-z\d]{1,3}$", re.IGNORECASE)
+_URL = re.compile(r"(?P<scheme>[\w+.=-]*(?::/+|//))?(?P<authority>[^/?#]*)(?P<rest>.*)", re.DOTALL)
+_HOST_AND_PORT = re.compile(r"([\w.-]*|\[[\w:.%]+\])(:\d{1,5})?")
+_MISTYPED_URL = re.compile(rf"({'|'.join(_SCHEMES)}|https?)(:/|//)", re.IGNORECASE)
 
 
 def _device(target: str) -> str:
@@ -61,6 +65,24 @@ def is_live(target: str) -> bool:
     return bool(device_kind(target) or scheme_of(target))
 
 
+def shown_url(url: str) -> str:
+    """Only the scheme, host and port: any other part may hold a password, a token or a stream key.
+
+    The scheme may be left out, as in `host:8000/path`.
+    """
+    parts = _URL.fullmatch(url.strip())
+    assert parts, "every part of the pattern is optional"
+    scheme, address = parts["scheme"] or "", parts["authority"].rpartition("@")[2]
+    # An @ further on may end a password with a slash in it. What looks like a host is then secret.
+    is_certain = "@" not in parts["rest"] and _HOST_AND_PORT.fullmatch(address)
+    return scheme + (address if is_certain else "…")
+
+
+def is_url(target: str) -> bool:
+    """Also one of a scheme that Hopline does not know, or one whose :// is mistyped."""
+    return "://" in target or bool(_MISTYPED_URL.match(target) and not os.path.lexists(target))
+
+
 def shown(target: str) -> str:
-    """For messages: without a URL's password."""
-    return re.sub(r"(?<=://)[^/@]*@|(?<=passphrase=)[^&]*", "", target)
+    """What messages, reports and logs call a target."""
+    return shown_url(target) if is_url(target) else target

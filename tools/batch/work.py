@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hopline.errors import HoplineError, HoplineWarning
+from hopline.files import publish
 from hopline.graph.graph import Graph
 from hopline.nodes.media.formats import Encoding
 from hopline.nodes.media.output_file import OutputFile
@@ -70,7 +71,8 @@ def _make(order: Order, job: Job, receipt: Receipt) -> Outcome:
     attempt = _drafts_of(job) / secrets.token_hex(4)
     drafts = {port: path.parent / attempt / path.name for port, path in job.outputs.items()}
     for draft in drafts.values():
-        draft.parent.mkdir(parents=True, exist_ok=True)
+        # It is private, as the file that a draft will replace may be.
+        draft.parent.mkdir(0o700, parents=True, exist_ok=True)
     finals = {
         drafts[port]: OutputFile.place(path, force=True) for port, path in job.outputs.items()
     }
@@ -85,7 +87,7 @@ def _make(order: Order, job: Job, receipt: Receipt) -> Outcome:
     notes = [text.replace(f"{attempt}{os.sep}", "") for text in dict.fromkeys(said)]
     receipt.write(drafts, notes, order.force)
     for draft, final in finals.items():
-        shutil.move(draft, final)
+        publish(draft, final)
     return Outcome(job.name, "written", figures["seconds"], notes)
 
 
