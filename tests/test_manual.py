@@ -1,20 +1,14 @@
 """The manual's examples run, and its generated pages are current."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from hopline.tools import manual
-from hopline.tools.commands.demo import CLIP
 
-from support.programs import ROOT, ffmpeg
-from support.server import serving
+from support.examples import has_examples, run_examples
+from support.programs import ROOT
 
-BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
 PAGES = [
     *sorted(ROOT.glob("*.md")),
     *sorted(ROOT.glob("docs/*.md")),
@@ -22,44 +16,9 @@ PAGES = [
 ]
 
 
-def runnable(page):
-    return any(
-        language in ("python", "sh") and not title
-        for language, title, _ in BLOCK.findall(page.read_text("utf-8"))
-    )
-
-
-@pytest.fixture
-def page_text(page):
-    text = page.read_text("utf-8")
-    if "Client(" not in text:
-        yield text
-        return
-    with serving("denoise", "--rate", 16000) as server:
-        yield text.replace("http://127.0.0.1:8000", server.url)
-
-
-@pytest.mark.parametrize("page", [*filter(runnable, PAGES)], ids=lambda page: page.name)
-def test_the_examples_run(page_text, tmp_path):
-    """Blocks with a title are files. `sh` blocks and the other Python blocks run, in order."""
-    ffmpeg("-i", CLIP, "-t", 2, "-ar", 44100, tmp_path / "noisy.mp3")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    ran = 0
-    for language, title, code in BLOCK.findall(page_text):
-        if title:
-            (tmp_path / title).write_text(code)
-        elif language in ("python", "sh"):
-            command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", code]
-            done = subprocess.run(
-                command,
-                cwd=tmp_path,
-                env=os.environ | {"PATH": path},
-                capture_output=True,
-                text=True,
-            )
-            assert done.returncode == 0, f"{code}\n{done.stderr}"
-            ran += 1
-    assert ran
+@pytest.mark.parametrize("page", [*filter(has_examples, PAGES)], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    run_examples(page, tmp_path)
 
 
 @pytest.mark.parametrize("page", manual.PAGES)
