@@ -107,7 +107,9 @@ class SoundDecoder(Decoder):
 
     def describe(self, source: Any) -> None:
         """From the first frame, or for a track without any, from its header."""
-        self.spec = Spec.audio(source.sample_rate, source.layout.nb_channels)
+        speakers = tuple(channel.name for channel in source.layout.channels)
+        is_named = not source.layout.name.endswith("channels")
+        self.spec = Spec.audio(source.sample_rate, len(speakers), speakers if is_named else None)
         self.layout: str = source.layout.name
         self.is_ready = True
 
@@ -175,9 +177,10 @@ class PictureDecoder(Decoder):
     def __init__(self, stream: Any, as_rgb: bool, is_live: bool) -> None:
         super().__init__(stream)
         self._as_rgb, self._converter = as_rgb, pixels.Converter()
-        if stream.width and stream.height:  # before a frame of that size is allocated
-            Spec.video(1, stream.width, stream.height)
-        stream.thread_type = "SLICE" if is_live else "AUTO"  # frame threads hold frames back
+        context = stream.codec_context
+        if context.width and context.height:  # before a frame of that size is allocated
+            Spec.video(1, context.width, context.height)
+        context.thread_type = "SLICE" if is_live else "AUTO"  # frame threads hold frames back
         self.tick = exact(stream.time_base)
         guessed, average = exact(stream.guessed_rate), exact(stream.average_rate)
         # Uneven stamps make the guess as fine as their grid.

@@ -16,6 +16,7 @@ import av
 
 from hopline.errors import HoplineError, RunError
 from hopline.nodes.media import targets
+from hopline.nodes.media.containers import open_container
 from hopline.nodes.media.timeline import Timed, exact
 
 log = logging.getLogger("hopline")
@@ -46,7 +47,7 @@ def _open_local(target: str) -> Any:
         raise HoplineError(f"{target} {problem}.\n{fix or 'Give the path of a media file.'}")
     try:
         url = "pipe:0" if target == targets.PIPE else f"file:{target}"
-        return av.open(url, options=options, metadata_errors="replace")
+        return open_container(url, options=options)
     except av.FFmpegError as error:
         raise HoplineError(
             f"cannot decode {target}: {error.strerror}.\n"
@@ -87,9 +88,7 @@ class Demuxer:
         }
         while True:
             try:
-                return av.open(
-                    self._target, options=options, metadata_errors="replace", timeout=self._timeout
-                )
+                return open_container(self._target, options=options, timeout=self._timeout)
             except (av.FFmpegError, OSError) as error:
                 is_hopeless = isinstance(error, av.error.ProtocolNotFoundError)
                 if is_hopeless or not self._reconnect or self.stop.wait(_RETRY_SECONDS):

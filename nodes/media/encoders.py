@@ -50,12 +50,16 @@ def _depth_and_encoder(given: str, codec: str, container: str) -> tuple[str, str
 
 
 def _count_all_padding(before: Any, last: Any) -> None:
-    """LAME may end on a frame of pure padding, and the muxer notes only the last frame's."""
+    """LAME may end on a frame of pure padding. FFmpeg 8's muxer notes only the last frame's
+    padding, and later ones add up every frame's, so all of it is moved to the last.
+    """
     marks = [packet.get_sidedata("skip_samples") for packet in (before, last)]
     if all(marks):
         padding = sum(int.from_bytes(bytes(mark)[4:8], "little") for mark in marks)
         marks[1].update(bytes(4) + padding.to_bytes(4, "little") + bytes(2))
         last.set_sidedata(marks[1])
+        marks[0].update(bytes(marks[0])[:4] + bytes(6))
+        before.set_sidedata(marks[0])
 
 
 class SoundEncoder:
@@ -94,13 +98,13 @@ class SoundEncoder:
         if nearest != self._rate and codec_name != "opus":  # Opus always plays at 48 kHz
             message = f"{name} cannot hold {self._rate} Hz, so it is {nearest} Hz"
             warnings.warn(message, HoplineWarning, 2)
-        self.stream = container.add_stream(encoder, nearest, layout=self._layout)
+        self.stream = container.add_stream(encoder, nearest)
+        context = self.stream.codec_context
+        context.layout = self._layout
         if codec.bits_per_channel:
-            self.stream.bit_rate = (
-                bit_rate or min(codec.bits_per_channel, 4 * nearest) * spec.channels
-            )
+            context.bit_rate = bit_rate or min(codec.bits_per_channel, 4 * nearest) * spec.channels
         else:
-            self.stream.format = self._stored + "p" * (codec_name == "alac")
+            context.format = self._stored + "p" * (codec_name == "alac")
 
     def encode(self, item: Timed) -> list[Any]:
         """Only the first chunk's time counts. The rest follow it."""
@@ -134,7 +138,11 @@ class SoundEncoder:
             message = f"{self._clipped} samples clipped in {self._name}. Lower the gain"
             warnings.warn(message, HoplineWarning, stacklevel=2)
         packets = list(self.stream.encode(None))
-        if self.stream.codec.name == "libmp3lame" and packets[1:] and not packets[-1].duration:
+        if (
+            self.stream.codec_context.name == "libmp3lame"
+            and packets[1:]
+            and not packets[-1].duration
+        ):
             _count_all_padding(*packets[-2:])
         return packets
 

@@ -15,7 +15,8 @@ def through_opus(signal: Array, rate: int, bit_rate: int) -> Array:
     coded = io.BytesIO()
     with av.open(coded, "w", "ogg") as file:
         options = {"application": "voip", "vbr": "off"}
-        stream = file.add_stream("libopus", rate, options, layout="mono", bit_rate=bit_rate)
+        stream = file.add_stream("libopus", rate, options, bit_rate=bit_rate)
+        stream.codec_context.layout = "mono"
         frame = av.AudioFrame.from_ndarray(signal.astype(np.float32)[None], "flt", "mono")
         frame.sample_rate, frame.pts = rate, 0
         file.mux([*stream.encode(frame), *stream.encode(None)])

@@ -12,6 +12,7 @@ from av.video.reformatter import Interpolation, VideoReformatter
 
 from hopline.errors import HoplineError
 from hopline.graph.spec import RGB
+from hopline.nodes.media.containers import open_container
 from hopline.program.value import Array
 
 SUBSAMPLED = ("yuv420p", "yuvj420p")
@@ -152,7 +153,7 @@ def upright(pixels: Array, matrix: tuple[int, ...]) -> Array:
 def decoded_frames(path: Path) -> Iterator[Any]:
     """For training and scoring, with `shrunk`."""
     try:
-        with av.open(f"file:{path}", options={"protocol_whitelist": "file"}) as file:
+        with open_container(f"file:{path}", options={"protocol_whitelist": "file"}) as file:
             yield from file.decode(video=0)
     except (av.FFmpegError, IndexError) as error:
         raise HoplineError(f"cannot decode video from {path}: {error}.\nRemove it.") from None

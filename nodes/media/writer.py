@@ -13,6 +13,7 @@ import av
 from hopline.errors import HoplineError, HoplineWarning, RunError
 from hopline.graph.spec import Spec
 from hopline.nodes.media import tags, targets
+from hopline.nodes.media.containers import open_container
 from hopline.nodes.media.demuxer import network_problem
 from hopline.nodes.media.encoders import PictureEncoder, SoundEncoder
 from hopline.nodes.media.formats import Encoding, Format, format_of
@@ -151,7 +152,7 @@ class MediaWriter:
         if form.container in ("mp4", "mov") and "audio" in specs:
             options["movie_timescale"] = str(int(specs["audio"].rate))  # so the length is exact
             options |= {} if form.own("video") else {"brand": "M4A "}
-        self._container = av.open(url, "w", form.container, container_options=options)
+        self._container = open_container(url, "w", format=form.container, container_options=options)
 
     def _add_tracks(
         self,

@@ -15,6 +15,7 @@ from hopline.units import LOWEST_RATE, frame_rate, hertz, sample_rate
 
 MOST_CHANNELS, LONGEST_SIDE = 64, 8192
 RGB = "rgb"
+_MONO_AND_STEREO = (("FC",), ("FL", "FR"))
 
 
 class Framing(NamedTuple):
@@ -44,7 +45,8 @@ class Codebooks(NamedTuple):
 class Spec:
     """A chunk on the edge has shape `(*shape, steps)`. `shape[0]` counts channels.
 
-    Video is bytes of (3, height, width). Inside a tensor node's module, it is floats in 0..1.
+    Video is (3, height, width): bytes, or float32 in 0..1 where a file has more than 8 bits.
+    Inside a tensor node's module, it is always floats in 0..1.
     """
 
     kind: str
@@ -61,13 +63,21 @@ class Spec:
     """Of video: rgb, or YCbCr as bt601, bt709 or bt2020, with -full added for full range."""
     codebooks: Codebooks | None = None
     """Of tokens, which are (channels, stages)."""
+    speakers: tuple[str, ...] | None = None
+    """Where each channel plays, by FFmpeg's names: FL, FR, FC, LFE, BL, BR, SL, SR and so on.
+
+    It is None for plain mono and stereo, and where the input does not say.
+    """
+    pixel_aspect: Fraction = Fraction(1)
+    """Of video: how much wider than high each pixel is shown."""
 
     @staticmethod
-    def audio(rate: Any, channels: int) -> Spec:
+    def audio(rate: Any, channels: int, speakers: tuple[str, ...] | None = None) -> Spec:
         if not isinstance(channels, int | np.integer) or not 1 <= channels <= MOST_CHANNELS:
             raise HoplineError(f"cannot take {channels} channels.\nGive 1 to {MOST_CHANNELS}.")
+        speakers = None if speakers in _MONO_AND_STEREO else speakers
         try:
-            return Spec("audio", Fraction(sample_rate(rate)), (int(channels),))
+            return Spec("audio", Fraction(sample_rate(rate)), (int(channels),), speakers=speakers)
         except ValueError as error:
             raise HoplineError(f"{error}.") from None
 
@@ -103,8 +113,14 @@ class Spec:
         return self.shape[2], self.shape[1]
 
     def but(self, **changes: Any) -> Spec:
-        """A copy with some fields changed."""
+        """A copy with some fields changed. Another count of channels forgets the speakers."""
+        if changes.get("shape", self.shape)[0] != self.channels:
+            changes.setdefault("speakers", None)
         return replace(self, **changes)
+
+    def resized(self, width: int, height: int) -> Spec:
+        """Of video: frames of another size, with the same rate, colour, depth and pixel shape."""
+        return self.but(shape=Spec.video(self.rate, width, height).shape)
 
     @property
     def form(self) -> str:
