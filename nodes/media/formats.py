@@ -112,6 +112,9 @@ def format_of(target: str, has_video: bool = False) -> Format:
     return FORMATS[suffix]
 
 
+LOSSES = ("clipping", "depth", "layout", "tracks", "transparency")
+
+
 @dataclass(frozen=True)
 class Encoding:
     """What the user asked of the encoders."""
@@ -119,11 +122,15 @@ class Encoding:
     codecs: tuple[str, ...] = ()
     quality: int | None = None
     bit_rate: int | None = None
+    allowed_losses: tuple[str, ...] = ()
+    """Of `LOSSES`. Any other that an output would suffer stops the run."""
 
     def __post_init__(self) -> None:
         known = [*SOUND_CODECS, *PICTURE_CODECS]
         for name in (name for name in self.codecs if name not in known):
             raise HoplineError(f"there is no codec '{name}'.\n{suggest(name, known)}")
+        for name in (name for name in self.allowed_losses if name not in LOSSES):
+            raise HoplineError(f"there is no loss '{name}'.\n{suggest(name, LOSSES)}")
 
     def _asked(self, kind: str) -> list[str]:
         return [name for name in self.codecs if (name in SOUND_CODECS) == (kind == "audio")]

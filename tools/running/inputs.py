@@ -32,6 +32,8 @@ class Capturing:
     size: tuple[int, int] | None = None
     timeout: float = targets.DEFAULT_TIMEOUT
     reconnect: bool = False
+    duration: float | None = None
+    allowed_losses: tuple[str, ...] = ()
 
 
 def _takes_only_video(target: str) -> bool:
