@@ -77,7 +77,9 @@ class _Writer:
         return f"v{next(self._numbers)}"
 
     def _node(self, op: str, *inputs: str, **attrs: Any) -> str:
-        self._nodes.append(helper.make_node(op, inputs, [name := self._name()], **attrs))
+        name = self._name()
+        # Before 1.22, ONNX Runtime's optimiser fails on nodes that have no name of their own.
+        self._nodes.append(helper.make_node(op, inputs, [name], f"{op}_{name}", **attrs))
         return name
 
     def _array(self, data: Any) -> str:
@@ -92,7 +94,7 @@ class _Writer:
         return helper.make_tensor_value_info(name, kind, (self._slots, *shape))
 
     def _named(self, name: str, source: str, shape: Shape, dtype: DType) -> onnx.ValueInfoProto:
-        self._nodes.append(helper.make_node("Identity", [source], [name]))
+        self._nodes.append(helper.make_node("Identity", [source], [name], f"Identity_{name}"))
         return self._info(name, shape, dtype)
 
     def _of(self, value: Value, shape: Shape | None = None) -> str:
@@ -214,11 +216,8 @@ class _Writer:
         attrs: dict[str, Any] = {"scan_input_axes": [1] * len(body.frames)}
         if body.emitted:
             attrs["scan_output_axes"] = [1] * len(body.emitted)
-        outer.append(
-            helper.make_node(
-                "Scan", given, names, body=turn, num_scan_inputs=len(body.frames), **attrs
-            )
-        )
+        attrs |= {"body": turn, "num_scan_inputs": len(body.frames)}
+        outer.append(helper.make_node("Scan", given, names, f"Scan_{self._name()}", **attrs))
         return names
 
     def _result(self, value: Value, loop: Value) -> str:

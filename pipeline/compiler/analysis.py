@@ -13,7 +13,8 @@ import torch
 
 from hopline.compiler import axes
 from hopline.compiler.clock import Clock, Time
-from hopline.compiler.lowering import LastState, Lowering, Options
+from hopline.compiler.lowering import LastState, Lowering
+from hopline.compiler.options import Options
 from hopline.compiler.refusal import WINDOWED, NeedsLargerHop, NeedsLongerProbes
 from hopline.compiler.rules import COMPLEX_RULES, RULES
 from hopline.compiler.signal import Complex, Signal

@@ -196,7 +196,7 @@ def _masks(
 
 def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] | None:
     """Probes ever longer, until the masks repeat. None if they never bound the past."""
-    probes, options = op.lowering.probes, op.lowering.options
+    probes, options = op.lowering.probes, op.options
     while pairs.masks:
         units = max(probes.traces)
         allowed = np.logical_and.reduce([mask(units) for mask in pairs.masks])
@@ -232,7 +232,7 @@ def _softmax(op: Operation, pairs: Pairs, axis: int) -> Pairs:
 
 
 def _limit_context(op: Operation, pair_axes: tuple[int, int]) -> Exception:
-    context, sinks = op.lowering.options.max_context, op.lowering.options.sinks
+    context, sinks = op.options.max_context, op.options.sinks
     if context is None:
         return Refusal(
             "attends to the whole past, so its cache would grow without end",

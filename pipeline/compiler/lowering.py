@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -14,6 +13,7 @@ from hopline.compiler import attention, axes, relative
 from hopline.compiler.clock import Clock, Time
 from hopline.compiler.fallback import through_torch
 from hopline.compiler.operation import Operation
+from hopline.compiler.options import Options
 from hopline.compiler.refusal import WINDOWED, NeedsLongerProbes, Refusal, Substitution
 from hopline.compiler.rules import COMPLEX_RULES, RULES
 from hopline.compiler.rules.pointwise import as_traced
@@ -24,15 +24,6 @@ from hopline.errors import Blocker
 from hopline.program import ops
 from hopline.program.streaming import Limit
 from hopline.program.value import DOUBLE, INT, Value, constant
-
-
-@dataclass(frozen=True)
-class Options:
-    max_context: int | None = None
-    sinks: int = 0
-    running_stats: bool = False
-    sliding: bool = False
-    probe_steps: int | None = None
 
 
 class LastState:

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from hopline.compiler.clock import Clock, Time
+from hopline.compiler.options import Options
 from hopline.compiler.refusal import NeedsLongerProbes, Refusal
 from hopline.compiler.tracing.probes import ModelFailed, Probed, Step
 from hopline.program.length import Length
@@ -26,6 +27,10 @@ class Operation:
     @property
     def clock(self) -> Clock:
         return self.lowering.clock
+
+    @property
+    def options(self) -> Options:
+        return self.lowering.options.of_module(self.step.first.site.module)
 
     @property
     def output(self) -> Probed:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from hopline.backends import choice, precision
 from hopline.compiler.analysis import Analysis
-from hopline.compiler.lowering import Options
+from hopline.compiler.options import Options
 from hopline.compiler.tracing.subject import Subject, portable
 from hopline.compiler.verification import verify
 from hopline.errors import HoplineError, HoplineWarning

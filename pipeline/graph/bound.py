@@ -57,7 +57,7 @@ class Bound:
             raise NotStreamable(error.blockers, node) from None
         except HoplineError as error:
             raise HoplineError(f"{node}: {error}") from error.__cause__
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise HoplineError(f"{node} failed: {type(error).__name__}: {error}") from error
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hopline.backends import choice
 from hopline.compiler.analysis import Analysis
-from hopline.compiler.lowering import Options
+from hopline.compiler.options import Options
 from hopline.compiler.tracing.subject import Subject
 from hopline.compiler.verification import verify
 from hopline.errors import HoplineError
@@ -81,7 +81,18 @@ class Composite(nn.Module):
         return [signals[edge] for edge in self._outputs]
 
 
-def analyse(module: nn.Module, specs: Sequence[Spec], nodes: Sequence[TensorNode]) -> Analysis:
+def analyse_region(module: Composite, specs: Sequence[Spec], nodes: Sequence[Bound]) -> Analysis:
+    """Each node keeps its own options, so that fusing changes no result."""
+    rate, own, probe_units = unit_rate(specs), {}, [0]
+    for bound in nodes:
+        assert isinstance(bound.node, TensorNode)
+        own[bound.name] = options = Options(**bound.node.compiler_options())
+        seconds = (options.probe_steps or 0) / unit_rate(bound.source_specs)
+        probe_units.append(math.ceil(seconds * rate))
+    return _analyse(module, specs, Options(probe_steps=max(probe_units) or None, by_node=own))
+
+
+def _analyse(module: nn.Module, specs: Sequence[Spec], options: Options) -> Analysis:
     rate = unit_rate(specs)
     units = 2 ** math.ceil(math.log2(max(float(rate * _EXAMPLE_SECONDS), 16)))
     units = _EXAMPLE_FRAMES if any(len(spec.shape) > 2 for spec in specs) else units
@@ -92,8 +103,7 @@ def analyse(module: nn.Module, specs: Sequence[Spec], nodes: Sequence[TensorNode
         )
         for spec in specs
     )
-    options = {key: x for node in nodes for key, x in node.compiler_options().items()}
-    return Analysis(Subject(module, example, -1), Options(**options))
+    return Analysis(Subject(module, example, -1), options)
 
 
 def check(analysis: Analysis) -> list[str]:
@@ -107,7 +117,7 @@ def check(analysis: Analysis) -> list[str]:
 def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
     specs = [spec for port, spec in inputs.items() if port not in node.references]
     module = _module(node, inputs)
-    analysis = analyse(module, specs, [node])
+    analysis = _analyse(module, specs, Options(**node.compiler_options()))
     streaming, lead = analysis.lower(analysis.hop), specs[0]
     layout = analysis.subject.output_layout
     names = (
@@ -128,7 +138,10 @@ def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
         )
         kind = "spectrum" if port.dtype.kind == "c" else "audio" if is_audio else "features"
         framing = lead.framing if rate == lead.rate else None
-        found[name] = Spec(kind, rate, port.shape[:-1], port.dtype.name, framing=framing)
+        speakers = lead.speakers if port.shape[0] == lead.shape[0] else None
+        found[name] = Spec(
+            kind, rate, port.shape[:-1], port.dtype.name, framing=framing, speakers=speakers
+        )
         if lead.kind == "video" and len(port.shape) == 4 and port.shape[0] == 3:
             found[name] = lead.but(rate=rate, shape=port.shape[:-1])
     return found

@@ -138,12 +138,17 @@ class HostNode(Node):
     """How much may wait for a slow node, besides the newest chunk. Older chunks are dropped."""
     in_step: ClassVar[bool] = True
     """If false, each input's chunk is whatever has come, perhaps nothing, whatever the rates."""
+    takes_deep_video: ClassVar[bool] = False
+    """Whether it also takes frames of float32 in 0..1, which files of over 8 bits give."""
     if TYPE_CHECKING:
+        runs_in_pool: bool = dataclasses.field(init=False)
+        runs_on_backend: str = dataclasses.field(init=False)
         runs_on_files: bool = dataclasses.field(init=False)
         _ramps: Mapping[str, Any] = dataclasses.field(init=False)
         runs_live: bool = dataclasses.field(init=False)
     else:
         _ramps, runs_live, runs_on_files = {}, False, True
+        runs_in_pool, runs_on_backend = False, "auto"
 
     def hop_steps(self, inputs: Specs) -> int:
         """Chunks come in whole multiples of this many steps, until the last."""
@@ -182,7 +187,7 @@ class HostNode(Node):
 
     def save(self) -> dict[str, Any]:
         """The arrays that `restore` needs. By default, the attributes that `open` added."""
-        fixed = {"name", "_ramps", "runs_live", "runs_on_files", *self.__dataclass_fields__}
+        fixed = {"name", *vars(HostNode), *self.__dataclass_fields__}
         return {name: value for name, value in vars(self).items() if name not in fixed}
 
     def restore(self, saved: dict[str, Any]) -> None:

@@ -25,7 +25,8 @@ def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
             with torch.no_grad():
                 results = module(*(_as_floats(signals[edge]) for edge in stage.inputs))
             for edge, y in zip(stage.outputs, results, strict=True):
-                y = (y * 255).round().clamp(0, 255).byte() if plan.spec(edge).kind == "video" else y
+                if plan.spec(edge).kind == "video" and plan.spec(edge).dtype == "uint8":
+                    y = (y * 255).round().clamp(0, 255).byte()
                 signals[edge] = y.resolve_conj().numpy()
         elif isinstance(stage.node, HostNode):
             node = copy.deepcopy(stage.node)

@@ -90,16 +90,17 @@ class Region:
             for e, x in zip(bound.edges, bound.outputs.values(), strict=True)
         }
         sides = {"input": list(self.inputs.values()), "output": [made[e] for e in self.outputs]}
-        frames = {
+        has_video = any(spec.kind == "video" for specs in sides.values() for spec in specs)
+        as_bytes = {
             (side, index)
             for side, specs in sides.items()
             for index, spec in enumerate(specs)
-            if spec.kind == "video"
+            if spec.kind == "video" and spec.dtype == "uint8"
         }
 
         def lasting(seconds: Fraction) -> StreamingProgram:
-            hops = 1 if frames else max(math.ceil(seconds * self.rate / analysis.hop), 1)
-            return analysis.lower(analysis.hop * hops, frames)
+            hops = 1 if has_video else max(math.ceil(seconds * self.rate / analysis.hop), 1)
+            return analysis.lower(analysis.hop * hops, as_bytes)
 
         streaming = lasting(least_hop)
         if streaming.is_elastic and least_hop < _ELASTIC_SECONDS:
@@ -114,7 +115,7 @@ class Region:
 
         module = composite.Composite(self.nodes, list(self.inputs), self.outputs)
         try:
-            analysis = composite.analyse(module, list(self.inputs.values()), self._tensor_nodes)
+            analysis = composite.analyse_region(module, list(self.inputs.values()), self.nodes)
             return analysis, composite.check(analysis)
         except HoplineError as error:
             named = [

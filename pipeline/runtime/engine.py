@@ -48,7 +48,8 @@ class Engine:
                 self.stages.append(RegionStage(plan, stage, slots, whole_files))
             elif isinstance(stage.node, HostNode):
                 kind = SlowStage if live and stage.node.slow else HostStage
-                self.stages.append(kind(stage, live, whole_files))
+                self.stages.append(host := kind(stage, live, whole_files))
+                host.setting |= {"runs_in_pool": slots > 1, "runs_on_backend": plan.backend}
         self.regions = [stage for stage in self.stages if isinstance(stage, RegionStage)]
         self.seconds = [0.0] * len(self.stages)  # spent in each stage so far
         self.output_specs = {name: sink.outputs["out"] for name, sink in plan.outputs.items()}

@@ -12,7 +12,7 @@ import numpy as np
 
 from hopline.backends import choice
 from hopline.backends.executor import Executor
-from hopline.errors import HoplineError, RunError
+from hopline.errors import HoplineError
 from hopline.graph import registry
 from hopline.graph.bound import Bound
 from hopline.graph.definition import Edge
@@ -22,6 +22,7 @@ from hopline.graph.region import Region
 from hopline.graph.spec import Spec, unit_rate
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
+from hopline.runtime.failures import is_interrupt, node_failure
 from hopline.runtime.guard import Guard
 from hopline.runtime.queue import StepQueue
 from hopline.runtime.ramp import Ramp, Switch
@@ -42,7 +43,7 @@ class RegionStage:
         self.backend = plan.backend_of(region, slots).name
         streaming = plan.program_of(region, whole_files)
         self.runner = Runner(streaming, choice.start(self.backend, streaming.program, slots))
-        self.lanes, self.run = self.runner.lanes, self.runner.run
+        self.lanes = self.runner.lanes
         self.finish, self.stop = self.runner.finish, self.runner.stop
         self.snapshot, self.restore = self.runner.snapshot, self.runner.restore
         self.steps = region.solver_steps
@@ -50,10 +51,10 @@ class RegionStage:
             self.steps: (region, streaming, self.runner.executor)
         }
         marks = streaming.marks
-        heaviest = max(
+        self._heaviest = max(
             region.nodes, key=lambda b: sum(marks[str(e)].multiply_adds for e in b.edges)
         )
-        self.name = heaviest.name
+        self.name = self._heaviest.name
         is_audio = [plan.spec(edge).kind == "audio" for edge in self.outputs]
         names = ", ".join(f"'{bound.name}'" for bound in region.nodes)
         self.runner.guard = Guard(
@@ -66,6 +67,14 @@ class RegionStage:
             rate = self.region.rate * streaming.program.inputs[control].size / streaming.hop
             ramps[control] = Ramp(self._plan.control_value(control), math.ceil(rate * RAMP_SECONDS))
         self.runner.start(slot, seed, ramps)
+
+    def run(self, slots: Iterable[int] | None = None) -> None:
+        try:
+            self.runner.run(slots)
+        except HoplineError:
+            raise
+        except (Exception, SystemExit) as error:  # of the backend, or of an operation left to torch
+            raise node_failure(self._heaviest, error) from error
 
     def prepare(self, steps: int) -> None:
         """Compile the form with at most this many solver steps, so that `use` need not."""
@@ -116,7 +125,7 @@ def _seeds(
 
 
 class HostLane:
-    def __init__(self, bound: Bound, live: bool, whole_files: bool) -> None:
+    def __init__(self, bound: Bound, setting: Mapping[str, Any]) -> None:
         self.node = node = copy.deepcopy(cast(HostNode, bound.node))
         self.inputs = [queue_for(spec) for spec in bound.source_specs]
         self.outputs = [queue_for(spec) for spec in bound.outputs.values()]
@@ -126,7 +135,7 @@ class HostLane:
             f"{bound.name}.{name}": Switch(x) if isinstance(x, str) else Ramp(float(x), steps)
             for name, x in values.items()
         }
-        node._ramps, node.runs_live, node.runs_on_files = self.ramps, live, whole_files
+        vars(node).update(setting, _ramps=self.ramps)
         self.ending, self.bad_values = False, 0
 
 
@@ -134,7 +143,9 @@ class HostStage:
     backend = "host"
 
     def __init__(self, bound: Bound, live: bool, whole_files: bool) -> None:
-        self._bound, self.name, self._pace = bound, bound.name, (live, whole_files)
+        self._bound, self.name = bound, bound.name
+        self.setting: dict[str, Any] = {"runs_live": live, "runs_on_files": whole_files}
+        """The attributes that tell each stream's copy of the node how it is run."""
         self.inputs: list[Edge] = list(bound.sources.values())
         self.outputs = bound.edges
         self.lanes: dict[int, HostLane] = {}
@@ -147,14 +158,17 @@ class HostStage:
         self._guard = Guard(f"node '{self.name}'", is_audio)
 
     def start(self, slot: int, seed: int) -> None:
-        lane = HostLane(self._bound, *self._pace)
+        lane = HostLane(self._bound, self.setting)
         with self._bound.blamed():
             lane.node.open(self._bound.inputs)
         self.lanes[slot] = lane
 
     def stop(self, slot: int) -> None:
         if lane := self.lanes.pop(slot, None):
-            lane.node.close()
+            try:
+                lane.node.close()
+            except (Exception, SystemExit) as error:
+                raise node_failure(self._bound, error)._of_slot(slot) from error
 
     def finish(self, slot: int) -> None:
         self.lanes[slot].ending = True
@@ -176,13 +190,10 @@ class HostStage:
                         q.take(hops * n) for q, n in zip(lane.inputs, self._hops, strict=True)
                     ]
                     self._process(lane, chunks)
-            except Exception as error:
-                cause = (
-                    error if isinstance(error, HoplineError) else f"{type(error).__name__}: {error}"
-                )
-                raise RunError(f"{self._bound.where}: node '{self.name}' failed: {cause}")._of_slot(
-                    slot
-                ) from error
+            except BaseException as error:
+                if is_interrupt(error):
+                    raise
+                raise node_failure(self._bound, error)._of_slot(slot) from error
 
     def _gather(self, lane: HostLane) -> None:
         """Takes in what the node has finished elsewhere."""

@@ -33,7 +33,7 @@ def _axes(op: Operation, x: Signal, dim: Any, keepdim: bool) -> list[int]:
         )
         if not has_running_form or x.time.outer > 1 or not (keepdim or len(over) == x.ndim):
             raise Refusal("needs the whole signal", WINDOWED)
-        if not op.lowering.options.running_stats:
+        if not op.options.running_stats:
             raise Refusal("takes a statistic of the whole signal", _RUNNING)
         raise _running(name, over, x.time.axis)
     return over

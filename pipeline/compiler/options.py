@@ -1,0 +1,21 @@
+"""What the user has asked of the compiler. `streamify` describes each option."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Options:
+    max_context: int | None = None
+    sinks: int = 0
+    running_stats: bool = False
+    sliding: bool = False
+    probe_steps: int | None = None
+    by_node: Mapping[str, Options] = field(default_factory=dict)
+    """Where a graph's nodes are compiled together, the options of each, by its name."""
+
+    def of_module(self, path: str) -> Options:
+        """Those that hold for an operation in the module at this path."""
+        return self.by_node.get(path.partition(".")[0], self)
