@@ -72,6 +72,7 @@ def _options(
 def main() -> None:
     # A polite kill unwinds as Ctrl-C does, so that partial files go and recordings are finished.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    console.hide_secrets_in(sys.argv[1:])
     try:
         app(prog_name="hopline")
     except Exception as error:

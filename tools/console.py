@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
 
 from hopline.errors import HoplineWarning
+from hopline.nodes.media import targets
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -16,6 +19,28 @@ if TYPE_CHECKING:
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+class _WithoutSecrets:
+    """A text stream that shortens the given URLs wherever they are written."""
+
+    def __init__(self, stream: TextIO, urls: Iterable[str]) -> None:
+        self._stream, self._urls = stream, sorted(urls, key=len, reverse=True)
+
+    def write(self, text: str) -> int:
+        for url in self._urls:
+            text = text.replace(url, targets.shown_url(url))
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def hide_secrets_in(arguments: Sequence[str]) -> None:
+    """Hopline's own messages shorten URLs. This is for the rest: usage errors and tracebacks."""
+    found = (re.search(r"[a-zA-Z]+://.+", argument) for argument in arguments)
+    if urls := [match[0] for match in found if match]:
+        sys.stderr = _WithoutSecrets(sys.stderr, urls)
 
 
 class _Say(logging.Handler):

@@ -17,19 +17,13 @@ import av
 from hopline.errors import HoplineError, RunError
 from hopline.nodes.media import targets
 from hopline.nodes.media.containers import open_container
+from hopline.nodes.media.network import Network, problem_of
+from hopline.nodes.media.receiver import Receiver
 from hopline.nodes.media.timeline import Timed, exact
 
 log = logging.getLogger("hopline")
-_RETRY_SECONDS, _RUN_UP = 0.3, 2
+_RUN_UP = 2
 _BACKWARD, _FORWARD = Fraction(1, 2), 10  # seconds: a larger step in the stamps is a new start
-
-
-def network_problem(error: Exception, timeout: float) -> str:
-    if isinstance(error, av.error.ProtocolNotFoundError):
-        return "PyAV's FFmpeg was built without this protocol"
-    if isinstance(error, av.error.ExitError | TimeoutError):
-        return f"nothing came for {timeout:g} s"
-    return str(getattr(error, "strerror", error))
 
 
 def _open_local(target: str) -> Any:
@@ -43,8 +37,10 @@ def _open_local(target: str) -> Any:
         options["probesize"] = "4096"  # so that a live pipe starts at once
     elif not (path := Path(target)).exists() or path.is_dir():
         problem = "is a folder" if path.is_dir() else "does not exist"
-        fix = "Streams may be udp, tcp, rtp, rtsp, rtmp or srt." if "://" in target else ""
-        raise HoplineError(f"{target} {problem}.\n{fix or 'Give the path of a media file.'}")
+        fix = "Streams may be udp, tcp, rtp, rtsp, rtmp or srt." if targets.is_url(target) else ""
+        raise HoplineError(
+            f"{targets.shown(target)} {problem}.\n{fix or 'Give the path of a media file.'}"
+        )
     try:
         url = "pipe:0" if target == targets.PIPE else f"file:{target}"
         return open_container(url, options=options)
@@ -56,13 +52,12 @@ def _open_local(target: str) -> Any:
 
 
 class Demuxer:
-    def __init__(
-        self, target: str, timeout: float = targets.DEFAULT_TIMEOUT, reconnect: bool = False
-    ) -> None:
-        self._target, self._timeout, self._reconnect = target, timeout, reconnect
+    def __init__(self, target: str, network: Network | None = None) -> None:
+        self._network = network = network or Network()
         self.name, self.is_network = targets.shown(target), bool(targets.scheme_of(target))
         self.stop, self.reconnections, self.is_damaged = threading.Event(), 0, False
-        self.container = self._connect() if self.is_network else _open_local(target)
+        self._receiver = receiver = Receiver(target, network) if self.is_network else None
+        self.container = receiver.connect(self.stop) if receiver else _open_local(target)
         self._origin = Fraction(self.container.start_time or 0, av.time_base)
         self._may_jump = (
             self.is_network or self.container.format.flags & av.format.Flags.ts_discont.value
@@ -80,49 +75,32 @@ class Demuxer:
             with contextlib.suppress(av.FFmpegError):  # then it is read through
                 self.container.seek(int((self._origin - _RUN_UP) * av.time_base))
 
-    def _connect(self) -> Any:
-        options = {
-            "protocol_whitelist": targets.NETWORK_PROTOCOLS,
-            "analyzeduration": "1500000",
-            "overrun_nonfatal": "1",
-        }
-        while True:
-            try:
-                return open_container(self._target, options=options, timeout=self._timeout)
-            except (av.FFmpegError, OSError) as error:
-                is_hopeless = isinstance(error, av.error.ProtocolNotFoundError)
-                if is_hopeless or not self._reconnect or self.stop.wait(_RETRY_SECONDS):
-                    fix = (
-                        "Use udp or tcp."
-                        if is_hopeless
-                        else "Start the sender, or pass --reconnect."
-                    )
-                    raise HoplineError(
-                        f"cannot open {self.name}: {network_problem(error, self._timeout)}.\n{fix}"
-                    ) from None
-
     def _read(self) -> Iterator[Timed]:
         """A connection ends with an empty packet for each stream, which drains its decoder."""
         while True:
             try:
-                for packet in self.container.demux():
+                for packet in (
+                    self._receiver.packets() if self._receiver else self.container.demux()
+                ):
                     yield Timed("packet", packet, self._retimed(packet))
             except (av.FFmpegError, OSError, IndexError) as error:
                 self.is_damaged = not self.is_network
-                if self.is_network and not self._reconnect:
+                if self.is_network and not self._network.reconnect:
                     raise RunError(
-                        f"{self.name} stopped: {network_problem(error, self._timeout)}.\n"
+                        f"{self.name} stopped: {problem_of(error)}.\n"
                         "Pass --reconnect to wait for it."
                     ) from None
-            if not (self.is_network and self._reconnect and self._connect_again()):
+            if not (
+                self._receiver and self._network.reconnect and self._connect_again(self._receiver)
+            ):
                 return
 
-    def _connect_again(self) -> bool:
+    def _connect_again(self, receiver: Receiver) -> bool:
         log.info("%s is gone. Waiting for it.", self.name)
         kinds = [stream.type for stream in self.container.streams]
         self.container.close()
         with contextlib.suppress(HoplineError):  # raised only once the run has stopped
-            self.container = self._connect()
+            self.container = receiver.connect(self.stop)
         if self.stop.is_set():
             return False
         if [stream.type for stream in self.container.streams] != kinds:
@@ -154,4 +132,4 @@ class Demuxer:
         return own - origin  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        self.container.close()
+        (self._receiver or self.container).close()

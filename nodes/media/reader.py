@@ -20,6 +20,7 @@ from hopline.graph.spec import Spec
 from hopline.nodes.media import integrity, targets
 from hopline.nodes.media.decoders import Decoder, PictureDecoder, SoundDecoder
 from hopline.nodes.media.demuxer import Demuxer
+from hopline.nodes.media.network import Network
 from hopline.nodes.media.timeline import Timed
 from hopline.program.value import Array
 
@@ -35,9 +36,9 @@ class MediaReader:
     """Say what is wanted with `decode_sound`, `decode_pictures` and `carried`; read `items`."""
 
     def __init__(
-        self, target: str, is_live: bool = False, start: float = 0, **network: Any
+        self, target: str, is_live: bool = False, start: float = 0, network: Network | None = None
     ) -> None:
-        self.target, self.demuxer = target, Demuxer(target, **network)
+        self.target, self.demuxer = target, Demuxer(target, network)
         self.name, self.close = self.demuxer.name, self.demuxer.close
         self._is_live = is_live or target == targets.PIPE
         self.sound: SoundDecoder | None = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path
 
 PIPE, TERMINAL = "-", "terminal"
 EVENT_SUFFIXES = (".jsonl", ".srt", ".vtt", ".txt")
@@ -12,7 +11,9 @@ _SCHEMES = ("udp", "tcp", "rtp", "rtsp", "rtsps", "rtmp", "rtmps", "srt")
 NETWORK_PROTOCOLS = "udp,tcp,tls,rtp,rtmp,rtmps,srt"
 DEFAULT_TIMEOUT = 5.0
 _FILE_SUFFIX = re.compile(r"\.[a-z][a-z\d]{1,3}$", re.IGNORECASE)
-_URL = re.compile(r"(?P<scheme>[\w+.=-]*(?::/+|//))?(?P<authority>[^/?#]*)(?P<rest>.*)", re.DOTALL)
+_URL = re.compile(
+    r"(?P<scheme>(?:camera:)?[\w+.=-]*(?::/+|//))?(?P<authority>[^/?#]*)(?P<rest>.*)", re.DOTALL
+)
 _HOST_AND_PORT = re.compile(r"([\w.-]*|\[[\w:.%]+\])(:\d{1,5})?")
 _MISTYPED_URL = re.compile(rf"({'|'.join(_SCHEMES)}|https?)(:/|//)", re.IGNORECASE)
 
@@ -31,7 +32,7 @@ def is_speaker(target: str) -> bool:
 
 
 def is_camera(target: str) -> bool:
-    return target.partition(":")[0] == "camera" and not Path(target).is_file()
+    return target.partition(":")[0] == "camera" and not os.path.isfile(target)  # noqa: PTH113 (never raises)
 
 
 def is_window(target: str) -> bool:
@@ -44,7 +45,7 @@ def scheme_of(target: str) -> str | None:
 
 
 def is_array(target: str) -> bool:
-    return target.lower().endswith(".npy")
+    return target.lower().endswith(".npy") and not is_url(target)
 
 
 def device_kind(target: str) -> str | None:
@@ -55,7 +56,7 @@ def device_kind(target: str) -> str | None:
 
 def only_kind(target: str) -> str | None:
     """The one kind that it can hold, where its name tells."""
-    name = target.lower()
+    name = "" if is_url(target) else target.lower()
     if target == TERMINAL or name.endswith(EVENT_SUFFIXES):
         return "events"
     return "tokens" if name.endswith(".hop") else device_kind(target)

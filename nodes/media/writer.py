@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,11 +15,12 @@ from hopline.errors import HoplineError, HoplineWarning, RunError
 from hopline.graph.spec import Spec
 from hopline.nodes.media import tags, targets
 from hopline.nodes.media.containers import open_container
-from hopline.nodes.media.demuxer import network_problem
 from hopline.nodes.media.encoders import PictureEncoder, SoundEncoder
 from hopline.nodes.media.formats import Encoding, Format, format_of
+from hopline.nodes.media.network import Network, cannot_open
 from hopline.nodes.media.output_file import OutputFile
 from hopline.nodes.media.reader import MediaReader, is_cover
+from hopline.nodes.media.sender import Sender
 from hopline.nodes.media.timeline import Timed
 
 _FILE_OPTIONS = {"wav": {"rf64": "auto"}, "aiff": {"write_id3v2": "1"}}
@@ -95,6 +97,8 @@ def other_tracks(
 
 class MediaWriter:
     _container: Any = None
+    _muxer: Any = None
+    """What takes the packets: the container itself, or for a URL a `Sender`."""
 
     def __init__(
         self,
@@ -104,7 +108,7 @@ class MediaWriter:
         like: MediaReader | None = None,
         copied: Sequence[int] = (),
         encoding: Encoding | None = None,
-        timeout: float = targets.DEFAULT_TIMEOUT,
+        network: Network | None = None,
         live: bool = False,
     ) -> None:
         """`specs` has one for each kind to encode. `copied` are tracks of `like`."""
@@ -117,34 +121,32 @@ class MediaWriter:
         self._encoders: dict[str, SoundEncoder | PictureEncoder] = {}
         self._copies: dict[int, Any] = {}
         self._last_stamps: dict[int, int] = {}
+        network = network or Network()
         try:
-            self._open(target, form, specs, timeout)
+            self._open(target, form, specs, network)
             self._add_tracks(form, specs, like, copied, encoding or Encoding())
-            self._container.start_encoding()
+            self._muxer.start_encoding()
         except BaseException as error:
             self.discard()
             if not isinstance(error, av.FFmpegError | ValueError | OSError):
                 raise
-            if self._is_network:
-                raise HoplineError(
-                    f"cannot open {self._name}: {network_problem(error, timeout)}.\n"
-                    "Start the receiver, or pass --reconnect."
-                ) from error
+            if self._is_network and isinstance(error, OSError):
+                raise cannot_open(target, error, "receiver") from None
             what = " and ".join(map(str, specs.values()))
             raise HoplineError(
                 f"cannot write {what} to {self._name}: {error}.\nWrite a .wav or a .mkv."
             ) from error
 
-    def _open(self, target: str, form: Format, specs: Mapping[str, Spec], timeout: float) -> None:
+    def _open(self, target: str, form: Format, specs: Mapping[str, Spec], network: Network) -> None:
         url, options = (
             f"file:{self.file.partial}" if self.file else "pipe:1",
             {"flush_packets": "1"},
         )
         if self._is_network:
-            url = target + "?pkt_size=1316" * (target.startswith("udp") and "?" not in target)
-            options = {"rw_timeout": str(round(timeout * 1e6)), "max_interleave_delta": "1000000"}
-            options |= {"rtsp_transport": "tcp"} if form.container == "rtsp" else {}
-        elif self.file:
+            self._container = open_container(io.BytesIO(), "w", format=form.container)
+            self._muxer = Sender(target, self._container, network)
+            return
+        if self.file:
             options |= _FILE_OPTIONS.get(form.container, {})
             if self._is_live:
                 options |= {"max_interleave_delta": "500000"}
@@ -153,6 +155,7 @@ class MediaWriter:
             options["movie_timescale"] = str(int(specs["audio"].rate))  # so the length is exact
             options |= {} if form.own("video") else {"brand": "M4A "}
         self._container = open_container(url, "w", format=form.container, container_options=options)
+        self._muxer = self._container
 
     def _add_tracks(
         self,
@@ -200,7 +203,7 @@ class MediaWriter:
     def write(self, item: Timed) -> None:
         with writing(self._name):
             if item.kind != "packet":
-                self._container.mux(self._encoders[item.kind].encode(item))
+                self._muxer.mux(self._encoders[item.kind].encode(item))
             elif stream := self._copies.get(item.data.stream_index):
                 self._copy(item.data, stream)
 
@@ -217,19 +220,19 @@ class MediaWriter:
                 packet.dts = last + 1
                 packet.pts = max(packet.pts or 0, packet.dts)
             self._last_stamps[stream.index] = packet.dts
-        self._container.mux(packet)
+        self._muxer.mux(packet)
 
     def finish(self) -> None:
         with writing(self._name):
             for encoder in self._encoders.values():
-                self._container.mux(encoder.flush())
-            self._container.close()
+                self._muxer.mux(encoder.flush())
+            self._muxer.close()
             if self.file:
                 self.file.commit()
 
     def discard(self) -> None:
-        if self._container:
+        if self._muxer:
             with contextlib.suppress(OSError, av.FFmpegError):
-                self._container.close()
+                self._muxer.close()
         if self.file:
             self.file.discard()

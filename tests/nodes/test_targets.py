@@ -19,6 +19,7 @@ from hopline.nodes.media.targets import shown, shown_url
         ("rtmp:/host/live/SECRET", "rtmp:/host"),
         ("rtmp//host/live/SECRET", "rtmp//host"),
         ("main=rtmp://host/live/SECRET", "main=rtmp://host"),
+        ("camera:rtsp://admin:SECRET@host/cam", "camera:rtsp://host"),
         ("takes/me@home #2.wav", "takes/me@home #2.wav"),
         ("mic:USB", "mic:USB"),
     ],

@@ -55,13 +55,21 @@ def run(
     codec: Annotated[
         list[str] | None,
         typer.Option(
-            help="h264, hevc, vp9, av1, ffv1; aac, opus, mp3, flac, alac, pcm. One of each kind."
+            help="h264, hevc, vp9, av1, ffv1, prores; aac, opus, mp3, flac, alac, pcm; and more. "
+            "One of each kind."
         ),
     ] = None,
     quality: Annotated[
         int | None, typer.Option(min=0, max=63, help="The video codec's CRF: lower is better.")
     ] = None,
     bit_rate: Annotated[str | None, typer.Option(help="The sound's, as 96k.")] = None,
+    allow_loss: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Go on where an output would lose this: "
+            "clipping, depth, layout, tracks or transparency."
+        ),
+    ] = None,
     report: Annotated[
         Path | None, typer.Option(help="Write the run's figures here, as JSON.")
     ] = None,
@@ -77,6 +85,10 @@ def run(
     ] = None,
     timeout: Annotated[
         float | None, typer.Option(min=0.1, help="Live: seconds to wait for a URL. Default: 5.")
+    ] = None,
+    ca_file: Annotated[
+        Path | None,
+        typer.Option(help="Live: for TLS, trust the certificates in this file, not the system's."),
     ] = None,
     block: Annotated[
         str | None, typer.Option(help="Live: the devices' block. Default: 5ms.")
@@ -95,21 +107,20 @@ def run(
     from hopline.nodes.media.output_file import OutputFile
     from hopline.tools.batch.jobs import is_folder
     from hopline.tools.running.binding import bind
+    from hopline.tools.running.clashes import refuse_clashes
     from hopline.tools.running.files import run_files
-    from hopline.tools.running.outputs import refuse_clashes
 
     loaded = options.load_graph(graph, settings)
     sources, sinks = bind(loaded, inputs, "-i"), bind(loaded, outputs, "-o")
     records = [str(path) for path in (report, trace) if path]
-    uses = {(target, loaded._kinds(port) == ("video",)) for port, target in sources.items()}
-    read = [*sources.values()] if len(uses) < len(sources) else [*{*sources.values()}]
     is_batch = any(map(is_folder, sources.values()))
-    refuse_clashes(read, records if is_batch else [*{*sinks.values()}, *records])
+    refuse_clashes(loaded, sources, () if is_batch else sinks.values(), records)
     for flag, value in {"format": formats, "jobs": jobs, "ray": ray}.items():
         if value and not is_batch:
             raise HoplineError(f"--{flag} is for folders.\nRemove it, or give -i a folder.")
     codecs = tuple(name.lower() for name in codec or ())
-    encoding = Encoding(codecs, quality, options.parsed(units.bit_rate, "--bit-rate", bit_rate))
+    bits = options.parsed(units.bit_rate, "--bit-rate", bit_rate)
+    encoding = Encoding(codecs, quality, bits, allowed_losses=tuple(allow_loss or ()))
     for path in records:
         OutputFile(path, force).discard()
     live_only = {
@@ -118,6 +129,7 @@ def run(
         "rate": rate,
         "size": size,
         "timeout": timeout,
+        "ca-file": ca_file,
         "block": block,
         "slack": slack,
         "reconnect": reconnect or None,
@@ -158,8 +170,8 @@ def run(
         rate=options.parsed(units.sample_rate, "--rate", rate), channel=channel, track=track,
         block=times.get("block", devices.DEFAULT_BLOCK_SECONDS), slack=times.get("slack"),
         size=options.parse_size(size) if size else None, reconnect=reconnect,
-        timeout=timeout or targets.DEFAULT_TIMEOUT, codec=codecs, quality=quality,
-        bit_rate=encoding.bit_rate, force=force, trace=bool(trace),
+        timeout=timeout or targets.DEFAULT_TIMEOUT, ca_file=ca_file, codec=codecs, quality=quality,
+        bit_rate=bits, allow_loss=encoding.allowed_losses, force=force, trace=bool(trace),
     )  # fmt: skip
     _attend(live, report, trace)
 

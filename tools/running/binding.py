@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 
 from hopline.errors import HoplineError, suggest
 from hopline.graph.graph import Graph
 from hopline.nodes.media import targets
+
+
+def _is_a_name(text: str, graph: Graph) -> bool:
+    """Whether what stands before an = is meant as a port, and is no part of a path or a URL."""
+    return text in graph._definition.nodes or bool(re.fullmatch(r"[^/\\:]+", text))
+
+
+def _require_a_stream(url: str, kind: str) -> None:
+    if not (targets.scheme_of(url) or targets.is_camera(url)):
+        raise HoplineError(
+            f"cannot open {targets.shown(url)}.\n"
+            "Streams may be udp, tcp, rtp, rtsp, rtsps, rtmp, rtmps or srt, followed by ://."
+        )
+    if kind not in ("audio", "video"):
+        raise HoplineError(f"{targets.shown(url)} cannot carry {kind}.\nName a file.")
 
 
 def bind(
@@ -27,18 +44,29 @@ def bind(
     def assign(port: str, target: str) -> None:
         if port in bound:
             raise HoplineError(f"{flag} is given twice for '{port}'.\nGive it once.")
+        if not target:
+            raise HoplineError(f"{flag} gives '{port}' an empty name.\nName a file.")
+        if targets.is_url(target):
+            _require_a_stream(target, graph._kinds(port)[0])
         bound[port] = target
 
     by_kind, unnamed = {graph._kinds(port)[0]: port for port in ports}, []
     for text in [given] if isinstance(given, str) else given or ():
         name, equals, target = text.partition("=")
+        shown, is_there = targets.shown(text), flag == "-i" and os.path.lexists(text)
         if equals and name in ports:
             assign(name, target)
+        elif equals and _is_a_name(name, graph) and not is_there:
+            fix = suggest(name, ports)
+            if not targets.is_url(text):
+                fix += f" For a file of that name, write ./{text}"
+            raise HoplineError(f"{flag} {shown} names none of the graph's ports.\n{fix}")
         elif len(by_kind) == len(ports):
             unnamed.append(text)
         else:
-            fix = suggest(name, ports) if equals else f"Write {flag} {ports[0]}={text}."
-            raise HoplineError(f"{flag} {text} names none of the graph's ports.\n{fix}")
+            raise HoplineError(
+                f"{flag} {shown} names none of the graph's ports.\nWrite {flag} {ports[0]}={shown}."
+            )
     media = [by_kind[kind] for kind in ("audio", "video") if kind in by_kind]
     for target in sorted(unnamed, key=lambda target: not targets.only_kind(target)):
         own = by_kind.get(targets.only_kind(target) or "")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hopline.errors import HoplineError
@@ -18,6 +18,7 @@ from hopline.nodes.media.bitstream import BitstreamReader
 from hopline.nodes.media.camera import Camera
 from hopline.nodes.media.devices import Microphone
 from hopline.nodes.media.formats import format_of
+from hopline.nodes.media.network import Network
 from hopline.nodes.media.reader import MediaReader
 
 
@@ -30,8 +31,7 @@ class Capturing:
     rate: int | None = None
     channel: int | None = None
     size: tuple[int, int] | None = None
-    timeout: float = targets.DEFAULT_TIMEOUT
-    reconnect: bool = False
+    network: Network = field(default_factory=Network)
     duration: float | None = None
     allowed_losses: tuple[str, ...] = ()
 
@@ -97,12 +97,14 @@ class Inputs:
             array = self._keep(ArrayReader(target))
             return array, Spec.audio(16000, array.channels)
         if (kind := targets.device_kind(target)) and kind not in kinds:
-            raise HoplineError(f"'{port}' takes {kinds[0]}, which {target} is not.\nName another.")
+            raise HoplineError(
+                f"'{port}' takes {kinds[0]}, which {targets.shown(target)} is not.\nName another."
+            )
         if targets.is_microphone(target):
             microphone = Microphone(target, how.rate, how.channel)
             return microphone, microphone.spec
         if targets.is_camera(target):
-            camera = self._keep(Camera(target, how.size, how.timeout))
+            camera = self._keep(Camera(target, how.size, how.network.timeout))
             return camera, camera.spec
         reader = self._reader(target, kinds)
         is_silent = self._wants_video or not reader.tracks("audio")
@@ -116,9 +118,8 @@ class Inputs:
             is_same = isinstance(source, MediaReader) and source.target == target
             if is_same and kinds == ("video",) and not source.pictures:
                 return source  # type: ignore[no-any-return]
-        network = {"timeout": self._how.timeout, "reconnect": self._how.reconnect}
         reader: MediaReader = self._keep(
-            MediaReader(target, self.is_live, self._how.start, **network)
+            MediaReader(target, self.is_live, self._how.start, self._how.network)
         )
         return reader
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from hopline.errors import HoplineError, RunError
@@ -19,14 +20,16 @@ from hopline.graph.plan import Plan
 from hopline.nodes.media import devices, targets
 from hopline.nodes.media.camera import Camera
 from hopline.nodes.media.formats import Encoding
+from hopline.nodes.media.network import Network
 from hopline.nodes.media.reader import MediaReader
 from hopline.nodes.media.timeline import Timed
 from hopline.nodes.media.window import Window
 from hopline.runtime.closing import Closing
 from hopline.runtime.controls import Controls
 from hopline.tools.running.binding import bind
+from hopline.tools.running.clashes import refuse_clashes
 from hopline.tools.running.inputs import Capturing, Inputs
-from hopline.tools.running.outputs import Outputs, refuse_clashes
+from hopline.tools.running.outputs import Outputs
 from hopline.tools.running.pictures import Pictures
 from hopline.tools.running.sound import Sound, SoundOptions
 from hopline.tools.running.threads import Recorder, Worker
@@ -60,9 +63,11 @@ class LiveRun(Closing):
         slack: float | None = None,
         reconnect: bool = False,
         timeout: float = targets.DEFAULT_TIMEOUT,
+        ca_file: str | Path | None = None,
         codec: Sequence[str] = (),
         quality: int | None = None,
         bit_rate: int | None = None,
+        allow_loss: Sequence[str] = (),
         force: bool = False,
         trace: bool = False,
     ) -> None:
@@ -78,8 +83,9 @@ class LiveRun(Closing):
                 "a live run reads only sound and pictures.\n"
                 "Write to - instead, and pipe that into:  hopline run copy -i - -o speaker"
             )
-        refuse_clashes([*{*sources.values()}], [*{*sinks.values()}])
-        self._how = how = Capturing(track, start, rate, channel, size, timeout, reconnect)
+        refuse_clashes(graph, sources, sinks.values())
+        self._network, losses = Network(timeout, reconnect, ca_file), tuple(allow_loss)
+        how = Capturing(track, start, rate, channel, size, self._network, duration, losses)
         self.sinks = sinks
         self._last = math.inf if duration is None else duration
         self._stop, self._began = threading.Event(), time.perf_counter()
@@ -93,7 +99,10 @@ class LiveRun(Closing):
             files = {port: t for port, t in sinks.items() if not targets.device_kind(t)}
             _require_fitting_devices(plan, sinks)
             encoding = Encoding(
-                (codec,) if isinstance(codec, str) else (*codec,), quality, bit_rate
+                (codec,) if isinstance(codec, str) else (*codec,),
+                quality,
+                bit_rate,
+                allowed_losses=losses,
             )
             self._outputs = outputs = Outputs(plan, files, inputs, force, encoding, how, closing)
             self._recorders = {t: Recorder(targets.shown(t), w) for t, w in outputs.writers.items()}
@@ -203,7 +212,7 @@ class LiveRun(Closing):
             self.pictures.offer(Timed("video", pixels, Fraction(round(max(now, 0) * 1e5), 10**5)))
 
     def _wait_for(self, camera: Camera) -> None:
-        if not self._how.reconnect:
+        if not self._network.reconnect:
             raise RunError(f"{camera.name} stopped.\nPass --reconnect to wait for it.")
         log.info("%s is gone. Waiting for it.", camera.name)
         while camera.open() is None:
@@ -322,4 +331,4 @@ def _require_fitting_devices(plan: Plan, sinks: Mapping[str, str]) -> None:
     for port, target in sinks.items():
         kind = plan.outputs[port].outputs["out"].kind
         if targets.device_kind(target) not in (None, kind):
-            raise HoplineError(f"{target} cannot play {kind}.\nWrite it to a file.")
+            raise HoplineError(f"{targets.shown(target)} cannot play {kind}.\nWrite it to a file.")

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from hopline.nodes.media import targets
 from hopline.nodes.media.arrays import ArrayWriter
 from hopline.nodes.media.bitstream import BitstreamWriter
 from hopline.nodes.media.formats import Encoding, format_of
+from hopline.nodes.media.network import Unreachable
 from hopline.nodes.media.timeline import Timed
 from hopline.nodes.media.transcripts import TranscriptWriter
 from hopline.nodes.media.writer import MediaWriter, Writer, other_tracks
@@ -28,25 +28,6 @@ from hopline.tools.running.inputs import Capturing, Inputs
 
 log = logging.getLogger("hopline")
 _RETRY_SECONDS = 0.5
-
-
-def refuse_clashes(inputs: list[str], outputs: list[str]) -> None:
-    """Each list names a target once for each separate use of it."""
-    if inputs.count(targets.PIPE) > 1 or outputs.count(targets.PIPE) > 1:
-        raise HoplineError("- is given twice, but there is only one pipe each way.\nUse a file.")
-    read, written = (
-        [
-            Path(t)
-            for t in side
-            if t not in (targets.PIPE, targets.TERMINAL) and not targets.is_live(t)
-        ]
-        for side in (inputs, outputs)
-    )
-    for index, path in enumerate(written):
-        if path.exists() and any(other.exists() and path.samefile(other) for other in read):
-            raise HoplineError(f"{path} is an input too.\nWrite to another name.")
-        if path.resolve() in (other.resolve() for other in written[:index]):
-            raise HoplineError(f"{path} is given for two outputs.\nGive each its own file.")
 
 
 class _Reconnecting:
@@ -66,10 +47,12 @@ class _Reconnecting:
             if self._writer:
                 self._writer.write(item)
         except HoplineError as error:
-            if "--reconnect" not in str(error) and not self._writer:
+            if not isinstance(error, Unreachable) and not self._writer:
                 raise  # no wait would mend this
             if self._writer:
                 log.info("%s is gone. Waiting for it.", self._name)
+            elif self._tried_at < 0:
+                log.info("%s Waiting for it.", str(error).splitlines()[0])
             self.discard()
             self._tried_at = time.monotonic()
 
@@ -110,7 +93,9 @@ class Outputs:
                 and not is_shared
                 and (sorted([*specs, spec.kind]) != ["audio", "video"] or targets.is_array(target))
             ):
-                raise HoplineError(f"{target} is given for two outputs.\nGive each its own file.")
+                raise HoplineError(
+                    f"{targets.shown(target)} is given for two outputs.\nGive each its own file."
+                )
             specs[spec.kind] = spec
         for target, specs in tracks.items():
             self.writers[target] = self._open(target, specs)
@@ -148,11 +133,11 @@ class Outputs:
                 like,
                 copied,
                 self._encoding,
-                self._how.timeout,
+                self._how.network,
                 self._is_live,
             )
 
-        waits = self._how.reconnect and targets.scheme_of(target)
+        waits = self._how.network.reconnect and targets.scheme_of(target)
         return _Reconnecting(name, connect) if waits else connect()
 
 

@@ -49,6 +49,17 @@ class Recipe:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
+def files_of(graph: Graph) -> set[Path]:
+    """Those that it is made from: its YAML with the includes, and its nodes' weights and code."""
+    definition = graph._definition
+    files = {definition.path}
+    for each in definition.nodes.values():
+        settings = (getattr(each.node, name) for name in each.node.__dataclass_fields__)
+        files |= {path for value in settings for path in _files_in(value)}
+        files |= {Path(each.where.rpartition(":")[0]), *_code_of(each.node)}
+    return files
+
+
 def _content(files: list[Path], value: Any) -> object:
     if not files:
         return value
