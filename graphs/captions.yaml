@@ -6,10 +6,11 @@ params:
   pause: 500ms
   partials: 1s
 nodes:
-  input:  {type: audio_in}
-  mono:   {type: downmix}
-  narrow: {type: resample, rate: 16000}
-  chance: {type: speech_probability}
-  vad:    {type: vad, pause: $pause}
-  words:  {type: captions, from: {in: narrow, speech: vad}, model: $model, language: $language, partials: $partials}
-  text:   {type: events_out}
+  input:   {type: audio_in}
+  aligned: {type: align_polarity}
+  mono:    {type: downmix}
+  narrow:  {type: resample, rate: 16000, keep_offset: true}
+  chance:  {type: speech_probability}
+  vad:     {type: vad, pause: $pause}
+  words:   {type: captions, from: {in: narrow, speech: vad}, model: $model, language: $language, partials: $partials}
+  text:    {type: events_out}

@@ -9,12 +9,13 @@ params:
   solver: auto
   steps: null
 nodes:
-  input:  {type: audio_in}
-  narrow: {type: resample, rate: 16000}
-  stft:   {type: stft, window: 512, hop: 256}
-  flow:   {type: flow, model: $model, solver: $solver, steps: $steps, strength: $strength}
-  istft:  {type: istft}
-  back:   {type: resample, like: input}
+  input:   {type: audio_in}
+  narrow:  {type: resample, rate: 16000, keep_offset: true}
+  centred: {type: remove_offset, strength: $strength}
+  stft:    {type: stft, window: 512, hop: 256}
+  flow:    {type: flow, model: $model, solver: $solver, steps: $steps, strength: $strength}
+  istft:   {type: istft}
+  back:    {type: resample, like: input}
 
   # The model stops at 8 kHz. The band above comes back under the gain of its top bins.
   passed:   {type: resample, like: input, from: narrow}

@@ -6,6 +6,6 @@ params:
   model: codec
 nodes:
   input:  {type: audio_in}
-  narrow: {type: codec_rate, model: $model}
+  narrow: {type: codec_rate, model: $model, keep_offset: true}
   tokens: {type: encode, model: $model, kbps: $kbps, denoise: $denoise}
   output: {type: tokens_out}

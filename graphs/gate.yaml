@@ -5,10 +5,11 @@ params:
   pause: 400ms
   db: -60
 nodes:
-  input:  {type: audio_in}
-  mono:   {type: downmix}
-  narrow: {type: resample, rate: 16000}
-  chance: {type: speech_probability}
-  vad:    {type: vad, threshold: $threshold, pause: $pause}
-  gate:   {type: gate, from: {in: input, active: vad.active}, db: $db}
-  output: {type: audio_out}
+  input:   {type: audio_in}
+  aligned: {type: align_polarity}
+  mono:    {type: downmix}
+  narrow:  {type: resample, rate: 16000, keep_offset: true}
+  chance:  {type: speech_probability}
+  vad:     {type: vad, threshold: $threshold, pause: $pause}
+  gate:    {type: gate, from: {in: input, active: vad.active}, db: $db}
+  output:  {type: audio_out}

@@ -4,9 +4,10 @@ params:
   threshold: 0.8
   model: keywords
 nodes:
-  input:  {type: audio_in}
-  mono:   {type: downmix}
-  narrow: {type: resample, rate: 16000}
-  chance: {type: keyword_probability, model: $model}
-  spot:   {type: keywords, model: $model, threshold: $threshold}
-  events: {type: events_out}
+  input:   {type: audio_in}
+  aligned: {type: align_polarity}
+  mono:    {type: downmix}
+  narrow:  {type: resample, rate: 16000, keep_offset: true}
+  chance:  {type: keyword_probability, model: $model}
+  spot:    {type: keywords, model: $model, threshold: $threshold}
+  events:  {type: events_out}

@@ -7,7 +7,8 @@ params:
   steps: null
 nodes:
   input:     {type: audio_in}
-  narrow:    {type: resample, rate: 16000}
+  narrow:    {type: resample, rate: 16000, keep_offset: true}
+  centred:   {type: remove_offset}
   stft:      {type: stft, window: 512, hop: 256}
   magnitude: {type: magnitude}
   features:  {type: features_in}

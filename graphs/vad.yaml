@@ -5,9 +5,10 @@ params:
   pause: 400ms
   model: vad
 nodes:
-  input:  {type: audio_in}
-  mono:   {type: downmix}
-  narrow: {type: resample, rate: 16000}
-  chance: {type: speech_probability, model: $model}
-  vad:    {type: vad, threshold: $threshold, pause: $pause}
-  events: {type: events_out}
+  input:   {type: audio_in}
+  aligned: {type: align_polarity}
+  mono:    {type: downmix}
+  narrow:  {type: resample, rate: 16000, keep_offset: true}
+  chance:  {type: speech_probability, model: $model}
+  vad:     {type: vad, threshold: $threshold, pause: $pause}
+  events:  {type: events_out}

@@ -6,12 +6,13 @@ params:
   solver: auto
   steps: null
 nodes:
-  input:     {type: audio_in}
-  narrow:    {type: resample, rate: 16000}
-  stft:      {type: stft, window: 512, hop: 256}
-  mel:       {type: mel, bands: 80}
-  features:  {type: features_in}
-  flow:      {type: flow, model: $model, solver: $solver, steps: $steps}
-  istft:     {type: istft}
-  back:      {type: resample, like: input}
-  output:    {type: audio_out}
+  input:    {type: audio_in}
+  narrow:   {type: resample, rate: 16000, keep_offset: true}
+  centred:  {type: remove_offset}
+  stft:     {type: stft, window: 512, hop: 256}
+  mel:      {type: mel, bands: 80}
+  features: {type: features_in}
+  flow:     {type: flow, model: $model, solver: $solver, steps: $steps}
+  istft:    {type: istft}
+  back:     {type: resample, like: input}
+  output:   {type: audio_out}

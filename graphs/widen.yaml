@@ -7,10 +7,12 @@ params:
   solver: auto
   steps: null
 nodes:
-  input:  {type: audio_in}
-  wide:   {type: resample, rate: 16000, quality: 120}  # flat almost to 4 kHz, from 8 kHz
-  stft:   {type: stft, window: 512, hop: 256}
-  flow:   {type: flow, model: $model, solver: $solver, steps: $steps, strength: $strength}
-  istft:  {type: istft}
-  back:   {type: resample, like: input, at_least: 16000}
-  output: {type: audio_out}
+  input:   {type: audio_in}
+  # At this quality, 8 kHz input stays flat almost to 4 kHz.
+  wide:    {type: resample, rate: 16000, quality: 120, keep_offset: true}
+  centred: {type: remove_offset, strength: $strength}
+  stft:    {type: stft, window: 512, hop: 256}
+  flow:    {type: flow, model: $model, solver: $solver, steps: $steps, strength: $strength}
+  istft:   {type: istft}
+  back:    {type: resample, like: input, at_least: 16000}
+  output:  {type: audio_out}

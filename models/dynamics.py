@@ -18,7 +18,7 @@ from torch import Tensor, nn
 import hopline
 
 BLOCK = 32
-_DB = 20 / math.log(10)
+DECIBELS_A_NEPER = 20 / math.log(10)
 Control = Callable[[Tensor], Tensor]  # a live parameter's value at each step
 
 
@@ -55,18 +55,18 @@ class Section:
         return update[:, :2], update[:, 2], output[:2], float(output[2])
 
 
-def _blocks(signal: Tensor) -> Tensor:
+def in_blocks(signal: Tensor) -> Tensor:
     return F.pad(signal, (0, BLOCK - 1)).unfold(-1, BLOCK, BLOCK)
 
 
-def _under(gains: Tensor, blocks: Tensor) -> Tensor:
+def under_gains(gains: Tensor, blocks: Tensor) -> Tensor:
     """The gain moves in a line through each block, from the last block's to its own."""
     before = F.pad(gains, (1, -1), value=1)
     rise = torch.arange(1, BLOCK + 1, device=gains.device) / BLOCK
     return (blocks * (before[..., None] + (gains - before)[..., None] * rise)).flatten(-2)
 
 
-def _share(seconds: float, rate: float) -> float:
+def share_of(seconds: float, rate: float) -> float:
     """How far a one-pole smoother moves in a block."""
     return 1 - math.exp(-BLOCK / max(seconds * rate, 1e-9))
 
@@ -93,7 +93,7 @@ class Filter(nn.Module):
             torch.tensor(np.array(m), dtype=torch.float32) for m in matrices
         )
 
-    def in_blocks(self, blocks: Tensor) -> Tensor:
+    def of_blocks(self, blocks: Tensor) -> Tensor:
         start = blocks.new_zeros(len(blocks), len(self.decay))
         states: Tensor = hopline.scan(
             lambda s, x: (s @ self.decay + x, s), start, blocks @ self.charge, 1
@@ -101,7 +101,7 @@ class Filter(nn.Module):
         return blocks @ self.within + states @ self.ring
 
     def forward(self, signal: Tensor) -> Tensor:
-        return self.in_blocks(_blocks(signal)).flatten(1)
+        return self.of_blocks(in_blocks(signal)).flatten(1)
 
 
 class Compressor(nn.Module):
@@ -116,7 +116,7 @@ class Compressor(nn.Module):
     ) -> None:
         super().__init__()
         self.threshold, self.ratio, self.knee = threshold, ratio, max(knee, 1e-3)
-        self.shares = [_share(seconds, rate) for seconds in (0.01, attack, release)]
+        self.shares = [share_of(seconds, rate) for seconds in (0.01, attack, release)]
 
     def forward(self, signal: Tensor) -> Tensor:
         averaging, attack, release = self.shares
@@ -124,7 +124,7 @@ class Compressor(nn.Module):
         def step(state: tuple[Tensor, Tensor], frame: tuple[Tensor, ...]) -> tuple[Any, Tensor]:
             (energy, cut), (now, threshold, ratio) = state, frame
             energy = energy + (now - energy) * averaging
-            over = (energy + 1e-12).log() * (_DB / 2) - threshold + self.knee / 2
+            over = (energy + 1e-12).log() * (DECIBELS_A_NEPER / 2) - threshold + self.knee / 2
             bent = over.clamp(0, self.knee).square() / (2 * self.knee) + (over - self.knee).clamp(
                 min=0
             )
@@ -132,46 +132,11 @@ class Compressor(nn.Module):
             cut = cut + change * torch.where(change > 0, attack, release)
             return (energy, cut), cut
 
-        blocks = _blocks(signal)
+        blocks = in_blocks(signal)
         power = blocks.square().mean(2).amax(0)
         start = (power.new_zeros(()), power.new_zeros(()))
         cuts = hopline.scan(step, start, (power, self.threshold(power), self.ratio(power)))
-        return _under((cuts * (-1 / _DB)).exp(), blocks)
-
-
-class Loudness(nn.Module):
-    """Steers towards a loudness that is measured as in ITU-R BS.1770, over the recent past."""
-
-    def __init__(self, rate: float, target: Control, memory: float, most_gain: float) -> None:
-        super().__init__()
-        shelf = [Section("high_shelf", 1500, 0.5**0.5, 4)] * (rate > 3200)
-        self.weighting = Filter([*shelf, Section("highpass", 38, 0.5)], rate)
-        self.target, self.most_gain, self.seconds = target, most_gain, BLOCK / rate
-        self.shares = [_share(seconds, rate) for seconds in (0.08, memory)]
-
-    def forward(self, signal: Tensor) -> Tensor:
-        quick, slow = self.shares
-
-        def step(state: tuple[Tensor, ...], frame: tuple[Tensor, Tensor]) -> tuple[Any, Tensor]:
-            (rough, momentary, mean, weight, gain), (now, target) = state, frame
-            rough = rough + (now - rough) * quick
-            momentary = momentary + (rough - momentary) * quick
-            # Silence does not count, and pauses barely do: a voice that stays quiet still wins.
-            counts = (momentary / (0.1 * mean + 1e-12)).clamp(0.2, 1) ** 4 * (momentary > 1e-7)
-            weight = weight + (1 - weight) * (counts * slow)
-            mean = mean + (momentary - mean) * (counts * slow / (weight + 1e-9))
-            wanted = (target + 0.691 - (mean + 1e-12).log() * (_DB / 2)).clamp(-60, self.most_gain)
-            # Down at once, and up gently: the first sound may be only a breath.
-            change = (torch.where(weight > 0, wanted, 0) - gain).clamp(
-                -150 * self.seconds, 12 * self.seconds
-            )
-            return (rough, momentary, mean, weight, gain + change), gain + change
-
-        blocks = _blocks(signal)
-        power = self.weighting.in_blocks(blocks).square().mean(2).sum(0)
-        start = tuple(power.new_zeros(()) for _ in range(5))
-        gains = hopline.scan(step, start, (power, self.target(power)))
-        return _under((gains * (1 / _DB)).exp(), blocks)
+        return under_gains((cuts * (-1 / DECIBELS_A_NEPER)).exp(), blocks)
 
 
 class Limiter(nn.Module):
@@ -179,16 +144,18 @@ class Limiter(nn.Module):
 
     def __init__(self, rate: float, ceiling: Control, look_ahead: float, release: float) -> None:
         super().__init__()
-        self.ceiling, self.release = ceiling, _share(release, rate)
+        self.ceiling, self.release = ceiling, share_of(release, rate)
         self.ahead = max(round(look_ahead * rate / BLOCK), 1)
         offsets = torch.arange(-BLOCK // 2, BLOCK // 2 + 1) - torch.arange(8)[:, None] / 8
         self.between = (offsets.sinc() * (offsets * (math.pi / (BLOCK + 2))).cos() ** 2)[:, None]
 
     def forward(self, signal: Tensor) -> Tensor:
-        blocks = _blocks(signal)
+        blocks = in_blocks(signal)
         fine = F.conv1d(blocks.flatten(1)[:, None], self.between, padding=BLOCK // 2)
         peaks = fine.abs().amax((0, 1)).unfold(0, BLOCK, BLOCK).amax(1)
-        cuts = (1 - (self.ceiling(peaks) * (1 / _DB)).exp() / (peaks + 1e-9)).clamp(min=0)
+        cuts = (1 - (self.ceiling(peaks) * (1 / DECIBELS_A_NEPER)).exp() / (peaks + 1e-9)).clamp(
+            min=0
+        )
         # Every block whose gain is averaged into a peak's own must already have seen that peak.
         held = F.pad(cuts, (self.ahead, self.ahead)).unfold(0, self.ahead + 1, 1).amax(1)
 

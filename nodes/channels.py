@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hopline.graph.node import Specs
+import numpy as np
+
+from hopline.graph.node import HostNode, Specs, require
 from hopline.graph.spec import Spec
 from hopline.nodes.base import BuiltIn, widest
+from hopline.program.value import FLOAT, Array
+
+_POLARITY_BLOCK_SECONDS, _POLARITY_MEMORY_SECONDS = 0.016, 0.3
+_RELATED = 0.4  # channels that correlate less than this do not hold the same sound
 
 
 def _with_channels(spec: Spec, channels: int) -> Spec:
-    return spec.but(shape=(channels, *spec.shape[1:]))
+    return spec.but(shape=(channels, *spec.shape[1:]), speakers=None)
 
 
 class Split(BuiltIn):
@@ -51,3 +57,50 @@ class Downmix(BuiltIn):
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         return lambda x: x.mean(0, keepdim=True)
+
+
+class AlignPolarity(HostNode):
+    """Inverts each channel that would cancel the others in a `downmix`. It adds no latency.
+
+    It is meant for nodes that listen: a channel may click at the moment when it is inverted.
+    """
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        return require(inputs, "in", "audio")
+
+    def changes_nothing(self, inputs: Specs) -> bool:
+        return inputs["in"].channels == 1
+
+    def open(self, inputs: Specs) -> None:
+        channels, rate = inputs["in"].channels, inputs["in"].rate
+        self._block = np.zeros((channels, round(rate * _POLARITY_BLOCK_SECONDS)), FLOAT)
+        self._filled = 0
+        self._covariance = np.zeros((channels, channels))
+        self._signs, self._shifts = np.ones((channels, 1), FLOAT), np.zeros((channels, 1), FLOAT)
+
+    def process(self, *chunks: Array) -> Array:
+        (chunk,) = chunks
+        aligned, done, size = np.empty_like(chunk), 0, self._block.shape[1]
+        while done < chunk.shape[1]:
+            part = chunk[:, done : done + size - self._filled]
+            count = part.shape[1]
+            aligned[:, done : done + count] = part * self._signs + self._shifts
+            self._block[:, self._filled : self._filled + count] = part
+            done, self._filled = done + count, (self._filled + count) % size
+            if not self._filled:
+                self._choose_signs()
+        return aligned
+
+    def _choose_signs(self) -> None:
+        offsets = self._block.mean(1, dtype=float, keepdims=True)
+        sound = self._block - offsets
+        self._covariance *= 1 - _POLARITY_BLOCK_SECONDS / _POLARITY_MEMORY_SECONDS
+        self._covariance += sound @ sound.T
+        levels = np.sqrt(self._covariance.diagonal())
+        shared = self._covariance * (abs(self._covariance) > _RELATED * np.outer(levels, levels))
+        np.fill_diagonal(shared, 0)
+        for channel in reversed(range(len(shared))):
+            if self._signs[channel] * (shared[channel] @ self._signs) < 0:
+                # The channel is mirrored about its offset, which would otherwise jump.
+                self._shifts[channel] += 2 * self._signs[channel] * offsets[channel]
+                self._signs[channel] *= -1

@@ -1,4 +1,4 @@
-"""Gain, mixing and delay."""
+"""Gain, offset, mixing and delay."""
 
 from __future__ import annotations
 
@@ -26,6 +26,27 @@ class Gain(BuiltIn):
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         return lambda x: x * (self.live("db", x) * (math.log(10) / 20)).exp()
+
+
+class RemoveOffset(BuiltIn):
+    """Takes a constant offset (DC) out of each channel, from its first sample to its last.
+
+    Sound without one passes unchanged. Before an `stft` with the same hop, it adds no latency.
+    """
+
+    hop: Annotated[int, Field(ge=16, le=2**16)] = 256
+    """The samples that it measures at a time."""
+    strength: Live[Annotated[float, Field(ge=0, le=1)]] = 1.0
+    """That of the model after it. At 0 the offset stays, and from 0.1 up all of it goes."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        return require(inputs, "in", "audio")
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models.offset import OffsetRemover
+
+        remover = OffsetRemover(float(inputs["in"].rate), self.hop)
+        return lambda x: remover(x, (10 * self.live("strength", x)).clamp(max=1))
 
 
 class Mix(BuiltIn):

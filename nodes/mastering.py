@@ -18,6 +18,15 @@ from hopline.units import IN_DECIBELS, IN_HERTZ, Duration
 
 Hertz = Annotated[float, Field(ge=5), IN_HERTZ]
 
+# Those of BS.1770 for 5.1. In larger layouts FFmpeg's meter takes all of these as surrounds.
+_SURROUNDS = ("SL", "SR", "BL", "BR", "BC", "SDL", "SDR", "TBL", "TBC", "TBR")
+_SPEAKER_WEIGHTS = dict.fromkeys(_SURROUNDS, 1.41) | {"LFE": 0, "LFE2": 0}
+_USUAL_SPEAKERS = {  # how players take channels that have no names
+    5: ("FL", "FR", "FC", "BL", "BR"),
+    6: ("FL", "FR", "FC", "LFE", "BL", "BR"),
+    8: ("FL", "FR", "FC", "LFE", "BL", "BR", "SL", "SR"),
+}
+
 
 class _OnAudio(BuiltIn):
     def output_specs(self, inputs: Specs) -> Spec:
@@ -103,7 +112,10 @@ class Compressor(_OnAudio):
 
 
 class Loudness(_OnAudio):
-    """Steers towards a loudness, as it goes. It holds its gain through pauses."""
+    """Steers towards a loudness, as it goes. It holds its gain through pauses.
+
+    If the sound goes on far more quietly, as after a loud opening, it measures afresh.
+    """
 
     lufs: Live[Annotated[float, Field(ge=-50, le=-5), IN_DECIBELS]] = -16.0
     """The loudness to reach, as ITU-R BS.1770 measures it."""
@@ -111,12 +123,30 @@ class Loudness(_OnAudio):
     """About how much past sound it measures over."""
     most_gain: Annotated[float, Field(ge=0, le=60), IN_DECIBELS] = 36.0
     """The most decibels that it adds."""
+    channel_weights: tuple[Annotated[float, Field(ge=0, le=10)], ...] | None = None
+    """What each channel's power counts for. By default 1, but 1.41 for surrounds and 0 for LFE."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec = super().output_specs(inputs)
+        if (count := len(self._weights(spec))) != spec.channels:
+            raise HoplineError(
+                f"it has {spec.channels} channels but {count} channel_weights.\nGive one for each."
+            )
+        return spec
+
+    def _weights(self, spec: Spec) -> tuple[float, ...]:
+        if self.channel_weights is not None:
+            return self.channel_weights
+        speakers = spec.speakers or _USUAL_SPEAKERS.get(spec.channels, ("FC",) * spec.channels)
+        return tuple(_SPEAKER_WEIGHTS.get(speaker, 1) for speaker in speakers)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
-        from hopline.models import dynamics
+        from hopline.models import loudness
 
-        rate = float(inputs["in"].rate)
-        return dynamics.Loudness(rate, self._control("lufs"), float(self.memory), self.most_gain)
+        spec, target = inputs["in"], self._control("lufs")
+        return loudness.Loudness(
+            float(spec.rate), self._weights(spec), target, float(self.memory), self.most_gain
+        )
 
 
 class Limiter(_OnAudio):

@@ -23,6 +23,7 @@ from hopline.sinc import polyphase_filters
 from hopline.units import Rate
 
 _MOST_TAPS = 2**24
+_OFFSET_DEVIATIONS = 4  # a mean that is further than this from zero is no part of the sound
 
 
 @functools.lru_cache(maxsize=64)
@@ -41,6 +42,12 @@ def _block_program(ratio: Fraction, reach: int, quality: int, channels: int, cou
     return dataclasses.replace(Program.build([steps, phase], [output], {}), key=key)
 
 
+def _offset(samples: Array) -> Array:
+    """Each channel's, as a column. It is zero for ordinary sound."""
+    mean, deviation = samples.mean(1, keepdims=True), samples.std(1, keepdims=True)
+    return np.where(abs(mean) > _OFFSET_DEVIATIONS * deviation, mean, np.float32(0))
+
+
 class Resample(HostNode):
     """Changes the sample rate, with a windowed sinc that rejects 80 dB. Timing is kept."""
 
@@ -53,6 +60,8 @@ class Resample(HostNode):
     """With `like`, the lowest rate to take."""
     quality: Annotated[int, Field(ge=8, le=256)] = 30
     """The look-ahead, in samples at the lower rate. 30 is flat to 85% of the band, 120 to 96%."""
+    keep_offset: bool = False
+    """Take an offset (DC) to go on past both ends of the signal, so that it makes no click."""
 
     def __post_init__(self) -> None:
         if (self.rate is None) == (self.like is None):
@@ -106,13 +115,25 @@ class Resample(HostNode):
             self._pad(chunk[:, :1], self._reach - 1)
         self._waiting.put(chunk)
         self._received += chunk.shape[1]
+        if self.keep_offset and not self._made:
+            self._lead_in_with_offset()
         return self._convert(self._received - self._reach)
 
     def flush(self) -> Array | None:
         if not self._received:
             return None
-        self._pad(self._waiting.peek(len(self._waiting))[:, -1:], self._reach)
+        last = self._waiting.peek(len(self._waiting))[:, -self._reach :]
+        if self.keep_offset:
+            self._waiting.put(np.repeat(_offset(last), self._reach, 1))
+        else:
+            self._pad(last[:, -1:], self._reach)
         return self._convert(self._received)
+
+    def _lead_in_with_offset(self) -> None:
+        """Nothing is due until `reach` samples have come, so the padding can wait for those."""
+        steps, padding = self._waiting.take().copy(), self._reach - 1
+        steps[:, :padding] = _offset(steps[:, padding : padding + self._reach])
+        self._waiting.put(steps)
 
     def _pad(self, edge: Array, count: int) -> None:
         self._waiting.put(np.repeat(edge * self._holds_edges, count, 1))

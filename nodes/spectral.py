@@ -48,7 +48,8 @@ class Stft(BuiltIn):
         spec = require(inputs, "in", "audio")
         shape = (spec.channels, self.window // 2 + 1)
         cut = Framing(self.window, self.hop, self.synthesis or self.window)
-        return Spec("spectrum", spec.rate / self.hop, shape, "complex64", framing=cut)
+        rate = spec.rate / self.hop
+        return Spec("spectrum", rate, shape, "complex64", framing=cut, speakers=spec.speakers)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models import spectral
@@ -64,7 +65,7 @@ class Istft(BuiltIn):
         (window, hop, _), spec = framing(inputs), inputs["in"]
         if spec.shape[1:] != (window // 2 + 1,):
             raise Mismatch("in", f"{window // 2 + 1} bins", str(spec), "Keep every bin.")
-        return Spec("audio", spec.rate * hop, spec.shape[:1])
+        return Spec("audio", spec.rate * hop, spec.shape[:1], speakers=spec.speakers)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models import spectral

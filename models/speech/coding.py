@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 import hopline
 from hopline.models.flow.model import FlowModel
+from hopline.models.offset import OffsetRemover
 from hopline.models.speech.codec import Codec
-from hopline.models.speech.configs import UNUSED
+from hopline.models.speech.configs import HOP, RATE, UNUSED
 
 _KEPT = 0.6  # of the level, for each frame that EnCodec or Mimi goes without
 
@@ -22,11 +23,12 @@ class Encoder(nn.Module):
     def __init__(self, model: Any, stages: Callable[[Tensor], Tensor], denoiser: FlowModel | None):
         super().__init__()
         self.model, self.stages, self.denoiser = model, stages, denoiser
+        self.offset = OffsetRemover(RATE, HOP)
 
     def _all_stages(self, audio: Tensor) -> Tensor:
         model = self.model
         if isinstance(model, Codec):
-            spectrum = model.mel.stft(audio)
+            spectrum = model.mel.stft(self.offset(audio))
             return model.encode(self.denoiser(spectrum) if self.denoiser else spectrum).mT
         latent = model.encoder(audio[:, None])
         latent = latent.latents if model.config.model_type == "mimi" else latent

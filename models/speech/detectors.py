@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import copy
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import hopline
-from hopline.models.speech.configs import KeywordConfig, VoiceConfig
+from hopline.models.offset import OffsetRemover
+from hopline.models.speech.configs import HOP, RATE, WINDOW, KeywordConfig, VoiceConfig
 from hopline.models.speech.layers import LogMel, with_past
 
 _BANDS = 40
 VOICE_LOOK_AHEAD = 2  # frames
 KEYWORD_FRAMES = 64
+_GAINS = [10 ** (decibels / 20) for decibels in (0, 30, 60, 90)]
+_LOUD_ENOUGH = 10 ** (-40 / 20)  # under this peak level, the models begin to miss speech
 
 
 class VoiceDetector(nn.Module):
@@ -87,12 +92,38 @@ class KeywordSpotter(nn.Module):
 
 
 class Probabilities(nn.Module):
-    """A detector as a graph calls it. The class for everything else is left out."""
+    """A detector as a graph calls it: on sound of any level and offset, of (1, samples).
+
+    The models know only the levels that they were trained on, and an automatic gain would bend the
+    rise from noise to speech that they listen for. So copies of the model hear the sound at fixed
+    gains, and each frame is judged by the first copy for which the recent sound was loud enough.
+    """
 
     def __init__(self, model: VoiceDetector | KeywordSpotter) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.offset = model, OffsetRemover(RATE, HOP)
+        self.amplified = copy.deepcopy(model)  # a module of its own, so that its state is too
+        self.peak = _RecentPeak(VOICE_LOOK_AHEAD if isinstance(model, VoiceDetector) else 0)
 
     def forward(self, audio: Tensor) -> Tensor:
+        """The class for everything else is left out."""
+        audio = self.offset(audio)
         logits: Tensor = self.model(audio)
+        amplified = self.amplified(audio * audio.new_tensor(_GAINS[1:])[:, None])
+        peak = self.peak(audio)
+        for gain, louder in zip(_GAINS, amplified.split(1), strict=False):
+            logits = torch.where(peak * gain < _LOUD_ENOUGH, louder, logits)
         return logits.sigmoid() if logits.ndim == 2 else logits.softmax(1)[:, 1:]
+
+
+class _RecentPeak(nn.Module):
+    """For each of a detector's frames, the RMS level of the loudest hop in its last second."""
+
+    def __init__(self, look_ahead: int) -> None:
+        super().__init__()
+        self.look_ahead = look_ahead
+
+    def forward(self, audio: Tensor) -> Tensor:
+        levels = F.pad(audio, (0, WINDOW - 1)).unfold(-1, HOP, HOP).square().mean(-1).sqrt()
+        padded = F.pad(levels, (KEYWORD_FRAMES - 1 - self.look_ahead, self.look_ahead))
+        return padded.unfold(-1, KEYWORD_FRAMES, 1).amax(-1)
