@@ -4,292 +4,299 @@ from __future__ import annotations
 
 import functools
 import math
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from fractions import Fraction
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from hopline.backends.onnx_session import open_session
-from hopline.errors import HoplineError, suggest
+from hopline.errors import HoplineError
 from hopline.graph.node import HostNode, RelativePath, Specs, require, require_rgb
 from hopline.graph.spec import Spec
-from hopline.nodes.video import each_frame
+from hopline.nodes import onnx_probing as probing
+from hopline.nodes.onnx_axes import LETTERS, Axes, exported_letters, stated_input, stated_output
+from hopline.nodes.onnx_file import OnnxFile, State
+from hopline.nodes.weights import require_same_weights
 from hopline.program.value import Array
-from hopline.units import Rate
-
-_DTYPES = {"float": "float32", "double": "float64"}
+from hopline.units import LOWEST_RATE, Rate, hertz
 
 
-@functools.cache
-def _cuda_stream() -> Any:
-    import torch
-
-    return torch.cuda.Stream() if torch.cuda.is_available() else None
-
-
-def _compute_stream() -> int:
-    """One that torch knows, so that all GPU work shares a context. 0 lets ONNX Runtime choose."""
-    return _cuda_stream().cuda_stream if _cuda_stream() else 0
+def _layout(letters: str) -> str:
+    if not letters or set(letters.upper()) - set(LETTERS):
+        raise ValueError(
+            "use a letter for each axis: B (batch), C (channels), F (bins or features), T (time), "
+            "P (real and imaginary parts), or H and W for video"
+        )
+    return letters.upper()
 
 
-@functools.lru_cache(maxsize=8)
-def _session(path: Path, changed: int, provider: str) -> Any:
-    """One for all streams: a session holds weights, and no state."""
-    try:
-        return open_session(str(path), provider, _compute_stream() if provider == "cuda" else 0)
-    except HoplineError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors share no base
-        raise HoplineError(f"{path} is not a usable ONNX model: {error}") from error
+Layout = Annotated[str, AfterValidator(_layout)]
+Size = Annotated[int, Field(ge=0, le=2**24)]
 
 
-def _dtype(port: Any) -> str:
-    name = port.type.removeprefix("tensor(").removesuffix(")")
-    return _DTYPES.get(name, name)
+class Fit(NamedTuple):
+    """How the model takes one form of signal, and what it makes of it."""
 
-
-def _shape(port: Any) -> list[int]:
-    """With every free axis at one."""
-    return [size if isinstance(size, int) else 1 for size in port.shape]
+    given: Axes
+    made: Axes
+    spec: Spec
+    steps: int
+    """That come out for each hop."""
+    delay: int
+    """In output steps."""
+    is_scaled: bool
+    """Whether the output is at the model's full scale, as a signal is and a probability is not."""
 
 
 class Onnx(HostNode):
     """Runs a streaming ONNX model, once a hop for each channel.
 
-    It gives what it was given if the model returns as many values, or else one frame a hop.
-    Video goes in a frame at a time, as RGB in 0..1 of (1, 3, height, width) or with colour last,
-    and may come out at another size.
+    The output keeps the model's own frames and rate. One without a time axis is one frame a hop.
+    Video goes in a frame at a time, as RGB in 0..1, and may come out at another size.
+    Axes and state are found from the file and by trying the model. If that leaves a doubt, it is
+    refused, with the parameter to set.
     """
+
+    takes_deep_video = True
 
     path: RelativePath
     """The .onnx file."""
-    hop: Annotated[int, Field(ge=1, le=2**20)] = 1
-    """The samples or frames that one call takes. Complex values go in as pairs, on a last axis."""
+    hop: Annotated[int, Field(ge=1, le=2**20)] | None = None
+    """The samples or frames that one call takes. By default 1, or that of a Hopline export."""
     rate: Rate | None = None
     """The sample rate that it was trained at. Any other is refused."""
     input: str | None = None
-    """The model's input for the signal. By default, its first."""
+    """The model's input for the signal. By default, its first that is not state."""
     output: str | None = None
-    """The model's output for the signal. By default, its first."""
+    """The model's output for the signal. By default, its first that is not state."""
+    layout: Layout | None = None
+    """A letter for each axis of that input: B (batch), C (channels), F (bins or features),
+    T (time), P (real and imaginary parts), or H and W for video."""
+    out_layout: Layout | None = None
+    """The same for that output."""
     state: dict[str, str] | None = None
-    """For each state input, the output that feeds it. By default the rest pair up in order."""
+    """For each state input, the output that feeds it. By default they pair up by name or shape."""
     initial: dict[str, Any] | None = None
     """First values of state inputs: a number, a nested list or a .npy file. By default, zeros."""
+    shapes: dict[str, list[Size]] | None = None
+    """First shapes of state inputs whose size the file leaves free, as `{cache: [1, 8, 0]}`."""
     constants: dict[str, Any] | None = None
     """Values of inputs that never change, such as `{sr: 16000}`."""
     context: Annotated[int, Field(ge=0, le=2**20)] = 0
     """Earlier steps that each call takes again, before its own."""
-    delay: Annotated[int, Field(ge=0, le=2**20)] = 0
-    """The input steps by which the model's output lags. Hopline counts them, and realigns."""
+    delay: Annotated[int, Field(ge=0, le=2**20)] | None = None
+    """The input steps by which the model's output lags. Hopline counts them, and realigns.
+    By default 0, or that of a Hopline export."""
     scale: Annotated[float, Field(gt=0)] = 1.0
     """Full scale as the model knows it: 32768 for one that expects 16-bit values."""
     provider: Literal["cpu", "cuda"] = "cpu"
     """Where it runs. One that does not load is an error."""
 
+    @functools.cached_property
+    def _model(self) -> OnnxFile:
+        return OnnxFile(
+            self.path,
+            self.provider,
+            input=self.input,
+            output=self.output,
+            state=self.state or {},
+            initial=self.initial or {},
+            constants=self.constants or {},
+            shapes=self.shapes or {},
+        )
+
+    @functools.cached_property
+    def _fits(self) -> dict[Spec, Fit]:
+        """Planning fills it, so that no stream's copy of the node tries the model again."""
+        return {}
+
     @property
-    def _model(self) -> Any:
-        if not self.path.is_file():
-            raise HoplineError(
-                f"{self.path} does not exist.\nPaths are relative to the graph's file."
-            )
-        return _session(self.path, self.path.stat().st_mtime_ns, self.provider)
+    def _hop(self) -> int:
+        return self.hop or (self._model.export.hop if self._model.export else 1)
 
     def hop_steps(self, inputs: Specs) -> int:
-        return self.hop
+        return self._hop
 
     def delay_steps(self, inputs: Specs) -> int:
-        return self.delay
+        fit = self._fit_for(inputs["in"])
+        return math.ceil(Fraction(fit.delay * self._hop, fit.steps))
 
     def output_specs(self, inputs: Specs) -> Spec:
-        spec = require(inputs, "in", rate=self.rate)
+        spec, export = require(inputs, "in", rate=self.rate), self._model.export
         if spec.kind == "video":
-            return self._filmed(inputs)
-        self.open(inputs)
-        if self._keeps_form:
-            return spec
-        if self.delay % self.hop:
-            raise HoplineError(f"it gives one frame a hop.\nMake delay a multiple of {self.hop}.")
-        frame = (self._values,) if self._values > 1 else ()
-        return Spec("features", spec.rate / self.hop, (spec.channels, *frame))
-
-    def _filmed(self, inputs: Specs) -> Spec:
-        spec = require_rgb(inputs, "in")
-        if (self.hop, self.context, self.delay) != (1, 0, 0):
-            raise HoplineError("video goes in a frame at a time.\nRemove hop, context and delay.")
-        self.open(inputs)
-        made = self._frame(dict(self._channels[0]), np.zeros(spec.shape, np.uint8))
-        if made.dtype != np.uint8:
-            return Spec("features", spec.rate, made.shape)
-        return Spec.video(spec.rate, made.shape[2], made.shape[1])
-
-    def _frame(self, state: dict[str, Any], pixels: Array) -> Array:
-        given = pixels.transpose(1, 2, 0) if self._colour_last else pixels
-        made = self._call(self._model, state, given * np.float32(1 / 255))
-        made = np.atleast_1d(made[0] if made.ndim > 1 and len(made) == 1 else made)
-        made = made.transpose(2, 0, 1) if self._colour_last and made.ndim == 3 else made
-        if made.ndim != 3 or len(made) != 3:
-            return made
-        return np.asarray(np.nan_to_num(made * (255 / self.scale)).clip(0, 255).round(), np.uint8)
-
-    def _open_for_video(self, spec: Spec, port: Any) -> None:
-        self._colour_last = port.shape[-1] == 3 and port.shape[-3:-2] != [3]
-        frame = [*spec.shape[1:], 3] if self._colour_last else list(spec.shape)
-        self._input_shape = [1] * (len(port.shape) - 3) + frame
-        sizes = zip(port.shape, self._input_shape, strict=False)
-        if len(port.shape) < 3 or any(isinstance(own, int) and own != size for own, size in sizes):
+            require_rgb(inputs, "in")
+            if self._hop > 1 or self.context or self.delay:
+                raise HoplineError(
+                    "video goes in a frame at a time.\nRemove hop, context and delay."
+                )
+        elif export and not self.rate and not math.isclose(export.rate, spec.rate):
             raise HoplineError(
-                f"its input is {port.shape}, but a frame is {frame}.\nAdd a `resize` before it."
+                f"it was exported for {export.rate:g} Hz, but gets {hertz(spec.rate)}.\n"
+                "Add a `resample` before it, or export it again with --rate."
             )
-
-    def _pairs(self, takes: dict[str, Any], gives: list[str]) -> dict[str, str]:
-        named = [self._input, *(self.constants or {}), *(self.initial or {}), *(self.state or {})]
-        for names, known in ((named, takes), ([self._output, *(self.state or {}).values()], gives)):
-            for name in (name for name in names if name not in known):
-                raise HoplineError(f"the model has no '{name}'.\n{suggest(name, known)}")
-        rest = [
-            name for name in takes if name != self._input and name not in (self.constants or {})
-        ]
-        pairs = (
-            dict(zip(rest, (n for n in gives if n != self._output), strict=False))
-            if self.state is None
-            else self.state
-        )
-        if unfed := [name for name in rest if name not in pairs]:
+        takes_integers = np.issubdtype(self._model.input.dtype, np.integer)
+        if takes_integers and spec.kind in ("audio", "video") and self.scale == 1:
             raise HoplineError(
-                f"nothing feeds its input '{unfed[0]}'.\nName it under state or constants."
+                f"its input takes {self._model.input.dtype}, but the signal's full scale is 1.\n"
+                "Set `scale` to the model's, such as 32768 for sound or 255 for pictures."
             )
-        return pairs
+        return self._fit_for(spec).spec
 
-    def _value(self, port: Any, given: Any) -> Any:
-        from onnxruntime import OrtValue
+    def _fit_for(self, spec: Spec) -> Fit:
+        if spec not in self._fits:
+            self._fits[spec] = self._fitted(spec, *self._axes(spec))
+        return self._fits[spec]
 
-        if isinstance(given, str):
-            given = np.load(self.path.parent / given, allow_pickle=False)
-        array = np.array(given, _dtype(port))
-        return OrtValue.ortvalue_from_numpy(
-            array if array.ndim else np.full(_shape(port), array), self.provider
-        )
+    def _axes(self, spec: Spec) -> tuple[Axes, Axes]:
+        model, steps = self._model, self.context + self._hop
+        layout, out_layout = self.layout, self.out_layout
+        if model.export:
+            layout = layout or exported_letters(model.input, model.export.hop)
+            out_layout = out_layout or exported_letters(model.output, model.export.out_hop)
+        if layout:
+            given = stated_input(model.input, layout, spec, steps)
+        elif spec.kind == "video":
+            given = probing.find_picture_input(model.input, spec)
+        else:
+            given = probing.find_input(model, spec, steps)
+        model.require_known_sizes(given.noise())
+        first, second = model.trial([given.noise()] * 2).outputs
+        _require_shape(second, first.shape)
+        if out_layout:
+            return given, stated_output(first.shape, out_layout)
+        if spec.kind == "video":
+            return given, probing.find_picture_output(given, first.shape)
+        return given, probing.find_output(model, given, self._hop, self.delay or 0, first.shape)
+
+    def _fitted(self, spec: Spec, given: Axes, made: Axes) -> Fit:
+        steps = made.size("T")
+        if self.out_layout and steps == given.size("T"):  # any context comes back too
+            steps = self._hop
+        export, delay = self._model.export, Fraction((self.delay or 0) * steps, self._hop)
+        if export and self.delay is None:
+            delay = Fraction(export.out_delay)
+        if delay.denominator > 1:
+            multiple = Fraction(steps, self._hop).denominator
+            raise HoplineError(
+                f"it gives {steps} step(s) a hop.\nMake delay a multiple of {multiple}."
+            )
+        rate, frame = spec.rate * steps / self._hop, made.sizes("FHW")
+        shape = (spec.channels // given.size("C") * made.size("C"), *frame)
+        same_parts = made.size("P") == given.size("P")
+        if spec.kind == "video":
+            is_picture = "H" in made.letters and len(shape) == 3 and shape[0] == 3
+            out = spec.but(rate=rate, shape=shape) if is_picture else Spec("features", rate, shape)
+            return Fit(given, made, out, steps, 0, is_picture)
+        framing = spec.framing if rate == spec.rate else None
+        keeps_form = rate == spec.rate and shape[1:] == spec.shape[1:] and same_parts
+        if made.size("P") == 2:
+            out = Spec("spectrum", rate, shape, "complex64", framing=framing)
+        elif keeps_form and spec.dtype == "float32":
+            out = spec.but(shape=shape)
+        elif not frame and steps > 1 and _is_audio(spec, rate):
+            out = Spec("audio", rate, shape)
+        else:
+            out = Spec("features", rate, shape, framing=framing)
+        return Fit(given, made, out, steps, int(delay), keeps_form or out.kind != "features")
 
     def open(self, inputs: Specs) -> None:
-        spec, model = inputs["in"], self._model
-        takes, gives = (
-            {x.name: x for x in model.get_inputs()},
-            [y.name for y in model.get_outputs()],
-        )
-        self._input, self._output = self.input or next(iter(takes)), self.output or gives[0]
-        self._feeds = self._pairs(takes, gives)
+        spec = inputs["in"]
+        self._fit, self._takes_video = self._fit_for(spec), spec.kind == "video"
         self._past = np.zeros((*spec.shape, self.context), spec.dtype)
-        self._received = self._made = 0
-        first = dict.fromkeys(self._feeds, 0) | (self.initial or {}) | (self.constants or {})
-        self._channels = [
-            {n: self._value(takes[n], x) for n, x in first.items()}
-            for _ in range(1 if spec.kind == "video" else spec.channels)
-        ]
-        if spec.kind == "video":
-            self._open_for_video(spec, takes[self._input])
-            return
-        step = math.prod(spec.shape[1:]) * (2 if self._past.dtype.kind == "c" else 1)
-        self._input_shape = self._fitted(takes[self._input], step * (self.context + self.hop))
-        silence = np.zeros((*spec.shape[1:], self.context + self.hop), spec.dtype)
-        self._values = self._call(model, dict(self._channels[0]), silence).size
-        self._keeps_form = self._values == step * self.hop and (
-            self._values > 1 or spec.kind == "audio"
-        )
+        self._received = self._made = 0  # both in input steps
+        groups = spec.channels // self._fit.given.size("C")
+        self._states = [self._model.start() for _ in range(groups)]
 
-    def _fitted(self, port: Any, values: int) -> list[int]:
-        shape, free = (
-            _shape(port),
-            [a for a, size in enumerate(port.shape) if not isinstance(size, int)],
-        )
-        if free:
-            shape[free[-1]] = values // math.prod(shape)
-        if math.prod(shape) != values:
-            raise HoplineError(
-                f"its input is {port.shape}, but a hop holds {values} values.\nSet hop to fit."
-            )
-        return shape
-
-    def _call(self, model: Any, state: dict[str, Any], steps: Array) -> Array:
-        """New state is allocated by each call, on the device, so it may change its shape."""
-        binding = model.io_binding()
-        values = np.ascontiguousarray(steps * self.scale).view(np.float32)
-        binding.bind_cpu_input(self._input, values.reshape(self._input_shape))
-        for name, value in state.items():
-            binding.bind_ortvalue_input(name, value)
-        binding.bind_output(self._output)
-        for name in self._feeds.values():
-            binding.bind_output(name, self.provider)
-        model.run_with_iobinding(binding)
-        result, *fresh = binding.get_outputs()
-        state.update(zip(self._feeds, fresh, strict=True))
-        return np.array(result.numpy(), np.float32)
+    def _call(self, state: State, signal: Array) -> Array:
+        fit = self._fit
+        result = self._model.call(state, fit.given.to_model(signal * self.scale))
+        _require_shape(result, fit.made.shape)
+        steps = fit.made.from_model(result)[..., -fit.steps :]
+        return steps / self.scale if fit.is_scaled else steps
 
     def process(self, *chunks: Array) -> Array:
-        if chunks[0].dtype == np.uint8:
-            return each_frame(lambda pixels: self._frame(self._channels[0], pixels), chunks[0])
+        if self._takes_video:
+            return self._film(chunks[0])
         self._received += chunks[0].shape[-1]
+        if chunks[0].shape[-1] % self._hop:  # only the last chunk is cut short
+            self._mark_end()
         return self._advance(chunks[0])
 
     def flush(self) -> Array | None:
-        missing = self._received + self.delay - self._made
-        return (
-            self._advance(np.zeros_like(self._past, shape=(*self._past.shape[:-1], missing)))
-            if missing > 0
-            else None
-        )
+        if self._takes_video:
+            return None
+        self._mark_end()
+        due = self._fit.delay + self._output_steps(self._received)
+        hops = math.ceil((due - self._output_steps(self._made)) / self._fit.steps)
+        if hops <= 0:
+            return None
+        return self._advance(np.zeros((*self._past.shape[:-1], hops * self._hop), self._past.dtype))
+
+    def _mark_end(self) -> None:
+        """An export is exact in its last hops only if it is told where the signal ends."""
+        if self._model.export:
+            port = self._model.inputs["end"]
+            end = np.full(port.shape, self._received, port.dtype)  # type: ignore[arg-type]
+            for state in self._states:
+                state.update(self._model.on_device({port.name: end}))
+
+    def _output_steps(self, input_steps: int) -> int:
+        return -(-input_steps * self._fit.steps // self._hop)
 
     def _advance(self, chunk: Array) -> Array:
-        count, model = -(-chunk.shape[-1] // self.hop) * self.hop, self._model
-        steps = np.concatenate(
-            [
-                self._past,
-                chunk,
-                np.zeros_like(chunk, shape=(*chunk.shape[:-1], count - chunk.shape[-1])),
-            ],
-            -1,
-        )
-        self._past, calls = steps[..., count:], []
-        for start in range(0, count, self.hop):
-            window = steps[..., start : start + self.context + self.hop]
-            results = np.stack(
-                [
-                    self._call(model, *each).ravel()
-                    for each in zip(self._channels, window, strict=True)
-                ]
-            )
-            if self._keeps_form:
-                calls.append(
-                    results.view(chunk.dtype).reshape(*chunk.shape[:-1], self.hop) / self.scale
-                )
-            else:
-                calls.append(results[..., None] if self._values > 1 else results)
-        per_step = 1 if self._keeps_form else self.hop
-        first, self._made = (self._made - self.delay) // per_step, self._made + count
-        return np.concatenate(calls, -1)[
-            ..., max(-first, 0) : max(-(-self._received // per_step) - first, 0)
-        ]
+        hop, missing = self._hop, -chunk.shape[-1] % self._hop
+        count = chunk.shape[-1] + missing
+        padding = np.zeros((*chunk.shape[:-1], missing), chunk.dtype)
+        signal = np.concatenate([self._past, chunk, padding], -1)
+        self._past, groups = signal[..., count:], []
+        for state, group in zip(self._states, np.split(signal, len(self._states)), strict=True):
+            windows = (group[..., at : at + self.context + hop] for at in range(0, count, hop))
+            groups.append(np.concatenate([self._call(state, window) for window in windows], -1))
+        first = self._output_steps(self._made) - self._fit.delay
+        self._made += count
+        end = self._output_steps(self._received) - first
+        return np.concatenate(groups)[..., max(-first, 0) : max(end, 0)]
+
+    def _film(self, chunk: Array) -> Array:
+        """Frames are bytes, or floats in 0..1."""
+        has_bytes, frames = chunk.dtype == np.uint8, list[Array]()
+        for frame in np.moveaxis(chunk, -1, 0):
+            given = frame * np.float32(1 / 255) if has_bytes else frame
+            made = self._call(self._states[0], given[..., None])
+            if has_bytes and self._fit.spec.kind == "video":
+                made = np.nan_to_num(made * 255).clip(0, 255).round().astype(np.uint8)
+            frames.extend(np.moveaxis(made, -1, 0))
+        return np.moveaxis(np.stack(frames), 0, -1)  # frames stay one after another in memory
 
     def close(self) -> None:
-        self._channels = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "_channels"}  # open remakes it
+        self._states = []
 
     def save(self) -> dict[str, Any]:
         state = {
-            f"{i}/{name}": x[name].numpy()
-            for i, x in enumerate(self._channels)
-            for name in self._feeds
+            f"{index}/{name}": state[name].numpy()
+            for index, state in enumerate(self._states)
+            for name in self._model.feeds
         }
-        return state | {name: vars(self)[name] for name in ("_past", "_received", "_made")}
+        own = {name: vars(self)[name] for name in ("_past", "_received", "_made")}
+        return state | own | {"weights": self._model.digest}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        from onnxruntime import OrtValue
-
-        for index, state in enumerate(self._channels):
-            state |= {
-                n: OrtValue.ortvalue_from_numpy(saved[f"{index}/{n}"], self.provider)
-                for n in self._feeds
-            }
+        require_same_weights(saved, self._model.digest, self.name)
+        for index, state in enumerate(self._states):
+            arrays = {name: saved[f"{index}/{name}"] for name in self._model.feeds}
+            state.update(self._model.on_device(arrays))
         super().restore({name: x for name, x in saved.items() if name.startswith("_")})
+
+
+def _is_audio(taken: Spec, rate: Fraction) -> bool:
+    """Of single values at this rate. A score for each of a spectrum's frames is no sound."""
+    is_sample_rate = rate >= LOWEST_RATE and rate.denominator == 1
+    return is_sample_rate and (taken.kind == "audio" or rate > taken.rate)
+
+
+def _require_shape(output: Array, shape: tuple[int, ...]) -> None:
+    if output.shape != shape:
+        raise HoplineError(
+            f"its output was {list(shape)}, and then {list(output.shape)}.\n"
+            "Every call must give as much. Start its state at full length, with `shapes`."
+        )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
-from hopline.errors import suggest
+from hopline.errors import HoplineError, suggest
 from hopline.graph.node import locate
 from hopline.models.header import shipped_models
 from hopline.models.hub import is_hub_name
@@ -39,3 +40,12 @@ AnyModel = Annotated[str, AfterValidator(_any_model), Field(validate_default=Tru
 def digest(path: str | Path) -> str:
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def require_same_weights(saved: Mapping[str, Any], ours: str, node: str) -> None:
+    """For `restore`, where `save` put a digest under "weights". State of version 1 has none."""
+    if str(saved.get("weights", ours)) != ours:
+        raise HoplineError(
+            f"this state was saved with other weights in node '{node}'.\n"
+            "Load it into the graph that saved it, or start a new stream."
+        )

@@ -1,23 +1,16 @@
-"""The torch, windowed and onnx nodes."""
+"""The torch and windowed nodes."""
 
-import importlib.util
-import json
 from pathlib import Path
 
-import numpy as np
-import onnx
 import pytest
 import torch
-from onnx import parser
 from safetensors.torch import save_file
 
 import hopline
 from hopline.graph.registry import load_object
-from hopline.nodes.media.reader import read_mono
 from hopline.testing import CheckFailed, check
-from hopline.tools.commands.demo import CLIP
 
-from support.graphs import graph_file, load, noise, streamed
+from support.graphs import load, noise, streamed
 from support.programs import hopline_command
 from support.streams import assert_close, every_backend
 
@@ -136,65 +129,3 @@ def test_the_check_command(nets, tmp_path):
     )
     assert "FAILED" in hopline_command("check", "nets.py:Late", status=1, cwd=tmp_path).stdout
     assert "nets.py:" in hopline_command("check", "nets.py:Whole", status=2, cwd=tmp_path).stderr
-
-
-# Gives its input three steps late, times a gain that is state too. Its cache starts too long.
-LAGGING = """
-<ir_version: 9, opset_import: ["": 18]>
-lagging (float[1, 8] x, float[1, N] cache, float[1] gain) => (float[1, 8] y, float[1, M] next, float[1] same) {
-    three = Constant<value_ints = [-3]>()
-    eleven = Constant<value_ints = [-11]>()
-    end = Constant<value_ints = [99]>()
-    axis = Constant<value_ints = [1]>()
-    both = Concat<axis = 1>(cache, x)
-    late = Slice(both, eleven, three, axis)
-    rounded = Round(late)
-    y = Mul(rounded, gain)
-    next = Slice(both, three, end, axis)
-    same = Identity(gain)
-}
-"""
-
-
-def test_an_onnx_model_with_delay_scale_and_state_that_changes_shape(tmp_path):
-    onnx.save(parser.parse_model(LAGGING), tmp_path / "m.onnx")
-    np.save(tmp_path / "cache.npy", np.zeros((1, 20), "f"))
-    node = "m: {type: onnx, path: m.onnx, hop: 8, delay: 3, scale: 32768, initial: {gain: 0.5, cache: cache.npy}%s}"
-    graph, x = load(tmp_path, node % ""), noise(2, 1003)
-    assert_close(streamed(graph, x, 8000), x / 2)
-    assert graph.plan(8000)["latency_ms"]["algorithmic"] == 11 / 8
-    with graph.open(8000, 2) as first, graph.open(8000, 2) as second:
-        first.push(x[:, :77])
-        second.load_state(first.save_state())
-        assert np.array_equal(first.push(x[:, 77:]), second.push(x[:, 77:]))
-    with pytest.raises(hopline.HoplineError, match="Did you mean 'cache'"):
-        load(tmp_path, node % ", state: {cach: next}").plan()
-    if not torch.cuda.is_available():
-        with pytest.raises(hopline.HoplineError, match="could not load its cuda provider"):
-            load(tmp_path, node % ", provider: cuda").plan()
-
-
-def test_silero_vad_matches_its_own_package(tmp_path):
-    if not importlib.util.find_spec("silero_vad"):
-        pytest.skip("needs silero-vad")
-    import silero_vad
-
-    path, x = Path(silero_vad.__file__).parent / "data" / "silero_vad.onnx", read_mono(CLIP, 16000)
-    nodes = f"""
-        vad: {{type: onnx, path: '{path}', rate: 16000, hop: 512, context: 64, constants: {{sr: 16000}}}}
-        speech: {{type: features_out}}
-    """
-    wanted = silero_vad.load_silero_vad(onnx=True).audio_forward(torch.tensor(x), 16000)[0]
-    assert wanted.min() < 0.1 and wanted.max() > 0.9
-    assert_close(streamed(load(tmp_path, nodes), x, 16000), wanted)
-
-
-def test_an_exported_region_runs_in_an_onnx_node(tmp_path):
-    path = graph_file(
-        tmp_path, "a: {type: stft, window: 64, hop: 32}\nb: {type: gain, db: -20}\nc: {type: istft}"
-    )
-    hopline_command("export", path, "-o", tmp_path / "m.onnx", "--rate", "8k")
-    about = json.loads(onnx.load(tmp_path / "m.onnx").metadata_props[0].value)
-    hop, delay, x = about["inputs"][0]["hop"], about["outputs"][0]["delay"], noise(999)
-    graph = load(tmp_path, f"m: {{type: onnx, path: m.onnx, hop: {hop}, delay: {delay}}}")
-    assert_close(streamed(graph, x, 8000), x / 10)
