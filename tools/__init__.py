@@ -17,7 +17,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'hopline.tools' has no attribute '{name}'")
     if name == "Client":
-        from hopline.tools.extras import require_extra
+        from hopline.extras import require_extra
 
         require_extra("serve", "Client", "websockets")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

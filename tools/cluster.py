@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from hopline.errors import HoplineError
-from hopline.tools.extras import require_extra
+from hopline.extras import require_extra
 
 
 def _require_listener(address: str) -> None:

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from hopline.errors import HoplineError
+from hopline.extras import install_command, require_extra
 from hopline.graph.spec import Spec
 from hopline.nodes.media import targets
 from hopline.program.value import Array
@@ -16,12 +17,13 @@ _USUAL_RATE = 30
 def opencv() -> Any:
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    require_extra("opencv", "a camera", "cv2")
     try:
         import cv2
     except ImportError as error:
         raise HoplineError(
-            f"cameras and windows need OpenCV: {error}.\n"
-            "On Debian or Ubuntu:  apt install libgl1 libglib2.0-0"
+            f"a camera needs OpenCV, which does not load: {error}.\n"
+            f"Take the build that needs no system library:  {install_command('opencv-headless')}"
         ) from None
     return cv2
 

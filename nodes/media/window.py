@@ -13,11 +13,21 @@ from collections import deque
 from pathlib import Path
 
 from hopline.errors import HoplineError
+from hopline.extras import installed_builds, missing_extra, require_extra
 from hopline.graph.spec import RGB, Spec
 from hopline.nodes.media.pixels import Converter
 from hopline.program.value import Array
 
 _MOST_WAITING = 64
+
+
+def _failure(cause: str) -> HoplineError:
+    if any(build.endswith("headless") for build in installed_builds("opencv")):
+        return missing_extra("opencv", "a window", "an OpenCV that is not headless")
+    fix = "Write to a file instead."
+    if "cannot open shared object" in cause:
+        fix = "On Debian or Ubuntu:  apt install libgl1 libglib2.0-0 libsm6 libxext6"
+    return HoplineError(f"cannot open a window: {cause}\n{fix}")
 
 
 class Window:
@@ -26,6 +36,7 @@ class Window:
     def __init__(self, title: str, spec: Spec) -> None:
         if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
             raise HoplineError("there is no screen to open a window on.\nWrite to a file instead.")
+        require_extra("opencv", "a window", "cv2")
         self._spec, self._waiting = spec, deque[tuple[float, Array]](maxlen=_MOST_WAITING)
         self._changed, self._ending = threading.Condition(), False
         script = Path(__file__).with_name("window_process.py")
@@ -40,7 +51,7 @@ class Window:
                 self._process.communicate()
                 complaints.seek(0)
                 cause = " ".join(complaints.read().decode(errors="replace").split())[-300:]
-                raise HoplineError(f"cannot open a window: {cause}\nWrite to a file instead.")
+                raise _failure(cause)
         self._thread = threading.Thread(target=self._draw, name="hopline-window", daemon=True)
         self._thread.start()
 

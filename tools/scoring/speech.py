@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from hopline.errors import HoplineError
+from hopline.extras import require_extra
 from hopline.graph.graph import Graph
 from hopline.nodes.media.opus import through_opus
 from hopline.nodes.media.reader import read_mono, resampled
@@ -31,13 +32,10 @@ def si_sdr(clean: Array, heard: Array) -> float:
 
 
 def _score(clean: Array, heard: Array, task: str | None) -> dict[str, float]:
-    try:
-        from pesq import pesq
-        from pystoi import stoi
-    except ImportError:
-        raise HoplineError(
-            "scoring needs pesq and pystoi.\nInstall them:  pip install pesq pystoi"
-        ) from None
+    require_extra("eval", "scoring speech", "pesq", "pystoi")
+    from pesq import pesq
+    from pystoi import stoi
+
     measures: dict[str, Callable[[], float]] = {
         "pesq": lambda: pesq(RATE, clean, heard, "wb"),
         "stoi": lambda: stoi(clean, heard, RATE),
