@@ -11,37 +11,46 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 
-from hopline import cache
+import numpy as np
+
+from hopline import cache, gpu
 from hopline.backends import choice
 from hopline.errors import HoplineError, HoplineWarning
+from hopline.extras import install_command, installed_builds
 from hopline.live.realtime import promote_this_thread
-from hopline.nodes.media import devices
+from hopline.nodes.media import camera, devices
 from hopline.program import ops
 from hopline.program.program import Program
-from hopline.program.value import FLOAT
-
-_CLASHES = (("onnxruntime", "onnxruntime-gpu"), ("opencv-python", "opencv-python-headless"))
+from hopline.program.value import FLOAT, constant
 
 
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+def _versions(*packages: str) -> str:
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
 
 
-def _runs(backend: str, package: str, fix: str) -> str:
-    x = ops.placeholder("input", "x", (4,), FLOAT)
-    program = Program.build([x], [x * x], {})
-    try:
-        executor = choice.start(choice.choose(backend, program).name, program)
-    except HoplineError as error:
-        raise HoplineError(f"{str(error).splitlines()[0]}\n{fix}") from None
-    executor.inputs["x"][:] = 3
+def _runs(backend: str, *packages: str) -> str:
+    """A convolution and a product, since a GPU loads cuDNN and cuBLAS only when they are used."""
+    x = ops.placeholder("input", "x", (1, 2, 6), FLOAT)
+    sums = ops.conv(x, constant(np.ones((2, 2, 3))), (1,), (1,), 1)
+    program = Program.build([x], [ops.matmul(sums, constant(np.ones((4, 2))))], {})
+    executor = choice.start(backend, program)
+    executor.inputs["x"][:] = 1
     executor.step()
-    if (executor.outputs[0] != 9).any():
-        raise HoplineError(f"it computes wrongly.\nReinstall {package}.")
-    return f"{package} {_version(package) or _version(package + '-gpu')}"
+    if not np.allclose(executor.outputs[0], 24):
+        raise HoplineError(f"it computes wrongly.\nReinstall {', '.join(packages)}.")
+    return _versions(*packages)
+
+
+def _runs_on_gpu(backend: str, *packages: str) -> str:
+    if reason := gpu.why_unusable():
+        raise HoplineError(
+            f"{reason}.\nFor a GPU, install NVIDIA's driver, and a torch built for that card."
+        )
+    return _runs(backend, *packages)
+
+
+def _opencv() -> str:
+    return f"OpenCV {camera.opencv().__version__}"
 
 
 def _device(side: str) -> str:
@@ -50,11 +59,14 @@ def _device(side: str) -> str:
 
 
 def _packages() -> str:
-    for first, second in _CLASHES:
-        if _version(first) and _version(second):
+    for extra in (
+        "onnx-gpu",
+        "opencv",
+    ):  # of each pair, the build that does all that the other does
+        if len(builds := installed_builds(extra)) > 1:
             raise HoplineError(
-                f"{first} and {second} overwrite each other's files.\n"
-                f"Run: pip uninstall {first} {second} && pip install {second}"
+                f"{' and '.join(builds)} overwrite each other's files.\n"
+                f"Run:  {install_command(extra)}"
             )
     return "none clash"
 
@@ -101,16 +113,11 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "system": lambda: f"{platform.platform()}, Python {platform.python_version()}",
     "packages": _packages,
     "compile cache": _cache,
-    "native backend": lambda: _runs("native", "llvmlite", "Reinstall llvmlite."),
-    "onnx backend": lambda: _runs("onnx", "onnxruntime", "Reinstall ONNX Runtime."),
-    "cuda backend": lambda: _runs(
-        "cuda", "torch", "For a GPU, install NVIDIA's driver and a CUDA build of torch."
-    ),
-    "onnx-cuda backend": lambda: _runs(
-        "onnx-cuda",
-        "onnxruntime",
-        "For a GPU, install NVIDIA's driver and onnxruntime-gpu[cuda,cudnn].",
-    ),
+    "native backend": lambda: _runs("native", "llvmlite"),
+    "onnx backend": lambda: _runs("onnx", *installed_builds("onnx")),
+    "cuda backend": lambda: _runs_on_gpu("cuda", "torch"),
+    "onnx-cuda backend": lambda: _runs_on_gpu("onnx-cuda", *installed_builds("onnx-gpu")),
+    "camera library": _opencv,
     "PortAudio": lambda: devices.portaudio().get_portaudio_version()[1],
     "microphone": lambda: _device("input"),
     "speaker": lambda: _device("output"),

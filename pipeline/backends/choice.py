@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 
+from hopline import gpu
+from hopline.backends import gpu_trial
 from hopline.backends.executor import Executor
-from hopline.errors import HoplineError, suggest
+from hopline.errors import HoplineError, HoplineWarning, suggest
+from hopline.extras import require_extra
 from hopline.program.program import Program
+from hopline.program.streaming import StreamingProgram
 
 BACKENDS = ("auto", "native", "onnx", "onnx-cuda", "torch", "cuda")
 HALF_PRECISIONS = ("fp16", "bf16")
@@ -15,8 +20,6 @@ _OPTIONS = (*LOW_PRECISIONS, "compile")
 _TAKEN = {"native": ("fp16", "int8")} | dict.fromkeys(
     ("cuda", "torch"), (*HALF_PRECISIONS, "compile")
 )
-# About 2 ms of one core. Under it, a launch and two transfers would eat most of a GPU's gain.
-_GPU_WORTH_MULTIPLY_ADDS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Choice:
     name: str
     why: str
     is_fallback: bool = False
+    may_take_cpu: bool = False
+    """Whether this is a GPU that `auto` picked, so that the CPU will do if it fails."""
 
 
 def parse(backend: str) -> tuple[str, list[str]]:
@@ -31,8 +36,9 @@ def parse(backend: str) -> tuple[str, list[str]]:
     name, *options = backend.lower().split("+")
     if name not in BACKENDS:
         raise HoplineError(f"there is no backend '{name}'.\n{suggest(name, BACKENDS)}")
-    for option in (option for option in options if option not in _OPTIONS):
-        raise HoplineError(f"a backend has no option '{option}'.\n{suggest(option, _OPTIONS)}")
+    for option in options:
+        if option not in _OPTIONS:
+            raise HoplineError(f"a backend has no option '{option}'.\n{suggest(option, _OPTIONS)}")
     if not set(options) <= set(_TAKEN.get(name, ())) or len({*options} & {*LOW_PRECISIONS}) > 1:
         raise HoplineError(
             f"there is no backend '{backend}'.\n"
@@ -41,30 +47,35 @@ def parse(backend: str) -> tuple[str, list[str]]:
     return name, options
 
 
-def _why_no_gpu() -> str | None:
-    from hopline.backends.cuda_device import why_unusable
-
-    return why_unusable()
-
-
 def require_usable(backend: str) -> None:
     name = parse(backend)[0]
-    if name.endswith("cuda") and (reason := _why_no_gpu()):
+    if name.endswith("cuda") and (reason := gpu.why_unusable()):
         raise HoplineError(f"the {name} backend cannot run: {reason}.\nUse the auto backend.")
 
 
-def choose(backend: str, program: Program, slots: int = 1) -> Choice:
+def choose(backend: str, streaming: StreamingProgram | Program, slots: int = 1) -> Choice:
     require_usable(backend)
+    program = streaming if isinstance(streaming, Program) else streaming.program
     if program.torch_only and parse(backend)[0] != "torch":
         return Choice("torch", f"only torch has {', '.join(program.torch_only)}", is_fallback=True)
     if backend.lower() != "auto":
         return Choice(backend.lower(), "asked for")
-    work = program.multiply_adds * slots
-    size = f"{work:,} multiply-adds a hop"
-    if work < _GPU_WORTH_MULTIPLY_ADDS:
-        return Choice("native", f"{size} are too few for a GPU")
-    reason = _why_no_gpu()
-    return Choice("native", f"{size}, but {reason}") if reason else Choice("cuda", size)
+    if isinstance(streaming, Program):
+        return Choice("native", "too few facts for a GPU")
+    verdict = gpu_trial.verdict(streaming, slots, start)
+    return Choice("cuda" if verdict.takes_gpu else "native", verdict.why, False, verdict.takes_gpu)
+
+
+def start_chosen(chosen: Choice, program: Program, slots: int = 1) -> tuple[Choice, Executor]:
+    """The choice that holds, and its executor. A card that passed its trial may be full by now."""
+    try:
+        return chosen, start(chosen.name, program, slots)
+    except HoplineError as error:
+        if not chosen.may_take_cpu:
+            raise
+        why = gpu.first_line(error)
+    warnings.warn(f"{why}, so this runs on the CPU", HoplineWarning, stacklevel=2)
+    return Choice("native", why), start("native", program, slots)
 
 
 def start(backend: str, program: Program, slots: int = 1) -> Executor:
@@ -77,13 +88,31 @@ def start(backend: str, program: Program, slots: int = 1) -> Executor:
     if name == "onnx":
         from hopline.backends.onnx_backend import OnnxExecutor
 
+        require_extra("onnx", "the onnx backend", "onnxruntime")
         return OnnxExecutor(program, slots)
+    if name == "torch":
+        from hopline.backends.static_executor import Device, TorchExecutor
+
+        return TorchExecutor(program, slots, Device(), options)
+    require_usable(backend)
+    try:
+        return _start_on_gpu(name, program, slots, options)
+    except HoplineError:
+        raise
+    except Exception as error:  # such as too little memory; torch's errors share no base
+        raise HoplineError(
+            f"the {name} backend failed to start: {gpu.first_line(error)}.\n"
+            "Run `hopline doctor`, or use the native backend."
+        ) from error
+
+
+def _start_on_gpu(name: str, program: Program, slots: int, options: list[str]) -> Executor:
     from hopline.backends.cuda_device import CudaDevice
-    from hopline.backends.static_executor import Device, TorchExecutor
+    from hopline.backends.static_executor import TorchExecutor
 
-    if name == "onnx-cuda":
-        from hopline.backends.onnx_static import OnnxStaticExecutor
+    device = CudaDevice()
+    if name == "cuda":
+        return TorchExecutor(program, slots, device, options)
+    from hopline.backends.onnx_static import OnnxStaticExecutor
 
-        gpu = CudaDevice()
-        return OnnxStaticExecutor(program, slots, gpu, gpu.streams["compute"].cuda_stream)
-    return TorchExecutor(program, slots, CudaDevice() if name == "cuda" else Device(), options)
+    return OnnxStaticExecutor(program, slots, device, device.streams["compute"].cuda_stream)

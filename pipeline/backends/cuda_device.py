@@ -2,45 +2,89 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import threading
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from hopline import gpu
 from hopline.backends.static_executor import Device, Work
+from hopline.gpu import why_unusable as why_unusable
+
+# A capture is broken by another capture, by a wait for the whole card, and by the end of a graph,
+# in whichever thread. All three happen only under this lock. Replays need none.
+_exclusive = threading.Lock()
 
 
-def why_unusable() -> str | None:
-    if torch.version.cuda is None:
-        return f"PyTorch {torch.__version__} was built without CUDA"
-    return None if torch.cuda.is_available() else "PyTorch finds no CUDA device or driver"
+@dataclass
+class _Resources:
+    """One device's streams, and the graphs captured on them, each with the tensors that it uses.
+
+    The streams are no one else's, unlike the 32 that torch hands out in turn. A capture would
+    swallow the work that another thread queues on its stream. And the end of one graph frees the
+    cuBLAS workspace of all that were captured on the same stream.
+    """
+
+    streams: dict[str, torch.cuda.Stream]
+    graphs: list[tuple[torch.cuda.CUDAGraph, Work]] = field(default_factory=list)
 
 
-@contextmanager
-def true_float32() -> Iterator[None]:
-    """cuDNN's default, TF32, is off by 1e-3. Kernels are chosen at capture, so this can end."""
-    settings: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
-    before = [setting.allow_tf32 for setting in settings]
-    try:
-        for setting in settings:
-            setting.allow_tf32 = False
-        yield
-    finally:
-        for setting, allowed in zip(settings, before, strict=True):
-            setting.allow_tf32 = allowed
+_abandoned: deque[_Resources] = deque()
+# Streams are used again, not destroyed, because torch's allocator keeps memory for each one.
+_spare: list[_Resources] = []
+
+
+def _recycle_abandoned() -> None:
+    while _abandoned:
+        resources = _abandoned.pop()
+        resources.graphs.clear()
+        _spare.append(resources)
+
+
+def _abandon(resources: _Resources) -> None:
+    """The garbage collector may call this in the middle of a capture, so it must not wait."""
+    _abandoned.append(resources)
+    if _exclusive.acquire(blocking=False):
+        try:
+            _recycle_abandoned()
+        finally:
+            _exclusive.release()
+
+
+def _own_resources() -> _Resources:
+    with _exclusive:
+        torch.cuda.synchronize()  # which also makes torch's context this thread's, for the driver
+        _recycle_abandoned()
+        card = torch.cuda.current_device()
+        for index, resources in enumerate(_spare):
+            if resources.streams["compute"].device_index == card:
+                return _spare.pop(index)
+        queues = ("upload", "compute", "download")
+        return _Resources({name: torch.cuda.ExternalStream(gpu.create_stream()) for name in queues})
 
 
 class CudaDevice(Device):
     name, depth = "cuda", 2
 
     def __init__(self) -> None:
-        self.streams = {queue: torch.cuda.Stream() for queue in ("upload", "compute", "download")}
+        resources = _own_resources()
+        weakref.finalize(self, _abandon, resources).atexit = False
+        self.streams, self._graphs = resources.streams, resources.graphs
         self._events: dict[Hashable, torch.cuda.Event] = defaultdict(torch.cuda.Event)
         # Our graphs run one at a time and keep nothing in their own memory, so they can share it.
         self._memory = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Kernels are chosen at capture, so later changes to torch's settings do not reach them."""
+        with _exclusive, super().building(), gpu.true_float32():
+            yield
+            _recycle_abandoned()
 
     def host_memory(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
@@ -62,18 +106,18 @@ class CudaDevice(Device):
         torch.cuda.synchronize()
 
     def capture(self, work: Work) -> Work:
-        graph, stream = torch.cuda.CUDAGraph(), self.streams["compute"]
+        graph, stream, index = torch.cuda.CUDAGraph(), self.streams["compute"], len(self._graphs)
+        self._graphs.append((graph, work))
         self.wait_for_all()
-        with torch.no_grad(), true_float32():
-            with torch.cuda.stream(stream):
-                for _ in range(3):
-                    work()
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                work()
             # Other threads may be stepping streams of their own.
             with torch.cuda.graph(graph, self._memory, stream, capture_error_mode="thread_local"):
                 work()
 
-        def replay(_keeps_its_tensors: Work = work) -> None:
-            graph.replay()
+        def replay() -> None:
+            self._graphs[index][0].replay()  # through `self`, so that the device outlives its steps
 
         self.enqueue("compute", replay, event="warm")  # the first launch uploads the graph
         self.wait("warm")

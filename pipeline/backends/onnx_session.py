@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import io
 from typing import Any
 
+from hopline import gpu
+from hopline.backends import denormals
 from hopline.errors import HoplineError
+from hopline.extras import install_command, missing_extra, require_extra
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+
+def runtime(provider: str = "cpu") -> Any:
+    """The `onnxruntime` module, of whichever build is installed, if that has the provider."""
+    extra, user = "onnx-gpu" if provider == "cuda" else "onnx", f"running ONNX on {provider}"
+    require_extra(extra, user, "onnxruntime")
+    import onnxruntime
+
+    if PROVIDERS[provider] not in onnxruntime.get_available_providers():
+        raise missing_extra(extra, user, "ONNX Runtime's GPU build")
+    return onnxruntime
 
 
 def open_session(model: bytes | str, provider: str = "cpu", stream: int = 0) -> Any:
@@ -14,31 +31,57 @@ def open_session(model: bytes | str, provider: str = "cpu", stream: int = 0) -> 
 
     `stream` is the address of a CUDA stream to compute on, in order with other work there.
     """
-    import onnxruntime
-
-    unusable = HoplineError(
-        f"ONNX Runtime could not load its {provider} provider.\n"
-        "Run `hopline doctor` for the cause, or use the cpu provider."
-    )
-    if PROVIDERS[provider] not in onnxruntime.get_available_providers():
-        raise unusable
+    onnxruntime = runtime(provider)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
     options.log_severity_level = 4
-    onnxruntime.set_default_logger_severity(4)
-    settings = {"use_tf32": "0"} if provider == "cuda" else {}  # TF32 is off by 1e-3
+    if provider == "cuda":
+        return _open_on_cuda(model, options, stream)
+    return _flushing_session()(model, options, [PROVIDERS["cpu"]], enable_fallback=False)
+
+
+@functools.cache
+def _flushing_session() -> Any:
+    """ONNX Runtime has an option against denormals, but it changes the thread that opens the first
+    session for good, the user's own arithmetic included, and it reaches no other thread.
+    """
+    with denormals.flushed():  # compiles it now, not in the first hop
+        pass
+
+    class Session(runtime().InferenceSession):  # type: ignore[misc]
+        def run_with_iobinding(self, *arguments: Any) -> None:
+            with denormals.flushed():
+                super().run_with_iobinding(*arguments)
+
+    return Session
+
+
+@functools.cache
+def _load_cuda_libraries() -> list[str]:
+    """Those that pip installed are found only in this way. Returns what failed to load."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runtime("cuda").preload_dlls()
+    return [line for line in printed.getvalue().splitlines() if line.startswith("Failed")]
+
+
+def _open_on_cuda(model: bytes | str, options: Any, stream: int) -> Any:
+    def unusable(cause: str, fix: str) -> HoplineError:
+        return HoplineError(f"ONNX Runtime could not load its cuda provider: {cause}.\n{fix}")
+
+    failures = _load_cuda_libraries()
+    if not gpu.identity():
+        raise unusable("there is no CUDA device or driver", "Use the CPU.")
+    settings = {"use_tf32": "0"}  # TF32 is off by 1e-3
     settings |= {"user_compute_stream": str(stream)} if stream else {}
     try:
-        session = onnxruntime.InferenceSession(
-            model, options, [PROVIDERS[provider]], [settings], enable_fallback=False
+        session = runtime("cuda").InferenceSession(
+            model, options, [PROVIDERS["cuda"]], [settings], enable_fallback=False
         )
     except RuntimeError as error:
-        if provider == "cpu":
-            raise
-        raise unusable from error
-    # Asked for CUDA without a GPU, ONNX Runtime takes the CPU and only logs it.
-    if session.get_providers()[0] != PROVIDERS[provider]:
-        raise unusable
+        raise unusable(gpu.first_line(error), "Use the CPU.") from error
+    # Where a library is missing, ONNX Runtime takes the CPU and only logs it.
+    if session.get_providers()[0] != PROVIDERS["cuda"]:
+        cause = failures[0] if failures else "its log, above, has the cause"
+        raise unusable(cause, f"Run:  {install_command('onnx-gpu')}")
     return session

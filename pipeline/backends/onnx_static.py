@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from hopline.backends.onnx_graph import output_name, state_names, to_onnx
-from hopline.backends.onnx_session import open_session
+from hopline.backends.onnx_session import open_session, runtime
 from hopline.backends.static_executor import Device, StaticExecutor
 from hopline.program.program import Program
 
@@ -19,31 +19,40 @@ class OnnxStaticExecutor(StaticExecutor):
 
     def __init__(self, program: Program, slots: int, device: Device, stream: int = 0) -> None:
         """`stream` is the address of the CUDA stream that the device computes on."""
-        from onnxruntime import RunOptions
-
-        super().__init__(program, slots, device)
-        self._states = [self._states[0], self._new_state()]
-        model = to_onnx(program, slots, pausable=True).SerializeToString()
-        self._session = open_session(model, device.name, stream)
-        options = RunOptions()
-        # The executor waits for the hop's download, and for nothing else.
+        with device.building():
+            super().__init__(program, slots, device)
+            self._states = [self._states[0], self._new_state()]
+            model = to_onnx(program, slots, pausable=True).SerializeToString()
+            self._session = open_session(model, device.name, stream)
+            device.wait_for_all()
+        options = runtime().RunOptions()
+        # The executor does its own waiting.
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._bindings = [self._with_outputs_bound(turn) for turn in (0, 1)]
         run = self._session.run_with_iobinding
-        self._steps[slots] = [functools.partial(run, self._bind(t), options) for t in (0, 1)]
-        device.wait_for_all()
+        self._steps[slots] = [functools.partial(run, each, options) for each in self._bindings]
 
-    def _bind(self, turn: int) -> Any:
-        def described(name: str, x: Tensor) -> tuple[Any, ...]:
-            element = np.dtype(str(x.dtype).removeprefix("torch.")).type
-            return name, x.device.type, x.device.index or 0, element, tuple(x.shape), x.data_ptr()
-
-        binding, (inputs, outputs) = self._session.io_binding(), self._buffers[turn]
-        for name, buffer in zip(("active", *self.program.inputs), inputs, strict=True):
-            binding.bind_input(*described(name, buffer))
-        for index, buffer in enumerate(outputs):
-            binding.bind_output(*described(output_name(index), buffer))
-        for name in self.program.state:
-            going_in, coming_out = state_names(name)
-            binding.bind_input(*described(going_in, self._states[turn][name]))
-            binding.bind_output(*described(coming_out, self._states[1 - turn][name]))
+    def _with_outputs_bound(self, turn: int) -> Any:
+        binding = self._session.io_binding()
+        for index, buffer in enumerate(self._buffers[turn][1]):
+            binding.bind_output(output_name(index), *_described(buffer))
+        for name, buffer in self._states[1 - turn].items():
+            binding.bind_output(state_names(name)[1], *_described(buffer))
         return binding
+
+    def _before_step(self, turn: int) -> None:
+        """ONNX Runtime runs on the CPU what it has no CUDA kernel for, and copies the input of such
+        an operation when it is bound. So inputs are bound for each hop, once they hold its values.
+        """
+        self._device.enqueue("compute", lambda: None, ("in", turn), "ready")
+        self._device.wait("ready")
+        binding, inputs = self._bindings[turn], self._buffers[turn][0]
+        for name, buffer in zip(("active", *self.program.inputs), inputs, strict=True):
+            binding.bind_input(name, *_described(buffer))
+        for name, buffer in self._states[turn].items():
+            binding.bind_input(state_names(name)[0], *_described(buffer))
+
+
+def _described(x: Tensor) -> tuple[Any, ...]:
+    element = np.dtype(str(x.dtype).removeprefix("torch.")).type
+    return x.device.type, x.device.index or 0, element, tuple(x.shape), x.data_ptr()

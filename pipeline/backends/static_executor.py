@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,16 @@ class Device:
 
     name, depth = "cpu", 1
 
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """An executor is made inside this, and `capture` and `wait_for_all` are called only here.
+
+        The caller's modes must not reach it: buffers made in inference mode cannot be written
+        outside it, and autocast would lower the precision.
+        """
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.name, enabled=False):
+            yield
+
     def host_memory(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8)
 
@@ -35,7 +46,7 @@ class Device:
         self, queue: str, work: Work, after: Hashable = None, event: Hashable = None
     ) -> None:
         """`work` waits for the event `after`, and for all that is before it in its queue."""
-        with torch.no_grad(), one_thread():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), one_thread():
             work()
 
     def wait(self, event: Hashable) -> None:
@@ -106,12 +117,16 @@ class StaticExecutor(Executor):
         step = self._steps[min(size for size in self._steps if size >= used)][turn]
         pinned_in.numpy()[:] = self._host[0]
         device.enqueue("upload", lambda: staged_in.copy_(pinned_in, True), None, ("in", turn))
+        self._before_step(turn)
         device.enqueue("compute", step, ("in", turn), ("made", turn))
         device.enqueue(
             "download", lambda: pinned_out.copy_(staged_out, True), ("made", turn), ("out", turn)
         )
         self._flying.append(turn)
         self._turn ^= 1
+
+    def _before_step(self, turn: int) -> None:
+        """Called when the turn's upload is queued, and its step is not yet."""
 
     def collect(self) -> None:
         turn = self._flying.popleft()
@@ -149,17 +164,20 @@ class TorchExecutor(StaticExecutor):
         self, program: Program, slots: int, device: Device, options: Sequence[str] = ()
     ) -> None:
         """`options` may hold fp16 or bf16, and compile."""
-        super().__init__(program, slots, device)
-        step, fuses = Step(program, slots, device.name, options), "compile" in options
+        with device.building():
+            super().__init__(program, slots, device)
+            self._capture_steps(Step(program, slots, device.name, options), "compile" in options)
+
+    def _capture_steps(self, step: Step, fuses: bool) -> None:
         # Compiling takes long, so it is done for one size alone.
-        sizes = {max(slots // 4**power, 1) for power in range(1 if fuses else _MOST_SIZES)}
+        sizes = {max(self.slots // 4**power, 1) for power in range(1 if fuses else _MOST_SIZES)}
         for size in sorted(sizes, reverse=True):
             state = [piece[:size] for piece in self._states[0].values()]
             sets = [[[x[:size] for x in side] for side in both] for both in self._buffers]
             compute = step.fused(sets[0][0] + state) if fuses else step
             # No slot is active in the staged buffers yet, so warming up leaves the state as it is.
             self._steps[size] = [
-                device.capture(functools.partial(_advance, compute, inputs, outputs, state))
+                self._device.capture(functools.partial(_advance, compute, inputs, outputs, state))
                 for inputs, outputs in sets
             ]
 

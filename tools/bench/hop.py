@@ -43,7 +43,7 @@ def _back_to_back(ways: dict[str, Contender], hops: Array) -> dict[str, Array]:
 
 def _rows(model: str, heat: Heat, is_paced: bool) -> Rows:
     program = heat.streaming.program
-    backend = choice.choose("auto", program).name
+    backend = choice.choose("auto", heat.streaming).name
     ours = stepping(heat.streaming, backend)
     every = {f"{way} {n}": x for way, forms in heat.forms.items() for n, x in enumerate(forms, 1)}
     require_agreement({OURS: ours} | every, heat.hops, heat.tolerance, heat.settling)

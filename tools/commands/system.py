@@ -32,7 +32,12 @@ def doctor() -> None:
     """Check what works on this machine, with a fix for what does not."""
     from hopline.tools.doctor import findings
 
-    rows = console.table("part", "state", "details")
-    for finding in findings():
-        rows.add_row(*finding)
+    rows, fixes = console.table("part", "state", "details"), []
+    for part, state, details in findings():
+        found, _, fix = details.partition("\n")
+        rows.add_row(part, state, found)
+        if fix:
+            fixes.append(f"{part}: {fix}")
     console.show(rows)
+    if fixes:  # outside the table, which would break a command over several lines
+        print("", *fixes, sep="\n")

@@ -1,5 +1,6 @@
 """The executor that a GPU runs, proved on the CPU as far as it can be."""
 
+import ctypes
 import subprocess
 import sys
 from collections import deque
@@ -215,13 +216,34 @@ def test_a_wrong_option_is_refused(backend):
         hopline.load("copy").plan(backend=backend)
 
 
-def test_auto_takes_a_gpu_only_for_enough_work_and_says_why(monkeypatch):
-    plan = hopline.load("denoise")._plan(16000, 1, "auto")
-    monkeypatch.setattr(choice, "_why_no_gpu", lambda: None)
-    few, many = (plan.backend_of(plan.regions[0], slots) for slots in (1, 500))
-    assert (few.name, many.name) == ("native", "cuda") and "too few" in few.why
-    monkeypatch.setattr(choice, "_why_no_gpu", lambda: "it is unplugged")
-    assert "unplugged" in plan.backend_of(plan.regions[0], 500).why
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", ["inference", "autocast"])
+def test_a_stream_opened_in_one_of_torchs_modes_is_not_changed_by_it(denoise, device, mode):
+    x, kind = noise(3000), "cuda" if device == "cuda" else "cpu"
+    wanted = streamed(denoise, x, 16000)
+    with torch.inference_mode() if mode == "inference" else torch.autocast(kind):
+        stream = denoise.open(16000, backend=device)
+        inside = stream.push(x[:1500])
+    with stream:
+        assert_close(np.concatenate([inside, stream.push(x[1500:]), stream.flush()]), wanted)
+
+
+def test_an_input_that_onnx_runtime_copies_when_it_is_bound_is_never_stale(
+    denoise, pretend, monkeypatch
+):
+    """It does so for the input of an operation that has no CUDA kernel."""
+    import onnxruntime
+
+    def bind_a_copy(binding, name, device, index, element, shape, address):
+        content = ctypes.string_at(address, np.empty(shape, element).nbytes)
+        copies[id(binding), name] = np.frombuffer(content, element).reshape(shape)
+        binding.bind_cpu_input(name, copies[id(binding), name])
+
+    x, copies = noise(20 * 256), {}
+    pretend(OnnxStaticExecutor)
+    monkeypatch.setattr(onnxruntime.IOBinding, "bind_input", bind_a_copy)
+    assert_close(streamed(denoise, x, 16000, backend="onnx"), streamed(denoise, x, 16000))
+    assert copies
 
 
 @pytest.mark.gpu

@@ -1,0 +1,171 @@
+"""Whether `auto` takes a GPU: only if it gives the CPU's output on this machine, and is faster."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import logging
+import pickle
+import statistics
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from time import perf_counter
+
+import numpy as np
+
+from hopline import cache, gpu
+from hopline.backends.executor import Executor
+from hopline.errors import HoplineWarning
+from hopline.program.length import UNKNOWN_END
+from hopline.program.program import Program
+from hopline.program.streaming import StreamingProgram, input_name
+from hopline.program.value import Array, Value
+
+log = logging.getLogger("hopline")
+
+# A trial takes seconds, so these estimates spare those that a GPU has no chance in.
+_LEAST_MULTIPLY_ADDS = 50_000_000  # about 2 ms of one core
+_MULTIPLY_ADDS_A_LAUNCH = 25_000  # what one core does in the microsecond that a kernel costs
+_WITHOUT_KERNEL = ("constant", "input", "state", "parameter", "result")
+_VIEWS = ("reshape", "transpose", "slice", "broadcast")
+
+_TIMED_HOPS = 12
+_TOLERANCE = 1e-4  # of the output's peak
+_MOST_TIME = 0.8  # of the CPU's. A smaller gain may be noise in the timing
+
+Start = Callable[[str, Program, int], Executor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    takes_gpu: bool
+    why: str
+
+
+_trial_lock = threading.Lock()  # two trials at once would spoil each other's times
+_verdicts: weakref.WeakKeyDictionary[Program, dict[int, Verdict]] = weakref.WeakKeyDictionary()
+
+
+def verdict(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
+    """torch is imported only for a trial, and so never on a machine without a GPU."""
+    program = streaming.program
+    work, kernels = program.multiply_adds * slots, _kernels(program.values)
+    if work < max(_LEAST_MULTIPLY_ADDS, kernels * _MULTIPLY_ADDS_A_LAUNCH):
+        return Verdict(False, f"{work:,} multiply-adds a hop are too few for a GPU")
+    if not gpu.identity():
+        return Verdict(False, f"{work:,} multiply-adds a hop, but there is no CUDA device")
+    with _trial_lock:
+        known = _verdicts.setdefault(program, {})
+        if slots not in known:
+            known[slots] = _cached_trial(streaming, slots, start)
+        return known[slots]
+
+
+def _kernels(values: Iterable[Value]) -> int:
+    """The fewest that one hop launches. Replaying a CUDA graph still runs each of them."""
+    count = 0
+    for value in values:
+        if value.op == "scan":
+            count += value.attrs["count"] * _kernels(value.attrs["body"].values)
+        elif value.op not in _WITHOUT_KERNEL + _VIEWS:
+            count += 1
+    return count
+
+
+class _GpuFailed(Exception):
+    """It is not cached, since a card that is full today may be free tomorrow."""
+
+
+def _cached_trial(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
+    from hopline.backends.native.machine import host_key
+
+    def tried() -> bytes:
+        return json.dumps(dataclasses.asdict(_trial(streaming, slots, start))).encode()
+
+    program = streaming.program
+    digest = program.key or hashlib.sha256(pickle.dumps(program)).hexdigest()
+    key = f"gpu trial {digest} {slots} {gpu.identity()} {host_key()} {cache.code_digest()}"
+    try:
+        return Verdict(**json.loads(cache.cached(key, tried)))
+    except _GpuFailed as failure:
+        return _reported(str(failure))
+
+
+def _reported(problem: str) -> Verdict:
+    warnings.warn(f"{problem}, so this runs on the CPU", HoplineWarning, stacklevel=2)
+    return Verdict(False, problem)
+
+
+def _trial(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
+    import torch
+
+    if torch.version.cuda is None:  # the user's choice, and no fault of the card
+        return Verdict(False, f"PyTorch {torch.__version__} was built without CUDA")
+    log.info("Trying the GPU beside the CPU (the result is kept for later starts).")
+    on_cpu = start("native", streaming.program, slots)
+    try:
+        on_gpu = start("cuda", streaming.program, slots)
+        error, cpu_seconds, gpu_seconds = _race(streaming, on_cpu, on_gpu)
+    except Exception as failure:  # torch's errors share no base
+        raise _GpuFailed(gpu.first_line(failure)) from failure
+    if error is None:
+        return Verdict(False, "it is silent on noise, so the GPU's output could not be checked")
+    if not error <= _TOLERANCE:
+        return _reported(f"the GPU's output differed from the CPU's by {error:.1g} of the peak")
+    times = f"{gpu_seconds * 1000:.2f} ms a hop, and the CPU {cpu_seconds * 1000:.2f} ms"
+    return Verdict(gpu_seconds < _MOST_TIME * cpu_seconds, f"the GPU agreed and took {times}")
+
+
+def _race(
+    streaming: StreamingProgram, on_cpu: Executor, on_gpu: Executor
+) -> tuple[float | None, float, float]:
+    """Steps both on the same noise. Returns the GPU's error, if there was output to compare, and
+    each one's time for a hop of all slots.
+    """
+    lead_in = streaming.preroll + max(-(-port.delay // port.steps) for port in streaming.outputs)
+    # A GPU has other code for a pool that is partly empty, so the last hops use ever fewer slots.
+    counts = [on_cpu.slots] * (lead_in + _TIMED_HOPS)
+    counts += [on_cpu.slots >> halvings for halvings in range(1, on_cpu.slots.bit_length())]
+    for name, value in {"end": UNKNOWN_END, **streaming.controls}.items():
+        on_cpu.inputs[name][:] = value
+    rng, cpu_times, gpu_times = np.random.default_rng(0), [], []
+    differences, peaks = np.zeros((2, len(on_cpu.outputs)))
+    for hop, count in enumerate(counts):
+        for index in range(len(streaming.inputs)):
+            _fill_with_noise(on_cpu.inputs[input_name(index)], rng)
+        for name, given in on_cpu.inputs.items():
+            on_gpu.inputs[name][:] = given
+        cpu_times.append(_timed_step(on_cpu, count))
+        gpu_times.append(_timed_step(on_gpu, count))
+        if hop >= lead_in:
+            pairs = [
+                (x[:count], y[:count]) for x, y in zip(on_cpu.outputs, on_gpu.outputs, strict=True)
+            ]
+            differences = np.maximum(differences, [_difference(*pair) for pair in pairs])
+            peaks = np.maximum(peaks, [abs(wanted.astype(float)).max() for wanted, _ in pairs])
+    timed = slice(lead_in, lead_in + _TIMED_HOPS)
+    error = float(np.max(differences / np.maximum(peaks, 1e-30))) if peaks.any() else None
+    return error, statistics.median(cpu_times[timed]), statistics.median(gpu_times[timed])
+
+
+def _fill_with_noise(buffer: Array, rng: np.random.Generator) -> None:
+    if buffer.dtype.kind == "f":
+        buffer[:] = rng.normal(0, 0.1, buffer.shape)
+    else:  # pixels take any byte; tokens and masks are safe at 0 and 1
+        buffer[:] = rng.integers(256 if buffer.dtype == np.uint8 else 2, size=buffer.shape)
+
+
+def _timed_step(executor: Executor, active_slots: int) -> float:
+    executor.active[:] = np.arange(executor.slots) < active_slots
+    began = perf_counter()
+    executor.step()
+    return perf_counter() - began
+
+
+def _difference(wanted: Array, found: Array) -> float:
+    """A pixel may be rounded to the next level. NaN on either side gives NaN, which fails."""
+    rounding = 1 if wanted.dtype == np.uint8 else 0
+    return float(np.maximum(abs(wanted.astype(float) - found).max() - rounding, 0))

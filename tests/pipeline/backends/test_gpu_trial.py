@@ -1,0 +1,160 @@
+"""When `auto` takes a GPU. The card here is the torch backend, with faults and a clock of our own."""
+
+import dataclasses
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+
+import hopline
+from hopline import gpu
+from hopline.backends import choice, gpu_trial
+from hopline.backends.static_executor import Device, TorchExecutor
+
+SLOTS = 4
+
+
+@pytest.fixture
+def card(monkeypatch, tmp_path):
+    """By its clock, a hop takes the CPU 1 ms, and the card `card.milliseconds`."""
+    card = types.SimpleNamespace(
+        name="a card", milliseconds=0.1, starts=0, now=0, fault=None, failure=None
+    )
+
+    class OnTheCard(TorchExecutor):
+        def step(self):
+            super().step()
+            card.now += (card.milliseconds - 1) / 1000
+            if card.fault:
+                card.fault(self)
+
+    def start(name, program, slots, options):
+        card.starts += 1
+        if card.failure:
+            raise card.failure
+        return OnTheCard(program, slots, Device())
+
+    def clock():
+        card.now += 0.001
+        return card.now
+
+    monkeypatch.setenv("HOPLINE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(gpu, "identity", lambda: card.name)
+    monkeypatch.setattr(gpu, "why_unusable", lambda: None)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(choice, "_start_on_gpu", start)
+    monkeypatch.setattr(gpu_trial, "perf_counter", clock)
+    return card
+
+
+def lowered(model, channels=256, hop=64):
+    return hopline.streamify(
+        model, torch.randn(1, channels, 2 * hop), hop=hop, backend="native"
+    )._runner.streaming
+
+
+@pytest.fixture(scope="module")
+def heavy():
+    """Enough work for a trial with four slots, and too little with one. It looks ahead."""
+    return lowered(torch.nn.Conv1d(256, 256, 3, padding=1))
+
+
+def choose(streaming, slots=SLOTS):
+    """As a new process would: for a copy of the Program, of which nothing is known in memory."""
+    fresh = dataclasses.replace(streaming, program=dataclasses.replace(streaming.program))
+    return choice.choose("auto", fresh, slots)
+
+
+def test_a_card_that_agrees_and_is_faster_is_taken_and_tried_only_once(card, heavy):
+    first, second = choose(heavy), choose(heavy)
+    assert first == second and first.name == "cuda" and card.starts == 1
+    assert "0.10 ms a hop, and the CPU 1.00 ms" in first.why
+
+
+def test_another_card_or_another_number_of_slots_is_tried_again(card, heavy):
+    choose(heavy)
+    choose(heavy, 2 * SLOTS)
+    card.name = "another card"
+    choose(heavy)
+    assert card.starts == 3
+
+
+@pytest.mark.parametrize("milliseconds", [0.95, 3])
+def test_a_card_that_is_not_clearly_faster_is_not_taken(card, heavy, milliseconds):
+    card.milliseconds = milliseconds
+    assert choose(heavy).name == choose(heavy).name == "native" and card.starts == 1
+
+
+def tf32_error(executor):
+    executor.outputs[0] *= 1.001
+
+
+def one_nan(executor):
+    executor.outputs[0][0].flat[5] = float("nan")
+
+
+def last_slot_wrong(executor):
+    executor.outputs[0][-1] = executor.outputs[0][0]
+
+
+def wrong_in_a_partly_empty_pool(executor):
+    executor.outputs[0] *= executor.active.all()
+
+
+@pytest.mark.parametrize(
+    "fault", [tf32_error, one_nan, last_slot_wrong, wrong_in_a_partly_empty_pool]
+)
+def test_a_card_that_computes_otherwise_is_reported_and_never_taken(card, heavy, fault):
+    card.fault = fault
+    with pytest.warns(hopline.HoplineWarning, match="differed from the CPU's"):
+        assert choose(heavy).name == "native"
+    card.fault = None
+    assert "differed" in choose(heavy).why and card.starts == 1
+
+
+def test_silence_on_both_sides_is_no_agreement(card):
+    conv = torch.nn.Conv1d(256, 256, 3, padding=1)
+    gated = lowered(lambda x: conv(x) * (x.abs() > 0.9))  # the trial's noise is far quieter
+    assert choose(gated).name == "native" and card.starts == 1
+
+
+def test_a_card_that_fails_in_its_trial_is_reported_and_tried_again_later(card, heavy):
+    card.failure = torch.OutOfMemoryError("CUDA out of memory.\nA long paragraph of advice.")
+    with pytest.warns(hopline.HoplineWarning, match="CUDA out of memory, so this runs on the CPU"):
+        assert choose(heavy).name == "native"
+    card.failure = None
+    assert choose(heavy).name == "cuda"
+
+
+def test_a_card_that_fails_after_its_trial_gives_way_to_the_cpu_unless_it_was_asked_for(
+    card, heavy
+):
+    chosen = choose(heavy)
+    card.failure = RuntimeError("CUDA error: out of memory")
+    with pytest.warns(hopline.HoplineWarning, match="out of memory, so this runs on the CPU"):
+        assert choice.start_chosen(chosen, heavy.program, SLOTS)[0].name == "native"
+    with pytest.raises(
+        hopline.HoplineError, match="cuda backend failed to start: CUDA error: out of"
+    ):
+        choice.start_chosen(choice.choose("cuda", heavy), heavy.program)
+
+
+def test_too_little_work_or_too_many_kernels_need_no_trial(card, heavy):
+    assert "too few" in choose(heavy, 1).why
+    recurrent = torch.nn.GRU(8, 8, batch_first=True)
+    long_scan = lowered(lambda x: recurrent(x.mT)[0].mT, channels=8, hop=512)
+    slots = 10**8 // long_scan.program.multiply_adds
+    assert "too few" in choose(long_scan, slots).why and card.starts == 0
+
+
+def test_a_warm_start_of_a_large_pool_imports_no_torch_where_there_is_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script = (
+        "import sys, hopline\n"
+        "hopline.load('denoise').open_pool(64, 16000, realtime=False).close()\n"
+        "print('torch' in sys.modules)"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
+    assert runs[1].strip() == "False"
