@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,24 @@ def load_model(reference: str, args: Mapping[str, Any], weights: Path | None) ->
             f"{reference} gives a {type(model).__name__}.\nIt must give an nn.Module."
         )
     if weights is not None:
+        model = copy.deepcopy(model) if model is found else model  # other nodes may name it too
         _load_strictly(model, weights)
-    return model.cpu().float().eval()
+    for tensor in _numbers_of(model):
+        if tensor.dtype != torch.float64:  # which a model chooses where float32 would drift
+            tensor.data = tensor.data.float()
+    return model.cpu().eval()
+
+
+def _numbers_of(model: nn.Module) -> list[Tensor]:
+    return [x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()]
+
+
+def _is_all_float64(model: nn.Module) -> bool:
+    return {tensor.dtype for tensor in _numbers_of(model)} == {torch.float64}
+
+
+def _widened(signal: Tensor) -> Tensor:
+    return signal.to(torch.promote_types(signal.dtype, torch.float64))
 
 
 def _read(path: Path) -> Any:
@@ -79,30 +96,57 @@ def _picked(result: Any, output: Any) -> Tensor:
     return result  # type: ignore[no-any-return]
 
 
+def _one_by_one(batches: Sequence[Tensor]) -> list[list[Tensor]]:
+    """An input of one group, such as a mono side chain, goes into every call."""
+    groups = [batch.split(1) for batch in batches]
+    return [
+        [each[index] if len(each) > 1 else each[0].clone() for each in groups]
+        for index in range(max(map(len, groups)))
+    ]
+
+
 class Adapter(nn.Module):
     def __init__(
         self,
         model: nn.Module,
         layout: str,
         out_layout: str | None,
-        channels: int,
+        channels: Sequence[int],
         output: int | str,
     ) -> None:
         super().__init__()
         self.model, self.channels, self.output = model, channels, output
         self.layout, self.out_layout = layout, out_layout or layout
+        self._takes_float64 = _is_all_float64(model)
+        self.is_batched = "B" in layout
+        """Whether all groups of channels go in at once. If not, it is called for each."""
 
     def forward(self, *signals: Tensor) -> Tensor:
         """Each signal is (channels, time) or (channels, bins, time), and so is the result."""
         framed = signals[0].ndim == 3 and "F" not in self.layout
-        given = [self._grouped(signal) for signal in signals]
-        batches = [given] if "B" in self.layout else zip(*(x.split(1) for x in given), strict=True)
-        y = torch.cat([self._run(list(batch), framed) for batch in batches]).flatten(0, 1)
+        given = list(map(self._grouped, signals, self.channels))
+        batches = [given] if self.is_batched else _one_by_one(given)
+        y = torch.cat([self._run(batch, framed) for batch in batches]).flatten(0, 1)
         return y[:, 0] if y.shape[1] == 1 and "F" not in self.out_layout else y
 
-    def _grouped(self, signal: Tensor) -> Tensor:
+    def _grouped(self, signal: Tensor, channels: int) -> Tensor:
+        signal = _widened(signal) if self._takes_float64 else signal
         signal = signal if signal.ndim == 3 else signal[:, None]
-        return signal.unflatten(0, (-1, self.channels))  # type: ignore[no-any-return]
+        return signal.unflatten(0, (-1, channels))  # type: ignore[no-any-return]
+
+    def keep_batch_only_if_exact(self, examples: Sequence[Tensor]) -> None:
+        """A model that was written for one item may spread an input over another's batch."""
+        with torch.no_grad():
+            try:
+                together = self(*(example.clone() for example in examples))
+                self.is_batched = False
+                apart = self(*examples)
+            except Exception:  # a call for each is right in any case, and tracing reports errors
+                self.is_batched = False
+                return
+        self.is_batched = together.shape == apart.shape and bool(
+            (together - apart).abs().max() <= 1e-4 * apart.abs().max()
+        )
 
     def _run(self, batch: list[Tensor], framed: bool) -> Tensor:
         def letters(layout: str, bins_on_c: bool) -> str:
@@ -136,6 +180,7 @@ class FrameAdapter(nn.Module):
     def __init__(self, model: nn.Module, layout: str, out_layout: str | None, output: int | str):
         super().__init__()
         self.model, self.output = model, output
+        self._takes_float64 = _is_all_float64(model)
         self.layout, self.out_layout = (
             letters if "T" in letters else letters.replace("B", "T")
             for letters in (layout, out_layout or layout)
@@ -143,6 +188,7 @@ class FrameAdapter(nn.Module):
 
     def forward(self, *videos: Tensor) -> Tensor:
         """Each is (channels, height, width, time), and so is the result, if it is a picture."""
+        videos = tuple(map(_widened, videos)) if self._takes_float64 else videos
         has_batch = "B" in self.layout
         order = ["BCHWT"[not has_batch :].index(letter) for letter in self.layout]
         y = _picked(

@@ -235,10 +235,9 @@ class Onnx(HostNode):
     def _mark_end(self) -> None:
         """An export is exact in its last hops only if it is told where the signal ends."""
         if self._model.export:
-            port = self._model.inputs["end"]
-            end = np.full(port.shape, self._received, port.dtype)  # type: ignore[arg-type]
+            end = np.array([self._received], self._model.inputs["end"].dtype)
             for state in self._states:
-                state.update(self._model.on_device({port.name: end}))
+                state.update(self._model.on_device({"end": end}))
 
     def _output_steps(self, input_steps: int) -> int:
         return -(-input_steps * self._fit.steps // self._hop)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import math
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,12 +24,15 @@ from hopline.graph.node import (
     require,
     require_rgb,
 )
-from hopline.graph.spec import Spec
+from hopline.graph.spec import Spec, unit_rate
+from hopline.nodes.weights import require_same_weights
 from hopline.program.value import Array
 from hopline.units import Duration, Rate
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
+
+    from hopline.nodes.adapter import Adapter
 
 
 def _located(reference: str, info: ValidationInfo) -> str:
@@ -51,6 +56,20 @@ def _layout(letters: str) -> str:
 
 
 Layout = Annotated[str, AfterValidator(_layout)]
+Channels = Annotated[int, Field(ge=1)]
+
+
+def _noise(spec: Spec, steps: int, rng: np.random.Generator) -> Array:
+    return (0.1 * rng.standard_normal((*spec.shape, steps))).astype(spec.dtype)
+
+
+def _examples(specs: list[Spec]) -> list[Tensor]:
+    """Of the same duration, about a tenth of a second, in a length that most strides divide."""
+    import torch
+
+    rate, rng = unit_rate(specs), np.random.default_rng(0)
+    units = 2 ** math.ceil(math.log2(max(float(rate) / 10, 16)))
+    return [torch.tensor(_noise(spec, int(units * spec.rate / rate), rng)) for spec in specs]
 
 
 class UserModel(Node):
@@ -68,8 +87,9 @@ class UserModel(Node):
     Video has BCHW for a model of single pictures, which is its default, or BCTHW or BTCHW."""
     out_layout: Layout | None = None
     """The axes of its output, where they differ."""
-    channels: Annotated[int, Field(ge=1)] = 1
-    """The channels that it takes at once. A mono model runs once for each."""
+    channels: Channels | list[Channels] = 1
+    """The channels that it takes at once, or a list of them for its inputs.
+    A mono model runs once for each."""
     output: int | str = 0
     """Which result to take, if it returns a tuple or a dict."""
 
@@ -79,20 +99,47 @@ class UserModel(Node):
 
         return load_model(self.module, self.args or {}, self.weights)
 
-    @functools.cached_property
-    def _adapter(self) -> nn.Module:
+    def _channels(self, inputs: Specs) -> list[int]:
+        if isinstance(self.channels, int):
+            return [self.channels] * len(inputs)
+        if len(self.channels) != len(inputs):
+            raise HoplineError(
+                f"it has {len(inputs)} input(s), but channels lists {len(self.channels)}.\n"
+                "Give a number for each."
+            )
+        return self.channels
+
+    def _adapted(self, inputs: Specs) -> Adapter:
         from hopline.nodes.adapter import Adapter
 
         if "H" in self.layout:
             raise HoplineError(f"layout {self.layout} is for video.\nConnect it to some.")
-        return Adapter(self._model, self.layout, self.out_layout, self.channels, self.output)
+        channels = self._channels(inputs)
+        return Adapter(self._model, self.layout, self.out_layout, channels, self.output)
 
     def _require_fit(self, inputs: Specs) -> None:
+        channels = dict(zip(inputs, self._channels(inputs), strict=True))
         for port, spec in inputs.items():
             require(inputs, port, rate=self.rate)
-            if spec.channels % self.channels:
+            if spec.kind == "video":
+                fix = "Video needs a `torch` node whose inputs are all video."
+                raise Mismatch(port, "audio or frames of it", "video", fix)
+            if spec.channels % channels[port]:
                 fix = "Match them with `merge`, `split` or `downmix`."
-                raise Mismatch(port, f"{self.channels} channels", str(spec.channels), fix)
+                raise Mismatch(port, f"{channels[port]} channels", str(spec.channels), fix)
+        groups = {port: spec.channels // channels[port] for port, spec in inputs.items()}
+        # The first axis of features without bins may hold values, such as a pose's, not channels.
+        has_channels = all(
+            spec.kind == "audio" or len(spec.shape) > 1 or groups[port] == 1
+            for port, spec in inputs.items()
+        )
+        if len(set(groups.values()) - ({1} if has_channels else set())) > 1:
+            counts = [spec.channels for spec in inputs.values()]
+            raise HoplineError(
+                f"its inputs have {counts} channels or values, so they fill batches of "
+                f"{list(groups.values())}.\nSay how many of each the model takes at once, as in  "
+                f"channels: {counts}, or match them with `merge`, `split` or `downmix`."
+            )
 
 
 class Torch(UserModel, TensorNode):
@@ -120,7 +167,11 @@ class Torch(UserModel, TensorNode):
         from hopline.nodes.adapter import FrameAdapter
 
         if next(iter(inputs.values())).kind != "video":
-            return self._adapter
+            adapter = self._adapted(inputs)
+            has_batch = [spec.channels for spec in inputs.values()] != adapter.channels
+            if len(inputs) > 1 and has_batch and adapter.is_batched:
+                adapter.keep_batch_only_if_exact(_examples(list(inputs.values())))
+            return adapter
         layout = "BCHW" if self.layout == "BCT" else self.layout
         if not set(layout) >= set("CHW"):
             raise HoplineError(f"layout {layout} does not fit video.\nUse BCHW, BCTHW or BTCHW.")
@@ -134,7 +185,7 @@ class Torch(UserModel, TensorNode):
 class Windowed(UserModel, HostNode):
     """Runs a module that cannot stream on overlapping windows, and crossfades. It runs your Python.
 
-    This is not exact: planning warns with the error, measured on noise.
+    This is not exact: planning warns with the error, measured on steady and swelling noise.
     """
 
     window: Duration
@@ -156,26 +207,26 @@ class Windowed(UserModel, HostNode):
 
     def output_specs(self, inputs: Specs) -> Spec:
         self._require_fit(inputs)
-        if inputs["in"].kind == "video":
-            raise Mismatch("in", "audio or frames of it", "video", "Use a `torch` node.")
         spec, (window, overlap) = inputs["in"], self._sizes(inputs)
         if not 2 <= window <= 60 * spec.rate or 2 * overlap > window:
             raise HoplineError(
                 "its sizes do not fit.\nKeep window under 60s, and overlap under half of it."
             )
-        probe = 0.1 * np.random.default_rng(0).standard_normal(
-            (*spec.shape, 4 * (window - overlap))
-        )
-        probe = probe.astype(spec.dtype)
-        whole = self._run(probe)
-        self.open(inputs)
-        pieces = np.concatenate([self.process(probe), self.flush()], -1)
-        error = np.linalg.norm(pieces - whole) / (np.linalg.norm(whole) + 1e-20)
+        steady = _noise(spec, 4 * (window - overlap), np.random.default_rng(0))
+        # A model that scales by the whole signal's level differs most where that level moves.
+        swelling = steady * np.geomspace(0.03, 3, steady.shape[-1], dtype=np.float32)
+        error = max(self._error_on(probe, inputs) for probe in (steady, swelling))
         message = (
             f"node '{self.name}' differs from its offline model by {error:.1%} (RMS, on noise)"
         )
         warnings.warn(message, HoplineWarning, stacklevel=2)
         return spec
+
+    def _error_on(self, probe: Array, inputs: Specs) -> float:
+        self.open(inputs)
+        whole = self._run(probe)
+        pieces = np.concatenate([self.process(probe), self.flush()], -1)
+        return float(np.linalg.norm(pieces - whole) / (np.linalg.norm(whole) + 1e-20))
 
     def _run(self, signal: Array) -> Array:
         import torch
@@ -186,9 +237,10 @@ class Windowed(UserModel, HostNode):
             raise HoplineError(
                 f"its model turns {signal.shape} into {result.shape}.\nIt must keep the shape."
             )
-        return result
+        return result.astype(signal.dtype, casting="same_kind", copy=False)
 
     def open(self, inputs: Specs) -> None:
+        self._adapter = self._adapted(inputs)
         self._hop, self._overlap = self.hop_steps(inputs), self.delay_steps(inputs)
         self._past = np.zeros((*inputs["in"].shape, self._overlap), inputs["in"].dtype)
         self._tail, self._position = self._past.copy(), -self._overlap
@@ -213,5 +265,17 @@ class Windowed(UserModel, HostNode):
     def flush(self) -> Array:
         return self._tail[..., max(-self._position, 0) :]
 
+    @functools.cached_property
+    def _digest(self) -> str:
+        digest = hashlib.sha256()
+        for tensor in (*self._model.parameters(), *self._model.buffers()):
+            digest.update(tensor.numpy(force=True).tobytes())
+        return digest.hexdigest()
+
     def save(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_past", "_tail", "_position")}
+        state = {name: vars(self)[name] for name in ("_past", "_tail", "_position")}
+        return state | {"weights": self._digest}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        require_same_weights(saved, self._digest, self.name)
+        super().restore({name: x for name, x in saved.items() if name != "weights"})

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import hopline
 from hopline.graph.registry import load_object
+from hopline.nodes.adapter import load_model
 from hopline.testing import CheckFailed, check
 
 from support.graphs import load, noise, streamed
@@ -37,6 +39,31 @@ class Masker(nn.Module):
 class Whole(nn.Module):
     def forward(self, x):
         return x - x.mean(-1, keepdim=True)
+
+class Levelled(nn.Module):
+    def forward(self, x):
+        return x / x.std(-1, keepdim=True)
+
+class Steered(nn.Module):
+    def forward(self, x, values):
+        return x * values.sum(1, keepdim=True)
+
+class ForOneItem(nn.Module):
+    def forward(self, x, other):
+        return x * other[:, 0]
+
+class Clock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("pace", torch.tensor(1 + 2**-30, dtype=torch.float64))
+        self.gain = nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
+    def forward(self, x):
+        return x * self.gain * ((self.pace - 1) * 2**30).float()
+
+def doubled():
+    return Net().double()
+
+shared = Net()
 
 class Stateless(hopline.HostNode):
     def process(self, chunk):
@@ -129,3 +156,50 @@ def test_the_check_command(nets, tmp_path):
     )
     assert "FAILED" in hopline_command("check", "nets.py:Late", status=1, cwd=tmp_path).stdout
     assert "nets.py:" in hopline_command("check", "nets.py:Whole", status=2, cwd=tmp_path).stderr
+
+
+def test_the_error_of_windows_is_measured_where_the_level_moves(nets, tmp_path):
+    with pytest.warns(hopline.HoplineWarning, match=r"offline model by \d{2,}\.\d%"):
+        load(tmp_path, "n: {type: windowed, module: 'nets.py:Levelled', window: 1s}").plan(8000)
+
+
+def test_one_input_s_values_are_never_another_s_batch(nets, tmp_path):
+    nodes = "p: {type: pose}\nn: {type: torch, module: 'nets.py:Steered', from: [input, p]%s}"
+    with pytest.raises(
+        hopline.HoplineError, match=r"batches of \[1, 14\].*\n.*channels: \[1, 14\]"
+    ):
+        load(tmp_path, nodes % "").plan(8000)
+    x = noise(2, 999)  # a pose at rest holds three ones
+    assert_close(load(tmp_path, nodes % ", channels: [1, 14]").process(x, 8000), 3 * x)
+
+
+@pytest.mark.parametrize("model", ["Steered", "ForOneItem"])
+@pytest.mark.parametrize("other", ["input", "mono"])
+def test_each_channel_meets_only_its_own_channel_of_another_input(model, other, nets, tmp_path):
+    nodes = "mono: {type: downmix}\n" if other == "mono" else ""
+    nodes += f"n: {{type: torch, module: 'nets.py:{model}', from: [input, {other}]}}"
+    x = noise(2, 999)
+    assert_close(
+        streamed(load(tmp_path, nodes), x, 8000), x * (x.mean(0) if other == "mono" else x)
+    )
+
+
+def test_a_model_keeps_its_float64(nets, tmp_path):
+    x = noise(1, 999)
+    clock = load_model(f"{tmp_path}/nets.py:Clock", {}, None)
+    assert (clock.pace.item(), clock.gain.dtype) == (1 + 2**-30, torch.float32)
+    model = nets("doubled")
+    torch.save(model.state_dict(), tmp_path / "best.pt")
+    y = load(tmp_path, NODE.replace(":Net", ":doubled") % "").process(x, 16000)
+    assert y.dtype == np.float32
+    assert_close(y, model(torch.tensor(x).double())["wave"].detach().float())
+
+
+def test_two_nodes_give_one_module_their_own_weights(nets, tmp_path):
+    models, x = [nets("Net"), nets("Net")], noise(1, 1000)
+    nodes = ""
+    for index, model in enumerate(models):
+        torch.save(model.state_dict(), tmp_path / f"{index}.pt")
+        nodes += f"n{index}: {{type: torch, module: 'nets.py:shared', output: wave, weights: {index}.pt}}\n"
+    wanted = models[1](models[0](torch.tensor(x))["wave"])["wave"].detach()
+    assert_close(load(tmp_path, nodes).process(x, 8000), wanted)
