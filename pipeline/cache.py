@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
 import os
 import sys
 import warnings
@@ -25,15 +26,28 @@ def folder() -> Path:
     return Path(os.environ.get("HOPLINE_CACHE") or platformdirs.user_cache_dir("hopline"))
 
 
+def _source_files() -> list[Path]:
+    """In a clone, the engine, the nodes and the models lie in separate folders."""
+    engine = Path(__file__).parent
+    files = [
+        path
+        for path in sorted(engine.rglob("*.py"))
+        if path.relative_to(engine).parts[0] not in ("nodes", "models", "tools")
+    ]
+    for package in ("hopline.nodes", "hopline.models"):
+        spec = importlib.util.find_spec(package)
+        assert spec is not None and spec.origin is not None
+        files += sorted(Path(spec.origin).parent.rglob("*.py"))
+    return files
+
+
 @functools.cache
 def code_digest() -> str:
     """Of Hopline's own source, and the versions of what it compiles with."""
     versions = [sys.version, *map(importlib.metadata.version, ("torch", "numpy"))]
     digest = hashlib.sha256(repr(versions).encode())
-    root = Path(__file__).parent
-    for path in sorted(root.rglob("*.py")):
-        if path.relative_to(root).parts[0] != "tools":
-            digest.update(path.read_bytes())
+    for path in _source_files():
+        digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

@@ -23,17 +23,21 @@ _BLOCK_SECONDS = Fraction(1, 400)
 Degrees = Annotated[float, Field(ge=-36000, le=36000)]
 
 
-def _version(path: Path) -> int:
-    return path.stat().st_mtime_ns if path.exists() else 0
+def _version(path: Path) -> tuple[int, ...]:
+    """A copy may keep the time of its last edit, but not that of its last change of status."""
+    if not path.exists():
+        return ()
+    status = path.stat()
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_size
 
 
 @functools.lru_cache(8)
-def _trajectory(path: Path, _version: int) -> Trajectory:
+def _trajectory(path: Path, _version: object) -> Trajectory:
     return Trajectory.read(path)
 
 
 @functools.lru_cache(4)
-def _heads(path: Path, rate: int, _version: int) -> HeadResponses:
+def _heads(path: Path, rate: int, _version: object) -> HeadResponses:
     return HeadResponses.read(path, rate)
 
 

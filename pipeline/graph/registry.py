@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import importlib
-import importlib.util
-import sys
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -16,6 +13,7 @@ from pydantic import TypeAdapter
 
 from hopline.errors import HoplineError, suggest
 from hopline.graph.node import Node
+from hopline.graph.user_code import run_file
 
 
 @functools.cache
@@ -77,7 +75,7 @@ def load_object(reference: str, folder: Path = Path()) -> Any:
     if where.endswith(".py") and not path.is_file():
         raise HoplineError(f"{path} does not exist.\nPaths are relative to the graph's file.")
     try:
-        found = _run_file(path) if where.endswith(".py") else importlib.import_module(where)
+        found = run_file(path) if where.endswith(".py") else importlib.import_module(where)
     except Exception as error:
         raise HoplineError(f"importing {where} failed: {type(error).__name__}: {error}") from error
     for part in name.split("."):
@@ -86,23 +84,3 @@ def load_object(reference: str, folder: Path = Path()) -> Any:
             raise HoplineError(f"{where} has no '{part}'.\n{suggest(part, public)}")
         found = getattr(found, part)
     return found
-
-
-def _run_file(path: Path) -> Any:
-    source = path.read_bytes()
-    name = f"hopline_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        sys.path.insert(0, str(path.parent))  # as for a script: it may import its neighbours
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-        finally:
-            sys.path.remove(str(path.parent))
-            if str(path.parent) not in sys.path:
-                sys.path.append(str(path.parent))
-    return sys.modules[name]

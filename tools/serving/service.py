@@ -9,6 +9,7 @@ import pickle
 import sys
 
 from hopline.errors import HoplineError
+from hopline.graph.fingerprint import fingerprint_of
 from hopline.graph.node import TensorNode
 from hopline.runtime.engine import Engine
 from hopline.tools.serving import limits, offer
@@ -37,7 +38,7 @@ class Service:
         self._compiling, self._is_open = asyncio.Lock(), asyncio.Event()
         nodes = (each.node for each in self.graph._definition.nodes.values())
         self._is_cached = all(
-            node.fingerprint() is not None for node in nodes if isinstance(node, TensorNode)
+            fingerprint_of(node) is not None for node in nodes if isinstance(node, TensorNode)
         )
         self.metrics.streams.set_function(lambda: self.streams)
         self.metrics.slots.set_function(lambda: self.slots)
