@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hopline import gpu
 from hopline.backends.onnx_session import open_session
 from hopline.errors import HoplineError, suggest
 from hopline.nodes.onnx_ports import Port, pair_state, signal_ports
@@ -49,7 +50,7 @@ class Trial(NamedTuple):
 def _cuda_stream() -> Any:
     import torch
 
-    return torch.cuda.Stream() if torch.cuda.is_available() else None
+    return None if gpu.why_unusable() else torch.cuda.Stream()
 
 
 def _open(path: Path, provider: str) -> Any:

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from hopline.errors import HoplineError
+from hopline.extras import require_extra
 from hopline.tools.commands import options
-from hopline.tools.extras import require_extra
 
 
 def serve(
