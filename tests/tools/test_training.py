@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -179,6 +180,44 @@ def test_a_stopped_run_resumes_to_the_same_weights(command, tmp_path):
         "--json",
     )
     assert 1 < json.loads(done.stdout)["output"]["pesq"] < 4.64
+
+
+def test_a_run_resumes_only_with_the_same_inputs(command, material, tmp_path):
+    speech, output, start = tmp_path / "speech", tmp_path / "out", tmp_path / "start"
+    shutil.copytree(material / "speech", speech)
+    shutil.copy(shipped_models()["vad"], start)
+
+    def train(*changes):
+        data = ("--speech", speech, "--noise", "noise", "--from", start)
+        command("train", "vad", *data, "--steps", 2, *BRIEFLY, "-o", output, "--force", *changes)
+        return output.read_bytes()
+
+    def refused(message, *changes):
+        with pytest.raises(hopline.HoplineError, match=message):
+            train(*changes)
+
+    first = train()
+    (speech / "notes.txt").write_text("no part of the data")
+    assert train() == train("--speech", "speech") == first
+    refused("something else under --batch", "--batch", 3)
+    refused("past the 1 asked for", "--steps", 1)
+    refused("an input too", "-o", start)
+    encode(speech / "b.flac", tone(200, 16000), 16000)
+    refused("something else under --speech")
+    (speech / "b.flac").replace(speech / "<a>.flac")
+    start.write_bytes(first)
+    refused("something else under --from and --speech")
+    assert output.read_bytes() == first
+
+
+def test_a_card_that_torch_cannot_use_is_left_alone(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("hopline.gpu.identity", lambda: "an old card")
+    monkeypatch.setattr("hopline.gpu.why_unusable", lambda: "no kernel image")
+    train = ("train", "vad", *data_for("vad"), "--steps", 1, "--batch", 1, "-o", tmp_path / "out")
+    with pytest.raises(hopline.HoplineError, match="cannot train on cuda: no kernel image"):
+        command(*train, "--device", "cuda")
+    with pytest.warns(hopline.HoplineWarning, match="no kernel image, so this trains on the CPU"):
+        assert "Training on cpu" in command(*train).stderr
 
 
 def test_the_same_command_runs_under_torchrun(command, material, tmp_path):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import shlex
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from hopline.errors import HoplineError, suggest
+from hopline.errors import HoplineError, HoplineWarning, suggest
 from hopline.tools import console
 from hopline.tools.commands import options
 from hopline.tools.train.recipes import RECIPES, Recipe
@@ -91,7 +93,8 @@ def train(
     recipe = _recipe(RECIPES[own], bool(start), steps, polish_steps, flow_steps, batch)
     data.require(own, recipe)
     identity = f"{task} " + (f"--from {start}" if start else f"--size {size} --backbone {backbone}")
-    run = _Run(model, output or Path(f"{own}.safetensors"), device, seed, force)
+    output = output or Path(f"{own}.safetensors")
+    run = _Run(model, start, data, recipe.batch, output, device, seed, force)
     if task == "solver":
         run.learn_solver(data, recipe, calls, _SOLVER_STEPS if steps is None else steps, identity)
     else:
@@ -132,7 +135,8 @@ def compress(
         losses = courses.flow_losses(loaded, data, recipe)
         return [Stage("polish", steps, 1.5e-3, loaded.flow, losses.solved)]
 
-    run = _Run(loaded, output or Path(f"{task}-rank{rank}.safetensors"), device, seed, force)
+    output = output or Path(f"{task}-rank{rank}.safetensors")
+    run = _Run(loaded, model, data, recipe.batch, output, device, seed, force)
     run.train(stages, f"compress {model} --rank {rank}")
 
 
@@ -165,16 +169,47 @@ def _recipe(recipe: Recipe, fine_tunes: bool, *given: int | None) -> Recipe:
     return dataclasses.replace(recipe, **changes)
 
 
-class _Run:
-    def __init__(self, model: Any, output: Path, device: str, seed: int, force: bool) -> None:
-        from hopline.backends.cuda_device import why_unusable
-        from hopline.nodes.media.output_file import OutputFile
+def _device(asked: str) -> str:
+    from hopline import gpu
 
-        if device == "cuda" and (reason := why_unusable()):
-            raise HoplineError(f"cannot train on cuda: {reason}.\nPass --device cpu.")
+    if asked == "cpu":
+        return "cpu"
+    reason = gpu.why_unusable()
+    if reason and asked == "cuda":
+        raise HoplineError(f"cannot train on cuda: {reason}.\nPass --device cpu.")
+    if reason and gpu.identity():
+        warnings.warn(f"{reason}, so this trains on the CPU", HoplineWarning, stacklevel=2)
+    return "cpu" if reason else "cuda"
+
+
+class _Run:
+    def __init__(
+        self,
+        model: Any,
+        start: str | None,
+        data: Data,
+        batch: int,
+        output: Path,
+        device: str,
+        seed: int,
+        force: bool,
+    ) -> None:
+        """`start` names what `model` was loaded from."""
+        from hopline.models.header import shipped_models
+        from hopline.nodes.media.output_file import OutputFile
+        from hopline.nodes.weights import digest
+        from hopline.tools.running.clashes import identity
+
+        self._device = _device(device)
+        self._model, self._output, self._seed, self._force = model, output, seed, force
+        read = [file for files in data.files().values() for file in files]
+        read += [shipped_models().get(start, Path(start))] if start else []
+        if identity(output) in map(identity, read):
+            raise HoplineError(f"{output} is an input too.\nWrite to another name, with -o.")
         OutputFile(output, force).discard()  # finds out now, not in an hour, that it is writable
-        self._device = device if device != "auto" else "cpu" if why_unusable() else "cuda"
-        self._model, self._output, self._seed = model, output, seed
+        self._inputs = data.digests() | {"--batch": str(batch)}
+        if start and start not in shipped_models():  # a run outlasts an upgrade of those
+            self._inputs["--from"] = digest(start)
 
     def learn_solver(
         self, data: Data, recipe: Recipe, calls: int, steps: int, identity: str
@@ -204,8 +239,8 @@ class _Run:
     ) -> None:
         import torch
 
-        from hopline.files import write_atomically
         from hopline.models import storage
+        from hopline.nodes.media.output_file import OutputFile
         from hopline.tools.train.courses import task_of
         from hopline.tools.train.trainer import Trainer, checkpoint_path, processes
 
@@ -214,7 +249,11 @@ class _Run:
         with processes(self._device) as (device, rank):
             self._model.to(device)
             trainer = Trainer(
-                (trained or self._model).to(device), make_stages(), self._seed, identity
+                (trained or self._model).to(device),
+                make_stages(),
+                self._seed,
+                identity,
+                self._inputs,
             )
             if rank:
                 trainer.run(checkpoint, lambda *_: None)
@@ -233,6 +272,6 @@ class _Run:
 
                 trainer.run(checkpoint, report)
         before_writing()
-        write_atomically(self._output, storage.serialise(self._model))
-        use = f"hopline run {task_of(self._model)} --set model={self._output}"
+        OutputFile(self._output, self._force).write(storage.serialise(self._model))
+        use = f"hopline run {task_of(self._model)} --set {shlex.quote(f'model={self._output}')}"
         console.say(f"Wrote {self._output}. Use it with:  {use}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,9 +19,10 @@ from hopline.models.speech.configs import HOP, KeywordConfig
 from hopline.models.speech.detectors import KeywordSpotter, VoiceDetector
 from hopline.models.video.denoiser import VideoDenoiser
 from hopline.models.video.upscaler import Upscaler
+from hopline.nodes.weights import digest
 from hopline.tools.train import corruptions, video_stages
 from hopline.tools.train.codec_stages import codec_stages
-from hopline.tools.train.corpus import read_folder
+from hopline.tools.train.corpus import audio_files, read_folder, video_files
 from hopline.tools.train.detector_stages import keyword_stages, voice_stages
 from hopline.tools.train.ears import RecordedPairs, RenderedPairs
 from hopline.tools.train.flow_stages import Examples, FlowLosses, flow_stages
@@ -29,6 +32,20 @@ from hopline.tools.train.recipes import Recipe
 from hopline.tools.train.trainer import Stage
 from hopline.tools.train.voices import RATE, Voices
 from hopline.tools.train.words import read_words, vocabulary
+
+
+def _files_read(option: str, path: Path) -> list[Path]:
+    if option == "sofa":
+        files = [path]
+    elif option == "video":
+        files = video_files(path)
+    elif option == "pairs":
+        parts = ("mono", "binaural", "poses")
+        files = sorted(file for part in parts for file in path.rglob(f"{part}.*"))
+    else:
+        files = [*audio_files(path), *([path / "index.tsv"] if option == "words" else [])]
+    # Reading the data reports a file that is missing or locked.
+    return [file for file in files if file.is_file() and os.access(file, os.R_OK)]
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,18 @@ class Data:
     def __getitem__(self, name: str) -> Path:
         path: Path = getattr(self, name)
         return path
+
+    def files(self) -> dict[str, list[Path]]:
+        """For each option that was given, the files that training reads."""
+        return {name: _files_read(name, path) for name, path in vars(self).items() if path}
+
+    def digests(self) -> dict[str, str]:
+        """By option. A folder may move, but the names inside it set the order and the labels."""
+        digests = {}
+        for name, files in self.files().items():
+            listing = [(path.relative_to(self[name]).as_posix(), digest(path)) for path in files]
+            digests[f"--{name}"] = hashlib.sha256(repr(listing).encode()).hexdigest()
+        return digests
 
     def require(self, task: str, recipe: Recipe) -> None:
         needs = ("pairs",) if task == "binaural" and self.pairs else recipe.needs

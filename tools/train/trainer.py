@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from hopline import HoplineError
 from hopline.files import write_atomically
+from hopline.tools import console
 from hopline.tools.train.optimiser import Optimiser
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 CHECKPOINT_EVERY = 50
 
 
@@ -65,9 +66,18 @@ def _schedule(step: int, steps: int) -> float:
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, stages: Sequence[Stage], seed: int, identity: str) -> None:
-        """`model` holds all that trains. A checkpoint resumes only under the same `identity`."""
-        self.model, self.stages, self._seed = model, stages, seed
+    def __init__(
+        self,
+        model: nn.Module,
+        stages: Sequence[Stage],
+        seed: int,
+        identity: str,
+        inputs: Mapping[str, str],
+    ) -> None:
+        """`model` holds all that trains. A checkpoint resumes only under the same `identity`, and
+        with the same `inputs`: for each option, its value or a digest of its files.
+        """
+        self.model, self.stages, self._seed, self._inputs = model, stages, seed, dict(inputs)
         self._identity = f"{identity} --seed {seed}"
         self._rank = distributed.get_rank() if distributed.is_initialized() else 0
         self.done = {stage.name: 0 for stage in stages}
@@ -107,6 +117,7 @@ class Trainer:
         state = {
             "version": CHECKPOINT_VERSION,
             "started_with": self._identity,
+            "inputs": self._inputs,
             "done": self.done,
             "model": self.model.state_dict(),
             "optimisers": [each.state_dict() for each in self._optimisers.values()],
@@ -126,6 +137,19 @@ class Trainer:
             raise HoplineError(f"{checkpoint} has checkpoint format {version}. Upgrade Hopline.")
         if started_with != self._identity:
             raise HoplineError(f"{checkpoint} was started with {started_with}.\n{restart}")
+        if version == 1:
+            console.say(f"{checkpoint} does not record its data, which is taken to be this run's.")
+        elif changed := state["inputs"].items() ^ self._inputs.items():
+            options = " and ".join(sorted({option for option, _ in changed}))
+            raise HoplineError(
+                f"{checkpoint} is from a run with something else under {options}.\n{restart}"
+            )
+        for stage in self.stages:
+            if (done := state["done"][stage.name]) > stage.steps:
+                raise HoplineError(
+                    f"{checkpoint} is at {stage.name} step {done}, past the {stage.steps} asked "
+                    f"for.\n{restart}"
+                )
         self.model.load_state_dict(state["model"])
         self.done = state["done"]
         for optimiser, saved in zip(self._optimisers.values(), state["optimisers"], strict=True):
