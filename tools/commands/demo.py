@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib.resources
+import io
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,19 +17,24 @@ from hopline.tools import console
 from hopline.tools.commands import options
 from hopline.tools.commands.plan import show_plan
 
+if TYPE_CHECKING:
+    from hopline.program.value import Array
+
 CLIP = Path(str(importlib.resources.files("hopline.tools"))) / "demo.flac"
+_SOUNDS, _PICTURE = ("before.wav", "after.wav"), "spectrogram.png"
 
 
 def demo(
     folder: Annotated[Path, typer.Option("-o", "--output", help="Where to write.")] = Path(
         "hopline-demo"
     ),
+    force: options.Force = False,
 ) -> None:
     """Clean a bundled clip of noisy speech. It needs no network and no sound device."""
-    from hopline.files import write_atomically
     from hopline.graph.graph import load
+    from hopline.nodes.media.output_file import OutputFile
     from hopline.nodes.media.reader import read_mono
-    from hopline.tools.picture import encoded, spectrograms, stacked
+    from hopline.tools.picture import spectrograms, stacked
     from hopline.tools.running.files import run_files
 
     try:
@@ -34,18 +43,64 @@ def demo(
         raise HoplineError(
             f"cannot make {folder}: {error.strerror}.\nChoose another with -o."
         ) from None
-    before, after, picture = (
-        folder / name for name in ("before.wav", "after.wav", "spectrogram.png")
-    )
     graph = load("denoise")
-    run_files(load("copy"), {"input": str(CLIP)}, {"output": str(before)}, force=True)
-    report = run_files(graph, {"input": str(CLIP)}, {"output": str(after)}, force=True)
     plan, _ = options.plan_for(graph, [str(CLIP)], "", 1, "auto")
-    rate = int(plan.inputs["input"].rate)
-    panels = spectrograms([read_mono(path, rate) for path in (before, after)])
-    write_atomically(picture, encoded(stacked(panels)))
+    with tempfile.TemporaryDirectory() as scratch:
+        before, after = (Path(scratch, name) for name in _SOUNDS)
+        run_files(load("copy"), {"input": str(CLIP)}, {"output": str(before)})
+        report = run_files(graph, {"input": str(CLIP)}, {"output": str(after)})
+        rate = int(plan.inputs["input"].rate)
+        pixels = stacked(spectrograms([read_mono(path, rate) for path in (before, after)]))
+        files = {path.name: path.read_bytes() for path in (before, after)}
+    files[_PICTURE] = _picture_with_record(pixels, files)
+    if not force:
+        _refuse_to_replace_others(folder, files)
+    for name, content in files.items():
+        OutputFile(folder / name, force=True).write(content)
     show_plan(plan)
+    before, after, picture = (folder / name for name in files)
     console.show(
         f"\nCleaned {report['seconds']:.1f} s of speech at {report['speed']:.0f}× real time.\n"
         f"Listen to {before} and {after}. {picture} shows the one above the other."
     )
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _picture_with_record(pixels: Array, sounds: Mapping[str, bytes]) -> bytes:
+    """Its text holds digests of the sounds and of its own pixels, for the next demo to check."""
+    from PIL import Image, PngImagePlugin
+
+    image, record = Image.fromarray(pixels.astype("uint8")), PngImagePlugin.PngInfo()
+    for name, content in {**sounds, _PICTURE: image.tobytes()}.items():
+        record.add_text(name, _digest(content))
+    image.save(picture := io.BytesIO(), "png", pnginfo=record)
+    return picture.getvalue()
+
+
+def _written_earlier(folder: Path) -> set[str]:
+    """The names of the files that are still as an earlier demo left them."""
+    from PIL import Image
+
+    try:
+        with Image.open(folder / _PICTURE) as image:
+            record, contents = image.info, {_PICTURE: image.tobytes()}
+    except OSError:
+        return set()
+    contents |= {
+        name: (folder / name).read_bytes() for name in _SOUNDS if (folder / name).is_file()
+    }
+    return {name for name, content in contents.items() if record.get(name) == _digest(content)}
+
+
+def _refuse_to_replace_others(folder: Path, files: Mapping[str, bytes]) -> None:
+    ours = _written_earlier(folder)
+    for name, content in files.items():
+        path = folder / name
+        if name not in ours and path.is_file() and path.read_bytes() != content:
+            raise HoplineError(
+                f"{path} exists, and nothing shows that the demo wrote it.\n"
+                "Choose another folder with -o, or pass --force to replace it."
+            )

@@ -27,9 +27,12 @@ def export(
     """Write one region as a stateful ONNX file, which runs without Hopline."""
     from hopline.backends.onnx_export import exported
     from hopline.nodes.media.output_file import OutputFile
+    from hopline.tools.running.clashes import refuse_replacing
 
+    loaded = options.load_graph(graph, settings)
+    refuse_replacing(loaded, [], [str(output.absolute())])
     OutputFile(output, force).discard()
-    plan = options.load_graph(graph, settings)._plan(rate, channels, "onnx")
+    plan = loaded._plan(rate, channels, "onnx")
     if not plan.regions or (region or 1) > len(plan.regions):
         raise HoplineError(
             f"the graph has {len(plan.regions)} compiled region(s).\nSee `hopline plan`."

@@ -1,0 +1,55 @@
+"""These commands replace nothing of the user's."""
+
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+import hopline
+from hopline.tools.cli import app
+
+from support.graphs import graph_file, noise
+from support.programs import encode
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.setattr("hopline.tools.console.show_notices", lambda: None)
+    return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_the_demo_replaces_only_what_it_wrote(command, tmp_path, monkeypatch):
+    folder = tmp_path / "demo"
+
+    def demo(seed, *options):
+        """Another clip stands for another release, whose files all differ."""
+        encode(clip := tmp_path / f"{seed}.wav", noise(4000, seed=seed), 16000)
+        monkeypatch.setattr("hopline.tools.commands.demo.CLIP", clip)
+        command("demo", "-o", folder, *options)
+        return contents(folder)
+
+    first, second = demo(0), demo(1)
+    assert len(first) == 3 and all(first[name] != second[name] for name in first)
+    (folder / "spectrogram.png").unlink()
+    assert demo(1) == second
+    for seed, name in enumerate(second, 2):
+        if name.endswith(".png"):
+            Image.new("RGB", (8, 8)).save(folder / name)
+        else:
+            (folder / name).write_bytes(b"the only copy")
+        mine = contents(folder)
+        with pytest.raises(hopline.HoplineError, match="exists.*\n.*--force"):
+            demo(seed)
+        assert contents(folder) == mine
+        assert demo(seed + 10, "--force")[name] != mine[name]
+
+
+def test_an_export_never_replaces_its_graph(command, tmp_path):
+    graph = graph_file(tmp_path, "a: {type: gain}")
+    before = contents(tmp_path)
+    with pytest.raises(hopline.HoplineError, match="a file of the graph"):
+        command("export", graph, "-o", graph, "--force")
+    assert contents(tmp_path) == before
