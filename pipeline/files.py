@@ -6,9 +6,9 @@ returns, and then `publish` it.
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import errno
+import json
 import os
 import secrets
 import shutil
@@ -32,17 +32,14 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
     return content
 
 
-def read_text(path: Path, most_bytes: int) -> str:
+def read_text(path: Path, most_bytes: int, errors: str = "strict") -> str:
+    """Of UTF-8, UTF-16 or UTF-32, which JSON's rule tells apart by their first bytes."""
     raw = read_bytes(path, most_bytes)
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        if "\0" in text[:100]:  # as UTF-16 without its mark is
-            raise UnicodeDecodeError("utf-8", raw, 0, 1, "")
+        return raw.decode(json.detect_encoding(raw), errors)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise HoplineError(f"{path}:{line}: this is not UTF-8 text.\nSave it as UTF-8.") from None
-    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

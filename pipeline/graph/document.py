@@ -57,20 +57,26 @@ class _Reader:
         self._scalars = yaml.constructor.SafeConstructor()
 
     def read(self, text: str) -> Any:
+        # Text that was copied from a web page is often indented with no-break spaces.
+        spaced = text.replace("\N{NO-BREAK SPACE}", " ")
+        characters = list(spaced)
         try:
             depth = 0
-            for count, event in enumerate(yaml.parse(text, _Loader)):  # first: composing recurses
+            for count, event in enumerate(yaml.parse(spaced, _Loader)):  # first: composing recurses
                 depth += isinstance(event, yaml.CollectionStartEvent)
                 depth -= isinstance(event, yaml.CollectionEndEvent)
                 if depth > MOST_DEPTH or count > 1.5 * MOST_VALUES:
                     raise self._too_large(event)
-            root = yaml.compose(text, _Loader)
+                if getattr(event, "style", None) in ("'", '"'):  # quoted text stays as it is
+                    quoted = slice(event.start_mark.index, event.end_mark.index)
+                    characters[quoted] = text[quoted]
+            root = yaml.compose("".join(characters), _Loader)
             return None if root is None else self._value(root, 0)
         except yaml.YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             line = mark.line + 1 if mark else 1
             problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-            fix = _likely_fix(text.splitlines(), line)
+            fix = _likely_fix(spaced.splitlines(), line)
             raise HoplineError(f"{self._path}:{line}: not valid YAML: {problem}.\n{fix}") from None
 
     def _place(self, node: Any) -> str:

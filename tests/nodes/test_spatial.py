@@ -124,7 +124,8 @@ def test_turns_agree_with_scipy(tmp_path):
     assert_close(np.ravel(direction) * distance, head.inv().apply([2, 2, 3]))
 
 
-def read(tmp_path, content, name="path.csv"):
+def read(tmp_path, content):
+    name = "path.json" if content[:1] in ("[", "{") else "path.csv"
     (path := tmp_path / name).write_bytes(
         content if isinstance(content, bytes) else content.encode()
     )
@@ -139,10 +140,14 @@ def read(tmp_path, content, name="path.csv"):
         PATH.replace(",", ";").replace(".", ","),
         "My walk, take 2\n\n" + PATH.replace("\n", ",\n,,,\n") + "# the end\n",
         PATH.replace(",", ", ").upper(),
+        "```csv\n" + PATH.replace("\n", ",\n").replace("yaw,", "yaw,elevation") + "```\n",
+        ',Note,time,azimuth,distance,listener_yaw,Note\n1,"Tür,\noffen",0,350,1.5,0\n#2,,1.5,10.5,2,-45,a\n'.encode(
+            "cp1252"
+        ),
         '"Time (ms)","Source Azimuth [deg]",Distance (cm),Listener Yaw\n0,-10,150,0\n1.5e3,"10,5",200,−45',
         json.dumps(
             [
-                {"time": 0, "azimuth": 350, "distance": 1.5, "listener_yaw": 0},
+                {"time": 0, "azimuth": 350, "distance": 1.5, "listener_yaw": 0, "take": [1]},
                 {"time": 1.5, "azimuth": 10.5, "distance": 2, "listener_yaw": -45},
             ]
         ),
@@ -153,6 +158,8 @@ def read(tmp_path, content, name="path.csv"):
         "decimal commas",
         "title and blanks",
         "capitals",
+        "fenced, with an empty column",
+        "other columns",
         "units",
         "JSON",
     ],
@@ -164,9 +171,36 @@ def test_pose_files_as_people_write_them(content, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("content", "seconds"),
+    [
+        ("time;x\n1,500;2", 1.5),
+        ("time\tx\n1,500\t0,25", 1.5),
+        ("time,x\n1.500,2", 1.5),
+        ("time;x\n1.500;0.000", 1.5),
+        ('time,x\n"1,500.5",2', 1500.5),
+        ("time;x\n1.500,5;2", 1500.5),
+        ("time;x\n1\N{NO-BREAK SPACE}500;2", 1500),
+    ],
+)
+def test_a_number_s_marks_are_read_as_the_file_uses_them(content, seconds, tmp_path):
+    (path := tmp_path / "path.csv").write_text(content, "utf-8")
+    assert Trajectory.read(path).columns["time"] == [seconds]
+
+
+@pytest.mark.parametrize(
     ("content", "words"),
     [
         ("time,azimut\n0,1", "path.csv:2.*\nDid you mean 'azimuth'"),
+        ("time,x,Head Yaw\n0,1,2", "no column 'Head Yaw'"),
+        ("time,azimuth,elev\n0,1,2", "no column 'elev'"),
+        ("time,x,note\n0,1,\n1,500,2,", "path.csv:3.*4 values for 3"),
+        ("time,x,note\n0,1\n1,500,2", "path.csv:3.*another row has fewer"),
+        ('time,x,note\n0,1,"open\n1,2,b', "Check its quotes"),
+        ('time (ms),x\n0,1\n"1,500",2', "path.csv:3: time is '1,500', which is ambiguous"),
+        ("time\tx\n0\t1\n1,500\t2", "ambiguous"),
+        ("time;x\n0;0.5\n1,500;2", "ambiguous"),
+        ("time (ms);x\n0;0,5\n1.500;2", "ambiguous"),
+        ('[{"time": "1,500", "x": 1}]', "ambiguous"),
         ("time,x\n0,1,5", "path.csv:2.*3 values for 2"),
         ("time,x\n0,1\n0,2", "path.csv:3: the time does not rise"),
         ("time,x\n0,nan", "x is 'nan'"),
@@ -197,7 +231,7 @@ def test_a_damaged_pose_file_is_read_or_refused(tmp_path):
             assert np.isfinite(read(tmp_path, "".join(text))).all()
             read_count += 1
         except hopline.HoplineError as error:
-            assert "path.csv" in str(error)
+            assert str(tmp_path / "path.") in str(error)
     assert 5 < read_count < 500
 
 
