@@ -10,7 +10,7 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_REPORT ?= gpu.json
 GPU_TESTS := tests/pipeline/backends tests/pipeline/compiler tests/pipeline/runtime tests/models
 
-.PHONY: demo test test-long lint format docs bench gpu
+.PHONY: demo test test-long test-wheel lint format docs bench gpu
 
 demo: $(VENV)/.linked
 	$(BIN)/hopline demo
@@ -22,6 +22,9 @@ test: $(VENV)/.linked $(VENV)/.test-tools
 test-long: $(VENV)/.linked $(VENV)/.test-tools
 	$(BIN)/pytest -n 2 --dist loadgroup -m long
 	$(BIN)/pytest -m loopback --reruns 2
+
+test-wheel:
+	$(PYTHON) .ci/check_wheel.py
 
 lint: $(VENV)/.linked $(VENV)/.test-tools
 	$(BIN)/ruff check .
@@ -51,10 +54,11 @@ gpu:
 	$(GPU_PYTHON) -m pytest -q -m gpu $(GPU_TESTS); failed=$$?; \
 	$(GPU_PYTHON) -m hopline.tools bench gpu --report $(GPU_REPORT) && exit $$failed
 
+# With the extras that the README's commands need.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip setuptools
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[serve,speech]'
 	touch $@
 
 $(VENV)/.test-tools: $(VENV)/.installed tests/third-party.txt
