@@ -2,71 +2,123 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from hopline.errors import HoplineError
+from hopline.extras import require_extra
 
 log = logging.getLogger("hopline")
-_FILES = ["*.json", "*.txt", "model.safetensors"]
-_EXTRA = 'Install the speech extra:  pip install ".[speech]"  in a clone.'
+_WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_DOWNLOADED = ["*.json", "*.txt", _WEIGHTS, "model-*.safetensors"]
+# What a kind of model needs besides its weights. Of the names in a row, any one will do.
+_OTHER_FILES = {
+    "whisper": (
+        ("generation_config.json",),
+        ("preprocessor_config.json", "processor_config.json"),
+        ("tokenizer.json", "vocab.json"),
+        ("tokenizer.json", "merges.txt"),
+    )
+}
+# A .hop file opens only with the weights that made it, so these do not follow their publishers.
+PINNED_REVISIONS = {
+    "facebook/encodec_24khz": "c1dbe2ae3f1de713481a3b3e7c47f357092ee040",
+    "kyutai/mimi": "89091b3e466eb6a9d11e537bf26b144f194978f7",
+}
 
 
 def is_hub_name(model: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not model.endswith(".safetensors")
+    """`owner/name`, perhaps with `@revision`: a branch, a tag or a commit."""
+    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", model)
+    return bool(is_name) and not model.endswith(".safetensors")
 
 
 def transformers() -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise HoplineError(f"this model needs transformers.\n{_EXTRA}") from None
+    require_extra("speech", "this model", "transformers")
+    import transformers
+
     transformers.logging.set_verbosity_error()
     return transformers
 
 
-def fetch(model: str) -> Path:
-    """Its folder. A name is downloaded once, with a progress bar, and needs no network after."""
-    folder = Path(model)
-    if not folder.is_absolute():
-        folder = _cached(model) or _downloaded(model)
-    if not all((folder / name).is_file() for name in ("config.json", "model.safetensors")):
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
         raise HoplineError(
-            f"{model} has no config.json and model.safetensors.\nSave it with save_pretrained()."
+            f"cannot read {path}: {error}.\nDelete it, and fetch it again."
+        ) from None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The one file, or else the shards."""
+    if (folder / _WEIGHTS).is_file() or not (folder / _SHARD_INDEX).is_file():
+        return [folder / _WEIGHTS]
+    shards = set(read_json(folder / _SHARD_INDEX)["weight_map"].values())
+    return [folder / name for name in sorted(shards)]
+
+
+def _missing_files(folder: Path) -> list[str]:
+    needed = [("config.json",), *((path.name,) for path in weight_files(folder))]
+    if (folder / "config.json").is_file():
+        needed += _OTHER_FILES.get(read_json(folder / "config.json").get("model_type", ""), ())
+    missing = (names[0] for names in needed if not any((folder / x).is_file() for x in names))
+    return list(dict.fromkeys(missing))
+
+
+def fetch(model: str) -> Path:
+    """Its folder. A name is downloaded once, with a progress bar, and needs no network after.
+
+    The folder of a name is called after the commit that it holds.
+    """
+    folder = Path(model) if Path(model).is_absolute() else _snapshot(model)
+    if missing := _missing_files(folder):
+        raise HoplineError(
+            f"{model} has no {', '.join(missing)}.\nSave the model, and any processor, in one "
+            "folder with save_pretrained(). Only safetensors are read, since a pickle can run code."
         )
     return folder
 
 
-def _snapshot(name: str, **options: Any) -> Path:
+def _snapshot(model: str) -> Path:
+    require_extra("speech", f"fetching {model}", "huggingface_hub")
+    import huggingface_hub
+
+    name, _, revision = model.partition("@")
+    revision, state = revision or PINNED_REVISIONS.get(name, "main"), "it is not in the cache"
+    config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    if isinstance(config, str):
+        # Other programs share the cache, and fetch only the files that they need.
+        if not (missing := _missing_files(Path(config).parent)):
+            return Path(config).parent
+        state = f"the cache lacks its {', '.join(missing)}"
+    log.info("Fetching %s from Hugging Face (this is kept for later starts).", model)
     try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise HoplineError(f"fetching {name} needs huggingface_hub.\n{_EXTRA}") from None
-    return Path(snapshot_download(name, allow_patterns=_FILES, **options))
-
-
-def _cached(name: str) -> Path | None:
-    try:
-        folder = _snapshot(name, local_files_only=True)
-    except (OSError, ValueError):
-        return None
-    return folder if (folder / "model.safetensors").is_file() else None
-
-
-def _downloaded(name: str) -> Path:
-    log.info("Fetching %s from Hugging Face (this is kept for later starts).", name)
-    try:
-        return _snapshot(name)
-    except HoplineError:
-        raise
+        # Once any file is cached, the download keeps quiet about a hub that it cannot reach.
+        huggingface_hub.model_info(name, revision=revision)
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADED)
+        )
     except Exception as error:  # its HTTP client's errors share no base with its own
-        cause = " ".join(str(error).split())[:200]
-        raise HoplineError(
-            f"cannot fetch {name}, and it is not in the cache: {cause}\n"
-            "Check the name and the network, or give a folder that holds the model."
-        ) from error
+        reason = _why_not_fetched(name, revision, error)
+        raise HoplineError(f"cannot fetch {model}, and {state}: {reason}") from error
+
+
+def _why_not_fetched(name: str, revision: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.GatedRepoError):
+        return f"the model is gated.\nAccept its terms on its page at Hugging Face, and {log_in}."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"there is no such public model.\nCheck the name. If it is private, {log_in}."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no revision {revision}.\nName another, as in {name}@main."
+    cause = " ".join(str(error).split())[:200]
+    return f"{cause}\nMend that and try again, or give a folder that holds the model."
 
 
 def load(folder: Path, class_name: str) -> Any:
@@ -79,7 +131,9 @@ def load(folder: Path, class_name: str) -> Any:
             folder, use_safetensors=True, output_loading_info=True
         )
     except Exception as error:
-        raise HoplineError(f"cannot load {folder}: {error}\nFetch it again.") from error
+        raise HoplineError(
+            f"cannot load {folder}: {error}\nIf a file is damaged, fetch or save the model again."
+        ) from error
     finally:
         if was_shown:
             library.logging.enable_progress_bar()

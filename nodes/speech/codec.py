@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import json
+import hashlib
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -48,6 +49,12 @@ class Description:
         rate = Fraction(self.rate, self.hop)
         return Spec("tokens", rate, (channels, self.stages), "int64", codebooks=self.books)
 
+    def fingerprint(self) -> str:
+        if self.kind == "codec":
+            return self.books.digest
+        library: str = hub.transformers().__version__
+        return self.books.digest + library + digest(self.path / "config.json")
+
     def load(self) -> Any:
         from hopline.models import storage
 
@@ -56,8 +63,8 @@ class Description:
 
 
 @functools.lru_cache(8)
-def _from_hub(name: str, folder: Path, _changed: int) -> Description:
-    config = json.loads((folder / "config.json").read_text("utf-8"))
+def _from_hub(name: str, folder: Path, _changed: tuple[int, ...]) -> Description:
+    config = hub.read_json(folder / "config.json")
     kind = config.get("model_type")
     if kind not in _CLASSES or config["audio_channels"] > 1 or config.get("normalize"):
         raise HoplineError(
@@ -68,8 +75,15 @@ def _from_hub(name: str, folder: Path, _changed: int) -> Description:
     stages = config.get("num_quantizers", 32)
     if kind == "encodec":
         stages = int(1000 * config["target_bandwidths"][-1] // (math.ceil(rate / hop) * bits))
-    books = Codebooks(name, digest(folder / "model.safetensors")[:16], bits)
+    books = Codebooks(name, _weights_digest(folder)[:16], bits)
     return Description(kind, folder, rate, hop, stages, books)
+
+
+def _weights_digest(folder: Path) -> str:
+    digests = [digest(path) for path in hub.weight_files(folder)]
+    return (
+        digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+    )
 
 
 def describe(model: str) -> Description:
@@ -82,25 +96,14 @@ def describe(model: str) -> Description:
         )
         return Description("codec", path, RATE, HOP, config["stages"], books)
     folder = hub.fetch(model)
-    changed = (folder / "model.safetensors").stat().st_mtime_ns
-    return _from_hub(path.name if path.is_absolute() else model, folder, changed)
+    changed = tuple(each.stat().st_mtime_ns for each in hub.weight_files(folder))
+    with_commit = f"{model.partition('@')[0]}@{folder.name}"
+    return _from_hub(path.name if path.is_absolute() else with_commit, folder, changed)
 
 
 class _Coding(BuiltIn):
     model: AnyModel = "codec"
     """`codec`, a file of `hopline train`, facebook/encodec_24khz, kyutai/mimi or a folder."""
-
-    @functools.cached_property
-    def _codec(self) -> Description:
-        return describe(self.model)
-
-    def fingerprint(self) -> str:
-        theirs = "" if self._codec.kind == "codec" else _library_and_config(self._codec.path)
-        return self._codec.books.digest + theirs
-
-
-def _library_and_config(folder: Path) -> str:
-    return str(hub.transformers().__version__) + digest(folder / "config.json")
 
 
 class Encode(_Coding):
@@ -110,6 +113,10 @@ class Encode(_Coding):
     """Kilobits a second for each channel, rounded down to whole stages: 3 to 12 for `codec`."""
     denoise: bool = False
     """Remove noise from the same frames first, which adds no latency. For Hopline's codec."""
+
+    @functools.cached_property
+    def _codec(self) -> Description:
+        return describe(self.model)
 
     def output_specs(self, inputs: Specs) -> Spec:
         codec = self._codec
@@ -122,7 +129,7 @@ class Encode(_Coding):
         return codec.tokens(spec.channels)
 
     def fingerprint(self) -> str:
-        return super().fingerprint() + digest(shipped_models()["denoise"]) * self.denoise
+        return self._codec.fingerprint() + digest(shipped_models()["denoise"]) * self.denoise
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models import storage
@@ -140,8 +147,20 @@ class Encode(_Coding):
 class Decode(_Coding):
     """Tokens to audio, at the codec's own rate. It conceals frames that were lost."""
 
+    def _codec(self, inputs: Specs) -> Description:
+        """Unless a revision is set, that which the tokens were made with."""
+        made_by = inputs["in"].codebooks
+        if made_by and re.fullmatch(re.escape(self.model) + "@[0-9a-f]{40}", made_by.model):
+            return describe(made_by.model)
+        return describe(self.model)
+
+    def fingerprint(self) -> str:
+        if Path(self.model).is_absolute():
+            return describe(self.model).fingerprint()
+        return str(hub.transformers().__version__)  # the tokens name the revision and its weights
+
     def output_specs(self, inputs: Specs) -> Spec:
-        spec, codec = require(inputs, "in", "tokens"), self._codec
+        spec, codec = require(inputs, "in", "tokens"), self._codec(inputs)
         theirs, wanted = spec.codebooks, codec.tokens(spec.channels)
         assert theirs
         if (theirs.digest, theirs.bits, spec.shape, spec.rate) != (
@@ -151,13 +170,16 @@ class Decode(_Coding):
             wanted.rate,
         ):
             fix = f"Decode with the very model that encoded them:  --set model={theirs.model}"
+            if theirs.model == self.model:  # a file that names no revision
+                fix += "@REVISION"
             raise Mismatch("in", f"tokens of {codec.books}", f"those of {theirs}", fix)
         return Spec.audio(codec.rate, spec.channels)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models.speech.coding import Decoder
 
-        return Decoder(self._codec.load(), self._codec.hop)
+        codec = self._codec(inputs)
+        return Decoder(codec.load(), codec.hop)
 
 
 class TokensIn(Source):

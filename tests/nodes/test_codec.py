@@ -10,10 +10,13 @@ import pytest
 import torch
 
 import hopline
-from hopline.models import storage
+from hopline.models import hub, storage
 from hopline.models.header import shipped_models
-from hopline.nodes.media.bitstream import BitstreamReader
+from hopline.nodes.media.bitstream import BitstreamReader, BitstreamWriter
 from hopline.nodes.media.reader import read_mono
+from hopline.nodes.media.timeline import Timed
+from hopline.nodes.speech.codec import describe
+from hopline.nodes.weights import digest
 from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.scoring.speech import si_sdr
@@ -209,6 +212,47 @@ def test_published_codecs_stream_from_their_own_classes(kind, tmp_path):
         > 40
     )
     assert decibels(faded[-500:]) < decibels(faded[:3000]) - 40
+
+
+def test_a_file_still_decodes_after_its_model_has_changed_on_the_hub(tmp_path, monkeypatch):
+    """The hub's cache holds two commits, each with other weights, and `main` moves on."""
+    root, old, new = tmp_path / "models--our--codec", "a" * 40, "b" * 40
+    for commit, size in ((old, "1GB"), (new, "20KB")):
+        model = encodec(pad_mode="constant", target_bandwidths=[1.5])
+        model.save_pretrained(root / "snapshots" / commit, max_shard_size=size)
+    (root / "refs").mkdir()
+    (root / "refs/main").write_text(old)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+
+    def stored(name, spec):
+        writer = BitstreamWriter(str(tmp_path / name), spec)
+        writer.write(
+            Timed("tokens", np.arange(spec.shape[1] * 20).reshape(*spec.shape, 20) % 32, 0)
+        )
+        writer.finish()
+        return tmp_path / name
+
+    def decoded(path):
+        return np.load(
+            run(hopline.load("decode", model="our/codec"), path, tmp_path / "a.npy", force=True)
+        )
+
+    spec = describe("our/codec").tokens(1)
+    assert spec.codebooks.model == f"our/codec@{old}"
+    wanted = decoded(with_commit := stored("new.hop", spec))
+    (root / "refs/main").write_text(new)
+    assert describe("our/codec").books.digest != spec.codebooks.digest
+    assert wanted.any() and np.array_equal(decoded(with_commit), wanted)
+
+    # The first release stored the bare name, and the digest of the one file of weights.
+    weights = digest(root / "snapshots" / old / "model.safetensors")[:16]
+    bare = stored(
+        "old.hop", spec.but(codebooks=spec.codebooks._replace(model="our/codec", digest=weights))
+    )
+    with pytest.raises(hopline.HoplineError, match="--set model=our/codec@REVISION"):
+        decoded(bare)
+    monkeypatch.setitem(hub.PINNED_REVISIONS, "our/codec", old)
+    assert np.array_equal(decoded(bare), wanted)
 
 
 def test_a_model_that_cannot_be_fetched_is_explained(tmp_path):
