@@ -27,7 +27,7 @@ _SYLLABLE_SWING = 32  # 15 dB
 _CLICK_SHARE = 0.11  # a second whose mean is under this share of its peak holds only clicks
 _LONGEST_PAUSE_SECONDS = 3
 _STALE = 0.2  # 7 dB: speech does not stay so far under its own loudness
-_RESTART_SECONDS = 1.5  # what a fresh measure counts for
+_RESTART_SECONDS = 0.5  # what a fresh measure counts for
 
 
 class Loudness(nn.Module):

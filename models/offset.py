@@ -10,7 +10,7 @@ import hopline
 
 _MEMORY_SECONDS = 0.5
 _HARMLESS_SHARE = 0.003  # of the sound's power: an offset 25 dB under the sound is left in
-_SLOWEST_SWING_SECONDS = 0.008  # half a period of the lowest voice
+_SLOWEST_SWING_SECONDS = 0.012  # half a period of the lowest notes
 _JUMP_SECONDS, _JUMP_DEVIATIONS = 0.016, 5
 
 

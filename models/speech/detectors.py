@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import hopline
 from hopline.models.offset import OffsetRemover
-from hopline.models.speech.configs import HOP, RATE, WINDOW, KeywordConfig, VoiceConfig
+from hopline.models.speech.configs import HOP, RATE, KeywordConfig, VoiceConfig
 from hopline.models.speech.layers import LogMel, with_past
 
 _BANDS = 40
@@ -18,6 +18,7 @@ VOICE_LOOK_AHEAD = 2  # frames
 KEYWORD_FRAMES = 64
 _GAINS = [10 ** (decibels / 20) for decibels in (0, 30, 60, 90)]
 _LOUD_ENOUGH = 10 ** (-40 / 20)  # under this peak level, the models begin to miss speech
+_BACKGROUND = 10 ** (-50 / 20)
 
 
 class VoiceDetector(nn.Module):
@@ -109,21 +110,26 @@ class Probabilities(nn.Module):
         """The class for everything else is left out."""
         audio = self.offset(audio)
         logits: Tensor = self.model(audio)
-        amplified = self.amplified(audio * audio.new_tensor(_GAINS[1:])[:, None])
-        peak = self.peak(audio)
+        hops = audio.unfold(-1, HOP, HOP)
+        levels, gains = hops.square().mean(-1).sqrt(), audio.new_tensor(_GAINS)[:, None]
+        # Sound that is too loud for a copy is turned down, or it would deafen it for seconds.
+        is_too_loud = levels * gains[:-1] >= _LOUD_ENOUGH
+        applied = torch.where(is_too_loud, _BACKGROUND / levels.clamp(min=1e-12), gains[1:])
+        amplified = self.amplified((hops * applied[..., None]).flatten(1))
+        peak = self.peak(levels)
         for gain, louder in zip(_GAINS, amplified.split(1), strict=False):
             logits = torch.where(peak * gain < _LOUD_ENOUGH, louder, logits)
         return logits.sigmoid() if logits.ndim == 2 else logits.softmax(1)[:, 1:]
 
 
 class _RecentPeak(nn.Module):
-    """For each of a detector's frames, the RMS level of the loudest hop in its last second."""
+    """For each of a detector's frames, the highest level of any hop in its last second."""
 
     def __init__(self, look_ahead: int) -> None:
         super().__init__()
         self.look_ahead = look_ahead
 
-    def forward(self, audio: Tensor) -> Tensor:
-        levels = F.pad(audio, (0, WINDOW - 1)).unfold(-1, HOP, HOP).square().mean(-1).sqrt()
-        padded = F.pad(levels, (KEYWORD_FRAMES - 1 - self.look_ahead, self.look_ahead))
+    def forward(self, levels: Tensor) -> Tensor:
+        # A detector has one frame more than there are hops.
+        padded = F.pad(levels, (KEYWORD_FRAMES - 1 - self.look_ahead, self.look_ahead + 1))
         return padded.unfold(-1, KEYWORD_FRAMES, 1).amax(-1)

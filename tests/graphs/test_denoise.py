@@ -55,6 +55,14 @@ def test_the_level_makes_no_difference(level, denoise):
     assert decibels(denoise.process(gain * x, 16000) / gain - wanted) < decibels(wanted) - 30
 
 
+@pytest.mark.parametrize("rate", [16000, 44100])
+@pytest.mark.parametrize("offset", [0.001, -0.3])
+def test_an_offset_makes_no_difference(offset, rate, denoise):
+    x = 0.05 * read_mono(CLIP, rate)
+    wanted = denoise.process(x, rate)
+    assert decibels(streamed(denoise, x + offset, rate) - wanted) < decibels(wanted) - 25
+
+
 def test_it_works_as_well_after_ten_minutes_of_silence(denoise):
     x, quiet = read_mono(CLIP, 16000), 600 * 16000
     y = denoise.process(np.pad(x, (quiet, 0)), 16000)
@@ -81,6 +89,7 @@ def test_the_stereo_image_holds(denoise):
 
 def test_strength_limits_attenuation_and_zero_changes_nothing():
     x = noise(44100)
+    assert_close(hopline.load("denoise", strength=0).process(x + 0.5, 44100), x + 0.5)
     assert_close(hopline.load("denoise", strength=0).process(x, 44100), x)
     assert_close(hopline.load("denoise", bypass=True).process(x, 44100), x)
     assert (

@@ -56,6 +56,16 @@ def test_silence_stays_silent_and_chunks_make_no_difference(name, speech):
     assert abs(whole[..., :3000]).max() < 1e-4 < abs(whole).max() < 2
 
 
+@pytest.mark.parametrize("name", [*OTHERS, "codec"])
+def test_an_offset_makes_no_difference(name, speech):
+    """Some of them make their own phase, so this compares levels, 32 ms at a time."""
+    graph, x = hopline.load(name), 0.1 * speech
+    plain, shifted = (
+        streamed(graph, each, 16000, [0]).reshape(-1, 500).std(1) for each in (x, x + 0.05)
+    )
+    assert np.linalg.norm(shifted - plain) < 0.15 * np.linalg.norm(plain)
+
+
 @pytest.mark.parametrize("rate", [16000, 44100, 48000])
 def test_denoise_fast_is_that_at_any_rate(rate):
     latency = hopline.load("denoise-fast").plan(rate)["latency_ms"]

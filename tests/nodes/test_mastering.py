@@ -11,7 +11,7 @@ from hopline.testing import check
 from hopline.tools.commands.demo import CLIP
 
 from support.graphs import decibels, load, noise, streamed, tone
-from support.programs import DATA, decode, encode, hopline_command, needs_data, require
+from support.programs import DATA, decode, encode, ffmpeg, hopline_command, needs_data, require
 from support.streams import assert_close
 from support.video import frames, make, run, tracks
 
@@ -101,6 +101,88 @@ def test_loudness_holds_its_gain_through_a_long_pause(tmp_path):
     )
     y = load(tmp_path, "a: {type: loudness, lufs: -20}").process(x, 16000)
     assert decibels(y[112000:128000]) == pytest.approx(-20, abs=0.5) == decibels(y[-16000:])
+
+
+@pytest.fixture(scope="module")
+def voice():
+    """20 seconds, at an RMS level of 1."""
+    x = np.resize(hopline.load("denoise").process(read_mono(CLIP, 16000), 16000), 20 * 16000)
+    return x / x.std()
+
+
+@pytest.fixture(scope="module")
+def leveller(tmp_path_factory):
+    return load(tmp_path_factory.mktemp("graph"), "a: {type: loudness}")
+
+
+@pytest.mark.parametrize("opening", ["speech", "music"])
+@pytest.mark.parametrize(("name", "within"), [("loudness", 1.5), ("podcast", 3)])
+def test_loudness_soon_recovers_from_a_loud_opening(name, within, opening, voice, leveller):
+    """In `podcast`, the denoiser and two stages of loudness settle one after another."""
+    graph, x = leveller if name == "loudness" else hopline.load(name), 0.004 * voice
+    wanted = decibels(graph.process(x, 16000)[12 * 16000 :])
+    x[:48000] = 0.15 * voice[:48000] if opening == "speech" else tone(440, 16000, 3, 0.9)
+    assert decibels(graph.process(x, 16000)[12 * 16000 :]) == pytest.approx(wanted, abs=within)
+
+
+def test_loudness_follows_steady_sound_that_gets_quieter(leveller):
+    y = leveller.process(np.r_[tone(1000, 16000, 3, 0.9), tone(1000, 16000, 9, 0.02)], 16000)
+    assert decibels(y[-32000:]) == pytest.approx(-16, abs=0.5)
+
+
+@pytest.mark.parametrize("huge", [1, 1e3, 1e12])
+def test_one_huge_sample_does_not_move_the_loudness(huge, voice, leveller, tmp_path):
+    x = 0.005 * voice
+    wanted = decibels(leveller.process(x, 16000)[80000:112000])
+    x[64000] = huge
+    source = encode(tmp_path / "a.wav", x, 16000, "-c:a", "pcm_f32le")
+    y = np.load(run(leveller, source, tmp_path / "b.npy"))[0]
+    assert decibels(y[80000:112000]) == pytest.approx(wanted, abs=1)
+
+
+@pytest.mark.parametrize("room", ["hiss", "ticks", "coughs"])
+def test_loudness_takes_no_noise_in_a_pause_for_a_quieter_voice(room, voice, leveller):
+    pause = noise(20 * 16000, level=1e-3)
+    if room == "ticks":
+        pause[::8000] = 0.1
+    if room == "coughs":
+        pause.reshape(4, -1)[:, 52000:56000] *= 10
+    x = np.r_[0.1 * voice, pause]
+    y = leveller.process(x, 16000)
+    before, after = (
+        decibels(y[part]) - decibels(x[part]) for part in (np.s_[304000:320000], np.s_[-16000:])
+    )
+    assert after == pytest.approx(before, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "levels"),
+    [
+        ("loudness", "stereo", (1, 1)),
+        ("loudness", "2.1", (1, 1, 8)),
+        ("loudness", "3.0", (1, 1, 8)),
+        ("loudness", "quad", (0, 0, 1, 1)),
+        ("loudness", "5.1", (0, 0, 1, 8, 0, 0)),
+        ("loudness", "7.1", (1, 0, 0, 3, 1, 1, 1, 1)),
+        ("podcast", "quad", (0, 0, 1, 1)),
+    ],
+)
+def test_loudness_weighs_channels_as_ffmpegs_meter(name, layout, levels, voice, leveller, tmp_path):
+    x = np.outer(levels, 0.01 * voice if name == "podcast" else tone(1000, 16000, 20, 0.02))
+    options = ("-af", f"channelmap=channel_layout={layout}", "-c:a", "pcm_f32le")
+    source = encode(tmp_path / "a.wav", x.astype("f"), 16000, *options)
+    made = run(leveller if name == "loudness" else name, source, tmp_path / "b.wav")
+    ffmpeg("-ss", 5, "-i", made, "-c", "copy", settled := tmp_path / "c.wav")
+    assert meter(settled)[0] == pytest.approx(-16, abs=0.7 if name == "podcast" else 0.2)
+
+
+def test_six_channels_without_names_are_5_1_unless_weighed_otherwise(leveller, tmp_path):
+    x = np.outer((0, 0, 1, 3, 0, 0), tone(1000, 16000, 5, 0.03)).astype("f")
+    tracks = load(tmp_path, "a: {type: loudness, channel_weights: [1, 1, 1, 1, 1, 1]}")
+    levels = [decibels(graph.process(x, 16000)[2, -8000:]) for graph in (leveller, tracks)]
+    np.testing.assert_allclose(levels, (-16, -26), atol=0.3)
+    with pytest.raises(hopline.HoplineError, match="2 channels but 6 channel_weights"):
+        tracks.plan(16000, 2)
 
 
 def finish(x, rate, tmp_path):
