@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -40,8 +40,20 @@ def require_one_a_frame(inputs: Specs, port: str, fix: str) -> Spec:
     return inputs[port]
 
 
+class Listener(HostNode):
+    """A node that finds something in sound. A run on files warns if it found nothing."""
+
+    listens_for: ClassVar[str] = "speech"
+
+    def has_heard(self) -> bool:
+        raise NotImplementedError
+
+
 class SpeechProbability(BuiltIn):
-    """The chance that each 16 ms of mono 16 kHz audio is speech. It looks 48 ms ahead."""
+    """The chance that each 16 ms of mono 16 kHz audio is speech, at any level and offset.
+
+    It looks 48 ms ahead.
+    """
 
     model: Weights = "vad"
     """A shipped model, or a file that `hopline train` wrote."""
@@ -60,7 +72,7 @@ class SpeechProbability(BuiltIn):
         return Probabilities(storage.load(Path(self.model)))
 
 
-class Vad(HostNode):
+class Vad(Listener):
     """Turns a probability of speech, ours or Silero's, into starts and ends.
 
     Port `out` has the events, whose times are those of the speech itself. Port `active` is 1 from
@@ -86,6 +98,9 @@ class Vad(HostNode):
         self._pause = max(math.ceil(self.pause * inputs["in"].rate), 1)
         self._position = self._run = self._heard_until = 0
         self._began = -1  # while no one speaks
+
+    def has_heard(self) -> bool:
+        return self._heard_until > 0
 
     def _ending(self) -> list[Event]:
         began, self._began = self._began, -1

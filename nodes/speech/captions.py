@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-import json
 import math
 import warnings
 from collections import deque
@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
 from hopline.errors import HoplineError, HoplineWarning, suggest
 from hopline.events import Event, event_steps, events_in
-from hopline.graph.node import HostNode, Live, Specs, require
+from hopline.graph.node import Live, Specs, require
 from hopline.graph.spec import Spec
 from hopline.models import hub
 from hopline.models.speech.configs import RATE
-from hopline.nodes.speech.activity import require_mono
+from hopline.models.speech.languages import LanguageFollower
+from hopline.models.speech.utterances import quietest_sample
+from hopline.nodes.speech.activity import Listener, require_mono
 from hopline.nodes.speech.recogniser import Job, recogniser_for
 from hopline.nodes.weights import AnyModel
 from hopline.program.value import FLOAT, Array
@@ -29,7 +29,6 @@ from hopline.units import Duration
 
 # In seconds.
 _MARGIN, _REMEMBERED, _LONGEST, _CUT_WITHIN = 0.25, 3, 24, 6
-_ENOUGH_TO_TELL_A_LANGUAGE = 3
 _MOST_WAITING = 600  # of speech, for one stream
 
 
@@ -37,16 +36,15 @@ _MOST_WAITING = 600  # of speech, for one stream
 class _Asked:
     start: float
     end: float
-    result: Future[tuple[str, str]]
+    result: Future[str]
 
     def final_events(self) -> list[Event]:
-        text = self.result.result()[0]
-        return [Event("final", self.start, self.end, text)]
+        return [Event("final", self.start, self.end, self.result.result())]
 
     def later(self) -> Future[list[Event]]:
         events = Future[list[Event]]()
 
-        def settle(result: Future[tuple[str, str]]) -> None:
+        def settle(result: Future[str]) -> None:
             if result.cancelled():
                 events.set_result([])
             elif error := result.exception():
@@ -58,7 +56,7 @@ class _Asked:
         return events
 
 
-class Captions(HostNode):
+class Captions(Listener):
     """Transcribes each stretch of speech with Whisper: partial texts as it goes, then a final one.
 
     The recogniser has its own thread, so audio never waits for it. A run on files does wait, and
@@ -70,7 +68,7 @@ class Captions(HostNode):
     model: AnyModel = "openai/whisper-base"
     """A Whisper model on Hugging Face, or a folder."""
     language: Live[str] = "auto"
-    """A code such as `en` or `fr`. With `auto`, the first long utterance decides."""
+    """A code such as `en` or `fr`. `auto` follows the language from one utterance to the next."""
     partials: Duration = Fraction(1)
     """How often a partial text is asked for. 0 turns them off."""
 
@@ -78,12 +76,16 @@ class Captions(HostNode):
         self.language = self.language.lower()
 
     def check_setting(self) -> None:
-        path = hub.fetch(self.model) / "generation_config.json"
-        if not path.is_file() or "no_timestamps_token_id" not in (
-            settings := json.loads(path.read_bytes())
-        ):
+        folder = hub.fetch(self.model)
+        if hub.read_json(folder / "config.json").get("model_type") != "whisper":
             raise HoplineError(f"{self.model} is not a Whisper model.\nUse openai/whisper-base.")
-        known = ["auto", *(token[2:-2] for token in settings.get("lang_to_id", ["<|en|>"]))]
+        settings = hub.read_json(folder / "generation_config.json")
+        if "no_timestamps_token_id" not in settings:
+            raise HoplineError(
+                f"the generation_config.json of {self.model} does not name Whisper's tokens.\n"
+                "Use that of the model which it was trained from."
+            )
+        known = ["auto", *(token[2:-2] for token in settings.get("lang_to_id") or ["<|en|>"])]
         if self.language not in known:
             raise HoplineError(
                 f"its model has no language '{self.language}'.\n{suggest(self.language, known)}"
@@ -95,14 +97,18 @@ class Captions(HostNode):
         return require(inputs, "speech", "events")
 
     def open(self, inputs: Specs) -> None:
-        self._recogniser = recogniser_for(hub.fetch(self.model))
+        self._recogniser = recogniser_for(hub.fetch(self.model), self.runs_on_backend)
         self._audio, self._first_sample = StepQueue((), FLOAT), 0
         self._clock_rate, self._clock = inputs["speech"].rate, 0
         self._began: float | None = None
-        self._finals, self._found_language = deque[_Asked](), "auto"
+        self._finals, self._follower = deque[_Asked](), LanguageFollower()
         self._partial: _Asked | None = None
         self._asked_until, self._last_words, self._settled = 0.0, list[str](), list[str]()
-        self._has_shown_partial = False
+        self._has_shown_partial = self._has_given_text = False
+        self._flushed = list[_Asked]()
+
+    def has_heard(self) -> bool:
+        return self._has_given_text or any(asked.result.result() for asked in self._flushed)
 
     def _ask(
         self, start: float, end: float, is_final: bool, margins: tuple[float, float]
@@ -112,12 +118,20 @@ class Captions(HostNode):
         )
         samples = self._audio.peek(last)[max(first, 0) :].copy()
         language = self.setting("language")
-        job = Job(samples, self._found_language if language == "auto" else language, is_final)
-        return _Asked(start, end, self._recogniser.submit(job))
+        if language == "auto":  # a partial text leaves no trace, since it may be dropped
+            language = self._follower if is_final else copy.copy(self._follower)
+        return _Asked(start, end, self._recogniser.submit(Job(samples, language, is_final)))
+
+    def _is_far_behind(self) -> bool:
+        waiting = (each for each in self._finals if not each.result.done())
+        return sum(each.end - each.start for each in waiting) > _MOST_WAITING
 
     def _finish(self, end: float, is_cut: bool = False) -> None:
         assert self._began is not None
-        if sum(each.end - each.start for each in self._finals) > _MOST_WAITING:
+        # Only a device, or the other streams of a pool, cannot wait for the recogniser.
+        if self._is_far_behind() and not (self.runs_live or self.runs_in_pool):
+            self._finals[-1].result.result()
+        if self._is_far_behind():
             warnings.warn(
                 "the recogniser is minutes behind, so some speech gets no caption",
                 HoplineWarning,
@@ -140,8 +154,8 @@ class Captions(HostNode):
     def _quietest_moment(self, latest: float) -> float:
         """Where speech that goes on past Whisper's window is best cut."""
         first = round((latest - _CUT_WITHIN) * RATE) - self._first_sample
-        tenths = self._audio.peek(first + _CUT_WITHIN * RATE)[first:].reshape(-1, RATE // 10)
-        return latest - _CUT_WITHIN + (int(np.square(tenths).sum(1).argmin()) + 0.5) / 10
+        samples = self._audio.peek(first + _CUT_WITHIN * RATE)[first:]
+        return latest - _CUT_WITHIN + quietest_sample(samples) / RATE
 
     def _cut_long_speech(self, until: float) -> None:
         while self._began is not None and until > self._began + _LONGEST:
@@ -171,13 +185,8 @@ class Captions(HostNode):
             asked = self._finals.popleft()
             # An empty one is given only to take back a partial text.
             events += [e for e in asked.final_events() if e.text or self._has_shown_partial]
-            self._has_shown_partial, (text, language) = False, asked.result.result()
-            if (
-                text
-                and self._found_language == "auto"
-                and asked.end - asked.start > _ENOUGH_TO_TELL_A_LANGUAGE
-            ):
-                self._found_language = language
+            self._has_shown_partial = False
+            self._has_given_text |= bool(asked.result.result())
         return events
 
     def _partial_events(self, now: float) -> list[Event]:
@@ -186,7 +195,7 @@ class Captions(HostNode):
         events = []
         if (asked := self._partial) and asked.result.done():
             self._partial = None
-            if not asked.result.cancelled() and (words := asked.result.result()[0].split()):
+            if not asked.result.cancelled() and (words := asked.result.result().split()):
                 events = [self._settle(words, asked)]
         if not self._partial and now >= max(self._asked_until, self._began) + self.partials:
             self._partial, self._asked_until = self._ask(self._began, now, False, (_MARGIN, 0)), now
@@ -203,8 +212,8 @@ class Captions(HostNode):
 
     def flush(self) -> Array:
         """It does not wait: whoever reads the events does, so a pool's other streams go on."""
-        finals, self._finals = self._finals, deque()
-        return event_steps(0, [asked.later() for asked in finals])
+        self._flushed, self._finals = list(self._finals), deque()
+        return event_steps(0, [asked.later() for asked in self._flushed])
 
     def close(self) -> None:
         for asked in filter(None, (*self._finals, self._partial)):

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from hopline.events import Event, event_steps
-from hopline.graph.node import HostNode, Live, Mismatch, Specs
+from hopline.graph.node import Live, Mismatch, Specs
 from hopline.graph.spec import Spec
 from hopline.models.header import read_header
 from hopline.models.speech.configs import HOP
 from hopline.nodes.base import BuiltIn
-from hopline.nodes.speech.activity import Share, require_mono
+from hopline.nodes.speech.activity import Listener, Share, require_mono
 from hopline.nodes.weights import Weights, digest
 from hopline.program.value import FLOAT, Array
 
@@ -46,9 +46,10 @@ class KeywordProbability(BuiltIn):
         return Probabilities(storage.load(Path(self.model)))
 
 
-class Keywords(HostNode):
+class Keywords(Listener):
     """Gives an event when a word's probability, averaged over 125 ms, passes a threshold."""
 
+    listens_for = "keyword"
     model: Weights = "keywords"
     """That of the `keyword_probability` node before it."""
     threshold: Live[Share] = 0.8
@@ -66,6 +67,9 @@ class Keywords(HostNode):
         self._recent = np.zeros((len(self._words), math.ceil(_SMOOTHING * rate)), FLOAT)
         self._rate, self._rest = float(rate), math.ceil(_REST * rate)
         self._position = self._resting_until = 0
+
+    def has_heard(self) -> bool:
+        return self._resting_until > 0
 
     def process(self, *chunks: Array) -> Array:
         size, count = self._recent.shape[1], chunks[0].shape[-1]

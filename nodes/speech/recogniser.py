@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import atexit
 import threading
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from hopline import gpu
+from hopline.backends import choice
+from hopline.errors import HoplineWarning
+from hopline.models.speech.languages import LanguageFollower
 from hopline.program.value import Array
 
 _MOST_IN_A_BATCH = 8
@@ -17,16 +22,16 @@ _MOST_IN_A_BATCH = 8
 
 class Model(Protocol):
     def transcribe(
-        self, utterances: Sequence[Array], languages: Sequence[str]
-    ) -> list[tuple[str, str]]: ...
+        self, utterances: Sequence[Array], languages: Sequence[str | LanguageFollower]
+    ) -> list[str]: ...
 
 
 @dataclass
 class Job:
     samples: Array
-    language: str
+    language: str | LanguageFollower
     is_final: bool
-    result: Future[tuple[str, str]] = field(default_factory=Future)
+    result: Future[str] = field(default_factory=Future)
 
 
 class Recogniser:
@@ -39,7 +44,7 @@ class Recogniser:
         self._thread.start()
         atexit.register(self.close)  # torch aborts if the interpreter ends under it
 
-    def submit(self, job: Job) -> Future[tuple[str, str]]:
+    def submit(self, job: Job) -> Future[str]:
         with self._changed:
             self._waiting.append(job)
             self._changed.notify()
@@ -68,7 +73,7 @@ class Recogniser:
                 results = self._model.transcribe(
                     [j.samples for j in batch], [j.language for j in batch]
                 )
-            except Exception as error:
+            except BaseException as error:  # or whoever reads these results would wait for ever
                 for job in batch:
                     job.result.set_exception(error)
             else:
@@ -82,14 +87,30 @@ class Recogniser:
         self._thread.join()
 
 
-_loaded: dict[Path, Recogniser] = {}
+_loaded: dict[tuple[Path, str], Recogniser] = {}
 _loading = threading.Lock()
 
 
-def recogniser_for(folder: Path) -> Recogniser:
+def recogniser_for(folder: Path, backend: str) -> Recogniser:
+    """It runs on the GPU for the CUDA backends, and for `auto` if the GPU works."""
+    name = choice.parse(backend)[0]
+    if name != "auto":
+        return _recogniser_on(folder, "cuda" if name.endswith("cuda") else "cpu")
+    if not gpu.identity():
+        return _recogniser_on(folder, "cpu")
+    if not (reason := gpu.why_unusable()):
+        try:
+            return _recogniser_on(folder, "cuda")
+        except RuntimeError as error:  # as when its memory is full
+            reason = gpu.first_line(error)
+    warnings.warn(f"Whisper runs on the CPU, since the GPU cannot: {reason}", HoplineWarning, 2)
+    return _recogniser_on(folder, "cpu")
+
+
+def _recogniser_on(folder: Path, device: str) -> Recogniser:
     with _loading:
-        if folder not in _loaded:
+        if (folder, device) not in _loaded:
             from hopline.models.speech.whisper import Whisper
 
-            _loaded[folder] = Recogniser(Whisper(folder))
-        return _loaded[folder]
+            _loaded[folder, device] = Recogniser(Whisper(folder, device))
+        return _loaded[folder, device]

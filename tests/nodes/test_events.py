@@ -15,7 +15,7 @@ import hopline
 from hopline import Event
 from hopline.events import event_steps
 from hopline.models import hub
-from hopline.nodes.media.reader import read_mono
+from hopline.nodes.media.reader import read_mono, resampled
 from hopline.nodes.media.timeline import Timed
 from hopline.nodes.media.transcripts import TranscriptWriter
 from hopline.nodes.speech import captions
@@ -26,7 +26,8 @@ from hopline.tools.commands.demo import CLIP
 from hopline.tools.scoring.events import trimmed, word_errors
 from hopline.tools.train.words import read_words
 
-from support.graphs import decibels, load, noise
+from support import version1
+from support.graphs import decibels, load, noise, streamed, tone
 from support.programs import DATA, encode, ffmpeg, hopline_command, needs_data
 from support.streams import assert_close, random_cuts
 from support.video import frames, run
@@ -79,6 +80,84 @@ def test_vad_finds_both_ends_of_speech_in_noise_however_it_is_cut(phrase):
         2.5, abs=0.1
     )  # cut off in mid-speech
     assert graph.process(noise(80000), 16000) == graph.process(np.zeros(80000, "f"), 16000) == []
+
+
+def boundaries(events):
+    return [(e.start, e.end) for e in events if e.type == "speech_end"]
+
+
+def spoilt(x, how):
+    """The same recording, as a bad cable or a gain left at zero would give it."""
+    return {
+        "quiet": x * 1e-3,
+        "very quiet": x * 1e-5,
+        "offset": x * 0.01 + 0.3,
+        "inverted": np.stack([x, -x]),
+        "all at once": np.stack([x * 1e-3 + 0.2, x * -0.9e-3 - 0.5]),
+        "two of six inverted": np.stack([x, -x, 0 * x, 0 * x + 0.1, -x, x]),
+    }[how]
+
+
+FAULTS = ["quiet", "very quiet", "offset", "inverted", "all at once", "two of six inverted"]
+
+
+@pytest.mark.parametrize("how", FAULTS)
+def test_vad_hears_at_any_level_offset_and_polarity(how, phrase):
+    graph, x = hopline.load("vad", pause="800ms"), resampled(placed(phrase, 1, 2), 16000, 48000)
+    wanted = boundaries(graph.process(x, 48000))
+    assert len(wanted) == 2
+    np.testing.assert_allclose(boundaries(graph.process(spoilt(x, how), 48000)), wanted, atol=0.1)
+
+
+def test_vad_hears_a_quiet_voice_after_a_loud_one(phrase):
+    x = placed(phrase, 1)
+    found = boundaries(hopline.load("vad", pause="800ms").process(np.r_[x, 1e-4 * x], 16000))
+    np.testing.assert_allclose(np.subtract(found[1], len(x) / 16000), found[0], atol=0.1)
+
+
+@pytest.mark.parametrize("how", ["very quiet", "all at once"])
+def test_keywords_and_the_gate_hear_it_too(how):
+    x = version1.speech()
+    last_word = spoilt(x[34000:], how)
+    assert [e.text for e in hopline.load("keywords").process(last_word, 16000)] == ["stop"]
+    gate, given = hopline.load("gate"), spoilt(x, how)
+    is_open = abs(gate.process(x, 16000)) > 0.5 * abs(x)
+    is_open_now = np.atleast_2d(abs(gate.process(given, 16000)) > 0.5 * abs(given))[0]
+    assert is_open.mean() > 0.5 and np.mean(is_open_now != is_open) < 0.1
+
+
+@pytest.mark.parametrize("name", ["vad", "keywords"])
+def test_faint_noise_hum_and_offsets_do_not_become_speech(name):
+    graph, hiss = hopline.load(name), noise(64000, level=1)
+    sounds = [hiss, np.r_[0 * hiss, hiss], tone(50, 16000, 4, 1), np.round(0.2 * hiss), 0 * hiss]
+    for sound, level, offset in itertools.product(sounds, (1e-3, 3e-5, 1e-6), (0, 0.25)):
+        assert graph.process(sound * level + offset, 16000) == []
+
+
+def test_polarity_is_followed_as_it_changes_and_ordinary_stereo_is_left_alone(phrase, tmp_path):
+    graph = load(tmp_path, "a: {type: align_polarity}")
+    x = np.stack([np.tile(phrase, 2), np.r_[-phrase, phrase]])
+    y = streamed(graph, x, 16000)
+    assert np.array_equal(y, graph.process(x, 16000))
+    for half in np.split(y.mean(0), 2):
+        assert decibels(np.diff(half)) > decibels(np.diff(phrase)) - 1
+    for ordinary in (np.stack([phrase, 0.3 * phrase]), noise(2, 16000)):
+        assert np.array_equal(graph.process(ordinary, 16000), ordinary)
+    assert "within" in check(graph, rate=44100, channels=3)["offline"]
+
+
+@pytest.mark.parametrize(
+    ("name", "missed", "suffix"),
+    [("vad", "speech", "txt"), ("gate", "speech", "wav"), ("keywords", "keyword", "txt")],
+)
+def test_a_file_with_sound_and_no_speech_is_named(name, missed, suffix, tmp_path):
+    def run_on(stem, x):
+        run(name, encode(tmp_path / f"{stem}.wav", x, 16000), tmp_path / f"{stem}-out.{suffix}")
+
+    with pytest.warns(hopline.HoplineWarning, match=f"hiss.wav has sound, but no {missed} was"):
+        run_on("hiss", noise(32000))
+    run_on("silence", np.full(32000, 0.1, "f"))
+    run_on("speech", version1.speech())
 
 
 def test_silero_serves_as_the_detector(phrase, tmp_path):
@@ -168,6 +247,28 @@ def test_a_file_becomes_subtitles_and_silence_none(whisper, phrase, tmp_path):
         assert hopline.load("captions", **TINY).process(quiet, 16000) == []
 
 
+def test_whisper_hears_at_any_level_offset_and_polarity(whisper, phrase):
+    graph, x = hopline.load("captions", **TINY, pause="800ms"), placed(phrase, 1)
+    wanted, found = (graph.process(each, 16000)[0].text for each in (x, spoilt(x, "all at once")))
+    errors, words = word_errors(wanted, found)
+    assert words > 8 and errors <= 1
+
+
+@needs_data
+def test_captions_follow_a_change_of_language(whisper, phrase):
+    german = decode_part(DATA / "speech48/kerstin-de.opus", start=30, seconds=6)
+    x = np.concatenate([np.pad(each, (0, 24000)) for each in (phrase, german, phrase)])
+    graph = hopline.load("captions", model=TINY["model"], pause="800ms")
+    before, foreign, after = (event.text for event in graph.process(x, 16000))
+    errors, words = word_errors(before, after)
+    assert "Richtung" in foreign and errors < words / 3
+
+
+def decode_part(path, start, seconds):
+    options = ("-ss", start, "-t", seconds, "-i", path, "-ar", 16000, "-ac", 1, "-f", "f32le", "-")
+    return np.frombuffer(ffmpeg(*options), "f")
+
+
 def test_pooled_streams_each_have_their_language(whisper, phrase):
     with hopline.load("captions", **TINY, partials=0).open_pool(2, 16000, realtime=False) as pool:
         english, russian = pool.open(), pool.open()
@@ -200,15 +301,14 @@ class Scripted:
         self.going.wait()
         turn = len(self.batches)
         return [
-            (" ".join(f"w{n}" for n in range(len(x) // 8000)) + f" guess{turn}", "en")
-            for x in utterances
+            " ".join(f"w{n}" for n in range(len(x) // 8000)) + f" guess{turn}" for x in utterances
         ]
 
 
 @pytest.fixture
 def scripted(whisper, monkeypatch):
     recogniser = Recogniser(model := Scripted())
-    monkeypatch.setattr(captions, "recogniser_for", lambda _: recogniser)
+    monkeypatch.setattr(captions, "recogniser_for", lambda *_: recogniser)
     yield model
     model.going.set()
     recogniser.close()
@@ -266,9 +366,7 @@ def test_partial_texts_are_dropped_while_a_final_one_waits():
     )
     model.going.set()
     assert (
-        final.result()[0] == "w0 w1 guess2"
-        and first.result()[0] == "w0 guess1"
-        and partial.cancelled()
+        final.result() == "w0 w1 guess2" and first.result() == "w0 guess1" and partial.cancelled()
     )
     recogniser.close()
 
@@ -285,6 +383,25 @@ def test_speech_without_a_pause_is_cut_to_fit_and_memory_stays_flat(scripted, ph
     assert [e.start for e in events[1:]] == [e.end for e in events[:-1]] and events[
         -1
     ].end > 19.9 * len(phrase) / 16000
+
+
+def test_a_lone_stream_waits_for_the_recogniser_and_loses_nothing(scripted, phrase, monkeypatch):
+    monkeypatch.setattr(captions, "_MOST_WAITING", 1)
+    graph, x = hopline.load("captions", **TINY, partials=0, pause="800ms"), placed(phrase, 1, 2, 2)
+    pool = graph.open_pool(2, 16000, realtime=False)
+    with pool, pytest.warns(hopline.HoplineWarning, match="minutes behind"):
+        pool.open().push(x)
+    threading.Timer(0.5, scripted.going.set).start()
+    assert [event.type for event in in_chunks(graph, x)] == ["final"] * 3
+
+
+def test_speech_that_gives_no_text_is_reported(scripted, phrase, tmp_path):
+    source = encode(tmp_path / "talk.wav", placed(phrase, 1)[:40000], 16000)
+    scripted.going.set()
+    run(hopline.load("captions", **TINY), source, tmp_path / "words.txt")
+    scripted.transcribe = lambda utterances, _: [""] * len(utterances)
+    with pytest.warns(hopline.HoplineWarning, match="has sound, but no speech was found"):
+        run(hopline.load("captions", **TINY), source, tmp_path / "none.txt")
 
 
 @pytest.fixture
