@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
+import traceback
 from typing import Annotated, Any
 
 import typer
 
 from hopline.errors import HoplineError, RunError
-from hopline.tools import console
+from hopline.tools import console, exits
 from hopline.tools.commands import (
     catalogue,
     check,
@@ -69,17 +69,24 @@ def _options(
     console.show_notices()
 
 
-def main() -> None:
-    # A polite kill unwinds as Ctrl-C does, so that partial files go and recordings are finished.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    console.hide_secrets_in(sys.argv[1:])
+def _run_command() -> int:
     try:
         app(prog_name="hopline")
+    except SystemExit as ending:
+        if not isinstance(ending.code, int):
+            raise
+        return ending.code
     except Exception as error:
         if os.environ.get("HOPLINE_DEBUG"):
-            raise
-        if isinstance(error, HoplineError):
+            traceback.print_exc()
+        elif isinstance(error, HoplineError):
             console.say(str(error))
-            sys.exit(1 if isinstance(error, RunError) else 2)
-        console.say(f"{type(error).__name__}: {error}\nSet HOPLINE_DEBUG=1 for the traceback.")
-        sys.exit(1)
+        else:
+            console.say(f"{type(error).__name__}: {error}\nSet HOPLINE_DEBUG=1 for the traceback.")
+        return 2 if isinstance(error, HoplineError) and not isinstance(error, RunError) else 1
+    return 0
+
+
+def main() -> None:
+    console.hide_secrets_in(sys.argv[1:])
+    exits.run_and_exit(_run_command)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
+from collections.abc import Sequence
 from typing import Any
 
 from hopline.errors import HoplineError, suggest
 from hopline.graph.spec import Spec
 from hopline.live.rings import Capture, Playback
+from hopline.nodes.media import pulse
 from hopline.program.value import Array
 
 DEFAULT_BLOCK_SECONDS = 0.005
-_ANY_COUNT = 32  # sound servers offer this many channels or more, whatever is behind them
-_PATIENCE = 1.0
+# These ALSA devices offer dozens of channels, whatever is behind them.
+_SOUND_SERVERS = ("pulse", "default")
 
 
 def portaudio() -> Any:
@@ -67,6 +70,8 @@ class Device:
         self.rate = rate or round(self._info["default_samplerate"])
         self.own_channels: int = self._info[f"max_{self.side}_channels"]
         self.latency, self.stopped = 0.0, False
+        self.error: BaseException | None = None
+        """What stopped it, if that was its callback. PortAudio would only print it."""
         self._stream: Any = None
 
     def _start(self, channels: int, callback: Any, block_seconds: float) -> None:
@@ -78,12 +83,19 @@ class Device:
         def finished() -> None:
             self.stopped = True
 
+        def guarded(*arguments: Any) -> None:
+            try:
+                callback(*arguments)
+            except BaseException as error:
+                self.error = error
+                raise library.CallbackAbort from None
+
         for count in dict.fromkeys([channels, self.own_channels]):  # some open only with all
             try:
                 self._stream = opener(
                     self.rate, block, self._info["index"], count, "float32",
                     max(self._info[f"default_low_{self.side}_latency"], 2 * block_seconds),
-                    callback=callback, finished_callback=finished,
+                    callback=guarded, finished_callback=finished,
                 )  # fmt: skip
                 self._stream.start()
             except library.PortAudioError as error:
@@ -96,19 +108,25 @@ class Device:
             "Close the program that holds it, or choose another from `hopline devices`."
         )
 
-    def close(self) -> None:
-        """A device that has gone may never answer, so this gives up on it after a moment."""
+    def release(self) -> threading.Thread:
+        """Closes it on another thread, since a device that has gone may never answer."""
         stream, self._stream = self._stream, None
 
-        def release() -> None:
-            with contextlib.suppress(portaudio().PortAudioError):
-                stream.stop()
-                stream.close()
+        def close() -> None:
+            if stream:
+                with contextlib.suppress(portaudio().PortAudioError):
+                    stream.stop()
+                    stream.close()
 
-        if stream:
-            closing = threading.Thread(target=release, daemon=True)
-            closing.start()
-            closing.join(_PATIENCE)
+        closing = threading.Thread(target=close, name="hopline-device", daemon=True)
+        closing.start()
+        return closing
+
+
+def close_all(devices: Sequence[Device], patience: float) -> None:
+    until = time.monotonic() + patience
+    for closing in [device.release() for device in devices]:
+        closing.join(max(until - time.monotonic(), 0))
 
 
 class Microphone(Device):
@@ -118,14 +136,16 @@ class Microphone(Device):
 
     def __init__(self, target: str, rate: int | None = None, channel: int | None = None) -> None:
         super().__init__(target, rate)
+        source_channels = pulse.source_channels() if self.name in _SOUND_SERVERS else None
+        self.own_channels = min(source_channels or self.own_channels, self.own_channels)
         if channel is not None and not 1 <= channel <= self.own_channels:
             raise HoplineError(
                 f"'{self.name}' has no channel {channel}.\nChoose from 1 to {self.own_channels}."
             )
-        count = 1 if self.own_channels >= _ANY_COUNT else min(self.own_channels, 2)
+        count = min(self.own_channels, 2)
         self._taken = slice(0, count) if channel is None else slice(channel - 1, channel)
-        # Asked for one channel, a sound server mixes them all.
-        self._opened = count if channel is None else min(max(channel, 2), self.own_channels)
+        # Asked for fewer channels than its source has, a sound server mixes them.
+        self._opened = self.own_channels if source_channels else max(channel or 0, count)
         self.spec = Spec.audio(self.rate, self._taken.stop - self._taken.start)
         self.ring = Capture(self.rate, self.spec.channels)
 

@@ -80,8 +80,16 @@ class Receiver:
             with self._reading, self._timed():
                 return next(demuxed, None)
 
-        while (packet := interruptibly(read)) is not None:
-            yield packet
+        try:
+            while (packet := interruptibly(read)) is not None:
+                yield packet
+        except (av.FFmpegError, OSError):
+            # As at a proper end, an empty packet brings out the frames that a decoder still holds.
+            for stream in self._container.streams:
+                empty = av.Packet()
+                empty.stream = stream
+                yield empty
+            raise
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

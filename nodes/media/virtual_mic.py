@@ -4,39 +4,24 @@ from __future__ import annotations
 
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from hopline.errors import HoplineError
+from hopline.nodes.media.pulse import pactl
 
 SOURCE, _SINK = "hopline_mic", "hopline_feed"
 
 
-def _pactl(*arguments: str) -> str:
-    try:
-        done = subprocess.run(
-            ["pactl", *arguments], capture_output=True, text=True, timeout=5, check=False
-        )
-    except subprocess.TimeoutExpired:
-        raise HoplineError("the sound server does not answer.\nRestart it.") from None
-    if done.returncode:
-        raise HoplineError(
-            f"the sound server refused the virtual microphone: {done.stderr.strip()}.\n"
-            "Check that PulseAudio or pipewire-pulse is running."
-        )
-    return done.stdout
-
-
 def _unload(module: str) -> None:
     with suppress(HoplineError):  # the server has gone, and the module with it
-        _pactl("unload-module", module)
+        pactl("unload-module", module)
 
 
 def _remove_leftovers() -> None:
     """Of a run that was killed. One that is still running keeps its microphone."""
-    for line in reversed(_pactl("list", "short", "modules").splitlines()):
+    for line in reversed(pactl("list", "short", "modules").splitlines()):
         if "hopline.pid=" in line:
             owner = int(line.split("hopline.pid=")[1].split("'")[0])
             with suppress(ProcessLookupError):
@@ -49,7 +34,7 @@ def _remove_leftovers() -> None:
 
 
 @contextmanager
-def virtual_microphone(rate: int) -> Iterator[None]:
+def virtual_microphone(rate: int, channels: int) -> Iterator[None]:
     """Meanwhile, what plays on the device `pulse` comes out of a source named Hopline."""
     if sys.platform != "linux":
         raise HoplineError(
@@ -63,14 +48,14 @@ def virtual_microphone(rate: int) -> Iterator[None]:
     _remove_leftovers()
     owner = f"hopline.pid={os.getpid()}"
     modules = (
-        ("module-null-sink", f"sink_name={_SINK}", f"rate={rate}", "channels=1", "format=float32le",
-         f"sink_properties='device.description=Hopline-feed {owner}'"),
+        ("module-null-sink", f"sink_name={_SINK}", f"rate={rate}", f"channels={channels}",
+         "format=float32le", f"sink_properties='device.description=Hopline-feed {owner}'"),
         ("module-remap-source", f"source_name={SOURCE}", f"master={_SINK}.monitor",
          f"source_properties='device.description=Hopline {owner}'"),
     )  # fmt: skip
     with ExitStack() as undo:
         for module in modules:
-            undo.callback(_unload, _pactl("load-module", *module).strip())
+            undo.callback(_unload, pactl("load-module", *module).strip())
         if (before := os.environ.get("PULSE_SINK")) is None:
             undo.callback(os.environ.pop, "PULSE_SINK")
         else:

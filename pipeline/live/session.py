@@ -77,6 +77,7 @@ class Session:
         self.consumed = self._first = capture.position if clocked else 0
         self._last = math.inf if seconds is None else self._first + round(seconds * capture.rate)
         self._busy, self._missed, self._in_gap = 0.0, False, False
+        self._is_playing = True
         if self.speaker:
             self.speaker.start(self.consumed / capture.rate)
 
@@ -98,7 +99,8 @@ class Session:
 
     def pump(self) -> None:
         while (waiting := int(min(self.capture.position, self._last)) - self.consumed) > 0:
-            if not self._clocked and self.speaker and not self.speaker.wants_more:
+            is_paced = not self._clocked and self._is_playing
+            if is_paced and self.speaker and not self.speaker.wants_more:
                 break
             if self._clocked and self.capture.position < min(self._next_due, self._last):
                 break  # waking cold caches costs more than the work, so do it once a hop
@@ -169,7 +171,7 @@ class Session:
         if (watched := ready[self._watched]).size:
             if watched.dtype.kind == "f":
                 self.figures.output_peak = max(self.figures.output_peak, float(abs(watched).max()))
-            if self.speaker and self.speaker.play(watched):
+            if self.speaker and self._is_playing and self.speaker.play(watched):
                 self._missed = True
                 self._gap("a hop was late")
             else:
@@ -202,10 +204,15 @@ class Session:
                 "Raise --slack, or use `overload: conceal`."
             )
 
-    def finish(self) -> None:
-        """Process what was captured, and the graph's tail."""
-        self.end_at(self.capture.position if self._clocked else self.consumed)
+    def finish(self, records_the_rest: bool = False) -> None:
+        """Process what was captured, and the graph's tail.
+
+        Input without a clock may wait for seconds to be played. It is left out, or only recorded.
+        """
+        takes_all = self._clocked or records_the_rest
+        self.end_at(self.capture.position if takes_all else self.consumed)
         self._policy = "conceal"
+        self._is_playing = self._clocked or self.is_done
         self.pump()
         self._deliver(self.stream._flush())
         if self.speaker:

@@ -147,6 +147,34 @@ def test_a_chosen_channel_is_recorded_for_the_duration(channel, hears, loop):
     assert decode("out.wav").any() == hears == ("only zeros" not in said)
 
 
+@pytest.mark.parametrize(("source", "channels"), [("bus.monitor", 2), ("mic", 1)])
+@pytest.mark.parametrize("is_default", [False, True])
+def test_a_microphone_keeps_its_channels(source, channels, is_default, loop):
+    loop.environment["PULSE_SOURCE"] = source
+    if is_default:
+        loop.pactl("set-default-source", loop.environment.pop("PULSE_SOURCE"))
+    with (
+        loop.speaking(noise(30 * RATE)),  # on the left channel alone
+        live(loop, "copy", "mic:pulse", "out.npy", "--duration", 2) as process,
+    ):
+        ended(process, 0)
+    assert np.load("out.npy").any(1).tolist() == [True, False][:channels]
+
+
+def test_a_slow_node_that_fails_beside_a_speaker_ends_the_run(loop, tmp_path):
+    (tmp_path / "bad.py").write_text(
+        "import sys, time, hopline\nclass Bad(hopline.HostNode):\n    slow = True\n"
+        "    def open(self, inputs):\n        self.seen = 0\n"
+        "    def process(self, chunk):\n        self.seen += chunk.size\n"
+        "        if self.seen > 72000:\n            sys.exit(0)\n        return chunk\n"
+    )
+    nodes = "heard: {type: audio_out}\nb: {type: 'bad.py:Bad'}\nkept: {type: audio_out}"
+    outputs = ("heard=speaker:pulse", "-o", "kept=out.flac")
+    with live(loop, graph_file(tmp_path, nodes), "mic:pulse", *outputs) as process:
+        assert "node 'b' failed: it called sys.exit(0)" in ended(process, 1)
+    assert 60000 < decode("out.flac").shape[1] <= 72000
+
+
 def test_a_device_that_vanishes_ends_the_run_and_the_recording_is_kept(loop):
     with loop.speaking(noise(30 * RATE)), live(loop, "copy", "mic:pulse", "out.flac") as process:
         time.sleep(1.5)
@@ -181,6 +209,12 @@ def test_an_exception_in_a_node_ends_the_run_and_the_recording_is_kept(loop, tmp
     ) as process:
         assert "graph.yaml:4: node 'b' failed: AssertionError: out of cheese" in ended(process, 1)
     assert 90000 < decode("out.wav").shape[1] < 96000
+
+
+def test_the_virtual_microphone_of_stereo_is_stereo(loop):
+    encode("in.wav", noise(2, 30 * RATE), RATE)
+    with live(loop, "copy", "in.wav", "virtual-mic"):
+        assert re.search(r"hopline_mic\t.* 2ch ", loop.pactl("list", "short", "sources"))
 
 
 def test_the_virtual_microphone_is_there_for_the_run_and_then_gone(loop):

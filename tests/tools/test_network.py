@@ -14,6 +14,7 @@ from hopline.tools import LiveRun
 from support.graphs import graph_file, noise
 from support.peers import mute_server, rtsp_camera, serving
 from support.programs import HOPLINE, decode, encode, hopline_command, require
+from support.server import wait_until
 from support.video import make
 
 pytestmark = pytest.mark.loopback
@@ -111,6 +112,7 @@ def test_a_mute_server_is_given_up_after_the_timeout(scheme, side):
     [
         "-i rtsp://{}/a -o out.wav",
         "-i in.wav -o rtsp://{}/a",
+        "-i in.wav -o rtmp://{}/a/b --reconnect",
     ],
 )
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
@@ -126,6 +128,15 @@ def test_a_signal_does_not_wait_for_a_mute_server(line, stop):
             finally:
                 process.kill()
     assert process.returncode >= 0 and not os.path.lexists("out.wav")
+
+
+def test_a_mute_receiver_does_not_hold_up_the_rest_of_the_run():
+    encode("long.wav", noise(60 * 8000), 8000)
+    with mute_server() as (port, called):
+        url = f"rtsp://127.0.0.1:{port}/a"
+        with LiveRun(hopline.load("copy"), "long.wav", url, reconnect=True, timeout=200) as run:
+            assert called.wait(60)
+            wait_until(lambda: run.report()["seconds"] > 1)
 
 
 @pytest.mark.parametrize("transport", ["tcp", "udp"])

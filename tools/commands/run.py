@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,11 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hopline.errors import HoplineError, RunError
-from hopline.tools import console
+from hopline.tools import console, exits
 from hopline.tools.commands import options
 
 if TYPE_CHECKING:
     from hopline.tools.running.live import LiveRun
+
+_SIGTERM_SECONDS = 3  # to drain in. Whoever sent it will not ask twice, but may kill
 
 
 def _save(path: Path | None, content: Any) -> None:
@@ -165,6 +166,7 @@ def run(
     }
     if any(seconds > 2 for seconds in times.values()):
         raise HoplineError("--block and --slack may be at most 2s.")
+    exits.had_live_run.set()
     live = LiveRun(
         loaded, sources, sinks, backend=backend, start=start, duration=duration,
         rate=options.parsed(units.sample_rate, "--rate", rate), channel=channel, track=track,
@@ -189,9 +191,14 @@ def _attend(live: LiveRun, report: Path | None, trace: Path | None) -> None:
     from hopline.tools.running.view import latency_sum, watch
 
     try:
-        with live, contextlib.suppress(KeyboardInterrupt):
-            console.say(latency_sum(live.report()))
-            watch(live)
+        with live:
+            try:
+                console.say(latency_sum(live.report()))
+                watch(live)
+            except exits.Terminated:
+                live.close(within=_SIGTERM_SECONDS)
+            except KeyboardInterrupt:
+                pass
     finally:
         figures = live.report()
         _save(report, figures)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +24,23 @@ from hopline.nodes.media.timeline import Timed
 from hopline.nodes.media.window import Window
 from hopline.runtime.closing import Closing
 from hopline.runtime.controls import Controls
+from hopline.runtime.slow_stage import SlowStage
+from hopline.runtime.stream import Stream
 from hopline.tools.running.binding import bind
 from hopline.tools.running.clashes import refuse_clashes
+from hopline.tools.running.feeds import Feed
 from hopline.tools.running.inputs import Capturing, Inputs
 from hopline.tools.running.outputs import Outputs
 from hopline.tools.running.pictures import Pictures
+from hopline.tools.running.recorder import Recorder
 from hopline.tools.running.sound import Sound, SoundOptions
-from hopline.tools.running.threads import Recorder, Worker
+from hopline.tools.running.threads import Threads
 
-log = logging.getLogger("hopline")
-_READ_AHEAD_SECONDS = 1.0  # of a file, whose tracks lie in it that far apart
-_BURST_SECONDS = 1.0  # that a recording of the network may lag by before it drops frames
+_WATCH_SECONDS, _FEED_SECONDS = 0.05, 0.15
+_LOST_STREAM_SECONDS = 10  # to record what had arrived before a stream broke off
+_HANG_UP_SECONDS = 1.5  # that a receiver has to take the rest of a run that was stopped
+# Seconds past the deadline of a hurried end. Up to a file's own ending, they keep it within two.
+_GRAPH_OVERTIME, _BACKLOG_OVERTIME, _LAST_OVERTIME, _FILE_OVERTIME = 0.2, 0.5, 0.7, 10
 
 
 class LiveRun(Closing):
@@ -86,77 +90,93 @@ class LiveRun(Closing):
         refuse_clashes(graph, sources, sinks.values())
         self._network, losses = Network(timeout, reconnect, ca_file), tuple(allow_loss)
         how = Capturing(track, start, rate, channel, size, self._network, duration, losses)
-        self.sinks = sinks
-        self._last = math.inf if duration is None else duration
-        self._stop, self._began = threading.Event(), time.perf_counter()
+        encoding = Encoding(
+            (codec,) if isinstance(codec, str) else (*codec,),
+            quality,
+            bit_rate,
+            allowed_losses=losses,
+        )
+        self.sinks, self._duration = sinks, math.inf if duration is None else duration
+        self._threads, self._began = Threads(), time.perf_counter()
         self._windows: list[Window] = []
-        self._feeds: dict[Any, Worker] = {}
-        self._picture_thread: Worker | None = None
-        with ExitStack() as closing:
+        self._feeds: dict[Any, threading.Thread] = {}
+        self._computing: list[threading.Thread] = []
+        self._is_closed = self._has_raised = False
+        # What is in `undo` passes to the run's threads once they start, and they close it.
+        with ExitStack() as closing, ExitStack() as undo:
             self._inputs = inputs = Inputs(graph, sources, sinks, how, closing)
             self.plan = plan = inputs.plan(backend)
             parts = by_kind(plan)
             files = {port: t for port, t in sinks.items() if not targets.device_kind(t)}
             _require_fitting_devices(plan, sinks)
-            encoding = Encoding(
-                (codec,) if isinstance(codec, str) else (*codec,),
-                quality,
-                bit_rate,
-                allowed_losses=losses,
-            )
-            self._outputs = outputs = Outputs(plan, files, inputs, force, encoding, how, closing)
-            self._recorders = {t: Recorder(targets.shown(t), w) for t, w in outputs.writers.items()}
-            closing.callback(self._end_recorders)
-            self.pictures = self._open_pictures(parts.get("video"), sinks, closing)
+            closing.enter_context(self._threads.watching_nodes(plan))
+            self._outputs = outputs = Outputs(plan, files, inputs, force, encoding, how, undo)
+            self._recorders = {t: Recorder(t, w, self._threads) for t, w in outputs.writers.items()}
+            self.pictures: Pictures | None = None
             self.sound: Sound | None = None
+            self._streams: list[Stream] = []
+            self._slow_stages: list[SlowStage] = []
+            self._sound_waits = 0.0
+            if part := parts.get("video"):
+                self._open_pictures(part, closing, undo)
             if part := parts.get("audio"):
-                source = inputs.sources[next(iter(part.inputs))]
                 options = SoundOptions(
                     rate, block, slack, reconnect, duration, trace, self._sound_waits
                 )
-                writes: dict[str, Callable[[Timed], None]] = {
-                    p: self._recorders[t] for p, t in files.items() if p in part.outputs
-                }
-                for bridge in part.outputs.keys() - sinks.keys():
-                    assert self.pictures
-                    writes[bridge] = functools.partial(self.pictures.tell, bridge)
-                self.sound = Sound(part, source, sinks, writes, options, closing)
-            streams = [
-                self.sound and self.sound.session.stream,
-                self.pictures and self.pictures.stream,
-            ]
-            ramps = {n: ramp for s in streams if s for n, ramp in s._engine.ramps(0).items()}
+                self._open_sound(part, options, closing, undo)
+            ramps = {n: ramp for s in self._streams for n, ramp in s._engine.ramps(0).items()}
             self.controls = Controls(plan, ramps)
+            if self._threads.failure:
+                raise self._threads.failure
             outputs.keep_recordings()
-            self._start_threads()
+            undo.pop_all()
             self._closing = closing.pop_all()
+        self._start_threads()
 
-    def _open_pictures(
-        self, plan: Plan | None, sinks: Mapping[str, str], closing: ExitStack
-    ) -> Pictures | None:
-        self._sound_waits = 0.0
-        if not plan:
-            return None
-        source = next(
-            self._inputs.sources[port] for port in plan.inputs if port in self._inputs.sources
-        )
-        is_shown = any(map(targets.is_window, sinks.values()))
+    def _source_of(self, part: Plan) -> Any:
+        return next(x for port, x in self._inputs.sources.items() if port in part.inputs)
+
+    def _adopt(self, part: Plan, stream: Stream, undo: ExitStack) -> None:
+        undo.callback(stream.close)
+        self._streams.append(stream)
+        sinks = [self.sinks[port] for port in part.outputs if port in self.sinks]
+        can_wait = isinstance(self._source_of(part), MediaReader)
+        for stage in stream._engine.stages:
+            if isinstance(stage, SlowStage):
+                stage.on_failure = self._threads.fail
+                stage.is_patient = can_wait and not any(map(targets.is_live, sinks))
+                self._slow_stages.append(stage)
+
+    def _open_pictures(self, part: Plan, closing: ExitStack, undo: ExitStack) -> None:
+        source, sinks = self._source_of(part), {port: self.sinks[port] for port in part.outputs}
+        self.pictures = pictures = Pictures(part, source, sinks.values(), self._threads.stopping)
+        self._adopt(part, pictures.stream, undo)
         self._is_camera = isinstance(source, Camera)
-        is_recording = not self._is_camera and source.demuxer.is_network and not is_shown
-        pictures = Pictures(plan, _BURST_SECONDS * is_recording)
-        closing.callback(pictures.stream.close)
         self._picture_sinks: dict[str, Callable[[Timed], None]] = {}
-        for port, sink in plan.outputs.items():
+        for port, sink in part.outputs.items():
             if targets.is_window(sinks[port]):
-                window = Window(f"Hopline: {plan.definition.path.stem}", sink.outputs["out"])
+                window = Window(f"Hopline: {part.definition.path.stem}", sink.outputs["out"])
                 self._windows.append(window)
                 closing.callback(window.close)
                 self._picture_sinks[port] = self._showing(window)
             else:
                 self._picture_sinks[port] = self._recorders[sinks[port]]
-        if self._is_camera and is_shown:
+        if self._is_camera and self._windows:
             self._sound_waits = pictures.latency
-        return pictures
+
+    def _open_sound(
+        self, part: Plan, options: SoundOptions, closing: ExitStack, undo: ExitStack
+    ) -> None:
+        writes: dict[str, Callable[[Timed], None]] = {}
+        for port in part.outputs:
+            if port not in self.sinks:  # events that cross to the pictures
+                assert self.pictures
+                writes[port] = functools.partial(self.pictures.tell, port)
+            elif recorder := self._recorders.get(self.sinks[port]):
+                writes[port] = recorder
+        source, stopping = self._source_of(part), self._threads.stopping
+        self.sound = Sound(part, source, self.sinks, writes, options, stopping, closing)
+        self._adopt(part, self.sound.session.stream, undo)
 
     def _showing(self, window: Window) -> Callable[[Timed], None]:
         return lambda frame: window.show(frame.data, max(frame.seconds - self._playhead(), 0))
@@ -169,114 +189,85 @@ class LiveRun(Closing):
         is_file = reader and not reader.demuxer.is_network
         return time.perf_counter() - self._began if is_file else math.inf
 
+    def _camera_time(self) -> float:
+        if self.sound and self.sound.has_microphone:
+            return self.sound.captured()
+        return time.perf_counter() - self._began
+
     def _start_threads(self) -> None:
-        self._began = time.perf_counter()
+        self._began, start = time.perf_counter(), self._threads.start
+        for target, recorder in self._recorders.items():
+            recorder.start(self._subject_of(target))
+        if sound := self.sound:
+            close = sound.session.stream.close
+            self._computing.append(start("real-time", "the sound", sound.run, close))
         if pictures := self.pictures:
             playhead = (lambda: math.inf) if self._is_camera else self._playhead
-            self._picture_thread = Worker(
-                "pictures", lambda: pictures.run(playhead, self._picture_sinks)
-            )
+            run = functools.partial(pictures.run, playhead, self._picture_sinks)
+            self._computing.append(start("pictures", "the pictures", run, pictures.stream.close))
         for source in dict.fromkeys(self._inputs.sources.values()):
             if isinstance(source, Camera | MediaReader):
-                self._feeds[source] = Worker("reader", lambda source=source: self._feed(source))  # type: ignore[misc]
+                feed = functools.partial(self._feed, source)
+                self._feeds[source] = start("reader", f"reading {source.name}", feed)
+
+    def _subject_of(self, target: str) -> str:
+        """A node may work out its events on another thread, and then fails where they are read."""
+        sink = next(self.plan.outputs[port] for port, t in self.sinks.items() if t == target)
+        if sink.outputs["out"].kind == "events":
+            return f"node '{sink.sources['in'].node}'"
+        return f"writing {targets.shown(target)}"
 
     def _feed(self, source: Camera | MediaReader) -> None:
-        kinds = {
-            x.kind for port, x in self._inputs.specs.items() if self._inputs.sources[port] is source
+        inputs = self._inputs
+        kinds = {spec.kind for port, spec in inputs.specs.items() if inputs.sources[port] is source}
+        feed = Feed(
+            self.sound if "audio" in kinds else None,
+            self.pictures if "video" in kinds else None,
+            self._threads.stopping,
+            self._duration,
+        )
+        if isinstance(source, Camera):
+            feed.film(source, self._camera_time, self._network.reconnect)
+            return
+        passing = {
+            kind: [self._recorders[target] for target in takers]
+            for kind, takers in self._outputs.passing.items()
         }
         try:
-            if isinstance(source, Camera):
-                self._watch(source)
-            else:
-                self._read(source, kinds)
-        finally:
-            if self.pictures and "video" in kinds:
-                self.pictures.end()
-            if self.sound and "audio" in kinds:
-                self.sound.end()
-
-    def _watch(self, camera: Camera) -> None:
-        assert self.pictures
-        while not self._stop.is_set():
-            if (pixels := camera.read()) is None:
-                self._wait_for(camera)
-                continue
-            has_microphone = self.sound and self.sound.has_microphone
-            now = (
-                self.sound.captured()
-                if self.sound and has_microphone
-                else time.perf_counter() - self._began
-            )
-            if now >= self._last:
-                return
-            self.pictures.offer(Timed("video", pixels, Fraction(round(max(now, 0) * 1e5), 10**5)))
-
-    def _wait_for(self, camera: Camera) -> None:
-        if not self._network.reconnect:
-            raise RunError(f"{camera.name} stopped.\nPass --reconnect to wait for it.")
-        log.info("%s is gone. Waiting for it.", camera.name)
-        while camera.open() is None:
-            if self._stop.wait(0.3):
-                return
-        log.info("%s is back.", camera.name)
-
-    def _read(self, reader: MediaReader, kinds: set[str]) -> None:
-        is_played = self.pictures or (self.sound and self.sound.session.speaker)
-        lead = _READ_AHEAD_SECONDS if is_played else 0.1
-        for item in reader.items():
-            is_frame = item.kind == "video" and item.kind in kinds
-            while (is_frame and self.pictures and self.pictures.is_full) or (
-                not reader.demuxer.is_network
-                and item.seconds > self._playhead() + lead
-                and not self._is_starved(kinds)
-            ):
-                if self._stop.wait(0.005):
-                    return
-            if self._stop.is_set() or item.seconds > self._last + lead:
-                return
-            if item.seconds >= self._last:
-                continue
-            if item.kind not in kinds:
-                for target in self._outputs.passing[item.kind]:
-                    self._recorders[target](item)
-            elif self.pictures and is_frame:
-                self.pictures.offer(item)
-            elif self.sound:
-                self.sound.feed(item.data, self._stop)
-
-    def _is_starved(self, kinds: set[str]) -> bool:
-        """A speaker without sound stops the playhead, so reading must not wait for that."""
-        return bool(self.sound and "audio" in kinds and self.sound.wants_input)
+            feed.read(source, self._playhead, passing, [*self._recorders.values()])
+        except RunError as error:
+            self._threads.fail(error, _LOST_STREAM_SECONDS)
 
     def set(self, name: str, value: float | str) -> None:
         """Move a live parameter to `value`, ramped. Any thread may call this."""
         self.controls.set(name, value)
 
-    @property
-    def _computing(self) -> list[Worker]:
-        return [each for each in (self.sound and self.sound.pump, self._picture_thread) if each]
-
     def wait(self, seconds: float | None = None) -> bool:
         """Watch over the run until it ends, or for this long. Returns whether it has ended."""
         until = time.monotonic() + (math.inf if seconds is None else seconds)
         while True:
-            running = [worker.thread for worker in self._computing if worker.thread.is_alive()]
-            for thread in running[:1]:
-                thread.join(max(min(until - time.monotonic(), 0.1), 0))
-            self._raise_failures()
-            if not running or any(window.was_closed for window in self._windows):
-                return True
-            if self.sound:
-                self.sound.watch_devices()
-            if time.monotonic() >= until:
-                return False
+            has_ended = self._has_ended()
+            self._raise_failure()
+            if has_ended or time.monotonic() >= until:
+                return has_ended
+            time.sleep(max(min(until - time.monotonic(), _WATCH_SECONDS), 0))
 
-    def _raise_failures(self) -> None:
-        writers = (recorder.worker for recorder in self._recorders.values())
-        for worker in (*self._computing, *self._feeds.values(), *writers):
-            if error := worker.error:
-                worker.error = None
-                raise error
+    def _has_ended(self) -> bool:
+        if self._threads.stopping.is_set() or any(each.was_closed for each in self._windows):
+            return True
+        if not any(thread.is_alive() for thread in self._computing):
+            return True
+        if self.sound:
+            try:
+                self.sound.watch_devices()
+            except RunError as error:
+                self._threads.fail(error)
+        return False
+
+    def _raise_failure(self) -> None:
+        if self._threads.failure and not self._has_raised:
+            self._has_raised = True
+            raise self._threads.failure
 
     def report(self) -> dict[str, Any]:
         """What `--report` writes."""
@@ -299,30 +290,61 @@ class LiveRun(Closing):
             "regions": self.plan.as_json()["regions"],
         }
 
-    def _end_recorders(self) -> None:
-        for recorder in self._recorders.values():
-            recorder.end()
+    def close(self, within: float | None = None) -> None:
+        """Drain the graph, let the speaker finish, and keep every recording.
 
-    def close(self) -> None:
-        """Drain the graph, let the speaker finish, and keep every recording."""
-        if self._stop.is_set():
+        After `within` seconds, a failure or a Ctrl-C, what has not drained is left out.
+        """
+        if self._is_closed:
             return
-        with self._closing, ExitStack() as keeping:
-            for recorder in self._recorders.values():
-                keeping.callback(recorder.finish)
-            self._stop.set()
-            for source, feed in self._feeds.items():
-                if isinstance(source, MediaReader):
-                    source.demuxer.stop.set()
-                feed.thread.join(0.5)  # a silent pipe or sender can hold it for long
-                if feed.thread.is_alive():
-                    self._inputs.busy.add(source)
-            if self.pictures and self._picture_thread:
-                self.pictures.end(at_once=True)
-                self._picture_thread.thread.join()
-            if self.sound:
-                self.sound.drain()
-        self._raise_failures()
+        self._is_closed, threads = True, self._threads
+        was_stopped_early = any(thread.is_alive() for thread in self._computing)
+        threads.stopping.set()
+        threads.hurry(math.inf if within is None else within)
+        with self._closing:
+            try:
+                self._stop_feeds()
+                self._drain_graph()
+            finally:
+                self._finish_recordings(was_stopped_early)
+            if self.sound and not threads.failure:
+                self.sound.play_out()
+        self._raise_failure()
+
+    def _stop_feeds(self) -> None:
+        for source, thread in self._feeds.items():
+            if isinstance(source, MediaReader):
+                source.demuxer.stop.set()
+            self._inputs.busy.add(source)
+            thread.join(_FEED_SECONDS)  # a silent pipe or sender can hold it for long
+            if not thread.is_alive():
+                self._inputs.busy.remove(source)
+
+    def _drain_graph(self) -> None:
+        if all(self._threads.join(thread) for thread in self._computing):
+            return
+        for stage in self._slow_stages:
+            stage.drop_backlog()
+        for thread in self._computing:
+            if not self._threads.join(thread, _GRAPH_OVERTIME):
+                self._threads.give_up_on(thread)
+
+    def _finish_recordings(self, was_stopped_early: bool) -> None:
+        threads, recorders = self._threads, self._recorders.values()
+        for recorder in recorders:
+            recorder.end()
+        hang_up = threading.Timer(_HANG_UP_SECONDS, self._network.hang_up.set)
+        if was_stopped_early:
+            hang_up.start()
+        for recorder in recorders:
+            if not threads.join(recorder.thread, _BACKLOG_OVERTIME):
+                recorder.cut_short()
+        hang_up.cancel()
+        self._network.hang_up.set()
+        for recorder in recorders:
+            overtime = _FILE_OVERTIME if recorder.is_file else _LAST_OVERTIME
+            if not threads.join(recorder.thread, overtime):
+                threads.give_up_on(recorder.thread)
 
 
 def _require_fitting_devices(plan: Plan, sinks: Mapping[str, str]) -> None:

@@ -1,4 +1,7 @@
-"""The pictures of a live run, on a thread of their own. If it falls behind, it drops frames."""
+"""The pictures of a live run, on a thread of their own.
+
+If it falls behind, frames for a recording wait, and those for a window or a URL are dropped.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,15 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from hopline.errors import RunError
 from hopline.graph.plan import Plan
 from hopline.live.figures import Statistics
+from hopline.nodes.media import targets
+from hopline.nodes.media.camera import Camera
+from hopline.nodes.media.reader import MediaReader
 from hopline.nodes.media.timeline import Timed
 from hopline.program.value import Array
 from hopline.runtime import cost
@@ -21,20 +27,34 @@ from hopline.tools.running.outputs import Stamps, keeps_frame_times
 
 _MOST_WAITING = 48
 _HEADROOM = 1.5
+_BURST_SECONDS = 1.0  # that a stream which is sent on may lag by before it drops frames
 
 
 class Pictures:
     """A frame enters the graph whole or not at all, so a model sees a drop as faster motion."""
 
-    def __init__(self, plan: Plan, patience: float) -> None:
-        """A frame is dropped if a newer one is due and it has waited longer than `patience`."""
-        self.plan, self._patience = plan, patience
+    def __init__(
+        self,
+        plan: Plan,
+        source: Camera | MediaReader,
+        sinks: Collection[str],
+        stopping: threading.Event,
+    ) -> None:
+        self.plan, self._stopping = plan, stopping
         engine = Engine(plan, live=True)
         self.compute = _HEADROOM * cost.measure(engine, hops=3).high
         self.latency = float(plan.latency.delay) + self.compute
         """Seconds from a frame's arrival to its result."""
         self.stream, self._told = Stream(engine, 0), deque[tuple[str, Array]]()
         self._port = next(port for port, spec in plan.inputs.items() if spec.kind == "video")
+        self._arrives_live = isinstance(source, Camera) or source.demuxer.is_network
+        # A camera cannot be slowed down, so a graph that is too slow for it has to drop frames.
+        can_keep_up = not isinstance(source, Camera) or self.compute * source.spec.rate < 1
+        self.keeps_every_frame = can_keep_up and not all(map(targets.is_live, sinks))
+        is_relayed = isinstance(source, MediaReader) and source.demuxer.is_network
+        lag = _BURST_SECONDS if is_relayed and not any(map(targets.is_window, sinks)) else 0
+        self._patience = math.inf if self.keeps_every_frame else lag
+        """A frame is dropped if a newer one is due, and it has waited this many seconds."""
         self._stamps = {port: Stamps(spec) for port, spec in engine.output_specs.items()}
         self._waiting, self._changed = deque[tuple[Timed, float]](), threading.Condition()
         self.figures, self.dropped, self.seconds, self._ended = Statistics(), 0, 0.0, False
@@ -55,11 +75,9 @@ class Pictures:
         if any(item.data.flat):
             self._told.append((port, item.data))
 
-    def end(self, at_once: bool = False) -> None:
+    def end(self) -> None:
         with self._changed:
             self._ended = True
-            if at_once:
-                self._waiting.clear()
             self._changed.notify()
 
     def _drop(self) -> None:
@@ -69,6 +87,10 @@ class Pictures:
     def _next(self, playhead: Callable[[], float]) -> Timed | None:
         with self._changed:
             while self._waiting or not self._ended:
+                if self._stopping.is_set():
+                    # What has arrived is still recorded. A file's frames were only read ahead.
+                    is_owed = self._waiting and self.keeps_every_frame and self._arrives_live
+                    return self._waiting.popleft()[0] if is_owed else None
                 due, waiting = playhead() + self.latency, self._waiting
                 while (
                     len(waiting) > 1
@@ -79,7 +101,7 @@ class Pictures:
                 early = waiting[0][0].seconds - due if waiting else math.inf
                 if early <= 0:
                     return waiting.popleft()[0]
-                self._changed.wait(min(early, 0.1))
+                self._changed.wait(min(early, 0.05))
         return None
 
     def run(

@@ -28,12 +28,13 @@ from hopline.nodes.media.timeline import Timed
 from hopline.nodes.media.virtual_mic import virtual_microphone
 from hopline.program.value import Array
 from hopline.runtime.engine import Engine
+from hopline.runtime.failures import cause_of
 from hopline.tools.running.outputs import Stamps
-from hopline.tools.running.threads import Worker
 
 log = logging.getLogger("hopline")
 _SETTLE_SECONDS = 0.6  # for the devices to find their pace, and show their jitter
 _SILENT_DEVICE_SECONDS, _FIRST_CALL_SECONDS = 2.0, 5.0
+_CLOSE_SECONDS, _LAST_CLOSE_SECONDS = 1.0, 0.4  # for devices to close: to reconnect, and at the end
 _ZEROS_SECONDS = 2.0
 _MOST_WAITING_SECONDS, _LEAST_WAITING_SECONDS = 4, 0.3  # of a file's or a stream's sound
 _NETWORK_SLACK = 0.3
@@ -59,16 +60,15 @@ class Sound:
         sinks: Mapping[str, str],
         writes: Mapping[str, Callable[[Timed], None]],
         options: SoundOptions,
+        stopping: threading.Event,
         closing: ExitStack,
     ) -> None:
-        self._options, self._stop, self._wakes = (
-            options,
-            threading.Event(),
-            queue.SimpleQueue[None](),
-        )
+        self._options, self._stop, self._wakes = options, stopping, queue.SimpleQueue[None]()
         self._devices: list[devices.Microphone | devices.Loudspeaker] = []
         self._hinted = self._promoted = False
         self.has_microphone = isinstance(source, devices.Microphone)
+        is_stream = isinstance(source, MediaReader) and source.demuxer.is_network
+        self._records_a_stream = is_stream and bool(writes)
         (spec,), slack, self._start = plan.inputs.values(), options.slack, Fraction(0)
         if isinstance(source, devices.Microphone):
             self._devices.append(source)
@@ -76,7 +76,7 @@ class Sound:
         else:
             capture = Capture(int(spec.rate), spec.channels)
             self._start = max(source.sound.start, self._start) if source.sound else self._start
-            slack = _NETWORK_SLACK if slack is None and source.demuxer.is_network else slack
+            slack = _NETWORK_SLACK if slack is None and is_stream else slack
         specs = {port: sink.outputs["out"] for port, sink in plan.outputs.items()}
         playback = None
         for port in (port for port in specs if targets.is_speaker(sinks.get(port, ""))):
@@ -84,19 +84,17 @@ class Sound:
         engine = Engine(plan, live=True)
         allowance = calibrate(engine)
         closing.enter_context(realtime.quiet_interpreter())
-        closing.callback(self._close_devices)
-        self._start_devices()
+        closing.callback(devices.close_all, self._devices, _LAST_CLOSE_SECONDS)
+        self._start_devices(threading.Event())
         recorders = {port: self._recording(specs[port], write) for port, write in writes.items()}
         self.session = session = Session(
             engine, allowance, capture, clocked=self.has_microphone, playback=playback,
             recorders=recorders, slack=slack, seconds=options.duration,
             least_latency=options.least_latency - sum(device.latency for device in self._devices),
         )  # fmt: skip
-        closing.callback(session.stream.close)
         session.trace = Trace() if options.trace else None
         self._glitches_before = self._glitches()
         (self._devices[0].ring if self._devices else capture).wake = lambda: self._wakes.put(None)
-        self.pump = Worker("real-time", self._run)
 
     def _recording(self, spec: Spec, write: Callable[[Timed], None]) -> Callable[[Array], None]:
         stamps = Stamps(spec, self._start)
@@ -113,7 +111,7 @@ class Sound:
         is_virtual = target.startswith("virtual-mic")
         if is_virtual:
             rate = int(spec.rate)
-            closing.enter_context(virtual_microphone(rate))
+            closing.enter_context(virtual_microphone(rate, min(spec.channels, 2)))
         speaker = devices.Loudspeaker(
             "speaker:pulse" if is_virtual else target, spec.channels, rate
         )
@@ -125,7 +123,7 @@ class Sound:
         self._devices.append(speaker)
         return speaker
 
-    def _start_devices(self) -> None:
+    def _start_devices(self, give_up: threading.Event) -> None:
         starts = [device.ring.position for device in self._devices]
         for device in self._devices:
             device.start(self._options.block)
@@ -136,16 +134,14 @@ class Sound:
                     raise HoplineError(
                         f"'{device.name}' opened, but moves no sound.\nSee `hopline doctor`."
                     )
-                time.sleep(0.01)
+                if give_up.wait(0.01):
+                    return
         for device in self._devices:
             device.ring.offsets.append(device.ring.offsets[-1])
             while len(device.ring.offsets) > 1:  # those of starting up are not typical
                 device.ring.offsets.popleft()
-        time.sleep(_SETTLE_SECONDS * bool(self._devices))
-
-    def _close_devices(self) -> None:
-        for device in self._devices:
-            device.close()
+        if self._devices:
+            give_up.wait(_SETTLE_SECONDS)
 
     def _glitches(self) -> int:
         return sum(device.ring.glitches for device in self._devices)
@@ -158,9 +154,9 @@ class Sound:
     def wants_input(self) -> bool:
         return bool(self.session.speaker) and self._waiting_seconds < _LEAST_WAITING_SECONDS
 
-    def feed(self, block: Array, stop: threading.Event) -> None:
+    def feed(self, block: Array) -> None:
         while self._waiting_seconds > _MOST_WAITING_SECONDS and not self.session.is_done:
-            if stop.wait(0.05):
+            if self._stop.wait(0.05):
                 return
         self.session.capture.write(block.T)
 
@@ -179,14 +175,14 @@ class Sound:
         heard = self.session.speaker.playing(time.perf_counter()) - self._devices[-1].latency
         return heard - self.session.first_second + float(self._start)
 
-    def _run(self) -> None:
+    def run(self) -> None:
         self._promoted, session = realtime.promote_this_thread(), self.session
         while not self._stop.is_set() and not session.is_done:
             with contextlib.suppress(queue.Empty):
-                self._wakes.get(timeout=0.1)
+                self._wakes.get(timeout=0.05)
             if self._wakes.empty():
                 session.pump()
-        session.finish()
+        session.finish(self._records_a_stream)
 
     def watch_devices(self) -> None:
         session = self.session
@@ -201,6 +197,9 @@ class Sound:
                 "or allow this terminal to use it in the system's privacy settings"
             )
             warnings.warn(message, HoplineWarning, stacklevel=3)
+        for device in self._devices:
+            if device.error:
+                raise RunError(f"'{device.name}' failed: {cause_of(device.error)}")
         if lost := self._lost_device():
             if not self._options.reconnect:
                 raise RunError(
@@ -209,7 +208,8 @@ class Sound:
                 )
             log.info("'%s' is gone. Waiting for it.", lost)
             self._wait_for_devices()
-            log.info("'%s' is back.", lost)
+            if not self._stop.is_set():
+                log.info("'%s' is back.", lost)
 
     def _lost_device(self) -> str | None:
         def silent() -> list[str]:
@@ -226,11 +226,12 @@ class Sound:
 
     def _wait_for_devices(self) -> None:
         while not self._stop.is_set():
-            self._close_devices()
-            time.sleep(0.5)
+            devices.close_all(self._devices, _CLOSE_SECONDS)
+            if self._stop.wait(0.5):
+                return
             with contextlib.suppress(HoplineError, devices.portaudio().PortAudioError):
                 devices.rescan()
-                self._start_devices()
+                self._start_devices(self._stop)
                 return
 
     def report(self) -> dict[str, Any]:
@@ -243,8 +244,7 @@ class Sound:
             ),
         }
 
-    def drain(self) -> None:
-        self._stop.set()
-        self.pump.thread.join()
+    def play_out(self) -> None:
+        """Waits until the speaker has played what it was given."""
         if (speaker := self.session.speaker) and not self._devices[-1].stopped:
             time.sleep(max(speaker.seconds_ahead, 0) + 2 * self._devices[-1].latency)

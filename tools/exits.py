@@ -1,0 +1,51 @@
+"""How the `hopline` process ends."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+_AFTER_FAILURE_SECONDS, _AFTER_SUCCESS_SECONDS = 0.3, 2.0
+had_live_run = threading.Event()
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM. It unwinds as Ctrl-C does, so that drafts go and recordings are finished."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
+
+
+def run_and_exit(command: Callable[[], int]) -> NoReturn:
+    """`command` returns the exit status.
+
+    At exit, Python waits for other threads and for PortAudio. After a live run, a stuck node or a
+    lost device may never let go, so that wait is limited. The outputs are finished by then.
+    """
+    status = 1
+
+    @atexit.register  # now, so that it runs after the handlers that the command adds
+    def leave_stuck_threads() -> None:
+        """torch aborts the process if the interpreter is taken down under one of its calls."""
+        names = (thread.name for thread in threading.enumerate())
+        if status and had_live_run.is_set() and any(x.startswith("hopline-") for x in names):
+            os._exit(status)
+
+    signal.signal(signal.SIGTERM, _terminate)
+    status = command()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if had_live_run.is_set():
+        seconds = _AFTER_FAILURE_SECONDS if status else _AFTER_SUCCESS_SECONDS
+        timer = threading.Timer(seconds, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+    sys.exit(status)
