@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import av
@@ -68,39 +67,46 @@ class Receiver:
                 told = True
 
     def _open(self) -> Any:
-        options = self._network.input_options(self._url)
-        with self._timed():
-            return open_container(self._url, options=options, timeout=self._network.timeout)
+        options, timeout = self._network.input_options(self._url), self._network.timeout
+        began = time.monotonic()
+        try:
+            return open_container(self._url, options=options, timeout=timeout)
+        except (av.FFmpegError, OSError):
+            if time.monotonic() - began >= timeout:
+                raise self._timed_out() from None
+            raise
+
+    def _timed_out(self) -> TimeoutError:
+        """Each protocol reports a timeout as another error, or as an end. So the clock decides."""
+        return TimeoutError(errno.ETIMEDOUT, f"nothing came for {self._network.timeout:g} s")
 
     def packets(self) -> Iterator[Any]:
         """Those of the present connection."""
-        demuxed = self._container.demux()
+        demuxed, longest_wait = self._container.demux(), 0.0
 
         def read() -> Any:
-            with self._reading, self._timed():
-                return next(demuxed, None)
+            nonlocal longest_wait
+            began = time.monotonic()
+            try:
+                with self._reading:
+                    return next(demuxed, None)
+            finally:
+                longest_wait = max(longest_wait, time.monotonic() - began)
 
         try:
             while (packet := interruptibly(read)) is not None:
                 yield packet
-        except (av.FFmpegError, OSError):
+        except (av.FFmpegError, OSError) as error:
             # As at a proper end, an empty packet brings out the frames that a decoder still holds.
             for stream in self._container.streams:
                 empty = av.Packet()
                 empty.stream = stream
                 yield empty
+            if isinstance(error, av.error.ExitError) or longest_wait >= self._network.timeout:
+                raise self._timed_out() from None
             raise
-
-    @contextmanager
-    def _timed(self) -> Iterator[None]:
-        """Each protocol reports a timeout as another error, so the clock tells."""
-        began, timeout = time.monotonic(), self._network.timeout
-        try:
-            yield
-        except (av.FFmpegError, OSError):
-            if time.monotonic() - began < timeout:
-                raise
-            raise TimeoutError(errno.ETIMEDOUT, f"nothing came for {timeout:g} s") from None
+        if longest_wait >= self._network.timeout:
+            raise self._timed_out()
 
     def close(self) -> None:
         """Closing under a read would crash. Such a connection closes once it is garbage."""

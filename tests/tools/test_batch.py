@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +15,10 @@ import hopline
 from hopline.tools.batch.local import allowed_cores
 from hopline.tools.running.recipe import Recipe
 
+from support import version1
 from support.batches import files_in, held_graph, held_processes, is_running, write_inputs
 from support.graphs import graph_file, noise
-from support.programs import HOPLINE, decode, encode, hopline_command
+from support.programs import HOPLINE, decode, encode, ffmpeg, hopline_command
 from support.server import wait_until
 from support.streams import assert_close
 
@@ -90,6 +93,82 @@ def test_a_file_that_no_batch_wrote_is_kept_without_force(folder):
     assert "Wrote 3" in batch("copy", "--force")
     (folder / "out/1.wav").write_text("an afternoon of editing")  # back from a backup
     assert "1.wav already exists" in batch("copy", status=1)
+
+
+def test_only_the_result_of_the_same_source_is_replaced(folder):
+    batch("copy")
+    monday = (folder / "out/1.wav").read_bytes()
+    (folder / "in").rename("monday")
+    (folder / "in").mkdir()  # as the next memory card, under the same path
+    (folder / "tuesday").mkdir()
+    for source in ("in", "tuesday"):
+        encode(f"{source}/1.wav", noise(999), 16000)
+        said = hopline_command("run", "copy", "-i", source, "-o", "out", status=1).stderr
+        assert "made from another file" in said and (folder / "out/1.wav").read_bytes() == monday
+    moved = hopline_command("run", "copy", "-i", "monday", "-o", "out", "--duration", 1)
+    assert "Wrote 3" in moved.stderr
+
+
+def test_a_new_recording_under_an_old_name_leaves_the_earlier_result(folder):
+    batch("copy")
+    (output := folder / "out/1.wav").chmod(0o600)
+    earlier = output.read_bytes()
+    encode("in/1.wav", noise(999), 16000)
+    said = batch("copy")
+    (kept,) = folder.glob("out/.hopline/earlier/*/*")
+    assert kept.read_bytes() == earlier and str(kept) in said
+    assert decode(output).shape == (1, 999) and output.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_receipt_of_version_1_vouches_only_for_the_same_content(tmp_path, monkeypatch):
+    shutil.copytree(version1.FOLDER / "folder", tmp_path / "run")
+    monkeypatch.chdir(tmp_path / "run")
+    earlier = Path("clean/a.wav").read_bytes()
+    encode("takes/a.wav", noise(999), 16000)
+    assert "made from another file" in hopline_command(*version1.FOLDER_RUN, status=1).stderr
+    assert Path("clean/a.wav").read_bytes() == earlier
+
+
+def test_every_readable_file_is_done_once_and_the_rest_are_counted(folder):
+    for name in ("card", "in/...and more", "in/real"):
+        (folder / name).mkdir()
+    for name, form in (
+        ("in/ring.m4r", "ipod"),
+        ("in/0.proxy", "flac"),
+        ("in/no suffix", "wav"),
+        ("in/...and more/.a.wav", "wav"),
+        ("in/real/b.wav", "wav"),
+        ("card/c.wav", "wav"),
+    ):
+        encode(name, noise(4000), 16000, "-f", form)
+    links = {"in/card": "../card", "card/back": "../in", "in/up": "..", "in/alias": "real"}
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    ffmpeg("-f", "lavfi", "-i", "color=s=16x16", "-frames:v", 1, "in/cover.jpg")
+    (folder / "in/notes.txt").write_text("what was said\n" * 200)
+    (folder / "in/._0.wav").write_bytes(bytes(4096))
+    whole = Path(encode("in/cut.flac", noise(80000), 16000))
+    whole.write_bytes(whole.read_bytes()[:50000])
+    for done in ("written", "skipped"):
+        said = batch("copy", "--jobs", 1, "--report", f"{done}.json")
+        report = json.loads((folder / f"{done}.json").read_text())
+        assert [report[key] for key in (done, "damaged", "left_out")] == [10, 1, 6]
+        assert "1 damaged" in said.splitlines()[-1] and "Left out 6" in said.splitlines()[-1]
+    left_out = "._0.wav alias card/back cover.jpg notes.txt up"
+    assert [*report["left_out_files"]] == left_out.split()
+    assert set(files_in("out")) == {
+        *("0.wav", "1.wav", "2.wav", "0.proxy.wav", "ring.wav", "no suffix.wav", "cut.flac"),
+        *("...and more/.a.wav", "real/b.wav", "card/c.wav"),
+    }
+
+
+def test_no_result_or_report_replaces_an_input(folder):
+    before = (folder / "in/1.wav").read_bytes()
+    assert "is an input too" in batch("copy", "--report", "in/1.wav", "--force", status=2)
+    (folder / "out").mkdir()
+    (folder / "out/0.wav").symlink_to("../in/1.wav")
+    assert "is an input too" in batch("copy", "--force", status=2)
+    assert (folder / "in/1.wav").read_bytes() == before
 
 
 def test_colliding_names_are_refused_before_any_work(folder):

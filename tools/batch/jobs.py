@@ -1,10 +1,11 @@
-"""Finds a folder's media files, and names the outputs of each."""
+"""Makes a job of each of a folder's media files, and names its outputs."""
 
 from __future__ import annotations
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +13,9 @@ from hopline.errors import HoplineError, suggest
 from hopline.graph.graph import Graph
 from hopline.nodes.media import targets
 from hopline.nodes.media.formats import FORMATS
+from hopline.tools.batch.finding import Found, find_files
+from hopline.tools.running.clashes import refuse_replacing
 
-_SOUND = ".aifc .amr .ape .au .caf .ac3 .eac3 .m4b .mp2 .oga .rf64 .spx .wma .wv"
-_FILM = ".3gp .avi .flv .m2ts .mpeg .mpg .mts .mxf .ogv .vob .wmv"
-_MEDIA = (*FORMATS, *_SOUND.split(), *_FILM.split())
-_READ = {"tokens": (".hop", ".npy"), "features": (".npy",)}
 _WRITTEN = {
     "audio": [".wav", *(suffix for suffix, form in FORMATS.items() if form.own("audio"))],
     "video": [".mp4", *(suffix for suffix, form in FORMATS.items() if form.own("video"))],
@@ -32,27 +31,20 @@ class Job:
     """The input's path inside its folder."""
     sources: dict[str, str]
     outputs: dict[str, Path]
+    port: str
+    """The one that takes the folder's file. The others take the same file in every job."""
 
 
 def is_folder(target: str) -> bool:
     return not targets.is_live(target) and target != targets.PIPE and Path(target).is_dir()
 
 
-def _files_under(root: Path, skipped: set[Path]) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise HoplineError(f"cannot read {error.filename}: {error.strerror}.\nMove it away.")
-
-    for folder, folders, names in os.walk(root, onerror=refuse):
-        shown = (name for name in sorted(folders) if not name.startswith("."))
-        folders[:] = [name for name in shown if Path(folder, name).resolve() not in skipped]
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-
-
-def _suffix(kinds: Sequence[str], own: str, asked: Sequence[str]) -> str:
+def _suffix(kinds: Sequence[str], found: Found, asked: Sequence[str]) -> str:
     """What was asked for, or else the input's own format, or else the usual one."""
     fitting = [suffix for kind in kinds for suffix in _WRITTEN[kind]]
-    usual = _WRITTEN["video"][0] if own in _FILM.split() and "audio" in kinds else fitting[0]
-    return next(suffix for suffix in (*asked, own, usual) if suffix in (*fitting, usual))
+    usual = _WRITTEN["video"][0] if found.is_film and "audio" in kinds else fitting[0]
+    choices = (*asked, found.path.suffix.lower(), usual)
+    return next(suffix for suffix in choices if suffix in (*fitting, usual))
 
 
 def _output_folders(sinks: Mapping[str, str], root: Path) -> dict[str, Path]:
@@ -71,17 +63,22 @@ def _output_folders(sinks: Mapping[str, str], root: Path) -> dict[str, Path]:
     return {port: Path(t if t in named else named[0]).absolute() for port, t in sinks.items()}
 
 
-def _refuse_collisions(graph: Graph, jobs: Sequence[Job]) -> None:
-    def key(path: str | Path) -> str:  # as the strictest file system sees it
-        return unicodedata.normalize("NFC", os.path.realpath(path)).casefold()
+def _key(folder: Path, name: str) -> str:
+    """A file's place, as the strictest file system sees it."""
+    return unicodedata.normalize("NFC", os.path.realpath(folder / name)).casefold()
 
-    inputs = {key(source) for job in jobs for source in job.sources.values()}
+
+def _refuse_collisions(graph: Graph, jobs: Sequence[Job], records: Sequence[str]) -> None:
+    inputs = {source for job in jobs for source in job.sources.values()}
+    outputs = [str(path) for job in jobs for path in job.outputs.values()]
+    refuse_replacing(graph, inputs, [*outputs, *records])
+    recorded = {_key(Path(), record) for record in records}
     owners: dict[str, tuple[Job, str]] = {}
     for job in jobs:
         for port, path in job.outputs.items():
-            if key(path) in inputs:
-                raise HoplineError(f"{path} is an input too.\nWrite to another folder.")
-            other, other_port = owners.setdefault(key(path), (job, port))
+            if (key := _key(path.parent, path.name)) in recorded:
+                raise HoplineError(f"{path} is given for two outputs.\nGive each its own file.")
+            other, other_port = owners.setdefault(key, (job, port))
             if other is not job:
                 raise HoplineError(
                     f"{other.name} and {job.name} would both be written to {path}.\nRename one."
@@ -95,9 +92,13 @@ def _refuse_collisions(graph: Graph, jobs: Sequence[Job]) -> None:
 
 
 def find_jobs(
-    graph: Graph, sources: Mapping[str, str], sinks: Mapping[str, str], formats: Sequence[str]
-) -> tuple[list[Job], list[str]]:
-    """Also the files that were left out, since their names are not those of media."""
+    graph: Graph,
+    sources: Mapping[str, str],
+    sinks: Mapping[str, str],
+    formats: Sequence[str],
+    records: Sequence[str],
+) -> tuple[list[Job], dict[str, str]]:
+    """Also what was left out, and why. `records` are other files that the run writes."""
     walked = [port for port, target in sources.items() if is_folder(target)]
     root, fixed = Path(sources[walked[0]]), [t for p, t in sources.items() if p not in walked]
     if len({Path(sources[port]).resolve() for port in walked}) > 1 or any(
@@ -112,16 +113,18 @@ def find_jobs(
     kinds = {port: graph._kinds(port) for port in sinks}
     filmed = {folders[port] for port in sinks if kinds[port] == ("video",)}
     kinds |= {p: ("video",) for p in sinks if kinds[p] == ("audio",) and folders[p] in filmed}
-    readable, jobs, ignored = _READ.get(graph._kinds(walked[0])[0], _MEDIA), [], []
-    for path in _files_under(root, {folder.resolve() for folder in folders.values()}):
-        name, own = path.relative_to(root), path.suffix.lower()
-        if own not in readable or (path.exists() and not path.is_file()):
-            ignored.append(name.as_posix())
-            continue
-        given = {p: str((path if p in walked else Path(t)).absolute()) for p, t in sources.items()}
-        outputs = {p: folders[p] / name.with_suffix(_suffix(kinds[p], own, asked)) for p in sinks}
-        jobs.append(Job(name.as_posix(), given, outputs))
-    if not jobs:
+    findings = find_files(root, graph, walked[0], [each.resolve() for each in folders.values()])
+    if not findings.files:
         raise HoplineError(f"{root} holds no file that this graph reads.\nCheck the path.")
-    _refuse_collisions(graph, jobs)
-    return jobs, ignored
+    stems, jobs = Counter(_key(each.path.parent, each.path.stem) for each in findings.files), []
+    for found in findings.files:
+        path, name = found.path, found.path.relative_to(root)
+        # A camera's preview, clip.lrf, must not take the name of the result of clip.mp4.
+        keeps_suffix = not found.is_media_by_name and stems[_key(path.parent, path.stem)] > 1
+        stem = name if keeps_suffix else name.with_suffix("")
+        given = {p: str((path if p in walked else Path(t)).absolute()) for p, t in sources.items()}
+        outputs = {p: folders[p] / f"{stem}{_suffix(kinds[p], found, asked)}" for p in sinks}
+        jobs.append(Job(name.as_posix(), given, outputs, walked[0]))
+    _refuse_collisions(graph, jobs, records)
+    left_out = sorted(findings.left_out.items())
+    return jobs, {path.relative_to(root).as_posix(): reason for path, reason in left_out}

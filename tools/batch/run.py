@@ -17,6 +17,8 @@ from hopline.tools.batch.local import run_here
 from hopline.tools.batch.remote import run_on_ray
 from hopline.tools.batch.work import Order
 
+_MOST_NAMED = 5
+
 
 def run_batch(
     order: Order,
@@ -25,13 +27,15 @@ def run_batch(
     formats: Sequence[str],
     processes: int | None,
     ray_address: str | None,
+    records: Sequence[str],
 ) -> dict[str, Any]:
-    """Returns the run's report."""
+    """Returns the run's report. `records` are the files that the caller will write."""
     choice.parse(order.recipe.backend)
-    jobs, ignored = find_jobs(order.recipe.graph(), sources, sinks, formats)
-    if ignored:
-        some = ", ".join(ignored[:3]) + ", …" * (len(ignored) > 3)
-        console.say(f"Leaving out {len(ignored)} file(s) that are not media by name: {some}")
+    jobs, left_out = find_jobs(order.recipe.graph(), sources, sinks, formats, records)
+    for name, reason in [*left_out.items()][:_MOST_NAMED]:
+        console.say(f"Leaving out {name}: {reason}.")
+    if len(left_out) > _MOST_NAMED:
+        console.say(f"Leaving out {len(left_out) - _MOST_NAMED} more, which --report lists.")
     parts = (order.recipe.digest(), order.seconds, order.track, order.encoding, order.start)
     method = hashlib.sha256(repr(parts).encode()).hexdigest()
     order = dataclasses.replace(order, recipe=order.recipe.portable(), method=method)
@@ -51,7 +55,10 @@ def run_batch(
                 console.say(f"warning: {outcome.name}: {message}.")
     counts, seconds = Counter(each.status for each in outcomes), sum(x.seconds for x in outcomes)
     return {status: counts[status] for status in ("written", "skipped", "failed")} | {
+        "damaged": sum(each.damaged for each in outcomes),
+        "left_out": len(left_out),
         "seconds": seconds,
         "speed": seconds / (time.perf_counter() - began),
         "files": [vars(each) for each in sorted(outcomes, key=lambda each: each.name)],
+        "left_out_files": left_out,
     }

@@ -15,8 +15,9 @@ from hopline.files import publish
 from hopline.graph.graph import Graph
 from hopline.nodes.media.formats import Encoding
 from hopline.nodes.media.output_file import OutputFile
+from hopline.tools.batch.finding import RECEIPTS
 from hopline.tools.batch.jobs import Job
-from hopline.tools.batch.receipt import FOLDER, Receipt
+from hopline.tools.batch.receipt import Receipt
 from hopline.tools.running.files import run_files
 from hopline.tools.running.recipe import Recipe
 
@@ -43,6 +44,8 @@ class Outcome:
     """written, skipped or failed."""
     seconds: float = 0
     messages: list[str] = field(default_factory=list)
+    damaged: bool = False
+    """Whether only a part of the input could be read."""
 
 
 def failure(job: Job, problem: object) -> Outcome:
@@ -58,7 +61,7 @@ def _graph(order: Order) -> Graph:
 
 def _drafts_of(job: Job) -> Path:
     """Inside each output's folder."""
-    return Path(FOLDER, f"{Receipt.name_for(job)}.part")
+    return Path(RECEIPTS, f"{Receipt.name_for(job)}.part")
 
 
 def clear_drafts(job: Job) -> None:
@@ -85,10 +88,13 @@ def _make(order: Order, job: Job, receipt: Receipt) -> Outcome:
         )  # fmt: skip
     said = (str(each.message) for each in caught if each.category is HoplineWarning)
     notes = [text.replace(f"{attempt}{os.sep}", "") for text in dict.fromkeys(said)]
-    receipt.write(drafts, notes, order.force)
+    copies = [] if order.force else receipt.keep_earlier_results()
+    is_damaged = bool(figures["damaged"])
+    receipt.write(drafts, notes, is_damaged, order.force)
+    notes += [f"it has changed, and its earlier result is kept as {copy}" for copy in copies]
     for draft, final in finals.items():
         publish(draft, final)
-    return Outcome(job.name, "written", figures["seconds"], notes)
+    return Outcome(job.name, "written", figures["seconds"], notes, is_damaged)
 
 
 def do(order: Order, job: Job) -> Outcome:
@@ -96,7 +102,7 @@ def do(order: Order, job: Job) -> Outcome:
     try:
         receipt = Receipt(job, order.method)
         if receipt.check(order.force):
-            outcome = Outcome(job.name, "skipped", messages=receipt.warnings)
+            outcome = Outcome(job.name, "skipped", 0, receipt.warnings, receipt.is_damaged)
         else:
             outcome = _make(order, job, receipt)
     except HoplineError as error:

@@ -145,7 +145,7 @@ def run(
 
             recipe = Recipe(graph, options.parse_settings(settings), backend)
             order = Order(recipe, "", force, duration, track, encoding, start)
-            _sum_up(run_batch(order, sources, sinks, formats or (), jobs, ray), report)
+            _sum_up(run_batch(order, sources, sinks, formats or (), jobs, ray, records), report)
             return
         figures = run_files(
             loaded, sources, sinks, backend, force, duration, track, encoding, start
@@ -181,6 +181,10 @@ def run(
 def _sum_up(figures: dict[str, Any], report: Path | None) -> None:
     _save(report, figures)
     summary = "Wrote {written} file(s), at {speed:.0f}× real time. Skipped {skipped}, already done."
+    if figures["damaged"]:
+        summary += " {damaged} damaged, and read only in part."
+    if figures["left_out"]:
+        summary += " Left out {left_out}."
     console.say(summary.format(**figures))
     if failed := [each for each in figures["files"] if each["status"] == "failed"]:
         listed = "".join(f"\n  {each['name']}: {each['messages'][0]}" for each in failed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -19,7 +20,16 @@ from hopline.tools.running.sound import Sound
 
 log = logging.getLogger("hopline")
 _READ_AHEAD_SECONDS = 1.0  # of a file, whose tracks lie in it that far apart
+_MOST_SKIPPING_SECONDS = 0.5
 _POLL_SECONDS = 0.005
+
+
+def _skip_stale_frames(camera: Camera) -> None:
+    """Those that piled up before the run began. Such a frame is there without any wait."""
+    until = time.monotonic() + _MOST_SKIPPING_SECONDS
+    while (asked := time.monotonic()) < until and camera.read() is not None:
+        if time.monotonic() - asked > 0.5 / camera.spec.rate:
+            return
 
 
 @dataclass
@@ -35,6 +45,8 @@ class Feed:
         assert self.pictures
         # A sender can be kept waiting, but a real camera would drop frames that no one counts.
         can_wait = self.pictures.keeps_every_frame and targets.is_url(camera.name)
+        if can_wait:
+            _skip_stale_frames(camera)
         while not self.stopping.is_set():
             if (pixels := camera.read()) is None:
                 self._wait_for(camera, reconnect)
