@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -10,16 +9,18 @@ from typing import Any
 import av
 import numpy as np
 
-from hopline.errors import HoplineWarning
-from hopline.graph.spec import RGB, Spec
-from hopline.nodes.media import pixels
+from hopline.graph.spec import Spec
 from hopline.nodes.media.integrity import is_partial_mp3_frame
+from hopline.nodes.media.layouts import speakers_of
+from hopline.nodes.media.survey import Survey
 from hopline.nodes.media.timeline import Timed, exact
 
 _MOST_PADDING = 4096  # samples
 _SLIP, _LONGEST_GAP = Fraction(3, 100), 3600  # seconds
 _JITTER = Fraction(45, 1000)  # of the stamps that browsers and phones write
 _HOLE = Fraction(1, 4)
+_PACKETS_AROUND_A_JOIN = 3
+_FULL_BAND_RATE = 44100  # from which a rate holds all that can be heard
 _CHECKED_CODECS = ("flac", "wavpack", "tta", "ac3", "eac3")  # whose packets have check sums
 _PCM_FORMATS = ("u8", "mulaw", "alaw", "s24", "s32", "f32", "f64")
 
@@ -29,31 +30,55 @@ class Decoder:
 
     spec: Spec
 
-    def __init__(self, stream: Any) -> None:
-        self.stream, self.is_ready = stream, False
+    def __init__(self, stream: Any, survey: Survey | None) -> None:
+        """Only a file can be surveyed."""
+        self.stream, self._survey, self.is_ready = stream, survey, False
+        codec = stream.codec_context.codec
+        self.codec: str = codec.canonical_name
+        self._is_lossless = bool(codec.lossless and not codec.lossy)
+        self._stated_bit_rate: int = stream.codec_context.bit_rate or 0
         self.damage: list[Fraction] = []
         """When each packet that could not be decoded was due."""
         self.holes: list[tuple[Fraction, Fraction]] = []
         """The start and length of each stretch that a film's sound leaves out."""
         self.start = self.end = Fraction(0)
         self._splices = self._unsure_frames = 0
+        self._packets_since_partial = _PACKETS_AROUND_A_JOIN
+
+    @property
+    def is_lossless(self) -> bool:
+        return self._is_lossless
+
+    @property
+    def bit_rate(self) -> int:
+        """Zero where it is unknown."""
+        return max(self._stated_bit_rate, self._survey.bit_rate if self._survey else 0)
 
     def note_splices(self, count: int) -> None:
         if count != self._splices:  # a decoder may still hold frames from before it
             self._splices, self._unsure_frames = count, 4
+            # MPEG-TS numbers its packets, and takes the break in that count at a join for damage.
+            if self._packets_since_partial < _PACKETS_AROUND_A_JOIN:
+                self.damage.pop()
+                self._packets_since_partial = _PACKETS_AROUND_A_JOIN
 
     def decode(self, packet: Any) -> Iterator[Timed]:
         try:
-            frames = packet.decode()
+            frames = self._frames(packet)
         except av.FFmpegError:
             self.damage.append(self.end)
             return
+        self._packets_since_partial += 1
         if self._is_partial(packet):
             self.damage.append(self.end)
+            self._packets_since_partial = 0
         for frame in frames:
             tick = exact(frame.time_base) or exact(packet.stream.time_base)
             seconds = None if frame.pts is None or not tick else frame.pts * tick
             yield from self._take(frame, seconds, packet.stream.codec_context)
+
+    def _frames(self, packet: Any) -> Any:
+        return packet.decode()
 
     def _is_partial(self, packet: Any) -> bool:
         return bool(packet.is_corrupt)
@@ -67,10 +92,15 @@ class Decoder:
 
 class SoundDecoder(Decoder):
     def __init__(
-        self, stream: Any, block_seconds: float | None, keeps_time: bool, start: Fraction
+        self,
+        stream: Any,
+        survey: Survey | None,
+        block_seconds: float | None,
+        keeps_time: bool,
+        start: Fraction,
     ) -> None:
         """With `keeps_time`, the sound follows its stamps, so that it stays with the pictures."""
-        super().__init__(stream)
+        super().__init__(stream, survey)
         self._block_seconds, self._keeps_time = block_seconds, keeps_time
         self.start = self.end = start
         self._converter: Any = None
@@ -79,8 +109,9 @@ class SoundDecoder(Decoder):
         # MP4 states the exact length, but its decoders still give the last frame's padding.
         is_exact = "mp4" in stream.container.format.name and stream.frames and stream.duration
         self._exact_seconds = stream.duration * exact(stream.time_base) if is_exact else 0
-        name, stored = stream.codec_context.codec.canonical_name, stream.codec_context.format
-        self.codec: str = name
+        name, stored = self.codec, stream.codec_context.format
+        # WavPack has a lossy mode too, but hardly anyone uses it.
+        self._is_lossless |= name == "wavpack"
         if name in _CHECKED_CODECS:
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
         self._mended = 0  # how much of `damage` has had its silence
@@ -93,7 +124,7 @@ class SoundDecoder(Decoder):
             self.sample_format = "f32"
 
     def decode(self, packet: Any) -> Iterator[Timed]:
-        # A chained Opus stream starts afresh, and the last one's state would make it burst.
+        # In a pipe, chained Opus shares one decoder, whose old state would make a new link burst.
         skips = self.codec == "opus" and self.is_ready and packet.get_sidedata("skip_samples")
         if skips and any(bytes(skips)[:4]):
             packet.stream.codec_context.flush_buffers()
@@ -106,11 +137,17 @@ class SoundDecoder(Decoder):
         return super()._is_partial(packet) and not self.codec.startswith("pcm_")
 
     def describe(self, source: Any) -> None:
-        """From the first frame, or for a track without any, from its header."""
-        speakers = tuple(channel.name for channel in source.layout.channels)
-        is_named = not source.layout.name.endswith("channels")
-        self.spec = Spec.audio(source.sample_rate, len(speakers), speakers if is_named else None)
-        self.layout: str = source.layout.name
+        """From the first frame, or for a track without any, from its header.
+
+        A track whose format changes is given at its widest, so that no part loses anything.
+        """
+        later = self._survey.sound_forms if self._survey else []
+        rates = [source.sample_rate, *(form.rate for form in later)]
+        rate = max(rates, key=lambda rate: min(rate, _FULL_BAND_RATE))
+        layouts = [source.layout, *(av.AudioLayout(form.layout) for form in later)]
+        layout = max(layouts, key=lambda layout: layout.nb_channels)
+        self.spec = Spec.audio(rate, layout.nb_channels, speakers_of(layout))
+        self._layout: str = layout.name
         self.is_ready = True
 
     def _take(self, frame: Any, seconds: Fraction | None, context: Any) -> Iterator[Timed]:
@@ -144,7 +181,10 @@ class SoundDecoder(Decoder):
             yield from self.flush()
             rate = int(self.spec.rate)
             size = int(self._block_seconds * rate) if self._block_seconds else None
-            self._converter, self._form = av.AudioResampler("flt", self.layout, rate, size), form
+            # Mono goes to both sides as it is. The resampler would lower it by 3 dB.
+            is_doubled = (frame.layout.nb_channels, self.spec.channels) == (1, 2)
+            layout = frame.layout.name if is_doubled else self._layout
+            self._converter, self._form = av.AudioResampler("flt", layout, rate, size), form
         self.end += Fraction(frame.samples, frame.sample_rate)
         frame.pts = None
         yield from self._blocks(self._converter.resample(frame))
@@ -157,6 +197,8 @@ class SoundDecoder(Decoder):
     def _blocks(self, frames: list[Any]) -> Iterator[Timed]:
         for frame in frames:
             block = frame.to_ndarray().reshape(frame.samples, -1).T
+            if len(block) < self.spec.channels:
+                block = block.repeat(2, 0)
             padding = self._count + frame.samples - round(self._exact_seconds * self.spec.rate)
             is_padded = self._exact_seconds and 0 < padding < _MOST_PADDING
             yield self._timed(block[:, :-padding] if is_padded else block)
@@ -171,44 +213,3 @@ class SoundDecoder(Decoder):
     def flush(self) -> Iterator[Timed]:
         converter, self._converter, self._form = self._converter, None, ()
         yield from self._blocks(converter.resample(None) if converter else [])
-
-
-class PictureDecoder(Decoder):
-    def __init__(self, stream: Any, as_rgb: bool, is_live: bool) -> None:
-        super().__init__(stream)
-        self._as_rgb, self._converter = as_rgb, pixels.Converter()
-        context = stream.codec_context
-        if context.width and context.height:  # before a frame of that size is allocated
-            Spec.video(1, context.width, context.height)
-        context.thread_type = "SLICE" if is_live else "AUTO"  # frame threads hold frames back
-        self.tick = exact(stream.time_base)
-        guessed, average = exact(stream.guessed_rate), exact(stream.average_rate)
-        # Uneven stamps make the guess as fine as their grid.
-        is_sound = guessed and guessed <= 240 and (not average or guessed < 1.9 * average)
-        self._rate = min(
-            (guessed if is_sound else average or guessed) or Fraction(25), Fraction(1000)
-        )
-
-    def _describe(self, frame: Any) -> None:
-        self._size, self._matrix = (frame.width, frame.height), pixels.display_matrix(frame)
-        self.own_colour, self.is_subsampled = pixels.colour_of(frame), "420" in frame.format.name
-        self.primaries, self.transfer = frame.color_primaries, frame.color_trc
-        self.aspect = exact(self.stream.sample_aspect_ratio) or Fraction(1)
-        sides = self._size
-        if not self._matrix[0]:
-            sides, self.aspect = (sides[1], sides[0]), 1 / self.aspect
-        self.spec = Spec.video(self._rate, *sides, RGB if self._as_rgb else self.own_colour)
-        if (bits := frame.format.components[0].bits) > 8:
-            warnings.warn(f"the video's {bits} bits are rounded to 8", HoplineWarning, 2)
-        self.is_ready = True
-
-    def _take(self, frame: Any, seconds: Fraction | None, context: Any) -> Iterator[Timed]:
-        seconds = self.end if seconds is None else seconds
-        if not self.is_ready:
-            self._describe(frame)
-            self.start = seconds
-        if frame.is_corrupt:
-            self.damage.append(seconds)
-        self.end = seconds + 1 / self.spec.rate
-        array = self._converter.to_array(frame, self.spec.colour or RGB, self._size)
-        yield Timed("video", pixels.upright(array, self._matrix), seconds)

@@ -18,17 +18,18 @@ from hopline.errors import HoplineError, RunError
 from hopline.nodes.media import targets
 from hopline.nodes.media.containers import open_container
 from hopline.nodes.media.network import Network, problem_of
+from hopline.nodes.media.ogg import link_urls
 from hopline.nodes.media.receiver import Receiver
 from hopline.nodes.media.timeline import Timed, exact
 
 log = logging.getLogger("hopline")
-_RUN_UP = 2
+_RUN_UP, _RUN_UP_FOR_SUBTITLES = 2, 15  # seconds
 _BACKWARD, _FORWARD = Fraction(1, 2), 10  # seconds: a larger step in the stamps is a new start
 
 
-def _open_local(target: str) -> Any:
+def _open_local(target: str, url: str) -> Any:
     # Names go to FFmpeg as plain files, and no playlist can lead it to another protocol.
-    options = {"protocol_whitelist": "file,pipe"}
+    options = {"protocol_whitelist": "file,subfile" if url.startswith("subfile") else "file,pipe"}
     if target == targets.PIPE:
         if sys.stdin.isatty():
             raise HoplineError(
@@ -42,7 +43,6 @@ def _open_local(target: str) -> Any:
             f"{targets.shown(target)} {problem}.\n{fix or 'Give the path of a media file.'}"
         )
     try:
-        url = "pipe:0" if target == targets.PIPE else f"file:{target}"
         return open_container(url, options=options)
     except av.FFmpegError as error:
         raise HoplineError(
@@ -57,7 +57,12 @@ class Demuxer:
         self.name, self.is_network = targets.shown(target), bool(targets.scheme_of(target))
         self.stop, self.reconnections, self.is_damaged = threading.Event(), 0, False
         self._receiver = receiver = Receiver(target, network) if self.is_network else None
-        self.container = receiver.connect(self.stop) if receiver else _open_local(target)
+        self._target, self._later_links = target, list[str]()
+        if receiver:
+            self.container = receiver.connect(self.stop)
+        else:
+            first, *self._later_links = ["pipe:0"] if target == targets.PIPE else link_urls(target)
+            self.container = _open_local(target, first)
         self._origin = Fraction(self.container.start_time or 0, av.time_base)
         self._may_jump = (
             self.is_network or self.container.format.flags & av.format.Flags.ts_discont.value
@@ -68,20 +73,42 @@ class Demuxer:
         """How often the stamps started afresh, as they do where streams were joined."""
         self.packets = self._read()
 
+    def stated_seconds(self) -> float | None:
+        lengths = [self.container.duration, *(link.duration for link in self._links())]
+        return sum(filter(None, lengths)) / av.time_base or None
+
+    def _links(self) -> Iterator[Any]:
+        """Those of a chained Ogg file after its first, each open in its turn."""
+        for url in self._later_links:
+            try:
+                link = _open_local(self._target, url)
+            except HoplineError:
+                self.is_damaged = True
+                continue
+            with link:
+                yield link
+
+    def _local_packets(self) -> Iterator[Any]:
+        yield from self.container.demux()
+        tracks = [(stream.index, stream.type) for stream in self.container.streams]
+        for link in self._links():
+            self._is_new = True
+            self._streams.clear()
+            yield from link.demux([x for x in link.streams if (x.index, x.type) in tracks])
+
     def begin_at(self, seconds: Fraction, seeks: bool) -> None:
         """Makes that time zero. Packets still start earlier: at a key frame, or at the first."""
         self._origin += seconds
         if seeks:
+            run_up = _RUN_UP_FOR_SUBTITLES if self.container.streams.subtitles else _RUN_UP
             with contextlib.suppress(av.FFmpegError):  # then it is read through
-                self.container.seek(int((self._origin - _RUN_UP) * av.time_base))
+                self.container.seek(int((self._origin - run_up) * av.time_base))
 
     def _read(self) -> Iterator[Timed]:
         """A connection ends with an empty packet for each stream, which drains its decoder."""
         while True:
             try:
-                for packet in (
-                    self._receiver.packets() if self._receiver else self.container.demux()
-                ):
+                for packet in self._receiver.packets() if self._receiver else self._local_packets():
                     yield Timed("packet", packet, self._retimed(packet))
             except (av.FFmpegError, OSError, IndexError) as error:
                 self.is_damaged = not self.is_network

@@ -1,7 +1,12 @@
-"""Between FFmpeg's frames and a graph's, which are bytes of (3, height, width)."""
+"""Between FFmpeg's frames and a graph's, which are (3, height, width).
+
+A graph's frames are bytes, or float32 where they are deep. A float is a byte's level over 255,
+whatever the depth that it came from, so black, white and grey are the same in both.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,15 +18,27 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from hopline.errors import HoplineError
 from hopline.graph.spec import RGB
 from hopline.nodes.media.containers import open_container
+from hopline.nodes.media.pixel_formats import GREY, Storage
 from hopline.program.value import Array
 
-SUBSAMPLED = ("yuv420p", "yuvj420p")
 # FFmpeg's numbers for the matrices, as tags. Its scaler knows them by name.
-MATRIX_TAGS = {"bt709": 1, "bt601": 6, "bt2020": 9}
-_MATRICES = {1: "bt709", 5: "bt601", 6: "bt601", 9: "bt2020", 10: "bt2020"}
-_SCALER_NAMES = {"bt709": "ITU709", "bt601": "ITU601", "bt2020": "BT2020"}
+MATRIX_TAGS = {"bt709": 1, "fcc": 4, "bt601": 6, "smpte240m": 7, "bt2020": 9}
+_MATRICES = {tag: name for name, tag in MATRIX_TAGS.items()} | {5: "bt601", 10: "bt2020"}
+_SCALER_NAMES = {name: name.upper() for name in MATRIX_TAGS} | {
+    "bt709": "ITU709",
+    "bt601": "ITU601",
+}
+_RED_AND_BLUE_IN_LUMA = {
+    "bt709": (0.2126, 0.0722),
+    "fcc": (0.30, 0.11),
+    "bt601": (0.299, 0.114),
+    "smpte240m": (0.212, 0.087),
+    "bt2020": (0.2627, 0.0593),
+}
 _LIMITED, _FULL = 1, 2
 _CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+OPAQUE = 2**16 - 1
+"""A matte says how opaque each pixel is. It is uint16 of (height, width)."""
 
 
 def usual_colour(width: int, height: int) -> str:
@@ -30,11 +47,13 @@ def usual_colour(width: int, height: int) -> str:
 
 
 def colour_of(frame: Any) -> str:
-    if frame.format.is_rgb or frame.format.has_palette:
+    chroma = Storage.of(frame.format.name).chroma
+    if chroma == RGB:
         return RGB
     matrix = _MATRICES.get(frame.colorspace) or usual_colour(frame.width, frame.height)
-    is_full = frame.color_range == _FULL or frame.format.name.startswith(("yuvj", "gray"))
-    return matrix + "-full" * is_full  # type: ignore[no-any-return]
+    is_full = frame.color_range == _FULL or frame.format.name.startswith("yuvj")
+    is_full |= chroma == GREY and frame.color_range != _LIMITED
+    return f"{matrix}-full" if is_full else matrix
 
 
 def tags_of(colour: str) -> tuple[int, int]:
@@ -43,22 +62,103 @@ def tags_of(colour: str) -> tuple[int, int]:
     return (0, _FULL) if colour == RGB else (MATRIX_TAGS[matrix], _FULL if full else _LIMITED)
 
 
-def black(colour: str) -> Array:
+def _as_pixel(levels: tuple[int, ...], dtype: Any) -> Array:
+    pixel = np.array(levels).reshape(3, 1, 1)
+    return pixel if np.dtype(dtype) == np.uint8 else (pixel / 255).astype(np.float32)
+
+
+def black(colour: str, dtype: Any = np.uint8) -> Array:
     levels = (0, 0, 0) if colour == RGB else (0 if colour.endswith("full") else 16, 128, 128)
-    return np.array(levels).reshape(3, 1, 1)
+    return _as_pixel(levels, dtype)
 
 
-def white(colour: str) -> Array:
+def white(colour: str, dtype: Any = np.uint8) -> Array:
     levels = (255,) * 3 if colour == RGB else (255 if colour.endswith("full") else 235, 128, 128)
-    return np.array(levels).reshape(3, 1, 1)
+    return _as_pixel(levels, dtype)
+
+
+def _scale_and_offset(colour: str, bits: int) -> tuple[int, Array]:
+    """A stored number is a float times the scale, plus its plane's offset."""
+    offset = np.zeros((3, 1, 1), np.float32)
+    if tags_of(colour)[1] == _LIMITED:
+        return 255 << (bits - 8), offset
+    scale = 2**bits - 1
+    if colour != RGB:
+        offset[1:] = 2 ** (bits - 1) - 128 / 255 * scale
+    return scale, offset
+
+
+def _as_floats(stored: Array, colour: str, bits: int) -> Array:
+    scale, offset = _scale_and_offset(colour, bits)
+    return np.asarray((stored - offset) / np.float32(scale))
+
+
+def _as_stored(pixels: Array, colour: str, bits: int) -> Array:
+    if pixels.dtype == np.uint8:
+        if bits == 8:
+            return pixels
+        pixels = _as_floats(pixels, colour, 8)
+    scale, offset = _scale_and_offset(colour, bits)
+    levels = np.nan_to_num(pixels * scale + offset, copy=False).clip(0, 2**bits - 1)
+    return np.asarray(np.rint(levels), np.uint8 if bits == 8 else np.uint16)
+
+
+@functools.cache
+def _from_rgb(colour: str) -> Array:
+    """The matrix that takes RGB to this colour's distance from black."""
+    if colour == RGB:
+        return np.eye(3)
+    matrix, _, full = colour.partition("-")
+    red, blue = _RED_AND_BLUE_IN_LUMA[matrix]
+    luma = np.array([red, 1 - red - blue, blue])
+    rows = [luma, ([0, 0, 1] - luma) / (2 - 2 * blue), ([1, 0, 0] - luma) / (2 - 2 * red)]
+    return np.asarray(np.stack(rows) * (1 if full else np.array([[219], [224], [224]]) / 255))
+
+
+def _recoloured_floats(pixels: Array, given: str, colour: str) -> Array:
+    matrix = (_from_rgb(colour) @ np.linalg.inv(_from_rgb(given))).astype(np.float32)
+    mixed = np.einsum("ij,jyx->iyx", matrix, pixels - black(given, np.float32))
+    return np.asarray(mixed + black(colour, np.float32))
 
 
 def _planes(frame: Any) -> list[Array]:
+    """Of a planar frame, with red first and alpha last."""
+    storage = Storage.of(frame.format.name)
     views = [
-        np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
+        np.frombuffer(plane, storage.dtype).reshape(plane.height, -1)[:, : plane.width]
         for plane in frame.planes
     ]
-    return [views[2], *views[:2]] if frame.format.name == "gbrp" else views
+    return [views[2], *views[:2], *views[3:]] if storage.chroma == RGB else views
+
+
+def _repeated(planes: list[Array], storage: Storage) -> Array:
+    """All three planes at full size, with each chroma sample repeated."""
+    (height, width), (across, down) = planes[0].shape, storage.chroma_step
+    rows, columns = planes[1].shape
+    pixels = np.empty((3, rows * down, columns * across), storage.dtype)
+    pixels[0, :height, :width] = planes[0]
+    # One multiplication writes a whole run of equal samples, which is faster than `repeat`.
+    run = np.ones(across, storage.dtype).view(f"u{across * pixels.itemsize}")
+    for runs, plane in zip(pixels[1:].view(run.dtype), planes[1:3], strict=True):
+        runs.reshape(rows, down, columns)[:] = (plane * run[0])[:, None]
+    return pixels[:, :height, :width]
+
+
+def _subsampled(plane: Array, storage: Storage, was_repeated: bool) -> Array:
+    """Repeated samples return to where they were. New ones are sited left, as codecs assume."""
+    across, down = storage.chroma_step
+    if (across, down) == (1, 1):
+        return plane
+    plane = padded_to_multiple(plane, across, down)
+    rows: Array = plane[::down].astype(np.uint16 if storage.bits <= 12 else np.uint32)
+    for row in range(1, down):
+        rows += plane[row::down]
+    parts = [rows[:, column::across] for column in range(across)]
+    if across == 2 and not was_repeated:
+        here, right = parts
+        parts = [np.concatenate([here[:, :1], right[:, :-1]], 1), here, here, right]
+    count = len(parts) * down
+    return np.asarray((functools.reduce(np.add, parts) + count // 2) // count)
 
 
 class Converter:
@@ -70,6 +170,8 @@ class Converter:
     def _converted(
         self, frame: Any, given: str, layout: str, colour: str, size: tuple[int, int], how: Any
     ) -> Any:
+        if (frame.format.name, given, frame.width, frame.height) == (layout, colour, *size):
+            return frame
         matrices: list[Any] = [
             _SCALER_NAMES.get(each.partition("-")[0]) for each in (given, colour)
         ]
@@ -79,59 +181,125 @@ class Converter:
         )  # fmt: skip
 
     def to_array(
-        self, frame: Any, colour: str, size: tuple[int, int], how: Any = _CAREFUL
+        self,
+        frame: Any,
+        colour: str,
+        size: tuple[int, int],
+        how: Any = _CAREFUL,
+        is_deep: bool = False,
     ) -> Array:
-        """Subsampled chroma is repeated, so that `to_frame` gives the very same bytes back."""
-        (width, height), given = size, colour_of(frame)
-        pixels = np.empty((3, height + height % 2, width + width % 2), np.uint8)
-        as_it_is = given == colour and size == (frame.width, frame.height)
-        if as_it_is and frame.format.name in SUBSAMPLED:
-            pixels[0, :height, :width], *chroma = _planes(frame)
-            for pairs, plane in zip(pixels[1:].view(np.uint16), chroma, strict=True):
-                pairs[::2] = pairs[1::2] = plane * np.uint16(257)
-        else:
-            layout = "gbrp" if colour == RGB else "yuv444p"
-            pixels[:, :height, :width] = _planes(
-                self._converted(frame, given, layout, colour, size, how)
-            )
-        return pixels[:, :height, :width]
+        """Subsampled chroma is repeated, so that `to_frame` gives the very same numbers back."""
+        given, storage = colour_of(frame), Storage.of(frame.format.name)
+        is_as_stored = given == colour and size == (frame.width, frame.height)
+        # The scaler converts the colour of bytes. Deep frames are converted later, in floats.
+        scaled_colour = given if is_deep else colour
+        if not is_as_stored or storage.chroma == GREY:
+            storage = storage._replace(chroma=RGB if scaled_colour == RGB else "444")
+        storage = Storage(storage.bits if is_deep else 8, storage.chroma).planar()
+        is_old_name = frame.format.name.replace("yuvj", "yuv") == storage.name and is_as_stored
+        if not is_old_name:
+            frame = self._converted(frame, given, storage.name, scaled_colour, size, how)
+        pixels = _repeated(_planes(frame), storage)
+        if not is_deep:
+            return pixels
+        pixels = _as_floats(pixels, given, storage.bits)
+        return pixels if given == colour else _recoloured_floats(pixels, given, colour)
 
-    def to_frame(self, pixels: Array, given: str, layout: str, colour: str) -> Any:
-        height, width = pixels.shape[1:]
-        averages = given == colour and layout == "yuv420p"
-        frame = av.VideoFrame(
-            width, height, "gbrp" if given == RGB else "yuv420p" if averages else "yuv444p"
-        )
-        for index, (plane, values) in enumerate(zip(_planes(frame), pixels, strict=True)):
-            plane[...] = _halved(values) if index and averages else values
-        if (frame.format.name, given) != (layout, colour):
-            how = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
-            frame = self._converted(frame, given, layout, colour, (width, height), how)
+    def to_frame(
+        self,
+        pixels: Array,
+        given: str,
+        layout: str,
+        colour: str,
+        matte: Array | None = None,
+        was_repeated: bool = True,
+    ) -> Any:
+        """`layout` is FFmpeg's name for a pixel format."""
+        (height, width), storage = pixels.shape[1:], Storage.of(layout).planar()
+        if given != colour:
+            if storage.bits > 8 and pixels.dtype == np.uint8:
+                pixels = _as_floats(pixels, given, 8)
+            pixels = self.recoloured(pixels, given, colour)
+        is_old_name = layout.replace("yuvj", "yuv") == storage.name
+        frame = av.VideoFrame(width, height, layout if is_old_name else storage.name)
+        planes, stored = _planes(frame), _as_stored(pixels, colour, storage.bits)
+        planes[0][...] = stored[0]
+        for plane, values in zip(planes[1:3], stored[1:], strict=True):
+            plane[...] = _subsampled(values, storage, was_repeated)
+        if storage.has_alpha:
+            top = 2**storage.bits - 1
+            planes[3][...] = top if matte is None else np.rint(matte * (top / OPAQUE))
         frame.colorspace, frame.color_range = tags_of(colour)
-        return frame
+        return self._converted(frame, colour, layout, colour, (width, height), _CAREFUL)
 
     def recoloured(self, pixels: Array, given: str, colour: str) -> Array:
+        if pixels.dtype != np.uint8:
+            return _recoloured_floats(pixels, given, colour)
         frame = self.to_frame(pixels, given, "gbrp" if given == RGB else "yuv444p", given)
         return self.to_array(frame, colour, (frame.width, frame.height))
 
+    def for_display(self, pixels: Array, colour: str) -> Array:
+        """Bytes of RGB."""
+        return _as_stored(pixels if colour == RGB else self.recoloured(pixels, colour, RGB), RGB, 8)
+
     def resized(self, pixels: Array, size: tuple[int, int], method: str) -> Array:
         """Each plane by itself, whatever its colour."""
-        frame = self.to_frame(pixels, "bt601", "yuv444p", "bt601")
+        is_deep = pixels.dtype != np.uint8
+        frame = self.to_frame(pixels, "bt601", "yuv444p16le" if is_deep else "yuv444p", "bt601")
         how = Interpolation[method.upper().replace("NEAREST", "POINT")] | Interpolation.ACCURATE_RND
-        return self.to_array(frame, "bt601", size, how)
+        return self.to_array(frame, "bt601", size, how, is_deep)
+
+    def matte_of(self, frame: Any, size: tuple[int, int]) -> Array:
+        storage = Storage.of(frame.format.name)
+        if not storage.has_alpha:
+            return np.full(size[::-1], OPAQUE, np.uint16)
+        colour, storage, own_size = colour_of(frame), storage.planar(), (frame.width, frame.height)
+        alpha = _planes(self._converted(frame, colour, storage.name, colour, own_size, _CAREFUL))[3]
+        matte = np.rint(alpha * (OPAQUE / (2**storage.bits - 1))).astype(np.uint16)
+        return self.resized_matte(matte, size)
+
+    def resized_matte(self, matte: Array, size: tuple[int, int], method: str = "bicubic") -> Array:
+        if matte.shape == size[::-1]:
+            return matte
+        planes = np.broadcast_to(matte / np.float32(OPAQUE), (3, *matte.shape))
+        levels = self.resized(planes, size, method)[0].clip(0, 1)
+        return np.asarray(np.rint(levels * OPAQUE), np.uint16)
 
 
-def made_even(pixels: Array) -> Array:
-    """With its last row and column repeated, where their count is odd."""
-    spare = [(0, size % 2) for size in pixels.shape[-2:]]
-    is_even = spare == [(0, 0)] * 2
-    return pixels if is_even else np.pad(pixels, [(0, 0)] * (pixels.ndim - 2) + spare, "edge")
+def padded_to_multiple(pixels: Array, across: int, down: int) -> Array:
+    """With its last row and column repeated, until the sides divide by these."""
+    spare = [(0, -pixels.shape[-2] % down), (0, -pixels.shape[-1] % across)]
+    if spare == [(0, 0)] * 2:
+        return pixels
+    return np.pad(pixels, [(0, 0)] * (pixels.ndim - 2) + spare, "edge")
 
 
-def _halved(plane: Array) -> Array:
-    plane = made_even(plane)
-    rows = np.add(plane[::2], plane[1::2], dtype=np.uint16)
-    return np.asarray((rows[:, ::2] + rows[:, 1::2] + 2) >> 2)
+def centred(inner: Array, size: tuple[int, int], background: Any) -> Array:
+    """In the middle of a frame of that size. Even margins keep subsampled chroma whole."""
+    (height, width), whole = (
+        inner.shape[-2:],
+        np.empty((*inner.shape[:-2], *size[::-1]), inner.dtype),
+    )
+    x, y = (size[0] - width) // 4 * 2, (size[1] - height) // 4 * 2
+    whole[:] = background
+    whole[..., y : y + height, x : x + width] = inner
+    return whole
+
+
+def chroma_siting(frame: Any) -> str:
+    """Where a frame's chroma samples stand, by FFmpeg's name.
+
+    PyAV 18 does not tell, but its scaler knows. So we let it enlarge a ramp that carries this
+    frame's properties, and see whether the ramp comes out shifted.
+    """
+    side = 32 if frame.width == 16 else 16  # another size, so that it is a new frame
+    probe = frame.reformat(side, side, "yuv420p")
+    _, blue, red = _planes(probe)
+    blue[:] = 8 * np.arange(side // 2)
+    red[:] = blue.T
+    _, blue, red = _planes(probe.reformat(format="yuv444p", interpolation="BILINEAR"))
+    is_left, is_top = blue[8, 8] > 31, red[8, 8] > 31
+    return "topleft" if is_left and is_top else "left" if is_left else "center"
 
 
 def display_matrix(frame: Any) -> tuple[int, ...]:
@@ -146,8 +314,8 @@ def display_matrix(frame: Any) -> tuple[int, ...]:
 def upright(pixels: Array, matrix: tuple[int, ...]) -> Array:
     a, b, c, d = matrix
     if a:
-        return pixels[:, :: d or 1, ::a]
-    return pixels.swapaxes(1, 2)[:, :: b or 1, :: c or 1]
+        return pixels[..., :: d or 1, ::a]
+    return pixels.swapaxes(-2, -1)[..., :: b or 1, :: c or 1]
 
 
 def decoded_frames(path: Path) -> Iterator[Any]:

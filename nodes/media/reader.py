@@ -18,10 +18,13 @@ import numpy as np
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.spec import Spec
 from hopline.nodes.media import integrity, targets
-from hopline.nodes.media.decoders import Decoder, PictureDecoder, SoundDecoder
+from hopline.nodes.media.decoders import Decoder, SoundDecoder
 from hopline.nodes.media.demuxer import Demuxer
+from hopline.nodes.media.formats import FORMATS, Format
 from hopline.nodes.media.network import Network
-from hopline.nodes.media.timeline import Timed
+from hopline.nodes.media.picture_decoder import PictureDecoder
+from hopline.nodes.media.survey import Survey
+from hopline.nodes.media.timeline import Timed, exact
 from hopline.program.value import Array
 
 _BLOCK_SECONDS = 2
@@ -33,26 +36,40 @@ def is_cover(stream: Any) -> bool:
 
 
 class MediaReader:
-    """Say what is wanted with `decode_sound`, `decode_pictures` and `carried`; read `items`."""
+    """Say what is wanted with `decode_sound`, `decode_pictures`, `decode_aside` and `carried`.
+
+    Then read `items`.
+    """
 
     def __init__(
-        self, target: str, is_live: bool = False, start: float = 0, network: Network | None = None
+        self,
+        target: str,
+        is_live: bool = False,
+        start: float = 0,
+        network: Network | None = None,
+        duration: float | None = None,
     ) -> None:
+        """The caller stops after `duration`. Here, it only cuts what goes round the graph."""
         self.target, self.demuxer = target, Demuxer(target, network)
-        self.name, self.close = self.demuxer.name, self.demuxer.close
+        self.name, self.close, self.duration = self.demuxer.name, self.demuxer.close, duration
         self._is_live = is_live or target == targets.PIPE
+        is_file = target != targets.PIPE and not self.demuxer.is_network and Path(target).is_file()
+        self.path = Path(target) if is_file else None
+        """Of a plain file, which can be read again."""
         self.sound: SoundDecoder | None = None
         self.pictures: PictureDecoder | None = None
+        self.aside: dict[str, Decoder] = {}
+        """Those of the tracks that go round the graph, by the kind of their items."""
         self.is_whole = True
         """False once reading has met damage."""
         self.carried: set[int] = set()
         """The tracks whose packets are wanted as they are."""
-        self._early, self._skipped = list[Timed](), deque[Timed]()
+        self._decoders: dict[int, Decoder] = {}
+        self._early, self._skipped = list[tuple[int, Timed]](), deque[Timed]()
         container = self.demuxer.container
-        self.seconds = container.duration / av.time_base if container.duration else None
+        self.seconds = self.demuxer.stated_seconds()
         in_tracks = container.streams.audio[:1] if container.format.name == "ogg" else ()
         self.tags = {k: v for x in (container, *in_tracks) for k, v in x.metadata.items()}
-        self.chapters: list[Any] = [] if start else container.chapters()
         self.start = Fraction(start).limit_denominator(10**6)
         if start:
             if self.seconds is not None and start >= self.seconds:
@@ -68,6 +85,14 @@ class MediaReader:
         """Cover art is not video."""
         streams = self.demuxer.container.streams
         return [stream for stream in streams if stream.type == kind and not is_cover(stream)]
+
+    def is_stored_as(self, form: Format) -> bool:
+        """A name tells .mov from .mp4, and .webm from .mkv, which FFmpeg reads alike."""
+        if self.demuxer.is_network:
+            return False
+        named = FORMATS.get(Path(self.target).suffix.lower())
+        read_as = self.demuxer.container.format.name.replace("aac", "adts").split(",")
+        return form.container in read_as and (named is form or not named)
 
     def covers(self) -> list[tuple[str, bytes]]:
         """The type and content of each. They are the first packets of a file."""
@@ -90,33 +115,59 @@ class MediaReader:
             raise HoplineError(f"PyAV cannot decode the {kind} in {self.name}.\nConvert it first.")
         return stream
 
+    def _survey(self, stream: Any) -> Survey | None:
+        if not self.path or self._is_live:
+            return None
+        return Survey(self.target, stream, float(self.start), self.duration)
+
     def decode_sound(self, track: int | None = None) -> Spec:
-        stream, keeps_time = self._chosen("audio", track), bool(self.tracks("video"))
-        block = None if self._is_live else _BLOCK_SECONDS
-        self.sound = decoder = SoundDecoder(
-            stream, block, keeps_time or self.demuxer.is_network, -self.start
+        keeps_time = bool(self.tracks("video")) or self.demuxer.is_network
+        self.sound = self._sound_decoder(self._chosen("audio", track), keeps_time)
+        return self._spec(self.sound)
+
+    def decode_pictures(self, as_rgb: bool = False, keeps_depth: bool = True) -> Spec:
+        self.pictures = self._picture_decoder(self._chosen("video", None), as_rgb, keeps_depth)
+        return self._spec(self.pictures)
+
+    def decode_aside(self, index: int) -> str:
+        """Decodes a track that is to be encoded again as it is. Returns the kind of its items."""
+        stream = self.demuxer.container.streams[index]
+        decoder = self._decoders.get(index) or (
+            self._sound_decoder(stream, keeps_time=True)
+            if stream.type == "audio"
+            else self._picture_decoder(stream, as_rgb=False, keeps_depth=True)
         )
+        self._spec(decoder)
+        kind = f"{stream.type} {index}"
+        self.aside[kind] = decoder
+        return kind
+
+    def _sound_decoder(self, stream: Any, keeps_time: bool) -> SoundDecoder:
+        block = None if self._is_live else _BLOCK_SECONDS
+        decoder = SoundDecoder(stream, self._survey(stream), block, keeps_time, -self.start)
         self._start(decoder)
         if not decoder.is_ready and stream.codec_context.sample_rate and not decoder.damage:
             decoder.describe(stream.codec_context)
-        return self._spec(decoder)
+        return decoder
 
-    def decode_pictures(self, as_rgb: bool = False) -> Spec:
-        self.pictures = PictureDecoder(self._chosen("video", None), as_rgb, self.demuxer.is_network)
-        self._start(self.pictures)
-        return self._spec(self.pictures)
+    def _picture_decoder(self, stream: Any, as_rgb: bool, keeps_depth: bool) -> PictureDecoder:
+        survey, is_live = self._survey(stream), self.demuxer.is_network
+        decoder = PictureDecoder(stream, survey, as_rgb, keeps_depth, is_live)
+        self._start(decoder)
+        return decoder
 
     def _start(self, decoder: Decoder) -> None:
         """Decodes up to the first frame. The other tracks' packets wait, still encoded."""
-        waiting, self._skipped = self._skipped, deque()
+        index, waiting, self._skipped = decoder.stream.index, self._skipped, deque()
+        self._decoders[index] = decoder
         while not decoder.is_ready:
             if (item := waiting.popleft() if waiting else next(self.demuxer.packets, None)) is None:
                 break
-            if item.data.stream.index != decoder.stream.index:
+            if item.data.stream.index != index:
                 self._skipped.append(item)
                 continue
             try:
-                self._early += decoder.decode(item.data)
+                self._early += [(index, each) for each in (item, *decoder.decode(item.data))]
             except HoplineError as error:
                 raise HoplineError(f"{self.name}: {error}") from None
         self._skipped += waiting
@@ -129,34 +180,61 @@ class MediaReader:
         return decoder.spec
 
     def items(self) -> Iterator[Timed]:
-        for item in self._all_items():
-            if not self.start or item.seconds >= 0:
+        for index, item in self._all_items():
+            if item.kind == "packet":
+                yield from self._packet_in_part(index, item)
+                continue
+            decoder = self._decoders[index]
+            if self.start and item.seconds < 0:
+                if item.kind == "video":
+                    continue
+                block = item.data[:, round(-item.seconds * decoder.spec.rate) :]
+                if not block.size:
+                    continue
+                item = Timed("audio", block, Fraction(0))
+            if decoder in (self.sound, self.pictures):
                 yield item
-            elif item.kind == "audio" and self.sound:
-                block = item.data[:, round(-item.seconds * self.sound.spec.rate) :]
-                yield from [Timed("audio", block, Fraction(0))][: block.size]
-            elif item.kind == "packet" and is_cover(item.data.stream):
-                yield item
+            if (kind := f"{item.kind} {index}") in self.aside:
+                if item.kind == "audio" and self.duration is not None:
+                    room = max(round((self.duration - item.seconds) * decoder.spec.rate), 0)
+                    item = item._replace(data=item.data[:, :room])
+                yield item._replace(kind=kind)
 
-    def _all_items(self) -> Iterator[Timed]:
-        decoders = {each.stream.index: each for each in (self.sound, self.pictures) if each}
+    def _packet_in_part(self, index: int, item: Timed) -> Iterator[Timed]:
+        """A subtitle that is on screen at either end of the part is shortened."""
+        packet = item.data
+        if index not in self.carried or not packet.size:
+            return
+        stream, tick = self.demuxer.container.streams[index], exact(packet.time_base)
+        is_early = self.start and item.seconds < 0
+        if stream.type == "subtitle" and tick and packet.pts is not None and packet.duration:
+            first = 0 if is_early else packet.pts
+            last = packet.pts + packet.duration
+            last = last if self.duration is None else min(last, round(self.duration / tick))
+            if last > first:
+                packet.pts, packet.dts, packet.duration = first, first, last - first
+                yield item._replace(seconds=first * tick)
+        elif not is_early or is_cover(stream):
+            yield item
+
+    def _all_items(self) -> Iterator[tuple[int, Timed]]:
+        """Every packet, and what is decoded from it, with the number of its track."""
         early, self._early = self._early, []
         yield from early
         while (
             item := self._skipped.popleft() if self._skipped else next(self.demuxer.packets, None)
         ):
-            if decoder := decoders.get(item.data.stream.index):
+            if decoder := self._decoders.get(index := item.data.stream.index):
                 decoder.note_splices(self.demuxer.splices)
-                yield from decoder.decode(item.data)
-            elif item.data.stream.index in self.carried and item.data.size:
-                yield item
-        for decoder in decoders.values():
-            yield from decoder.flush()
+                yield from ((index, each) for each in decoder.decode(item.data))
+            yield index, item
+        for index, decoder in self._decoders.items():
+            yield from ((index, each) for each in decoder.flush())
         self.report_damage()
 
     def report_damage(self, until: float = math.inf) -> None:
         """`until` is where the caller stopped reading, if that was before the end."""
-        for decoder in filter(None, (self.sound, self.pictures)):
+        for decoder in self._decoders.values():
             problems = self._problems_inside(decoder, until)
             problems += self._problems_at_end(decoder) if until == math.inf else []
             if problems:
@@ -172,15 +250,14 @@ class MediaReader:
         return [f"lacks {float(x):.2f} s of sound at {float(at):.2f} s" for at, x in holes[:1]]
 
     def _problems_at_end(self, decoder: Decoder) -> list[str]:
-        decoded, path = float(decoder.end - decoder.start), Path(self.target)
-        is_file = self.target != targets.PIPE and not self.demuxer.is_network and path.is_file()
-        promised = self._promised_seconds(decoder) if is_file and not self.start else 0
+        decoded, path = float(decoder.end - decoder.start), self.path
+        promised = self._promised_seconds(decoder) if path and not self.start else 0
         if promised > decoded + _SHORTFALL_SECONDS:
             return [f"ends at {decoded:.2f} s, but its header says {promised:.2f} s"]
         is_cut = self.demuxer.is_damaged or any(
             at >= decoder.end - _SHORTFALL_SECONDS for at in decoder.damage
         )
-        is_cut = is_cut or (is_file and integrity.is_cut(path, self.demuxer.container.format.name))
+        is_cut = is_cut or bool(path and integrity.is_cut(path, self.demuxer.container.format.name))
         return [f"is cut off or damaged at its end, at {decoded:.2f} s"] * is_cut
 
     def _promised_seconds(self, decoder: Decoder) -> float:

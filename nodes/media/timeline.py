@@ -11,9 +11,14 @@ from hopline.program.value import Array
 
 class Timed(NamedTuple):
     kind: str
-    """audio or features (a chunk, time last), video (one frame), or packet (still encoded)."""
+    """audio or features (a chunk, time last), video (one frame), or packet (still encoded).
+
+    A decoded track that goes round the graph has its number too, as in `audio 2`.
+    """
     data: Any
     seconds: Fraction
+    matte: Array | None = None
+    """Of a frame with transparency: how opaque each pixel is."""
 
 
 def exact(rational: Any) -> Fraction | None:
@@ -32,13 +37,13 @@ class SteadyRate:
     def __init__(self, rate: Fraction) -> None:
         self._rate, self._ticks = rate, 0
         self._start: Fraction | None = None
-        self._last: Array | None = None
+        self._last: Timed | None = None
 
     def __call__(self, frame: Timed) -> Iterator[Timed]:
         self._start = frame.seconds if self._start is None else self._start
         tick = round((frame.seconds - self._start) * self._rate)
         while self._ticks <= tick:
-            pixels = frame.data if self._ticks == tick else self._last
-            yield Timed("video", pixels, self._start + self._ticks / self._rate)
+            shown = self._last if self._last and self._ticks < tick else frame
+            yield shown._replace(seconds=self._start + self._ticks / self._rate)
             self._ticks += 1
-        self._last = frame.data
+        self._last = frame

@@ -5,24 +5,29 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
 from typing import Any, Protocol
 
 import av
 
-from hopline.errors import HoplineError, HoplineWarning, RunError
+from hopline.errors import HoplineError, RunError
 from hopline.graph.spec import Spec
-from hopline.nodes.media import tags, targets
+from hopline.nodes.media import exact_length, pixel_shape, targets
 from hopline.nodes.media.containers import open_container
-from hopline.nodes.media.encoders import PictureEncoder, SoundEncoder
-from hopline.nodes.media.formats import Encoding, Format, format_of
+from hopline.nodes.media.formats import Destination, Encoding, format_of
 from hopline.nodes.media.network import Network, cannot_open
 from hopline.nodes.media.output_file import OutputFile
-from hopline.nodes.media.reader import MediaReader, is_cover
+from hopline.nodes.media.picture_encoder import PictureEncoder
+from hopline.nodes.media.reader import MediaReader
 from hopline.nodes.media.sender import Sender
-from hopline.nodes.media.timeline import Timed
+from hopline.nodes.media.sound_encoder import SoundEncoder
+from hopline.nodes.media.tags import Tags
+from hopline.nodes.media.timeline import Timed, exact
+from hopline.nodes.media.tracks import SubtitleConverter, TrackCopier, carrier_for
 
+_MATROSKA = ("matroska", "webm")
 _FILE_OPTIONS = {"wav": {"rf64": "auto"}, "aiff": {"write_id3v2": "1"}}
 # So that all but the last moment is on disk, in a form that plays without its ending.
 _FRAGMENTS = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "400000"}
@@ -34,7 +39,6 @@ _RECORDING_OPTIONS = {
     "webm": _CLUSTERS,
     "ogg": {"page_duration": "200000"},
 }
-_TRACK_TAGS = ("language", "title", "filename", "mimetype", "comment")
 
 
 class Writer(Protocol):
@@ -58,41 +62,21 @@ def writing(name: str) -> Iterator[None]:
         raise RunError(f"cannot write {name}: {error.strerror}.") from error
 
 
-def other_tracks(
-    like: MediaReader, target: str, form: Format, encoding: Encoding, taken: Sequence[str]
-) -> tuple[list[int], list[str]]:
-    """The input's tracks that can be copied as they are, and the kinds to encode again.
+def destination(
+    target: str, has_video: bool, like: MediaReader | None, encoding: Encoding, is_live: bool
+) -> Destination:
+    form, is_network = format_of(target, has_video), bool(targets.scheme_of(target))
+    is_like_input = bool(like and not is_network and like.is_stored_as(form))
+    name = targets.shown(target)
+    return Destination(name, form, encoding, is_like_input, is_live or is_network, is_network)
 
-    `taken` are the kinds that the graph reads.
-    """
-    streams = like.demuxer.container.streams
-    copied = [s.index for s in streams if s.type == "video" and is_cover(s) and form.has_cover]
-    recoded: list[str] = []
-    if not form.own("video"):
-        return copied, recoded
-    used = [decoder.stream.index for decoder in (like.sound, like.pictures) if decoder]
-    for stream in (s for s in streams if s.index not in used and not is_cover(s)):
-        kind, context = stream.type, stream.codec_context
-        if kind == "attachment" and form.container == "matroska":
-            copied.append(stream.index)
-        if kind not in ("audio", "video", "subtitle") or not form.own("audio"):
-            continue
-        codec = context.codec.canonical_name if context else "an unknown codec"
-        is_asked = kind not in (*taken, *recoded, "subtitle") and (
-            encoding.asks_for(kind)
-            or (kind == "video" and bool(like.start))  # a copy needs a key frame
-        )
-        if context and form.can_copy(codec) and not is_asked:
-            copied.append(stream.index)
-        elif context and kind not in (*taken, *recoded, "subtitle"):
-            recoded.append(kind)
-            if not is_asked:
-                message = f"{target} cannot hold {codec}, so the {kind} is encoded again"
-                warnings.warn(message, HoplineWarning, stacklevel=2)
-        else:
-            message = f"{target} cannot hold the {kind} track in {codec}, so it is left out"
-            warnings.warn(message, HoplineWarning, stacklevel=2)
-    return copied, recoded
+
+def _is_readable(path: Path) -> bool:
+    try:
+        with open_container(f"file:{path}") as file:
+            return bool(file.streams.audio or file.streams.video)
+    except av.FFmpegError:
+        return False
 
 
 class MediaWriter:
@@ -110,125 +94,139 @@ class MediaWriter:
         encoding: Encoding | None = None,
         network: Network | None = None,
         live: bool = False,
+        unchanged: Collection[str] = (),
     ) -> None:
-        """`specs` has one for each kind to encode. `copied` are tracks of `like`."""
-        self._name, form = targets.shown(target), format_of(target, "video" in specs)
-        self._is_network, self._is_live = bool(targets.scheme_of(target)), live
+        """`specs` has one for each kind of item to encode. `copied` are tracks of `like`.
+
+        `unchanged` are the kinds that the graph gives just as it got them from `like`.
+        """
+        self._to = to = destination(target, "video" in specs, like, encoding or Encoding(), live)
         if target == targets.PIPE and sys.stdout.isatty():
             raise HoplineError("-o - would write media to the terminal.\nPipe it into a program.")
-        is_file = target != targets.PIPE and not self._is_network
+        is_file = target != targets.PIPE and not to.is_network
+        self._like, self._unchanged = like, {*unchanged, *(like.aside if like else ())}
+        self._tags = Tags(like, to, specs, unchanged) if like else None
         self.file = OutputFile(target, force, live) if is_file else None
         self._encoders: dict[str, SoundEncoder | PictureEncoder] = {}
-        self._copies: dict[int, Any] = {}
-        self._last_stamps: dict[int, int] = {}
-        network = network or Network()
+        self._carriers: dict[int, TrackCopier | SubtitleConverter] = {}
+        self._aspects: dict[int, Fraction] = {}  # of the tracks whose pixels are not square
+        self._is_empty, self._muxed_bytes = True, 0
         try:
-            self._open(target, form, specs, network)
-            self._add_tracks(form, specs, like, copied, encoding or Encoding())
+            self._open(target, specs, network or Network())
+            self._add_tracks(specs, copied)
             self._muxer.start_encoding()
         except BaseException as error:
             self.discard()
             if not isinstance(error, av.FFmpegError | ValueError | OSError):
                 raise
-            if self._is_network and isinstance(error, OSError):
+            if to.is_network and isinstance(error, OSError):
                 raise cannot_open(target, error, "receiver") from None
             what = " and ".join(map(str, specs.values()))
             raise HoplineError(
-                f"cannot write {what} to {self._name}: {error}.\nWrite a .wav or a .mkv."
+                f"cannot write {what} to {to.name}: {error}.\nWrite a .wav or a .mkv."
             ) from error
 
-    def _open(self, target: str, form: Format, specs: Mapping[str, Spec], network: Network) -> None:
-        url, options = (
-            f"file:{self.file.partial}" if self.file else "pipe:1",
-            {"flush_packets": "1"},
-        )
-        if self._is_network:
+    def _open(self, target: str, specs: Mapping[str, Spec], network: Network) -> None:
+        form = self._to.form
+        if self._to.is_network:
             self._container = open_container(io.BytesIO(), "w", format=form.container)
             self._muxer = Sender(target, self._container, network)
             return
+        # Without `unofficial`, Y4M refuses deep video, and MP4 drops a copy's Dolby Vision.
+        options = {"flush_packets": "1", "strict": "unofficial"}
+        options |= self._tags.muxer_options if self._tags else {}
         if self.file:
             options |= _FILE_OPTIONS.get(form.container, {})
-            if self._is_live:
+            if self._to.is_live:
                 options |= {"max_interleave_delta": "500000"}
                 options |= _RECORDING_OPTIONS.get(form.container, {})
         if form.container in ("mp4", "mov") and "audio" in specs:
             options["movie_timescale"] = str(int(specs["audio"].rate))  # so the length is exact
             options |= {} if form.own("video") else {"brand": "M4A "}
+        url = f"file:{self.file.partial}" if self.file else "pipe:1"
         self._container = open_container(url, "w", format=form.container, container_options=options)
         self._muxer = self._container
 
-    def _add_tracks(
-        self,
-        form: Format,
-        specs: Mapping[str, Spec],
-        like: MediaReader | None,
-        copied: Sequence[int],
-        encoding: Encoding,
-    ) -> None:
+    def _add_tracks(self, specs: Mapping[str, Spec], copied: Sequence[int]) -> None:
         """In the input's order, so that a player picks the same ones."""
-        container, name = self._container, self._name
-        decoders = {"audio": like and like.sound, "video": like and like.pictures}
+        like = self._like
+        decoders: dict[str, Any] = {"audio": like.sound, "video": like.pictures} if like else {}
+        decoders |= like.aside if like else {}
         originals = {kind: each.stream.index for kind, each in decoders.items() if each}
         places: list[tuple[int, str]] = [(originals.get(kind, -1), kind) for kind in specs]
         for index, kind in sorted(places + [(index, "") for index in copied]):
-            original = like.demuxer.container.streams[index] if like and index >= 0 else None
-            if kind == "audio":
-                sound = like.sound if like else None
-                codec = encoding.codec(kind, form, name, sound.codec if sound else "")
-                self._encoders[kind] = SoundEncoder(
-                    container, name, specs[kind], codec, encoding.bit_rate, sound
-                )
-            elif kind:
-                codec, pictures = encoding.codec(kind, form, name), like.pictures if like else None
-                self._encoders[kind] = PictureEncoder(
-                    container,
-                    name,
-                    specs[kind],
-                    codec,
-                    encoding.quality,
-                    pictures,
-                    self._is_network or self._is_live,
-                )
+            original: Any = like.demuxer.container.streams[index] if like and index >= 0 else None
+            if kind:
+                stream = self._add_encoder(kind, specs[kind], decoders.get(kind))
+                aspect: Fraction | None = specs[kind].pixel_aspect
             else:
-                self._copies[index] = container.add_stream_from_template(original, opaque=True)
-            if original:
-                stream = self._encoders[kind].stream if kind else self._copies[index]
+                self._carriers[index] = carrier_for(self._container, original, self._to)
+                stream = self._carriers[index].stream
+                aspect = exact(original.sample_aspect_ratio) if stream.type == "video" else None
+            if original and self._tags:
+                is_changed = bool(kind) and kind not in self._unchanged
                 stream.disposition = original.disposition
-                stream.metadata.update(
-                    {k: v for k, v in original.metadata.items() if k in _TRACK_TAGS}
-                )
-        if like:
-            tags.carry_over(like, container, form)
+                stream.metadata.update(self._tags.of_track(original, is_changed))
+            if aspect and aspect != 1 and self.file:
+                self._make_room_for_shape(stream, aspect)
+        if self._tags:
+            self._tags.put_in_header(self._container)
+
+    def _add_encoder(self, kind: str, spec: Spec, like: Any) -> Any:
+        if spec.kind == "audio":
+            self._encoders[kind] = SoundEncoder(self._container, self._to, spec, like)
+        else:
+            is_unchanged = kind in self._unchanged
+            self._encoders[kind] = PictureEncoder(
+                self._container, self._to, spec, like, is_unchanged
+            )
+        return self._encoders[kind].stream
+
+    def _make_room_for_shape(self, stream: Any, aspect: Fraction) -> None:
+        tracks = [each.index for each in self._container.streams if each.type != "attachment"]
+        self._aspects[tracks.index(stream.index)] = aspect
+        if self._to.form.container in _MATROSKA:
+            stream.metadata["title"] = stream.metadata.get("title", "") + pixel_shape.ROOM
+            self._container.container_options["write_crc32"] = "0"
 
     def write(self, item: Timed) -> None:
-        with writing(self._name):
+        self._is_empty = False
+        with writing(self._to.name):
             if item.kind != "packet":
-                self._muxer.mux(self._encoders[item.kind].encode(item))
-            elif stream := self._copies.get(item.data.stream_index):
-                self._copy(item.data, stream)
+                self._mux(self._encoders[item.kind].encode(item))
+            elif carrier := self._carriers.get(item.data.stream_index):
+                self._mux(carrier.convert(item.data))
 
-    def _copy(self, original: Any, stream: Any) -> None:
-        """Muxing changes a packet, and other outputs may want it too."""
-        packet, last = av.Packet(bytes(original)), self._last_stamps.get(stream.index)
-        packet.stream, packet.time_base = stream, original.time_base
-        packet.pts, packet.dts, packet.duration = original.pts, original.dts, original.duration
-        packet.is_keyframe = original.is_keyframe
-        for side_data in original.iter_sidedata():
-            packet.set_sidedata(side_data)
-        if packet.dts is not None:
-            if last is not None and packet.dts <= last:  # a muxer would refuse it
-                packet.dts = last + 1
-                packet.pts = max(packet.pts or 0, packet.dts)
-            self._last_stamps[stream.index] = packet.dts
-        self._muxer.mux(packet)
+    def _mux(self, packets: list[Any]) -> None:
+        self._muxed_bytes += sum(packet.size for packet in packets)
+        self._muxer.mux(packets)
 
     def finish(self) -> None:
-        with writing(self._name):
+        with writing(self._to.name):
             for encoder in self._encoders.values():
-                self._muxer.mux(encoder.flush())
+                self._mux(encoder.flush())
             self._muxer.close()
             if self.file:
+                self._complete(self.file.partial)
                 self.file.commit()
+
+    def _complete(self, path: Path) -> None:
+        """Adds what FFmpeg cannot be made to write."""
+        if self._is_empty and not _is_readable(path):
+            if self._to.is_live:
+                return
+            raise HoplineError(
+                f"there is nothing to write, and {self._to.name} cannot be empty.\n"
+                "Give an input that is not empty, or write sound to a .wav or a .flac."
+            )
+        if self._to.form.container == "w64":
+            exact_length.state_wave64_length(path, self._muxed_bytes)
+        if self._tags:
+            self._tags.append_the_rest(path)
+        if self._aspects and self._to.form.container in _MATROSKA:
+            pixel_shape.set_in_matroska(path, self._aspects)
+        elif self._aspects and self._to.form.container == "yuv4mpegpipe":
+            pixel_shape.set_in_y4m(path, self._aspects[0])
 
     def discard(self) -> None:
         if self._muxer:

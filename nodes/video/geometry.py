@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -19,6 +20,8 @@ Offset = Annotated[int, Field(ge=0)]
 
 
 class _Converting(HostNode):
+    takes_deep_video = True
+
     def open(self, inputs: Specs) -> None:
         self._converter, self._given = Converter(), inputs["in"]
         self._made = self.output_specs(inputs)
@@ -34,7 +37,10 @@ class _Converting(HostNode):
 
 
 class Resize(_Converting):
-    """Scales frames. With only a width or only a height, their shape is kept."""
+    """Scales frames. With only a width or only a height, the other follows.
+
+    Given both, the pixels change shape, so that a player still shows the picture undistorted.
+    """
 
     references = ("like",)
     width: Side | None = None
@@ -63,7 +69,11 @@ class Resize(_Converting):
         width, height = (
             n or max(round(old * scale), 1) for n, old in zip(asked, spec.size, strict=True)
         )
-        return Spec.video(spec.rate, width, height, spec.colour or RGB)
+        # Where the sides only round differently, the pixels stay as they were, or become square.
+        aspect = spec.pixel_aspect * Fraction(old_width * height, old_height * width)
+        rounding = Fraction(1, width) + Fraction(1, height)
+        near = (x for x in (spec.pixel_aspect, Fraction(1)) if abs(aspect / x - 1) < rounding)
+        return spec.resized(width, height).but(pixel_aspect=next(near, aspect))
 
     def process(self, *chunks: Array) -> Array:
         return each_frame(
@@ -74,9 +84,10 @@ class Resize(_Converting):
 class Colour(_Converting):
     """Converts between RGB and the kinds of YCbCr. Primaries and transfer stay as they are."""
 
-    to: Literal["rgb", "bt601", "bt709", "bt2020", "bt601-full", "bt709-full", "bt2020-full"] = (
-        "rgb"
-    )
+    to: Literal[
+        "rgb", "bt601", "bt709", "bt2020", "smpte240m", "fcc",
+        "bt601-full", "bt709-full", "bt2020-full",
+    ] = "rgb"  # fmt: skip
     """YCbCr has limited range, unless it says `-full`."""
 
     def output_specs(self, inputs: Specs) -> Spec:
@@ -90,6 +101,7 @@ class Colour(_Converting):
 class Crop(HostNode):
     """Keeps a rectangle."""
 
+    takes_deep_video = True
     width: Side
     """Its width."""
     height: Side
@@ -119,6 +131,7 @@ class SideBySide(HostNode):
     """Puts its inputs next to each other, aligned in time, and centred on black."""
 
     input_ports = None
+    takes_deep_video = True
     vertical: bool = False
     """One above another, instead."""
 
@@ -136,15 +149,20 @@ class SideBySide(HostNode):
         size: tuple[int, int] = (
             (max(widths), sum(heights)) if self.vertical else (sum(widths), max(heights))
         )
-        return Spec.video(first.rate, *size, first.colour or RGB)
+        is_deep = any(spec.dtype != "uint8" for spec in inputs.values())
+        return first.resized(*size).but(dtype="float32" if is_deep else "uint8")
 
     def open(self, inputs: Specs) -> None:
         spec = self.output_specs(inputs)
-        self._canvas = np.empty(spec.shape, np.uint8)
-        self._canvas[:] = black(spec.colour or RGB)
+        self._canvas = np.empty(spec.shape, spec.dtype)
+        self._canvas[:] = black(spec.colour or RGB, spec.dtype)
 
     def process(self, *chunks: Array) -> Array:
         frames = np.moveaxis(np.stack([self._canvas] * chunks[0].shape[-1]), 0, -1)
+        return self.placed([x if x.dtype == frames.dtype else x / 255 for x in chunks], frames)
+
+    def placed(self, chunks: list[Array], frames: Array) -> Array:
+        """Writes the chunks into the frames."""
         rows, at = frames if self.vertical else frames.swapaxes(1, 2), 0
         for chunk in chunks:
             part = chunk if self.vertical else chunk.swapaxes(1, 2)

@@ -46,7 +46,7 @@ class Upscale(_Trained):
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = super().output_specs(inputs)
-        return Spec.video(spec.rate, 2 * spec.size[0], 2 * spec.size[1], spec.colour or RGB)
+        return spec.resized(2 * spec.size[0], 2 * spec.size[1])
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         return self._module(inputs, steps=self.steps, past=self.past)

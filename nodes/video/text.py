@@ -48,6 +48,7 @@ def _ink(words: str, path: Path | None, size: int) -> Array:
 
 
 class _Lettering(HostNode):
+    takes_deep_video = True
     size: Annotated[int, Field(ge=6, le=512)] | None = None
     """The letters' height in pixels. By default, a twentieth of the frame's."""
     font: RelativePath | None = None
@@ -64,8 +65,9 @@ class _Lettering(HostNode):
         y = edge_y if at.startswith("top") else spare_y - edge_y
         x = {"left": edge_x, "right": spare_x - edge_x}.get(at.partition("-")[2], spare_x // 2)
         box = frame[:, y : y + ink.shape[0], x : x + ink.shape[1]]
-        shaded = box * (1 - _SHADE) + black(colour) * _SHADE
-        box[:] = (shaded + (white(colour) - shaded) * ink).round()
+        shaded = box * (1 - _SHADE) + black(colour, spec.dtype) * _SHADE
+        lettered = shaded + (white(colour, spec.dtype) - shaded) * ink
+        box[:] = lettered.round() if spec.dtype == "uint8" else lettered
 
 
 class Text(_Lettering):
@@ -164,7 +166,7 @@ class Subtitles(_Lettering):
         return self._cues[0][2] if self._cues and self._cues[0][0] <= seconds else ""
 
     def _release(self, until: float) -> Array:
-        ready = [np.empty((0, *self._spec.shape), np.uint8)]
+        ready = [np.empty((0, *self._spec.shape), self._spec.dtype)]
         while self._frames and (seconds := float(self._made / self._spec.rate)) < until:
             frame, self._made = self._frames.popleft(), self._made + 1
             if words := self._words_at(seconds):

@@ -17,8 +17,9 @@ from hopline.graph import reader
 from hopline.graph.graph import load
 from hopline.graph.node import HostNode, Specs, locate, require
 from hopline.graph.plan import Plan
-from hopline.graph.spec import RGB, Spec
+from hopline.graph.spec import Spec
 from hopline.nodes.media.pixels import black
+from hopline.nodes.video import refuse_bytes_only_nodes
 from hopline.program.value import Array
 from hopline.runtime.engine import Engine
 from hopline.runtime.stream import Stream
@@ -28,6 +29,7 @@ class FrameRate(HostNode):
     """Drops or repeats frames. Each one that it gives is the newest at its time."""
 
     references = ("like",)
+    takes_deep_video = True
     rate: units.FrameRate | None = None
     """Frames a second, such as 25 or 30000/1001."""
     like: str | None = None
@@ -39,7 +41,7 @@ class FrameRate(HostNode):
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = require(inputs, "in", "video")
-        return Spec.video(self.rate or inputs["like"].rate, *spec.size, spec.colour or RGB)
+        return spec.but(rate=units.frame_rate(self.rate or inputs["like"].rate))
 
     def changes_nothing(self, inputs: Specs) -> bool:
         return self.output_specs(inputs).rate == inputs["in"].rate
@@ -73,6 +75,7 @@ class Latest(HostNode):
     Live, that graph runs on its own thread and takes the newest frame whenever it is free.
     """
 
+    takes_deep_video = True
     path: Annotated[str, AfterValidator(_graph_file)]
     """A file or a shipped graph, with one input and one output."""
     rate: units.FrameRate = Fraction(2)
@@ -91,7 +94,9 @@ class Latest(HostNode):
                 raise HoplineError(
                     f"{self.path} has several inputs or outputs.\nGive it one of each."
                 )
-            self._plans[spec] = plan = graph._plan_for({graph.inputs[0]: spec}, "auto")
+            plan = graph._plan_for({graph.inputs[0]: spec}, "auto")
+            refuse_bytes_only_nodes(plan)
+            self._plans[spec] = plan
             if plan.outputs[graph.outputs[0]].outputs["out"].rate != spec.rate:
                 raise HoplineError(f"{self.path} changes the rate.\nSet `rate` here instead.")
         return self._plans[spec]
@@ -107,7 +112,7 @@ class Latest(HostNode):
         self._running: Future[Array] | None = None
         self._result = np.zeros(spec.shape, spec.dtype)
         if spec.colour:
-            self._result[:] = black(spec.colour)
+            self._result[:] = black(spec.colour, spec.dtype)
         self._sent, self._made_from, self._position, self._turn = deque[int](), -1, 0, -1
 
     def _run(self, frame: Array) -> Array:

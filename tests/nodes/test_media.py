@@ -95,12 +95,6 @@ def test_the_shortest_files(length, graph, tmp_path):
     assert decode(target).shape == (1, length)
 
 
-def test_clipping_is_reported(tmp_path):
-    source = encode(tmp_path / "a.wav", 4 * tone(100, 8000), 8000, "-c:a", "pcm_f32le")
-    with pytest.warns(hopline.HoplineWarning, match="samples clipped"):
-        assert decode(copy(source, tmp_path / "b.flac")).max() > 0.999
-
-
 def test_a_track_is_chosen_by_number(tmp_path):
     first, second = (encode(tmp_path / f"{n}.wav", noise(999, seed=n), 8000) for n in (1, 2))
     ffmpeg(

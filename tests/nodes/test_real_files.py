@@ -67,7 +67,7 @@ def test_files_from_encoders_editors_and_phones(name, graph, tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert not run(graph, source, target)["damaged"]
-    assert all("rounded to 8" in str(x.message) or "clipped" in str(x.message) for x in caught)
+    assert all("clipped" in str(x.message) for x in caught)
     before, after = describe(source), describe(target)
     if before["video"]:
         assert shown_size(after["video"]) == shown_size(before["video"])

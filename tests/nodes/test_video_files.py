@@ -1,7 +1,5 @@
 """Video files in and out, checked with the ffmpeg command."""
 
-import warnings
-
 import numpy as np
 import pytest
 
@@ -180,13 +178,10 @@ def test_call_cleans_both_from_one_file_to_one(talk, tmp_path):
     )
 
 
-def test_what_a_format_cannot_hold_is_encoded_again_or_left_out_and_said(talk, tmp_path):
-    with pytest.warns(hopline.HoplineWarning) as said:
+def test_what_a_format_cannot_hold_is_encoded_again_and_said(talk, tmp_path):
+    with pytest.warns(hopline.HoplineWarning, match="cannot hold h264, so the video is encoded"):
         target = run("denoise", talk, tmp_path / "clean.webm")
-    assert [track["codec_name"] for track in tracks(target)] == ["vp9", "opus"]
-    assert "encoded again" in str(said[0].message) and "subtitle track in mov_text" in str(
-        said[1].message
-    )
+    assert [track["codec_name"] for track in tracks(target)] == ["vp9", "opus", "webvtt"]
     assert psnr(frames(talk, "gray"), frames(target, "gray")) > 32
 
 
@@ -329,8 +324,7 @@ def test_videos_from_encoders_and_phones(name, tmp_path):
         tmp_path,
         "input: {type: video_in, colour: native}\nsmall: {type: resize, width: 64, height: 64, method: area}\noutput: {type: video_out}",
     )
-    with warnings.catch_warnings(action="ignore"):  # that ten bits are rounded
-        target = run(graph, source, tmp_path / "out.mkv", ["ffv1"], seconds=0.5)
+    target = run(graph, source, tmp_path / "out.mkv", ["ffv1"], seconds=0.5)
     ffmpeg(
         "-i",
         source,

@@ -11,11 +11,13 @@ from hopline.tools.running.files import run_files
 from support.programs import ffmpeg
 
 
-def run(graph, source, target, codec=(), quality=None, **options):
+def run(graph, source, target, codec=(), quality=None, allow=(), **options):
     graph = hopline.load(graph) if isinstance(graph, str) else graph
     sources = [str(each) for each in (source if isinstance(source, list) else [source])]
     bound = bind(graph, sources, "-i"), bind(graph, str(target), "-o")
-    run_files(graph, *bound, encoding=Encoding(tuple(codec), quality), **options)
+    run_files(
+        graph, *bound, encoding=Encoding(tuple(codec), quality, None, tuple(allow)), **options
+    )
     return target
 
 

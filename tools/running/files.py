@@ -39,12 +39,12 @@ def _read(inputs: Inputs, source: Any, steady: bool, seconds: float | None) -> I
     video = ports.get("video")
     spaced = SteadyRate(inputs.specs[video].rate) if video and steady else None
     last, unfinished = math.inf if seconds is None else seconds, set(ports)
+    has_others = isinstance(source, MediaReader) and bool(source.carried or source.aside)
+    is_alone = len(ports) == 1 and not has_others
     for read in source.items():
         for item in spaced(read) if spaced and read.kind == "video" else [read]:
-            if item.kind not in ("video", "packet") and seconds is not None:
-                rate = (
-                    inputs.specs[ports[item.kind]] if item.kind in ports else source.sound.spec
-                ).rate
+            if item.kind in ports and item.kind != "video" and seconds is not None:
+                rate = inputs.specs[ports[item.kind]].rate
                 room = max(round((seconds - item.seconds) * rate), 0)
                 unfinished -= {item.kind} if room <= item.data.shape[-1] else set()
                 item = item._replace(data=item.data[..., :room])
@@ -52,7 +52,6 @@ def _read(inputs: Inputs, source: Any, steady: bool, seconds: float | None) -> I
                 yield ports.get(item.kind), item
             else:
                 unfinished.discard(item.kind)
-        is_alone = not getattr(source, "carried", ()) and len(ports) == 1 and read.kind in ports
         if not unfinished and (is_alone or read.seconds > last + _INTERLEAVING_SECONDS):
             if isinstance(source, MediaReader):
                 source.report_damage(until=last)
@@ -143,11 +142,12 @@ def run_files(
 ) -> dict[str, Any]:
     """Returns the run's report. Outputs appear only if it succeeds."""
     with ExitStack() as closing:
-        how = Capturing(track, start)
+        encoding = encoding or Encoding()
+        how = Capturing(track, start, duration=seconds, allowed_losses=encoding.allowed_losses)
         inputs = Inputs(graph, sources, targets, how, closing)
         plan = inputs.plan(backend)
         plan.check_budget(live=False)
-        outputs = Outputs(plan, targets, inputs, force, encoding or Encoding(), how, closing)
+        outputs = Outputs(plan, targets, inputs, force, encoding, how, closing)
         piped = PIPE in (*sources.values(), *targets.values())
         engine = Engine(plan, whole_files=not piped)
         stream = closing.enter_context(Stream(engine, 0))
@@ -168,6 +168,8 @@ def run_files(
                     if isinstance(first, BitstreamReader) and first.length:
                         steps = stamps[port].up_to(first.length, steps)  # its last frame is partial
                     for item in stamps[port](steps):
+                        if port in outputs.mattes:
+                            item = item._replace(matte=outputs.mattes[port].pop())
                         write(outputs.writers[targets[port]].write, item)
 
             for port, item in items if piped else _read_ahead(items, decoder):
@@ -177,6 +179,8 @@ def run_files(
                     continue
                 for each in framed if item.kind == "video" and keeps_times else ():
                     each.frame_times.append(item.seconds)
+                for mattes in outputs.mattes.values():
+                    mattes.push(port, item.matte)
                 steps = item.data[..., None] if item.kind == "video" else item.data
                 deliver(stream._push({port: steps}, refuse_loud=False))
                 bar.update(task, completed=float(item.seconds))

@@ -20,6 +20,7 @@ from hopline.nodes.media.devices import Microphone
 from hopline.nodes.media.formats import format_of
 from hopline.nodes.media.network import Network
 from hopline.nodes.media.reader import MediaReader
+from hopline.nodes.video import refuse_bytes_only_nodes
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Inputs:
         self.graph, self._how, self._closing = graph, how, closing
         self.is_live = any(map(targets.is_live, (*bound.values(), *outputs.values())))
         self._wants_video = bool(outputs) and all(map(_takes_only_video, outputs.values()))
+        # A window shows 8 bits, and events have no use for more.
+        stores_frames = not all(map(targets.only_kind, outputs.values()))
+        self._keeps_depth = stores_frames and "depth" not in how.allowed_losses
         self.sources: dict[str, Any] = {}
         """By port: a MediaReader, an ArrayReader, a Microphone or a Camera."""
         self.specs: dict[str, Spec] = {}
@@ -110,7 +114,7 @@ class Inputs:
         is_silent = self._wants_video or not reader.tracks("audio")
         if kinds == ("video",) or ("video" in kinds and is_silent and reader.tracks("video")):
             as_rgb = getattr(self.graph._definition.nodes[port].node, "colour", "") == "rgb"
-            return reader, reader.decode_pictures(as_rgb)
+            return reader, reader.decode_pictures(as_rgb, self._keeps_depth)
         return reader, reader.decode_sound(how.track)
 
     def _reader(self, target: str, kinds: tuple[str, ...]) -> MediaReader:
@@ -118,15 +122,18 @@ class Inputs:
             is_same = isinstance(source, MediaReader) and source.target == target
             if is_same and kinds == ("video",) and not source.pictures:
                 return source  # type: ignore[no-any-return]
+        how = self._how
         reader: MediaReader = self._keep(
-            MediaReader(target, self.is_live, self._how.start, self._how.network)
+            MediaReader(target, self.is_live, how.start, how.network, how.duration)
         )
         return reader
 
     def plan(self, backend: str) -> Plan:
         graph, source = self.graph, next(iter(self.sources.values()))
         if not graph._definition.entry:
-            return graph._plan_for({name: self.specs[name] for name in graph.inputs}, backend)
+            plan = graph._plan_for({name: self.specs[name] for name in graph.inputs}, backend)
+            refuse_bytes_only_nodes(plan)
+            return plan
         plan = graph._plan_at_own_rate(source.channels, backend)
         self.sources, self.specs = {graph.inputs[0]: source}, dict(plan.inputs)
         source.expect(plan.inputs[graph.inputs[0]])

@@ -18,11 +18,14 @@ from hopline.graph.spec import Spec
 from hopline.nodes.media import targets
 from hopline.nodes.media.arrays import ArrayWriter
 from hopline.nodes.media.bitstream import BitstreamWriter
-from hopline.nodes.media.formats import Encoding, format_of
+from hopline.nodes.media.formats import Destination, Encoding
 from hopline.nodes.media.network import Unreachable
+from hopline.nodes.media.reader import MediaReader
 from hopline.nodes.media.timeline import Timed
+from hopline.nodes.media.tracks import other_tracks
 from hopline.nodes.media.transcripts import TranscriptWriter
-from hopline.nodes.media.writer import MediaWriter, Writer, other_tracks
+from hopline.nodes.media.writer import MediaWriter, Writer, destination
+from hopline.nodes.video import transparency
 from hopline.program.value import Array
 from hopline.tools.running.inputs import Capturing, Inputs
 
@@ -80,7 +83,9 @@ class Outputs:
         closing: ExitStack,
     ) -> None:
         self._inputs, self._force, self._encoding, self._how = inputs, force, encoding, how
-        self._is_live = inputs.is_live
+        self._plan, self._bound, self._is_live = plan, bound, inputs.is_live
+        self.mattes: dict[str, transparency.Mattes] = {}
+        """For each port whose frames keep their transparency."""
         self.writers: dict[str, Writer] = {}
         self.passing: dict[str, list[str]] = {}
         """For each kind of item that goes round the graph, the targets that take it."""
@@ -114,15 +119,21 @@ class Outputs:
                 return BitstreamWriter(target, spec, self._force, self._is_live)
             if kind not in ("audio", "video") or targets.is_array(target):
                 return ArrayWriter(target, spec, self._force, self._is_live)
-        like, name, copied = self._inputs.first_reader, targets.shown(target), list[int]()
+        like, copied = self._inputs.first_reader, list[int]()
+        to = destination(target, "video" in specs, like, self._encoding, self._is_live)
+        ports = [port for port, each in self._bound.items() if each == target]
+        unchanged = [self._kind_of(port) for port in ports if self._is_unchanged(port)]
+        for port in (port for port in ports if self._kind_of(port) == "video"):
+            self._keep_transparency(port, to)
         if like:
-            taken = [*specs, *(spec.kind for spec in self._inputs.specs.values())]
-            form = format_of(target, "video" in specs)
-            copied, recoded = other_tracks(like, name, form, self._encoding, taken)
+            made = {self._kind_of(port) for port in self._plan.outputs}
+            read = [each.stream for each in (like.sound, like.pictures) if each]
+            replaced = [stream.index for stream in read if stream.type in made]
+            copied, recoded = other_tracks(like, to, [*specs], replaced)
             like.carried |= set(copied)
-            for kind in recoded:
-                specs[kind] = like.decode_sound() if kind == "audio" else like.decode_pictures()
-            for kind in (*recoded, *["packet"] * bool(copied)):
+            kinds = [like.decode_aside(index) for index in recoded]
+            specs |= {kind: like.aside[kind].spec for kind in kinds}
+            for kind in [*kinds, "packet"] if copied else kinds:
                 self.passing.setdefault(kind, []).append(target)
 
         def connect() -> Writer:
@@ -135,10 +146,40 @@ class Outputs:
                 self._encoding,
                 self._how.network,
                 self._is_live,
+                unchanged,
             )
 
         waits = self._how.network.reconnect and targets.scheme_of(target)
-        return _Reconnecting(name, connect) if waits else connect()
+        return _Reconnecting(to.name, connect) if waits else connect()
+
+    def _kind_of(self, port: str) -> str:
+        return self._plan.outputs[port].outputs["out"].kind
+
+    def _is_unchanged(self, port: str) -> bool:
+        (edge,) = self._plan.outputs[port].sources.values()
+        source = self._inputs.sources.get(edge.node)
+        return source is not None and source is self._inputs.first_reader
+
+    def _keep_transparency(self, port: str, to: Destination) -> None:
+        path = transparency.picture_path(self._plan, port)
+        sources = (self._inputs.sources.get(bound.name) for bound in path)
+        readers = [x for x in sources if isinstance(x, MediaReader)]
+        transparent = [x for x in readers if x.pictures and x.pictures.is_transparent]
+        if not to.form.has_alpha or not transparent:
+            return
+        if obstacle := transparency.obstacle(self._plan, port):
+            problem, fix = f"transparency cannot follow node '{obstacle.name}'", "Remove that node"
+        elif self._is_live:
+            problem, fix = "a live run cannot keep transparency", "Run it on files"
+        elif self._inputs.first_reader not in transparent:
+            problem, fix = (
+                "the output would be opaque, as the first input is",
+                "Put a transparent one first",
+            )
+        else:
+            self.mattes[port] = transparency.Mattes(self._plan, port)
+            return
+        self._encoding.refuse_unless_allowed("transparency", problem, fix)
 
 
 def keeps_frame_times(plan: Plan) -> bool:
