@@ -15,7 +15,13 @@ from hopline.program.program import Program
 from hopline.program.value import BOOL, INT, POINTWISE, DType, Shape, Value
 
 OPSET, IR_VERSION = 18, 9
-_RENAMED = {"lt": "Less", "le": "LessOrEqual", "eq": "Equal", "quotient": "Div"}
+_RENAMED = {
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "eq": "Equal",
+    "quotient": "Div",
+    "rounded_mul": "Mul",
+}
 
 
 def output_name(index: int) -> str:
@@ -173,7 +179,12 @@ class _Writer:
 
     def _reduce(self, value: Value, x: Value) -> str:
         axes = self._integers(axis + 1 for axis in value.attrs["axes"])
-        return self._node(f"Reduce{value.attrs['kind'].capitalize()}", self._of(x), axes)
+        result = self._node(f"Reduce{value.attrs['kind'].capitalize()}", self._of(x), axes)
+        if value.attrs["kind"] == "sum" or x.dtype.kind != "f":
+            return result
+        # ONNX Runtime's maxima and minima skip NaN. A sum of magnitudes is NaN only if one is.
+        total = self._node("ReduceL1", self._of(x), axes)
+        return self._node("Where", self._node("IsNaN", total), total, result)
 
     def _matmul(self, value: Value, a: Value, b: Value) -> str:
         # ONNX Runtime packs a weight ahead only when it is a plain matrix.

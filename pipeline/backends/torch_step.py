@@ -15,6 +15,7 @@ from hopline.program.value import POINTWISE, DType, Value
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _RENAMED: dict[str, Callable[..., Tensor]] = {
+    "rounded_mul": torch.mul,
     "max": torch.maximum,
     "min": torch.minimum,
     "and": torch.bitwise_and,

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Container
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import torch
 
 from hopline.compiler import axes
 from hopline.compiler.clock import Clock, Time
+from hopline.compiler.dtypes import held_as
 from hopline.compiler.lowering import LastState, Lowering
 from hopline.compiler.options import Options
 from hopline.compiler.refusal import WINDOWED, NeedsLargerHop, NeedsLongerProbes
@@ -26,12 +27,18 @@ from hopline.program import ops
 from hopline.program.length import Length
 from hopline.program.program import Program, multiply_adds
 from hopline.program.streaming import Mark, Port, StreamingProgram, input_name
-from hopline.program.value import BYTE, Value, cast, constant, reshape
+from hopline.program.value import BYTE, DType, Value, cast, reshape
 
 _SHORTEST_PROBE, _LONGEST_PROBE = 16, 2**21
 _LONGEST_NEEDED = 2**16  # a model that fails on this much does not just want more
+_CHEAP_PROBE = 2**20  # values
+# What torch says of an input that is shorter than a window, and what models' own checks say.
+_TOO_SHORT = re.compile(
+    r"kernel size|padding|too small|maximum size|out of (range|bounds)|0 elements|empty|negative"
+    r"|n_fft|short|at least|length|samples|frames",
+    re.IGNORECASE,
+)
 _LARGE_STEP = 2**14  # values: with steps this large, as frames are, probes start out short
-_COMPLEX = np.dtype(np.complex64)
 
 
 class Analysis:
@@ -45,23 +52,25 @@ class Analysis:
         self._substitutions: dict[int, Callable[..., Any]] = {}
         self._weights: dict[Ref, Any] = {}
         self._head_start = Fraction(0)
+        self._outline: object = None  # of the step, to tell whether another probe has changed it
         self._base = max(_SHORTEST_PROBE, min(subject.units, 4096 if subject.takes_samples else 64))
         if sum(x.numel() for x in subject.examples) > _LARGE_STEP * subject.units:
             self._base = 4
         self._as_bytes: Container[tuple[str, int]] = ()
         self.probes = self._probe()
-        while not self._settle():
-            pass
+        self._settle()
+        if not options.sliding:
+            self._settle_far()
 
     @property
     def substituted(self) -> bool:
         return bool(self._substitutions)
 
     def _probe(self) -> Probes:
-        failures: list[ModelFailed] = []
         diverged = False
         while True:
             base = 2 ** math.ceil(math.log2(self._base))
+            failures: list[ModelFailed] = []
             for quantum, lengths in self._plans(base):
                 probes = Probes(self.subject, {*RULES, *COMPLEX_RULES}, self._substitutions)
                 probes.quantum = quantum
@@ -69,18 +78,29 @@ class Analysis:
                     for units in lengths:
                         probes.probe(units)
                 except ModelFailed as failure:
-                    failures += [failure] * (quantum > 1 or self.subject.units == 1)
+                    failures.append(failure)
                 except NotStreamable:
                     # Some models take a short cut on short inputs, so longer ones get one try.
                     if diverged:
                         raise
-                    diverged = True
+                    diverged, failures = True, []
                     break
                 else:
                     return probes
-            if failures and (probes.traces or self.options.sliding or base > _LONGEST_NEEDED):
-                raise self._failed(failures[0]) from failures[0].__cause__
+            if failures and not self._may_take_longer(base, probes, failures[-1]):
+                raise self._failed(failures[-1]) from failures[-1].__cause__
             self._base = 4 * base
+
+    def _may_take_longer(self, base: int, probes: Probes, failure: ModelFailed) -> bool:
+        """Whether a model that has raised may only want a longer input."""
+        if self.options.sliding:
+            return False
+        if 3 * base < self.subject.units and not self.subject.failure_on_example():
+            return True
+        error = failure.__cause__
+        may_be_short = isinstance(error, AssertionError) or _TOO_SHORT.search(str(error))
+        is_cheap = base < _SHORTEST_PROBE or base * self.subject.values_per_unit < _CHEAP_PROBE
+        return bool(may_be_short) and is_cheap and base <= _LONGEST_NEEDED and not probes.traces
 
     def _plans(self, base: int) -> list[tuple[int, list[int]]]:
         """Lengths to try, each set with what they are all multiples of.
@@ -106,10 +126,23 @@ class Analysis:
             "windows of one length, pass sliding=True."
         )
 
-    def _settle(self) -> bool:
+    def _settle(self) -> None:
+        while not self._try_to_settle():
+            pass
+
+    def _settle_far(self) -> None:
+        """Settles again with a very long probe, which is kept only if it changes the step."""
+        while far := self.probes.with_far_probe(self.hop):
+            near, before, self.probes = self.probes, self._outline, far
+            self._settle()
+            if self.probes is far:  # or else the model was probed anew, and needs another
+                self.probes = near if self._outline == before else far
+                return
+
+    def _try_to_settle(self) -> bool:
         """One attempt to lower. False if it learned something and must be made again."""
         try:
-            lowering, _ = self._lower(self.hop)
+            lowering, streaming = self._lower(self.hop)
         except NeedsLargerHop as need:
             self.hop *= need.factor
             return False
@@ -130,9 +163,10 @@ class Analysis:
                 self.notes.append(f"{call.site.source}: {call.label} {substitution.note}")
             self.probes = self._probe()
             return False
-        if lowering.blockers:
+        if streaming is None:
             raise NotStreamable(lowering.blockers)
         self._head_start = lowering.clock.head_start
+        self._outline = (streaming.outputs, [(x.op, x.shape) for x in streaming.program.walk()])
         return True
 
     def _lower(self, hop: int) -> tuple[Lowering, StreamingProgram | None]:
@@ -185,16 +219,21 @@ class Analysis:
         if axis is not None and (steps := self.subject.steps_per_unit[index]):
             time = Time(clock, axis, Fraction(steps), 0, Length(steps))
             shape = ops.resized(shape, axis, time.steps)
+        dtype = held_as(example.dtype)
         if example.is_complex():
-            pairs = ops.placeholder("input", input_name(index), (*shape, 2), constant(0.0).dtype)
+            pairs = ops.placeholder("input", input_name(index), (*shape, 2), dtype)
             parts = (reshape(ops.narrow(pairs, len(shape), part, 1), shape) for part in (0, 1))
-            return Port(shape, _COMPLEX, axis), pairs, Complex(*(Signal(x, time) for x in parts))
+            port = Port(shape, _complex_of(dtype), axis)
+            return port, pairs, Complex(*(Signal(x, time) for x in parts))
         if ("input", index) in self._as_bytes:
             value = ops.placeholder("input", input_name(index), shape, BYTE)
             return Port(shape, BYTE, axis), value, Signal(value.float() * (1 / 255), time)
-        dtype = constant(torch.zeros(1, dtype=example.dtype).numpy()).dtype
         value = ops.placeholder("input", input_name(index), shape, dtype)
         return Port(shape, dtype, axis), value, Signal(value, time)
+
+
+def _complex_of(part: DType) -> DType:
+    return np.result_type(part, np.complex64)
 
 
 def _in_bytes(value: Value, port: Port) -> tuple[Value, Port]:
@@ -237,7 +276,7 @@ def _output(lowering: Lowering, result: Any) -> tuple[Value, Port] | None:
     y = y.delayed(y.time.least_delay_to_see_end)
     y = y.like(y.value)
     assert y.time is not None
-    shape, dtype = (y.shape, y.value.dtype) if len(parts) == 1 else (y.shape[:-1], _COMPLEX)
-    value = y.value.float() if dtype.name == "float64" else y.value
-    dtype = value.dtype if len(parts) == 1 else dtype
-    return value, Port(shape, dtype, y.time.axis, y.time.delay, y.time.length)
+    shape, dtype = y.shape, y.value.dtype
+    if len(parts) == 2:
+        shape, dtype = shape[:-1], _complex_of(dtype)
+    return y.value, Port(shape, dtype, y.time.axis, y.time.delay, y.time.length)

@@ -11,19 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hopline.compiler import axes
-from hopline.compiler.band import Band, find_band
+from hopline.compiler import axes, masks
+from hopline.compiler.band import Band, Pattern, find_band
+from hopline.compiler.dtypes import as_traced
+from hopline.compiler.masks import Mask
 from hopline.compiler.operation import Operation
+from hopline.compiler.options import Options
 from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
 from hopline.compiler.relative import SHIFTS, Unshifted, takes_table
 from hopline.compiler.rules import RULES, pointwise, reduction, shape
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.calls import leaves, map_leaves
+from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import Probed
 from hopline.program import ops
 from hopline.program.value import Array, reshape
 
-_SHUT = -1e4  # scores this low are masks: their softmax is exactly zero
 _LONGEST_SEARCH = 2048  # frames to probe for a window that the shorter probes did not reach
 
 
@@ -42,9 +45,10 @@ class Pairs:
     queries: tuple[Signal, ...]
     keys: tuple[Signal, ...]
     axes: tuple[int, int]  # of queries, and of keys
-    masks: tuple[Callable[[int], Array], ...] = ()  # (queries, keys): which pairs count
+    masks: tuple[Mask, ...] = ()
     grids: tuple[Callable[[int], Array], ...] = ()  # (..., queries, keys)
     normalised: bool = False
+    masked_by_signal: bool = False
 
 
 def involves_pairs(op: Operation, args: dict[str, Any]) -> bool:
@@ -75,7 +79,7 @@ def lower(op: Operation, args: dict[str, Any]) -> Pairs | Unshifted | Signal:
         turned = _lifted(rest[0], lambda x: x.permute(shape.swapped(x.ndim, -1, -2)))
         result = _attend(op, turned, first.permute(swap), rest[0].axes == (rank - 1, rank - 2))
         return result.permute(shape.swapped(result.ndim, -1, -2))
-    if name == "softmax" and isinstance(first, Pairs):
+    if name in reduction.SOFTMAXES and isinstance(first, Pairs):
         return _softmax(op, first, args["dim"] % len(op.shape))
     lower_rule = RULES[name].lower if name in RULES else None
     reshapes = (shape.change_shape, shape.expand, shape.permute, shape.transpose)
@@ -151,57 +155,34 @@ def _on_every_pair(op: Operation, args: dict[str, Any]) -> Pairs:
             blocks[key] = Signal(band.of_grid(read(band.units))).permute(order.tolist())
         sizes = {query_axis: band.queries, key_axis: band.keys}
         result = RULES[name](replace(op, block=sizes), blocks)
-        return pointwise.as_traced(result, op.output.first.dtype, positional=False)
+        return as_traced(result, op.output.first.dtype, is_cast=args.get("dtype") is not None)
 
     return Pairs(
         build,
         (*(x for each in given for x in each.queries), *on_queries),
         (*(x for each in given for x in each.keys), *(x for x in moving if x not in on_queries)),
         (query_axis, key_axis),
-        (*(mask for each in given for mask in each.masks), *_masks(name, args, grids, normalised)),
+        (
+            *(mask for each in given for mask in each.masks),
+            *masks.mask_of(name, args, grids, normalised),
+        ),
         (*(grid for each in given for grid in each.grids), *grids.values()),
         normalised,
+        any(each.masked_by_signal for each in given) or masks.masks_by_signal(name, args),
     )
 
 
-def _masks(
-    name: str, args: dict[str, Any], grids: dict[str, Callable[[int], Array]], normalised: bool
-) -> list[Callable[[int], Array]]:
-    """The pairs that this operation leaves open, if it is one that shuts some."""
-
-    def is_shut(x: Any) -> bool:
-        if isinstance(x, Signal) and x.value.is_constant and x.value.size == 1:
-            x = x.value.array.item()
-        return isinstance(x, int | float) and (x == 0 if normalised else x <= _SHUT)
-
-    test: Callable[[Array], Array] | None = None
-    if name == "where" and "condition" in grids:
-        test = (
-            np.logical_not if is_shut(args["self"]) else np.copy if is_shut(args["other"]) else None
-        )
-    elif name in ("add", "sub") and not normalised:
-        test = (lambda bias: bias > _SHUT) if name == "add" else (lambda bias: bias < -_SHUT)
-    elif name == "mul" and normalised:
-        test = np.copy
-    if test is None or not grids:
-        return []
-    read = next(iter(grids.values()))
-
-    def open_pairs(units: int) -> Array:
-        found = test(read(units))
-        return np.asarray(found.reshape(-1, *found.shape[-2:]).any(0))
-
-    return [open_pairs]
-
-
 def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] | None:
-    """Probes ever longer, until the masks repeat. None if they never bound the past."""
+    """Probes ever longer, until the masks repeat. None if the past is still to be bounded."""
     probes, options = op.lowering.probes, op.options
     while pairs.masks:
         units = max(probes.traces)
-        allowed = np.logical_and.reduce([mask(units) for mask in pairs.masks])
+        allowed = masks.open_pairs(pairs.masks, units)
         pattern = find_band(allowed, [grid(units) for grid in pairs.grids], units)
         if pattern.is_bounded:
+            if _outreaches(pattern, options):
+                return None
+            masks.refuse_leaks(pairs.masks, units, pairs.masked_by_signal)
             return lambda keys: Band(pattern, pairs.queries, keys)
         limit = _LONGEST_SEARCH if pattern.sees_end else (options.max_context or _LONGEST_SEARCH)
         if options.probe_steps or len(allowed) > limit + (0 if pattern.sees_start else 3 * limit):
@@ -217,6 +198,14 @@ def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] |
     )
 
 
+def _outreaches(pattern: Pattern, options: Options) -> bool:
+    """Whether a window is longer than `max_context`. Left uncut, the result would depend on whether
+    the probes happened to reach its far end.
+    """
+    behind = max(query - pattern.reach(query)[0] for query in range(pattern.period))
+    return behind >= (options.max_context or math.inf) and not options.as_version_1
+
+
 def _softmax(op: Operation, pairs: Pairs, axis: int) -> Pairs:
     if axis != pairs.axes[1]:
         raise Refusal("normalises over queries, not keys", "Compute scores as queries @ keys.mT.")
@@ -226,7 +215,7 @@ def _softmax(op: Operation, pairs: Pairs, axis: int) -> Pairs:
     def build(band: Band) -> Signal:
         scores = band.built(pairs.build)
         seen = reshape(band.keys_exist, ops.resized((1,) * scores.ndim, axis, band.keys))
-        return reduction.softmax_along(Signal(seen).where(scores, -math.inf), axis)
+        return reduction.softmax(op, Signal(seen).where(scores, -math.inf), axis)
 
     return replace(pairs, build=build, normalised=True)
 
@@ -239,13 +228,17 @@ def _limit_context(op: Operation, pair_axes: tuple[int, int]) -> Exception:
             "Pass max_context= to keep that many steps, and sinks= to keep the first few too.",
         )
 
+    is_safe = op.step.first.name == "_safe_softmax"
+    softmax = torch.ops.aten._safe_softmax if is_safe else torch.softmax
+
     def limited(scores: Tensor, dim: int, *_: Any) -> Tensor:
         query, key = (
             torch.arange(scores.shape[axis]).reshape(-1, *[1] * (scores.ndim - 1 - axis))
             for axis in pair_axes
         )
         forgotten = (query - key >= context) & (key >= sinks)
-        return scores.masked_fill(forgotten, -math.inf).softmax(dim)
+        weights: Tensor = softmax(scores.masked_fill(forgotten, -math.inf), dim)
+        return weights
 
     return Substitution(
         limited, f"now sees only the last {context} steps" + f" and the first {sinks}" * bool(sinks)
@@ -268,6 +261,6 @@ def grid(probed: Callable[[], Probed]) -> Grid:
     def read(units: int) -> Array:
         value = probed().refs[units].value
         assert value is not None
-        return value.numpy()
+        return portable(value).numpy()
 
     return Grid(read)

@@ -11,6 +11,7 @@ from hopline.compiler.refusal import Refusal
 from hopline.compiler.signal import Signal, align
 from hopline.program import ops
 from hopline.program.length import Length
+from hopline.program.program import MIRROR
 from hopline.program.value import Value, constant, reshape
 
 
@@ -104,13 +105,47 @@ def _hold_last(x: Signal) -> Signal:
     return x.like(x.along_time(positions < time.end).where(x.value, last))
 
 
+def reflect(x: Signal, axis: int, before: int, after: int, start_with_zeros: bool) -> Signal:
+    """Along time. The mirror image at the start is filled in by whatever reads it: see `frames`."""
+    assert x.time is not None
+    if x.time.clock.window:
+        raise PaddedWindow
+    if before < 0 or after < 0:
+        raise Refusal(
+            "reflects one end of the signal and trims the other", "Trim in a second step."
+        )
+    x = _mirror_end(settled(x), after) if after else settled(x)
+    assert x.time is not None
+    if start_with_zeros:
+        blank = before + x.time.blank
+        return _shifted(filled_outside(x, 0, before > 0, False), before, after, blank=blank)
+    return _shifted(x, before, after, blank=before, mirrored=before)
+
+
+def _mirror_end(x: Signal, count: int) -> Signal:
+    """The `count` steps after its end become the reflection of those before."""
+    assert x.time is not None
+    x = x.delayed(x.time.least_delay_to_see_end)
+    time = x.time
+    assert time is not None
+    back, positions = 2 * count, time.positions()
+    recent = ops.history(x.value, time.axis, back, time.clock.state_name(MIRROR))
+    sources = 2 * (time.end - 1) - positions - ops.narrow(time.positions(back), 0, 0, 1)
+    image = ops.take(recent, sources, time.axis)
+    return Signal(x.along_time(positions < time.end).where(x.value, image), time)
+
+
 def settled(x: Signal) -> Signal:
-    """With replicated steps filled in, which means waiting for the step that they copy."""
-    if not x.time or not x.time.replicated:
+    """With the padding at its start filled in, which means waiting for the steps that it copies."""
+    if not x.time or not (x.time.replicated or x.time.mirrored):
         return x
     value, time = frames(x, x.time.axis, x.time.replicated + 1, 1)
     assert time is not None
     return Signal(ops.narrow(value, time.axis, 0, time.steps), time.but(length=x.time.length))
+
+
+def settled_unless_mirrored(x: Signal) -> Signal:
+    return x if x.time and x.time.mirrored else settled(x)
 
 
 def frames(x: Signal, axis: int, span: int, stride: int) -> tuple[Value, Time | None]:
@@ -120,9 +155,16 @@ def frames(x: Signal, axis: int, span: int, stride: int) -> tuple[Value, Time | 
     if not (time := x.time_along(axis)):
         return x.value, x.like(x.value).time
     time.require_multiple_of(stride)
-    delay = -(-(time.delay + span - stride) // stride)
+    # The first window must also wait for the last step that its mirrored padding copies.
+    reach = max(span, 2 * time.mirrored + 1)
+    delay = -(-(time.delay + reach - stride) // stride)
     back, count = delay * stride - time.delay, time.steps - stride + span
-    value = x.span(back, count)
+    value = x.span(back, count + reach - span)
+    if time.mirrored:
+        positions = ops.narrow(time.positions(back), 0, 0, count)
+        sources = 2 * time.mirrored - positions - ops.narrow(positions, 0, 0, 1)
+        image, value = ops.take(value, sources, axis), ops.narrow(value, axis, 0, count)
+        value = x.along_time(positions < time.mirrored).where(image, value)
     if time.replicated:
         positions = ops.narrow(time.positions(back), 0, 0, count)
         edge = ops.take(value, time.replicated - ops.narrow(positions, 0, 0, 1), axis)

@@ -35,7 +35,7 @@ class Pattern:
         """The first and last key that a query sees, sinks apart."""
         row = self.row + (query - self.row) % self.period
         seen = np.flatnonzero(self.allowed[row, self.sinks :]) + self.sinks + query - row
-        return int(seen[0]), int(seen[-1])
+        return (int(seen[0]), int(seen[-1])) if seen.size else (query, query)
 
 
 def find_band(allowed: Array, grids: Sequence[Array], units: int) -> Pattern:

@@ -30,10 +30,14 @@ class Clock:
         self.scope = ""
         self._names = Counter[str]()
 
-    def state_name(self) -> str:
-        """The module's path and a count: the same in a step with more or fewer solver calls."""
-        self._names[self.scope] += 1
-        return f"{self.scope}#{self._names[self.scope] - 1}"
+    def state_name(self, part: str = "") -> str:
+        """The module's path and a count: the same in a step with more or fewer solver calls.
+
+        A `part` is counted by itself, so that adding one renames no state that was saved before.
+        """
+        scope = f"{self.scope}.{part}" if part else self.scope
+        self._names[scope] += 1
+        return f"{scope}#{self._names[scope] - 1}"
 
     def state(self, shape: Shape, dtype: DType) -> Value:
         return ops.placeholder("state", self.state_name(), shape, dtype)
@@ -54,6 +58,7 @@ class Time:
     outer: int = 1  # the axis holds this many signals end to end, as in (batch * time)
     blank: int = 0  # leading positions known to be zero: a new history holds them already
     replicated: int = 0  # leading positions still to be filled with the one after them
+    mirrored: int = 0  # leading positions still to be filled with the reflection of those after
 
     def __post_init__(self) -> None:
         if (denominator := (self.rate * self.clock.hop).denominator) > 1:

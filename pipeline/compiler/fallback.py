@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hopline.compiler.dtypes import held_as
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import Refusal
 from hopline.compiler.signal import Signal
-from hopline.compiler.tracing.calls import leaves, map_leaves
+from hopline.compiler.tracing.calls import DATA_SHAPE, leaves, map_leaves
 from hopline.program import ops
-from hopline.program.value import BOOL, FLOAT, INT, Value, make
+from hopline.program.value import Value, make
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +40,8 @@ def _sample(value: Value, axis: int | None, steps: int) -> Tensor:
         return torch.tensor(np.array(value.array))
     shape = value.shape if axis is None else ops.resized(value.shape, axis, steps)
     uniform = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-    return (
-        uniform if value.dtype.kind == "f" else uniform.round().to(getattr(torch, value.dtype.name))
-    )
+    sample = uniform if value.dtype.kind == "f" else uniform.round()
+    return sample.to(getattr(torch, value.dtype.name))
 
 
 def _is_per_frame(call: TorchCall, signals: list[Signal], axis: int) -> bool:
@@ -62,14 +62,17 @@ def _is_per_frame(call: TorchCall, signals: list[Signal], axis: int) -> bool:
 
 def through_torch(op: Operation, args: dict[str, Any]) -> list[Signal]:
     call = op.step.first
+    if call.name == DATA_SHAPE:
+        raise Refusal("gives a shape that depends on the data", "Use torch.where.")
+    if not call.outputs:
+        raise Refusal(
+            "hands values to Python, where they have left torch and may steer a branch",
+            "Keep the signal in tensors, and branch with torch.where.",
+        )
     if torch.Tag.nondeterministic_seeded in call.operator.tags:
         raise Refusal(
             "draws random numbers, which no two runs share",
             "Use hopline.noise. For dropout, call .eval() on the model.",
-        )
-    if not call.outputs:
-        raise Refusal(
-            "turns the signal into a Python value, as a branch on data does", "Use torch.where."
         )
     signals = [x for x in leaves(args) if isinstance(x, Signal)]
     latest = max((x.time.delay for x in signals if x.time), default=0)
@@ -84,8 +87,7 @@ def through_torch(op: Operation, args: dict[str, Any]) -> list[Signal]:
             if len(growing) != 1 or not _is_per_frame(run, signals, axis := growing[0]):
                 raise Refusal("has no streaming rule, and does not treat each frame apart")
             shape = ops.resized(shape, axis, lead.shape[lead.time.axis])
-        dtype = FLOAT if ref.dtype.is_floating_point else BOOL if ref.dtype == torch.bool else INT
-        values = tuple(x.value for x in signals)
+        values, dtype = tuple(x.value for x in signals), held_as(ref.dtype)
         results.append(
             lead.like(make("torch", values, shape, dtype, call=run, operation=call.name), axis)
         )

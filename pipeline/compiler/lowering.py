@@ -9,21 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from hopline.compiler import attention, axes, relative
+from hopline.compiler import attention, axes, origins, relative
 from hopline.compiler.clock import Clock, Time
+from hopline.compiler.dtypes import as_traced, held_as
 from hopline.compiler.fallback import through_torch
+from hopline.compiler.length_inputs import length_blockers
 from hopline.compiler.operation import Operation
 from hopline.compiler.options import Options
-from hopline.compiler.refusal import WINDOWED, NeedsLongerProbes, Refusal, Substitution
+from hopline.compiler.refusal import WINDOWED, FixedPlace, NeedsLongerProbes, Refusal, Substitution
 from hopline.compiler.rules import COMPLEX_RULES, RULES
-from hopline.compiler.rules.pointwise import as_traced
-from hopline.compiler.signal import Complex, Signal, static
+from hopline.compiler.signal import Complex, Signal
 from hopline.compiler.tracing.calls import Call, Ref, leaves, map_leaves
+from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import Aligned, Probed, Probes, Step, Varying, same_values
 from hopline.errors import Blocker
 from hopline.program import ops
 from hopline.program.streaming import Limit
-from hopline.program.value import DOUBLE, INT, Value, constant
+from hopline.program.value import DOUBLE, FLOAT, INT, DType, Value, constant
+
+# Their arguments each keep their own precision, whatever that of the first result.
+_OWN_TYPES = ("scan", "extend_to_longest")
 
 
 class LastState:
@@ -44,11 +49,16 @@ class Lowering:
         self._signals: dict[Ref, tuple[int, Any]] = {}
         self._times: list[Time] = []
         self._source = ""
+        self._into_scores = origins.steps_into_scores(probes)
+        self._is_rotary = False  # whether the step in hand is one of those
 
     def run(self, traces: Aligned, inputs: list[Any]) -> list[Any]:
         for probed, signal in zip(traces.ports("inputs"), inputs, strict=True):
             self._bind(probed, signal)
-        for step in _needed(traces):
+        steps = _needed(traces)
+        if traces is self.probes:
+            self.blockers += length_blockers(self.probes, steps)
+        for step in steps:
             self._lower_or_note(step)
         self._source = "the model's output"
         try:
@@ -79,6 +89,7 @@ class Lowering:
         """After a blocker, stand-ins take its place, so that later ones are found too."""
         call, results = step.first, None
         self.clock.scope, self._source = call.site.module, call.site.source
+        self._is_rotary = step in self._into_scores
         try:
             results = self._lower(step, positional=False)
         except Refusal as refusal:
@@ -107,8 +118,7 @@ class Lowering:
                 return None
             time = time.but(axis=growing[0])
             shape = ops.resized(shape, time.axis, time.steps)
-        signal = Signal(ops.placeholder("input", "", shape, constant(0.0).dtype), time)
-        signal = as_traced(signal, probed.first.dtype, positional=False)
+        signal = Signal(ops.placeholder("input", "", shape, held_as(probed.first.dtype)), time)
         return Complex(signal, signal) if probed.first.dtype.is_complex else signal
 
     def _lower(self, step: Step, positional: bool) -> list[Any]:
@@ -131,8 +141,13 @@ class Lowering:
             raise Refusal(
                 "uses a recurrent layer's last state, which needs the whole signal", WINDOWED
             )
-        if positional and op.output.first.dtype.is_floating_point:
+        # Scores depend only on the differences of rotary angles, which float32 would lose within
+        # hours. Everywhere else, positions are rounded just as the model rounds them.
+        in_full = positional and self._is_rotary and op.output.first.dtype == torch.float32
+        if in_full:
             args = map_leaves(_exact_positions, args)
+        elif step.first.outputs and op.dtype.kind == "f" and step.first.name not in _OWN_TYPES:
+            args = map_leaves(lambda x: _per_part(lambda part: _floats_as(part, op.dtype), x), args)
         try:
             results = self._apply(op, args)
         except Refusal as refusal:
@@ -140,7 +155,10 @@ class Lowering:
                 raise
             results = self._apply(op, map_leaves(self.whole_window, args))
         results = results if isinstance(results, list) else [results]
-        return [self._checked(y, step.output(i), positional) for i, y in enumerate(results)]
+        return [
+            self._checked(y if in_full else _typed(y, step, index), step.output(index), positional)
+            for index, y in enumerate(results)
+        ]
 
     def _apply(self, op: Operation, args: dict[str, Any]) -> Any:
         name = op.step.first.name
@@ -153,7 +171,8 @@ class Lowering:
                 "Use a constant there.",
             )
         if not (rule and rule.frames):
-            args = map_leaves(lambda x: _per_part(axes.settled, x), args)
+            settle = axes.settled_unless_mirrored if rule and rule.moves else axes.settled
+            args = map_leaves(lambda x: _per_part(settle, x), args)
         if attention.involves_pairs(op, args):
             return attention.lower(op, args)
         if is_complex and name not in COMPLEX_RULES:
@@ -163,13 +182,9 @@ class Lowering:
         return rule(op, args) if rule else through_torch(op, args)
 
     def _checked(self, result: Any, traced: Probed, positional: bool) -> Any:
-        """In the traced dtype, and only if the rule's length is the real one at every probe."""
+        """Only if the rule's length is the real one at every probe."""
         if isinstance(result, attention.Pairs | relative.Unshifted):
             return result
-        dtype = traced.first.dtype
-        result = Complex.of(result) if dtype.is_complex else result
-        result = result.real if isinstance(result, Complex) and not dtype.is_complex else result
-        result = _per_part(lambda part: as_traced(part, dtype, positional), result)
         real = result.real if isinstance(result, Complex) else result
         for units, ref in traced.refs.items():
             shape = real.shape
@@ -207,33 +222,35 @@ class Lowering:
             return self._weights[probed.first]
         if len(probed.growing) == 2:
             return attention.grid(current)
-        self._bind(probed, signal := self._from_length(probed, values))
+        self._bind(probed, signal := self._from_length(probed))
         return signal
 
-    def _from_length(self, probed: Probed, values: list[torch.Tensor]) -> Any:
+    def _from_length(self, probed: Probed) -> Any:
         """A tensor that depends on the input's length, but not on its values."""
-        if len(probed.growing) == 1:
-            axis = probed.growing[0]
-            step = max(values, key=lambda value: value.shape[axis]).narrow(axis, 0, 1)
-            if all((value == step).all() for value in values):
-                return _per_part(lambda part: self.spread_over_time(part, probed), _constant(step))
-        calls = {units: ref.call for units, ref in probed.refs.items() if ref.call}
-        if len(calls) == len(values) and len({call.name for call in calls.values()}) == 1:
-            made = Step(calls)
+        if not origins.repeats_one_step(probed):
+            try:
+                return self._from_positions(probed)
+            except Refusal as refusal:
+                # No rule follows `arange(length) < length`, yet it is flat. The far probe checks it.
+                if isinstance(refusal, FixedPlace) or not origins.is_flat(probed):
+                    raise
+        longest = probed.refs[max(probed.refs)].value
+        assert longest is not None
+        step = _constant(longest.narrow(probed.growing[0], 0, 1))
+        return _per_part(lambda part: self.spread_over_time(part, probed), step)
+
+    def _from_positions(self, probed: Probed) -> Any:
+        made = origins.maker(probed)
+        if made and made.first.name == "arange":
             start, stride = made.args.get("start", 0), made.args.get("step", 1)
-            if (
-                made.first.name == "arange"
-                and not isinstance(start, Varying)
-                and not isinstance(stride, Varying)
-            ):
+            if not isinstance(start, Varying) and not isinstance(stride, Varying):
                 time = self._time_of(probed)
-                return Signal(
-                    time.positions() * constant(stride, _exact(stride))
-                    + constant(start, _exact(start)),
-                    time,
-                )
-            if any(isinstance(x, Probed) for x in leaves(made.args)):
-                return self._lower(made, positional=True)[probed.first.index]
+                values = time.positions() * _exact(stride) + _exact(start)
+                if self._is_rotary and probed.first.dtype == torch.float32:
+                    return Signal(values.map("float64"), time)
+                return as_traced(Signal(values, time), probed.first.dtype)
+        if made and origins.tensor_args(made):
+            return self._lower(made, positional=True)[probed.first.index]
         raise Refusal(
             "uses a tensor whose values depend on the input's length, or on values that left torch",
             "Build positions with torch.arange, and keep the signal in tensors.",
@@ -274,8 +291,12 @@ class Lowering:
     def table_over_time(self, table: Signal, like: Probed) -> Signal:
         """Row t of a table at step t. Offline, a longer input would fail; so will the stream."""
         time = self._time_of(like)
-        self.limits.append(Limit(time.length, table.shape[time.axis], self._source))
+        self.limit(time, table.shape[time.axis])
         return Signal(ops.take(table.value, time.positions(), time.axis), time)
+
+    def limit(self, time: Time, steps: int) -> None:
+        """The stream must stop before a signal with this time is longer than `steps`."""
+        self.limits.append(Limit(time.length, steps, self._source))
 
 
 class _AfterBlocker(Exception):
@@ -287,8 +308,22 @@ def _exact_positions(x: Any) -> Any:
     return x.map(DOUBLE.name) if counts else x
 
 
-def _exact(number: Any) -> Any:
-    return DOUBLE if isinstance(number, float) else None
+def _exact(number: Any) -> Value:
+    return constant(number, DOUBLE if isinstance(number, float) else None)
+
+
+def _floats_as(x: Signal, dtype: DType) -> Signal:
+    """An operation works in the precision of its result."""
+    return x.map(dtype.name) if x.value.dtype in (FLOAT, DOUBLE) and x.value.dtype != dtype else x
+
+
+def _typed(result: Any, step: Step, index: int) -> Any:
+    if isinstance(result, attention.Pairs | relative.Unshifted):
+        return result
+    dtype, is_cast = step.first.outputs[index].dtype, step.first.args.get("dtype") is not None
+    result = Complex.of(result) if dtype.is_complex else result
+    result = result.real if isinstance(result, Complex) and not dtype.is_complex else result
+    return _per_part(lambda part: as_traced(part, dtype, is_cast), result)
 
 
 def _needed(traces: Aligned) -> list[Step]:
@@ -311,8 +346,12 @@ def _needed(traces: Aligned) -> list[Step]:
 
 
 def _constant(tensor: torch.Tensor) -> Signal | Complex:
-    array = np.array(tensor.detach().resolve_conj().resolve_neg().numpy())
-    return Complex(static(array.real), static(array.imag)) if tensor.is_complex() else static(array)
+    array, dtype = (
+        np.array(portable(tensor).resolve_conj().resolve_neg().numpy()),
+        held_as(tensor.dtype),
+    )
+    real = Signal(constant(array.real, dtype))
+    return Complex(real, Signal(constant(array.imag, dtype))) if tensor.is_complex() else real
 
 
 def _per_part(change: Callable[[Signal], Signal], x: Any) -> Any:

@@ -8,11 +8,12 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from hopline.compiler.clock import Clock, Time
+from hopline.compiler.dtypes import held_as
 from hopline.compiler.options import Options
 from hopline.compiler.refusal import NeedsLongerProbes, Refusal
 from hopline.compiler.tracing.probes import ModelFailed, Probed, Step
 from hopline.program.length import Length
-from hopline.program.value import Shape
+from hopline.program.value import DType, Shape
 
 if TYPE_CHECKING:
     from hopline.compiler.lowering import Lowering
@@ -35,6 +36,11 @@ class Operation:
     @property
     def output(self) -> Probed:
         return self.step.output()
+
+    @property
+    def dtype(self) -> DType:
+        """What the output is held as."""
+        return held_as(self.output.first.dtype)
 
     @property
     def shape(self) -> Shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -13,9 +13,12 @@ class Options:
     running_stats: bool = False
     sliding: bool = False
     probe_steps: int | None = None
+    as_version_1: bool = False
+    """Keep the delay and the state that a stream had then, to go on from state that it saved."""
     by_node: Mapping[str, Options] = field(default_factory=dict)
     """Where a graph's nodes are compiled together, the options of each, by its name."""
 
     def of_module(self, path: str) -> Options:
         """Those that hold for an operation in the module at this path."""
-        return self.by_node.get(path.partition(".")[0], self)
+        own = self.by_node.get(path.partition(".")[0])
+        return replace(own, as_version_1=self.as_version_1) if own else self

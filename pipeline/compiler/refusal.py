@@ -16,6 +16,10 @@ class Refusal(Exception):
         self.reason, self.remedy = reason, remedy
 
 
+class FixedPlace(Refusal):
+    """The operation treats the steps before some fixed position otherwise than those after it."""
+
+
 class Substitution(Exception):
     """The operation streams once `replacement` stands in for it. `note` tells the user."""
 

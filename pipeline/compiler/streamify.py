@@ -14,7 +14,8 @@ from torch.utils import _pytree as pytree
 from hopline.backends import choice, precision
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.options import Options
-from hopline.compiler.tracing.subject import Subject, portable
+from hopline.compiler.tracing.portable import portable
+from hopline.compiler.tracing.subject import Subject
 from hopline.compiler.verification import verify
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.program.value import FLOAT, Array
@@ -89,9 +90,14 @@ class ModelStream:
     def __init__(self, analysis: Analysis, runner: Runner, backend: str) -> None:
         self._analysis, subject = analysis, analysis.subject
         self._runner, self._examples = runner, [x.numpy() for x in subject.examples]
-        self._arguments = subject.arguments
+        self._arguments, self._example_dtypes = (
+            subject.arguments,
+            {x.dtype for x in subject.examples},
+        )
         self._layout, self._returned = subject.output_layout, subject.output_leaves
         self._like: Any = next(x for x in pytree.tree_leaves(subject.arguments) if _is_array(x))
+        outputs = zip(analysis.probes.ports("outputs"), analysis.streamed, strict=True)
+        self._dtypes = [output.first.dtype for output, is_streamed in outputs if is_streamed]
         delays = [port.delay for port in runner.streaming.outputs]
         self.backend = backend
         self.hop: int = next(port.steps for port in runner.streaming.inputs if port.steps)
@@ -100,7 +106,7 @@ class ModelStream:
         streaming = runner.streaming
         ports = (*streaming.inputs, *streaming.outputs)
         is_plain = len(ports) == 2 and self._layout.is_leaf() and not streaming.limits
-        is_plain &= all(port.dtype == FLOAT for port in ports)
+        is_plain &= ports[0].dtype == FLOAT and self._dtypes == [torch.float32]
         self._hop_shape = ports[0].shape if is_plain else None
         self.reset()
 
@@ -207,19 +213,23 @@ class ModelStream:
     def _advance(self) -> Any:
         self._runner.run()
         results = []
-        for queue, port in zip(self._lane.outputs, self._runner.streaming.outputs, strict=True):
+        ports = self._runner.streaming.outputs
+        for queue, port, dtype in zip(self._lane.outputs, ports, self._dtypes, strict=True):
             array = queue.take()
             if port.axis != array.ndim - 1:
                 array = np.moveaxis(array, -1, port.axis or 0)
-            results.append(self._as_given(array.copy()))
+            results.append(self._as_given(array.copy(), dtype))
         return results[0] if self._layout.is_leaf() else self._structured(results)
 
-    def _as_given(self, array: Array) -> Any:
-        if not isinstance(self._like, Tensor):
-            return array
-        tensor = torch.from_numpy(array)
-        floats = tensor.is_floating_point() and self._like.is_floating_point()
-        return tensor.to(self._like.device, self._like.dtype if floats else None)
+    def _as_given(self, array: Array, dtype: torch.dtype) -> Any:
+        """`dtype` is the model's. Chunks that had to become float32 get their own type back."""
+        tensor, like = torch.from_numpy(array), self._like
+        if not isinstance(like, Tensor):
+            return array if dtype == torch.bfloat16 else tensor.to(dtype).numpy()
+        was_converted = like.is_floating_point() and like.dtype not in self._example_dtypes
+        return tensor.to(
+            like.device, like.dtype if was_converted and dtype == torch.float32 else dtype
+        )
 
     def _structured(self, results: list[Any]) -> Any:
         """In the model's own tuples and dicts, with None for what does not run in time."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hopline.compiler.analysis import Analysis
-from hopline.compiler.tracing.recorder import Portable
+from hopline.compiler.tracing.portable import Portable, portable
 from hopline.errors import Blocker, NotStreamable
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
@@ -32,7 +32,7 @@ def offline(analysis: Analysis, inputs: list[Tensor], hop: int, substituted: boo
         else:
             with torch.no_grad(), Portable():
                 results = subject.fresh()[0](*given)
-        return [y for y, kept in zip(results, analysis.streamed, strict=True) if kept]
+        return [portable(y) for y, kept in zip(results, analysis.streamed, strict=True) if kept]
 
     if not analysis.options.sliding:
         return [y.resolve_conj().numpy() for y in once(inputs)]
@@ -88,7 +88,7 @@ def verify(analysis: Analysis, runner: Runner) -> list[str]:
     """Returns what the user should know: each substitution, and how much they change."""
     streaming, quantum = runner.streaming, analysis.probes.quantum
     as_given = min(analysis.subject.units, _LONGEST_FOR_THE_EXAMPLE)
-    units = max(max(analysis.probes.traces) * 9 // 8, 2 * streaming.hop, as_given) + 5
+    units = max(analysis.probes.longest * 9 // 8, 2 * streaming.hop, as_given) + 5
     if analysis.options.sliding:
         units = analysis.subject.units + 4 * streaming.hop + streaming.hop // 2
     else:

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from hopline.graph.bound import Bound
 
 _EXAMPLE_SECONDS, _EXAMPLE_FRAMES = Fraction(1, 10), 4
+_EDGE_DTYPES = {
+    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float64), torch.float32),
+    torch.complex128: torch.complex64,
+}
 
 
 class _Function(nn.Module):
@@ -46,11 +50,13 @@ def _call(module: nn.Module, signals: list[Tensor], specs: Sequence[Spec]) -> li
     if len(specs) > 1 and len({spec.rate for spec in specs}) == 1:
         signals = extend_to_longest(signals)
     result = module(*signals)
-    return (
-        [result]
-        if isinstance(result, Tensor)
-        else list(result.values() if isinstance(result, dict) else result)
-    )
+    results = result.values() if isinstance(result, dict) else result
+    return [_on_edge(y) for y in ([result] if isinstance(result, Tensor) else results)]
+
+
+def _on_edge(x: Tensor) -> Tensor:
+    """Between nodes, floats are single precision, whether or not the nodes are fused."""
+    return x.to(_EDGE_DTYPES.get(x.dtype, x.dtype))
 
 
 class Composite(nn.Module):
@@ -108,9 +114,7 @@ def _analyse(module: nn.Module, specs: Sequence[Spec], options: Options) -> Anal
 
 def check(analysis: Analysis) -> list[str]:
     """Verifies on the reference backend, at a hop large enough to be quick."""
-    streaming = analysis.lower(
-        analysis.hop * max(max(analysis.probes.traces) // analysis.hop // 8, 1)
-    )
+    streaming = analysis.lower(analysis.hop * max(analysis.probes.longest // analysis.hop // 8, 1))
     return verify(analysis, Runner(streaming, choice.start("torch", streaming.program)))
 
 
@@ -139,9 +143,8 @@ def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
         kind = "spectrum" if port.dtype.kind == "c" else "audio" if is_audio else "features"
         framing = lead.framing if rate == lead.rate else None
         speakers = lead.speakers if port.shape[0] == lead.shape[0] else None
-        found[name] = Spec(
-            kind, rate, port.shape[:-1], port.dtype.name, framing=framing, speakers=speakers
-        )
+        dtype = {"f": "float32", "c": "complex64"}.get(port.dtype.kind, port.dtype.name)
+        found[name] = Spec(kind, rate, port.shape[:-1], dtype, framing=framing, speakers=speakers)
         if lead.kind == "video" and len(port.shape) == 4 and port.shape[0] == 3:
             found[name] = lead.but(rate=rate, shape=port.shape[:-1])
     return found

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hopline.program.value import (
+    DOUBLE,
     FLOAT,
     INT,
     DType,
@@ -75,7 +76,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     if len(parts) == 1:
         return parts[0]
     dtype = np.result_type(*(part.dtype for part in parts))
-    if dtype.kind == "f" and any(part.dtype == FLOAT for part in parts):
+    if dtype.kind == "f" and not any(part.dtype == DOUBLE for part in parts):
         dtype = FLOAT
     shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
     args = tuple(cast(part, dtype) for part in parts)
@@ -138,8 +139,21 @@ def conv(x: Value, weight: Value, stride: Shape, dilation: Shape, groups: int) -
     axes = zip(x.shape[2:], weight.shape[2:], stride, dilation, strict=True)
     space = ((size - (taps - 1) * spread - 1) // step + 1 for size, taps, step, spread in axes)
     shape = (x.shape[0], weight.shape[0], *space)
+    if DOUBLE in (x.dtype, weight.dtype):
+        return reshape(_conv_by_product(x, weight, stride, dilation, groups), shape)
     args = (cast(x, FLOAT), cast(weight, FLOAT))
     return make("conv", args, shape, FLOAT, stride=stride, dilation=dilation, groups=groups)
+
+
+def _conv_by_product(x: Value, weight: Value, stride: Shape, dilation: Shape, groups: int) -> Value:
+    """As (batch, groups, outputs in a group, places). Backends convolve only float32."""
+    space = range(2, x.ndim)
+    for axis, taps, step, spread in zip(space, weight.shape[2:], stride, dilation, strict=True):
+        x = windows(x, axis, taps, step, spread)
+    x = transpose(x, [0, 1, *range(space.stop, x.ndim), *space])
+    terms = weight.size // weight.shape[0]
+    patches = reshape(x, (x.shape[0], groups, terms, x.size // (x.shape[0] * groups * terms)))
+    return matmul(reshape(weight, (groups, weight.shape[0] // groups, terms)), patches)
 
 
 def history(x: Value, axis: int, steps: int, name: str) -> Value:

@@ -11,6 +11,7 @@ from hopline.program.ops import in_order, placeholder, resized
 from hopline.program.value import INT, DType, Shape, Value
 
 COUNTER = "counter"  # the state that counts a slot's steps
+MIRROR = "reflection"  # in the name of the state that reflect padding keeps for a signal's end
 
 
 @dataclass(frozen=True, eq=False)

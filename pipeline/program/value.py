@@ -14,6 +14,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from hopline.program import doubles
+
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
@@ -201,6 +203,7 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "rounded_mul": np.multiply,  # never fused with the sum that follows it
     "div": np.divide,
     "quotient": lambda a, b: np.sign(a) * np.sign(b) * (abs(a) // abs(b)),  # towards zero
     "max": np.maximum,
@@ -239,9 +242,8 @@ def pointwise(op: str, *operands: Any) -> Value:
     dtype = _common_dtype(op, operands)
     args = [cast(x, dtype) if isinstance(x, Value) else constant(x, dtype) for x in operands]
     if dtype == DOUBLE and op in _APPROXIMATED:
-        if op in ("sin", "cos"):  # whole turns come off exactly, so old streams stay accurate
-            args = [args[0] - (args[0] * (1 / math.tau)).map("round") * math.tau]
-        return pointwise(op, *(cast(arg, FLOAT) for arg in args))
+        in_full: Value = doubles.FUNCTIONS[op](*args)
+        return in_full
     if op in ("floor", "round") and dtype == INT:
         return args[0]
     shape = np.broadcast_shapes(*(arg.shape for arg in mask + args))

@@ -14,6 +14,7 @@ _FLOAT_OPS = {
     "add": "fadd contract",
     "sub": "fsub contract",
     "mul": "fmul contract",
+    "rounded_mul": "fmul",
     "div": "fdiv",
     "lt": "fcmp olt",
     "le": "fcmp ole",
@@ -73,10 +74,14 @@ class Arithmetic:
         return self._f.select(mask, *(self._like(example, choice) for choice in choices))
 
     def _max(self, a: Register, b: Register) -> Register:
-        return self._where(self("lt", a, b), b, a)
+        return self._passing_nan(self._where(self("lt", a, b), b, a), b)
 
     def _min(self, a: Register, b: Register) -> Register:
-        return self._where(self("lt", b, a), b, a)
+        return self._passing_nan(self._where(self("lt", b, a), b, a), b)
+
+    def _passing_nan(self, chosen: Register, b: Register) -> Register:
+        """A comparison with NaN is false, which keeps a NaN in `a` but would lose one in `b`."""
+        return self._where(self._f.binary("fcmp uno", b, b), b, chosen) if b.is_float else chosen
 
     def _widen(self, weight: Register) -> Register:
         return self._f.convert("sitofp" if weight.scalar == "i8" else "fpext", weight, "float")

@@ -64,7 +64,7 @@ def _product(times: Callable[[Any, Any], Signal], a: Any, b: Any) -> Complex:
         return Complex(*(times(part, b) for part in Complex.of(a).parts))
     if not isinstance(a, Complex | complex):
         return Complex(*(times(a, part) for part in Complex.of(b).parts))
-    (p, q), (r, s) = Complex.of(a).parts, Complex.of(b).parts
+    (p, q), (r, s) = (a.real, a.imag), (b.real, b.imag)
     return Complex(times(p, r) - times(q, s), times(p, s) + times(q, r))
 
 
@@ -76,7 +76,7 @@ def multiply(op: Operation, a: Any, other: Any) -> Complex:
 @rule("div", table=COMPLEX_RULES)
 def divide(op: Operation, a: Any, other: Any) -> Complex:
     if isinstance(other, Complex | complex):
-        return multiply(op, a, _reciprocal(Complex.of(other)))
+        return multiply(op, a, 1 / other if isinstance(other, complex) else _reciprocal(other))
     return _product(lambda x, y: x / y, a, other)
 
 

@@ -30,7 +30,7 @@ def _transform(parts: list[Value], n: int, turn: complex, count: int, outputs: i
     Step `columns * a + b` reaches term `p + rows * q` through a sum over a, then one over b.
     That is about 3 n^1.5 multiply-adds, in shapes that every backend runs at full speed.
     """
-    frames, steps = parts[0].shape
+    (frames, steps), dtype = parts[0].shape, parts[0].dtype
     columns = max(size for size in range(1, math.isqrt(n) + 1) if n % size == 0)
     rows, used = n // columns, -(-steps // columns)
     grids = [
@@ -38,11 +38,12 @@ def _transform(parts: list[Value], n: int, turn: complex, count: int, outputs: i
     ]
     a, p = np.arange(used)[:, None], np.arange(rows)
     first = _as_real_map(np.exp(turn * (a * p % rows) / rows), len(parts), 2)
-    inner = ops.matmul(constant(first.T.reshape(2 * rows, -1)), ops.concat(grids, 1), exact=True)
+    first = first.T.reshape(2 * rows, -1)
+    inner = ops.matmul(constant(first, dtype), ops.concat(grids, 1), exact=True)
     inner = ops.move_axis(reshape(inner, (frames, rows, 2 * columns)), 1, 0)
     b, q = np.arange(columns)[:, None], np.arange(-(-count // rows))
     second = _as_real_map(np.exp(turn * (b * (p[:, None, None] + rows * q) % n) / n), 2, outputs)
-    terms = ops.matmul(inner, constant(second.reshape(rows, 2 * columns, -1)), exact=True)
+    terms = ops.matmul(inner, constant(second.reshape(rows, 2 * columns, -1), dtype), exact=True)
     terms = ops.transpose(reshape(terms, (rows, frames, outputs, len(q))), [2, 1, 3, 0])
     terms = ops.narrow(reshape(terms, (outputs, frames, len(q) * rows)), 2, 0, count)
     return [reshape(ops.narrow(terms, 0, part, 1), (frames, count)) for part in range(outputs)]
@@ -67,7 +68,8 @@ def fourier(op: Operation, x: Signal | Complex, n: Any, dim: int, norm: str | No
     if real_output:
         weights[1 : (n + 1) // 2] *= 2  # each of these stands for its mirror image too
     values, time = align([axes.narrow(part, last, 0, steps) for part in given])
-    flat = [reshape(value * constant(weights), (value.size // steps, steps)) for value in values]
+    scale = constant(weights, op.dtype)
+    flat = [reshape(value * scale, (value.size // steps, steps)) for value in values]
     count = n // 2 + 1 if name == "fft_rfft" else n
     terms = _transform(flat, n, math.tau * (1j if inverse else -1j), count, 2 - real_output)
     if name == "fft_rfft":  # exactly +0, so that the angle of these two bins is never -pi

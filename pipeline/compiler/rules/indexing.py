@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hopline.compiler import axes
+from hopline.compiler import axes, origins
 from hopline.compiler.operation import Operation
-from hopline.compiler.refusal import WINDOWED, Refusal
+from hopline.compiler.refusal import WINDOWED, FixedPlace, Refusal
 from hopline.compiler.rules.padding import MOVING_START
 from hopline.compiler.rules.registry import rule
 from hopline.compiler.signal import Signal, align
@@ -17,7 +17,7 @@ from hopline.program import ops
 from hopline.program.value import BOOL, constant, reshape
 
 _OPEN_END = 2**62
-_ONE_PLACE = Refusal(
+_ONE_PLACE = FixedPlace(
     "keeps only a fixed part of the signal",
     "Return every step. For a classifier trained on fixed windows, pass sliding=True.",
 )
@@ -38,7 +38,8 @@ def slice_axis(op: Operation, x: Signal, dim: int, start: Any, end: Any, step: i
     axis = dim % x.ndim
     bounds = _bounds(op, axis)
     (before, after), starts = bounds[0], {before for before, _ in bounds}
-    if not any(map(any, bounds)) and step == 1 and not _is_fixed_stop(op, end):
+    is_fixed = _is_fixed_place(op, start, end)
+    if not any(map(any, bounds)) and step == 1 and not is_fixed:
         return x
     time = x.time_along(axis)
     if time is None and op.output.growing == [axis] and not x.time and starts == {before}:
@@ -47,7 +48,7 @@ def slice_axis(op: Operation, x: Signal, dim: int, start: Any, end: Any, step: i
         if len(set(bounds)) > 1:
             raise Refusal("takes a part whose size depends on the input's length")
         return axes.decimate(axes.crop(x, axis, before, after), axis, step)
-    if _is_fixed_stop(op, end) or (isinstance(start, int) and start < 0 and len(bounds) > 1):
+    if is_fixed:
         raise _ONE_PLACE
     if len(starts) > 1 or (before and op.skipped_sometimes):
         raise MOVING_START
@@ -57,9 +58,11 @@ def slice_axis(op: Operation, x: Signal, dim: int, start: Any, end: Any, step: i
     return axes.with_length(x, op.measured_length(time, time.rate / step))
 
 
-def _is_fixed_stop(op: Operation, end: Any) -> bool:
+def _is_fixed_place(op: Operation, start: Any, end: Any) -> bool:
+    """Whether a slice keeps at most so many steps, at the start or the end of the signal."""
     grows = op.traced("self").growing == [op.traced("dim") % len(op.shape)]
-    return grows and isinstance(end, int) and 0 <= end < _OPEN_END and not op.skipped_sometimes
+    stops = isinstance(end, int) and 0 <= end < _OPEN_END
+    return grows and (stops or (isinstance(start, int) and start < 0))
 
 
 @rule("select", linear=True)
@@ -73,6 +76,13 @@ def select(op: Operation, x: Signal, dim: int, index: int) -> Signal:
 @rule("slice_scatter", linear=True, varying=True)
 def write_slice(op: Operation, x: Signal, src: Signal, dim: int, step: int) -> Signal:
     axis = dim % x.ndim
+    first, last = op.traced("start"), op.traced("end")
+    starts_past_probes = x.axis == axis and isinstance(first, int) and not op.traced("src").growing
+    if starts_past_probes or _is_fixed_place(op, first, last):
+        raise FixedPlace(
+            "writes to a fixed part of the signal",
+            "Use torch.where, with a condition on torch.arange.",
+        )
     bounds = _bounds(op, axis)
     start, after = bounds[0]
     if not any(map(any, bounds)) and step == 1:
@@ -86,7 +96,7 @@ def write_slice(op: Operation, x: Signal, src: Signal, dim: int, step: int) -> S
         both = axes.concat([x, src], axis)
         return both.like(ops.take(both.value, constant(sources), axis))
     if step != 1 or len({before for before, _ in bounds}) > 1 or not src.time:
-        raise Refusal("writes to a part of the signal that is strided, fixed or near its end")
+        raise Refusal("writes to a part of the signal that is strided, or moves with its length")
     written = src.like(ops.broadcast(constant(True), src.shape))
     mask, moved = (
         axes.pad(each, axis, start, int(any(a for _, a in bounds))) for each in (written, src)
@@ -135,6 +145,10 @@ def look_up(op: Operation, x: Signal, indices: list[Signal | None]) -> Signal:
         index = Signal(constant(np.flatnonzero(index.value.array)))
     value = ops.take(x.value, (index < 0).where(index + x.shape[axis], index).value, axis)
     if index.time:
+        positions = op.traced("indices")[axis]
+        if not positions.first.from_data and origins.counts_steps(positions):
+            unused = x.shape[axis] - 1 - int(positions.first.value.max())
+            op.lowering.limit(index.time, positions.first.shape[index.time.axis] + unused)
         return index.like(value, axis + index.time.axis)
     return x.like(value, (x.axis or 0) + (index.ndim - 1) * ((x.axis or 0) > axis))
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from hopline.compiler import axes
 from hopline.compiler.operation import Operation
-from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
+from hopline.compiler.refusal import WINDOWED, Refusal
 from hopline.compiler.rules.registry import rule
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.probes import Varying
@@ -27,45 +27,40 @@ MOVING_START = Refusal(
 def pad(op: Operation, x: Signal, pad: list[Any], mode: str, value: float | None) -> Signal:
     pairs = enumerate(zip(pad[::2], pad[1::2], strict=True))
     amounts = {x.ndim - 1 - index: pair for index, pair in pairs}
-    # Time goes last, so that replicated steps are still pending when the next layer reads them.
+    # Time goes last, so that steps copied to the start are still pending when the next layer reads them.
     for axis in sorted(amounts, key=lambda axis: axis == x.axis):
         before, after = amounts[axis]
         time = x.time_along(axis) if before or after else None
         if isinstance(before, Varying) or (time and before and op.skipped_sometimes):
             raise MOVING_START
         measured = time and (isinstance(after, Varying) or op.skipped_sometimes)
-        if measured:
-            after = max(*after.values.values(), 0) if isinstance(after, Varying) else max(after, 0)
-        if time and mode in ("reflect", "circular"):
-            raise _not_streamable(op, mode, axis)
-        x = _pad_axis(x, axis, before, after, mode, value or 0)
+        if time and mode == "circular" and not op.clock.window:
+            raise Refusal("wraps the end of the signal round to its start", "Pad with zeros.")
         if time and measured:
-            x = axes.with_length(x, op.measured_length(time))
+            length = op.measured_length(time)
+            # Measuring has probed the length that gets the most padding.
+            after = max(
+                0, *(length(n) - time.length(n) - before for n in op.lowering.probes.traces)
+            )
+        elif isinstance(after, Varying):
+            raise Refusal("pads an axis that is not time by an amount that depends on the length")
+        x = _pad_axis(op, axes.settled(x), axis, before, after, mode, value or 0)
+        if time and measured:
+            x = axes.with_length(x, length)
     return x
 
 
-def _pad_axis(x: Signal, axis: int, before: int, after: int, mode: str, fill: float) -> Signal:
+def _pad_axis(
+    op: Operation, x: Signal, axis: int, before: int, after: int, mode: str, fill: float
+) -> Signal:
     if mode == "constant" or not (before or after):
-        return axes.pad(axes.settled(x), axis, before, after, fill)
+        return axes.pad(x, axis, before, after, fill)
     if mode == "replicate":
-        return axes.replicate(axes.settled(x), axis, before, after)
+        return axes.replicate(x, axis, before, after)
+    if x.time_along(axis):
+        return axes.reflect(x, axis, before, after, start_with_zeros=op.options.as_version_1)
     index = F.pad(torch.arange(float(x.shape[axis]))[None], (before, after), mode)[0].long()
-    x = axes.settled(x)
     return x.like(ops.take(x.value, constant(index.numpy()), axis))
-
-
-def _not_streamable(op: Operation, mode: str, axis: int) -> Exception:
-    if op.clock.window:
-        return axes.PaddedWindow()
-    if mode == "circular":
-        return Refusal("wraps the end of the signal round to its start", "Pad with zeros.")
-
-    def with_zeros(x: torch.Tensor, amounts: list[int], *_: Any) -> torch.Tensor:
-        in_time = [n if i // 2 == x.ndim - 1 - axis else 0 for i, n in enumerate(amounts)]
-        others = [n - zeros for n, zeros in zip(amounts, in_time, strict=True)]
-        return F.pad(F.pad(x, others, "reflect") if any(others) else x, in_time)
-
-    return Substitution(with_zeros, "pads by reflection, which a stream replaces with zeros")
 
 
 def extend_in_time(op: Operation, pieces: list[Signal], axis: int) -> Signal:

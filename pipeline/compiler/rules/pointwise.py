@@ -6,12 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from hopline.compiler.operation import Operation
 from hopline.compiler.rules.registry import rule
-from hopline.compiler.signal import Signal, static
-from hopline.program.value import BOOL, DOUBLE, INT
+from hopline.compiler.signal import Signal
+from hopline.program.value import BOOL, DOUBLE, FLOAT, INT, constant
 
 
 def _log1p(x: Signal) -> Signal:
@@ -21,15 +19,45 @@ def _log1p(x: Signal) -> Signal:
 
 def _expm1(x: Signal) -> Signal:
     series = x + x * x * (x * (1 / 6) + 0.5)  # near zero, subtracting one would leave few digits
-    return (x.map("abs") < 0.03).where(series, x.map("exp") - 1)
+    near_zero = 1e-4 if x.value.dtype == DOUBLE else 0.03
+    return (x.map("abs") < near_zero).where(series, x.map("exp") - 1)
 
 
 def _sign(x: Signal) -> Signal:
-    return (x > 0).where(1, (x < 0).where(-1, x * 0))
+    return (x > 0).where(1, (x < 0).where(-1, 0))
 
 
 def _truncate(x: Signal) -> Signal:
     return (x < 0).where(-(-x).map("floor"), x.map("floor"))
+
+
+def _operand(x: Any, other: Any) -> Signal:
+    """A Python number as a signal, in the precision of the signal that it meets."""
+    if isinstance(x, Signal):
+        return x
+    is_double = isinstance(other, Signal) and other.value.dtype == DOUBLE
+    return Signal(constant(x, DOUBLE if is_double else None))
+
+
+def _divmod(a: Signal, other: Any) -> tuple[Signal, Signal]:
+    """Python's `divmod`. As in torch, the remainder of floats is exact."""
+    b = _operand(other, a)
+    dtypes = {a.value.dtype, b.value.dtype}
+    if dtypes.isdisjoint((FLOAT, DOUBLE)):
+        return a // b, a - (a // b) * b
+    if DOUBLE not in dtypes:
+        a, b = a.float(), b.float()
+    a, b = a.map("float64"), b.map("float64")
+    whole = a // b
+    high = b.float().map("float64")  # so few bits that its product with `whole` is exact
+    rest = a - whole * high - whole * (b - high)
+    rounded_up = rest * b < 0
+    return whole - rounded_up, rounded_up.where(rest + b, rest)
+
+
+def _fmod(a: Signal, other: Any) -> Signal:
+    rest = _divmod(a.map("abs"), _operand(other, a).map("abs"))[1]
+    return (a < 0).where(-rest, rest)
 
 
 def atan2(y: Signal, x: Signal) -> Signal:
@@ -82,7 +110,7 @@ _UNARY: dict[str, Callable[[Signal], Signal]] = {
     "bitwise_not": lambda x: ~x if x.value.dtype == BOOL else -1 - x,
 }
 _BINARY: dict[str, Callable[[Signal, Any], Signal]] = {
-    **{name: _primitive(name) for name in ("mul", "lt", "le", "eq")},
+    **{name: _primitive(name) for name in ("lt", "le", "eq")},
     **{f"bitwise_{name}": _primitive(name) for name in ("and", "or", "xor")},
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
     "maximum": _primitive("max"),
@@ -90,9 +118,9 @@ _BINARY: dict[str, Callable[[Signal, Any], Signal]] = {
     "gt": lambda a, b: a > b,
     "ge": lambda a, b: a >= b,
     "ne": lambda a, b: ~a.map("eq", b),
-    "floor_divide": lambda a, b: a // b,
-    "remainder": lambda a, b: a - (a // b) * b,
-    "fmod": lambda a, b: a - _truncate(a / b) * b,
+    "floor_divide": lambda a, b: _divmod(a, b)[0],
+    "remainder": lambda a, b: _divmod(a, b)[1],
+    "fmod": _fmod,
     "hypot": lambda a, b: (a * a + b * b).sqrt(),
     "atan2": atan2,
 }
@@ -100,31 +128,48 @@ _BINARY: dict[str, Callable[[Signal, Any], Signal]] = {
 
 @rule(*_UNARY)
 def unary(op: Operation, x: Signal) -> Signal:
-    return _UNARY[op.step.first.name](x)
+    name = op.step.first.name
+    if name in ("sin", "cos") and x.value.dtype == DOUBLE and op.dtype == FLOAT:
+        # A rotary angle. Once whole turns are off it, float32 is enough, and costs far less.
+        x = (x - (x * (1 / math.tau)).map("round") * math.tau).float()
+    return _UNARY[name](x)
 
 
 @rule(*_BINARY)
 def binary(op: Operation, x: Any, other: Any) -> Signal:
-    return _BINARY[op.step.first.name](static(x), other)
+    return _BINARY[op.step.first.name](_operand(x, other), other)
+
+
+@rule("mul")
+def multiply(op: Operation, x: Any, other: Any) -> Signal:
+    # A phase made from positions grows so large that skipping one rounding would be heard.
+    is_phase = op.dtype == FLOAT and not op.output.first.from_data
+    return _operand(x, other).map("rounded_mul" if is_phase else "mul", other)
 
 
 @rule("add", "sub", "rsub", linear=True)
 def add(op: Operation, x: Any, other: Any, alpha: float = 1) -> Signal:
     name = op.step.first.name
-    x, other = (static(other), x) if name == "rsub" else (static(x), other)
+    x, other = (_operand(other, x), x) if name == "rsub" else (_operand(x, other), other)
     return x + other * alpha if name == "add" else x - other * alpha  # type: ignore[no-any-return]
 
 
 @rule("div")
 def divide(op: Operation, x: Any, other: Any, rounding_mode: str | None = None) -> Signal:
+    x = _operand(x, other)
     if rounding_mode == "floor":
-        return static(x) // other  # type: ignore[no-any-return]
-    return _truncate(static(x) / other) if rounding_mode else static(x) / other
+        return _divmod(x, other)[0]
+    if rounding_mode and op.dtype == INT:
+        return x.map("quotient", other)  # type: ignore[no-any-return]
+    return _truncate(x / other) if rounding_mode else x / other
 
 
 @rule("pow")
 def raise_to(op: Operation, x: Any, exponent: Any) -> Signal:
-    return power(static(x), exponent)
+    x = _operand(x, exponent)
+    if op.dtype == INT and (isinstance(exponent, Signal) or exponent > 8):
+        return x.map("float64").map("pow", exponent).map("round")  # a cast would cut 7.999 to 7
+    return power(x, exponent)
 
 
 @rule("round")
@@ -146,12 +191,3 @@ def where(op: Operation, condition: Signal, self: Any, other: Any) -> Signal:
 @rule("clone", "contiguous", "to", "_to_copy", "_conj", "real", linear=True)
 def copy(op: Operation, x: Signal) -> Signal:
     return x  # every result is cast to the traced dtype
-
-
-def as_traced(x: Signal, dtype: torch.dtype, positional: bool) -> Signal:
-    """Floats are float32. Those made from positions are float64, to stay exact for years."""
-    if dtype.is_floating_point or dtype.is_complex:
-        kind = DOUBLE.name if positional and x.value.dtype in (INT, DOUBLE) else "float32"
-    else:
-        kind = "bool" if dtype == torch.bool else "int64"
-    return x if x.value.dtype.name == kind else x.map(kind)

@@ -115,19 +115,24 @@ def extreme(
     best = x.reduce(name[-3:], over)
     sizes = [size if axis in over else 1 for axis, size in enumerate(x.shape)]
     places = Signal(constant(np.arange(math.prod(sizes)).reshape(sizes)))
-    first = x.map("eq", best).where(places, math.prod(sizes) - 1).reduce("min", over)
+    is_best = x.map("eq", best) | ~x.map("eq", x)  # as in torch, a NaN wins
+    first = is_best.where(places, math.prod(sizes) - 1).reduce("min", over)
     results = [_finish(each, over, keepdim) for each in (best, first)]
     return results[1] if name.startswith("arg") else results[: 1 if dim is None else 2]
 
 
-def softmax_along(x: Signal, axis: int) -> Signal:
-    weights = (x - x.reduce("max", [axis])).map("exp")
-    return weights * (1 / weights.reduce("sum", [axis]))
+SOFTMAXES = ("softmax", "_safe_softmax")
 
 
-@rule("softmax")
+@rule(*SOFTMAXES)
 def softmax(op: Operation, x: Signal, dim: int) -> Signal:
-    return softmax_along(x, dim)
+    """Where every score is minus infinity, the plain one gives NaN and the safe one zeros."""
+    peak, is_safe = x.reduce("max", [dim]), op.step.first.name == "_safe_softmax"
+    if is_safe:
+        peak = peak.map("max", float(np.finfo(x.value.dtype).min))
+    weights = (x - peak).map("exp")
+    total = weights.reduce("sum", [dim])
+    return weights * (1 / (total.map("max", 1) if is_safe else total))
 
 
 @rule("cumsum", "cumprod", "cummax", "cummin", linear=True)

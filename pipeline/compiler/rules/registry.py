@@ -18,7 +18,8 @@ class Rule:
     parameters: tuple[str, ...]
     linear: bool  # applies to the real and imaginary parts apart
     varying: bool  # takes arguments that depend on the input's length
-    frames: bool  # reads windows of steps, and so can fill replicated padding without waiting
+    frames: bool  # reads windows of steps, and so can fill in padding without waiting
+    moves: bool  # only rearranges axes, and so can leave padding for a later rule to fill in
 
     def __call__(self, op: Any, args: dict[str, Any]) -> Any:
         first, *rest = args
@@ -34,11 +35,12 @@ def rule(
     linear: bool = False,
     varying: bool = False,
     frames: bool = False,
+    moves: bool = False,
     table: dict[str, Rule] = RULES,
 ) -> Callable[[Function], Function]:
     def register(lower: Function) -> Function:
         parameters = tuple(inspect.signature(lower).parameters)[2:]
-        table.update(dict.fromkeys(names, Rule(lower, parameters, linear, varying, frames)))
+        table.update(dict.fromkeys(names, Rule(lower, parameters, linear, varying, frames, moves)))
         return lower
 
     return register

@@ -15,9 +15,9 @@ from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import WINDOWED, Refusal
 from hopline.compiler.rules.products import matmul
 from hopline.compiler.rules.registry import rule
-from hopline.compiler.signal import Signal, static
+from hopline.compiler.signal import Signal
 from hopline.program import ops
-from hopline.program.value import constant
+from hopline.program.value import DOUBLE, FLOAT, DType, constant
 
 _MODES = {
     **{f"upsample_nearest{rank}d": "nearest" for rank in "123"},
@@ -26,16 +26,24 @@ _MODES = {
 }
 
 
+def _floats_for(x: Signal) -> DType:
+    return DOUBLE if x.value.dtype == DOUBLE else FLOAT
+
+
 def _linear_map(x: Signal, axis: int, apply: Callable[[torch.Tensor], torch.Tensor]) -> Signal:
     """Any linear operation along an axis that is not time, read off from its unit responses."""
-    matrix = apply(torch.eye(x.shape[axis])[None])[0].numpy()
+    unit_steps = torch.from_numpy(np.eye(x.shape[axis], dtype=_floats_for(x)))
+    matrix = apply(unit_steps[None])[0].numpy()
     if ((matrix != 0).sum(0) > 2).any():
-        return matmul(x.move_axis(axis, -1), static(matrix)).move_axis(-1, axis)
+        return matmul(x.move_axis(axis, -1), Signal(constant(matrix, matrix.dtype))).move_axis(
+            -1, axis
+        )
     terms = []
     for rows in np.argsort(-abs(matrix), axis=0)[:2]:
         weights = matrix[rows, np.arange(len(rows))].reshape(-1, *[1] * (x.ndim - 1 - axis))
         if weights.any():
-            terms.append(x.like(ops.take(x.value, constant(rows), axis)) * static(weights))
+            picked = ops.take(x.value, constant(rows), axis)
+            terms.append(x.like(picked * constant(weights, matrix.dtype)))
     return sum(terms[1:], terms[0])
 
 
@@ -57,7 +65,8 @@ def _in_time(op: Operation, x: Signal, axis: int, mode: str, align_corners: bool
     offsets = (np.arange(int(factor)) + 0.5) / int(factor) - 0.5
     weights = np.stack([-offsets, 1 - abs(offsets), offsets]).clip(min=0)
     around = axes.unfold(axes.replicate(x.regroup(axis + 1, 1), axis, 1, 1), axis, 3, 1)
-    return matmul(around, static(weights)).move_axis(-1, axis + 1).merge_axes(axis)
+    blended = matmul(around, Signal(constant(weights, _floats_for(x))))
+    return blended.move_axis(-1, axis + 1).merge_axes(axis)
 
 
 @rule(*_MODES, linear=True, varying=True)

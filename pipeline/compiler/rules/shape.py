@@ -18,12 +18,16 @@ from hopline.program.value import reshape
 RESHAPES = ("reshape", "view", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
 
 
-@rule(*RESHAPES, linear=True, varying=True)
+@rule(*RESHAPES, linear=True, varying=True, moves=True)
 def change_shape(op: Operation, x: Signal) -> Signal:
     if x.time is None:
         return Signal(reshape(x.value, op.shape))
     axis = _axis_in_window(op, x.time.axis) if op.clock.window else op.output_time_axis()
-    return x.reshape_around_time(op.shape[:axis], op.shape[axis + 1 :])
+    before, after = op.shape[:axis], op.shape[axis + 1 :]
+    around = (x.shape[: x.time.axis], x.shape[x.time.axis + 1 :])
+    if x.time.mirrored and [*map(math.prod, around)] == [math.prod(before), math.prod(after)]:
+        return x.rearranged(reshape(x.value, (*before, x.time.steps, *after)), axis)
+    return axes.settled(x).reshape_around_time(before, after)
 
 
 def _axis_in_window(op: Operation, axis: int) -> int:
@@ -35,7 +39,7 @@ def _axis_in_window(op: Operation, axis: int) -> int:
     raise Refusal("mixes time with another axis")
 
 
-@rule("permute", linear=True)
+@rule("permute", linear=True, moves=True)
 def permute(op: Operation, x: Signal, dims: list[int]) -> Signal:
     return x.permute(dims) if x.ndim else x
 
@@ -46,7 +50,7 @@ def swapped(ndim: int, first: int, second: int) -> list[int]:
     return order
 
 
-@rule("transpose", linear=True)
+@rule("transpose", linear=True, moves=True)
 def transpose(op: Operation, x: Signal, dim0: int, dim1: int) -> Signal:
     return x.permute(swapped(x.ndim, dim0, dim1)) if x.ndim else x
 

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+# Calls that no operation makes. They mark where the input's values become known to Python.
+EXPORT, DATA_SHAPE = "export", "data shape"
+
 
 @dataclass(frozen=True)
 class Site:
@@ -51,6 +54,7 @@ class Trace:
     inputs: list[Ref]
     calls: list[Call] = field(default_factory=list)
     outputs: list[Ref] = field(default_factory=list)
+    computed_values: int = 0  # by the calls that do not depend on the inputs
 
 
 def leaves(tree: Any) -> Iterator[Any]:

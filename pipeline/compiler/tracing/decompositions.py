@@ -33,8 +33,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "mm": torch.matmul,
     "bmm": torch.matmul,
     "mv": torch.matmul,
-    "addmm": lambda bias, a, b, beta, alpha: beta * bias + alpha * (a @ b),
-    "baddbmm": lambda bias, a, b, beta, alpha: beta * bias + alpha * (a @ b),
     "linear": lambda x, weight, bias: x @ weight.t() if bias is None else x @ weight.t() + bias,
     "constant_pad_nd": lambda x, pad, fill: F.pad(x, pad, value=fill),
     "embedding": lambda table, index, *_: table[index],
@@ -65,9 +63,16 @@ def _mean(x: Tensor, *args: Any) -> Tensor:
 
 @_decomposes("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes")
 def _split(x: Tensor, sizes: int | list[int], dim: int) -> list[Tensor]:
-    ends = [*range(sizes, x.shape[dim], sizes), x.shape[dim]] if isinstance(sizes, int) else None
-    bounds = itertools.pairwise([0, *(ends or itertools.accumulate(sizes))])  # type: ignore[arg-type]
-    return [x.narrow(dim, start, end - start) for start, end in bounds]
+    if isinstance(sizes, int):  # the last part may end past the tensor, at a fixed place
+        sizes = [sizes] * max(-(-x.shape[dim] // sizes), 1)
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [torch.ops.aten.slice(x, dim, start, end) for start, end in bounds]
+
+
+@_decomposes("addmm", "baddbmm")
+def _add_product(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    """Without a beta the bias is not read, and models pass uninitialised memory for it."""
+    return beta * bias + alpha * (a @ b) if beta else alpha * (a @ b)
 
 
 @_decomposes("gelu")
@@ -135,7 +140,9 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float,
 @_decomposes("rms_norm")
 def _rms_norm(x: Tensor, shape: list[int], weight: Any, eps: float | None) -> Tensor:
     power = (x * x).mean(list(range(-len(shape), 0)), keepdim=True)
-    return _affine(x * (power + (torch.finfo().eps if eps is None else eps)).rsqrt(), weight, None)
+    return _affine(
+        x * (power + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt(), weight, None
+    )
 
 
 @_decomposes("group_norm")
@@ -229,7 +236,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, *rest: Any)
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None:  # in one form, since callers switch between them as the input grows
         if mask.dtype == torch.bool:
-            mask = torch.zeros(mask.shape).masked_fill(~mask, -math.inf)
+            mask = torch.zeros(mask.shape, dtype=query.dtype).masked_fill(~mask, -math.inf)
         mask = mask[(None,) * (scores.ndim - mask.ndim)]
         scores = scores + mask.expand(len(scores), *mask.shape[1:])
-    return F.dropout(scores.softmax(-1), dropout) @ value
+    return F.dropout(torch.ops.aten._safe_softmax(scores, -1), dropout) @ value

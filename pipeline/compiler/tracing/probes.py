@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import math
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +15,11 @@ from torch import Tensor
 from hopline.compiler.refusal import NeedsLongerProbes
 from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves
 from hopline.compiler.tracing.recorder import Recorder
+from hopline.compiler.tracing.shapes_only import MOST_UNWRITTEN_VALUES, ShapesOnly
 from hopline.compiler.tracing.subject import Subject
 from hopline.errors import Blocker, NotStreamable
+
+_FARTHEST = 2**26  # units: over twenty minutes of sound at 48 kHz
 
 
 class ModelFailed(Exception):
@@ -163,10 +168,18 @@ class Probes(Aligned):
         super().__init__()
         self.subject, self._has_rule, self._substitutions = subject, has_rule, substitutions
         self.quantum = 1  # the model takes only multiples of this length
+        self.far: int | None = None  # the length of the one probe that has shapes alone
 
-    def run(self, inputs: list[Tensor], real_values: bool) -> tuple[Trace, list[Tensor]]:
+    @property
+    def longest(self) -> int:
+        """Of the lengths that the model was really run at."""
+        return max(units for units in self.traces if units != self.far)
+
+    def run(
+        self, inputs: list[Tensor], real_values: bool, shapes_only: ShapesOnly | None = None
+    ) -> tuple[Trace, list[Tensor]]:
         model, paths = self.subject.fresh()
-        recorder = Recorder(self._has_rule, paths, self._substitutions)
+        recorder = Recorder(self._has_rule, paths, self._substitutions, shapes_only)
         with torch.random.fork_rng([]):
             return recorder.record(model, inputs, real_values)
 
@@ -177,6 +190,29 @@ class Probes(Aligned):
             except Exception as error:
                 raise ModelFailed(units) from error
             self.add(units, trace)
+
+    def with_far_probe(self, hop: int) -> Probes | None:
+        """These, and one for shapes alone that is as long as the model and the memory allow.
+
+        Python can read the input's length, and no trace shows what it makes of it. Only a longer
+        input does. None if the model takes no input that is much longer.
+        """
+        longest, period = self.longest, math.lcm(hop, self.quantum)
+        units = min(_FARTHEST, MOST_UNWRITTEN_VALUES // self.subject.values_per_unit)
+        while units > 2 * longest + period:
+            units -= (units - longest) % period  # so that it rounds as the longest probe does
+            shapes_only = ShapesOnly(self.traces[longest].computed_values)
+            try:
+                trace, _ = self.run(self.subject.unwritten(units), False, shapes_only)
+            except Exception:  # too costly, or past a limit that the model has offline as well
+                units //= 4
+                continue
+            probes = copy.copy(self)
+            probes.traces, probes.far = dict(self.traces), units
+            probes.steps = [Step(dict(step.calls)) for step in self.steps]
+            probes.add(units, trace)
+            return probes
+        return None
 
     def probe_more(self, units: int) -> None:
         """As `probe`, from inside a rule."""

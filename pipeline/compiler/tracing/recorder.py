@@ -15,13 +15,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hopline import primitives
-from hopline.compiler.tracing.calls import Call, Ref, Site, Trace, leaves, map_leaves
+from hopline.compiler.tracing import portable
+from hopline.compiler.tracing.calls import (
+    DATA_SHAPE,
+    EXPORT,
+    Call,
+    Ref,
+    Site,
+    Trace,
+    leaves,
+    map_leaves,
+)
 from hopline.compiler.tracing.decompositions import DECOMPOSITIONS
+from hopline.compiler.tracing.shapes_only import ShapesOnly
 
 _LIBRARIES = (
     f"{Path(torch.__file__).parent}{os.sep}",
@@ -34,7 +44,6 @@ _CREATIONS = {
     *(f"{kind}_like" for kind in ("zeros", "ones", "full", "empty", "rand", "randn")),
     *(f"new_{kind}" for kind in ("zeros", "ones", "full", "empty")),
 }
-_NARROW_FLOATS = (torch.float16, torch.bfloat16)
 _WRITE_BACK: dict[str, Callable[..., Tensor]] = {
     "slice": torch.slice_scatter,
     "select": torch.select_scatter,
@@ -67,9 +76,11 @@ class Recorder(TorchDispatchMode):
         has_rule: Container[str],
         paths: Mapping[int, str],
         substitutions: Mapping[int, Callable[..., Any]],
+        shapes_only: ShapesOnly | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._has_rule, self._paths, self._substitutions = has_rule, paths, substitutions
+        self._shapes_only = shapes_only
         self._refs: Any = WeakIdKeyDictionary()
         self._views: Any = WeakIdKeyDictionary()
         self._sharing: dict[int, list[Ref]] = defaultdict(list)
@@ -84,7 +95,7 @@ class Recorder(TorchDispatchMode):
     ) -> tuple[Trace, list[Tensor]]:
         """Unless `real_values` is set, scans take one turn, so only the shapes are right."""
         self._root = sys._getframe()
-        with torch.inference_mode(), Portable(None if real_values else self), self:
+        with torch.inference_mode(), portable.Portable(None if real_values else self), self:
             return self._subtrace(run, inputs)
 
     def _subtrace(self, run: Callable[..., Any], inputs: list[Tensor]) -> tuple[Trace, Any]:
@@ -125,7 +136,7 @@ class Recorder(TorchDispatchMode):
         frame: FrameType | None = sys._getframe(1)
         while frame and frame is not self._root:
             code = frame.f_code
-            if code.co_filename != __file__:
+            if code.co_filename not in (__file__, portable.__file__):
                 stack.append((code, frame.f_lasti))
             if not source and not code.co_filename.startswith(_LIBRARIES):
                 source = f"{code.co_filename}:{frame.f_lineno}"
@@ -138,7 +149,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._paused:
-            return func(*args, **(kwargs or {}))
+            return self._run(func, args, kwargs or {}, from_data=True)
         kwargs = kwargs or {}
         name, outer = func._schema.name.split("::")[1], self._label
         self._label = outer or name
@@ -167,7 +178,9 @@ class Recorder(TorchDispatchMode):
                     result = _core_decompositions()[func](*args, **kwargs)
                     if result is not NotImplemented:
                         return result
-        result = func(*args, **kwargs)
+        if self._has_data_shape(name, func, tensors):
+            self._note(Call(DATA_SHAPE, {}, site, self._label), None, from_data=True)
+        result = self._run(func, args, kwargs, from_data)
         if tensors and result is tensors[0]:
             return result
         if name in _ALIASES:
@@ -179,6 +192,24 @@ class Recorder(TorchDispatchMode):
             self._views[result] = _View(tensors[0], self._ref(tensors[0]), name, func, rest)
         return result
 
+    def _run(self, func: Any, args: Any, kwargs: Any, from_data: bool) -> Any:
+        if self._shapes_only:
+            return self._shapes_only(func, args, kwargs, from_data)
+        return func(*args, **kwargs)
+
+    def _has_data_shape(self, name: str, func: Any, tensors: list[Tensor]) -> bool:
+        """Whether the input's values decide the result's shape, which Python can then read."""
+        if torch.Tag.dynamic_output_shape not in func.tags:
+            return False
+        deciding = [x for x in tensors[1:] if x.dtype == torch.bool] if name == "index" else tensors
+        return any(self._ref(x).from_data for x in deciding)
+
+    def note_export(self, label: str, given: Any) -> None:
+        """For a call that hands the values of these tensors to Python."""
+        tensors = (x for x in leaves(given) if isinstance(x, Tensor))
+        if not self._paused and any(self._ref(x).from_data for x in tensors):
+            self._note(Call(EXPORT, {}, self._site(label), label), None, from_data=True)
+
     def _note(self, call: Call, result: Any, from_data: bool) -> None:
         call.args = map_leaves(lambda x: self._ref(x) if isinstance(x, Tensor) else x, call.args)
         if torch.Tag.nondeterministic_seeded in getattr(call.operator, "tags", ()):
@@ -187,6 +218,7 @@ class Recorder(TorchDispatchMode):
             ref = self._bind(tensor, from_data)
             ref.call, ref.index = call, index
             call.outputs.append(ref)
+            self._trace.computed_values += 0 if from_data else tensor.numel()
         if from_data:
             self._trace.calls.append(call)
 
@@ -199,7 +231,7 @@ class Recorder(TorchDispatchMode):
                 self._assign(target, new.to(target.dtype))
         for ref in self._sharing.pop(target.untyped_storage().data_ptr(), ()):
             ref.value = None if ref.value is None else ref.value.clone()
-        func(*args, **kwargs)
+        self._run(func, args, kwargs, new is not None and self._ref(new).from_data)
         if reshapes and new is not None:
             self._views.pop(target, None)
             self._refs[target] = self._ref(new)
@@ -248,31 +280,6 @@ class Recorder(TorchDispatchMode):
         with self._unrecorded():
             stacked = [each.unsqueeze(time_axis) for each in leaves(y)]
             return body, grouped(y, [each.repeat_interleave(steps, time_axis) for each in stacked])
-
-
-class Portable(TorchFunctionMode):
-    """Keeps a model in float32 on the CPU, whatever it asks for, and out of fused attention.
-
-    With a recorder, it also hands that Hopline's own operations.
-    """
-
-    def __init__(self, recorder: Recorder | None = None) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._recorder and getattr(func, "__module__", "") == primitives.__name__:
-            return self._recorder.primitive(func, kwargs)
-        if func in (Tensor.half, Tensor.bfloat16, Tensor.cuda):
-            return args[0] if func is Tensor.cuda else args[0].float()
-        named = {name: _portable(arg) for name, arg in (kwargs or {}).items()}
-        return func(*map(_portable, args), **named)
-
-
-def _portable(arg: Any) -> Any:
-    if isinstance(arg, torch.device) or (isinstance(arg, str) and arg.startswith(("cuda", "mps"))):
-        return torch.device("cpu")
-    return torch.float32 if isinstance(arg, torch.dtype) and arg in _NARROW_FLOATS else arg
 
 
 def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:

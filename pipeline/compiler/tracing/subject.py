@@ -12,8 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from hopline.compiler.tracing.portable import Portable, portable
 from hopline.errors import HoplineError
 from hopline.threads import one_thread
+
+_SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def _modules_in(model: Any) -> list[nn.Module]:
@@ -29,12 +32,6 @@ def _tensors_of(module: nn.Module) -> list[Tensor]:
     held = [*module._parameters.values(), *module._buffers.values(), *vars(module).values()]
     # transformers builds models on the meta device, and leaves unused attributes there.
     return [tensor for tensor in held if isinstance(tensor, Tensor) and not tensor.is_meta]
-
-
-def portable(tensor: Tensor) -> Tensor:
-    dtype = torch.complex64 if tensor.is_complex() else torch.float32
-    inexact = tensor.is_complex() or tensor.is_floating_point()
-    return tensor.detach().to("cpu", dtype if inexact else tensor.dtype)
 
 
 class Subject:
@@ -64,6 +61,17 @@ class Subject:
         self.steps_per_unit = [size and size // self.units for size in sizes]
         self.output_layout: Any = None
         self.output_leaves: list[Any] = []
+        if any(x.dtype in _SINGLE for x in self.examples) and self.failure_on_example():
+            # NumPy's arrays are float64 unless told otherwise, and most models are not.
+            self.examples = [x.to(_SINGLE.get(x.dtype, x.dtype)) for x in self.examples]
+
+    def failure_on_example(self) -> Exception | None:
+        try:
+            with torch.no_grad(), torch.random.fork_rng([]), Portable():
+                self.fresh()[0](*(x.clone() for x in self.examples))
+        except Exception as error:
+            return error
+        return None
 
     def _time_axes(self, time_axis: Any) -> list[int | None]:
         arguments = self.arguments
@@ -116,8 +124,22 @@ class Subject:
             drawn.append(x.clone())
         return drawn
 
+    def unwritten(self, units: int) -> list[Tensor]:
+        """Inputs of any length whose values mean nothing, and which take no real memory."""
+        return [
+            x.new_empty(*x.shape[:axis], units * steps, *x.shape[axis + 1 :])
+            if axis is not None and steps
+            else x.clone()
+            for x, axis, steps in zip(self.examples, self.axes, self.steps_per_unit, strict=True)
+        ]
+
+    @property
+    def values_per_unit(self) -> int:
+        moving = (x for x, axis in zip(self.examples, self.axes, strict=True) if axis is not None)
+        return sum(x.numel() for x in moving) // self.units
+
     def fresh(self) -> tuple[Callable[..., list[Tensor]], dict[int, str]]:
-        """A copy in evaluation mode, in float32 on the CPU, and the paths of its modules.
+        """A copy in evaluation mode on the CPU, and the paths of its modules.
 
         Each run gets its own, so that what a model caches on itself cannot leak between runs.
         """

@@ -108,6 +108,17 @@ CASES = {
     "constant padding": lambda: lambda x: F.pad(x, (3, 2, 1, 1), value=0.5),
     "replicate padding": lambda: nn.Conv1d(4, 4, 5, padding=2, padding_mode="replicate"),
     "replicate alone": lambda: lambda x: F.pad(x, (3, 4), "replicate"),
+    "reflect padding": lambda: nn.Conv1d(4, 4, 7, padding=3, padding_mode="reflect"),
+    "reflect alone": lambda: lambda x: F.pad(x[..., 2:-3], (5, 7), "reflect").tanh(),
+    "reflect, causal and strided": lambda: Net(
+        lambda c, x: c(F.pad(x, (4, -x.shape[2] % 4), "reflect")), nn.Conv1d(4, 4, 8, 4)
+    ),
+    "reflect in 2d": lambda: as_image(nn.Conv2d(2, 2, (3, 5), 1, (1, 2), padding_mode="reflect")),
+    "stft with its default padding": lambda: (
+        lambda x: torch.stft(
+            x[0], 16, 4, window=torch.hamming_window(16), return_complex=True
+        ).abs()
+    ),
     "padding by cat": lambda: (
         lambda x: torch.cat([x.new_ones(1, 4, 3), x, x.new_zeros(1, 4, 2)], 2)
     ),
@@ -181,6 +192,8 @@ def test_streams_exactly_at_a_larger_hop(name, backend):
 
 def test_models_that_only_fit_their_delay_do_not_wait_longer():
     delays = {"causal conv": 0, "centred conv": 3, "chomp": 0, "padding, then work": 0, "shift": 2}
+    # A mirror image costs only the wait for the last step that it copies.
+    delays |= {"reflect padding": 3, "stft with its default padding": 2}
     for name, delay in delays.items():
         assert hopline.streamify(CASES[name](), torch.randn(1, 4, 61)).delay == delay
 

@@ -28,9 +28,10 @@ def test_encodec(backend):
     assert assert_exact(model.decoder, torch.randn(1, 16, 41), backend).delay == 0
 
 
-def test_encodec_as_published_warns_of_its_reflection():
-    with pytest.warns(hopline.HoplineWarning, match="layers.0.*reflection.*first"):
-        hopline.streamify(encodec().decoder, torch.randn(1, 16, 20))
+def test_encodec_as_published_pads_by_reflection():
+    model = encodec()
+    assert_exact(model.encoder, torch.randn(1, 1, 6001), "native")
+    assert_exact(model.decoder, torch.randn(1, 16, 41), "native")
 
 
 def test_encodec_from_codes_to_sound():

@@ -72,7 +72,8 @@ def test_a_model_that_moves_its_input_to_another_device_and_dtype():
         Net(lambda c, x: c(x.half().to("cuda:1")).cuda(), nn.Conv1d(2, 2, 3)),
         torch.randn(1, 2, 30),
     )
-    assert_close(run_chunked(hopline.streamify(model, x), x), model.layers[0](x).detach())
+    wanted = model.layers[0](x.half().float()).detach()
+    assert_close(run_chunked(hopline.streamify(model, x), x), wanted)
 
 
 @pytest.mark.gpu
@@ -155,7 +156,7 @@ def test_every_blocker_is_listed_with_its_line_and_a_remedy():
         (lambda x: x.roll(1, -1), "wraps the end"),
         (lambda x: x.sort(-1).values, "does not treat each frame apart"),
         (lambda x: F.interpolate(x, scale_factor=1.5), "fixed whole number"),
-        (lambda x: x * (2 if x.shape[-1] > 200 else 1), "differs from offline"),
+        (lambda x: x * (2 if x.shape[-1] > 200 else 1), "depends on the input's length"),
     ],
 )
 def test_what_cannot_stream_is_refused(model, message):
@@ -173,18 +174,6 @@ def test_running_statistics_are_opt_in_and_their_error_is_measured(backend):
     y = run_chunked(stream, x)
     assert y.isfinite().all()
     assert_close(y[..., -100:], model(x)[..., -100:].detach(), 0.01)
-
-
-def test_reflect_padding_differs_only_as_far_as_its_warning_says():
-    model = nn.Sequential(
-        nn.Conv1d(2, 2, 3, padding=1), nn.Conv1d(2, 2, 7, padding=3, padding_mode="reflect")
-    )
-    x = torch.randn(1, 2, 50)
-    with pytest.warns(
-        hopline.HoplineWarning, match=r"layer '1'.*reflection.*first 3 and last 3 steps"
-    ):
-        stream = hopline.streamify(model, x)
-    assert_close(run_chunked(stream, x)[..., 3:-3], model(x)[..., 3:-3].detach())
 
 
 def test_a_recurrent_layers_last_state_comes_out_as_none():
@@ -280,9 +269,7 @@ def test_torchs_own_stft_at_real_sizes_with_its_default_padding(window, hop, to_
         )
 
     x = torch.randn(1, 16003)
-    with pytest.warns(hopline.HoplineWarning, match="reflection"):
-        stream = hopline.streamify(model, x)
-    assert_close(run_chunked(stream, x)[:, window:-window], model(x)[:, window:-window])
+    assert_close(run_chunked(hopline.streamify(model, x), x), model(x))
 
 
 def test_a_compiled_module():

@@ -1,0 +1,92 @@
+"""Tells which operations on attention's scores are masks, and which pairs they leave open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hopline.compiler.refusal import Refusal
+from hopline.compiler.signal import Signal
+from hopline.program.value import Array, Value
+
+Reader = Callable[[int], Array]  # (..., queries, keys), at a probed length
+
+_SHUT = -1e4  # scores this low are masks: their softmax is exactly zero
+
+
+@dataclass(frozen=True)
+class Mask:
+    open_pairs: Reader
+    is_finite: Callable[[int], bool]
+    """Whether it only lowers scores, as -1e9 does, where minus infinity would remove them."""
+
+
+def _number(x: Any) -> float | None:
+    if isinstance(x, Signal) and x.value.is_constant and x.value.size == 1:
+        x = x.value.array.item()
+    return x if isinstance(x, int | float) else None
+
+
+def _shuts(x: Any, normalised: bool) -> bool:
+    number = _number(x)
+    return number is not None and (number == 0 if normalised else number <= _SHUT)
+
+
+def mask_of(
+    name: str, args: dict[str, Any], grids: dict[str, Reader], normalised: bool
+) -> list[Mask]:
+    """One, if this operation shuts pairs by where they are."""
+    if not grids:
+        return []
+    read = next(iter(grids.values()))
+    if name == "where" and "condition" in grids:
+        for branch, is_open in (("self", np.logical_not), ("other", np.asarray)):
+            if _shuts(args[branch], normalised):
+                is_finite = not normalised and _number(args[branch]) != -np.inf
+                return [Mask(lambda n: is_open(read(n)), lambda _: is_finite)]  # noqa: B023
+    elif name in ("add", "sub") and not normalised:
+        sign = 1 if name == "add" else -1
+
+        def is_finite_bias(units: int) -> bool:
+            return bool(((read(units) * sign <= _SHUT) & np.isfinite(read(units))).any())
+
+        return [Mask(lambda units: read(units) * sign > _SHUT, is_finite_bias)]
+    elif name == "mul" and normalised:
+        return [Mask(lambda units: read(units) != 0, lambda _: False)]
+    return []
+
+
+def masks_by_signal(name: str, args: dict[str, Any]) -> bool:
+    """Whether this operation shuts pairs by what a signal holds, as a mask of silent keys does."""
+    moving = [x for x in args.values() if isinstance(x, Signal) and not x.value.is_constant]
+    if name == "where":
+        return args["condition"] in moving and any(_shuts(x, False) for x in args.values())
+    return name in ("add", "sub") and any(_holds_shut_scores(x.value) for x in moving)
+
+
+def _holds_shut_scores(value: Value, depth: int = 6) -> bool:
+    if value.is_constant:
+        return value.dtype.kind == "f" and bool((abs(value.array) >= -_SHUT).any())
+    return depth > 0 and any(_holds_shut_scores(arg, depth - 1) for arg in value.args)
+
+
+def open_pairs(masks: Sequence[Mask], units: int) -> Array:
+    """(queries, keys): those that any head sees."""
+    each = (mask.open_pairs(units) for mask in masks)
+    allowed: Array = np.logical_and.reduce([x.reshape(-1, *x.shape[-2:]).any(0) for x in each])
+    return allowed
+
+
+def refuse_leaks(masks: Sequence[Mask], units: int, by_signal: bool) -> None:
+    """If every key of a query is merely lowered, its softmax spreads over the whole signal."""
+    if not any(mask.is_finite(units) for mask in masks):
+        return
+    patterns = [open_pairs(masks, units), *(mask.open_pairs(units) for mask in masks)]
+    if by_signal or not all(pattern.any(-1).all() for pattern in patterns):
+        raise Refusal(
+            "can find all its keys masked with a finite number, and then attends to every step",
+            "Mask with -inf and call scaled_dot_product_attention, which gives zeros there.",
+        )

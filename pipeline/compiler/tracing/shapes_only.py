@@ -1,0 +1,73 @@
+"""Runs a model on a very long input for its shapes alone, so that the length costs almost nothing.
+
+What comes from the input is allocated but never written, and so takes no real memory.
+What comes only from the length, as positions and masks do, is computed.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopline.compiler.tracing.calls import leaves
+
+MOST_UNWRITTEN_VALUES = 2**27  # in one tensor
+_MOST_COMPUTED_VALUES = 2**24  # in all, beyond what a short probe computes
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+class TooLong(Exception):
+    """At this length, even the shapes would cost too much."""
+
+
+class ShapesOnly:
+    """Stands in for running an operation. `computed` is how many values a short probe computed."""
+
+    def __init__(self, computed: int) -> None:
+        self._allowance = computed + _MOST_COMPUTED_VALUES
+
+    def __call__(self, func: Any, args: Any, kwargs: Any, from_data: bool) -> Any:
+        given = _each_tensor(_on_meta, args)
+        try:
+            result = _shapes(func, given, kwargs)
+        except RuntimeError:  # it has no such form, or needs values, or really fails
+            return func(*args, **kwargs)
+        made = [y for y in leaves(result) if isinstance(y, Tensor)]
+        storages = {x.untyped_storage()._cdata for x in leaves(given) if isinstance(x, Tensor)}
+        if any(y.untyped_storage()._cdata in storages for y in made):
+            is_write = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
+            return args[0] if is_write and from_data else func(*args, **kwargs)
+        values = sum(y.numel() for y in made)
+        self._allowance -= 0 if from_data else values
+        if values > MOST_UNWRITTEN_VALUES or self._allowance < 0:
+            raise TooLong
+        return _each_tensor(_unwritten, result) if from_data else func(*args, **kwargs)
+
+
+def _shapes(func: Any, args: Any, kwargs: Any) -> Any:
+    kwargs = {name: _each_tensor(_on_meta, arg) for name, arg in kwargs.items()}
+    if any(arg.name == "device" and arg.kwarg_only for arg in func._schema.arguments):
+        kwargs["device"] = "meta"
+    args = ["meta" if isinstance(arg, torch.device) else arg for arg in args]
+    if func._schema.name.removeprefix("aten::") not in _RECURRENT:
+        return func(*args, **kwargs)
+    # Even without values these would loop over every step, so they get only the first.
+    axis = int(args[-1])  # batch_first
+    y, *last = func(args[0].narrow(axis, 0, 1), *args[1:], **kwargs)
+    return (y.new_empty(*args[0].shape[:2], y.shape[2]), *last)
+
+
+def _on_meta(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def _unwritten(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+
+
+def _each_tensor(change: Any, tree: Any) -> Any:
+    if isinstance(tree, list | tuple):
+        return type(tree)([_each_tensor(change, branch) for branch in tree])
+    return change(tree) if isinstance(tree, Tensor) else tree
