@@ -9,7 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hopline.compiler.streamify import ModelStream, streamify
+    from hopline.compiler.model_stream import ModelStream
+    from hopline.compiler.streamify import streamify
     from hopline.errors import HoplineError, HoplineWarning, NotStreamable, PoolFull, RunError
     from hopline.events import Event
     from hopline.graph.graph import Graph, load
@@ -40,7 +41,8 @@ __all__ = [
     "streamify",
 ]
 _HOMES = {
-    "compiler.streamify": ("ModelStream", "streamify"),
+    "compiler.model_stream": ("ModelStream",),
+    "compiler.streamify": ("streamify",),
     "errors": ("HoplineError", "HoplineWarning", "NotStreamable", "PoolFull", "RunError"),
     "events": ("Event",),
     "graph.graph": ("Graph", "load"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -13,10 +14,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from hopline.backends.cuda_device import why_unusable
+from hopline import gpu
 from hopline.compiler.streamify import streamify
 from hopline.errors import HoplineError
 from hopline.events import events_in
+from hopline.extras import install_command
 from hopline.graph.definition import Declared, Definition, Edge
 from hopline.graph.graph import Graph
 from hopline.graph.node import Node, Sink, Source
@@ -254,7 +256,12 @@ def check(
     }
     under.run(other, [], "native")
     results["reset"] = _agreement(under.run(x, [], "native").outputs, first.outputs)
-    for backend in ("onnx", "torch") if why_unusable() else ("onnx", "torch", "cuda"):
+    backends = ["torch"] if gpu.why_unusable() else ["torch", "cuda"]
+    if importlib.util.find_spec("onnxruntime"):
+        backends.insert(0, "onnx")
+    else:
+        results["onnx backend"] = (True, f"not checked. To add it, run:  {install_command('onnx')}")
+    for backend in backends:
         results[f"{backend} backend"] = _agreement(under.run(x, [], backend).outputs, first.outputs)
     if not all(passed for passed, _ in results.values()):
         lines = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hopline.backends import choice
+from hopline.backends.executor import Executor
 from hopline.program.length import UNKNOWN_END
 from hopline.program.streaming import StreamingProgram, input_name
 from hopline.program.value import Array
@@ -37,6 +38,18 @@ def precision_error(streaming: StreamingProgram, backend: str) -> float | None:
     return float(
         np.max([abs(half - full).max() / (abs(full).max() + 1e-30) for half, full in pairs])
     )
+
+
+def in_float32(executor: Executor, backend: str) -> Executor:
+    """The executor, or if it has a low precision, the same backend without that.
+
+    Only this can be held to the offline output. `precision_error` measures the rest.
+    """
+    name, options = choice.parse(backend)
+    kept = [option for option in options if option not in choice.LOW_PRECISIONS]
+    if kept == options:
+        return executor
+    return choice.start("+".join([name, *kept]), executor.program, executor.slots)
 
 
 def describe(error: float) -> str:

@@ -22,6 +22,7 @@ from hopline.compiler.signal import Complex, Signal
 from hopline.compiler.tracing.calls import Ref
 from hopline.compiler.tracing.probes import ModelFailed, Probes, StepsChanged
 from hopline.compiler.tracing.subject import Subject
+from hopline.compiler.weights import weight_records
 from hopline.errors import Blocker, HoplineError, NotStreamable
 from hopline.program import ops
 from hopline.program.length import Length
@@ -56,11 +57,13 @@ class Analysis:
         self._base = max(_SHORTEST_PROBE, min(subject.units, 4096 if subject.takes_samples else 64))
         if sum(x.numel() for x in subject.examples) > _LARGE_STEP * subject.units:
             self._base = 4
+        self._as_version_1: bool | None = None
         self._as_bytes: Container[tuple[str, int]] = ()
         self.probes = self._probe()
         self._settle()
         if not options.sliding:
             self._settle_far()
+        self._weight_records = weight_records(self.probes)
 
     @property
     def substituted(self) -> bool:
@@ -177,6 +180,8 @@ class Analysis:
             *(self._input(clock, i) for i in range(len(self.subject.axes))), strict=True
         )
         results = lowering.run(self.probes, list(signals))
+        if lowering.changed_since_version_1:
+            self._as_version_1 = self.options.as_version_1
         if lowering.blockers or lowering.substitutions:
             return lowering, None
         self.streamed = [not isinstance(result, LastState) for result in results]
@@ -195,7 +200,7 @@ class Analysis:
         controls = {name: value for name, (_, value) in lowering.controls.items()}
         streaming = StreamingProgram(
             program, hop, self.hop, ports, tuple(y[1] for y in outputs if y), clock.preroll,
-            tuple(lowering.limits), controls, _marks(lowering),
+            tuple(lowering.limits), controls, _marks(lowering), as_version_1=self._as_version_1,
         )  # fmt: skip
         return lowering, streaming
 
@@ -210,7 +215,7 @@ class Analysis:
             if streaming is None:
                 raise NotStreamable(lowering.blockers)
             if lowering.clock.head_start <= streaming.preroll * hop:
-                return streaming
+                return replace(streaming, weights=self._weight_records)
             self._head_start = lowering.clock.head_start
 
     def _input(self, clock: Clock, index: int) -> tuple[Port, Value, Signal | Complex]:

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from hopline.compiler import axes, masks
-from hopline.compiler.band import Band, Pattern, find_band
+from hopline.compiler.band import Band, find_band
 from hopline.compiler.dtypes import as_traced
 from hopline.compiler.masks import Mask
 from hopline.compiler.operation import Operation
-from hopline.compiler.options import Options
 from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
 from hopline.compiler.relative import SHIFTS, Unshifted, takes_table
 from hopline.compiler.rules import RULES, pointwise, reduction, shape
@@ -180,7 +179,8 @@ def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] |
         allowed = masks.open_pairs(pairs.masks, units)
         pattern = find_band(allowed, [grid(units) for grid in pairs.grids], units)
         if pattern.is_bounded:
-            if _outreaches(pattern, options):
+            # Left whole, a long window would be cut or not by how far the probes happen to reach.
+            if pattern.behind >= (options.max_context or math.inf) and not op.keeps_version_1():
                 return None
             masks.refuse_leaks(pairs.masks, units, pairs.masked_by_signal)
             return lambda keys: Band(pattern, pairs.queries, keys)
@@ -196,14 +196,6 @@ def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] |
         "lets each step attend to the end of the signal",
         "Mask it to a window or to chunks, or run the model in a `windowed` node.",
     )
-
-
-def _outreaches(pattern: Pattern, options: Options) -> bool:
-    """Whether a window is longer than `max_context`. Left uncut, the result would depend on whether
-    the probes happened to reach its far end.
-    """
-    behind = max(query - pattern.reach(query)[0] for query in range(pattern.period))
-    return behind >= (options.max_context or math.inf) and not options.as_version_1
 
 
 def _softmax(op: Operation, pairs: Pairs, axis: int) -> Pairs:

@@ -106,7 +106,10 @@ def _hold_last(x: Signal) -> Signal:
 
 
 def reflect(x: Signal, axis: int, before: int, after: int, start_with_zeros: bool) -> Signal:
-    """Along time. The mirror image at the start is filled in by whatever reads it: see `frames`."""
+    """Along time. The mirror image at the start is filled in by whatever reads it: see `frames`.
+
+    A stream that is past its start can do without that image, and without the wait for it.
+    """
     assert x.time is not None
     if x.time.clock.window:
         raise PaddedWindow

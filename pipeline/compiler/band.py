@@ -31,6 +31,11 @@ class Pattern:
     def is_bounded(self) -> bool:
         return self.period > 0
 
+    @property
+    def behind(self) -> int:
+        """How many steps back the furthest key is that any query sees, sinks apart."""
+        return max(query - self.reach(query)[0] for query in range(self.period))
+
     def reach(self, query: int) -> tuple[int, int]:
         """The first and last key that a query sees, sinks apart."""
         row = self.row + (query - self.row) % self.period

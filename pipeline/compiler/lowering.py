@@ -45,6 +45,7 @@ class Lowering:
         self.controls: dict[str, tuple[Value, float]] = {}
         self.marks: dict[str, tuple[Signal, ...]] = {}
         self.limits: list[Limit] = []
+        self.changed_since_version_1 = False
         self._weights = weights  # shared between passes, so that weights are folded once
         self._signals: dict[Ref, tuple[int, Any]] = {}
         self._times: list[Time] = []
@@ -231,7 +232,7 @@ class Lowering:
             try:
                 return self._from_positions(probed)
             except Refusal as refusal:
-                # No rule follows `arange(length) < length`, yet it is flat. The far probe checks it.
+                # No rule follows `arange(n) < n`, yet it is flat. The far probe checks that.
                 if isinstance(refusal, FixedPlace) or not origins.is_flat(probed):
                     raise
         longest = probed.refs[max(probed.refs)].value

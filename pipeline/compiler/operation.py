@@ -33,6 +33,11 @@ class Operation:
     def options(self) -> Options:
         return self.lowering.options.of_module(self.step.first.site.module)
 
+    def keeps_version_1(self) -> bool:
+        """For a rule to ask where it gives another delay or other state than it did then."""
+        self.lowering.changed_since_version_1 = True
+        return self.lowering.options.as_version_1
+
     @property
     def output(self) -> Probed:
         return self.step.output()

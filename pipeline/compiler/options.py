@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -20,5 +20,4 @@ class Options:
 
     def of_module(self, path: str) -> Options:
         """Those that hold for an operation in the module at this path."""
-        own = self.by_node.get(path.partition(".")[0])
-        return replace(own, as_version_1=self.as_version_1) if own else self
+        return self.by_node.get(path.partition(".")[0], self)

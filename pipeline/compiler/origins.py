@@ -60,10 +60,11 @@ def repeats_one_step(probed: Probed) -> bool:
             continue
         if not is_flat(tensor) or name == "slice_scatter":
             return False
-        if not any(source.growing for source in sources) and name not in ("expand", "repeat"):
-            # It is cut from a table, which may be flat only as far as the probes reach.
-            if name != "slice" or not is_flat(sources[0], tensor.growing[0]):
-                return False
+        if any(source.growing for source in sources) or name in ("expand", "repeat"):
+            continue
+        # It is cut from a table, which may be flat only as far as the probes reach.
+        if name != "slice" or not is_flat(sources[0], tensor.growing[0]):
+            return False
     return True
 
 

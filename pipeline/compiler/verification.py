@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,12 +12,10 @@ from hopline.compiler.analysis import Analysis
 from hopline.compiler.tracing.portable import Portable, portable
 from hopline.errors import Blocker, NotStreamable
 from hopline.program.streaming import StreamingProgram
-from hopline.program.value import Array
-from hopline.runtime.ramp import Ramp
+from hopline.program.value import BYTE, Array
+from hopline.runtime import replay
 from hopline.runtime.runner import Runner
 
-_TOLERANCE = 2e-3  # of the peak: rounding stays well under it, and a misplaced step well over
-_NOTICEABLE = 1e-4
 _LONGEST_FOR_THE_EXAMPLE = 1024
 
 
@@ -45,97 +43,104 @@ def offline(analysis: Analysis, inputs: list[Tensor], hop: int, substituted: boo
     return [torch.stack(column, -1).numpy() for column in zip(*map(once, windows), strict=True)]
 
 
-def _streamed(runner: Runner, inputs: list[Tensor]) -> list[Array]:
-    ramps = {name: Ramp(value, 1) for name, value in runner.streaming.controls.items()}
-    lane = runner.start(0, ramps=ramps)
-    for index, (x, port) in enumerate(zip(inputs, runner.streaming.inputs, strict=True)):
-        if port.axis is None:
-            runner.set_static(0, index, x.numpy())
-        else:
-            lane.inputs[index].put(x.movedim(port.axis, -1).numpy())
-    runner.run()
-    runner.finish(0)
-    runner.run()
-    outputs = zip(lane.outputs, runner.streaming.outputs, strict=True)
-    return [np.moveaxis(queue.take(), -1, port.axis or 0) for queue, port in outputs]
-
-
-def relative_errors(found: Array, wanted: Array, axis: int) -> Array:
-    """The largest error at each step, as a share of the peak."""
-    found, wanted = (
-        np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) * 1.0 for x in (found, wanted)
+def _offline_by_step(
+    analysis: Analysis, inputs: list[Tensor], streaming: StreamingProgram, substituted: bool
+) -> list[Array]:
+    outputs = zip(
+        offline(analysis, inputs, streaming.hop, substituted), streaming.outputs, strict=True
     )
-    finite = np.isfinite(wanted)
-    with np.errstate(invalid="ignore"):
-        errors = np.nan_to_num(abs(found - wanted), nan=np.inf)
-    peak = abs(wanted).max(where=finite, initial=1e-30)
-    worst: Array = errors.max(1, where=finite, initial=0) / peak
-    return worst
+    return [replay.by_step(y, port.axis or 0) for y, port in outputs]
 
 
-def _mismatch(found: Sequence[Array], wanted: Sequence[Array], streaming: StreamingProgram) -> str:
-    for ours, theirs, port in zip(found, wanted, streaming.outputs, strict=True):
-        if ours.shape != theirs.shape:
-            return f"has shape {ours.shape} streamed, but {theirs.shape} offline"
-        errors = relative_errors(ours, theirs, port.axis or 0)
-        if (errors > _TOLERANCE).any():
-            step = int((errors > _TOLERANCE).argmax())
-            return f"differs from offline by {errors.max():.1g} of its peak, from step {step} on"
-    return ""
-
-
-def verify(analysis: Analysis, runner: Runner) -> list[str]:
-    """Returns what the user should know: each substitution, and how much they change."""
-    streaming, quantum = runner.streaming, analysis.probes.quantum
-    as_given = min(analysis.subject.units, _LONGEST_FOR_THE_EXAMPLE)
-    units = max(analysis.probes.longest * 9 // 8, 2 * streaming.hop, as_given) + 5
+def _probe_units(analysis: Analysis, streaming: StreamingProgram, hop: int) -> int:
+    """Longer than any probe that was traced, and no multiple of anything."""
     if analysis.options.sliding:
-        units = analysis.subject.units + 4 * streaming.hop + streaming.hop // 2
-    else:
-        for limit in streaming.limits:
-            while limit.length(units) > limit.steps:
-                units = units * 9 // 10
-        units = -(-units // quantum) * quantum
+        return analysis.subject.units + 4 * hop + hop // 2
+    as_given, quantum = (
+        min(analysis.subject.units, _LONGEST_FOR_THE_EXAMPLE),
+        analysis.probes.quantum,
+    )
+    units = max(analysis.probes.longest * 9 // 8, 2 * hop, as_given) + 5
+    for limit in streaming.limits:
+        while limit.length(units) > limit.steps:
+            units = units * 9 // 10
+    return -(-units // quantum) * quantum
+
+
+def verify(
+    analysis: Analysis,
+    runner: Runner,
+    draw: Callable[[int, int], list[Array]] | None = None,
+    hop: int = 0,
+) -> replay.Expected:
+    """Raises unless the runner gives the offline output. Returns that output, and for what input.
+
+    `draw(units, seed)` gives the inputs, which by default are drawn from the example.
+    They last at least two of the runner's hops, and two of `hop`.
+    """
+    streaming, subject = runner.streaming, analysis.subject
+    units = _probe_units(analysis, streaming, max(streaming.hop, hop))
     # Rounding can flip a quantiser at a near-tie. With other noise, only a fault recurs.
     for seed in (1, 2, 3):
-        inputs = analysis.subject.signals(units, seed)
-        found = _streamed(runner, inputs)
+        inputs = draw(units, seed) if draw else [x.numpy() for x in subject.signals(units, seed)]
+        found = replay.streamed(runner, inputs)
+        given = [
+            torch.from_numpy(x) / 255 if port.dtype == BYTE else torch.from_numpy(x)
+            for x, port in zip(inputs, streaming.inputs, strict=True)
+        ]
         try:
-            problem = _mismatch(found, offline(analysis, inputs, streaming.hop, True), streaming)
+            wanted = _offline_by_step(analysis, given, streaming, substituted=True)
         except Exception as error:
             problem = f"cannot be checked: on {units} steps the model fails with '{error}'"
-        if not problem:
             break
-    else:
-        remedy = (
-            "The model may work on the signal outside torch, or change beyond the probes' length "
-            "(raise probe_steps). If neither, this is a fault in Hopline: please report it."
-        )
-        raise NotStreamable([Blocker("it", "the model's output", problem, remedy)])
-    notes = list(dict.fromkeys(analysis.notes))
+        if not (problem := replay.mismatch(found, wanted)):
+            return replay.Expected(units, seed, tuple(map(replay.thinned, wanted)))
+    remedy = (
+        "The model may work on the signal outside torch, or change beyond the probes' length "
+        "(raise probe_steps). If neither, this is a fault in Hopline: please report it."
+    )
+    raise NotStreamable([Blocker("it", "the model's output", problem, remedy)])
+
+
+def notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
+    """What the user should know: what each of their options has replaced, and what that changes."""
+    said = list(dict.fromkeys(analysis.notes))
     if not all(analysis.streamed):
-        notes.append(
+        said.append(
             "a recurrent layer's last state is among the outputs: a stream gives None there"
         )
     if analysis.substituted:
-        original = offline(analysis, inputs, streaming.hop, False)
-        notes.append(_cost_of_substitution(found[0], original[0], streaming.outputs[0].axis or 0))
-    return notes
+        subject = analysis.subject
+        probe = subject.signals(_probe_units(analysis, streaming, streaming.hop), seed=1)
+        trials = {"a signal whose level rises and falls": _swelling(probe, subject.axes)}
+        if not subject.is_silent:
+            trials["your example"] = subject.examples
+        said += [f"on {name}, {_change(analysis, x, streaming)}" for name, x in trials.items()]
+    return said
 
 
-def _cost_of_substitution(found: Array, original: Array, axis: int) -> str:
-    if found.shape != original.shape:
-        return "the output now has a step for each step of the signal"
-    errors = relative_errors(found, original, axis)
-    differing, half = np.flatnonzero(errors > _NOTICEABLE), len(errors) // 2
-    head = int(differing[differing < half].max(initial=-1)) + 1
-    tail = len(errors) - int(differing[differing >= half].min(initial=len(errors)))
-    where = (
-        f"in its first {head} and last {tail} steps" if head + tail < 1.8 * half else "throughout"
+def _swelling(inputs: list[Tensor], time_axes: list[int | None]) -> list[Tensor]:
+    """From 100 dB down, up to full level and down again: steady noise hides what a past holds."""
+
+    def swell(x: Tensor, axis: int) -> Tensor:
+        decibels = np.interp(np.linspace(0, 1, x.shape[axis]), [0, 0.3, 0.6, 1], [-100, 0, 0, -40])
+        gains = torch.from_numpy(10 ** (decibels / 20)).to(x.dtype)
+        return (x.movedim(axis, -1) * gains).movedim(-1, axis)
+
+    return [
+        swell(x, axis) if axis is not None and (x.is_floating_point() or x.is_complex()) else x
+        for x, axis in zip(inputs, time_axes, strict=True)
+    ]
+
+
+def _change(analysis: Analysis, inputs: list[Tensor], streaming: StreamingProgram) -> str:
+    changed, original = (
+        _offline_by_step(analysis, inputs, streaming, substituted) for substituted in (True, False)
     )
-    if not differing.size:
-        return f"on a probe of {len(errors)} steps, the output is still that of the offline model"
+    if [y.shape for y in changed] != [y.shape for y in original]:
+        return "the output now has a step for each step of the signal"
+    errors = max(map(replay.relative_errors, changed, original), key=np.max)
     return (
-        f"on a probe of {len(errors)} steps, the output differs from the offline model's {where}: "
-        f"by {errors.max():.1g} of its peak at most, and {np.median(errors):.1g} at the median"
+        f"the output differs from the offline model's by {errors.max():.1g} of its peak at most, "
+        f"and {np.median(errors):.1g} at the median"
     )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from hopline.backends import choice
+from hopline.compiler import verification
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.options import Options
 from hopline.compiler.tracing.subject import Subject
-from hopline.compiler.verification import verify
 from hopline.errors import HoplineError
 from hopline.graph.definition import Edge
 from hopline.graph.node import Specs, TensorNode
 from hopline.graph.spec import Spec, unit_rate
 from hopline.primitives import extend_to_longest, mark
+from hopline.runtime import replay
 from hopline.runtime.runner import Runner
 
 if TYPE_CHECKING:
@@ -87,7 +89,9 @@ class Composite(nn.Module):
         return [signals[edge] for edge in self._outputs]
 
 
-def analyse_region(module: Composite, specs: Sequence[Spec], nodes: Sequence[Bound]) -> Analysis:
+def analyse_region(
+    module: Composite, specs: Sequence[Spec], nodes: Sequence[Bound], as_version_1: bool
+) -> Analysis:
     """Each node keeps its own options, so that fusing changes no result."""
     rate, own, probe_units = unit_rate(specs), {}, [0]
     for bound in nodes:
@@ -95,7 +99,8 @@ def analyse_region(module: Composite, specs: Sequence[Spec], nodes: Sequence[Bou
         own[bound.name] = options = Options(**bound.node.compiler_options())
         seconds = (options.probe_steps or 0) / unit_rate(bound.source_specs)
         probe_units.append(math.ceil(seconds * rate))
-    return _analyse(module, specs, Options(probe_steps=max(probe_units) or None, by_node=own))
+    options = Options(probe_steps=max(probe_units) or None, as_version_1=as_version_1, by_node=own)
+    return _analyse(module, specs, options)
 
 
 def _analyse(module: nn.Module, specs: Sequence[Spec], options: Options) -> Analysis:
@@ -112,10 +117,20 @@ def _analyse(module: nn.Module, specs: Sequence[Spec], options: Options) -> Anal
     return Analysis(Subject(module, example, -1), options)
 
 
-def check(analysis: Analysis) -> list[str]:
-    """Verifies on the reference backend, at a hop large enough to be quick."""
-    streaming = analysis.lower(analysis.hop * max(analysis.probes.longest // analysis.hop // 8, 1))
-    return verify(analysis, Runner(streaming, choice.start("torch", streaming.program)))
+def check(analysis: Analysis, runner: Runner, hop: int) -> replay.Expected:
+    """Raises unless the runner gives the offline output, on noise that lasts two of `hop`."""
+    draw = functools.partial(replay.noise, runner.streaming)
+    return verification.verify(analysis, runner, draw, hop)
+
+
+def check_on_torch(
+    analysis: Analysis, hop: int, as_bytes: Container[tuple[str, int]]
+) -> tuple[replay.Expected, list[str]]:
+    """On the reference backend, at a hop large enough to be quick. Also gives the user's notes."""
+    hops = max(analysis.probes.longest // analysis.hop // 8, 1)
+    streaming = analysis.lower(analysis.hop * hops, as_bytes)
+    runner = Runner(streaming, choice.start("torch", streaming.program))
+    return check(analysis, runner, hop), verification.notes(analysis, streaming)
 
 
 def traced_specs(node: TensorNode, inputs: Specs) -> Specs:

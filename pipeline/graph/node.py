@@ -191,7 +191,17 @@ class HostNode(Node):
         return {name: value for name, value in vars(self).items() if name not in fixed}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        vars(self).update({name: x if x.ndim else x.item() for name, x in saved.items()})
+        """Takes what `save` gave, all as arrays. By default, numbers become numbers again."""
+        for name, array in saved.items():
+            now = vars(self).get(name)
+            if array.ndim or (isinstance(now, np.ndarray) and not now.ndim):
+                # Version 1 saved lists and tuples as arrays.
+                vars(self)[name] = (
+                    type(now)(array.tolist()) if type(now) in (list, tuple) else array
+                )
+            else:
+                is_pythons = np.asarray(array.item()).dtype == array.dtype
+                vars(self)[name] = array.item() if is_pythons else array[()]
 
     def recover(self) -> None:
         """Called when it has given NaN. By default, each spoilt array of `save` becomes zeros."""

@@ -13,9 +13,10 @@ from hopline.backends import choice, precision
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.bound import Bound, bind, entered_at
 from hopline.graph.definition import Definition, Edge, error_at
+from hopline.graph.fusion import fuse
 from hopline.graph.latency import Latency, Timing
 from hopline.graph.node import HostNode, Sink, Source
-from hopline.graph.region import Region, fuse
+from hopline.graph.region import Region
 from hopline.graph.spec import Spec
 from hopline.program.streaming import StreamingProgram
 from hopline.units import milliseconds
@@ -44,16 +45,24 @@ class NodePlan:
 
 
 class Plan:
-    def __init__(self, definition: Definition, inputs: Mapping[str, Spec], backend: str) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        inputs: Mapping[str, Spec],
+        backend: str,
+        as_version_1: bool = False,
+    ) -> None:
+        """`as_version_1` is for going on from state of that version: see `in_form`."""
         choice.require_usable(backend)
         self.definition, self.backend = definition, backend
+        self._given, self.as_version_1 = inputs, as_version_1
         self.nodes = bind(definition, inputs)
         self.hop = DEFAULT_HOP if definition.hop is None else definition.hop
         self._refuse_dead_ends()
         self._refuse_huge_hops()
         if definition.entry:
             self.nodes = entered_at(self.nodes, definition)
-        self.stages = fuse(self.nodes)
+        self.stages = fuse(self.nodes, as_version_1)
         self.regions = [stage for stage in self.stages if isinstance(stage, Region)]
         self.inputs = {
             name: b.outputs["out"] for name, b in self.nodes.items() if isinstance(b.node, Source)
@@ -85,6 +94,13 @@ class Plan:
             notes = region.notes + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback
             for note in notes + ([] if error is None else [precision.describe(error)]):
                 warnings.warn(f"{region.nodes[0].where}: {note}", HoplineWarning, stacklevel=4)
+
+    def in_form(self, as_version_1: bool) -> Plan:
+        """Itself, unless a model's delay or state has changed since version 1 of saved state."""
+        forms = {region.lowered(self.hop).as_version_1 for region in self.regions} - {None}
+        if forms <= {as_version_1}:
+            return self
+        return Plan(self.definition, self._given, self.backend, as_version_1)
 
     def _refuse_dead_ends(self) -> None:
         read = {
@@ -160,7 +176,7 @@ class Plan:
         return float(getattr(self.nodes[node].node, parameter))
 
     def backend_of(self, region: Region, slots: int = 1) -> choice.Choice:
-        return choice.choose(self.backend, region.lowered(self.hop).program, slots)
+        return choice.choose(self.backend, region.lowered(self.hop), slots)
 
     def program_of(self, region: Region, whole_files: bool) -> StreamingProgram:
         """Files take a long hop, unless the live one already makes good use of its weights."""

@@ -7,24 +7,34 @@ import hashlib
 import logging
 import math
 import pickle
+import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import TYPE_CHECKING, cast
 
 from hopline import cache
-from hopline.errors import HoplineError
+from hopline.backends import choice, precision
+from hopline.backends.executor import Executor
+from hopline.errors import HoplineError, NotStreamable
 from hopline.graph import registry
 from hopline.graph.bound import MOST_STATE_BYTES, TOO_MUCH_STATE, Bound
 from hopline.graph.definition import Edge
+from hopline.graph.fingerprint import fingerprint_of
 from hopline.graph.node import Degradable, TensorNode
 from hopline.graph.spec import Spec, unit_rate
 from hopline.program.streaming import StreamingProgram
+from hopline.runtime.replay import Expected
+from hopline.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from hopline.compiler.analysis import Analysis
 
 log = logging.getLogger("hopline")
 _ELASTIC_SECONDS = Fraction(1, 50)  # a part of such a hop runs at once, so its size costs no wait
+_RUNTIMES = ("llvmlite", "onnxruntime")  # a new version of one may run a step otherwise
 
 
 @dataclass
@@ -32,8 +42,11 @@ class Region:
     nodes: list[Bound]
     inputs: dict[Edge, Spec]
     outputs: list[Edge] = field(default_factory=list)
+    as_version_1: bool = False
     notes: list[str] = field(default_factory=list)
     _analysis: Analysis | None = None
+    _expected: Expected | None = None
+    _verified: set[tuple[StreamingProgram, str, int]] = field(default_factory=set)
     _lowered: dict[Fraction, StreamingProgram] = field(default_factory=dict)
 
     @property
@@ -56,20 +69,58 @@ class Region:
                 content = cache.cached(
                     f"{key} {least_hop}", lambda: pickle.dumps(self._lower(least_hop))
                 )
-                streaming, self.notes = pickle.loads(content)
+                streaming, self._expected, self.notes = pickle.loads(content)
                 digest = hashlib.sha256(content).hexdigest()
                 program = dataclasses.replace(streaming.program, key=digest)
                 self._lowered[least_hop] = dataclasses.replace(streaming, program=program)
             else:
-                self._lowered[least_hop], self.notes = self._lower(least_hop)
+                self._lowered[least_hop] = self._lower(least_hop)[0]
         return self._lowered[least_hop]
+
+    def start(
+        self, streaming: StreamingProgram, chosen: choice.Choice, slots: int
+    ) -> tuple[choice.Choice, Executor]:
+        """An executor that has given the offline output on this machine, now or earlier."""
+        chosen, executor = choice.start_chosen(chosen, streaming.program, slots)
+        if (trial := (streaming, chosen.name, slots)) not in self._verified:
+
+            def verify() -> bytes:
+                self._verify(
+                    Runner(streaming, precision.in_float32(executor, chosen.name)), chosen.name
+                )
+                return b""
+
+            if key := streaming.program.key:
+                libraries = [getattr(sys.modules.get(x), "__version__", None) for x in _RUNTIMES]
+                cache.cached(
+                    f"verified {key} {chosen.name} {slots} {platform.node()} {libraries}", verify
+                )
+            else:
+                verify()
+            self._verified.add(trial)
+        return chosen, executor
+
+    def _verify(self, runner: Runner, backend: str) -> None:
+        if not self._expected or not self._expected.mismatch(runner, runner.executor.slots - 1):
+            return
+        # Rounding may have flipped a quantiser at a near-tie. The model can tell, on other noise.
+        from hopline.graph import composite
+
+        try:
+            composite.check(self._analysed(), runner, 0)
+        except NotStreamable as error:
+            with self.nodes[0].blamed():
+                raise HoplineError(
+                    f"on the {backend} backend, its output {error.blockers[0].reason}.\n"
+                    "This is a fault in Hopline: please report it. Another backend may work."
+                ) from None
 
     def _key(self) -> str | None:
         """Needs no trace, and so no torch."""
-        parts: list[object] = [cache.code_digest(), self.inputs, self.outputs]
+        parts: list[object] = [cache.code_digest(), self.inputs, self.outputs, self.as_version_1]
         for bound, node in zip(self.nodes, self._tensor_nodes, strict=True):
             with bound.blamed():
-                fingerprint = node.fingerprint()
+                fingerprint = fingerprint_of(node)
             if fingerprint is None:
                 return None
             live = registry.live_parameters(type(node))
@@ -79,10 +130,9 @@ class Region:
             parts += [type(node), bound.name, bound.sources, bound.inputs, fixed, fingerprint]
         return repr(parts)
 
-    def _lower(self, least_hop: Fraction) -> tuple[StreamingProgram, list[str]]:
-        if self._analysis is None:
-            self._analysis, self.notes = self._analyse()
-        analysis = self._analysis
+    def _lower(self, least_hop: Fraction) -> tuple[StreamingProgram, Expected | None, list[str]]:
+        analysis = self._analysed()
+        from hopline.graph import composite
 
         made = {
             e: x
@@ -106,17 +156,36 @@ class Region:
         if streaming.is_elastic and least_hop < _ELASTIC_SECONDS:
             streaming = lasting(_ELASTIC_SECONDS)
         self._check(streaming)
-        return streaming, self.notes
+        # The form of version 1 differs from the model at a signal's start, which it never sees.
+        if not self._expected and not streaming.as_version_1:
+            with self._blaming_a_node():
+                self._expected, self.notes = composite.check_on_torch(
+                    analysis, streaming.hop, as_bytes
+                )
+        return streaming, self._expected, self.notes
 
-    def _analyse(self) -> tuple[Analysis, list[str]]:
-        kept = "this is kept for later starts" if self._key() else "each start traces your own code"
-        log.info("Compiling %s (%s).", ", ".join(bound.name for bound in self.nodes), kept)
-        from hopline.graph import composite
+    def _analysed(self) -> Analysis:
+        if self._analysis is None:
+            kept = (
+                "this is kept for later starts"
+                if self._key()
+                else "each start traces your own code"
+            )
+            log.info("Compiling %s (%s).", ", ".join(bound.name for bound in self.nodes), kept)
+            from hopline.graph import composite
 
-        module = composite.Composite(self.nodes, list(self.inputs), self.outputs)
+            module = composite.Composite(self.nodes, list(self.inputs), self.outputs)
+            specs = list(self.inputs.values())
+            with self._blaming_a_node():
+                self._analysis = composite.analyse_region(
+                    module, specs, self.nodes, self.as_version_1
+                )
+        return self._analysis
+
+    @contextmanager
+    def _blaming_a_node(self) -> Iterator[None]:
         try:
-            analysis = composite.analyse_region(module, list(self.inputs.values()), self.nodes)
-            return analysis, composite.check(analysis)
+            yield
         except HoplineError as error:
             named = [
                 b for b in self.nodes if f"'{b.name}'" in str(error) or f"'{b.name}." in str(error)
@@ -124,7 +193,7 @@ class Region:
             foreign = [
                 b
                 for b, n in zip(self.nodes, self._tensor_nodes, strict=True)
-                if n.fingerprint() is None
+                if fingerprint_of(n) is None
             ]
             with [*named, *foreign, *self.nodes][0].blamed():
                 raise
@@ -160,44 +229,6 @@ class Region:
                 return bound
             return dataclasses.replace(bound, node=bound.node.with_steps(most))
 
-        return Region([capped(bound) for bound in self.nodes], self.inputs, self.outputs)
-
-
-def fuse(nodes: dict[str, Bound]) -> list[Region | Bound]:
-    """The stages, in running order. A node joins the region that makes what it reads.
-
-    It may also read that region's inputs. Nothing else joins, so fusing never adds a wait.
-    """
-    stages: list[Region | Bound] = []
-    homes: dict[str, Region] = {}
-    for bound in (bound for bound in nodes.values() if not bound.left_out):
-        sources = list(bound.sources.values())
-        if not isinstance(bound.node, TensorNode):
-            stages.append(bound)
-            continue
-        home = next(
-            (
-                region
-                for region in (homes.get(e.node) for e in sources)
-                if region and _holds(region, sources, homes)
-            ),
-            None,
+        return Region(
+            [capped(bound) for bound in self.nodes], self.inputs, self.outputs, self.as_version_1
         )
-        if home is None or len(home.nodes) >= _MOST_FUSED:
-            home = Region([], dict(zip(sources, bound.source_specs, strict=True)))
-            stages.append(home)
-        home.nodes.append(bound)
-        homes[bound.name] = home
-    for bound in (bound for bound in nodes.values() if not bound.left_out):
-        for edge in bound.sources.values():
-            maker = homes.get(edge.node)
-            if maker and maker is not homes.get(bound.name) and edge not in maker.outputs:
-                maker.outputs.append(edge)
-    return stages
-
-
-_MOST_FUSED = 64  # keeps compile time linear in the size of the graph
-
-
-def _holds(region: Region, sources: list[Edge], homes: dict[str, Region]) -> bool:
-    return all(homes.get(edge.node) is region or edge in region.inputs for edge in sources)

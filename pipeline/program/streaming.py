@@ -55,6 +55,9 @@ class StreamingProgram:
     limits: tuple[Limit, ...] = ()
     controls: dict[str, float] = field(default_factory=dict)  # each with its value when traced
     marks: dict[str, Mark] = field(default_factory=dict)
+    weights: dict[str, tuple[float, ...]] = field(default_factory=dict)  # a record, by module
+    as_version_1: bool | None = None
+    """Whether it has the delay and state that it had then. None if those have never changed."""
 
     @property
     def is_elastic(self) -> bool:

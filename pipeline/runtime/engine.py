@@ -159,25 +159,41 @@ class Engine:
         steps = (1 / spec.rate for spec in self.plan.inputs.values())
         return self.plan.latency.hop or max(Fraction(1, 100), *steps)
 
-    def snapshot(self, slot: int) -> dict[str, Array]:
+    def snapshot(self, slot: int, strict: bool) -> dict[str, Array]:
+        """If `strict`, it refuses what could not be restored from a file."""
         state = self.slots[slot]
         saved = {f"output/{name}": queue.peek(len(queue)) for name, queue in state.outputs.items()}
         saved |= {f"received/{name}": np.array(count) for name, count in state.received.items()}
         saved |= {f"released/{name}": np.array(count) for name, count in state.released.items()}
         for stage in self.stages:
-            saved |= {f"{stage.outputs[0]}:{name}": x for name, x in stage.snapshot(slot).items()}
+            saved |= _filed_under(stage, stage.snapshot(slot, strict))
         return saved
+
+    def from_version_1(
+        self, old: Mapping[str, Array], now: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """`now` is a snapshot of the slot that is to go on from `old`."""
+        new = dict(old)
+        for stage in self.stages:
+            new |= _filed_under(stage, stage.from_version_1(_own(stage, old), _own(stage, now)))
+        return new
 
     def restore(self, slot: int, saved: Mapping[str, Array]) -> None:
         state = self.slots[slot]
         for stage in self.stages:
-            prefix = f"{stage.outputs[0]}:"
-            stage.restore(
-                slot, {n.removeprefix(prefix): x for n, x in saved.items() if n.startswith(prefix)}
-            )
+            stage.restore(slot, _own(stage, saved))
         for name, queue in state.outputs.items():
             queue.take()
             queue.put(saved[f"output/{name}"])
         state.received = {name: int(saved[f"received/{name}"]) for name in state.received}
         state.released = {name: int(saved[f"released/{name}"]) for name in state.released}
         self._connect(slot)
+
+
+def _filed_under(stage: RegionStage | HostStage, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {f"{stage.outputs[0]}:{name}": array for name, array in arrays.items()}
+
+
+def _own(stage: RegionStage | HostStage, saved: Mapping[str, Array]) -> dict[str, Array]:
+    prefix = f"{stage.outputs[0]}:"
+    return {name.removeprefix(prefix): x for name, x in saved.items() if name.startswith(prefix)}

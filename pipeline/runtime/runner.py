@@ -20,6 +20,7 @@ from hopline.runtime.queue import StepQueue
 from hopline.runtime.ramp import Ramp
 
 _HOPS_BETWEEN_CHECKS = 16  # of state, where outputs are integers and so cannot show NaN
+_SAME_WEIGHTS = 2e-5  # between their records: more than another machine's rounding makes
 
 
 def _view(buffer: Array, port: Port) -> Array:
@@ -250,26 +251,30 @@ class Runner:
             )
         for name, ramp in lane.ramps.items():
             saved[f"control/{name}"] = ramp.snapshot()
-        position = [lane.done, lane.seed, self.streaming.hop, lane.origin]
-        return saved | {"position": np.array(position)}
+        saved |= {f"weights/{name}": np.array(x) for name, x in self.streaming.weights.items()}
+        position = [lane.done, lane.seed, self.streaming.hop]
+        return saved | {"position": np.array(position), "origin": np.array(lane.origin)}
 
-    def restore(self, slot: int, saved: Mapping[str, Any]) -> None:
-        def kinds(arrays: Mapping[str, Array]) -> dict[str, Any]:
-            return {name: x.shape for name, x in arrays.items() if name.startswith("state/")}
+    def _require_own(self, saved: Mapping[str, Array], now: Mapping[str, Array]) -> None:
+        def shapes(arrays: Mapping[str, Array]) -> dict[str, Any]:
+            return {n: None if n.startswith("input/") else x.shape for n, x in arrays.items()}
 
-        now = self.snapshot(slot)
-        same_names = set(saved) == set(now)
-        if (
-            not same_names
-            or kinds(saved) != kinds(now)
-            or saved["position"][2] != self.streaming.hop
-        ):
+        if shapes(saved) != shapes(now) or saved["position"][2] != self.streaming.hop:
             raise HoplineError(
                 "this state was saved from another model, or with another hop.\n"
                 "Open the stream as it was opened when the state was saved."
             )
+        for name in (name for name in now if name.startswith("weights/")):
+            if not np.allclose(saved[name], now[name], rtol=0, atol=_SAME_WEIGHTS):
+                raise HoplineError(
+                    "this state was saved from a model with other weights.\n"
+                    "Load the weights that it was saved with, or start a new signal."
+                )
+
+    def restore(self, slot: int, saved: Mapping[str, Any]) -> None:
+        self._require_own(saved, self.snapshot(slot))
         lane = self.start(slot, int(saved["position"][1]), self.lanes[slot].ramps)
-        lane.done, lane.origin = int(saved["position"][0]), int(sum(saved["position"][3:]))
+        lane.done, lane.origin = int(saved["position"][0]), int(saved["origin"])
         self.executor.write_state(
             slot, {n: saved[f"state/{n}"] for n in self.executor.program.state}
         )

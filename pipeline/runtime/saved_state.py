@@ -5,22 +5,32 @@ from __future__ import annotations
 import io
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from hopline.errors import HoplineError
 from hopline.program.value import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-def pack(arrays: Mapping[str, Array]) -> bytes:
+@dataclass(frozen=True)
+class SavedState:
+    arrays: dict[str, Array]
+    version: int
+    as_version_1: bool
+    """Whether the stream had the delay and state of version 1, since it went on from such state."""
+
+
+def pack(arrays: Mapping[str, Array], as_version_1: bool) -> bytes:
     content = io.BytesIO()
-    np.savez(content, allow_pickle=False, version=np.array(FORMAT_VERSION), **arrays)
+    about = {"version": np.array(FORMAT_VERSION), "as_version_1": np.array(as_version_1)}
+    np.savez(content, allow_pickle=False, **about, **arrays)
     return content.getvalue()
 
 
-def unpack(content: bytes) -> dict[str, Array]:
+def unpack(content: bytes) -> SavedState:
     try:
         arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
         version = int(arrays.pop("version"))
@@ -30,4 +40,4 @@ def unpack(content: bytes) -> dict[str, Array]:
         ) from error
     if version > FORMAT_VERSION:
         raise HoplineError(f"this state has format {version}. Upgrade Hopline.")
-    return arrays
+    return SavedState(arrays, version, bool(arrays.pop("as_version_1", version == 1)))

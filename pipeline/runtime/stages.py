@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from hopline.backends import choice
 from hopline.backends.executor import Executor
 from hopline.errors import HoplineError
 from hopline.graph import registry
@@ -22,8 +21,10 @@ from hopline.graph.region import Region
 from hopline.graph.spec import Spec, unit_rate
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
+from hopline.runtime import migrations
 from hopline.runtime.failures import is_interrupt, node_failure
 from hopline.runtime.guard import Guard
+from hopline.runtime.node_state import saved_arrays
 from hopline.runtime.queue import StepQueue
 from hopline.runtime.ramp import Ramp, Switch
 from hopline.runtime.runner import Runner
@@ -40,12 +41,12 @@ class RegionStage:
         self._plan, self._slots = plan, slots
         self.region = region
         self.inputs, self.outputs = list(region.inputs), region.outputs
-        self.backend = plan.backend_of(region, slots).name
         streaming = plan.program_of(region, whole_files)
-        self.runner = Runner(streaming, choice.start(self.backend, streaming.program, slots))
+        self._chosen, executor = region.start(streaming, plan.backend_of(region, slots), slots)
+        self.backend, self.runner = self._chosen.name, Runner(streaming, executor)
         self.lanes = self.runner.lanes
         self.finish, self.stop = self.runner.finish, self.runner.stop
-        self.snapshot, self.restore = self.runner.snapshot, self.runner.restore
+        self.restore = self.runner.restore
         self.steps = region.solver_steps
         self._forms: dict[int, tuple[Region, StreamingProgram, Executor]] = {
             self.steps: (region, streaming, self.runner.executor)
@@ -76,12 +77,21 @@ class RegionStage:
         except (Exception, SystemExit) as error:  # of the backend, or of an operation left to torch
             raise node_failure(self._heaviest, error) from error
 
+    def snapshot(self, slot: int, strict: bool) -> dict[str, Array]:
+        return self.runner.snapshot(slot)
+
+    def from_version_1(
+        self, old: Mapping[str, Array], now: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        gaining = [b.name for b in self.region.nodes if b.type in migrations.GAINED_STATE_SINCE_1]
+        return migrations.region_from_version_1(old, now, self.runner.streaming, gaining)
+
     def prepare(self, steps: int) -> None:
         """Compile the form with at most this many solver steps, so that `use` need not."""
         if steps < self.region.solver_steps and steps not in self._forms:
             region = self.region.with_steps(steps)
             streaming = region.lowered(self._plan.hop)
-            executor = choice.start(self.backend, streaming.program, self._slots)
+            executor = region.start(streaming, self._chosen, self._slots)[1]
             self._forms[steps] = (region, streaming, executor)
 
     def use(self, steps: int) -> None:
@@ -231,14 +241,16 @@ class HostStage:
     def _recover(self, lane: HostLane) -> None:
         lane.node.recover()
 
-    def snapshot(self, slot: int) -> dict[str, Array]:
+    def from_version_1(
+        self, old: Mapping[str, Array], now: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        has_gained = self._bound.type in migrations.GAINED_STATE_SINCE_1
+        return migrations.host_from_version_1(old, now, has_gained)
+
+    def snapshot(self, slot: int, strict: bool) -> dict[str, Array]:
         lane = self.lanes[slot]
-        saved = {f"node/{name}": np.asarray(x) for name, x in lane.node.save().items()}
-        if opaque := [name[5:] for name, array in saved.items() if array.dtype.hasobject]:
-            raise HoplineError(
-                f"node '{self.name}' keeps {opaque[0]}, which is not an array or a number.\n"
-                "Define save() and restore() on it."
-            )
+        kept = saved_arrays(lane.node, cast(HostNode, self._bound.node), strict)
+        saved = {f"node/{name}": array for name, array in kept.items()}
         saved |= {f"control/{name}": ramp.snapshot() for name, ramp in lane.ramps.items()}
         return saved | {f"input/{i}": queue.peek(len(queue)) for i, queue in enumerate(lane.inputs)}
 

@@ -103,22 +103,52 @@ class Stream(Closing):
         """What `load_state` needs to go on from here, on any backend."""
         self._require("open")
         with self._engine.lock:
-            return saved_state.pack(self._snapshot())
+            saved = self._snapshot(strict=True)
+        if any(x.dtype.hasobject and any(x.flat) for x in saved.values()):
+            raise HoplineError("this stream has events waiting.\nTake them, and then save it.")
+        saved = {n: np.zeros(x.shape, bool) if x.dtype.hasobject else x for n, x in saved.items()}
+        return saved_state.pack(saved, self._engine.plan.as_version_1)
 
     def load_state(self, state: bytes) -> None:
-        """Go on from a state that a stream of the same graph, rate and channels saved."""
+        """Go on from a state that a stream of the same graph, weights, rate and channels saved."""
         self._require("open")
         saved = saved_state.unpack(state)
-        with self._engine.lock:
-            now = self._snapshot()
-            if set(saved) != set(now) or saved["form"].tolist() != now["form"].tolist():
+        plan = self._engine.plan.in_form(saved.as_version_1)
+        if plan is self._engine.plan:
+            self._restore(saved)
+            return
+        if self._engine.capacity > 1:
+            raise HoplineError(
+                "this state keeps the shorter delay that an earlier release gave its model, "
+                "and a pool's streams share one delay.\nLoad it into a stream of graph.open()."
+            )
+        with Stream(Engine(plan), 0, self._constant) as other:
+            other._restore(saved)
+            self.__dict__, other.__dict__ = other.__dict__, self.__dict__  # so the old one closes
+
+    def _restore(self, saved: saved_state.SavedState) -> None:
+        """If it is refused, the stream stays as it was."""
+        engine = self._engine
+        with engine.lock:
+            now = {name: np.array(x) for name, x in self._snapshot(strict=False).items()}
+            arrays = saved.arrays if saved.version > 1 else engine.from_version_1(saved.arrays, now)
+            # A host node may gain attributes as it runs, and a region checks its own weights.
+            ours, theirs = (
+                {n for n in x if ":node/" not in n and ":weights/" not in n} for x in (now, arrays)
+            )
+            if ours != theirs or arrays["form"].tolist() != now["form"].tolist():
                 raise HoplineError(
                     "this state was saved from another graph, rate or channel count.\n"
                     "Open the stream as it was opened when the state was saved."
                 )
-            self._engine.restore(self._slot, saved)
-            self._lanes = [stage.lanes[self._slot] for stage in self._engine.stages]
-            self._silence = dict(zip(self._silence, map(int, saved["silence"]), strict=True))
+            try:
+                engine.restore(self._slot, arrays)
+            except HoplineError:
+                engine.restore(self._slot, now)
+                raise
+            finally:
+                self._lanes = [stage.lanes[self._slot] for stage in engine.stages]
+            self._silence = dict(zip(self._silence, map(int, arrays["silence"]), strict=True))
 
     def close(self) -> None:
         """Release the stream's nodes and its slot. Output that was not taken is dropped."""
@@ -128,16 +158,11 @@ class Stream(Closing):
             with self._engine.lock:
                 self._engine.stop(self._slot)
 
-    def _snapshot(self) -> dict[str, Array]:
+    def _snapshot(self, strict: bool) -> dict[str, Array]:
         inputs = self._engine.plan.inputs.values()
         form = [self._constant, *(n for spec in inputs for n in (int(spec.rate), spec.channels))]
         own = {"form": np.array(form), "silence": np.array(list(self._silence.values()))}
-        saved = self._engine.snapshot(self._slot)
-        if any(x.dtype.hasobject and any(x.flat) for x in saved.values()):
-            raise HoplineError("this stream has events waiting.\nTake them, and then save it.")
-        return {
-            n: np.zeros(x.shape, bool) if x.dtype.hasobject else x for n, x in saved.items()
-        } | own
+        return self._engine.snapshot(self._slot, strict) | own
 
     def _require(self, state: str) -> None:
         self._leave_express()

@@ -27,7 +27,7 @@ MOVING_START = Refusal(
 def pad(op: Operation, x: Signal, pad: list[Any], mode: str, value: float | None) -> Signal:
     pairs = enumerate(zip(pad[::2], pad[1::2], strict=True))
     amounts = {x.ndim - 1 - index: pair for index, pair in pairs}
-    # Time goes last, so that steps copied to the start are still pending when the next layer reads them.
+    # Time goes last, so that the next layer can fill in copied steps without waiting twice.
     for axis in sorted(amounts, key=lambda axis: axis == x.axis):
         before, after = amounts[axis]
         time = x.time_along(axis) if before or after else None
@@ -58,7 +58,7 @@ def _pad_axis(
     if mode == "replicate":
         return axes.replicate(x, axis, before, after)
     if x.time_along(axis):
-        return axes.reflect(x, axis, before, after, start_with_zeros=op.options.as_version_1)
+        return axes.reflect(x, axis, before, after, before > 0 and op.keeps_version_1())
     index = F.pad(torch.arange(float(x.shape[axis]))[None], (before, after), mode)[0].long()
     return x.like(ops.take(x.value, constant(index.numpy()), axis))
 

@@ -34,6 +34,10 @@ def _tensors_of(module: nn.Module) -> list[Tensor]:
     return [tensor for tensor in held if isinstance(tensor, Tensor) and not tensor.is_meta]
 
 
+def _is_steady(x: Tensor, axis: int) -> bool:
+    return bool((x == x.narrow(axis, 0, 1)).all())
+
+
 class Subject:
     """Lengths count *units*: the fewest steps of the inputs that last equally long."""
 
@@ -110,13 +114,19 @@ class Subject:
             if axis is not None
         )
 
+    @property
+    def is_silent(self) -> bool:
+        """Whether the example gives only shapes, as one of zeros does."""
+        examples = zip(self.examples, self.axes, strict=True)
+        return all(_is_steady(x, axis) for x, axis in examples if axis is not None)
+
     def signals(self, units: int, seed: int = 0) -> list[Tensor]:
         """Inputs of any length, drawn from the example's steps, so they are in its range."""
         generator = torch.Generator().manual_seed(seed)
         drawn = []
         for x, axis, steps in zip(self.examples, self.axes, self.steps_per_unit, strict=True):
             if axis is not None and steps:
-                silent = bool((x == x.narrow(axis, 0, 1)).all())
+                silent = _is_steady(x, axis)
                 picks = torch.randint(x.shape[axis], (units * steps,), generator=generator)
                 x = x.index_select(axis, picks)
                 if silent and (x.is_floating_point() or x.is_complex()):

@@ -1,0 +1,206 @@
+"""One signal passing through a model that `streamify` has compiled."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from hopline.backends import choice
+from hopline.compiler.analysis import Analysis
+from hopline.compiler.tracing.portable import portable
+from hopline.errors import HoplineError
+from hopline.program.value import FLOAT, Array
+from hopline.runtime import migrations, saved_state
+from hopline.runtime.guard import Guard
+from hopline.runtime.runner import Runner
+from hopline.runtime.whole_hops import step_one_hop
+
+
+class ModelStream:
+    """Call it with chunks of any length. Joined, the results and `flush()` are the offline output.
+
+    It returns arrays for arrays and tensors for tensors. One thread may use it at a time.
+    """
+
+    def __init__(self, analysis: Analysis, runner: Runner, backend: str) -> None:
+        self._analysis, subject = analysis, analysis.subject
+        self._compiled, self._examples = runner, [x.numpy() for x in subject.examples]
+        self._arguments, self._example_dtypes = (
+            subject.arguments,
+            {x.dtype for x in subject.examples},
+        )
+        self._layout, self._returned = subject.output_layout, subject.output_leaves
+        self._like: Any = next(x for x in pytree.tree_leaves(subject.arguments) if _is_array(x))
+        outputs = zip(analysis.probes.ports("outputs"), analysis.streamed, strict=True)
+        self._dtypes = [output.first.dtype for output, is_streamed in outputs if is_streamed]
+        self.backend = backend
+        self.hop: int = next(port.steps for port in runner.streaming.inputs if port.steps)
+        streaming = runner.streaming
+        ports = (*streaming.inputs, *streaming.outputs)
+        is_plain = len(ports) == 2 and self._layout.is_leaf() and not streaming.limits
+        is_plain &= ports[0].dtype == FLOAT and self._dtypes == [torch.float32]
+        self._hop_shape = ports[0].shape if is_plain else None
+        runner.guard = Guard("the model", [False] * len(streaming.outputs))
+        self.reset()
+
+    @property
+    def delay(self) -> Any:
+        """How many steps each output lags by, after any whole number of hops."""
+        delays = [port.delay for port in self._runner.streaming.outputs]
+        return delays[0] if len(delays) == 1 else self._structured(delays)
+
+    def reset(self, seed: int = 0) -> None:
+        """Start a new signal. `seed` is added to that of each `hopline.noise`."""
+        self._runner = self._compiled
+        self._lane = self._runner.start(0, seed)
+        for index, port in enumerate(self._runner.streaming.inputs):
+            if port.axis is None:
+                self._runner.set_static(0, index, self._examples[index])
+
+    @property
+    def bad_samples(self) -> int:
+        """How many values of this signal's output were NaN, and were given as zeros."""
+        return self._lane.bad_values
+
+    def __call__(self, *chunks: Any, **named: Any) -> Any:
+        """Takes what the model takes. Static inputs that are left out keep their last value."""
+        if self._lane.end is not None:
+            raise HoplineError("this stream was flushed.\nCall reset() to start a new signal.")
+        if len(chunks) == 1 and not named and (result := self._whole_hop(chunks[0])) is not None:
+            return result
+        ports = self._runner.streaming.inputs
+        given = self._by_port(chunks, named)
+        checked = {index: self._checked(index, chunk) for index, chunk in given.items()}
+        for index, array in checked.items():
+            if ports[index].axis is None:
+                self._runner.set_static(0, index, array)
+            else:
+                self._lane.inputs[index].put(array)
+                self._like = given[index]
+        return self._advance()
+
+    def _whole_hop(self, chunk: Any) -> Any:
+        """A short cut past the queues, for the usual call. None if it does not apply."""
+        is_tensor = type(chunk) is Tensor and chunk.is_cpu and chunk.dtype is torch.float32
+        array = chunk.detach().numpy() if is_tensor else chunk
+        fits = type(array) is np.ndarray and array.shape == self._hop_shape and array.dtype == FLOAT
+        if not fits or not self._runner.is_in_step(self._lane):
+            return None
+        self._like, result = chunk, step_one_hop(self._runner, 0, array)
+        return torch.from_numpy(result) if is_tensor else result
+
+    def flush(self) -> Any:
+        """End the signal, and return the rest of the output."""
+        if self._lane.end is None:
+            self._runner.finish(0)
+        return self._advance()
+
+    def save_state(self) -> bytes:
+        """What `load_state` needs to go on from here, on any backend."""
+        if self._lane.end is not None:
+            raise HoplineError("this stream was flushed, so it has no state to go on from.")
+        return saved_state.pack(self._runner.snapshot(0), bool(self._runner.streaming.as_version_1))
+
+    def load_state(self, state: bytes) -> None:
+        """Go on from a state that a stream of the same model, weights and hop saved."""
+        saved, runner = saved_state.unpack(state), self._compiled
+        if saved.as_version_1 and runner.streaming.as_version_1 is not None:
+            runner = self._in_version_1()
+        arrays = saved.arrays
+        if saved.version == 1:
+            arrays = migrations.region_from_version_1(arrays, runner.snapshot(0), runner.streaming)
+        runner.restore(0, arrays)
+        self._runner, self._lane = runner, runner.lanes[0]
+
+    def _in_version_1(self) -> Runner:
+        options = replace(self._analysis.options, as_version_1=True)
+        streaming = Analysis(self._analysis.subject, options).lower(self._compiled.streaming.hop)
+        runner = Runner(streaming, choice.start(self.backend, streaming.program))
+        runner.guard = self._compiled.guard
+        runner.start(0)
+        return runner
+
+    def _by_port(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> dict[int, Any]:
+        ports = self._runner.streaming.inputs
+        if len(ports) == len(chunks) == 1 and _is_array(chunks[0]):
+            return {0: chunks[0]}
+        if len(chunks) == 1 and isinstance(chunks[0], dict) and isinstance(self._arguments, dict):
+            named = chunks[0]
+        if named and isinstance(self._arguments, dict):
+            found = {}
+            expected = [(name, x) for name, tree in self._arguments.items() for x in _arrays(tree)]
+            rest = {name: iter(_arrays(tree)) for name, tree in named.items()}
+            for index, (name, _) in enumerate(expected):
+                if name in rest:
+                    found[index] = next(rest[name], None)
+        else:
+            flat = _arrays((chunks, named))
+            moving = [index for index, port in enumerate(ports) if port.axis is not None]
+            indices = moving if len(flat) == len(moving) else range(len(ports))
+            found = dict(zip(indices, flat, strict=True)) if len(flat) == len(indices) else {}
+        if any(found.get(index) is None for index, port in enumerate(ports) if port.steps):
+            raise HoplineError(
+                f"this stream takes {len(ports)} tensors or arrays, as the example had.\n"
+                "Pass a chunk for each input that runs in time."
+            )
+        return found
+
+    def _checked(self, index: int, chunk: Any) -> Array:
+        port = self._runner.streaming.inputs[index]
+        array = portable(chunk).resolve_conj().numpy() if isinstance(chunk, Tensor) else chunk
+        wanted = tuple("n" if axis == port.axis else n for axis, n in enumerate(port.shape))
+        if wanted != tuple("n" if a == port.axis else n for a, n in enumerate(array.shape)):
+            shape = f"({', '.join(map(str, wanted))})"
+            raise HoplineError(
+                f"input {index} has shape {array.shape}.\nPass {shape}, as in the example."
+            )
+        if array.dtype.kind != port.dtype.kind and {array.dtype.kind, port.dtype.kind} != {
+            "u",
+            "i",
+        }:
+            raise HoplineError(
+                f"input {index} is {array.dtype}, but the example was {port.dtype}.\n"
+                "Convert it, and its scale with it: 16-bit samples are divided by 32768."
+            )
+        is_last = port.axis in (None, array.ndim - 1)
+        return array if is_last else np.moveaxis(array, port.axis or 0, -1)
+
+    def _advance(self) -> Any:
+        self._runner.run()
+        results = []
+        ports = self._runner.streaming.outputs
+        for queue, port, dtype in zip(self._lane.outputs, ports, self._dtypes, strict=True):
+            array = queue.take()
+            if port.axis != array.ndim - 1:
+                array = np.moveaxis(array, -1, port.axis or 0)
+            results.append(self._as_given(array.copy(), dtype))
+        return results[0] if self._layout.is_leaf() else self._structured(results)
+
+    def _as_given(self, array: Array, dtype: torch.dtype) -> Any:
+        """`dtype` is the model's. Chunks that had to become float32 get their own type back."""
+        tensor, like = torch.from_numpy(array), self._like
+        if not isinstance(like, Tensor):
+            return array if dtype == torch.bfloat16 else tensor.to(dtype).numpy()
+        was_converted = like.is_floating_point() and like.dtype not in self._example_dtypes
+        return tensor.to(
+            like.device, like.dtype if was_converted and dtype == torch.float32 else dtype
+        )
+
+    def _structured(self, results: list[Any]) -> Any:
+        """In the model's own tuples and dicts, with None for what does not run in time."""
+        rest, kept = iter(results), iter(self._analysis.streamed)
+        flat = [next(rest) if leaf and next(kept) else None for leaf in self._returned]
+        return pytree.tree_unflatten(flat, self._layout)
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, Tensor | np.ndarray)
+
+
+def _arrays(tree: Any) -> list[Any]:
+    return [x for x in pytree.tree_leaves(tree) if _is_array(x)]

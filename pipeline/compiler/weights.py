@@ -1,0 +1,61 @@
+"""A short record of a model's weights, so that saved state can tell whose it is.
+
+It is taken from the tensors that the model itself holds, which no change to the compiler alters.
+It is no hash, since a window or a filter bank may round differently on another machine.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves
+from hopline.compiler.tracing.probes import Probes
+
+_ROW = 1021
+
+
+def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
+    """For each top-level module, a number for each tensor that it reads, in rising order."""
+    numbers: dict[int, float] = {}
+    records = []
+    for trace in itertools.islice(probes.traces.values(), 2):
+        records.append(record := defaultdict(set))
+        for module, tensor in _held_tensors(trace):
+            if id(tensor) not in numbers:
+                numbers[id(tensor)] = _summary(tensor)
+            record[module].add(numbers[id(tensor)])
+    # What differs from one length to the next is no weight.
+    common = {module: found & records[-1][module] for module, found in records[0].items()}
+    return {module: tuple(sorted(found)) for module, found in common.items() if found}
+
+
+def _held_tensors(trace: Trace) -> list[tuple[str, Tensor]]:
+    """Those that no traced call made, each with the top-level module that reads it."""
+    found, seen, calls = [], set[Call](), list(trace.calls)
+    while calls:
+        if (call := calls.pop()) in seen:
+            continue
+        seen.add(call)
+        calls += call.body.calls if call.body else []
+        for ref in (x for x in leaves(call.args) if isinstance(x, Ref)):
+            if ref.call:
+                calls.append(ref.call)
+            elif ref.value is not None and (ref.value.ndim or isinstance(ref.value, nn.Parameter)):
+                found.append((call.site.module.partition(".")[0], ref.value))
+    return found
+
+
+def _summary(tensor: Tensor) -> float:
+    """The logarithm of its size, plus how far it points in one fixed direction."""
+    tensor = tensor.detach()
+    values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    values = values.flatten().double().nan_to_num(0, 1, -1)
+    if not (norm := values.norm()):
+        return 0.0
+    rows = nn.functional.pad(values, (0, -len(values) % _ROW)).view(-1, _ROW)
+    down, across = (torch.arange(1, size + 1).double().square().cos() for size in rows.shape)
+    return float(norm.log() + down @ rows @ across / norm)
