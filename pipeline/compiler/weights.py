@@ -21,7 +21,7 @@ _ROW = 1021
 def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
     """For each top-level module, a number for each tensor that it reads, in rising order."""
     numbers: dict[int, float] = {}
-    records = []
+    records: list[dict[str, set[float]]] = []
     for trace in itertools.islice(probes.traces.values(), 2):
         records.append(record := defaultdict(set))
         for module, tensor in _held_tensors(trace):

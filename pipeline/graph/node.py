@@ -192,16 +192,7 @@ class HostNode(Node):
 
     def restore(self, saved: dict[str, Any]) -> None:
         """Takes what `save` gave, all as arrays. By default, numbers become numbers again."""
-        for name, array in saved.items():
-            now = vars(self).get(name)
-            if array.ndim or (isinstance(now, np.ndarray) and not now.ndim):
-                # Version 1 saved lists and tuples as arrays.
-                vars(self)[name] = (
-                    type(now)(array.tolist()) if type(now) in (list, tuple) else array
-                )
-            else:
-                is_pythons = np.asarray(array.item()).dtype == array.dtype
-                vars(self)[name] = array.item() if is_pythons else array[()]
+        vars(self).update({name: _restored(x, vars(self).get(name)) for name, x in saved.items()})
 
     def recover(self) -> None:
         """Called when it has given NaN. By default, each spoilt array of `save` becomes zeros."""
@@ -216,6 +207,16 @@ class HostNode(Node):
             self.restore(spoilt)
         elif spoilt:
             self.restore({name: np.array(x) for name, x in (saved | spoilt).items()})
+
+
+def _restored(array: Array, present: Any) -> Any:
+    """An attribute in the type that it was saved from. Version 1 let lists and tuples be saved."""
+    if array.ndim and isinstance(present, list | tuple):
+        return array.tolist() if isinstance(present, list) else tuple(array.tolist())
+    if array.ndim or (isinstance(present, np.ndarray) and not present.ndim):
+        return array
+    is_python_number = np.asarray(array.item()).dtype == array.dtype
+    return array.item() if is_python_number else array[()]
 
 
 class Source(Node):

@@ -132,11 +132,9 @@ class Stream(Closing):
         with engine.lock:
             now = {name: np.array(x) for name, x in self._snapshot(strict=False).items()}
             arrays = saved.arrays if saved.version > 1 else engine.from_version_1(saved.arrays, now)
-            # A host node may gain attributes as it runs, and a region checks its own weights.
-            ours, theirs = (
-                {n for n in x if ":node/" not in n and ":weights/" not in n} for x in (now, arrays)
-            )
-            if ours != theirs or arrays["form"].tolist() != now["form"].tolist():
+            # A host node may have gained attributes as it ran.
+            known = {name for name in arrays if name in now or ":node/" not in name}
+            if known != set(now) or arrays["form"].tolist() != now["form"].tolist():
                 raise HoplineError(
                     "this state was saved from another graph, rate or channel count.\n"
                     "Open the stream as it was opened when the state was saved."

@@ -161,7 +161,8 @@ def divide(op: Operation, x: Any, other: Any, rounding_mode: str | None = None) 
         return _divmod(x, other)[0]
     if rounding_mode and op.dtype == INT:
         return x.map("quotient", other)  # type: ignore[no-any-return]
-    return _truncate(x / other) if rounding_mode else x / other
+    quotient: Signal = x / other
+    return _truncate(quotient) if rounding_mode else quotient
 
 
 @rule("pow")
