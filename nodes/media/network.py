@@ -67,6 +67,9 @@ class Network:
         options, scheme = {"max_interleave_delta": "1000000"}, targets.scheme_of(url)
         if scheme == "udp":
             options["pkt_size"] = str(7 * _TS_PACKET_BYTES)  # whole packets, in one Ethernet frame
+        if scheme == "rtp":
+            # Its muxer fails if one track overtakes another, and a file's sound is read ahead.
+            options["max_interleave_delta"] = "10000000"
         if scheme in ("rtsp", "rtsps"):
             options["rtsp_transport"] = "tcp"
         return options | self.tls_options()
