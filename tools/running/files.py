@@ -27,6 +27,7 @@ from hopline.runtime.stream import Stream
 from hopline.tools import console
 from hopline.tools.running.inputs import Capturing, Inputs
 from hopline.tools.running.outputs import Outputs, Stamps, keeps_frame_times
+from hopline.tools.running.unheard import UnheardSound
 
 Item = TypeVar("Item")
 Routed = tuple[str | None, Timed]  # with the port that takes it, if the graph does
@@ -151,6 +152,7 @@ def run_files(
         piped = PIPE in (*sources.values(), *targets.values())
         engine = Engine(plan, whole_files=not piped)
         stream = closing.enter_context(Stream(engine, 0))
+        unheard = UnheardSound(engine)
         stamps, keeps_times = _stamps(plan, inputs), keeps_frame_times(plan)
         framed = [stamps[port] for port, x in engine.output_specs.items() if x.kind == "video"]
         first = next(iter(inputs.sources.values()))
@@ -182,11 +184,13 @@ def run_files(
                 for mattes in outputs.mattes.values():
                     mattes.push(port, item.matte)
                 steps = item.data[..., None] if item.kind == "video" else item.data
+                unheard.note(item)
                 deliver(stream._push({port: steps}, refuse_loud=False))
                 bar.update(task, completed=float(item.seconds))
             deliver(stream._flush())
             write.wait()
             bar.update(task, total=1, completed=1)
+        unheard.warn(first.name)
         received = engine.slots[0].received
         whole = max(count / plan.inputs[port].rate for port, count in received.items())
         for writer in outputs.writers.values():
