@@ -21,6 +21,7 @@ from support.graphs import graph_file, noise
 from support.programs import HOPLINE, decode, encode, ffmpeg, hopline_command
 from support.server import wait_until
 from support.streams import assert_close
+from support.video import frames
 
 
 @pytest.fixture
@@ -160,6 +161,18 @@ def test_every_readable_file_is_done_once_and_the_rest_are_counted(folder):
         *("0.wav", "1.wav", "2.wav", "0.proxy.wav", "ring.wav", "no suffix.wav", "cut.flac"),
         *("...and more/.a.wav", "real/b.wav", "card/c.wav"),
     }
+
+
+def test_a_lossless_film_in_a_format_that_cannot_be_written_stays_lossless(folder):
+    shutil.rmtree("in")
+    Path("in").mkdir()
+    pictures = ("-f", "lavfi", "-i", "testsrc2=s=32x32:d=0.2", "-shortest")
+    encode("in/master.avi", noise(3200), 16000, *pictures, "-c:v", "huffyuv", "-c:a", "pcm_s16le")
+    encode("in/small.avi", noise(3200), 16000, *pictures, "-c:v", "mpeg4", "-c:a", "mp3")
+    batch("copy", "--jobs", 1)
+    assert files_in("out") == ["master.mkv", "small.mp4"]
+    assert np.array_equal(decode("out/master.mkv"), decode("in/master.avi"))
+    assert np.array_equal(frames("out/master.mkv"), frames("in/master.avi"))
 
 
 def test_no_result_or_report_replaces_an_input(folder):

@@ -30,6 +30,8 @@ class Found:
     path: Path
     is_media_by_name: bool = True
     is_film: bool = False
+    """This and the next are known only for formats that Hopline cannot write."""
+    has_lossless_track: bool = False
 
 
 @dataclass
@@ -85,7 +87,10 @@ def _by_content(path: Path, graph: Graph, kinds: tuple[str, ...]) -> Found | Non
                 is_still = _matches(reader.demuxer.container.format.name, _NOT_FILMS)
                 if is_still or not any(map(reader.tracks, kinds)):
                     return None
-                return Found(path, False, bool(reader.tracks("video")))
+                tracks = [*reader.tracks("audio"), *reader.tracks("video")]
+                codecs = [x.codec_context.codec for x in tracks if x.codec_context]
+                is_lossless = any(codec.lossless and not codec.lossy for codec in codecs)
+                return Found(path, False, bool(reader.tracks("video")), is_lossless)
     except HoplineError:
         return None
     return Found(path, False)
@@ -102,7 +107,11 @@ def find_files(root: Path, graph: Graph, port: str, outputs: Collection[Path]) -
         if path.exists() and not path.is_file():
             findings.left_out[path] = "not a plain file"
         elif suffix in _SUFFIXES.get(kinds[0], _MEDIA):
-            findings.files.append(Found(path, is_film=suffix in _FILM.split()))
+            is_film = suffix in _FILM.split()
+            opened = _by_content(path, graph, kinds) if is_film else None
+            findings.files.append(
+                Found(path, True, is_film, bool(opened and opened.has_lossless_track))
+            )
         elif not os.access(path, os.R_OK):
             findings.left_out[path] = "cannot be read"
         elif found := _by_content(path, graph, kinds):

@@ -42,7 +42,9 @@ def is_folder(target: str) -> bool:
 def _suffix(kinds: Sequence[str], found: Found, asked: Sequence[str]) -> str:
     """What was asked for, or else the input's own format, or else the usual one."""
     fitting = [suffix for kind in kinds for suffix in _WRITTEN[kind]]
-    usual = _WRITTEN["video"][0] if found.is_film and "audio" in kinds else fitting[0]
+    usual = fitting[0]
+    if found.is_film and kinds[0] in ("audio", "video"):
+        usual = ".mkv" if found.has_lossless_track else ".mp4"
     choices = (*asked, found.path.suffix.lower(), usual)
     return next(suffix for suffix in choices if suffix in (*fitting, usual))
 

@@ -18,6 +18,10 @@ _MOST_FRAMES = 30
 _POLL_SECONDS = 0.02
 
 
+def _is_frame(item: Timed) -> bool:
+    return item.kind.startswith("video")  # a track that goes round the graph is "video 0"
+
+
 class Recorder:
     """If its writer falls behind, a frame for a URL is dropped and counted.
 
@@ -50,7 +54,7 @@ class Recorder:
             raise RunError(
                 f"{self.name} cannot be written fast enough.\nUse a faster disk, or .wav."
             )
-        if item.kind != "video" or self._make_room():
+        if not _is_frame(item) or self._make_room():
             self._items.put(item)
         else:
             self.dropped += 1
@@ -70,7 +74,7 @@ class Recorder:
             if self._is_cut_short:
                 raise RunError(f"the run was stopped before all of {self.name} was written.")
             self._writer.write(item)
-            if item.kind == "video":
+            if _is_frame(item):
                 self._room.release()
 
     def _wait_for_texts(self, item: Timed) -> None:
