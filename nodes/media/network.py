@@ -83,7 +83,7 @@ def problem_of(error: BaseException) -> str:
 def cannot_open(url: str, error: BaseException, peer: str) -> HoplineError:
     """`peer` is what is at the other end: a sender or a receiver."""
     start, code = f"cannot open {targets.shown(url)}", getattr(error, "errno", None)
-    if code == av.error.ErrorType.PROTOCOL_NOT_FOUND.value:
+    if code == av.error.ErrorType.PROTOCOL_NOT_FOUND.value:  # type: ignore[attr-defined]
         return HoplineError(
             f"{start}: PyAV's FFmpeg was built without this protocol.\nUse udp or tcp."
         )

@@ -50,7 +50,8 @@ class Connection:
         packet.pts, packet.dts, packet.duration, tick = times
         packet.time_base = Fraction(*tick)
         for kind, value in side_data.items():
-            entry = PacketSideData(packet_sidedata_type_from_literal(kind), len(value))
+            number = packet_sidedata_type_from_literal(kind)
+            entry = PacketSideData(number, len(value))  # type: ignore[call-arg]
             entry.update(value)
             packet.set_sidedata(entry)
         self._container.mux(packet)

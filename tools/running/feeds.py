@@ -106,5 +106,7 @@ class Feed:
         self._end()
 
     def _end(self) -> None:
-        for part in filter(None, (self.pictures, self.sound)):
-            part.end()
+        if self.pictures:
+            self.pictures.end()
+        if self.sound:
+            self.sound.end()
