@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from hopline.errors import HoplineError
 from hopline.extras import require_extra
+from hopline.nodes.media.targets import shown_url
 
 
 def _require_listener(address: str) -> None:
@@ -23,8 +24,9 @@ def _require_listener(address: str) -> None:
             raise ValueError("it has no port")
         socket.create_connection((place.hostname, place.port), 5).close()
     except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
         raise HoplineError(
-            f"cannot reach Ray at {address}: {getattr(error, 'strerror', None) or error}.\n"
+            f"cannot reach Ray at {shown_url(address)}: {cause}.\n"
             "Give the HOST:PORT that `ray start --head` printed, or auto."
         ) from None
 
@@ -42,7 +44,7 @@ def connected(address: str) -> Iterator[Any]:
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError) as error:
-        raise HoplineError(f"cannot join Ray at {address}: {error}") from None
+        raise HoplineError(f"cannot join Ray at {shown_url(address)}: {error}") from None
     signal.signal(signal.SIGTERM, handler)  # Ray's own would skip our cleaning up
     try:
         yield ray

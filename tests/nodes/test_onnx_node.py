@@ -330,7 +330,10 @@ def test_an_onnx_model_with_delay_scale_and_state_that_changes_shape(tmp_path):
     with pytest.raises(hopline.HoplineError, match="Did you mean 'cache'"):
         load(tmp_path, node % ", state: {cach: next}").plan()
     if not torch.cuda.is_available():
-        with pytest.raises(hopline.HoplineError, match="could not load its cuda provider"):
+        with pytest.raises(
+            hopline.HoplineError,
+            match=r"could not load its cuda provider|needs ONNX Runtime's GPU build",
+        ):
             load(tmp_path, node % ", provider: cuda").plan()
 
 

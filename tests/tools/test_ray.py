@@ -7,6 +7,8 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +18,9 @@ import hopline
 from hopline.tools import Client
 
 from support.batches import files_in, held_graph, held_processes, write_inputs
-from support.graphs import noise
+from support.graphs import graph_file, noise
 from support.programs import HOPLINE, ROOT, decode, hopline_command
-from support.server import serving, wait_until
+from support.server import read_to_end, serving, wait_until
 from support.streams import assert_close
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -106,6 +108,53 @@ def test_replicas_serve_the_same_endpoint(cluster):
                 assert_close(np.append(client.push(x), client.flush()), wanted)
         server.process.terminate()
         assert server.process.wait(120) == 0
+
+
+STUCK = """
+import pathlib, time, hopline
+
+class Stuck(hopline.HostNode):
+    def process(self, chunk):
+        while chunk.any() and pathlib.Path(__file__).with_name("hold").exists():
+            time.sleep(0.02)
+        return chunk
+"""
+
+
+def test_a_fast_sender_is_slowed_and_loses_nothing(cluster, tmp_path):
+    address, environment = cluster
+    (tmp_path / "stuck.py").write_text(STUCK)
+    graph = graph_file(tmp_path, "s: {type: 'stuck.py:Stuck'}")
+    arguments = ("--ray", address, "--replicas", 1, "--slots", 1, "--rate", 16000)
+    with serving(graph, *arguments, port=free_port(), env=environment) as server:
+        packet, sent = noise(2**18).tobytes(), []
+        with server.socket("rate=16000&token=SECRET", ping_interval=None) as stream:
+
+            def send_all():
+                sent.extend(stream.send(packet) for _ in range(14))
+                stream.send('{"type": "end"}')
+
+            def has_stalled():
+                before = len(sent)
+                time.sleep(1)
+                return len(sent) == before
+
+            # The operating system's buffers must not hide whether the proxy reads.
+            stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
+            stream.recv()
+            (tmp_path / "hold").touch()
+            threading.Thread(target=send_all, daemon=True).start()
+            wait_until(has_stalled)
+            stalled_at = len(sent)
+            (tmp_path / "hold").unlink()
+            data, _, close = read_to_end(stream)
+        assert stalled_at < 14 and close.code == 1000 and b"".join(data) == 14 * packet
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+    logs = [
+        path for path in Path(environment["RAY_TMPDIR"]).glob("ray/*/logs/**/*") if path.is_file()
+    ]
+    assert logs and not any(b"SECRET" in path.read_bytes() for path in logs)
 
 
 def test_a_cluster_that_is_not_there_is_named_at_once(tmp_path):

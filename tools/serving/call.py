@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hopline.runtime.stream import Stream
 from hopline.tools.serving import limits
-from hopline.tools.serving.limits import Close, Refusal
+from hopline.tools.serving.limits import Refusal
 
 _CREDIT_SECONDS, _CLOCK_TOLERANCE = 0.5, 1.02
 _KEPT_TIMES = 256
@@ -89,8 +89,7 @@ class Call:
         if self.unread_bytes > limits.UNREAD_BYTES:
             while not self.outbox.empty():
                 self.outbox.get_nowait()
-            problem = f"over {limits.UNREAD_BYTES >> 20} MiB of output was not read."
-            self.drop(Refusal(Close.REFUSED, "backlog", f"{problem} Read while you send."))
+            self.drop(limits.backlog())
 
     @staticmethod
     def weight(message: Any) -> int:

@@ -21,8 +21,6 @@ from hopline.tools.serving.limits import Close, Refusal
 from hopline.tools.serving.service import Service
 
 log = logging.getLogger("hopline")
-_LINGER_SECONDS = 120  # for a client that has lost its slot to read what is left
-_REASON_BYTES = 123  # all that a close frame holds
 _GONE = (WebSocketDisconnect, OSError, RuntimeError)
 
 
@@ -42,10 +40,8 @@ async def attend(socket: WebSocket, service: Service) -> None:
 
 
 async def _close(socket: WebSocket, refusal: Refusal) -> None:
-    error = {"type": "error", "reason": refusal.reason, "message": str(refusal)}
-    await socket.send_text(json.dumps(error))
-    text = f"{refusal.reason}: {refusal}".encode(errors="replace")[:_REASON_BYTES]
-    await socket.close(refusal.code, text.decode(errors="ignore"))
+    await socket.send_text(json.dumps(refusal.as_message()))
+    await socket.close(refusal.code, refusal.close_reason())
 
 
 def _ready(batcher: Batcher, call: Call) -> dict[str, Any]:
@@ -88,7 +84,9 @@ class _Connection:
         tasks = [asyncio.create_task(each) for each in (self._write(), self._read(), self._watch())]
         try:
             await call.is_released.wait()
-            await asyncio.wait(tasks[:2], timeout=_LINGER_SECONDS, return_when="FIRST_COMPLETED")
+            await asyncio.wait(
+                tasks[:2], timeout=limits.LINGER_SECONDS, return_when="FIRST_COMPLETED"
+            )
         finally:
             call.drop()
             for task in tasks:

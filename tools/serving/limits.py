@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import socket
+import sys
 from enum import IntEnum
 
 from hopline.errors import HoplineError
@@ -10,6 +12,10 @@ from hopline.errors import HoplineError
 MESSAGE_BYTES, TEXT_BYTES = 4 * 2**20, 4096
 UNREAD_BYTES = 32 * 2**20
 WAITING_SECONDS = 2  # of input. Past it the socket is not read, which slows the sender
+SPARE_CONNECTIONS = 800  # beyond the slots: for pages, probes, and streams that are being refused
+WAITING_STREAMS = 64  # beyond the slots: those that wait for their form to be compiled
+REQUEST_SECONDS = 10  # for a connection to send a whole request
+LINGER_SECONDS = 120  # for a client that has lost its slot to read what is left
 GAP_SECONDS = 60
 # Each second that passes, and each second of sound, pays for this many messages.
 MESSAGES_A_SECOND, MESSAGE_BURST, TEXT_WEIGHT = 500, 20_000, 5
@@ -17,6 +23,8 @@ RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96
 CHANNELS = 8
 SIZES = ((320, 180), (640, 360))
 FRAME_RATE = 30
+_VANISHED_SECONDS = 60
+_REASON_BYTES = 123  # all that a close frame holds
 _FOLDERS = re.compile(r"(?<![\w/])(?:[A-Za-z]:|\.{1,2})?(?:[\\/][^\\/:'\"\n]+)+[\\/]")
 
 
@@ -36,6 +44,24 @@ class Refusal(HoplineError):
     def __init__(self, code: Close, reason: str, message: str) -> None:
         super().__init__(for_clients(message))
         self.code, self.reason = code, reason
+
+    def as_message(self) -> dict[str, str]:
+        return {"type": "error", "reason": self.reason, "message": str(self)}
+
+    def close_reason(self) -> str:
+        text = f"{self.reason}: {self}".encode(errors="replace")[:_REASON_BYTES]
+        return text.decode(errors="ignore")
+
+
+def backlog() -> Refusal:
+    problem = f"over {UNREAD_BYTES >> 20} MiB of output was not read."
+    return Refusal(Close.REFUSED, "backlog", f"{problem} Read while you send.")
+
+
+def end_when_peer_vanishes(connection: socket.socket) -> None:
+    """On Linux, a ping that TCP cannot deliver ends the connection."""
+    if sys.platform == "linux":
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _VANISHED_SECONDS * 1000)
 
 
 def for_clients(message: object) -> str:

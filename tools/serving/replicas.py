@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import gc
 import logging
+import os
 import signal
 import threading
 from collections.abc import AsyncIterator
@@ -13,12 +14,15 @@ from typing import Any
 
 from hopline.errors import HoplineError, RunError
 from hopline.tools import cluster
+from hopline.tools.serving import ray_pacing
 from hopline.tools.serving.server import address
 from hopline.tools.serving.settings import Settings
 
 log = logging.getLogger("hopline")
 _SPARE_REQUESTS = 64  # so that a full replica refuses at once, where Ray would queue
 _ROUTER = "ray.serve.experimental.round_robin_router:RoundRobinRouter"
+_CALLBACK_VARIABLE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
+_CALLBACK = f"{ray_pacing.__name__}.{ray_pacing.proxy_middlewares.__name__}"
 
 
 def _replica_app(how: Settings) -> Any:
@@ -34,7 +38,9 @@ def _replica_app(how: Settings) -> Any:
         with contextlib.closing(service):
             yield
 
-    return create_app(service, lifespan=lifespan)
+    app = create_app(service, lifespan=lifespan)
+    app.add_middleware(ray_pacing.Receipts)
+    return app
 
 
 def deployment(how: Settings, replicas: int) -> Any:
@@ -44,6 +50,7 @@ def deployment(how: Settings, replicas: int) -> Any:
         name="hopline",
         num_replicas=replicas,
         max_ongoing_requests=(how.slots or 64) + _SPARE_REQUESTS,
+        max_queued_requests=_SPARE_REQUESTS,  # by default, the proxy queues without end
         graceful_shutdown_timeout_s=how.drain_seconds,
         graceful_shutdown_wait_loop_s=0.5,
         # The default router fills the replica beside the proxy first, and so would get refusals.
@@ -57,6 +64,35 @@ def deployment(how: Settings, replicas: int) -> Any:
     return Replica.bind()  # type: ignore[attr-defined]
 
 
+def _proxy_callback(*_: Any) -> str:
+    return os.environ.get(_CALLBACK_VARIABLE, "")
+
+
+def _start_serve(ray: Any, host: str, port: int) -> None:
+    """With our pacing in its proxy, which inherits the controller's environment."""
+    from ray import serve
+
+    on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
+    theirs = ray.get(on_head(_proxy_callback).remote())
+    variables = {_CALLBACK_VARIABLE: _CALLBACK, ray_pacing.CLUSTER_CALLBACK: theirs}
+    serve.start(
+        proxy_location="HeadOnly",
+        http_options={"host": host, "port": port},
+        controller_options={"runtime_env": {"env_vars": variables}},
+    )
+    client: Any = serve.context._get_global_client()
+    if ((bound := client.http_config).host, bound.port) != (host, port):
+        raise HoplineError(
+            f"Ray Serve already listens on {bound.host}:{bound.port}.\n"
+            "Give that --host and --port, or run `serve shutdown`."
+        )
+    if ray.get(client._controller.__ray_call__.remote(_proxy_callback)) != _CALLBACK:
+        raise HoplineError(
+            "Ray Serve is already running, and its proxy would not slow a fast sender.\n"
+            "Run `serve shutdown`, so that Hopline can start it."
+        )
+
+
 def serve_on_ray(how: Settings, ray_address: str, replicas: int, host: str, port: int) -> None:
     """Runs until it is stopped, and then takes the deployment down."""
     how = dataclasses.replace(how, recipe=how.recipe.portable())
@@ -67,13 +103,7 @@ def serve_on_ray(how: Settings, ray_address: str, replicas: int, host: str, port
             log.info("The cluster has %d core(s). Waiting for one for each replica.", cores)
         name = f"hopline-{port}"
         try:
-            serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
-            client = serve.context._get_global_client()
-            if client and ((bound := client.http_config).host, bound.port) != (host, port):
-                raise HoplineError(
-                    f"Ray Serve already listens on {bound.host}:{bound.port}.\n"
-                    "Give that --host and --port, or run `serve shutdown`."
-                )
+            _start_serve(ray, host, port)
             stop = threading.Event()
             try:
                 serve.run(deployment(how, replicas), name=name)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from hopline.errors import HoplineError
@@ -23,12 +24,48 @@ from hopline.tools.serving.settings import Settings
 
 log = logging.getLogger("hopline")
 _READ_BYTES, _QUEUED_MESSAGES = 4096, 2
-_PING_SECONDS, _VANISHED_SECONDS, _CLOSE_SECONDS = 20, 60, 15
-_MOST_CONNECTIONS = 900  # under the usual limit on open files
+_PING_SECONDS, _CLOSE_SECONDS = 20, 15
+_BEING_REFUSED = 32  # connections past the limit that still get an answer
+_OTHER_FILES = 96
 _SWITCH_SECONDS = 0.0005
 
 
-class _Protocol(WebSocketsSansIOProtocol):
+class _HttpProtocol(H11Protocol):
+    """uvicorn's limit counts only for plain requests, and only once they have come whole."""
+
+    _request_timer: asyncio.TimerHandle | None = None
+
+    def _is_over_limit(self, by: int = 0) -> bool:
+        assert self.limit_concurrency is not None
+        return len(self.connections) >= self.limit_concurrency + by
+
+    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if self._is_over_limit(by=_BEING_REFUSED):
+            transport.abort()
+        else:
+            self._await_request()
+
+    def _should_upgrade(self) -> bool:
+        """As a plain request, it gets uvicorn's 503."""
+        return not self._is_over_limit() and super()._should_upgrade()
+
+    def on_response_complete(self) -> None:
+        self._await_request()
+        super().on_response_complete()
+
+    def _await_request(self) -> None:
+        if self._request_timer:
+            self._request_timer.cancel()
+        self._request_timer = self.loop.call_later(limits.REQUEST_SECONDS, self._end_if_unused)
+
+    def _end_if_unused(self) -> None:
+        is_answering = self.cycle is not None and not self.cycle.response_complete
+        if self in self.connections and not is_answering:  # an upgrade takes it out of these
+            self.transport.close()
+
+
+class _SocketProtocol(WebSocketsSansIOProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         # All frames of one read are parsed in one go, so a flood must come in small reads.
@@ -66,6 +103,22 @@ class _Server(uvicorn.Server):
         yield  # uvicorn would cut every stream at once
 
 
+def _most_connections(slots: int) -> int:
+    """Each is an open file. The limit on those is raised as far as is needed and allowed."""
+    wanted = slots + limits.SPARE_CONNECTIONS
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    reserved = _BEING_REFUSED + _OTHER_FILES
+    files, (soft, hard) = wanted + reserved, resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY:
+        files = min(files, hard)
+    if soft != resource.RLIM_INFINITY and soft < files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return max(files - reserved, files // 4)
+
+
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -75,8 +128,7 @@ def _listen(host: str, port: int) -> socket.socket:
             f"cannot listen on {host}:{port}: {error.strerror}.\nChoose another --port or --host."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if sys.platform == "linux":  # a ping that TCP cannot deliver ends the connection
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _VANISHED_SECONDS * 1000)
+    limits.end_when_peer_vanishes(listener)  # its connections inherit this
     return listener
 
 
@@ -102,10 +154,11 @@ async def _serve(how: Settings, host: str, port: int) -> None:
     service, stop, hurry = Service(how), asyncio.Event(), asyncio.Event()
     frame_bytes = max(3 * width * height for width, height in how.sizes)
     config = uvicorn.Config(
-        create_app(service), ws=_Protocol, ws_max_size=max(limits.MESSAGE_BYTES, frame_bytes),
+        create_app(service), http=_HttpProtocol, ws=_SocketProtocol,
+        ws_max_size=max(limits.MESSAGE_BYTES, frame_bytes),
         ws_per_message_deflate=False, ws_ping_interval=_PING_SECONDS, ws_ping_timeout=None,
         lifespan="off", log_level="critical", server_header=False, proxy_headers=False,
-        limit_concurrency=_MOST_CONNECTIONS + (how.slots or 0), timeout_graceful_shutdown=2,
+        limit_concurrency=_most_connections(how.slots or 0), timeout_graceful_shutdown=2,
     )  # fmt: skip
     server, listener = _Server(config), _listen(host, port)
     _on_signals(stop, hurry)

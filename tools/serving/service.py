@@ -34,7 +34,7 @@ class Service:
         self.batchers: dict[Form, Batcher] = {}
         self.prepared: list[Form] = []
         self._unfit: dict[Form, str] = {}
-        self.is_draining = False
+        self.is_draining, self._waiting = False, 0
         self._compiling, self._is_open = asyncio.Lock(), asyncio.Event()
         nodes = (each.node for each in self.graph._definition.nodes.values())
         self._is_cached = all(
@@ -156,7 +156,14 @@ class Service:
 
     async def admit(self, form: Form, wire_format: str) -> tuple[Batcher, Call]:
         self._require_room(None)
-        batcher = await self.batcher_for(form)
+        if self._waiting >= (self.how.slots or 0) + limits.WAITING_STREAMS:
+            problem = f"{self._waiting} streams are waiting for the server to compile. Try later."
+            raise Refusal(Close.TRY_LATER, "busy", problem)
+        self._waiting += 1
+        try:
+            batcher = await self.batcher_for(form)
+        finally:
+            self._waiting -= 1
         self._require_room(batcher)
         return batcher, await batcher.open(wire_format)
 
