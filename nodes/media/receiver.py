@@ -35,7 +35,7 @@ def interruptibly(call: Callable[[], Result]) -> Result:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="hopline-network", daemon=True)
+    thread = threading.Thread(target=run, name="hopline-input", daemon=True)
     thread.start()
     while thread.is_alive():
         thread.join(0.1)  # on Windows, Ctrl-C does not end a wait that has no limit

@@ -1,5 +1,6 @@
 """A live run always ends: whatever fails or hangs, and with a recording that plays."""
 
+import os
 import signal
 import socket
 import struct
@@ -180,6 +181,18 @@ def test_sigterm_or_a_second_ctrl_c_ends_a_run_with_a_stuck_node(node, signals, 
         status, said = ending(process)
     assert status == 1 and "stopped before node 'b' had finished" in said
     assert decode("kept.m4a").shape[1] > 31000
+
+
+def test_sigterm_ends_a_run_that_still_waits_for_its_pipe():
+    os.mkfifo("pipe")
+    with serving(lambda connection: None) as port:
+        command = [*HOPLINE, "run", "copy", "-i", "pipe", "-o", f"tcp://127.0.0.1:{port}"]
+        with (
+            subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,
+            Path("pipe").open("wb"),  # which returns once the run has opened the other end
+        ):
+            process.terminate()
+            assert ending(process)[0] == 130
 
 
 def test_a_thread_that_is_not_a_nodes_may_fail(monkeypatch):

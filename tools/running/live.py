@@ -20,6 +20,7 @@ from hopline.nodes.media.camera import Camera
 from hopline.nodes.media.formats import Encoding
 from hopline.nodes.media.network import Network
 from hopline.nodes.media.reader import MediaReader
+from hopline.nodes.media.receiver import interruptibly
 from hopline.nodes.media.timeline import Timed
 from hopline.nodes.media.window import Window
 from hopline.runtime.closing import Closing
@@ -28,6 +29,7 @@ from hopline.runtime.slow_stage import SlowStage
 from hopline.runtime.stream import Stream
 from hopline.tools.running.binding import bind
 from hopline.tools.running.clashes import refuse_clashes
+from hopline.tools.running.ending import drain_graph, finish_recordings
 from hopline.tools.running.feeds import Feed
 from hopline.tools.running.inputs import Capturing, Inputs
 from hopline.tools.running.outputs import Outputs
@@ -38,9 +40,6 @@ from hopline.tools.running.threads import Threads
 
 _WATCH_SECONDS, _FEED_SECONDS = 0.05, 0.15
 _LOST_STREAM_SECONDS = 10  # to record what had arrived before a stream broke off
-_HANG_UP_SECONDS = 1.5  # that a receiver has to take the rest of a run that was stopped
-# Seconds past the deadline of a hurried end. Up to a file's own ending, they keep it within two.
-_GRAPH_OVERTIME, _BACKLOG_OVERTIME, _LAST_OVERTIME, _FILE_OVERTIME = 0.2, 0.5, 0.7, 10
 
 
 class LiveRun(Closing):
@@ -102,9 +101,10 @@ class LiveRun(Closing):
         self._feeds: dict[Any, threading.Thread] = {}
         self._computing: list[threading.Thread] = []
         self._is_closed = self._has_raised = False
+        inputs, closing = _open_inputs(graph, sources, sinks, how)
+        self._inputs = inputs
         # What is in `undo` passes to the run's threads once they start, and they close it.
-        with ExitStack() as closing, ExitStack() as undo:
-            self._inputs = inputs = Inputs(graph, sources, sinks, how, closing)
+        with closing, ExitStack() as undo:
             self.plan = plan = inputs.plan(backend)
             parts = by_kind(plan)
             files = {port: t for port, t in sinks.items() if not targets.device_kind(t)}
@@ -298,15 +298,16 @@ class LiveRun(Closing):
         if self._is_closed:
             return
         self._is_closed, threads = True, self._threads
-        was_stopped_early = any(thread.is_alive() for thread in self._computing)
+        was_stopped_early = bool(threads.failure) or any(x.is_alive() for x in self._computing)
         threads.stopping.set()
         threads.hurry(math.inf if within is None else within)
         with self._closing:
             try:
                 self._stop_feeds()
-                self._drain_graph()
+                drain_graph(threads, self._computing, self._slow_stages)
             finally:
-                self._finish_recordings(was_stopped_early)
+                recorders = self._recorders.values()
+                finish_recordings(threads, recorders, self._network, was_stopped_early)
             if self.sound and not threads.failure:
                 self.sound.play_out()
         self._raise_failure()
@@ -320,31 +321,20 @@ class LiveRun(Closing):
             if not thread.is_alive():
                 self._inputs.busy.remove(source)
 
-    def _drain_graph(self) -> None:
-        if all(self._threads.join(thread) for thread in self._computing):
-            return
-        for stage in self._slow_stages:
-            stage.drop_backlog()
-        for thread in self._computing:
-            if not self._threads.join(thread, _GRAPH_OVERTIME):
-                self._threads.give_up_on(thread)
 
-    def _finish_recordings(self, was_stopped_early: bool) -> None:
-        threads, recorders = self._threads, self._recorders.values()
-        for recorder in recorders:
-            recorder.end()
-        hang_up = threading.Timer(_HANG_UP_SECONDS, self._network.hang_up.set)
-        if was_stopped_early:
-            hang_up.start()
-        for recorder in recorders:
-            if not threads.join(recorder.thread, _BACKLOG_OVERTIME):
-                recorder.cut_short()
-        hang_up.cancel()
-        self._network.hang_up.set()
-        for recorder in recorders:
-            overtime = _FILE_OVERTIME if recorder.is_file else _LAST_OVERTIME
-            if not threads.join(recorder.thread, overtime):
-                threads.give_up_on(recorder.thread)
+def _open_inputs(
+    graph: Graph, sources: Mapping[str, str], sinks: Mapping[str, str], how: Capturing
+) -> tuple[Inputs, ExitStack]:
+    """Also returns what closes them."""
+
+    def open_all() -> tuple[Inputs, ExitStack]:
+        with ExitStack() as closing:
+            return Inputs(graph, sources, sinks, how, closing), closing.pop_all()
+
+    # FFmpeg waits for a silent pipe for ever, and through any signal.
+    files = (source for source in sources.values() if not targets.is_live(source))
+    has_pipe = any(file == targets.PIPE or Path(file).is_fifo() for file in files)
+    return interruptibly(open_all) if has_pipe else open_all()
 
 
 def _require_fitting_devices(plan: Plan, sinks: Mapping[str, str]) -> None:
