@@ -47,11 +47,12 @@ def _has_signal_on_batch(model: OnnxFile, axes: Axes) -> bool:
 
 
 def _fitting_inputs(model: OnnxFile, spec: Spec, steps: int) -> list[Axes]:
+    """The placements that the model runs on, less those that its names or results speak against."""
     port = model.input
     signal = [*(("F", size) for size in spec.shape[1:]), ("T", steps)]
     signal += [("P", 2)] if "complex" in spec.dtype else []
     found = _placements(port, signal) or _placements(port, [("C", spec.channels), *signal])
-    found = [axes for axes in found if axes.letters.endswith("P")] or found
+    found = [axes for axes in found if axes.letters.endswith("P")] or found  # as ONNX has it
     timed = [a for a in port.free_axes if _TIME_NAME.fullmatch(str(port.shape[a]))]
     if len(timed) == 1:
         found = [axes for axes in found if axes.letters[timed[0]] == "T"] or found
@@ -187,7 +188,24 @@ def find_output(model: OnnxFile, given: Axes, hop: int, delay: int, shape: tuple
         raise _unknown_output(shape)
     if shape[time] not in (1, growth[time]):
         raise _uneven(shape, time, hop, f"each further hop adds {growth[time]}")
+    if not model.feeds and shape[time] == growth[time]:
+        _require_seamless(model, given, hop, time)
     return _around_time(given, shape, time)
+
+
+def _require_seamless(model: OnnxFile, given: Axes, hop: int, time: int) -> None:
+    """An offline model also runs on a hop, but is wrong at each edge of it."""
+    steps, axis = np.arange(given.size("T")), given.letters.index("T")
+    signal = given.lasting(len(steps) + hop).noise()
+    whole, *hops = model.trial(
+        [signal, signal.take(steps, axis), signal.take(steps + hop, axis)]
+    ).outputs
+    if abs(np.concatenate(hops, time) - whole).max() > 1e-4 * abs(whole).max():
+        raise HoplineError(
+            "it has no state, and gives other results a hop at a time than on a longer signal.\n"
+            "Use a streaming export, or stream its PyTorch source in a `torch` node. "
+            "If it is meant to see each hop alone, name the output's axes with `out_layout`."
+        )
 
 
 def _fixed_output(

@@ -68,6 +68,7 @@ class _Reader:
                 if depth > MOST_DEPTH or count > 1.5 * MOST_VALUES:
                     raise self._too_large(event)
                 if getattr(event, "style", None) in ("'", '"'):  # quoted text stays as it is
+                    assert event.start_mark and event.end_mark
                     quoted = slice(event.start_mark.index, event.end_mark.index)
                     characters[quoted] = text[quoted]
             root = yaml.compose("".join(characters), _Loader)

@@ -180,6 +180,15 @@ def test_steps_that_do_not_add_up_are_refused(is_free, model, graph):
     assert_close(y, np.array(wanted))
 
 
+def test_an_offline_model_is_refused(model, graph):
+    taps = noise(1, 1, 9, seed=1)
+    model("(float[1,1,T] x) => (float[1,1,T] y)", "y = Conv<pads = [4, 4]>(x, taps)", taps=taps)
+    refused(graph("hop: 64"), "no state, and gives other results a hop at a time")
+    hops = [np.convolve(hop, taps[0, 0, ::-1], "same") for hop in SOUND.reshape(-1, 64)]
+    y = graph("hop: 64, out_layout: BCT").process(SOUND, 8000)
+    assert_close(y, np.reshape(hops, (2, -1)))
+
+
 def two_states(model, h, c, next_h, next_c, signal_last=False):
     """Adds the hop before, and twice the one before that. Its outputs are in the other order."""
     inputs, outputs = ["x", f'"{h}"', f'"{c}"'], ["y", f'"{next_c}"', f'"{next_h}"']

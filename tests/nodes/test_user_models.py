@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 
 import hopline
 from hopline.graph.registry import load_object
-from hopline.nodes.adapter import load_model
 from hopline.testing import CheckFailed, check
 
 from support.graphs import load, noise, streamed
@@ -186,8 +185,7 @@ def test_each_channel_meets_only_its_own_channel_of_another_input(model, other, 
 
 def test_a_model_keeps_its_float64(nets, tmp_path):
     x = noise(1, 999)
-    clock = load_model(f"{tmp_path}/nets.py:Clock", {}, None)
-    assert (clock.pace.item(), clock.gain.dtype) == (1 + 2**-30, torch.float32)
+    assert_close(load(tmp_path, "n: {type: torch, module: 'nets.py:Clock'}").process(x, 8000), x)
     model = nets("doubled")
     torch.save(model.state_dict(), tmp_path / "best.pt")
     y = load(tmp_path, NODE.replace(":Net", ":doubled") % "").process(x, 16000)

@@ -39,7 +39,7 @@ class _HttpProtocol(H11Protocol):
         assert self.limit_concurrency is not None
         return len(self.connections) >= self.limit_concurrency + by
 
-    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+    def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         if self._is_over_limit(by=_BEING_REFUSED):
             transport.abort()
