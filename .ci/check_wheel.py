@@ -30,6 +30,10 @@ TESTS = [
     "tests/nodes/test_video_files.py",
     "tests/pipeline/compiler/test_streamify.py",
     "tests/test_extras.py",
+    # These stand for the libraries that the ones above hardly use.
+    "tests/nodes/test_codec.py::test_published_codecs_stream_from_their_own_classes",
+    "tests/tools/serving/test_endpoint.py",
+    "tests/tools/test_commands.py::test_the_catalogues",
 ]
 
 

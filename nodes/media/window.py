@@ -81,11 +81,7 @@ class Window:
         assert pipe
         with contextlib.suppress(OSError), pipe:  # the user has closed it
             while (pixels := self._next()) is not None:
-                pipe.write(
-                    (
-                        pixels if colour == RGB else converter.recoloured(pixels, colour, RGB)
-                    ).tobytes()
-                )
+                pipe.write(converter.for_display(pixels, colour).tobytes())
                 pipe.flush()
 
     def close(self) -> None:

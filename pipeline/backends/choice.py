@@ -53,17 +53,17 @@ def require_usable(backend: str) -> None:
         raise HoplineError(f"the {name} backend cannot run: {reason}.\nUse the auto backend.")
 
 
-def choose(backend: str, streaming: StreamingProgram | Program, slots: int = 1) -> Choice:
+def choose(backend: str, streaming: StreamingProgram, slots: int = 1) -> Choice:
     require_usable(backend)
-    program = streaming if isinstance(streaming, Program) else streaming.program
+    program = streaming.program
     if program.torch_only and parse(backend)[0] != "torch":
         return Choice("torch", f"only torch has {', '.join(program.torch_only)}", is_fallback=True)
     if backend.lower() != "auto":
         return Choice(backend.lower(), "asked for")
-    if isinstance(streaming, Program):
-        return Choice("native", "too few facts for a GPU")
     verdict = gpu_trial.verdict(streaming, slots, start)
-    return Choice("cuda" if verdict.takes_gpu else "native", verdict.why, False, verdict.takes_gpu)
+    if verdict.takes_gpu:
+        return Choice("cuda", verdict.why, may_take_cpu=True)
+    return Choice("native", verdict.why)
 
 
 def start_chosen(chosen: Choice, program: Program, slots: int = 1) -> tuple[Choice, Executor]:

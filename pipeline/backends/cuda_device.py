@@ -14,7 +14,6 @@ from torch import Tensor
 
 from hopline import gpu
 from hopline.backends.static_executor import Device, Work
-from hopline.gpu import why_unusable as why_unusable
 
 # A capture is broken by another capture, by a wait for the whole card, and by the end of a graph,
 # in whichever thread. All three happen only under this lock. Replays need none.

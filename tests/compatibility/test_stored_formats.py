@@ -99,7 +99,6 @@ def test_a_graph_of_your_own_nodes_goes_on_from_its_state_on_any_backend(backend
 
 
 @pytest.mark.parametrize("name", version1.MODEL_STATES)
-@pytest.mark.filterwarnings("ignore::hopline.HoplineWarning")
 def test_a_model_goes_on_from_its_state(name):
     stream, wanted = version1.model_stream(name), RECORDED[name]
     stream.load_state(saved_state(name))

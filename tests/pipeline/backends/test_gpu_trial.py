@@ -5,6 +5,7 @@ import subprocess
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,9 @@ import hopline
 from hopline import gpu
 from hopline.backends import choice, gpu_trial
 from hopline.backends.static_executor import Device, TorchExecutor
+
+from support.graphs import noise, streamed
+from support.streams import assert_close
 
 SLOTS = 4
 
@@ -139,6 +143,22 @@ def test_a_card_that_fails_after_its_trial_gives_way_to_the_cpu_unless_it_was_as
         hopline.HoplineError, match="cuda backend failed to start: CUDA error: out of"
     ):
         choice.start_chosen(choice.choose("cuda", heavy), heavy.program)
+
+
+def test_a_pool_gives_the_cpus_output_on_a_good_card_and_when_the_card_is_full(card):
+    graph, x = hopline.load("denoise"), noise(2048)
+    wanted = streamed(graph, x, 16000, backend="native")
+
+    def pooled():
+        with graph.open_pool(16, 16000, realtime=False) as pool:
+            stream = pool.open()
+            return np.concatenate([stream.push(x), stream.flush()])
+
+    assert_close(pooled(), wanted)
+    assert card.starts == 2  # the trial, and the pool
+    card.failure = torch.OutOfMemoryError("CUDA out of memory")
+    with pytest.warns(hopline.HoplineWarning, match="so this runs on the CPU"):
+        assert_close(pooled(), wanted)
 
 
 def test_too_little_work_or_too_many_kernels_need_no_trial(card, heavy):

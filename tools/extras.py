@@ -1,3 +1,0 @@
-from hopline.extras import require_extra
-
-__all__ = ["require_extra"]
