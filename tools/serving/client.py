@@ -90,6 +90,8 @@ class Client(Closing):
         timeout: float = 120,
         ca_file: str | Path | None = None,
     ) -> None:
+        if token and not token.isprintable():  # the library's own error would quote it
+            raise HoplineError("the token holds a line break or the like.\nPass token.strip().")
         self._channels, self._format, self._timeout = channels, format, timeout
         self._parts: list[Array] = []
         self._flat, self._has_ended, self._closing = False, False, contextlib.ExitStack()

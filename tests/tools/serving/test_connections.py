@@ -94,6 +94,12 @@ def test_an_error_shows_no_more_of_a_url_than_its_host(url, server):
     assert "SECRET" not in "".join(traceback.format_exception(caught.value)) + server.log
 
 
+def test_a_token_that_no_header_can_carry_is_not_shown(server):
+    with pytest.raises(hopline.HoplineError, match="line break") as caught:
+        Client(server.url, 16000, token="SECRET\n")
+    assert "SECRET" not in str(caught.value)
+
+
 def test_a_certificate_must_be_trusted_and_name_the_host(tmp_path):
     require("openssl")
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem"
