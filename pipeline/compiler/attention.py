@@ -185,7 +185,8 @@ def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] |
             masks.refuse_leaks(pairs.masks, units, pairs.masked_by_signal)
             return lambda keys: Band(pattern, pairs.queries, keys)
         limit = _LONGEST_SEARCH if pattern.sees_end else (options.max_context or _LONGEST_SEARCH)
-        if options.probe_steps or len(allowed) > limit + (0 if pattern.sees_start else 3 * limit):
+        is_long_enough = len(allowed) > limit + (0 if pattern.sees_start else 3 * limit)
+        if options.probe_steps or is_long_enough or units == probes.far:
             if not pattern.sees_start and not pattern.sees_end:
                 raise Refusal("has a mask or bias that does not repeat along time")
             if pattern.sees_end:

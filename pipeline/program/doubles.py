@@ -73,8 +73,10 @@ def _atan(x: Any) -> Any:
 def _erf(x: Any) -> Any:
     """A series whose terms all have one sign (Abramowitz and Stegun, 7.1.6). Past 6, erf is 1."""
     x = x.map("max", -6.0).map("min", 6.0)
-    series = [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(100)]
-    return x * _polynomial(x * x, series) * _exp(-(x * x)) * (2 / math.sqrt(math.pi))
+    series: Any = 1.0
+    for odd in range(201, 1, -2):
+        series = x * x * (2 / odd) * series + 1
+    return x * series * _exp(-(x * x)) * (2 / math.sqrt(math.pi))
 
 
 def _pow(x: Any, exponent: Any) -> Any:

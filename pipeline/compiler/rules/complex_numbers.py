@@ -60,10 +60,11 @@ def from_parts(op: Operation, real: Signal, imag: Signal) -> Complex:
 
 
 def _product(times: Callable[[Any, Any], Signal], a: Any, b: Any) -> Complex:
+    """A Python number stays one, so that it takes the precision of the signal that it meets."""
     if not isinstance(b, Complex | complex):
-        return Complex(*(times(part, b) for part in Complex.of(a).parts))
+        return Complex(times(a.real, b), times(a.imag, b))
     if not isinstance(a, Complex | complex):
-        return Complex(*(times(a, part) for part in Complex.of(b).parts))
+        return Complex(times(a, b.real), times(a, b.imag))
     (p, q), (r, s) = (a.real, a.imag), (b.real, b.imag)
     return Complex(times(p, r) - times(q, s), times(p, s) + times(q, r))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import sys
@@ -37,6 +38,7 @@ _LIBRARIES = (
     f"{Path(torch.__file__).parent}{os.sep}",
     str(Path(__file__).parents[1]),
     primitives.__file__,
+    copy.__file__,
 )
 _ALIASES = {"alias", "detach", "lift_fresh", "resolve_conj", "resolve_neg"}
 # They read only the shape and dtype of their first argument.
@@ -169,6 +171,8 @@ class Recorder(TorchDispatchMode):
                 return self._substitutions[site.key](*named.values())
             if name == "to" and "other" in named:  # takes a dtype from it, not its values
                 return args[0].to(named["other"].dtype)
+            if name == "where" and len(named) == 1:  # another operation under the same name
+                return args[0].nonzero().unbind(1)
             if name in DECOMPOSITIONS:
                 return DECOMPOSITIONS[name](*named.values())
             if name not in self._has_rule and name not in _ALIASES:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import hopline
+from hopline.models.transformer import CausalTransformer
 
 from support.streams import Net, assert_close, assert_streams, every_backend, run_chunked
 
@@ -157,3 +158,73 @@ def test_a_table_of_positions_streams_until_it_ends():
     stream = assert_streams(model, torch.randn(1, 40, 8), axis=1)
     with pytest.raises(hopline.RunError, match="table of 300 positions"):
         stream(torch.randn(1, 301, 8))
+
+
+def earlier_only(steps):
+    """The first query has no key at all."""
+    return window(steps, 5) & (distance(steps) > 0)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    "mask",
+    [earlier_only, lambda n: window(n, 5) & (torch.arange(n) % 3 > 0)[:, None]],
+    ids=["the first", "every third"],
+)
+def test_a_query_with_no_key_gives_zeros_as_in_torch(mask, backend):
+    stream = assert_streams(fused(mask), torch.randn(1, 30, 8), backend, axis=1)
+    assert not stream.bad_samples
+
+
+def silent_keys_masked(fill, x):
+    scores = (x @ x.mT).masked_fill(~window(x.shape[1], 4), fill)
+    weights = scores.masked_fill((x[..., 0] > 3)[:, None], fill).softmax(-1)
+    return (weights @ x).nan_to_num(0.25)
+
+
+@every_backend
+def test_keys_that_the_signal_masks_may_leave_a_query_none(backend):
+    x = torch.randn(1, 60, 8)
+    stream = hopline.streamify(lambda x: silent_keys_masked(-math.inf, x), x, 1, backend=backend)
+    x[:, 20:40, 0] = 4
+    assert_close(run_chunked(stream, x, 1, 1), silent_keys_masked(-math.inf, x))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: silent_keys_masked(-1e9, x),
+        lambda x: (x @ x.mT - 1e9 * ~earlier_only(x.shape[1])).softmax(-1) @ x,
+    ],
+)
+def test_a_finite_mask_over_all_of_a_querys_keys_is_refused(model):
+    with pytest.raises(hopline.NotStreamable, match="all its keys masked with a finite number"):
+        hopline.streamify(model, torch.randn(1, 12, 8), 1)
+
+
+def test_a_mask_that_changes_past_the_first_probes_is_not_frozen():
+    model = fused(lambda n: window(n, 4) | (distance(n) == 300))
+    x = torch.randn(1, 700, 8)
+    assert_close(run_chunked(hopline.streamify(model, x[:, :12], 1), x, 1, 1), model(x).detach())
+    late = fused(lambda n: window(n, 9) & (window(n, 2) | (torch.arange(n) < 500)))
+    with pytest.raises(hopline.NotStreamable, match="does not repeat"):
+        hopline.streamify(late, x[:, :12], 1)
+
+
+@pytest.mark.parametrize("probe_steps", [None, 400])
+def test_max_context_cuts_a_longer_window_however_far_the_probes_reach(probe_steps):
+    model, x = fused(lambda n: window(n, 100)), torch.randn(1, 150, 8)
+    with pytest.warns(hopline.HoplineWarning, match="only the last 10 steps"):
+        stream = hopline.streamify(model, x[:, :12], 1, max_context=10, probe_steps=probe_steps)
+    limited = fused(lambda n: window(n, 10))
+    limited.load_state_dict(model.state_dict())
+    assert_close(run_chunked(stream, x, 1, 1), limited(x).detach())
+
+
+def test_rotary_positions_are_as_accurate_after_a_year():
+    model, x = CausalTransformer(16, 2, 1, window=4), torch.randn(1, 40, 16)
+    stream = hopline.streamify(model, x, 1)
+    executor = stream._runner.executor
+    stream(x[:, :10])
+    executor.write_state(0, executor.read_state(0) | {"counter": 50 * 3600 * 24 * 365})
+    assert_close(stream(x[:, 10:])[:, 4:], model(x)[:, 14:].detach())
