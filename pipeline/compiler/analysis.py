@@ -134,13 +134,17 @@ class Analysis:
             pass
 
     def _settle_far(self) -> None:
-        """Settles again with a very long probe, which is kept only if it changes the step."""
-        while far := self.probes.with_far_probe(self.hop):
-            near, before, self.probes = self.probes, self._outline, far
+        """Settles again with each very long probe, which is kept only if it changes the step."""
+        near, before = self.probes, self._outline
+        for far in near.with_far_probes(self.hop):
+            self.probes = far
             self._settle()
-            if self.probes is far:  # or else the model was probed anew, and needs another
-                self.probes = near if self._outline == before else far
+            if self.probes is not far:  # the model was probed anew
+                self._settle_far()
                 return
+            if self._outline != before:
+                return
+        self.probes = near
 
     def _try_to_settle(self) -> bool:
         """One attempt to lower. False if it learned something and must be made again."""

@@ -175,7 +175,7 @@ def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] |
     """Probes ever longer, until the masks repeat. None if the past is still to be bounded."""
     probes, options = op.lowering.probes, op.options
     while pairs.masks:
-        units = max(probes.traces)
+        units = probes.far if probes.far and probes.far_has_masks else probes.longest
         allowed = masks.open_pairs(pairs.masks, units)
         pattern = find_band(allowed, [grid(units) for grid in pairs.grids], units)
         if pattern.is_bounded:
@@ -186,7 +186,7 @@ def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] |
             return lambda keys: Band(pattern, pairs.queries, keys)
         limit = _LONGEST_SEARCH if pattern.sees_end else (options.max_context or _LONGEST_SEARCH)
         is_long_enough = len(allowed) > limit + (0 if pattern.sees_start else 3 * limit)
-        if options.probe_steps or is_long_enough or units == probes.far:
+        if options.probe_steps or is_long_enough or probes.far:
             if not pattern.sees_start and not pattern.sees_end:
                 raise Refusal("has a mask or bias that does not repeat along time")
             if pattern.sees_end:

@@ -48,8 +48,8 @@ def _require_round_trip(node: str, saved: dict[str, Any]) -> None:
             kind = "None" if value is None else f"a {type(value).__name__}"
             raise _refusal(node, f"{name}, which is {kind} and not an array or a number")
     arrays = [(name, value) for name, value in saved.items() if isinstance(value, np.ndarray)]
-    for (name, array), (other_name, other) in itertools.combinations(arrays, 2):
-        if array is not other and np.shares_memory(array, other):
+    for (name, array), (other_name, other) in itertools.permutations(arrays, 2):
+        if array.base is other:
             raise _refusal(node, f"{name} and {other_name}, of which one is a view of the other")
 
 

@@ -257,7 +257,7 @@ class Runner:
 
     def _require_own(self, saved: Mapping[str, Array], now: Mapping[str, Array]) -> None:
         def shapes(arrays: Mapping[str, Array]) -> dict[str, Any]:
-            return {n: None if n.startswith("input/") else x.shape for n, x in arrays.items()}
+            return {n: x.shape if n.startswith("state/") else None for n, x in arrays.items()}
 
         if shapes(saved) != shapes(now) or saved["position"][2] != self.streaming.hop:
             raise HoplineError(
@@ -265,7 +265,8 @@ class Runner:
                 "Open the stream as it was opened when the state was saved."
             )
         for name in (name for name in now if name.startswith("weights/")):
-            if not np.allclose(saved[name], now[name], rtol=0, atol=_SAME_WEIGHTS):
+            theirs, ours = saved[name], now[name]
+            if theirs.shape != ours.shape or abs(theirs - ours).max() > _SAME_WEIGHTS:
                 raise HoplineError(
                     "this state was saved from a model with other weights.\n"
                     "Load the weights that it was saved with, or start a new signal."

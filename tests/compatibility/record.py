@@ -49,6 +49,10 @@ def record_states(folder, outputs):
             outputs[name] = np.concatenate([head, tail]).astype("f" if name == "own" else "f2")
     (folder / "events.json").write_text(json.dumps(events, indent=2) + "\n")
 
+    with hopline.load(FOLDER / "reflecting.yaml").open(RATE) as stream:
+        stream.push(version1.excerpt()[:1003])
+        (folder / "state/reflecting.npz").write_bytes(stream.save_state())
+
     before, after = version1.model_signal()
     for name in version1.MODEL_STATES:
         stream = version1.model_stream(name)

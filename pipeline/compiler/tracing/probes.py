@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,7 +58,7 @@ class Probed:
 
 @dataclass(eq=False)
 class Step:
-    """One call, at each length. Padding and slicing may be missing where they would do nothing."""
+    """One call, at each length. A pad, slice or copy may be missing where it would do nothing."""
 
     calls: dict[int, Call]
 
@@ -89,7 +89,7 @@ def _merge(values: dict[int, Any]) -> Any:
 
 
 def _is_optional(call: Call) -> bool:
-    return call.name in ("slice", "pad")
+    return call.name in ("slice", "pad", "contiguous")
 
 
 def _same_call(a: Call, b: Call) -> bool:
@@ -169,6 +169,7 @@ class Probes(Aligned):
         self.subject, self._has_rule, self._substitutions = subject, has_rule, substitutions
         self.quantum = 1  # the model takes only multiples of this length
         self.far: int | None = None  # the length of the one probe that has shapes alone
+        self.far_has_masks = False
 
     @property
     def longest(self) -> int:
@@ -191,17 +192,17 @@ class Probes(Aligned):
                 raise ModelFailed(units) from error
             self.add(units, trace)
 
-    def with_far_probe(self, hop: int) -> Probes | None:
-        """These, and one for shapes alone that is as long as the model and the memory allow.
+    def with_far_probes(self, hop: int) -> Iterator[Probes]:
+        """These, with one for shapes alone that is as long as the model and the memory allow.
 
         Python can read the input's length, and no trace shows what it makes of it. Only a longer
-        input does. None if the model takes no input that is much longer.
+        input does. If that probe had to skip attention's masks, a shorter one that has them follows.
         """
-        longest, period = self.longest, math.lcm(hop, self.quantum)
+        longest, period, skips_pairs = self.longest, math.lcm(hop, self.quantum), True
         units = min(_FARTHEST, MOST_UNWRITTEN_VALUES // self.subject.values_per_unit)
         while units > 2 * longest + period:
             units -= (units - longest) % period  # so that it rounds as the longest probe does
-            shapes_only = ShapesOnly(self.traces[longest].computed_values)
+            shapes_only = ShapesOnly(self.traces[longest].computed_values, skips_pairs)
             try:
                 trace, _ = self.run(self.subject.unwritten(units), False, shapes_only)
             except Exception:  # too costly, or past a limit that the model has offline as well
@@ -209,10 +210,13 @@ class Probes(Aligned):
                 continue
             probes = copy.copy(self)
             probes.traces, probes.far = dict(self.traces), units
+            probes.far_has_masks = not shapes_only.has_skipped_pairs
             probes.steps = [Step(dict(step.calls)) for step in self.steps]
             probes.add(units, trace)
-            return probes
-        return None
+            yield probes
+            if probes.far_has_masks:
+                return
+            units, skips_pairs = units // 4, False
 
     def probe_more(self, units: int) -> None:
         """As `probe`, from inside a rule."""

@@ -234,7 +234,7 @@ class Recorder(TorchDispatchMode):
             if new is not None and not reshapes:
                 self._assign(target, new.to(target.dtype))
         for ref in self._sharing.pop(target.untyped_storage().data_ptr(), ()):
-            ref.value = None if ref.value is None else ref.value.clone()
+            ref.value = self._run(torch.ops.aten.clone.default, (ref.value,), {}, from_data=False)
         self._run(func, args, kwargs, new is not None and self._ref(new).from_data)
         if reshapes and new is not None:
             self._views.pop(target, None)
@@ -242,7 +242,7 @@ class Recorder(TorchDispatchMode):
         elif new is None:
             named = _by_name(func, args, kwargs)
             from_data = any(self._ref(x).from_data for x in leaves(named) if isinstance(x, Tensor))
-            new = target.clone()
+            new = self._run(torch.ops.aten.clone.default, (target,), {}, from_data)
             self._note(Call(name, named, self._site(name), self._label, func), new, from_data)
             with self:
                 self._assign(target, new)

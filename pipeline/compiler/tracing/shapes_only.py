@@ -15,6 +15,7 @@ from hopline.compiler.tracing.calls import leaves
 
 MOST_UNWRITTEN_VALUES = 2**27  # in one tensor
 _MOST_COMPUTED_VALUES = 2**24  # in all, beyond what a short probe computes
+_LONGER_THAN_ANY_WIDTH = 2**14 + 1  # a tensor with two such axes has time on both
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -23,27 +24,44 @@ class TooLong(Exception):
 
 
 class ShapesOnly:
-    """Stands in for running an operation. `computed` is how many values a short probe computed."""
+    """Stands in for running an operation. `computed` is how many values a short probe computed.
 
-    def __init__(self, computed: int) -> None:
-        self._allowance = computed + _MOST_COMPUTED_VALUES
+    Attention's scores and masks grow with the square of the length. With `skips_pairs` they get no
+    memory at all, which allows far longer inputs, but tells nothing of the masks.
+    """
+
+    def __init__(self, computed: int, skips_pairs: bool) -> None:
+        self._allowance, self._skips_pairs = computed + _MOST_COMPUTED_VALUES, skips_pairs
+        self.has_skipped_pairs = False
 
     def __call__(self, func: Any, args: Any, kwargs: Any, from_data: bool) -> Any:
         given = _each_tensor(_on_meta, args)
+        reads_pairs = any(map(self._is_skipped, _tensors((args, kwargs))))
         try:
             result = _shapes(func, given, kwargs)
         except RuntimeError:  # it has no such form, or needs values, or really fails
+            if reads_pairs:
+                raise
             return func(*args, **kwargs)
-        made = [y for y in leaves(result) if isinstance(y, Tensor)]
-        storages = {x.untyped_storage()._cdata for x in leaves(given) if isinstance(x, Tensor)}
-        if any(y.untyped_storage()._cdata in storages for y in made):
+        made = _tensors(result)
+        gives_pairs = any(map(self._is_skipped, made))
+        if reads_pairs and not gives_pairs and not from_data:
+            raise TooLong  # its values would be needed
+        storages = {x.untyped_storage()._cdata for x in _tensors(given)}
+        if any(y.untyped_storage()._cdata in storages for y in made):  # a view, or a write
             is_write = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
-            return args[0] if is_write and from_data else func(*args, **kwargs)
+            return args[0] if is_write and (from_data or gives_pairs) else func(*args, **kwargs)
+        if gives_pairs:
+            self.has_skipped_pairs = True
+            return _each_tensor(_without_memory, result)
         values = sum(y.numel() for y in made)
         self._allowance -= 0 if from_data else values
         if values > MOST_UNWRITTEN_VALUES or self._allowance < 0:
             raise TooLong
         return _each_tensor(_unwritten, result) if from_data else func(*args, **kwargs)
+
+    def _is_skipped(self, x: Tensor) -> bool:
+        return self._skips_pairs and sum(size >= _LONGER_THAN_ANY_WIDTH for size in x.shape) > 1
 
 
 def _shapes(func: Any, args: Any, kwargs: Any) -> Any:
@@ -65,6 +83,14 @@ def _on_meta(x: Tensor) -> Tensor:
 
 def _unwritten(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+
+
+def _without_memory(x: Tensor) -> Tensor:
+    return torch.empty((), dtype=x.dtype).expand(x.shape)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in leaves(tree) if isinstance(x, Tensor)]
 
 
 def _each_tensor(change: Any, tree: Any) -> Any:

@@ -51,6 +51,18 @@ class CentredStft(nn.Module):
         return torch.stft(audio[0], 64, 16, window=window, return_complex=True).abs()
 
 
+class Reflecting(nn.Module):
+    """Causal, as the layers of a neural codec are."""
+
+    def __init__(self):
+        super().__init__()
+        self.smooth = nn.Conv1d(1, 1, 41)
+        with_fixed_weights(self)
+
+    def forward(self, audio):
+        return self.smooth(F.pad(audio, (40, 0), "reflect"))
+
+
 class CastsAndPositions(nn.Module):
     def forward(self, audio):
         levels = (audio * 256).to(torch.int32)

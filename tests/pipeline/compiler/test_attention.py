@@ -211,6 +211,12 @@ def test_a_mask_that_changes_past_the_first_probes_is_not_frozen():
         hopline.streamify(late, x[:, :12], 1)
 
 
+def test_a_branch_on_a_length_too_great_for_any_mask_is_found():
+    model = Net(lambda attend, x: attend(x) * min(1, 90000 / x.shape[1]), CASES["written out"]())
+    with pytest.raises(hopline.NotStreamable, match="depends on the input's length"):
+        hopline.streamify(model, torch.randn(1, 12, 8), 1)
+
+
 @pytest.mark.parametrize("probe_steps", [None, 400])
 def test_max_context_cuts_a_longer_window_however_far_the_probes_reach(probe_steps):
     model, x = fused(lambda n: window(n, 100)), torch.randn(1, 150, 8)
