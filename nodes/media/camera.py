@@ -9,9 +9,13 @@ from hopline.errors import HoplineError
 from hopline.extras import install_command, require_extra
 from hopline.graph.spec import Spec
 from hopline.nodes.media import targets
+from hopline.nodes.media.network import Network
+from hopline.nodes.media.receiver import interruptibly
 from hopline.program.value import Array
 
 _USUAL_RATE = 30
+_OPTIONS_VARIABLE = "OPENCV_FFMPEG_CAPTURE_OPTIONS"
+_USERS_OPTIONS = os.environ.get(_OPTIONS_VARIABLE)
 
 
 def opencv() -> Any:
@@ -37,10 +41,10 @@ class Camera:
         self,
         target: str,
         size: tuple[int, int] | None = None,
-        timeout: float = targets.DEFAULT_TIMEOUT,
+        network: Network | None = None,
     ) -> None:
         self.name, self._wanted = targets.shown(target), target.partition(":")[2] or "0"
-        self._size, self._timeout, self._cv2 = size, timeout, opencv()
+        self._size, self._network, self._cv2 = size, network or Network(), opencv()
         if (frame := self.open()) is None:
             raise HoplineError(
                 f"{self.name} gives no picture.\nCheck that it is connected, that no other program "
@@ -58,15 +62,25 @@ class Camera:
 
     def open(self) -> Array | None:
         """Returns its first frame, if it has one."""
-        cv2, wanted = self._cv2, self._wanted
         self.close()
+        return interruptibly(self._open) if "://" in self._wanted else self._open()
+
+    def _connect(self) -> Any:
+        cv2, network = self._cv2, self._network
+        # OpenCV takes FFmpeg's options only from this variable. The user's own come last, and win.
+        options = network.tls_options() | {"rtsp_flags": "prefer_tcp"}
+        pairs = [f"{name};'{value}'" for name, value in options.items()]
+        os.environ[_OPTIONS_VARIABLE] = "|".join(filter(None, [*pairs, _USERS_OPTIONS]))
         limits = (cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, cv2.CAP_PROP_READ_TIMEOUT_MSEC)
-        patience = [x for limit in limits for x in (limit, round(self._timeout * 1000))]
-        self._capture = (
-            cv2.VideoCapture(wanted, cv2.CAP_FFMPEG, patience)
-            if "://" in wanted
-            else cv2.VideoCapture(int(wanted) if wanted.isdecimal() else wanted)
-        )
+        patience = [x for limit in limits for x in (limit, round(network.timeout * 1000))]
+        return cv2.VideoCapture(self._wanted, cv2.CAP_FFMPEG, patience)
+
+    def _open(self) -> Array | None:
+        cv2, wanted = self._cv2, self._wanted
+        if "://" in wanted:
+            self._capture = self._connect()
+        else:
+            self._capture = cv2.VideoCapture(int(wanted) if wanted.isdecimal() else wanted)
         if self._size:
             self._capture.set(cv2.CAP_PROP_FRAME_WIDTH, self._size[0])
             self._capture.set(cv2.CAP_PROP_FRAME_HEIGHT, self._size[1])

@@ -36,6 +36,7 @@ def ends(side, url):
         "copy -i in.wav -o rtmp://{}/live/SECRET",
         "copy -i in.wav -o rtmp://{}/live/SECRET.npy",
         "copy -i rtsp://admin:p@SECRET@{}/cam?token=SECRET -o out.wav",
+        "copy -i camera:rtsp://admin:SECRET@{}/SECRET -o out.mkv",
         "copy -i http://admin:SECRET@{}/a.mp3 -o out.wav",
         "copy -i in.wav -o unknown=rtmp://{}/SECRET",
         "copy -i in.wav -o rtmp:/{}/SECRET",
@@ -68,9 +69,9 @@ def test_from_python_no_error_in_the_chain_holds_a_secret(side):
     assert error.__suppress_context__ or not error.__context__
 
 
-@pytest.mark.parametrize("side", ["input", "output"])
-@pytest.mark.parametrize("scheme", ["rtmps", "rtsps"])
-def test_nothing_is_said_to_a_server_whose_certificate_fails(scheme, side):
+@pytest.fixture
+def tls_server():
+    """Its certificate, own.pem, is for localhost. Yields its port, and what it has been told."""
     require("openssl")
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem"
     command += " -out own.pem -subj /CN=localhost -addext subjectAltName=DNS:localhost"
@@ -83,15 +84,34 @@ def test_nothing_is_said_to_a_server_whose_certificate_fails(scheme, side):
             heard.append(secure.recv(8))
 
     with serving(listen) as port:
-        for host, ca_file, is_trusted in (
-            ("localhost", None, False),
-            ("127.0.0.1", "own.pem", False),
-            ("localhost", "own.pem", True),
-        ):
-            url = f"{scheme}://{host}:{port}/live/key"
-            with pytest.raises(hopline.HoplineError) as caught:
-                LiveRun(hopline.load("copy"), *ends(side, url), ca_file=ca_file)
-            assert any(heard) == is_trusted == ("--ca-file" not in str(caught.value))
+        yield port, heard
+
+
+TRUST = [
+    ("localhost", None, False),
+    ("127.0.0.1", "own.pem", False),
+    ("localhost", "own.pem", True),
+]
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+@pytest.mark.parametrize("scheme", ["rtmps", "rtsps"])
+def test_nothing_is_said_to_a_server_whose_certificate_fails(scheme, side, tls_server):
+    port, heard = tls_server
+    for host, ca_file, is_trusted in TRUST:
+        url = f"{scheme}://{host}:{port}/live/key"
+        with pytest.raises(hopline.HoplineError) as caught:
+            LiveRun(hopline.load("copy"), *ends(side, url), ca_file=ca_file)
+        assert any(heard) == is_trusted == ("--ca-file" not in str(caught.value))
+
+
+def test_nor_to_such_a_camera(tls_server):
+    port, heard = tls_server
+    for host, ca_file, is_trusted in TRUST:
+        camera = f"camera:https://{host}:{port}/video"
+        with pytest.raises(hopline.HoplineError, match="gives no picture"):
+            LiveRun(hopline.load("copy"), camera, "out.mkv", ca_file=ca_file)
+        assert any(heard) == is_trusted
 
 
 def test_a_file_without_certificates_is_refused():
@@ -111,6 +131,7 @@ def test_a_mute_server_is_given_up_after_the_timeout(scheme, side):
     "line",
     [
         "-i rtsp://{}/a -o out.wav",
+        "-i camera:rtsp://{}/a -o out.mkv",
         "-i in.wav -o rtsp://{}/a",
         "-i in.wav -o rtmp://{}/a/b --reconnect",
     ],

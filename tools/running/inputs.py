@@ -108,7 +108,7 @@ class Inputs:
             microphone = Microphone(target, how.rate, how.channel)
             return microphone, microphone.spec
         if targets.is_camera(target):
-            camera = self._keep(Camera(target, how.size, how.network.timeout))
+            camera = self._keep(Camera(target, how.size, how.network))
             return camera, camera.spec
         reader = self._reader(target, kinds)
         is_silent = self._wants_video or not reader.tracks("audio")
