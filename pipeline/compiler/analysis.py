@@ -50,6 +50,7 @@ class Analysis:
         self.notes: list[str] = []
         self.streamed: list[bool] = []  # for each of the model's outputs
         self.hop = 1
+        self.shortest_probe = 0  # that the model took, even if longer ones have replaced it
         self._substitutions: dict[int, Callable[..., Any]] = {}
         self._weights: dict[Ref, Any] = {}
         self._head_start = Fraction(0)
@@ -80,6 +81,7 @@ class Analysis:
                 try:
                     for units in lengths:
                         probes.probe(units)
+                        self.shortest_probe = min(self.shortest_probe or units, units)
                 except ModelFailed as failure:
                     failures.append(failure)
                 except NotStreamable:

@@ -122,6 +122,9 @@ def reflect(x: Signal, axis: int, before: int, after: int, start_with_zeros: boo
     if start_with_zeros:
         blank = before + x.time.blank
         return _shifted(filled_outside(x, 0, before > 0, False), before, after, blank=blank)
+    if not after and x.time.delay >= x.time.least_delay_to_see_end:
+        # torch refuses a signal that is shorter than its padding. Codecs extend it with zeros.
+        x = filled_outside(x, 0, before=False)
     return _shifted(x, before, after, blank=before, mirrored=before)
 
 

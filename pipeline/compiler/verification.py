@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -10,13 +11,24 @@ from torch import Tensor
 
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.tracing.portable import Portable, portable
+from hopline.compiler.tracing.probes import ModelFailed
 from hopline.errors import Blocker, NotStreamable
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import BYTE, Array
 from hopline.runtime import replay
 from hopline.runtime.runner import Runner
 
+Draw = Callable[[int, int], list[Array]]
+
 _LONGEST_FOR_THE_EXAMPLE = 1024
+_OUTSIDE_TORCH = (
+    "The model may work on the signal outside torch, or change beyond the probes' length "
+    "(raise probe_steps). If neither, this is a fault in Hopline: please report it."
+)
+_SHORT_SIGNALS = (
+    "The model treats a short signal otherwise, and a stream cannot know that one will be short. "
+    "Remove that branch, or the padding to a least length."
+)
 
 
 def offline(analysis: Analysis, inputs: list[Tensor], hop: int, substituted: bool) -> list[Array]:
@@ -70,7 +82,7 @@ def _probe_units(analysis: Analysis, streaming: StreamingProgram, hop: int) -> i
 def verify(
     analysis: Analysis,
     runner: Runner,
-    draw: Callable[[int, int], list[Array]] | None = None,
+    draw: Draw | None = None,
     hop: int = 0,
 ) -> replay.Expected:
     """Raises unless the runner gives the offline output. Returns that output, and for what input.
@@ -78,28 +90,39 @@ def verify(
     `draw(units, seed)` gives the inputs, which by default are drawn from the example.
     They last at least two of the runner's hops, and two of `hop`.
     """
-    streaming, subject = runner.streaming, analysis.subject
-    units = _probe_units(analysis, streaming, max(streaming.hop, hop))
+    subject, probes = analysis.subject, analysis.probes
+    draw = draw or (lambda units, seed: [x.numpy() for x in subject.signals(units, seed)])
+    units = _probe_units(analysis, runner.streaming, max(runner.streaming.hop, hop))
+    try:
+        expected = _compare(analysis, runner, draw, units, _OUTSIDE_TORCH)
+    except ModelFailed as failure:
+        reason = f"cannot be checked: on {units} steps the model fails with '{failure.__cause__}'"
+        raise NotStreamable([Blocker("it", "the model's output", reason, _OUTSIDE_TORCH)]) from None
+    # The step was made from the later probes, and the model may treat a shorter signal otherwise.
+    for units in {subject.units, analysis.shortest_probe}:
+        if units < min(probes.traces) and units % probes.quantum == 0:
+            with contextlib.suppress(ModelFailed):  # then there is no offline output to give
+                _compare(analysis, runner, draw, units, _SHORT_SIGNALS)
+    return expected
+
+
+def _compare(
+    analysis: Analysis, runner: Runner, draw: Draw, units: int, remedy: str
+) -> replay.Expected:
     # Rounding can flip a quantiser at a near-tie. With other noise, only a fault recurs.
     for seed in (1, 2, 3):
-        inputs = draw(units, seed) if draw else [x.numpy() for x in subject.signals(units, seed)]
-        found = replay.streamed(runner, inputs)
+        inputs = draw(units, seed)
         given = [
             torch.from_numpy(x) / 255 if port.dtype == BYTE else torch.from_numpy(x)
-            for x, port in zip(inputs, streaming.inputs, strict=True)
+            for x, port in zip(inputs, runner.streaming.inputs, strict=True)
         ]
         try:
-            wanted = _offline_by_step(analysis, given, streaming, substituted=True)
+            wanted = _offline_by_step(analysis, given, runner.streaming, substituted=True)
         except Exception as error:
-            problem = f"cannot be checked: on {units} steps the model fails with '{error}'"
-            break
-        if not (problem := replay.mismatch(found, wanted)):
+            raise ModelFailed(units) from error
+        if not (problem := replay.mismatch(replay.streamed(runner, inputs), wanted)):
             return replay.Expected(units, seed, tuple(map(replay.thinned, wanted)))
-    remedy = (
-        "The model may work on the signal outside torch, or change beyond the probes' length "
-        "(raise probe_steps). If neither, this is a fault in Hopline: please report it."
-    )
-    raise NotStreamable([Blocker("it", "the model's output", problem, remedy)])
+    raise NotStreamable([Blocker("it", f"the model's output for {units} steps", problem, remedy)])
 
 
 def notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:

@@ -6,9 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from hopline.compiler.operation import Operation
 from hopline.compiler.rules.registry import rule
 from hopline.compiler.signal import Signal
+from hopline.compiler.tracing.portable import HALVES
 from hopline.program.value import BOOL, DOUBLE, FLOAT, INT, constant
 
 
@@ -37,6 +40,13 @@ def _operand(x: Any, other: Any) -> Signal:
         return x
     is_double = isinstance(other, Signal) and other.value.dtype == DOUBLE
     return Signal(constant(x, DOUBLE if is_double else None))
+
+
+def _as_stored(op: Operation, other: Any) -> Any:
+    """Before torch adds a Python number to half precision, or compares it, it rounds the number."""
+    dtype = getattr(op.step.first.args["self"], "dtype", None)
+    is_rounded = dtype in HALVES and isinstance(other, int | float)
+    return torch.tensor(other, dtype=dtype).item() if is_rounded else other
 
 
 def _divmod(a: Signal, other: Any) -> tuple[Signal, Signal]:
@@ -137,7 +147,7 @@ def unary(op: Operation, x: Signal) -> Signal:
 
 @rule(*_BINARY)
 def binary(op: Operation, x: Any, other: Any) -> Signal:
-    return _BINARY[op.step.first.name](_operand(x, other), other)
+    return _BINARY[op.step.first.name](_operand(x, other), _as_stored(op, other))
 
 
 @rule("mul")
@@ -149,7 +159,7 @@ def multiply(op: Operation, x: Any, other: Any) -> Signal:
 
 @rule("add", "sub", "rsub", linear=True)
 def add(op: Operation, x: Any, other: Any, alpha: float = 1) -> Signal:
-    name = op.step.first.name
+    name, other = op.step.first.name, _as_stored(op, other)
     x, other = (_operand(other, x), x) if name == "rsub" else (_operand(x, other), other)
     return x + other * alpha if name == "add" else x - other * alpha  # type: ignore[no-any-return]
 

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from hopline.compiler.tracing.portable import HALVES
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "silu": lambda x: x * x.sigmoid(),
@@ -42,6 +45,18 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "var_mean": lambda x, *a: (_variance(x, *a), _mean(x, *a)),
     "std_mean": lambda x, *a: (_variance(x, *a).sqrt(), _mean(x, *a)),
 }
+
+
+_ROUNDED_ONCE = re.compile(r"silu|gelu|elu|glu|linear|.*mm|.*_norm|.*softmax|logsumexp|.*attention")
+
+
+def decomposed(name: str, args: list[Any]) -> Any:
+    """In half precision, torch works these out in float32 and rounds only the result."""
+    dtype = getattr(args[0], "dtype", None)
+    if dtype not in HALVES or not _ROUNDED_ONCE.fullmatch(name):
+        return DECOMPOSITIONS[name](*args)
+    wide = (x.float() if getattr(x, "dtype", None) == dtype else x for x in args)
+    return DECOMPOSITIONS[name](*wide).to(dtype)
 
 
 def _decomposes(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

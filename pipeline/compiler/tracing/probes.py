@@ -196,7 +196,7 @@ class Probes(Aligned):
         """These, with one for shapes alone that is as long as the model and the memory allow.
 
         Python can read the input's length, and no trace shows what it makes of it. Only a longer
-        input does. If that probe had to skip attention's masks, a shorter one that has them follows.
+        input does. If that probe had to skip attention's masks, a shorter one with them follows.
         """
         longest, period, skips_pairs = self.longest, math.lcm(hop, self.quantum), True
         units = min(_FARTHEST, MOST_UNWRITTEN_VALUES // self.subject.values_per_unit)

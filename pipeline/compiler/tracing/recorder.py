@@ -31,7 +31,7 @@ from hopline.compiler.tracing.calls import (
     leaves,
     map_leaves,
 )
-from hopline.compiler.tracing.decompositions import DECOMPOSITIONS
+from hopline.compiler.tracing.decompositions import DECOMPOSITIONS, decomposed
 from hopline.compiler.tracing.shapes_only import ShapesOnly
 
 _LIBRARIES = (
@@ -174,7 +174,7 @@ class Recorder(TorchDispatchMode):
             if name == "where" and len(named) == 1:  # another operation under the same name
                 return args[0].nonzero().unbind(1)
             if name in DECOMPOSITIONS:
-                return DECOMPOSITIONS[name](*named.values())
+                return decomposed(name, list(named.values()))
             if name not in self._has_rule and name not in _ALIASES:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result

@@ -123,6 +123,18 @@ def test_what_short_quiet_probes_would_hide_is_refused_with_its_line(name):
     assert any(__file__ in blocker.source for blocker in caught.value.blockers)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: F.pad(x, (0, max(5000 - x.shape[-1], 0))),
+        lambda x: x.tanh() if x.shape[-1] < 100 else x * 1,
+    ],
+)
+def test_a_model_that_treats_a_short_signal_otherwise_is_refused(model):
+    with pytest.raises(hopline.NotStreamable):
+        hopline.streamify(model, EXAMPLE)
+
+
 def padding_masked(conv, x, lengths):
     return conv(x.masked_fill((torch.arange(x.shape[-1]) >= lengths[:, None])[:, None], 0))
 

@@ -1,6 +1,7 @@
 """Casts, float64 and values that are not finite give what torch gives."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ CASTS = {
     "half": lambda x: x.half(),
     "bfloat16": lambda x: x.to(torch.bfloat16),
     "sums of halves, which tie": lambda x: x.half() + x.flip(1).half() * 3,
+    "numbers that meet a half": lambda x: (x.bfloat16() + 0.1) * (x.bfloat16() != 0.3) * 0.7,
     "int32": lambda x: x.int(),
     "int16": lambda x: x.to(torch.int16),
     "int8": lambda x: x.type(torch.int8),
@@ -46,14 +48,23 @@ CASTS = {
 @pytest.mark.parametrize("name", CASTS)
 def test_narrow_types_round_and_wrap_to_the_bit(name, backend):
     x = of_every_size()
-    found, wanted = streamed(CASTS[name], x, backend), CASTS[name](x)
+    with warnings.catch_warnings(action="ignore"):  # infinities that overflow made may cancel
+        found, wanted = streamed(CASTS[name], x, backend), CASTS[name](x)
     torch.testing.assert_close(found, wanted.masked_fill(wanted.isnan(), 0), rtol=0, atol=0)
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:the model gave NaN")
+def test_an_activation_in_half_precision_is_rounded_once():
+    x = torch.randn(1, 2, 300)
+    for activation in (F.silu, F.elu):
+        found = streamed(lambda x, f=activation: f(x.bfloat16()), x)
+        assert torch.equal(found, activation(x.bfloat16()))
+
 
 IN_FLOAT64 = {
-    **{name: getattr(torch, name) for name in "exp sin cos tanh atan erf sigmoid expm1".split()},
+    **{
+        name: getattr(torch, name)
+        for name in ["exp", "sin", "cos", "tanh", "atan", "erf", "sigmoid", "expm1"]
+    },
     "log": lambda x: (x.abs() ** 9).log(),
     "pow": lambda x: x.abs() ** (x / 7) + 0.1**x,
     "softmax": lambda x: x.softmax(1),

@@ -81,7 +81,7 @@ def test_wrong_machine_code_is_caught_before_a_stream_opens(tmp_path, monkeypatc
     monkeypatch.setenv("HOPLINE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(Arithmetic, "_exp", lambda self, x: x)
     graph = load(tmp_path, "quieter: {type: gain, db: -6}")
-    with pytest.raises(hopline.HoplineError, match="'quieter'.*native backend.*differs"):
+    with pytest.raises(hopline.HoplineError, match=r"'quieter'.*native backend.*differs"):
         graph.open(16000)
     assert_close(graph.process(np.ones(9, "f"), 16000, backend="torch"), np.full(9, 0.501187))
 

@@ -124,9 +124,9 @@ def test_a_graphs_state_is_refused_by_other_weights_and_the_stream_is_left_as_it
 
 
 def test_version_1_state_of_one_shipped_graph_is_refused_by_another():
-    with hopline.load("podcast").open(16000) as stream:
-        with pytest.raises(hopline.HoplineError, match="another graph"):
-            stream.load_state((version1.FOLDER / "state/denoise-16k.npz").read_bytes())
+    stream = hopline.load("podcast").open(16000)
+    with pytest.raises(hopline.HoplineError, match="another graph"):
+        stream.load_state((version1.FOLDER / "state/denoise-16k.npz").read_bytes())
 
 
 def test_a_stream_that_reflects_goes_on_from_version_1_to_the_true_end_and_can_be_saved_again():
