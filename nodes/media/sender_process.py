@@ -29,18 +29,25 @@ class Connection:
     ) -> None:
         self._container: Any = av.open(url, "w", form, container_options=options)
         self._container.metadata.update(_as_utf8(tags))
-        # A track that is made from a template takes packets as they are, and opens no encoder.
-        templates: Any = av.open(io.BytesIO(), "w", "matroska")
         for track in tracks:
-            template = templates.add_stream(track["codec"])
-            stream = self._container.add_stream_from_template(template, opaque=True)
-            for name, value in track["settings"].items():
-                setattr(stream.codec_context, name, value)
-            if rate := track.get("frame_rate"):
-                stream.codec_context.framerate = Fraction(*rate)
+            stream = self._add_track(track)
             stream.metadata.update(_as_utf8(track["tags"]))
             stream.disposition = av.stream.Disposition(track["disposition"])
         self._container.start_encoding()
+
+    def _add_track(self, track: dict[str, Any]) -> Any:
+        """One that is made from a template takes packets as they are, and can be given a header."""
+        settings, templates = track["settings"], av.open(io.BytesIO(), "w", "matroska")
+        try:
+            template: Any = templates.add_stream(track["codec"])
+        except av.codec.codec.UnknownCodecError:  # DTS has no encoder here, and needs no header
+            return self._container.add_mux_stream(track["codec"], settings.get("sample_rate"))
+        stream = self._container.add_stream_from_template(template, opaque=True)
+        for name, value in settings.items():
+            setattr(stream.codec_context, name, value)
+        if rate := track.get("frame_rate"):
+            stream.codec_context.framerate = Fraction(*rate)
+        return stream
 
     def send(
         self, track: int, content: bytes, times: Any, is_keyframe: bool, side_data: dict[Any, bytes]

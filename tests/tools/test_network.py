@@ -5,6 +5,8 @@ import signal
 import socket
 import ssl
 import subprocess
+import threading
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +15,7 @@ from hopline.tools import LiveRun
 
 from support.graphs import graph_file, noise
 from support.peers import mute_server, rtsp_camera, serving
-from support.programs import HOPLINE, decode, encode, hopline_command, require
+from support.programs import HOPLINE, decode, encode, ffmpeg, hopline_command, require
 from support.server import wait_until
 from support.video import make
 
@@ -178,3 +180,25 @@ def test_datagrams_hold_whole_packets_also_when_the_url_has_a_query():
         receiver.settimeout(5)
         sizes = [len(receiver.recv(65536)) for _ in range(4)]
     assert max(sizes) == 1316 and not any(size % 188 for size in sizes)
+
+
+def test_tracks_that_go_round_the_graph_arrive_as_they_were():
+    codecs = ("aac", "eac3", "mp2", "dca")
+    tracks = [word for n, codec in enumerate(codecs) for word in ("-map", 0, f"-c:a:{n}", codec)]
+    ffmpeg("-t", 0.5, "-i", "in.wav", *tracks, "-strict", "experimental", "in.mkv")
+    has_arrived = threading.Event()
+
+    def keep(connection):
+        Path("got.ts").write_bytes(connection.makefile("rb").read())
+        has_arrived.set()
+
+    with serving(keep) as port:
+        with LiveRun(hopline.load("copy"), "in.mkv", f"tcp://127.0.0.1:{port}", track=1) as run:
+            run.wait()
+        assert has_arrived.wait(30)
+    for track in (1, 2, 3):
+        sent, got = (
+            ffmpeg("-i", name, "-map", f"0:a:{track}", "-c", "copy", "-f", "data", "-")
+            for name in ("in.mkv", "got.ts")
+        )
+        assert sent and got == sent
