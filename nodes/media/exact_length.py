@@ -40,27 +40,26 @@ def _silence(like: Any, samples: int, pts: int) -> Any:
     return frame
 
 
-def last_packets(stream: Any, container: str, is_empty: bool) -> list[Any]:
-    """Drains the encoder.
+def last_packets(stream: Any, container: str, end: int | None) -> list[Any]:
+    """Drains the encoder. `end` is the position after the last sample, or None if there was none.
 
-    Most formats cannot be read without a packet. So an empty track gets one sample of silence,
-    which it is told to leave out.
+    Most formats cannot be read without a packet, and the Vorbis encoder never finishes without
+    a sample. So an empty track gets one sample of silence, which it is told to leave out.
     """
     context = stream.codec_context
-    is_mp3, is_aac_in_mp4 = (
-        context.name == "libmp3lame",
-        context.name == "aac" and container in ("mp4", "mov"),
-    )
-    is_opus = context.name == "libopus"
-    is_filled = is_empty and (container in ("mp3", "matroska") or is_aac_in_mp4 or is_opus)
+    is_mp3, is_vorbis = context.name == "libmp3lame", context.name == "vorbis"
+    is_xiph = is_vorbis or context.name == "libopus"
+    is_aac_in_mp4 = context.name == "aac" and container in ("mp4", "mov")
+    is_filled = end is None and (container in ("mp3", "matroska") or is_aac_in_mp4 or is_xiph)
     packets = [*(stream.encode(_silence(context, 1, 0)) if is_filled else ()), *stream.encode(None)]
-    if is_filled and is_aac_in_mp4:
-        return packets[:1]  # the encoder's delay alone, which the edit list leaves out
-    if is_filled:
-        holder = [packet for packet in packets if packet.duration][-1]
-        _skip(holder, _skipped(holder)[0], _skipped(holder)[1] + 1)
-        if is_opus:  # Ogg goes by the duration
-            holder.duration -= 1
+    if is_filled and (is_aac_in_mp4 or is_vorbis):
+        return packets[:1]  # the encoder's delay alone, which is never played
+    if is_filled or is_vorbis:  # Vorbis is given whole blocks of 64 samples
+        last = [packet for packet in packets if packet.duration][-1]
+        excess = last.pts + last.duration - (end or 0) if is_vorbis else 1
+        _skip(last, _skipped(last)[0], _skipped(last)[1] + excess)
+        if is_xiph:  # Ogg goes by the duration
+            last.duration -= excess
     if is_mp3 and container == "mp3" and packets[1:] and not packets[-1].duration:
         # LAME may end on a frame of pure padding. FFmpeg 8's muxer notes only the last frame's
         # padding, and later ones add up every frame's, so all of it is moved to the last.

@@ -91,7 +91,7 @@ class PictureChoice:
         return Storage(bits, chroma, has_alpha and self._to.form.has_alpha)
 
     def _shortfalls(self, codec: str) -> tuple[bool, bool, bool, bool]:
-        """Whether it would lose transparency, depth, light levels, and exactness."""
+        """Whether it would lose transparency, depth, light levels, and colour detail."""
         wanted, like = self._wanted(codec), self._like
         given = Storage.of(wanted.nearest(_pixel_formats(codec)))
         carries_levels = (
@@ -103,12 +103,15 @@ class PictureChoice:
             wanted.has_alpha > given.has_alpha,
             wanted.bits > given.bits,
             bool(like and like.light_levels and not carries_levels),
-            self._stays_lossless and not given.holds_exactly(wanted),
+            bool(self._kept) and not given.holds_exactly(wanted),
         )
 
     def _refuse_losses(self) -> None:
         to, what = self._to, f"{self.codec} in {self._to.name}"
         loses_alpha, loses_depth, loses_levels, _ = self._shortfalls(self.codec)
+        if self._kept and self._kept.has_closed_captions:
+            problem = "the video has closed captions, which encoding it again would lose"
+            to.encoding.refuse_unless_allowed("tracks", problem, "Extract them first")
         if loses_alpha:
             problem = f"{what} cannot hold the video's transparency"
             to.encoding.refuse_unless_allowed("transparency", problem, "Remove --codec")

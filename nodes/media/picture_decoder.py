@@ -10,7 +10,7 @@ from typing import Any
 import av
 
 from hopline.graph.spec import RGB, Spec
-from hopline.nodes.media import pixels
+from hopline.nodes.media import colours, pixels
 from hopline.nodes.media.decoders import Decoder
 from hopline.nodes.media.light_levels import LightLevels
 from hopline.nodes.media.pixel_formats import Storage
@@ -103,12 +103,13 @@ class PictureDecoder(Decoder):
         """A film whose size changes is given at its largest, so that no part loses detail."""
         later = [self._form(*x) for x in self._survey.picture_forms] if self._survey else []
         self._whole = max([form, *later], key=lambda each: each.width * each.height)
-        self._matrix, self.own_colour = pixels.display_matrix(frame), pixels.colour_of(frame)
+        self._matrix, self.own_colour = pixels.display_matrix(frame), colours.colour_of(frame)
         self.storage, self.chroma_siting = (
             Storage.of(frame.format.name),
             pixels.chroma_siting(frame),
         )
         self.primaries, self.transfer = frame.color_primaries, frame.color_trc
+        self.has_closed_captions = frame.side_data.get("A53_CC") is not None
         self.light_levels = LightLevels.of(frame)
         self.is_transparent = self.storage.has_alpha and bool(
             self._alpha_decoder or not self._survey or self._survey.is_transparent
@@ -160,7 +161,7 @@ class PictureDecoder(Decoder):
         colour, dtype = self.spec.colour or RGB, self.spec.dtype
         array = self._converter.to_array(frame, colour, size, is_deep=dtype != "uint8")
         if size != whole:
-            array = pixels.centred(array, whole, pixels.black(colour, dtype))
+            array = pixels.centred(array, whole, colours.black(colour, dtype))
         matte = None
         if self.is_transparent:
             matte = pixels.centred(self._converter.matte_of(frame, size), whole, 0)

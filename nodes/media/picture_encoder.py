@@ -9,7 +9,7 @@ from typing import Any
 
 from hopline.errors import HoplineWarning
 from hopline.graph.spec import RGB, Spec
-from hopline.nodes.media import light_levels, pixels
+from hopline.nodes.media import colours, light_levels, pixels
 from hopline.nodes.media.formats import PICTURE_CODECS, Destination
 from hopline.nodes.media.picture_choice import PictureChoice
 from hopline.nodes.media.picture_decoder import PictureDecoder
@@ -44,6 +44,8 @@ class PictureEncoder:
         )
         takes_any_size = choice.codec in ("ffv1", "raw")
         self._multiples = (1, 1) if takes_any_size else self._storage.chroma_step
+        if choice.codec == "prores":
+            self._multiples = (2, 1)
         width, height = (n + -n % step for n, step in zip(spec.size, self._multiples, strict=True))
         if (width, height) != spec.size:
             message = f"{choice.codec} needs even sides, so {to.name} repeats an edge"
@@ -56,7 +58,7 @@ class PictureEncoder:
         context = self.stream.codec_context
         context.width, context.height, context.pix_fmt = width, height, choice.layout
         context.time_base = self.stream.time_base = self._tick
-        context.colorspace, context.color_range = pixels.tags_of(self._colour)
+        context.colorspace, context.color_range = colours.tags_of(self._colour)
         context.framerate, context.sample_aspect_ratio = spec.rate, spec.pixel_aspect
         context.thread_type = "SLICE" if to.is_live else "AUTO"
         context.options = self._options()
@@ -69,7 +71,7 @@ class PictureEncoder:
     def _chosen_colour(self) -> str:
         if self._storage.chroma == RGB:
             return RGB
-        like, usual = self._like, pixels.usual_colour(*self._spec.size)
+        like, usual = self._like, colours.usual_colour(*self._spec.size)
         usual = "bt2020" if like and like.primaries == _BT2020_PRIMARIES else usual
         colour = next(x for x in (self._given, like.own_colour if like else RGB, usual) if x != RGB)
         if self._choice.codec == "mjpeg":

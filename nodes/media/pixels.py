@@ -1,8 +1,4 @@
-"""Between FFmpeg's frames and a graph's, which are (3, height, width).
-
-A graph's frames are bytes, or float32 where they are deep. A float is a byte's level over 255,
-whatever the depth that it came from, so black, white and grey are the same in both.
-"""
+"""Between FFmpeg's frames and a graph's, which are (3, height, width)."""
 
 from __future__ import annotations
 
@@ -17,108 +13,25 @@ from av.video.reformatter import Interpolation, VideoReformatter
 
 from hopline.errors import HoplineError
 from hopline.graph.spec import RGB
+from hopline.nodes.media.colours import (
+    MATRIX_TAGS,
+    as_floats,
+    as_stored,
+    colour_of,
+    recoloured_floats,
+    tags_of,
+)
 from hopline.nodes.media.containers import open_container
 from hopline.nodes.media.pixel_formats import GREY, Storage
 from hopline.program.value import Array
 
-# FFmpeg's numbers for the matrices, as tags. Its scaler knows them by name.
-MATRIX_TAGS = {"bt709": 1, "fcc": 4, "bt601": 6, "smpte240m": 7, "bt2020": 9}
-_MATRICES = {tag: name for name, tag in MATRIX_TAGS.items()} | {5: "bt601", 10: "bt2020"}
 _SCALER_NAMES = {name: name.upper() for name in MATRIX_TAGS} | {
     "bt709": "ITU709",
     "bt601": "ITU601",
 }
-_RED_AND_BLUE_IN_LUMA = {
-    "bt709": (0.2126, 0.0722),
-    "fcc": (0.30, 0.11),
-    "bt601": (0.299, 0.114),
-    "smpte240m": (0.212, 0.087),
-    "bt2020": (0.2627, 0.0593),
-}
-_LIMITED, _FULL = 1, 2
 _CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 OPAQUE = 2**16 - 1
 """A matte says how opaque each pixel is. It is uint16 of (height, width)."""
-
-
-def usual_colour(width: int, height: int) -> str:
-    """What players take an untagged picture of this size to be."""
-    return "bt709" if width >= 1280 or height > 576 else "bt601"
-
-
-def colour_of(frame: Any) -> str:
-    chroma = Storage.of(frame.format.name).chroma
-    if chroma == RGB:
-        return RGB
-    matrix = _MATRICES.get(frame.colorspace) or usual_colour(frame.width, frame.height)
-    is_full = frame.color_range == _FULL or frame.format.name.startswith("yuvj")
-    is_full |= chroma == GREY and frame.color_range != _LIMITED
-    return f"{matrix}-full" if is_full else matrix
-
-
-def tags_of(colour: str) -> tuple[int, int]:
-    """The matrix and the range."""
-    matrix, _, full = colour.partition("-")
-    return (0, _FULL) if colour == RGB else (MATRIX_TAGS[matrix], _FULL if full else _LIMITED)
-
-
-def _as_pixel(levels: tuple[int, ...], dtype: Any) -> Array:
-    pixel = np.array(levels).reshape(3, 1, 1)
-    return pixel if np.dtype(dtype) == np.uint8 else (pixel / 255).astype(np.float32)
-
-
-def black(colour: str, dtype: Any = np.uint8) -> Array:
-    levels = (0, 0, 0) if colour == RGB else (0 if colour.endswith("full") else 16, 128, 128)
-    return _as_pixel(levels, dtype)
-
-
-def white(colour: str, dtype: Any = np.uint8) -> Array:
-    levels = (255,) * 3 if colour == RGB else (255 if colour.endswith("full") else 235, 128, 128)
-    return _as_pixel(levels, dtype)
-
-
-def _scale_and_offset(colour: str, bits: int) -> tuple[int, Array]:
-    """A stored number is a float times the scale, plus its plane's offset."""
-    offset = np.zeros((3, 1, 1), np.float32)
-    if tags_of(colour)[1] == _LIMITED:
-        return 255 << (bits - 8), offset
-    scale = 2**bits - 1
-    if colour != RGB:
-        offset[1:] = 2 ** (bits - 1) - 128 / 255 * scale
-    return scale, offset
-
-
-def _as_floats(stored: Array, colour: str, bits: int) -> Array:
-    scale, offset = _scale_and_offset(colour, bits)
-    return np.asarray((stored - offset) / np.float32(scale))
-
-
-def _as_stored(pixels: Array, colour: str, bits: int) -> Array:
-    if pixels.dtype == np.uint8:
-        if bits == 8:
-            return pixels
-        pixels = _as_floats(pixels, colour, 8)
-    scale, offset = _scale_and_offset(colour, bits)
-    levels = np.nan_to_num(pixels * scale + offset, copy=False).clip(0, 2**bits - 1)
-    return np.asarray(np.rint(levels), np.uint8 if bits == 8 else np.uint16)
-
-
-@functools.cache
-def _from_rgb(colour: str) -> Array:
-    """The matrix that takes RGB to this colour's distance from black."""
-    if colour == RGB:
-        return np.eye(3)
-    matrix, _, full = colour.partition("-")
-    red, blue = _RED_AND_BLUE_IN_LUMA[matrix]
-    luma = np.array([red, 1 - red - blue, blue])
-    rows = [luma, ([0, 0, 1] - luma) / (2 - 2 * blue), ([1, 0, 0] - luma) / (2 - 2 * red)]
-    return np.asarray(np.stack(rows) * (1 if full else np.array([[219], [224], [224]]) / 255))
-
-
-def _recoloured_floats(pixels: Array, given: str, colour: str) -> Array:
-    matrix = (_from_rgb(colour) @ np.linalg.inv(_from_rgb(given))).astype(np.float32)
-    mixed = np.einsum("ij,jyx->iyx", matrix, pixels - black(given, np.float32))
-    return np.asarray(mixed + black(colour, np.float32))
 
 
 def _planes(frame: Any) -> list[Array]:
@@ -129,6 +42,11 @@ def _planes(frame: Any) -> list[Array]:
         for plane in frame.planes
     ]
     return [views[2], *views[:2], *views[3:]] if storage.chroma == RGB else views
+
+
+def _is_planar_as(layout: str, storage: Storage) -> bool:
+    """The names with a j differ only in implying full range."""
+    return layout.replace("yuvj", "yuv") == storage.name
 
 
 def _repeated(planes: list[Array], storage: Storage) -> Array:
@@ -196,14 +114,13 @@ class Converter:
         if not is_as_stored or storage.chroma == GREY:
             storage = storage._replace(chroma=RGB if scaled_colour == RGB else "444")
         storage = Storage(storage.bits if is_deep else 8, storage.chroma).planar()
-        is_old_name = frame.format.name.replace("yuvj", "yuv") == storage.name and is_as_stored
-        if not is_old_name:
+        if not (is_as_stored and _is_planar_as(frame.format.name, storage)):
             frame = self._converted(frame, given, storage.name, scaled_colour, size, how)
         pixels = _repeated(_planes(frame), storage)
         if not is_deep:
             return pixels
-        pixels = _as_floats(pixels, given, storage.bits)
-        return pixels if given == colour else _recoloured_floats(pixels, given, colour)
+        pixels = as_floats(pixels, given, storage.bits)
+        return pixels if given == colour else recoloured_floats(pixels, given, colour)
 
     def to_frame(
         self,
@@ -218,11 +135,11 @@ class Converter:
         (height, width), storage = pixels.shape[1:], Storage.of(layout).planar()
         if given != colour:
             if storage.bits > 8 and pixels.dtype == np.uint8:
-                pixels = _as_floats(pixels, given, 8)
+                pixels = as_floats(pixels, given, 8)
             pixels = self.recoloured(pixels, given, colour)
-        is_old_name = layout.replace("yuvj", "yuv") == storage.name
-        frame = av.VideoFrame(width, height, layout if is_old_name else storage.name)
-        planes, stored = _planes(frame), _as_stored(pixels, colour, storage.bits)
+        planar = layout if _is_planar_as(layout, storage) else storage.name
+        frame = av.VideoFrame(width, height, planar)
+        planes, stored = _planes(frame), as_stored(pixels, colour, storage.bits)
         planes[0][...] = stored[0]
         for plane, values in zip(planes[1:3], stored[1:], strict=True):
             plane[...] = _subsampled(values, storage, was_repeated)
@@ -234,13 +151,13 @@ class Converter:
 
     def recoloured(self, pixels: Array, given: str, colour: str) -> Array:
         if pixels.dtype != np.uint8:
-            return _recoloured_floats(pixels, given, colour)
+            return recoloured_floats(pixels, given, colour)
         frame = self.to_frame(pixels, given, "gbrp" if given == RGB else "yuv444p", given)
         return self.to_array(frame, colour, (frame.width, frame.height))
 
     def for_display(self, pixels: Array, colour: str) -> Array:
         """Bytes of RGB."""
-        return _as_stored(pixels if colour == RGB else self.recoloured(pixels, colour, RGB), RGB, 8)
+        return as_stored(pixels if colour == RGB else self.recoloured(pixels, colour, RGB), RGB, 8)
 
     def resized(self, pixels: Array, size: tuple[int, int], method: str) -> Array:
         """Each plane by itself, whatever its colour."""

@@ -28,6 +28,7 @@ from hopline.nodes.media.timeline import Timed, exact
 from hopline.program.value import Array
 
 _BLOCK_SECONDS = 2
+_LEAD_IN_SECONDS = 0.15  # of the packets that a copy's decoder needs before --start
 _SHORTFALL_SECONDS = 0.15  # headers of lossy formats count their padding too
 
 
@@ -214,7 +215,11 @@ class MediaReader:
             if last > first:
                 packet.pts, packet.dts, packet.duration = first, first, last - first
                 yield item._replace(seconds=first * tick)
-        elif not is_early or is_cover(stream):
+        elif (
+            not is_early
+            or is_cover(stream)
+            or (stream.type == "audio" and item.seconds > -_LEAD_IN_SECONDS)
+        ):
             yield item
 
     def _all_items(self) -> Iterator[tuple[int, Timed]]:

@@ -165,6 +165,8 @@ class SoundEncoder:
         context.bit_rate = asked_rate or _bit_rate(name, nearest, spec.channels, like)
         if name == "vorbis":  # its quality of 10 gives about 150 kbit/s for each channel of music
             context.options["strict"] = "experimental"
+            if to.form.container == "ogg":  # FFmpeg misreads the length of a file of one page
+                container.container_options["page_duration"] = "20000"
             context.qscale, context.global_quality = True, max(context.bit_rate // 16_000, 10)
         elif name == "opus" and not asked_rate and like and not like.is_lossless:
             context.options["vbr"] = "constrained"  # or it may fall well below the input's
@@ -210,4 +212,4 @@ class SoundEncoder:
             warnings.warn(message, HoplineWarning, stacklevel=2)
         if self._fits_one_opus_packet():
             return exact_length.short_opus_packets(self.stream, self._options, self._opening)
-        return exact_length.last_packets(self.stream, self._to.form.container, not self._samples)
+        return exact_length.last_packets(self.stream, self._to.form.container, self._position)

@@ -30,6 +30,8 @@ _MEASURED_FROM_THE_SOUND = re.compile(
     r"replaygain_\w+|r128_\w+|mp3gain_\w+|itunnorm|acoustid.fingerprint|(track|album)_(gain|peak)",
     re.IGNORECASE,
 )
+# From FFmpeg 9 on, the notes that iTunes puts in ID3 comments come under a longer name.
+_ITUNES_COMMENT = re.compile(r"^comment-(iTun\w+)-\w*$")
 _PLACE = re.compile(r"location|gps|xyz|latitude|longitude|xmp", re.IGNORECASE)
 # Bytes that are not UTF-8 arrive as surrogates. Old Western taggers wrote Windows-1252.
 _FROM_WINDOWS_1252 = {
@@ -78,7 +80,7 @@ class Tags:
         self._hides_place = to.is_network or (
             bool(like.tracks("video")) and not to.form.own("video")
         )
-        self._frame_rate = specs["video"].rate if "video" in specs else None
+        self._frame_rate = next((x.rate for x in specs.values() if x.kind == "video"), None)
         rates = [
             track.codec_context.sample_rate
             for track in like.tracks("audio")[:1]
@@ -107,7 +109,8 @@ class Tags:
 
     def _still_true(self, tags: Mapping[str, str], is_changed: bool) -> dict[str, str]:
         kept = {}
-        for key, value in tags.items():
+        for name, value in tags.items():
+            key = _ITUNES_COMMENT.sub(r"\1", name)
             is_stale = (is_changed or self._is_part) and _MEASURED_FROM_THE_SOUND.fullmatch(key)
             is_private = self._hides_place and _PLACE.search(key)
             if is_stale or is_private or _OF_THE_OLD_FILE.fullmatch(key):

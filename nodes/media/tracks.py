@@ -36,7 +36,8 @@ def _has_place(stream: Any, to: Destination) -> bool:
     if stream.type == "attachment":
         return form.container == "matroska" and (to.is_like_input or bool(form.own("video")))
     if stream.type == "data":
-        return to.is_like_input and _codec_of(stream) in form.codecs.split()
+        is_telemetry = "GoPro MET" in stream.metadata.get("handler_name", "")
+        return to.is_like_input and (is_telemetry or _codec_of(stream) in form.codecs.split())
     if stream.type == "subtitle":
         return bool(form.own("audio")) and (to.is_like_input or bool(form.own("video")))
     return stream.type in ("audio", "video") and bool(form.own(stream.type))
@@ -107,17 +108,21 @@ def _is_tagged_for_apple(stream: Any) -> bool:
 class TrackCopier:
     """One track's packets, as they are."""
 
-    def __init__(self, container: Any, original: Any) -> None:
+    def __init__(self, container: Any, original: Any, is_cut: bool) -> None:
         self.stream = container.add_stream_from_template(original, opaque=True)
         if original.type == "video" and original.sample_aspect_ratio:
             self.stream.codec_context.sample_aspect_ratio = original.sample_aspect_ratio
         is_in_quicktime = container.format.name in ("mp4", "mov")
         if is_in_quicktime and _codec_of(original) == "hevc" and _is_tagged_for_apple(original):
             self.stream.codec_context.codec_tag = "hvc1"
+        # Only an edit list can hide what comes before a cut.
+        self._drops_lead_in = is_cut and original.type == "audio" and not is_in_quicktime
         self._last: int | None = None
 
     def convert(self, original: Any) -> list[Any]:
         """Muxing changes a packet, and other outputs may want it too."""
+        if self._drops_lead_in and (original.pts or 0) < 0:
+            return []
         packet = av.Packet(bytes(original))
         packet.stream, packet.time_base = self.stream, original.time_base
         packet.pts, packet.dts, packet.duration = original.pts, original.dts, original.duration
@@ -164,7 +169,9 @@ class SubtitleConverter:
         return [packet]
 
 
-def carrier_for(container: Any, original: Any, to: Destination) -> TrackCopier | SubtitleConverter:
+def carrier_for(
+    container: Any, original: Any, to: Destination, is_cut: bool
+) -> TrackCopier | SubtitleConverter:
     if original.type == "subtitle" and not to.form.can_copy(_codec_of(original) or ""):
         return SubtitleConverter(container, original, to)
-    return TrackCopier(container, original)
+    return TrackCopier(container, original, is_cut)

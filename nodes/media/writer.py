@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,7 +17,8 @@ from hopline.errors import HoplineError, RunError
 from hopline.graph.spec import Spec
 from hopline.nodes.media import exact_length, pixel_shape, targets
 from hopline.nodes.media.containers import open_container
-from hopline.nodes.media.formats import Destination, Encoding, format_of
+from hopline.nodes.media.decoders import Decoder
+from hopline.nodes.media.formats import FORMATS, Destination, Encoding, format_of
 from hopline.nodes.media.network import Network, cannot_open
 from hopline.nodes.media.output_file import OutputFile
 from hopline.nodes.media.picture_encoder import PictureEncoder
@@ -160,7 +162,8 @@ class MediaWriter:
                 stream = self._add_encoder(kind, specs[kind], decoders.get(kind))
                 aspect: Fraction | None = specs[kind].pixel_aspect
             else:
-                self._carriers[index] = carrier_for(self._container, original, self._to)
+                is_cut = bool(like and like.start)
+                self._carriers[index] = carrier_for(self._container, original, self._to, is_cut)
                 stream = self._carriers[index].stream
                 aspect = exact(original.sample_aspect_ratio) if stream.type == "video" else None
             if original and self._tags:
@@ -173,14 +176,29 @@ class MediaWriter:
             self._tags.put_in_header(self._container)
 
     def _add_encoder(self, kind: str, spec: Spec, like: Any) -> Any:
+        to = self._to
+        if like and self._keeps_codec_in_another_format(kind, like):
+            to = dataclasses.replace(to, is_like_input=True)
         if spec.kind == "audio":
-            self._encoders[kind] = SoundEncoder(self._container, self._to, spec, like)
+            self._encoders[kind] = SoundEncoder(self._container, to, spec, like)
         else:
             is_unchanged = kind in self._unchanged
-            self._encoders[kind] = PictureEncoder(
-                self._container, self._to, spec, like, is_unchanged
-            )
+            self._encoders[kind] = PictureEncoder(self._container, to, spec, like, is_unchanged)
         return self._encoders[kind].stream
+
+    def _keeps_codec_in_another_format(self, kind: str, track: Decoder) -> bool:
+        """A track that goes round the graph stays as near to a copy as it can.
+
+        And for lossless tracks, Matroska stands in for the formats that we cannot write.
+        """
+        like, form = self._like, self._to.form
+        if not like or like.demuxer.is_network or self._to.is_network:
+            return False
+        if kind in like.aside and form.can_copy(track.codec):
+            return True
+        has_no_own_format = not any(map(like.is_stored_as, FORMATS.values()))
+        stands_in = form.container == "matroska" and (kind in like.aside or has_no_own_format)
+        return stands_in and track.is_lossless
 
     def _make_room_for_shape(self, stream: Any, aspect: Fraction) -> None:
         tracks = [each.index for each in self._container.streams if each.type != "attachment"]

@@ -36,7 +36,9 @@ def described(path):
 
 
 def tags(holder, dropped=()):
-    named = {key.lower(): value for key, value in holder.get("tags", {}).items() if value != "und"}
+    """FFmpeg 9 writes a missing language as und, for undetermined."""
+    given = holder.get("tags", {}).items()
+    named = {key.lower().removesuffix("und"): value for key, value in given if value != "und"}
     return {
         k: x for k, x in named.items() if k not in OF_THE_OLD_FILE and not k.startswith(dropped)
     }

@@ -91,10 +91,28 @@ def test_lossless_video_comes_out_the_same(suffix, layout, options, tmp_path):
     assert raw(target, layout) == raw(source, layout)
 
 
-def test_a_lossless_codec_that_we_cannot_write_becomes_another(tmp_path):
-    source = make(tmp_path / "in.mkv", PICTURE, options="-c:v utvideo -pix_fmt yuv422p")
+@pytest.mark.parametrize("suffix", ["mkv", "avi"])
+def test_a_lossless_codec_that_we_cannot_write_becomes_another(suffix, tmp_path):
+    source = make(tmp_path / f"in.{suffix}", PICTURE, options="-c:v utvideo -pix_fmt yuv422p")
     target = run("copy", source, tmp_path / "out.mkv")
     assert raw(target, "yuv422p") == raw(source, "yuv422p")
+
+
+def test_start_keeps_the_codec_of_a_track_that_would_have_been_copied(tmp_path):
+    source = make(tmp_path / "in.mov", PICTURE, "sine=d=0.4", options="-c:v prores_ks")
+    for start in (0, 0.2):
+        target = run("copy", source, tmp_path / f"{start}.mkv", start=start)
+        assert picture_of(target)["codec_name"] == "prores"
+
+
+def test_closed_captions_are_not_lost_unasked(tmp_path):
+    plain = make(tmp_path / "plain.m2v", PICTURE).read_bytes()
+    first_slice, captions = b"\0\0\1\1", b"\0\0\1\xb2GA94\3\x41\xff\xfcHi\xff"
+    (stream := tmp_path / "in.m2v").write_bytes(plain.replace(first_slice, captions + first_slice))
+    ffmpeg("-fflags", "+genpts", "-i", stream, "-c", "copy", source := tmp_path / "in.ts")
+    with pytest.raises(hopline.HoplineError, match=r"(?s)closed captions.*--allow-loss tracks"):
+        run("copy", source, tmp_path / "out.ts")
+    assert len(frames(run("copy", source, tmp_path / "out.ts", allow=["tracks"]))) == 10
 
 
 def test_start_keeps_a_lossless_picture_that_goes_round_the_graph(tmp_path):
@@ -278,7 +296,7 @@ def test_transparency_that_would_be_lost_is_refused_only_where_it_has_a_place(tm
     assert alpha(run(lettered, source, tmp_path / "out.mov", allow=["transparency"])).min() == 255
     assert picture_of(run(lettered, source, tmp_path / "out.mp4"))["pix_fmt"] == "yuv420p"
     opaque = make(tmp_path / "opaque.gif", PICTURE)
-    assert picture_of(run(lettered, opaque, tmp_path / "gif.mkv"))["codec_name"] == "h264"
+    assert picture_of(run(lettered, opaque, tmp_path / "gif.mov"))["codec_name"] == "h264"
 
 
 @pytest.mark.parametrize("order", ["tff", "bff"])

@@ -124,6 +124,7 @@ LAYOUTS = {
     "5.1": "FL FR FC LFE BL BR",
     "5.1(side)": "FL FR FC LFE SL SR",
     "6.0": "FL FR FC BC SL SR",
+    "hexagonal": "FL FR FC BL BR BC",
     "6.1": "FL FR FC LFE BC SL SR",
     "6.1(back)": "FL FR FC LFE BL BR BC",
     "7.1": "FL FR FC LFE BL BR SL SR",
@@ -254,6 +255,25 @@ def test_other_sound_tracks_are_kept_and_cut_with_the_first(suffix, two_language
     )
     assert 0 <= len(heard) - 48000 < 1024
     assert np.corrcoef(heard[:48000], given[24000:72000])[0, 1] > 0.99
+
+
+def test_sound_that_is_copied_into_an_mp4_begins_exactly_at_start(tmp_path):
+    source = make(tmp_path / "in.mp4", PICTURE, HISS, options="-aac_pns 0")
+    graph = load(tmp_path, "input: {type: video_in}\noutput: {type: video_out}")
+    target = run(graph, source, tmp_path / "out.mp4", start=0.4)
+    assert np.array_equal(decode(target)[:, :9000], decode(source)[:, 19200:28200])
+
+
+@pytest.mark.parametrize("suffix", ["ogg", "webm"])
+def test_vorbis_keeps_its_time_and_its_length(suffix, tmp_path):
+    x = noise(2, 44100, level=0.01)
+    x[:, 22050] = 0.9
+    source = encode(tmp_path / f"in.{suffix}", x, 44100, "-c:a", "libvorbis")
+    given, made = (
+        decode(path, 2) for path in (source, run("copy", source, tmp_path / f"out.{suffix}"))
+    )
+    assert made[0].argmax() == given[0].argmax() and made.shape[1] == _whole(source)[0].shape[1]
+    assert not _whole(run("copy", source, tmp_path / f"empty.{suffix}", seconds=0))[0].size
 
 
 def test_a_format_of_one_track_takes_only_the_graph_s(two_languages, gain, tmp_path):

@@ -3,13 +3,14 @@
 import struct
 from fractions import Fraction
 
+import av
 import pytest
 
 from hopline.nodes.media import timecode
 
 from support.graphs import load, noise
 from support.programs import decode, encode, ffmpeg
-from support.video import ffprobe, make, run, tracks
+from support.video import encoded, ffprobe, make, run, tracks
 
 PICTURE, TONE = "testsrc2=s=96x64:r=25:d=3", "sine=r=48000:d=3"
 
@@ -189,6 +190,24 @@ def test_text_subtitles_are_converted_and_shifted(given, codec, made, tmp_path):
     assert times == pytest.approx([0, 0.5, 1, 1.5], abs=0.01)
     assert "Déjà\nvu" in shown and "<i>Two</i>" in shown
     assert tracks(target, "subtitle")[0]["tags"]["language"] == "fra"
+
+
+def test_an_action_camera_s_telemetry_stays_in_its_film(gain, tmp_path):
+    # The ffmpeg command writes such a track's header, and PyAV then fills it.
+    (nothing := tmp_path / "nothing").write_bytes(b"DEVC")
+    marked = ("-c:d", "copy", "-tag:d", "gpmd", "-metadata:s:d", "handler_name=GoPro MET")
+    inputs = ("-f", "lavfi", "-i", TONE, "-f", "data", "-i", nothing, "-map", 0, "-map", 1)
+    ffmpeg(*inputs, *marked, header := tmp_path / "header.mov")
+    with av.open(header) as given, av.open(source := tmp_path / "in.mp4", "w") as made:
+        sound, data = (made.add_stream_from_template(x) for x in given.streams)
+        reading = av.Packet(b"DEVC" * 4)
+        reading.stream, reading.time_base = data, Fraction(1)
+        reading.pts, reading.dts, reading.duration = 0, 0, 1
+        made.mux(reading)
+        for packet in (x for x in given.demux(audio=0) if x.size):
+            packet.stream = sound
+            made.mux(packet)
+    assert encoded(run(gain, source, tmp_path / "out.mp4"), "d") == b"DEVC" * 4
 
 
 @pytest.mark.parametrize("suffix", ["mov", "mp4", "mkv"])
