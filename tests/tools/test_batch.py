@@ -167,7 +167,7 @@ def test_a_lossless_film_in_a_format_that_cannot_be_written_stays_lossless(folde
     shutil.rmtree("in")
     Path("in").mkdir()
     pictures = ("-f", "lavfi", "-i", "testsrc2=s=32x32:d=0.2", "-shortest")
-    encode("in/master.avi", noise(3200), 16000, *pictures, "-c:v", "ffv1", "-c:a", "pcm_s16le")
+    encode("in/master.avi", noise(3200), 16000, *pictures, "-c:v", "huffyuv", "-c:a", "pcm_s16le")
     encode("in/small.avi", noise(3200), 16000, *pictures, "-c:v", "mpeg4", "-c:a", "mp3")
     batch("copy", "--jobs", 1)
     assert files_in("out") == ["master.mkv", "small.mp4"]
