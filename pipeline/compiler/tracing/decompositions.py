@@ -240,12 +240,20 @@ def _istft(z: Tensor, n_fft: int, hop: int | None, size: Any, window: Any, *rest
     return F.pad(audio, (-start, -start if length is None else start + length - total))
 
 
+def _for_each_head(x: Tensor, heads: int) -> Tensor:
+    """With the same calls as transformers, which does this itself once it has a mask to pass."""
+    *batch, groups, steps, width = x.shape
+    if groups == heads:
+        return x
+    copies = x.unsqueeze(-3).expand(*batch, groups, heads // groups, steps, width)
+    return copies.reshape(*batch, heads, steps, width)
+
+
 @_decomposes("scaled_dot_product_attention")
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, *rest: Any) -> Tensor:
     dropout, causal, scale, grouped = rest
     if grouped:
-        copies = query.shape[-3] // key.shape[-3]
-        key, value = (x.repeat_interleave(copies, -3) for x in (key, value))
+        key, value = (_for_each_head(x, query.shape[-3]) for x in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()

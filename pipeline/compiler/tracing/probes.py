@@ -197,6 +197,7 @@ class Probes(Aligned):
 
         Python can read the input's length, and no trace shows what it makes of it. Only a longer
         input does. If that probe had to skip attention's masks, a shorter one with them follows.
+        Each is valid until the next is asked for.
         """
         longest, period, skips_pairs = self.longest, math.lcm(hop, self.quantum), True
         units = min(_FARTHEST, MOST_UNWRITTEN_VALUES // self.subject.values_per_unit)
@@ -206,6 +207,7 @@ class Probes(Aligned):
             try:
                 trace, _ = self.run(self.subject.unwritten(units), False, shapes_only)
             except Exception:  # too costly, or past a limit that the model has offline as well
+                shapes_only.free()
                 units //= 4
                 continue
             probes = copy.copy(self)
@@ -214,6 +216,7 @@ class Probes(Aligned):
             probes.steps = [Step(dict(step.calls)) for step in self.steps]
             probes.add(units, trace)
             yield probes
+            shapes_only.free()
             if probes.far_has_masks:
                 return
             units, skips_pairs = units // 4, False

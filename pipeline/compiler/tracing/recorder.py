@@ -123,6 +123,8 @@ class Recorder(TorchDispatchMode):
         if not from_data:
             ref.value = tensor
             self._sharing[tensor.untyped_storage().data_ptr()].append(ref)
+            if self._shapes_only:
+                self._shapes_only.constants.append(ref)
         return ref
 
     def _ref(self, tensor: Tensor) -> Ref:

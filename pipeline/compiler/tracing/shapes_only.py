@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hopline.compiler.tracing.calls import leaves
+from hopline.compiler.tracing.calls import Ref, leaves
 
 MOST_UNWRITTEN_VALUES = 2**27  # in one tensor
 _MOST_COMPUTED_VALUES = 2**24  # in all, beyond what a short probe computes
@@ -33,6 +33,12 @@ class ShapesOnly:
     def __init__(self, computed: int, skips_pairs: bool) -> None:
         self._allowance, self._skips_pairs = computed + _MOST_COMPUTED_VALUES, skips_pairs
         self.has_skipped_pairs = False
+        self.constants: list[Ref] = []
+
+    def free(self) -> None:
+        """A trace has cycles, so its values would otherwise wait for the garbage collector."""
+        for ref in self.constants:
+            ref.value = None
 
     def __call__(self, func: Any, args: Any, kwargs: Any, from_data: bool) -> Any:
         given = _each_tensor(_on_meta, args)

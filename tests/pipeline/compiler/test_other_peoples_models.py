@@ -53,6 +53,23 @@ def test_mimi_decoder_past_its_attention_window(backend):
     assert_exact(model, torch.randint(32, (1, 4, 141)), backend, hop=2)
 
 
+def test_a_language_model_that_masks_otherwise_once_its_input_outgrows_the_window():
+    config = transformers.MistralConfig(
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        sliding_window=4096,
+    )
+    model = Net(
+        lambda m, ids: m(ids, use_cache=False).logits, transformers.MistralForCausalLM(config)
+    )
+    with pytest.warns(hopline.HoplineWarning, match="only the last 64 steps"):
+        assert_exact(model.eval(), torch.randint(50, (1, 60)), "native", 1, 1, max_context=64)
+
+
 @every_backend
 def test_speecht5_hifigan(backend):
     model = enlivened(
