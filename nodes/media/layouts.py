@@ -25,6 +25,7 @@ _USUAL = {
 _FEWEST_WITH_LFE = 6
 _SPEAKER_ORDER = [channel.name for channel in av.AudioLayout("0x3ffff").channels]
 _TO_BACK, _TO_SIDE = {"SL": "BL", "SR": "BR"}, {"BL": "SL", "BR": "SR"}
+_UNPLACED = ("NONE", "UNK", "UNSD", "USR")
 Speakers = tuple[str, ...]
 
 
@@ -38,9 +39,10 @@ class Arrangement(NamedTuple):
 
 
 def speakers_of(layout: av.AudioLayout) -> Speakers | None:
-    """None where the layout is only a count."""
+    """None where the layout is only a count, or labels its channels without placing them."""
     names = tuple(channel.name for channel in layout.channels)
-    return None if "NONE" in names or layout.name.endswith(" channels") else names
+    is_placed = len(set(names)) == len(names) and not any(x.startswith(_UNPLACED) for x in names)
+    return names if is_placed else None
 
 
 def _renamed(speakers: Speakers, names: dict[str, str]) -> Speakers:
@@ -55,11 +57,8 @@ def _options(encoder: str, channels: int) -> dict[str, str]:
 
 
 @functools.cache
-def _survives(container: str, encoder: str, layout: str) -> bool:
-    """Whether a moment of silence that is written in this layout is read back in it.
-
-    PCM in a container that stores no layout counts too, since its channels keep their order.
-    """
+def _read_back(container: str, encoder: str, layout: str) -> Speakers | None:
+    """The speakers of a moment of silence that is written in this layout. Empty if it cannot be."""
     file, wanted = io.BytesIO(), av.AudioLayout(layout)
     try:
         with open_container(file, "w", format=container) as writing:
@@ -70,12 +69,18 @@ def _survives(container: str, encoder: str, layout: str) -> bool:
             frame.sample_rate, frame.pts = 48000, 0
             writing.mux([*stream.encode(frame), *stream.encode(None)])
         with open_container(io.BytesIO(file.getvalue())) as reading:
-            found = speakers_of(next(reading.decode(audio=0)).layout)
+            return speakers_of(next(reading.decode(audio=0)).layout)
     except (av.FFmpegError, ValueError, IndexError, StopIteration):
-        return False
-    if found is None:
+        return ()
+
+
+def _survives(container: str, encoder: str, layout: str) -> bool:
+    """PCM in a container that stores no layout counts too, since its channels keep their order."""
+    if (found := _read_back(container, encoder, layout)) is None:
         return encoder.startswith("pcm_")
-    return _renamed(found, _TO_BACK) == _renamed(speakers_of(wanted) or (), _TO_BACK)
+    return _renamed(found, _TO_BACK) == _renamed(
+        speakers_of(av.AudioLayout(layout)) or (), _TO_BACK
+    )
 
 
 def _place(speaker: str) -> int:
@@ -98,6 +103,8 @@ def arrange(
             layout = av.AudioLayout("+".join(names[channel] for channel in order)).name
             if _survives(container, encoder, layout):
                 return Arrangement(layout, order, options)
+            if codec == "pcm" and _read_back(container, encoder, layout) == speakers:
+                return Arrangement(layout, in_order, options)  # AIFF has its own order for 7.1
         problem = (
             f"{codec} in {to.name} cannot hold the layout {av.AudioLayout('+'.join(speakers)).name}"
         )

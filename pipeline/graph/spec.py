@@ -15,7 +15,7 @@ from hopline.units import LOWEST_RATE, frame_rate, hertz, sample_rate
 
 MOST_CHANNELS, LONGEST_SIDE = 64, 8192
 RGB = "rgb"
-_MONO_AND_STEREO = (("FC",), ("FL", "FR"))
+_MONO_AND_STEREO = (("FC",), ("FL", "FR"), ("DL", "DR"))  # the last is a stereo downmix
 
 
 class Framing(NamedTuple):

@@ -1,5 +1,6 @@
 """Files from encoders, editors and phones, each into its own format, as ffprobe sees them."""
 
+import re
 import warnings
 
 import pytest
@@ -36,9 +37,9 @@ def described(path):
 
 
 def tags(holder, dropped=()):
-    """FFmpeg 9 writes a missing language as und, for undetermined."""
+    """FFmpeg 9 rewrites a missing or malformed language, in a key as in a value."""
     given = holder.get("tags", {}).items()
-    named = {key.lower().removesuffix("und"): value for key, value in given if value != "und"}
+    named = {re.sub("^lyrics-.*", "lyrics", k.lower()): x for k, x in given if x != "und"}
     return {
         k: x for k, x in named.items() if k not in OF_THE_OLD_FILE and not k.startswith(dropped)
     }

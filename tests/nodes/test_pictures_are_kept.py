@@ -191,6 +191,8 @@ def test_hdr_keeps_its_depth_and_light_levels(graph, suffix, tmp_path):
     ("nodes", "colour"),
     [
         ("", "rgb"),
+        ("own: {type: torch, module: 'torch.nn:Identity'}", "rgb"),
+        ("seldom: {type: latest, path: video-denoise}", "native"),
         ("large: {type: upscale}", "native"),
         ("clean: {type: video_denoise}", "native"),
         ("tall: {type: resize, width: 256, height: 128}", "native"),

@@ -137,6 +137,11 @@ ALWAYS_WRITTEN = {
     ("m4a", "alac"): ["3.0", "4.0", "5.0", "5.1(side)", "6.1", "7.1(wide)"],
     ("m4a", "aac"): ["3.0", "4.0", "5.0(side)", "5.1", "5.1(side)", "7.1"],
     ("mka", "ac3"): ["2.1", "4.0", "5.1"],
+    ("ts", "aac"): ["5.1", "5.1(side)"],
+    ("webm", "opus"): ["5.0", "6.1"],
+    ("mka", "flac"): ["4.0", "5.1", "7.1"],
+    ("mov", "pcm"): ["quad", "5.1", "7.1"],
+    ("aiff", "pcm"): ["quad", "5.1", "6.1"],
     ("ogg", "flac"): ["quad", "5.1", "7.1"],
 }
 
@@ -164,6 +169,19 @@ def test_each_channel_comes_out_in_its_place_or_its_layout_is_refused(layout, tm
             assert f"the layout {layout}" in str(error) or "can hold 6 channels" in str(error)
         else:
             assert pitches_by_speaker(target) == expected, codec
+
+
+def test_7_1_keeps_the_order_that_aiff_gives_it(tmp_path):
+    source = encode(tmp_path / "in.aiff", noise(8, 999), 48000)
+    assert np.array_equal(decode(run("copy", source, tmp_path / "out.aiff"), 8), decode(source, 8))
+
+
+def test_a_stereo_downmix_is_stereo(tmp_path):
+    source = make(
+        tmp_path / "in.mov", "sine=d=0.2,pan=downmix|c0=c0|c1=c0", options="-c:a pcm_s16le"
+    )
+    assert sound_of(source)["channel_layout"] == "downmix"
+    assert sound_of(run("copy", source, tmp_path / "out.mp3"))["channel_layout"] == "stereo"
 
 
 def test_a_layout_can_be_given_up(tmp_path):
