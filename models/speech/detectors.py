@@ -19,6 +19,7 @@ KEYWORD_FRAMES = 64
 _GAINS = [10 ** (decibels / 20) for decibels in (0, 30, 60, 90)]
 _LOUD_ENOUGH = 10 ** (-40 / 20)  # under this peak level, the models begin to miss speech
 _BACKGROUND = 10 ** (-50 / 20)
+_FAINT_WORD_DOUBT = 1.6  # makes 0.87 into 0.8, since an amplified breath can pass for a word
 
 
 class VoiceDetector(nn.Module):
@@ -107,19 +108,25 @@ class Probabilities(nn.Module):
         self.peak = _RecentPeak(VOICE_LOOK_AHEAD if isinstance(model, VoiceDetector) else 0)
 
     def forward(self, audio: Tensor) -> Tensor:
-        """The class for everything else is left out."""
         audio = self.offset(audio)
-        logits: Tensor = self.model(audio)
+        chances = _chances(self.model(audio))
         hops = audio.unfold(-1, HOP, HOP)
         levels, gains = hops.square().mean(-1).sqrt(), audio.new_tensor(_GAINS)[:, None]
         # Sound that is too loud for a copy is turned down, or it would deafen it for seconds.
         is_too_loud = levels * gains[:-1] >= _LOUD_ENOUGH
         applied = torch.where(is_too_loud, _BACKGROUND / levels.clamp(min=1e-12), gains[1:])
-        amplified = self.amplified((hops * applied[..., None]).flatten(1))
+        amplified = _chances(self.amplified((hops * applied[..., None]).flatten(1)))
+        if isinstance(self.model, KeywordSpotter):
+            amplified = amplified**_FAINT_WORD_DOUBT
         peak = self.peak(levels)
         for gain, louder in zip(_GAINS, amplified.split(1), strict=False):
-            logits = torch.where(peak * gain < _LOUD_ENOUGH, louder, logits)
-        return logits.sigmoid() if logits.ndim == 2 else logits.softmax(1)[:, 1:]
+            chances = torch.where(peak * gain < _LOUD_ENOUGH, louder, chances)
+        return chances
+
+
+def _chances(logits: Tensor) -> Tensor:
+    """The class for everything else is left out."""
+    return logits.sigmoid() if logits.ndim == 2 else logits.softmax(1)[:, 1:]
 
 
 class _RecentPeak(nn.Module):
