@@ -12,11 +12,13 @@ from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any
 
+import av
 import numpy as np
 
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.spec import MOST_CHANNELS, Codebooks, Spec
 from hopline.models.speech.configs import UNUSED
+from hopline.nodes.media.layouts import speakers_of
 from hopline.nodes.media.output_file import OutputFile
 from hopline.nodes.media.targets import PIPE
 from hopline.nodes.media.timeline import Timed
@@ -57,6 +59,8 @@ class BitstreamWriter:
         """The seconds of sound that the tokens stand for. Their frames may last longer."""
         sizes = {"channels": spec.channels, "stages": spec.shape[1]}
         about = spec.codebooks._asdict() | {"frame_rate": spec.rate.as_integer_ratio()} | sizes
+        if spec.speakers:
+            about["speakers"] = spec.speakers
         text = json.dumps(about, separators=(",", ":")).encode()
         self._send(_HEADER.pack(MAGIC, FORMAT_VERSION, len(text)) + text)
 
@@ -100,7 +104,12 @@ def _spec_of(about: Any) -> Spec:
         raise ValueError("its sizes are out of range")
     if not (books.model + books.digest).isprintable():
         raise ValueError("its model's name is not text")
-    return Spec("tokens", rate, shape, "int64", codebooks=books)
+    speakers = tuple(about.get("speakers", ())) or None
+    if speakers and (
+        len(speakers) != shape[0] or speakers_of(av.AudioLayout("+".join(speakers))) != speakers
+    ):
+        raise ValueError("its speakers do not fit its channels")
+    return Spec("tokens", rate, shape, "int64", codebooks=books, speakers=speakers)
 
 
 class BitstreamReader:

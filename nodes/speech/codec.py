@@ -126,7 +126,7 @@ class Encode(_Coding):
             raise HoplineError(f"its model has no {self.kbps:g} kbit/s.\nGive {low:g} to {high:g}.")
         if self.denoise and codec.kind != "codec":
             raise HoplineError("this model has no frames to denoise.\nPut `denoise` before it.")
-        return codec.tokens(spec.channels)
+        return codec.tokens(spec.channels).but(speakers=spec.speakers)
 
     def fingerprint(self) -> str:
         return self._codec.fingerprint() + digest(shipped_models()["denoise"]) * self.denoise
@@ -173,7 +173,7 @@ class Decode(_Coding):
             if theirs.model == self.model:  # a file that names no revision
                 fix += "@REVISION"
             raise Mismatch("in", f"tokens of {codec.books}", f"those of {theirs}", fix)
-        return Spec.audio(codec.rate, spec.channels)
+        return Spec.audio(codec.rate, spec.channels, spec.speakers)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models.speech.coding import Decoder

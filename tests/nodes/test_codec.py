@@ -25,7 +25,7 @@ from support.graphs import decibels, streamed
 from support.programs import HOPLINE, decode, encode, hopline_command, needs_data
 from support.published import encodec, mimi
 from support.streams import assert_close
-from support.video import run
+from support.video import run, tracks
 
 GOLDEN = Path(__file__).with_name("tokens-1.hop")
 
@@ -108,6 +108,13 @@ def test_a_file_holds_its_rate_and_gives_back_the_length(speech, stream_file, tm
     )
     back = decode(run("decode", stream_file, tmp_path / "back.wav"))[0]
     assert len(back) == len(speech) and np.corrcoef(envelope(back), envelope(speech))[0, 1] > 0.97
+
+
+def test_a_file_keeps_the_channel_layout(speech, tmp_path):
+    layout = ("-af", "channelmap=channel_layout=2.1")
+    source = encode(tmp_path / "a.wav", np.tile(speech[:4000], (3, 1)), 16000, *layout)
+    back = run("decode", run("encode", source, tmp_path / "a.hop"), tmp_path / "b.wav")
+    assert tracks(back)[0]["channel_layout"] == "2.1"
 
 
 def test_it_goes_through_a_pipe(stream_file, speech, tmp_path):

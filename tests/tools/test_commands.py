@@ -133,7 +133,7 @@ def test_plan_shows_every_node_and_the_sum():
         "state",
         "backend",
     ]
-    assert lines[5].split() == [
+    assert lines[6].split() == [
         "istft",
         "istft",
         "audio",
