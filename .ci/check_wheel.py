@@ -34,6 +34,7 @@ TESTS = [
     "tests/nodes/test_codec.py::test_published_codecs_stream_from_their_own_classes",
     "tests/tools/serving/test_endpoint.py",
     "tests/tools/test_commands.py::test_the_catalogues",
+    "tests/tools/test_network.py::test_nothing_is_said_to_a_server_whose_certificate_fails",
 ]
 
 
