@@ -22,7 +22,9 @@ _BROADCAST_FIELDS = {
 }
 _CUE, _LOOP = struct.Struct("<II4sIII"), struct.Struct("<6I")
 _SAMPLER_HEAD = struct.Struct("<9I")
-_IXML_TIME = re.compile(rb"<((?:TIMESTAMP_SAMPLES_SINCE_MIDNIGHT|BWF_TIME_REFERENCE)_)(\w+)>(\d+)<")
+_IXML_TIME = re.compile(
+    rb"<((?:TIMESTAMP_SAMPLES_SINCE_MIDNIGHT|BWF_TIME_REFERENCE)_)(\w+)>(\d{1,10})<"
+)
 _IXML_RATE = re.compile(rb"(<(?:FILE|TIMESTAMP)_SAMPLE_RATE>)\d+")
 
 

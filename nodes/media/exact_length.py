@@ -32,11 +32,8 @@ def _silence(like: Any, samples: int, pts: int) -> Any:
     """`like` is a frame or a codec's context."""
     zeros = np.zeros((1, samples * like.layout.nb_channels), np.float32)
     frame = av.AudioFrame.from_ndarray(zeros, "flt", like.layout)
-    frame.sample_rate, frame.time_base, frame.pts = (
-        like.sample_rate,
-        Fraction(1, like.sample_rate),
-        pts,
-    )
+    frame.sample_rate, frame.time_base = like.sample_rate, Fraction(1, like.sample_rate)
+    frame.pts = pts
     return frame
 
 

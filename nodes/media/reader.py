@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -17,7 +16,8 @@ import numpy as np
 
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.spec import Spec
-from hopline.nodes.media import integrity, targets
+from hopline.nodes.media import targets
+from hopline.nodes.media.damage import Damage
 from hopline.nodes.media.decoders import Decoder, SoundDecoder
 from hopline.nodes.media.demuxer import Demuxer
 from hopline.nodes.media.formats import FORMATS, Format
@@ -29,7 +29,6 @@ from hopline.program.value import Array
 
 _BLOCK_SECONDS = 2
 _LEAD_IN_SECONDS = 0.15  # of the packets that a copy's decoder needs before --start
-_SHORTFALL_SECONDS = 0.15  # headers of lossy formats count their padding too
 
 
 def is_cover(stream: Any) -> bool:
@@ -92,7 +91,8 @@ class MediaReader:
         if self.demuxer.is_network:
             return False
         named = FORMATS.get(Path(self.target).suffix.lower())
-        read_as = self.demuxer.container.format.name.replace("aac", "adts").split(",")
+        name = self.demuxer.container.format.name
+        read_as = ["adts"] if name == "aac" else name.split(",")  # as the muxers are called
         return form.container in read_as and (named is form or not named)
 
     def covers(self) -> list[tuple[str, bytes]]:
@@ -239,46 +239,11 @@ class MediaReader:
 
     def report_damage(self, until: float = math.inf) -> None:
         """`until` is where the caller stopped reading, if that was before the end."""
+        damage = Damage(self.demuxer, self.path, self.start)
         for decoder in self._decoders.values():
-            problems = self._problems_inside(decoder, until)
-            problems += self._problems_at_end(decoder) if until == math.inf else []
-            if problems:
+            if problems := damage.problems(decoder, until):
                 self.is_whole = False
                 warnings.warn(f"{self.name} {', and '.join(problems)}", HoplineWarning, 2)
-
-    def _problems_inside(self, decoder: Decoder, until: float) -> list[str]:
-        first = 0 if self.start else -math.inf  # a seek may land in mid-frame
-        last = decoder.end - _SHORTFALL_SECONDS if until == math.inf else until
-        if inside := [at for at in decoder.damage if first < at < last]:
-            return [f"is damaged at {float(inside[0]):.2f} s ({len(inside)} packet(s) in all)"]
-        holes = [x for x in decoder.holes if first < x[0] < until and not self.demuxer.is_network]
-        return [f"lacks {float(x):.2f} s of sound at {float(at):.2f} s" for at, x in holes[:1]]
-
-    def _problems_at_end(self, decoder: Decoder) -> list[str]:
-        decoded, path = float(decoder.end - decoder.start), self.path
-        promised = self._promised_seconds(decoder) if path and not self.start else 0
-        if promised > decoded + _SHORTFALL_SECONDS:
-            return [f"ends at {decoded:.2f} s, but its header says {promised:.2f} s"]
-        is_cut = self.demuxer.is_damaged or any(
-            at >= decoder.end - _SHORTFALL_SECONDS for at in decoder.damage
-        )
-        is_cut = is_cut or bool(path and integrity.is_cut(path, self.demuxer.container.format.name))
-        return [f"is cut off or damaged at its end, at {decoded:.2f} s"] * is_cut
-
-    def _promised_seconds(self, decoder: Decoder) -> float:
-        kind, stream = self.demuxer.container.format.name, decoder.stream
-        # Their lengths are placeholders, guesses, or those of the whole file.
-        is_estimate = kind in ("wav", "aiff", "au", "aac", "ac3", "eac3", "asf") or (
-            kind == "mp3" and not integrity.mp3_states_its_length(Path(self.target))
-        )
-        hours, _, rest = stream.metadata.get("DURATION", "").partition(":")  # Matroska's
-        if hours.isdecimal() and re.fullmatch(r"\d\d:\d\d\.\d*", rest):
-            end = 3600 * int(hours) + 60 * int(rest[:2]) + float(rest[3:])
-            seconds = end - float(decoder.start) - (stream.container.start_time or 0) / av.time_base
-        else:
-            seconds = float((stream.duration or 0) * (stream.time_base or 0))
-        # A last frame may be held for any time.
-        return 0 if is_estimate else seconds - (stream.type == "video")
 
 
 def _whole(path: Path) -> tuple[Array, int]:

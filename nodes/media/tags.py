@@ -71,22 +71,19 @@ class Tags:
         to: Destination,
         specs: Mapping[str, Spec],
         unchanged: Collection[str],
+        copied: Collection[int],
     ) -> None:
         """`specs` are the encoded tracks', of which the graph changed all but `unchanged`."""
         self._like, self._to, self._container = like, to, to.form.container
         self._chunks = chunks.Chunks(like.path)
         self._is_part = bool(like.start) or like.duration is not None
-        # People share sound, and publish streams, without a thought of where it was filmed.
-        self._hides_place = to.is_network or (
-            bool(like.tracks("video")) and not to.form.own("video")
-        )
         self._frame_rate = next((x.rate for x in specs.values() if x.kind == "video"), None)
-        rates = [
-            track.codec_context.sample_rate
-            for track in like.tracks("audio")[:1]
-            if track.codec_context
-        ]
-        rate = next(filter(None, rates), 1)
+        filmed = {track.index for track in like.tracks("video")}
+        is_only_the_sound = filmed and not self._frame_rate and filmed.isdisjoint(copied)
+        # People share sound, and publish streams, without a thought of where it was filmed.
+        self._hides_place = to.is_network or is_only_the_sound
+        contexts = (track.codec_context for track in like.tracks("audio"))
+        rate = next((each.sample_rate for each in contexts if each and each.sample_rate), 1)
         new_rate = int(specs["audio"].rate) if "audio" in specs else rate
         self._retiming = chunks.Retiming(like.start, rate, new_rate)
         self._of_file = self._still_true(like.tags, "audio" in specs and "audio" not in unchanged)
@@ -115,7 +112,7 @@ class Tags:
             is_private = self._hides_place and _PLACE.search(key)
             if is_stale or is_private or _OF_THE_OLD_FILE.fullmatch(key):
                 continue
-            if key.lower() == "time_reference" and value.isdecimal():
+            if key.lower() == "time_reference" and re.fullmatch(r"\d{1,19}", value):
                 key, value = key.lower(), str(self._retiming.time_of_day(int(value)))
             elif key.lower() == "timecode":
                 key, value = key.lower(), self._moved_timecode(value)

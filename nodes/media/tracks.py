@@ -29,18 +29,21 @@ def _codec_of(stream: Any) -> str | None:
     return stream.codec_context.codec.canonical_name if stream.codec_context else None
 
 
-def _has_place(stream: Any, to: Destination) -> bool:
+def _has_place(stream: Any, like: MediaReader, to: Destination) -> bool:
     form = to.form
     if is_cover(stream):
         return form.has_cover
-    if stream.type == "attachment":
-        return form.container == "matroska" and (to.is_like_input or bool(form.own("video")))
+    if stream.type in ("audio", "video"):
+        return bool(form.own(stream.type))
+    # The rest belongs to a film as a whole, and may say where it was shot.
+    if not form.own("video") and (like.tracks("video") or not to.is_like_input):
+        return False
     if stream.type == "data":
         is_telemetry = "GoPro MET" in stream.metadata.get("handler_name", "")
         return to.is_like_input and (is_telemetry or _codec_of(stream) in form.codecs.split())
-    if stream.type == "subtitle":
-        return bool(form.own("audio")) and (to.is_like_input or bool(form.own("video")))
-    return stream.type in ("audio", "video") and bool(form.own(stream.type))
+    if stream.type == "attachment":
+        return form.container == "matroska"
+    return stream.type == "subtitle" and bool(form.own("audio"))
 
 
 def _must_be_cut_exactly(stream: Any, like: MediaReader) -> bool:
@@ -61,7 +64,7 @@ def other_tracks(
     """
     copied, recoded, kinds = list[int](), list[int](), set(written)
     for stream in like.demuxer.container.streams:
-        if stream.index in replaced or not _has_place(stream, to):
+        if stream.index in replaced or not _has_place(stream, like, to):
             continue
         kind, codec = stream.type, _codec_of(stream)
         if is_cover(stream) or kind in ("attachment", "data"):

@@ -107,7 +107,7 @@ class MediaWriter:
             raise HoplineError("-o - would write media to the terminal.\nPipe it into a program.")
         is_file = target != targets.PIPE and not to.is_network
         self._like, self._unchanged = like, {*unchanged, *(like.aside if like else ())}
-        self._tags = Tags(like, to, specs, unchanged) if like else None
+        self._tags = Tags(like, to, specs, unchanged, copied) if like else None
         self.file = OutputFile(target, force, live) if is_file else None
         self._encoders: dict[str, SoundEncoder | PictureEncoder] = {}
         self._carriers: dict[int, TrackCopier | SubtitleConverter] = {}
