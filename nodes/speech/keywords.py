@@ -63,7 +63,7 @@ class Keywords(Listener):
         return Spec.events(spec.rate)
 
     def open(self, inputs: Specs) -> None:
-        rate, self._words = inputs["in"].rate, _words(self.model)
+        rate, self._words = inputs["in"].rate, np.array(_words(self.model))
         self._recent = np.zeros((len(self._words), math.ceil(_SMOOTHING * rate)), FLOAT)
         self._rate, self._rest = float(rate), math.ceil(_REST * rate)
         self._position = self._resting_until = 0
@@ -78,7 +78,7 @@ class Keywords(Listener):
         events, first = event_steps(count), self._position
         for index in np.flatnonzero(means.max(0) > self.live("threshold", count)).tolist():
             if first + index >= self._resting_until:
-                end, word = (first + index) / self._rate, self._words[means[:, index].argmax()]
+                end, word = (first + index) / self._rate, str(self._words[means[:, index].argmax()])
                 score = round(float(means[:, index].max()), 3)
                 events[0, index] = [Event("keyword", max(end - _WORD, 0), end, word, score)]
                 self._resting_until = first + index + self._rest
