@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The install links each source file, so it is made again when files come or go.
 SOURCE_FOLDERS := $(shell find pipeline models nodes graphs tools -type d -not -name __pycache__)
-INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict
+# setuptools ends every such install with a warning not to delete build/, which is no fault.
+INSTALL := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --quiet --config-settings editable_mode=strict
 
 PEERS := build/peers
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
