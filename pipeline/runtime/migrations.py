@@ -12,12 +12,12 @@ from hopline.program.value import Array
 
 GAINED_STATE_SINCE_1 = {
     "align_polarity",
+    "encode",
     "keyword_probability",
     "loudness",
     "onnx",
     "remove_offset",
     "speech_probability",
-    "vad",
     "windowed",
 }
 """The types of node that are new in shipped graphs, or keep more than they did."""

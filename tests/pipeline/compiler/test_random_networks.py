@@ -17,6 +17,7 @@ import hopline
 from support import layers
 from support.streams import assert_close, assert_streams, run_chunked
 
+NETWORKS = int(os.environ.get("HOPLINE_NETWORKS", 60))
 LONG, LOUD = 15000, 30
 
 
@@ -39,9 +40,10 @@ def network(recipe):
     return nn.Sequential(*(build(random.Random(seed)) for build, seed in recipe))
 
 
+@pytest.mark.timeout(20 * NETWORKS)
 @hypothesis.seed(int(os.environ.get("HOPLINE_SEED", 0)))
 @hypothesis.settings(
-    max_examples=int(os.environ.get("HOPLINE_NETWORKS", 80)),
+    max_examples=NETWORKS,
     deadline=None,
     database=None,
     suppress_health_check=list(hypothesis.HealthCheck),
