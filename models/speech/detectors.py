@@ -19,6 +19,7 @@ KEYWORD_FRAMES = 64
 _GAINS = [10 ** (decibels / 20) for decibels in (0, 30, 60, 90)]
 _LOUD_ENOUGH = 10 ** (-40 / 20)  # under this peak level, the models begin to miss speech
 _BACKGROUND = 10 ** (-50 / 20)
+_FAINTEST = 1e-12
 _FAINT_WORD_DOUBT = 1.6  # makes 0.87 into 0.8, since an amplified breath can pass for a word
 
 
@@ -114,7 +115,7 @@ class Probabilities(nn.Module):
         levels, gains = hops.square().mean(-1).sqrt(), audio.new_tensor(_GAINS)[:, None]
         # Sound that is too loud for a copy is turned down, or it would deafen it for seconds.
         is_too_loud = levels * gains[:-1] >= _LOUD_ENOUGH
-        applied = torch.where(is_too_loud, _BACKGROUND / levels.clamp(min=1e-12), gains[1:])
+        applied = torch.where(is_too_loud, _BACKGROUND / levels.clamp(min=_FAINTEST), gains[1:])
         amplified = _chances(self.amplified((hops * applied[..., None]).flatten(1)))
         if isinstance(self.model, KeywordSpotter):
             amplified = amplified**_FAINT_WORD_DOUBT
@@ -130,13 +131,19 @@ def _chances(logits: Tensor) -> Tensor:
 
 
 class _RecentPeak(nn.Module):
-    """For each of a detector's frames, the highest level of any hop in its last second."""
+    """For each of a detector's frames, the highest level of any hop in its last second.
+
+    A detector has one frame more than there are hops.
+    """
 
     def __init__(self, look_ahead: int) -> None:
         super().__init__()
         self.look_ahead = look_ahead
 
     def forward(self, levels: Tensor) -> Tensor:
-        # A detector has one frame more than there are hops.
-        padded = F.pad(levels, (KEYWORD_FRAMES - 1 - self.look_ahead, self.look_ahead + 1))
-        return padded.unfold(-1, KEYWORD_FRAMES, 1).amax(-1)
+        # Saved state from before this module has zeros here. As reciprocals they count as loud, so
+        # the first copy, whose state was saved, goes on until the others have heard a second.
+        faintness = (levels + _FAINTEST).reciprocal()
+        before, after = KEYWORD_FRAMES - 1 - self.look_ahead, self.look_ahead + 1
+        padded = F.pad(faintness, (before, after), value=1 / _FAINTEST)
+        return (padded.unfold(-1, KEYWORD_FRAMES, 1).amin(-1) + _FAINTEST).reciprocal()
