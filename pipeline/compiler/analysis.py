@@ -14,6 +14,7 @@ import numpy as np
 from hopline.compiler import axes
 from hopline.compiler.clock import Clock, Time
 from hopline.compiler.dtypes import held_as
+from hopline.compiler.length_inputs import tried_lengths
 from hopline.compiler.lowering import LastState, Lowering
 from hopline.compiler.options import Options
 from hopline.compiler.refusal import WINDOWED, NeedsLargerHop, NeedsLongerProbes
@@ -63,6 +64,8 @@ class Analysis:
         self.probes = self._probe()
         self._settle()
         if not options.sliding:
+            if blockers := tried_lengths(subject):
+                raise NotStreamable(blockers)
             self._settle_far()
         self._weight_records = weight_records(self.probes)
 

@@ -18,7 +18,7 @@ from hopline.compiler.masks import Mask
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
 from hopline.compiler.relative import SHIFTS, Unshifted, takes_table
-from hopline.compiler.rules import RULES, pointwise, reduction, shape
+from hopline.compiler.rules import RULES, only_moves_values, pointwise, reduction, shape
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.calls import leaves, map_leaves
 from hopline.compiler.tracing.portable import portable
@@ -120,6 +120,8 @@ def _on_every_pair(op: Operation, args: dict[str, Any]) -> Pairs:
     old_axes, normalised = given[0].axes if given else (0, 1), any(x.normalised for x in given)
     if len(growing) != 2:
         raise Refusal("joins a query's time axis with a key's", WINDOWED)
+    if not normalised and any(each.masks for each in given):
+        masks.refuse_reopening(name, args)
     order = args.get("dims") or (
         shape.swapped(rank, args["dim0"], args["dim1"]) if "dim0" in args else None
     )
@@ -154,7 +156,7 @@ def _on_every_pair(op: Operation, args: dict[str, Any]) -> Pairs:
             blocks[key] = Signal(band.of_grid(read(band.units))).permute(order.tolist())
         sizes = {query_axis: band.queries, key_axis: band.keys}
         result = RULES[name](replace(op, block=sizes), blocks)
-        return as_traced(result, op.output.first.dtype, is_cast=args.get("dtype") is not None)
+        return as_traced(result, op.output.first.dtype, only_moves_values(name))
 
     return Pairs(
         build,
@@ -182,7 +184,8 @@ def _band(op: Operation, pairs: Pairs) -> Callable[[tuple[Signal, ...]], Band] |
             # Left whole, a long window would be cut or not by how far the probes happen to reach.
             if pattern.behind >= (options.max_context or math.inf) and not op.keeps_version_1():
                 return None
-            masks.refuse_leaks(pairs.masks, units, pairs.masked_by_signal)
+            if pairs.normalised:
+                masks.refuse_leaks(pairs.masks, units, pairs.masked_by_signal)
             return lambda keys: Band(pattern, pairs.queries, keys)
         limit = _LONGEST_SEARCH if pattern.sees_end else (options.max_context or _LONGEST_SEARCH)
         is_long_enough = len(allowed) > limit + (0 if pattern.sees_start else 3 * limit)

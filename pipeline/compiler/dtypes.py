@@ -14,8 +14,6 @@ from hopline.compiler.signal import Signal
 from hopline.program import ops
 from hopline.program.value import BOOL, DOUBLE, FLOAT, INT, DType, Value, cast, constant
 
-_ONLY_MOVE_VALUES = ("input", "reshape", "transpose", "slice", "broadcast", "concat", "take")
-
 
 def held_as(dtype: torch.dtype) -> DType:
     """For a complex type, that of its parts."""
@@ -26,14 +24,17 @@ def held_as(dtype: torch.dtype) -> DType:
     return BOOL if dtype == torch.bool else INT
 
 
-def as_traced(x: Signal, dtype: torch.dtype, is_cast: bool = False) -> Signal:
-    """A rule's result, with the values that a tensor of this type would hold."""
+def as_traced(x: Signal, dtype: torch.dtype, is_exact: bool = False) -> Signal:
+    """A rule's result, with the values that a tensor of this type would hold.
+
+    One that `is_exact` has such values already.
+    """
     value = cast(x.value, held_as(dtype))
-    if is_cast or x.value.op not in _ONLY_MOVE_VALUES:
+    if not is_exact:
         if value.dtype == INT and dtype.itemsize < INT.itemsize:
             value = _wrapped(x.value, dtype)
         elif dtype.is_floating_point and dtype.itemsize < FLOAT.itemsize:
-            value = _rounded(value, torch.finfo(dtype))
+            value = _rounded(value, dtype)
     return x if value is x.value else x.like(value)
 
 
@@ -47,8 +48,9 @@ def _wrapped(x: Value, dtype: torch.dtype) -> Value:
     return (x < 2.0**31).where((x < -(2.0**31)).where(below, wrapped), (x > 0).where(above, nan))
 
 
-def _rounded(x: Value, limits: torch.finfo) -> Value:
+def _rounded(x: Value, dtype: torch.dtype) -> Value:
     """To the nearest number of a narrower float, and to the even one at a tie."""
+    limits = torch.finfo(dtype)
     lowest, highest = (math.floor(math.log2(n)) for n in (limits.smallest_normal, limits.max))
     # Processors may flush a spacing under float32's least normal number to zero.
     spacings = np.maximum(2.0 ** np.arange(lowest, highest + 1) * limits.eps, 2.0**-126)
@@ -57,4 +59,5 @@ def _rounded(x: Value, limits: torch.finfo) -> Value:
     binade = (binade > lowest).where(binade, lowest).map("min", highest)
     spacing = ops.take(constant(spacings), binade - lowest)
     rounded = (x / spacing).map("round") * spacing
-    return (rounded.map("abs") > limits.max).where(rounded * math.inf, rounded)
+    above, below = torch.tensor([math.inf, -math.inf]).to(dtype).tolist()  # not all have infinity
+    return (rounded > limits.max).where(above, (rounded < limits.min).where(below, rounded))

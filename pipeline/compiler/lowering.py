@@ -13,11 +13,18 @@ from hopline.compiler import attention, axes, origins, relative
 from hopline.compiler.clock import Clock, Time
 from hopline.compiler.dtypes import as_traced, held_as
 from hopline.compiler.fallback import through_torch
-from hopline.compiler.length_inputs import length_blockers
+from hopline.compiler.length_inputs import traced_lengths
 from hopline.compiler.operation import Operation
 from hopline.compiler.options import Options
-from hopline.compiler.refusal import WINDOWED, FixedPlace, NeedsLongerProbes, Refusal, Substitution
-from hopline.compiler.rules import COMPLEX_RULES, RULES
+from hopline.compiler.refusal import (
+    BY_POSITION,
+    WINDOWED,
+    FixedPlace,
+    NeedsLongerProbes,
+    Refusal,
+    Substitution,
+)
+from hopline.compiler.rules import COMPLEX_RULES, RULES, only_moves_values
 from hopline.compiler.signal import Complex, Signal
 from hopline.compiler.tracing.calls import Call, Ref, leaves, map_leaves
 from hopline.compiler.tracing.portable import portable
@@ -58,7 +65,7 @@ class Lowering:
             self._bind(probed, signal)
         steps = _needed(traces)
         if traces is self.probes:
-            self.blockers += length_blockers(self.probes, steps)
+            self.blockers += traced_lengths(self.probes, steps)
         for step in steps:
             self._lower_or_note(step)
         self._source = "the model's output"
@@ -284,8 +291,14 @@ class Lowering:
     def spread_over_time(self, step: Signal, like: Probed) -> Signal:
         """One step, repeated for as long as `like` lasts."""
         axis = like.growing[0]
+        sizes = like.sizes(axis)
+        time = self.time_like(sizes)
+        if not time and max(sizes, key=sizes.__getitem__) == self.probes.far:
+            raise FixedPlace(
+                "uses a tensor that stops or starts growing at a fixed length", BY_POSITION
+            )
         # Padding that only rounds a length up has no rate of its own, and needs none.
-        time = (self.time_like(like.sizes(axis)) or self._times[0]).but(axis=axis, delay=0)
+        time = (time or self._times[0]).but(axis=axis, delay=0)
         shape = ops.resized(like.first.shape, axis, time.steps)
         return Signal(ops.broadcast(step.value, shape), time)
 
@@ -321,10 +334,10 @@ def _floats_as(x: Signal, dtype: DType) -> Signal:
 def _typed(result: Any, step: Step, index: int) -> Any:
     if isinstance(result, attention.Pairs | relative.Unshifted):
         return result
-    dtype, is_cast = step.first.outputs[index].dtype, step.first.args.get("dtype") is not None
+    dtype, is_exact = step.first.outputs[index].dtype, only_moves_values(step.first.name)
     result = Complex.of(result) if dtype.is_complex else result
     result = result.real if isinstance(result, Complex) and not dtype.is_complex else result
-    return _per_part(lambda part: as_traced(part, dtype, is_cast), result)
+    return _per_part(lambda part: as_traced(part, dtype, is_exact), result)
 
 
 def _needed(traces: Aligned) -> list[Step]:

@@ -22,6 +22,7 @@ class Mask:
     open_pairs: Reader
     is_finite: Callable[[int], bool]
     """Whether it only lowers scores, as -1e9 does, where minus infinity would remove them."""
+    after_softmax: bool = False
 
 
 def _number(x: Any) -> float | None:
@@ -46,7 +47,7 @@ def mask_of(
         for branch, is_open in (("self", np.logical_not), ("other", np.asarray)):
             if _shuts(args[branch], normalised):
                 is_finite = not normalised and _number(args[branch]) != -np.inf
-                return [Mask(lambda n: is_open(read(n)), lambda _: is_finite)]  # noqa: B023
+                return [Mask(lambda n: is_open(read(n)), lambda _: is_finite, normalised)]  # noqa: B023
     elif name in ("add", "sub") and not normalised:
         sign = 1 if name == "add" else -1
 
@@ -55,7 +56,7 @@ def mask_of(
 
         return [Mask(lambda units: read(units) * sign > _SHUT, is_finite_bias)]
     elif name == "mul" and normalised:
-        return [Mask(lambda units: read(units) != 0, lambda _: False)]
+        return [Mask(lambda units: read(units) != 0, lambda _: False, after_softmax=True)]
     return []
 
 
@@ -68,9 +69,22 @@ def masks_by_signal(name: str, args: dict[str, Any]) -> bool:
 
 
 def _holds_shut_scores(value: Value, depth: int = 6) -> bool:
-    if value.is_constant:
-        return value.dtype.kind == "f" and bool((abs(value.array) >= -_SHUT).any())
+    """Whether it was lately made by choosing, or multiplying by, a number that shuts."""
+    numbers = [x.array for x in value.args if x.is_constant and x.dtype.kind == "f"]
+    if value.op in ("where", "mul") and any((abs(x) >= -_SHUT).any() for x in numbers):
+        return True
     return depth > 0 and any(_holds_shut_scores(arg, depth - 1) for arg in value.args)
+
+
+def refuse_reopening(name: str, args: dict[str, Any]) -> None:
+    """For an operation on scores that are masked already: a fill overwrites the mask too."""
+    if name == "where" and isinstance(args["condition"], Signal):
+        fills = (_number(args["self"]), _number(args["other"]))
+        if any(fill not in (None, -np.inf) for fill in fills):
+            raise Refusal(
+                "fills masked scores with a finite number, so a query can attend to any step",
+                "Fill with -inf, or apply the mask on positions last.",
+            )
 
 
 def open_pairs(masks: Sequence[Mask], units: int) -> Array:
@@ -84,8 +98,12 @@ def refuse_leaks(masks: Sequence[Mask], units: int, by_signal: bool) -> None:
     """If every key of a query is merely lowered, its softmax spreads over the whole signal."""
     if not any(mask.is_finite(units) for mask in masks):
         return
-    patterns = [open_pairs(masks, units), *(mask.open_pairs(units) for mask in masks)]
-    if by_signal or not all(pattern.any(-1).all() for pattern in patterns):
+    before = [mask for mask in masks if not mask.after_softmax]
+    zeroed = np.False_  # the queries whose weights are all set to zero after the softmax
+    for mask in (mask for mask in masks if mask.after_softmax):
+        zeroed = zeroed | ~open_pairs([mask], units).any(-1)
+    patterns = [open_pairs(before, units), *(mask.open_pairs(units) for mask in before)]
+    if by_signal or not all((pattern.any(-1) | zeroed).all() for pattern in patterns):
         raise Refusal(
             "can find all its keys masked with a finite number, and then attends to every step",
             "Mask with -inf and call scaled_dot_product_attention, which gives zeros there.",

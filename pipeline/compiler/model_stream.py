@@ -127,10 +127,11 @@ class ModelStream:
 
     def _by_port(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> dict[int, Any]:
         ports = self._runner.streaming.inputs
-        if len(ports) == len(chunks) == 1 and _is_array(chunks[0]):
+        if len(ports) == len(chunks) == 1 and _is_array(chunks[0]) and not named:
             return {0: chunks[0]}
         if len(chunks) == 1 and isinstance(chunks[0], dict) and isinstance(self._arguments, dict):
-            named = chunks[0]
+            chunks, named = (), chunks[0]
+        self._refuse_new_constants(chunks, named)
         if named and isinstance(self._arguments, dict):
             found = {}
             expected = [(name, x) for name, tree in self._arguments.items() for x in _arrays(tree)]
@@ -149,6 +150,18 @@ class ModelStream:
                 "Pass a chunk for each input that runs in time."
             )
         return found
+
+    def _refuse_new_constants(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> None:
+        """What is no tensor in the example was compiled in, and so cannot change."""
+        pairs = [((chunks, named), self._arguments)]
+        if named and isinstance(self._arguments, dict):
+            pairs = [(tree, self._arguments.get(name)) for name, tree in named.items()]
+        for given, compiled in ((_constants(a), _constants(b)) for a, b in pairs):
+            if given and given != compiled:
+                raise HoplineError(
+                    f"this call passes {given}, but the stream was compiled for {compiled}.\n"
+                    "To change a value, make it a tensor in the example, with no time axis."
+                )
 
     def _checked(self, index: int, chunk: Any) -> Array:
         port = self._runner.streaming.inputs[index]
@@ -204,3 +217,7 @@ def _is_array(x: Any) -> bool:
 
 def _arrays(tree: Any) -> list[Any]:
     return [x for x in pytree.tree_leaves(tree) if _is_array(x)]
+
+
+def _constants(tree: Any) -> list[Any]:
+    return [x for x in pytree.tree_leaves(tree) if x is not None and not _is_array(x)]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 WINDOWED = "Make it causal and retrain, or run the model in a `windowed` node."
+BY_POSITION = "Use torch.where, with a condition on torch.arange."
 REWRITE = "Rewrite it with the operations that the manual lists."
 
 

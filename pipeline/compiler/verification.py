@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hopline.compiler.analysis import Analysis
-from hopline.compiler.tracing.portable import Portable, portable
+from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import ModelFailed
 from hopline.errors import Blocker, NotStreamable
 from hopline.program.streaming import StreamingProgram
@@ -36,12 +36,10 @@ def offline(analysis: Analysis, inputs: list[Tensor], hop: int, substituted: boo
     subject = analysis.subject
 
     def once(given: list[Tensor]) -> list[Tensor]:
-        given = [x.clone() for x in given]
         if substituted and analysis.substituted:
-            results = analysis.probes.run(given, real_values=True)[1]
+            results = analysis.probes.run([x.clone() for x in given], real_values=True)[1]
         else:
-            with torch.no_grad(), Portable():
-                results = subject.fresh()[0](*given)
+            results = subject.offline(given)
         return [portable(y) for y, kept in zip(results, analysis.streamed, strict=True) if kept]
 
     if not analysis.options.sliding:

@@ -19,7 +19,7 @@ _ROW = 1021
 
 
 def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
-    """For each top-level module, a number for each tensor that it reads, in rising order."""
+    """For each module, a number for each tensor that it reads, in rising order."""
     numbers: dict[int, float] = {}
     records: list[dict[str, set[float]]] = []
     for trace in itertools.islice(probes.traces.values(), 2):
@@ -34,7 +34,7 @@ def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
 
 
 def _held_tensors(trace: Trace) -> list[tuple[str, Tensor]]:
-    """Those that no traced call made, each with the top-level module that reads it."""
+    """Those that no traced call made, each with the module that reads it."""
     found, seen, calls = [], set[Call](), list(trace.calls)
     while calls:
         if (call := calls.pop()) in seen:
@@ -45,7 +45,7 @@ def _held_tensors(trace: Trace) -> list[tuple[str, Tensor]]:
             if ref.call:
                 calls.append(ref.call)
             elif ref.value is not None and (ref.value.ndim or isinstance(ref.value, nn.Parameter)):
-                found.append((call.site.module.partition(".")[0], ref.value))
+                found.append((call.site.module, ref.value))
     return found
 
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _EXAMPLE_SECONDS, _EXAMPLE_FRAMES = Fraction(1, 10), 4
 _EDGE_DTYPES = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float64), torch.float32),
+    **dict.fromkeys((torch.uint8, torch.int8, torch.int16, torch.int32), torch.int64),
     torch.complex128: torch.complex64,
 }
 
@@ -57,7 +58,7 @@ def _call(module: nn.Module, signals: list[Tensor], specs: Sequence[Spec]) -> li
 
 
 def _on_edge(x: Tensor) -> Tensor:
-    """Between nodes, floats are single precision, whether or not the nodes are fused."""
+    """Between nodes, floats have 32 bits and integers 64, whether or not the nodes are fused."""
     return x.to(_EDGE_DTYPES.get(x.dtype, x.dtype))
 
 

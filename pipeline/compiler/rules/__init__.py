@@ -17,4 +17,10 @@ from hopline.compiler.rules import (  # noqa: F401
 )
 from hopline.compiler.rules.registry import COMPLEX_RULES, RULES
 
-__all__ = ["COMPLEX_RULES", "RULES"]
+__all__ = ["COMPLEX_RULES", "RULES", "only_moves_values"]
+
+
+def only_moves_values(name: str) -> bool:
+    """Whether each of an operation's results is one of its inputs' values, as it was."""
+    families = (indexing.__name__, padding.__name__, shape.__name__)
+    return name in RULES and RULES[name].lower.__module__ in families and name != "col2im"

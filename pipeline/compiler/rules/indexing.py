@@ -8,7 +8,7 @@ import numpy as np
 
 from hopline.compiler import axes, origins
 from hopline.compiler.operation import Operation
-from hopline.compiler.refusal import WINDOWED, FixedPlace, Refusal
+from hopline.compiler.refusal import BY_POSITION, WINDOWED, FixedPlace, Refusal
 from hopline.compiler.rules.padding import MOVING_START
 from hopline.compiler.rules.registry import rule
 from hopline.compiler.signal import Signal, align
@@ -79,10 +79,7 @@ def write_slice(op: Operation, x: Signal, src: Signal, dim: int, step: int) -> S
     first, last = op.traced("start"), op.traced("end")
     starts_past_probes = x.axis == axis and isinstance(first, int) and not op.traced("src").growing
     if starts_past_probes or _is_fixed_place(op, first, last):
-        raise FixedPlace(
-            "writes to a fixed part of the signal",
-            "Use torch.where, with a condition on torch.arange.",
-        )
+        raise FixedPlace("writes to a fixed part of the signal", BY_POSITION)
     bounds = _bounds(op, axis)
     start, after = bounds[0]
     if not any(map(any, bounds)) and step == 1:

@@ -14,6 +14,7 @@ from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
 from hopline.compiler.rules.registry import rule
 from hopline.compiler.signal import Signal
+from hopline.compiler.tracing.portable import HALVES
 from hopline.program import ops
 from hopline.program.value import DOUBLE, INT, Value, cast, constant
 
@@ -138,6 +139,11 @@ def softmax(op: Operation, x: Signal, dim: int) -> Signal:
 @rule("cumsum", "cumprod", "cummax", "cummin", linear=True)
 def cumulative(op: Operation, x: Signal, dim: int) -> Signal:
     kind = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}[op.step.first.name[3:]]
+    if kind in ("add", "mul") and op.output.first.dtype in HALVES and x.axis == dim % x.ndim:
+        raise Refusal(
+            "accumulates in half precision, which each device rounds in its own way",
+            "Call .float() before it.",
+        )
     floats = x.value.dtype.kind == "f"
     # A float32 total would stop growing after a few minutes of samples.
     dtype, largest = (DOUBLE, math.inf) if floats else (INT, 2**62)

@@ -84,6 +84,7 @@ def repeat(op: Operation, x: Signal, repeats: list[Any]) -> Signal:
 @rule("cat", linear=True)
 def concatenate(op: Operation, tensors: list[Signal], dim: int = 0) -> Signal:
     axis = dim % len(op.shape)
+    tensors = [x for x in tensors if x.shape != (0,)]  # which torch skips, as in an empty cache
     if any(x.axis == axis for x in tensors):
         return extend_in_time(op, tensors, axis)
     return axes.concat([x for x in tensors if x.value.size], axis)

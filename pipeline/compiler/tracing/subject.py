@@ -43,15 +43,24 @@ class Subject:
 
     def __init__(self, model: Callable[..., Any], example: Any, time_axis: Any) -> None:
         self._model = model = getattr(model, "_orig_mod", model)  # from under torch.compile
+        for module in _modules_in(model):
+            if ".quantized." in type(module).__module__:
+                raise HoplineError(
+                    f"its {type(module).__name__} layer is quantised, which hides its weights.\n"
+                    "Pass the model as it was before, with backend='native+int8'."
+                )
         self._weights = {
             id(tensor): nn.Parameter(portable(tensor), False)
             for module in _modules_in(model)
             for tensor in module.parameters(recurse=False)
         }
         self.arguments = example if isinstance(example, tuple | list | dict) else (example,)
-        self._given, self._layout = pytree.tree_flatten(self.arguments)
-        self._places = [i for i, x in enumerate(self._given) if isinstance(x, Tensor | np.ndarray)]
-        self.examples = [portable(torch.as_tensor(self._given[place])) for place in self._places]
+        self.leaves, self._layout = pytree.tree_flatten(self.arguments)
+        self.names = [
+            pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(self.arguments)
+        ]
+        self.places = [i for i, x in enumerate(self.leaves) if isinstance(x, Tensor | np.ndarray)]
+        self.examples = [portable(torch.as_tensor(self.leaves[place])) for place in self.places]
         self.axes = self._time_axes(time_axis)
         sizes = [
             None if a is None else x.shape[a] for x, a in zip(self.examples, self.axes, strict=True)
@@ -69,10 +78,14 @@ class Subject:
             # NumPy's arrays are float64 unless told otherwise, and most models are not.
             self.examples = [x.to(_SINGLE.get(x.dtype, x.dtype)) for x in self.examples]
 
+    def offline(self, inputs: list[Tensor]) -> list[Tensor]:
+        """The model's own outputs."""
+        with torch.no_grad(), torch.random.fork_rng([]), Portable():
+            return self.fresh()[0](*(x.clone() for x in inputs))
+
     def failure_on_example(self) -> Exception | None:
         try:
-            with torch.no_grad(), torch.random.fork_rng([]), Portable():
-                self.fresh()[0](*(x.clone() for x in self.examples))
+            self.offline(self.examples)
         except Exception as error:
             return error
         return None
@@ -95,7 +108,7 @@ class Subject:
             for _ in pytree.tree_leaves(arguments[n])
         ]
         axes = []
-        for place, example in zip(self._places, self.examples, strict=True):
+        for place, example in zip(self.places, self.examples, strict=True):
             axis = each[place]
             if axis is not None and not -example.ndim <= axis < example.ndim:
                 raise HoplineError(
@@ -163,8 +176,8 @@ class Subject:
         paths = {id(module): path for top in root for path, module in top.named_modules()}
 
         def run(*inputs: Tensor) -> list[Tensor]:
-            given = list(self._given)
-            for place, tensor in zip(self._places, inputs, strict=True):
+            given = list(self.leaves)
+            for place, tensor in zip(self.places, inputs, strict=True):
                 given[place] = tensor
             arguments = pytree.tree_unflatten(given, self._layout)
             with one_thread():

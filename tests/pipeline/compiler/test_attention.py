@@ -193,13 +193,33 @@ def test_keys_that_the_signal_masks_may_leave_a_query_none(backend):
 @pytest.mark.parametrize(
     "model",
     [
-        lambda x: silent_keys_masked(-1e9, x),
+        lambda x: (
+            (x @ x.mT - 1e9 * ~window(x.shape[1], 4) - 1e9 * (x[:, None, :, 0] > 3)).softmax(-1) @ x
+        ),
         lambda x: (x @ x.mT - 1e9 * ~earlier_only(x.shape[1])).softmax(-1) @ x,
     ],
 )
 def test_a_finite_mask_over_all_of_a_querys_keys_is_refused(model):
     with pytest.raises(hopline.NotStreamable, match="all its keys masked with a finite number"):
         hopline.streamify(model, torch.randn(1, 12, 8), 1)
+
+
+def test_a_finite_fill_over_an_infinite_mask_is_refused():
+    def model(x):
+        scores = (x @ x.mT).masked_fill(~window(x.shape[1], 4), -math.inf)
+        return scores.masked_fill((x[..., 0] == 0)[:, None], -1e9).softmax(-1) @ x
+
+    with pytest.raises(hopline.NotStreamable, match="fills masked scores with a finite number"):
+        hopline.streamify(model, torch.randn(1, 12, 8), 1)
+
+
+def test_a_finite_mask_streams_if_the_weights_are_masked_again():
+    def model(x):
+        shut = ~earlier_only(x.shape[1])
+        scores = (x @ x.mT).masked_fill(shut, -1e9) + x[:, None, :, 0].clamp(-1e4, 1e4)
+        return scores.softmax(-1).masked_fill(shut, 0) @ x
+
+    assert_streams(model, torch.randn(1, 30, 8), axis=1)
 
 
 def test_a_mask_that_changes_past_the_first_probes_is_not_frozen():

@@ -82,6 +82,10 @@ REFUSED = {
         lambda x: x * written(torch.ones(x.shape[-1]), slice(10**9, None), 0),
         "fixed part",
     ),
+    "ones, and then zeros": (
+        lambda x: x * F.pad(torch.ones(min(x.shape[-1], 20000)), (0, max(0, x.shape[-1] - 20000))),
+        "at a fixed length",
+    ),
     "a start by min": (lambda x: x[..., : min(x.shape[-1], 40000)], "no regular pattern"),
     "a branch on the shape": (lambda x: x.tanh() if x.shape[-1] > 10**6 else x + 0, "length"),
     "a branch on len": (lambda x: x * (1 if len(x[0, 0]) / 16000.0 < 30 else 2), "length"),
@@ -145,7 +149,11 @@ def padding_masked(conv, x, lengths):
         (Net(padding_masked, nn.Conv1d(2, 2, 3)), torch.tensor([64])),
         (Net(padding_masked, nn.Conv1d(2, 2, 3)), torch.tensor([50])),
         (lambda x, n: x[..., ::2] * ((n + 1) // 2 - seconds(x[..., ::2]) > 0), torch.tensor(9)),
-        (lambda x, n: x / n.sqrt(), torch.tensor([64.0])),
+        (lambda x, n: x / n.sqrt(), torch.tensor([64])),
+        (lambda x, n: x * (torch.arange(x.shape[-1]) < n), torch.tensor([[[64]]])),
+        (lambda x, n: x * (torch.arange(x.shape[-1]) < n), 64),
+        (lambda x, n: x * (torch.arange(x.shape[-1]) < torch.tensor(n)), [64]),
+        (lambda x, duration: x * (seconds(x) < duration), torch.tensor([0.004])),
     ],
 )
 def test_an_input_that_holds_the_length_is_refused(model, lengths):
@@ -163,11 +171,12 @@ def test_the_remedy_for_such_an_input_works():
 
 def test_static_inputs_that_are_no_length_still_stream():
     def model(voices, x, speaker, offset, hertz):
+        x = x * (torch.arange(2)[:, None].expand(2, x.shape[-1]) < offset)
         tone = torch.sin(hertz * (torch.arange(x.shape[-1]) + offset) / 1000)
         return x * voices(speaker)[..., None] * (tone > 0)
 
     model, x = Net(model, nn.Embedding(99, 2)), torch.randn(1, 2, 999)
-    static = torch.tensor([64]), torch.tensor([5]), torch.tensor([30.0])
+    static = torch.tensor([64]), torch.tensor([5]), torch.tensor([64.0])
     stream = hopline.streamify(model, (EXAMPLE, *static), (-1, None, None, None))
     assert_close(stream(x, *static), model(x, *static).detach())
 

@@ -284,3 +284,25 @@ def test_a_cell_inside_a_scan():
         )
 
     assert_streams(Net(run, nn.GRUCell(3, 5)), torch.randn(2, 20, 3), axis=1, hop=4)
+
+
+def test_a_python_value_that_differs_from_the_examples_is_refused():
+    x = torch.randn(1, 30)
+    by_name = hopline.streamify(lambda x, gain: x * gain, {"x": x, "gain": 2.0})
+    by_place = hopline.streamify(lambda x, gain: x * gain, (x, 2.0))
+    for same in (by_name(x=x), by_name(x=x, gain=2), by_place(x), by_place(x, 2.0)):
+        assert torch.equal(same, 2 * x)
+    for call in (lambda: by_name(x=x, gain=3), lambda: by_place(x, 3), lambda: by_place(x, gain=3)):
+        with pytest.raises(hopline.HoplineError, match=r"passes \[3\].*compiled for \[2.0\]"):
+            call()
+
+
+def test_an_empty_cache_joined_to_the_signal():
+    assert_streams(lambda x: torch.cat([torch.tensor([]), x.mT], -2).mT, torch.randn(1, 2, 30))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantised_model_is_told_what_to_pass_instead():
+    model = nn.Sequential(torch.ao.nn.quantized.dynamic.Linear(2, 2))
+    with pytest.raises(hopline.HoplineError, match=r"native\+int8"):
+        hopline.streamify(model, torch.randn(30, 2), 0)

@@ -29,6 +29,8 @@ CASTS = {
     "bfloat16": lambda x: x.to(torch.bfloat16),
     "sums of halves, which tie": lambda x: x.half() + x.flip(1).half() * 3,
     "numbers that meet a half": lambda x: (x.bfloat16() + 0.1) * (x.bfloat16() != 0.3) * 0.7,
+    "float8": lambda x: x.to(torch.float8_e4m3fn).float(),
+    "a sum over halves": lambda x: x.half().sum(1, keepdim=True),
     "int32": lambda x: x.int(),
     "int16": lambda x: x.to(torch.int16),
     "int8": lambda x: x.type(torch.int8),
@@ -58,6 +60,11 @@ def test_an_activation_in_half_precision_is_rounded_once():
     for activation in (F.silu, F.elu):
         found = streamed(lambda x, f=activation: f(x.bfloat16()), x)
         assert torch.equal(found, activation(x.bfloat16()))
+
+
+def test_a_running_total_in_half_precision_is_refused():
+    with pytest.raises(hopline.NotStreamable, match="accumulates in half precision"):
+        hopline.streamify(lambda x: x.half().abs().cumsum(-1), torch.randn(1, 2, 32))
 
 
 IN_FLOAT64 = {

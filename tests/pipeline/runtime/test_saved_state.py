@@ -104,6 +104,16 @@ def test_a_models_state_is_refused_by_other_weights(change, wrap):
     assert torch.equal(first(x), second(x))
 
 
+def test_the_same_layers_in_another_order_are_other_weights():
+    layers, x = [nn.Conv1d(2, 2, 3), nn.Conv1d(2, 2, 3)], torch.randn(1, 2, 40)
+    first, second = (
+        hopline.streamify(nn.Sequential(nn.Sequential(*order)), x)
+        for order in (layers, layers[::-1])
+    )
+    with pytest.raises(hopline.HoplineError, match="other weights"):
+        second.load_state(first.save_state())
+
+
 def test_a_graphs_state_is_refused_by_other_weights_and_the_stream_is_left_as_it_was(tmp_path):
     (tmp_path / "net.py").write_text(
         "import torch\ndef Net():\n    return torch.nn.Conv1d(1, 1, 5, padding=2)"
