@@ -62,7 +62,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _missing_files(folder: Path) -> list[str]:
-    needed = [("config.json",), *((path.name,) for path in weight_files(folder))]
+    needed: list[tuple[str, ...]] = [("config.json",)]
+    needed += [(path.name,) for path in weight_files(folder)]
     if (folder / "config.json").is_file():
         needed += _OTHER_FILES.get(read_json(folder / "config.json").get("model_type", ""), ())
     missing = (names[0] for names in needed if not any((folder / x).is_file() for x in names))

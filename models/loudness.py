@@ -156,7 +156,8 @@ class _RecentPower(nn.Module):
         ends, mean = second.blocks == self.blocks_a_second, second.power / second.blocks
         is_sustained = second.voice / second.blocks > _CLICK_SHARE * second.peak
         has_syllables = (second.rise > 0) & (second.fall > 0) & is_sustained & (mean > _SILENCE)
-        fresh = (0, 0, 0, level, level, 0, 0)
+        zero = torch.zeros_like(level)
+        fresh = _Second(zero, zero, zero, level, level, zero, zero)
         kept = (torch.where(ends, new, old) for new, old in zip(fresh, second, strict=True))
         return (level, *kept), (ends, mean, has_syllables)
 

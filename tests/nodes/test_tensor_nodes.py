@@ -28,6 +28,7 @@ GRAPHS = {
     """,
 }
 ELSEWHERE = {
+    "test_offset.py": "remove_offset",
     "test_user_models.py": "torch",
     "test_mastering.py": "highpass eq compressor loudness limiter",
     "test_codec.py": "encode decode",
