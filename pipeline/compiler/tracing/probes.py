@@ -15,11 +15,9 @@ from torch import Tensor
 from hopline.compiler.refusal import NeedsLongerProbes
 from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves
 from hopline.compiler.tracing.recorder import Recorder
-from hopline.compiler.tracing.shapes_only import MOST_UNWRITTEN_VALUES, ShapesOnly
+from hopline.compiler.tracing.shapes_only import MOST_STEPS, MOST_UNWRITTEN_VALUES, ShapesOnly
 from hopline.compiler.tracing.subject import Subject
 from hopline.errors import Blocker, NotStreamable
-
-_FARTHEST = 2**26  # units: over twenty minutes of sound at 48 kHz
 
 
 class ModelFailed(Exception):
@@ -200,7 +198,8 @@ class Probes(Aligned):
         Each is valid until the next is asked for.
         """
         longest, period, skips_pairs = self.longest, math.lcm(hop, self.quantum), True
-        units = min(_FARTHEST, MOST_UNWRITTEN_VALUES // self.subject.values_per_unit)
+        # A little under the limit, so that padding fits too.
+        units = min(MOST_STEPS * 15 // 16, MOST_UNWRITTEN_VALUES // self.subject.values_per_unit)
         while units > 2 * longest + period:
             units -= (units - longest) % period  # so that it rounds as the longest probe does
             shapes_only = ShapesOnly(self.traces[longest].computed_values, skips_pairs)

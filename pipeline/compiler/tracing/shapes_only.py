@@ -14,6 +14,8 @@ from torch import Tensor
 from hopline.compiler.tracing.calls import Ref, leaves
 
 MOST_UNWRITTEN_VALUES = 2**27  # in one tensor
+# Models work out their padding in float32, which past 2**24 goes wrong offline as well.
+MOST_STEPS = 16_000_000
 _MOST_COMPUTED_VALUES = 2**24  # in all, beyond what a short probe computes
 _LONGER_THAN_ANY_WIDTH = 2**14 + 1  # a tensor with two such axes has time on both
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -62,7 +64,8 @@ class ShapesOnly:
             return _each_tensor(_without_memory, result)
         values = sum(y.numel() for y in made)
         self._allowance -= 0 if from_data else values
-        if values > MOST_UNWRITTEN_VALUES or self._allowance < 0:
+        steps = max((size for y in made for size in y.shape), default=0)
+        if values > MOST_UNWRITTEN_VALUES or steps > MOST_STEPS or self._allowance < 0:
             raise TooLong
         return _each_tensor(_unwritten, result) if from_data else func(*args, **kwargs)
 
