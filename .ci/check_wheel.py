@@ -34,8 +34,9 @@ TESTS = [
     "tests/nodes/test_codec.py::test_published_codecs_stream_from_their_own_classes",
     "tests/tools/serving/test_endpoint.py",
     "tests/tools/test_commands.py::test_the_catalogues",
-    "tests/tools/test_network.py::test_nothing_is_said_to_a_server_whose_certificate_fails",
 ]
+# It is marked as loopback, but does not run in real time. Whether it passes depends on PyAV.
+TLS_TEST = "tests/tools/test_network.py::test_nothing_is_said_to_a_server_whose_certificate_fails"
 
 
 class CheckFailed(Exception):
@@ -124,6 +125,7 @@ def check(name: str, python: Path, wheel: Path) -> str:
 
     installed("pip", "install", "--no-compile", f"{wheel}[{EXTRAS}]")
     tested = installed("pytest", "-q", "-m", "not long and not loopback", *TESTS)
+    tested += installed("pytest", "-q", TLS_TEST)
     pattern = r"^(?:av|numpy|torch|transformers)==.*"
     versions = ", ".join(re.findall(pattern, installed("pip", "freeze"), re.MULTILINE))
     python_version = installed("python", "--version").strip()
