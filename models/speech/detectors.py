@@ -18,7 +18,7 @@ VOICE_LOOK_AHEAD = 2  # frames
 KEYWORD_FRAMES = 64
 _GAINS = [10 ** (decibels / 20) for decibels in (0, 30, 60, 90)]
 _LOUD_ENOUGH = 10 ** (-40 / 20)  # under this peak level, the models begin to miss speech
-_BACKGROUND = 10 ** (-50 / 20)
+_BACKGROUND = 10 ** (-50 / 20)  # what a copy hears in place of sound that is too loud for it
 _FAINTEST = 1e-12
 _FAINT_WORD_DOUBT = 1.6  # makes 0.87 into 0.8, since an amplified breath can pass for a word
 
