@@ -13,6 +13,11 @@ from hopline.errors import HoplineError
 from hopline.extras import install_command, missing_extra, require_extra
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+_SESSION_SETTINGS = {
+    "enable_fallback": False,
+    # It compares in float32, and so drops float64 steps such as x + 1e-50 and x * (1 + 1e-10).
+    "disabled_optimizers": ["NoopElimination"],
+}
 
 
 def runtime(provider: str = "cpu") -> Any:
@@ -38,7 +43,7 @@ def open_session(model: bytes | str, provider: str = "cpu", stream: int = 0) -> 
     options.log_severity_level = 4
     if provider == "cuda":
         return _open_on_cuda(model, options, stream)
-    return _flushing_session()(model, options, [PROVIDERS["cpu"]], enable_fallback=False)
+    return _flushing_session()(model, options, [PROVIDERS["cpu"]], **_SESSION_SETTINGS)
 
 
 @functools.cache
@@ -76,7 +81,7 @@ def _open_on_cuda(model: bytes | str, options: Any, stream: int) -> Any:
     settings |= {"user_compute_stream": str(stream)} if stream else {}
     try:
         session = runtime("cuda").InferenceSession(
-            model, options, [PROVIDERS["cuda"]], [settings], enable_fallback=False
+            model, options, [PROVIDERS["cuda"]], [settings], **_SESSION_SETTINGS
         )
     except RuntimeError as error:
         raise unusable(gpu.first_line(error), "Use the CPU.") from error

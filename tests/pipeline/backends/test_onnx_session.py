@@ -2,11 +2,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import hopline
 from hopline import gpu
 from hopline.backends import onnx_session
 from hopline.backends.native.machine import is_x86
+
+from support.streams import assert_close
 
 DOUBLING_THE_SMALLEST_FLOAT = """
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +39,19 @@ def test_denormals_are_flushed_inside_a_step_on_any_thread_and_nowhere_else():
         [sys.executable, "-c", DOUBLING_THE_SMALLEST_FLOAT], text=True
     )
     assert printed.split() == ["0", "2", "0", "2"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x.double().relu() + 1e-50).log().float(),
+        lambda x: ((x.double().abs() * (1 + 1e-10) - x.double().abs()) * 1e10).float(),
+    ],
+    ids=["sum", "product"],
+)
+def test_a_float64_scalar_that_float32_would_round_away_still_counts(function):
+    x = torch.linspace(-1, 1, 64)[None]
+    assert_close(hopline.streamify(function, x, hop=8, backend="onnx")(x), function(x))
 
 
 def test_a_cuda_library_that_does_not_load_is_named_with_the_command_that_brings_it(
