@@ -43,8 +43,8 @@ def digest(path: str | Path) -> str:
 
 
 def require_same_weights(saved: Mapping[str, Any], ours: str, node: str) -> None:
-    """For `restore`, where `save` put a digest under "weights". State of version 1 has none."""
-    if str(saved.get("weights", ours)) != ours:
+    """For `restore`, where `save` put a digest under "weights"."""
+    if str(saved["weights"]) != ours:
         raise HoplineError(
             f"this state was saved with other weights in node '{node}'.\n"
             "Load it into the graph that saved it, or start a new stream."
