@@ -4,19 +4,35 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dataclasses
 import hashlib
 import inspect
+import os
+import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from hopline.graph import user_code
 from hopline.graph.node import TensorNode
 
 _STARTED_NS = time.time_ns()
+_MOST_FOLDER_ENTRIES = 10_000
+_MOST_FOLDER_BYTES = 2**30
+# With any of these, which code runs is decided only as it runs. Unpickling imports modules too.
+_RUNS_OTHER_CODE = re.compile(
+    r"(__import__|exec|eval|sys\.path|torch\.hub|importlib(?!\.metadata)|runpy|pkgutil|site"
+    r"|pickle|joblib|dill|hydra|hyperpyyaml|weights_only=False|trust_remote_code=True)(\..*)?"
+)
+
+
+class _Unknowable(Exception):
+    """What the node reads cannot be listed without running it."""
 
 
 def fingerprint_of(node: TensorNode) -> str | None:
@@ -28,12 +44,46 @@ def fingerprint_of(node: TensorNode) -> str | None:
     # A built-in node's fingerprint does not speak for what a subclass adds.
     if next(cls for cls in lineage if "fingerprint" in vars(cls)) not in foreign:
         return None
-    declared, code = node.fingerprint(), [_code_digest(cls) for cls in foreign]
-    if declared is None or None in code:
+    if (declared := node.fingerprint()) is None:
         return None
-    values = [getattr(node, name) for name in node.__dataclass_fields__]
-    files = [_digest(value) for value in values if isinstance(value, Path) and value.is_file()]
-    return repr([declared, code, files])
+    try:
+        code = [_code_digest(cls) for cls in foreign]
+        files = [(path, _digest(path)) for path in _files_in(node)]
+    except (_Unknowable, OSError):  # a file that cannot be read is for the node to report
+        return None
+    return None if None in code else repr([declared, code, files])
+
+
+def _files_in(value: object) -> Iterator[Path]:
+    """Those that a parameter names, at any depth of it."""
+    if isinstance(value, Path) and value.is_dir():
+        yield from _files_under(value)
+    elif isinstance(value, Path | str):
+        # Path.is_file raises on text that is too long for a name.
+        if os.path.isfile(value):  # noqa: PTH113
+            yield Path(value)
+    elif isinstance(value, Mapping):
+        yield from _files_in([*value.items()])
+    elif isinstance(value, set | frozenset):
+        yield from _files_in(sorted(value, key=repr))
+    elif isinstance(value, list | tuple | BaseModel):
+        for item in value:
+            yield from _files_in(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from _files_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def _files_under(folder: Path) -> list[Path]:
+    """To trace the node again is quicker than to read a very large folder at every start."""
+    entries: list[Path] = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        entries += [Path(parent, name) for name in (*folders, *names)]
+        if len(entries) > _MOST_FOLDER_ENTRIES:
+            raise _Unknowable
+    files = sorted(filter(Path.is_file, entries))
+    if sum(path.stat().st_size for path in files) > _MOST_FOLDER_BYTES:
+        raise _Unknowable
+    return files
 
 
 def _is_ours(package: str) -> bool:
@@ -86,11 +136,35 @@ def _imported_names(path: Path) -> Iterator[str]:
         tree = ast.parse(path.read_bytes())
     except SyntaxError:  # then it imports nothing, and is not imported
         return
+    if any(map(_RUNS_OTHER_CODE.fullmatch, _names_used(tree))):
+        raise _Unknowable
     for statement in ast.walk(tree):
         if isinstance(statement, ast.ImportFrom) and statement.module:
             yield statement.module.partition(".")[0]
         elif isinstance(statement, ast.Import | ast.ImportFrom):
             yield from (alias.name.partition(".")[0] for alias in statement.names)
+
+
+def _names_used(tree: ast.AST) -> Iterator[str]:
+    """What it imports, calls and looks up in a module, by full name, and its constant keywords."""
+    modules = {
+        alias.asname or alias.name.partition(".")[0]: alias.name.partition(".")[0]
+        for statement in ast.walk(tree)
+        if isinstance(statement, ast.Import)
+        for alias in statement.names
+    }
+    for part in ast.walk(tree):
+        match part:
+            case ast.Import(names):
+                yield from (alias.name for alias in names)
+            case ast.ImportFrom(module, names):
+                yield from (f"{module}.{alias.name}" for alias in names)
+            case ast.Call(ast.Name(name)):
+                yield name
+            case ast.Attribute(ast.Name(name), attribute) if name in modules:
+                yield f"{modules[name]}.{attribute}"
+            case ast.keyword(name, ast.Constant(value)):
+                yield f"{name}={value!r}"
 
 
 def _files_of(name: str, paths: Sequence[str], whole: bool = False) -> list[Path]:

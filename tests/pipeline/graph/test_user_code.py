@@ -134,6 +134,67 @@ def test_a_fingerprint_covers_the_node_s_code_and_files(edited, tmp_path):
     assert (fingerprint() == before) == (edited == "unused.py")
 
 
+READING = """
+    import pathlib
+    import hopline
+
+    class Trim(hopline.TensorNode):
+        table: {annotation}
+
+        def fingerprint(self):
+            return "1"
+
+        def build(self, inputs):
+            {reading}
+            return lambda x: x * gain
+"""
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "path"),
+    [
+        ("pathlib.Path", "'{folder}'", "self.table / 'deep/gain.txt'"),
+        ("tuple[pathlib.Path, ...]", "['{file}']", "self.table[0]"),
+        ("dict[str, list[pathlib.Path]]", "{{a: ['{file}']}}", "self.table['a'][0]"),
+        ("str", "'{file}'", "pathlib.Path(self.table)"),
+    ],
+)
+def test_an_edit_to_any_file_of_a_parameter_takes_effect(annotation, value, path, tmp_path):
+    source = READING.format(annotation=annotation, reading=f"gain = float(({path}).read_text())")
+    value = value.format(folder=tmp_path / "data", file=tmp_path / "data/deep/gain.txt")
+    for gain in (2, 5):
+        write(tmp_path, {"fx.py": source, "data/deep/gain.txt": str(gain)})
+        graph = load(tmp_path, f"t: {{type: 'fx.py:Trim', table: {value}}}")
+        assert np.array_equal(graph.process([0.125], 8000), [0.125 * gain])
+        assert fingerprint_of(graph._definition.nodes["t"].node) is not None
+
+
+@pytest.mark.parametrize(
+    ("reading", "is_cached"),
+    [
+        ("import importlib; importlib.import_module('dyn')", False),
+        ("from importlib import import_module as load; load('dyn')", False),
+        ("__import__('dyn')", False),
+        ("exec(self.table)", False),
+        ("import sys as system; system.path.insert(0, 'lib'); import inner", False),
+        ("import torch; torch.load(self.table, weights_only=False)", False),
+        ("import loader", False),
+        ("import importlib.metadata, os, sys; os.path.join(sys.prefix); inputs.eval()", True),
+    ],
+)
+def test_a_node_that_finds_its_code_as_it_runs_is_not_cached(reading, is_cached, tmp_path):
+    source = READING.format(annotation="str", reading=reading)
+    write(tmp_path, {"fx.py": source, "loader.py": "import runpy"})
+    node = load_object("fx.py:Trim", tmp_path)(table="")
+    assert (fingerprint_of(node) is not None) == is_cached
+
+
+def test_a_node_with_a_folder_too_large_to_read_is_not_cached(tmp_path):
+    write(tmp_path, {"fx.py": DECLARED, "data/large": ""})
+    os.truncate(tmp_path / "data/large", 2**30 + 1)  # sparse, so it takes no room
+    assert fingerprint_of(load_object("fx.py:Trim", tmp_path)(table=tmp_path / "data")) is None
+
+
 def test_a_plug_in_that_was_edited_after_its_import_is_not_cached(tmp_path):
     write(tmp_path, {"effects/__init__.py": DECLARED, "effects/other.py": ""})
     script = """
