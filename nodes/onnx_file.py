@@ -13,7 +13,7 @@ import numpy as np
 from hopline import gpu
 from hopline.backends.onnx_session import open_session
 from hopline.errors import HoplineError, suggest
-from hopline.nodes.onnx_ports import Port, pair_state, signal_ports
+from hopline.nodes.onnx_ports import Port, pair_state, signal_input, signal_output
 from hopline.nodes.weights import digest
 from hopline.program.value import Array
 
@@ -86,7 +86,9 @@ class OnnxFile:
         initial: Mapping[str, Any],
         constants: Mapping[str, Any],
         shapes: Mapping[str, Sequence[int]],
+        scale: float,
     ) -> None:
+        self._scale = scale
         self._session, self._provider, self._folder = _open(path, provider), provider, path.parent
         # Exporters keep the weights of a large model beside it, under one of these names.
         parts = [Path(f"{path}{suffix}") for suffix in ("", ".data", "_data")]
@@ -106,13 +108,19 @@ class OnnxFile:
         gives = [port for port in outputs.values() if port.name not in state.values()]
         if not takes:
             raise HoplineError("it has no input left for the signal.\nCheck state and constants.")
-        first_input, first_output = signal_ports(takes, gives or [*outputs.values()])
-        self.input = self.inputs[input] if input else first_input
-        self.output = outputs[output] if output else first_output
+        if description:
+            input = input or description["inputs"][0]["name"]
+            output = output or description["outputs"][0]["name"]
+        declared = {*initial, *shapes}
+        self.input = self.inputs[input] if input else signal_input(takes, gives, declared)
         takes = [port for port in takes if port != self.input]
+        if output:
+            self.output = outputs[output]
+        else:
+            self.output = signal_output(self.input, takes, gives or [*outputs.values()], declared)
         # An export lists all of its state, so any other output is a signal.
         gives = [] if description else [port for port in gives if port != self.output]
-        self.feeds = {**state, **pair_state(takes, gives, (self.input, self.output))}
+        self.feeds = {**state, **pair_state(takes, gives, declared, (self.input, self.output))}
         """For each state input, the output that feeds it."""
         self._fetched = [*dict.fromkeys([self.output.name, *self.feeds.values()])]
         self.export = self._export(description) if description else None
@@ -143,7 +151,13 @@ class OnnxFile:
     def _first_value(self, port: Port, value: Any, shape: Sequence[int] | None) -> Array:
         if isinstance(value, str):
             value = np.load(self._folder / value, allow_pickle=False)
-        array = np.array(value, port.dtype)
+        with np.errstate(invalid="ignore"):
+            array = np.array(value).astype(port.dtype)
+        if array.dtype.kind != "f" and not np.array_equal(array, value):
+            raise HoplineError(
+                f"its input {port} takes {port.dtype}, which cannot hold the value given for it.\n"
+                "Give a whole number within that type's range."
+            )
         if not array.ndim:
             if shape is None:
                 shape = [size if isinstance(size, int) else 1 for size in port.shape]
@@ -166,8 +180,11 @@ class OnnxFile:
         return self.on_device(self._first)
 
     def call(self, state: State, signal: Array) -> Array:
-        """Updates `state`. Each call allocates it anew, so it may change its shape."""
-        binding = self._session.io_binding()
+        """Updates `state`. Each call allocates it anew, so it may change its shape.
+
+        `signal` has a full scale of 1, and the result has the model's own.
+        """
+        binding, signal = self._session.io_binding(), signal * self._scale
         if np.issubdtype(self.input.dtype, np.integer) and signal.dtype.kind == "f":
             limits = np.iinfo(self.input.dtype)
             signal = signal.round().clip(limits.min, limits.max)

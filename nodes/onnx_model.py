@@ -66,16 +66,16 @@ class Onnx(HostNode):
     rate: Rate | None = None
     """The sample rate that it was trained at. Any other is refused."""
     input: str | None = None
-    """The model's input for the signal. By default, its first that is not state."""
+    """The model's input for the signal. By default, the one that the names show."""
     output: str | None = None
-    """The model's output for the signal. By default, its first that is not state."""
+    """The model's output for the signal. By default, the one that the names show."""
     layout: Layout | None = None
     """A letter for each axis of that input: B (batch), C (channels), F (bins or features),
     T (time), P (real and imaginary parts), or H and W for video."""
     out_layout: Layout | None = None
     """The same for that output."""
     state: dict[str, str] | None = None
-    """For each state input, the output that feeds it. By default they pair up by name or shape."""
+    """For each state input, the output that feeds it. By default they pair up by name."""
     initial: dict[str, Any] | None = None
     """First values of state inputs: a number, a nested list or a .npy file. By default, zeros."""
     shapes: dict[str, list[Size]] | None = None
@@ -103,6 +103,7 @@ class Onnx(HostNode):
             initial=self.initial or {},
             constants=self.constants or {},
             shapes=self.shapes or {},
+            scale=self.scale,
         )
 
     @functools.cached_property
@@ -166,7 +167,8 @@ class Onnx(HostNode):
             return given, stated_output(first.shape, out_layout)
         if spec.kind == "video":
             return given, probing.find_picture_output(given, first.shape)
-        return given, probing.find_output(model, given, self._hop, self.delay or 0, first.shape)
+        made = probing.find_output(model, given, spec, self._hop, self.delay or 0, first.shape)
+        return given, made
 
     def _fitted(self, spec: Spec, given: Axes, made: Axes) -> Fit:
         steps = made.size("T")
@@ -209,7 +211,7 @@ class Onnx(HostNode):
 
     def _call(self, state: State, signal: Array) -> Array:
         fit = self._fit
-        result = self._model.call(state, fit.given.to_model(signal * self.scale))
+        result = self._model.call(state, fit.given.to_model(signal))
         _require_shape(result, fit.made.shape)
         steps = fit.made.from_model(result)[..., -fit.steps :]
         return steps / self.scale if fit.is_scaled else steps

@@ -6,8 +6,10 @@ Where that leaves a choice, the model is refused, and the user states its layout
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from hopline.program.value import Array
 
 _TIME_NAME = re.compile(r"(?i)t|.*(time|seq|frame|sample|step|len).*")
 _PROBE_LEVELS = (0.01, 0.1, 0.5, 1.0)
+_LONGEST_PROBE_SECONDS = 10
 
 
 def _placements(port: Port, signal: Sequence[tuple[str, int]]) -> list[Axes]:
@@ -81,10 +84,7 @@ def find_input(model: OnnxFile, spec: Spec, steps: int) -> Axes:
             "Set hop to fit, or name the axes with `layout`."
         )
     if len(found) > 1:
-        choices = " or ".join(axes.letters for axes in found)
-        raise HoplineError(
-            f"the axes of its input {model.input} could be {choices}.\nSay which with `layout`."
-        )
+        raise _unknown_input(model.input, found)
     if steps == 1 and model.input.free_axes:
         # One step fits anywhere. Two show which axis is time, and so which is in the output.
         try:
@@ -93,7 +93,16 @@ def find_input(model: OnnxFile, spec: Spec, steps: int) -> Axes:
             longer = []
         if len(longer) == 1 and longer[0].shape == found[0].shape:
             return longer[0]
+        if len(longer) > 1 and not model.feeds:  # it may be an offline model, along any of them
+            raise _unknown_input(model.input, longer)
     return found[0]
+
+
+def _unknown_input(port: Port, choices: Sequence[Axes]) -> HoplineError:
+    letters = " or ".join(axes.letters for axes in choices)
+    return HoplineError(
+        f"the axes of its input {port} could be {letters}.\nSay which with `layout`."
+    )
 
 
 def _unknown_output(shape: tuple[int, ...]) -> HoplineError:
@@ -104,12 +113,12 @@ def _unknown_output(shape: tuple[int, ...]) -> HoplineError:
     )
 
 
-def _growth(model: OnnxFile, given: Axes, hop: int, shape: tuple[int, ...]) -> Array | None:
-    """What one more hop adds to each axis of the output. None if the model takes no more."""
+def _growth(model: OnnxFile, given: Axes, steps: int, shape: tuple[int, ...]) -> Array | None:
+    """What further steps add to each axis of the output. None if the model does not take them."""
     if "T" not in given.letters:
         return None
     try:
-        longer = model.trial([given.lasting(given.size("T") + hop).noise()]).outputs[0]
+        longer = model.trial([given.lasting(given.size("T") + steps).noise()]).outputs[0]
     except CallFailed:
         return None
     return np.subtract(longer.shape, shape) if longer.ndim == len(shape) else None
@@ -169,43 +178,71 @@ def _around_time(given: Axes, shape: tuple[int, ...], time: int) -> Axes:
     return Axes(f"{rest.letters[:time]}T{rest.letters[time:]}", shape)
 
 
-def find_output(model: OnnxFile, given: Axes, hop: int, delay: int, shape: tuple[int, ...]) -> Axes:
+def find_output(
+    model: OnnxFile, given: Axes, spec: Spec, hop: int, delay: int, shape: tuple[int, ...]
+) -> Axes:
     """`shape` is what the model returns for an input of `given`."""
     sizes = [size for size in shape if size > 1]
-    if not sizes:
-        return _lettered(shape, "")
     if given.letters.count("T") > 1:
-        if shape != given.shape:
+        if sizes and shape != given.shape:
             raise _unknown_output(shape)
-        return given
+        return given if sizes else _lettered(shape, "")
     growth = _growth(model, given, hop, shape)
     if growth is None:
-        return _fixed_output(model, given, hop, delay, shape)
+        return _fixed_output(model, given, hop, delay, shape) if sizes else _lettered(shape, "")
     if not growth.any():
+        # Its frames may lie further apart than a hop.
+        later = _growth(model, given, max(math.ceil(spec.rate), 4 * hop), shape)
+        if later is not None and later.any():
+            raise _uneven(shape, int(later.argmax()), hop, "one further hop adds none")
         return _lettered(shape, "F" * len(sizes))
     time, *others = np.flatnonzero(growth).tolist()
     if others:
         raise _unknown_output(shape)
-    if shape[time] not in (1, growth[time]):
+    if shape[time] != growth[time]:
         raise _uneven(shape, time, hop, f"each further hop adds {growth[time]}")
-    if not model.feeds and shape[time] == growth[time]:
-        _require_seamless(model, given, hop, time)
+    if not model.feeds:
+        _require_seamless(model, given, hop, time, _LONGEST_PROBE_SECONDS * spec.rate / hop)
     return _around_time(given, shape, time)
 
 
-def _require_seamless(model: OnnxFile, given: Axes, hop: int, time: int) -> None:
-    """An offline model also runs on a hop, but is wrong at each edge of it."""
-    steps, axis = np.arange(given.size("T")), given.letters.index("T")
-    signal = given.lasting(len(steps) + hop).noise()
-    whole, *hops = model.trial(
-        [signal, signal.take(steps, axis), signal.take(steps + hop, axis)]
+def _require_seamless(
+    model: OnnxFile, given: Axes, hop: int, time: int, most_hops: Fraction
+) -> None:
+    """An offline model also runs on a hop, but misses all that lies beyond the edges of it."""
+    # Short signals come first: they show most such models, and attention is costly on long ones.
+    longest = max(math.ceil(most_hops), 2)
+    for hops in [*(count for count in (2, 32, 512) if count < longest), longest]:
+        longer = given.lasting(given.size("T") + (hops - 1) * hop)
+        quiet_positive, loud_signed = longer.noise(0, 0.05), longer.noise(1, 2) - 1
+        for signal in (quiet_positive, loud_signed):
+            try:
+                is_seamless = _hops_match_whole(model, given, hop, time, signal)
+            except CallFailed:  # it takes no such signal, so there is nothing to differ from
+                continue
+            if not is_seamless:
+                raise HoplineError(
+                    "it has no state, and gives other results a hop at a time than on a longer "
+                    "signal.\nUse a streaming export, or stream its PyTorch source in a `torch` "
+                    "node. If it is meant to see each hop alone, name the output's axes with "
+                    "`out_layout`."
+                )
+
+
+def _hops_match_whole(model: OnnxFile, given: Axes, hop: int, time: int, signal: Array) -> bool:
+    """Tries the first hops, which have most of the signal after them, and the last."""
+    axis, window = given.letters.index("T"), np.arange(given.size("T"))
+    hops = (signal.shape[axis] - len(window)) // hop + 1
+    tried = sorted({*range(hops)[:4], *range(hops)[-4:]})
+    whole, *parts = model.trial(
+        [signal, *(signal.take(window + index * hop, axis) for index in tried)]
     ).outputs
-    if abs(np.concatenate(hops, time) - whole).max() > 1e-4 * abs(whole).max():
-        raise HoplineError(
-            "it has no state, and gives other results a hop at a time than on a longer signal.\n"
-            "Use a streaming export, or stream its PyTorch source in a `torch` node. "
-            "If it is meant to see each hop alone, name the output's axes with `out_layout`."
-        )
+    steps = parts[0].shape[time]
+    if whole.shape[time] != hops * steps:
+        return False
+    wanted = whole.take([index * steps + step for index in tried for step in range(steps)], time)
+    peak = abs(whole[np.isfinite(whole)]).max(initial=0)
+    return np.allclose(np.concatenate(parts, time), wanted, 0, 1e-4 * peak, equal_nan=True)
 
 
 def _fixed_output(
@@ -215,7 +252,9 @@ def _fixed_output(
     sizes = [size for size in shape if size > 1]
     one_hop = given.lasting(hop) if "T" in given.letters else given
     same_form = _letters_by_size(sizes, one_hop.wide)
-    is_plain = same_form and len(set(sizes)) == len(sizes)
+    # As many values as a hop has steps, but on another axis, may just as well be features.
+    may_be_features = hop > 1 and sizes == [hop] and shape != one_hop.shape
+    is_plain = same_form and len(set(sizes)) == len(sizes) and not may_be_features
     time = None if is_plain or hop == 1 else _staggered_axis(model, given, hop, delay, shape)
     if time is not None:
         if hop < shape[time] == given.size("T"):
@@ -223,7 +262,7 @@ def _fixed_output(
         if shape[time] % hop and hop % shape[time]:
             raise _uneven(shape, time, hop, "neither is a multiple of the other")
         return _around_time(given, shape, time)
-    if same_form:
+    if same_form and not may_be_features:
         return _lettered(shape, same_form)
     # A vocoder takes (1, bands, 1) and gives (1, 1, samples): its values lie on another axis.
     has_moved = (

@@ -189,6 +189,64 @@ def test_an_offline_model_is_refused(model, graph):
     assert_close(y, np.reshape(hops, (2, -1)))
 
 
+@pytest.mark.parametrize(
+    ("body", "settings"),
+    [
+        ("y = Conv<pads = [1, 1]>(x, taps)", ""),
+        ("low = Min(x, zero) y = Conv<pads = [1, 1]>(low, taps)", "hop: 64"),
+        ("loud = Shrink<lambd = 0.8>(x) y = Conv<pads = [1, 1]>(loud, taps)", "hop: 64"),
+        ("y = Conv<pads = [40000, 0], dilations = [20000]>(x, taps)", "hop: 64"),
+        ("y = Conv<pads = [0, 1600], dilations = [800]>(x, taps)", "hop: 64"),
+    ],
+    ids=["no hop", "negative samples", "loud samples", "late echo", "early echo"],
+)
+def test_whatever_crosses_the_edge_of_a_hop_is_found(body, settings, model, graph):
+    taps = noise(1, 1, 3, seed=1)
+    model("(float[1,1,T] x) => (float[1,1,T] y)", body, taps=taps, zero=np.float32(0))
+    refused(graph(settings), "no state, and gives other results a hop at a time")
+
+
+def test_a_model_of_integers_is_tried_at_its_own_scale(model, graph):
+    body = "real = Cast<to = 1>(x) loud = Shrink<lambd = 9.0>(real) y = CumSum(loud, axis)"
+    model("(int16[1,T] x) => (float[1,T] y)", body, axis=1)
+    refused(graph("hop: 64, scale: 32768"), "no state, and gives other results")
+
+
+def test_an_offline_model_whose_axes_are_all_free_is_refused_without_a_hop(model, graph):
+    model("(float[?,?,?] x) => (float[?,?,?] y)", "y = CumSum(x, axis)", axis=2)
+    refused(graph(""), "Say which with `layout`")
+    refused(graph("layout: BCT"), "no state, and gives other results")
+
+
+@pytest.mark.parametrize("settings", ["", "hop: 64"])
+def test_a_model_of_single_steps_needs_no_state(settings, model, graph):
+    """Its NaN for negative samples is the same however the signal is cut."""
+    model("(float[1,1,T] x) => (float[1,1,T] y)", "y = Sqrt(x)")
+    assert_close(graph(settings).process(abs(SOUND), 8000), abs(SOUND) ** 0.5)
+
+
+@pytest.mark.parametrize("features", [1, 8])
+def test_a_hop_that_would_lose_or_add_frames_is_refused(features, model, graph):
+    filters = noise(features, 1, 40, seed=1)
+    model("(float[1,1,T] x) => (float[1,?,?] y)", "y = Conv<strides = [16]>(x, f)", f=filters)
+    for settings in ("hop: 40", "hop: 48", "hop: 10, context: 30"):
+        refused(graph(settings, after=FEATURES), "further hop adds")
+    padded = torch.tensor(np.pad(SOUND, ((0, 0), (24, 0))))[:, None]
+    wanted = torch.conv1d(padded, torch.tensor(filters), stride=16).squeeze(1)
+    assert_close(graph("hop: 16, context: 24", after=FEATURES).process(SOUND, 8000), wanted)
+
+
+@pytest.mark.parametrize(("shape", "letters"), [([1, 64, 1], "BFT"), ([1, 64], "BF")])
+def test_as_many_features_as_a_hop_has_steps_are_not_taken_for_time(shape, letters, model, graph):
+    weights, signature = noise(64, 64, seed=1), f"(float[1,1,64] x) => (float{shape} y)"
+    model(signature, "z = MatMul(x, weights) y = Reshape(z, shape)", weights=weights, shape=shape)
+    refused(graph("hop: 64", after=FEATURES), "`out_layout`")
+    y = graph(f"hop: 64, out_layout: {letters}", after=FEATURES).process(SOUND, 8000)
+    assert_close(y, (SOUND.reshape(2, -1, 64) @ weights).swapaxes(1, 2))
+    model(signature, "y = Reshape(x, shape)", shape=shape)
+    assert_close(graph("hop: 64").process(SOUND, 8000), SOUND)
+
+
 def two_states(model, h, c, next_h, next_c, signal_last=False):
     """Adds the hop before, and twice the one before that. Its outputs are in the other order."""
     inputs, outputs = ["x", f'"{h}"', f'"{c}"'], ["y", f'"{next_c}"', f'"{next_h}"']
@@ -227,14 +285,95 @@ def test_the_signal_need_not_come_first(model, graph):
 
 
 @pytest.mark.parametrize(
-    "names", ["a b p q", "input_1 input_2 output_2 output_1", "s_1 s_2 new_s_0 new_s_1"]
+    "names",
+    [
+        "a b p q",
+        "input_1 input_2 output_2 output_1",
+        "s_1 s_2 new_s_0 new_s_1",
+        "h0 h1 h1Out h2Out",
+    ],
 )
 def test_state_that_only_its_order_would_pair_is_refused(names, model, graph):
     h, c, next_h, next_c = names.split()
     wanted = two_states(model, h, c, next_h, next_c)
-    refused(graph("hop: 8"), "neither names nor shapes tell.*\nAdd  state:")
-    y = graph(f"hop: 8, state: {{{h}: {next_h}}}").process(SOUND, 8000)
+    refused(graph("hop: 8"), "nothing tells whether its input.*\nAdd  state:")
+    y = graph(f"hop: 8, state: {{{h}: {next_h}, {c}: {next_c}}}").process(SOUND, 8000)
     assert_close(y, wanted)
+
+
+@pytest.mark.parametrize(
+    ("form", "taken", "given"),
+    [
+        ("float[1]", "gain", "vad"),
+        ("float[1]", "input_2", "output_2"),
+        ("float[1,8]", "speaker", "embedding"),
+        ("int64[1]", "length", "encoded_lengths"),
+        ("int64[1]", "input_lengths", "output_lengths"),
+    ],
+)
+def test_a_setting_is_not_taken_for_state(form, taken, given, model, graph):
+    model(
+        f"(float[1,8] audio, {form} {taken}) => (float[1,8] enhanced, {form} {given})",
+        f"k = Cast<to = 1>({taken}) enhanced = Mul(audio, k) {given} = Neg({taken})",
+    )
+    refused(graph("hop: 8"), f"constants: {{{taken}: VALUE}}")
+    assert_close(graph(f"hop: 8, constants: {{{taken}: 2}}").process(SOUND, 8000), 2 * SOUND)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_state_of_a_keras_export_pairs_up_by_shape(order, model, graph):
+    """DTLN has such names."""
+    inputs = ["float[1,1,8] input_4", "float[1,2,4,2] input_5"][::order]
+    outputs = ["float[1,1,8] conv1d_3", "float[1,2,4,2] tf_op_layer_stack_5"][::order]
+    model(
+        f"({', '.join(inputs)}) => ({', '.join(outputs)})",
+        "count = ReduceMean<keepdims = 0>(input_5) conv1d_3 = Add(input_4, count)"
+        " tf_op_layer_stack_5 = Add(input_5, one)",
+        one=np.float32(1),
+    )
+    assert_close(graph("hop: 8").process(SOUND, 8000), SOUND + np.arange(1024) // 8)
+
+
+def one_state(model, names, input_order=1, output_order=1):
+    """Adds twice the hop before."""
+    x, tail, y, next_tail = names.split()
+    inputs = ", ".join(f"float[1,8] {name}" for name in [x, tail][::input_order])
+    outputs = ", ".join(f"float[1,8] {name}" for name in [y, next_tail][::output_order])
+    model(
+        f"({inputs}) => ({outputs})", f"{y} = Sum({x}, {tail}, {tail}) {next_tail} = Identity({x})"
+    )
+    return SOUND + 2 * np.pad(SOUND, ((0, 0), (8, 0)))[:, :-8]
+
+
+@pytest.mark.parametrize("orders", [(1, 1), (1, -1), (-1, 1), (-1, -1)])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "input overlap_in output overlap_out",
+        "mic rest_in clean rest_out",
+        "audio_in rest_in audio_out rest_out",
+        "audio prev_audio audio_out next_audio",
+    ],
+)
+def test_names_tell_the_signal_from_state_of_its_shape(names, orders, model, graph):
+    wanted = one_state(model, names, *orders)
+    assert_close(graph("hop: 8").process(SOUND, 8000), wanted)
+
+
+def test_a_signal_that_only_its_order_would_tell_is_refused(model, graph):
+    wanted = one_state(model, "aIn bIn aOut bOut", -1, -1)
+    refused(graph("hop: 8"), "which of its inputs is the signal.*\nAdd  input:")
+    assert_close(graph("hop: 8, input: aIn").process(SOUND, 8000), wanted)
+    model("(float[1,8] x) => (float[1,8] a, float[1,8] b)", "a = Abs(x) b = Neg(x)")
+    refused(graph("hop: 8"), "which of its outputs is the signal.*\nAdd  output:")
+    assert_close(graph("hop: 8, output: b").process(SOUND, 8000), -SOUND)
+
+
+@pytest.mark.parametrize(("element", "value"), [("int64", 0.5), ("int16", 48000), ("bool", 2)])
+def test_a_value_that_its_input_cannot_hold_is_refused(element, value, model, graph):
+    model(f"(float[1,8] x, {element}[1] g) => (float[1,8] y)", "k = Cast<to = 1>(g) y = Mul(x, k)")
+    refused(graph(f"hop: 8, constants: {{g: {value}}}"), f"'g' .* takes {element}")
+    assert_close(graph("hop: 8, constants: {g: 1.0}").process(SOUND, 8000), SOUND)
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ def test_your_own_model_runs_on_frames(name, tmp_path):
 
 @pytest.mark.parametrize("axes", ["1,3,H,W", "1,H,W,3"])
 def test_an_onnx_model_runs_on_frames_with_its_state(axes, tmp_path):
-    text = f'<ir_version: 9, opset_import: ["": 18]> g (float[{axes}] x, float[1] n) => (float[{axes}] y, float[1] m) <float[1] d = {{0.2}}> {{ y = Sub(x, n) m = Add(n, d) }}'
+    text = f'<ir_version: 9, opset_import: ["": 18]> g (float[{axes}] x, float[1] n) => (float[{axes}] y, float[1] next_n) <float[1] d = {{0.2}}> {{ y = Sub(x, n) next_n = Add(n, d) }}'
     save(parser.parse_model(text), tmp_path / "fade.onnx")
     x = scene(3, 20, 16)
     y = video_graph(tmp_path, "a: {type: onnx, path: fade.onnx}").process(x, 30)
