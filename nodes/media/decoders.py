@@ -122,6 +122,12 @@ class SoundDecoder(Decoder):
             self.sample_format = next(own, "s16")
         elif stored and stored.name.startswith("flt") and name == "wavpack":
             self.sample_format = "f32"
+        self.is_float = self.sample_format in ("f32", "f64")
+        self._peaks: list[tuple[Fraction, float]] = []  # each block that is the loudest so far
+
+    def peak_until(self, seconds: Fraction) -> float:
+        """Decoding runs ahead on its own thread, and the answer must not depend on how far."""
+        return next((peak for at, peak in reversed(self._peaks) if at < seconds), 0.0)
 
     def decode(self, packet: Any) -> Iterator[Timed]:
         # In a pipe, chained Opus shares one decoder, whose old state would make a new link burst.
@@ -208,6 +214,9 @@ class SoundDecoder(Decoder):
             self.start + self._count / self.spec.rate,
             self._count + block.shape[1],
         )
+        peak = float(np.abs(block).max(initial=0))
+        if peak > (self._peaks[-1][1] if self._peaks else 0):
+            self._peaks.append((seconds, peak))
         return Timed("audio", block, seconds)
 
     def flush(self) -> Iterator[Timed]:

@@ -14,8 +14,8 @@ from hopline.graph.spec import Spec
 from hopline.nodes.media import exact_length, layouts
 from hopline.nodes.media.decoders import SoundDecoder
 from hopline.nodes.media.formats import SOUND_CODECS, Destination
+from hopline.nodes.media.overload import Overload
 from hopline.nodes.media.timeline import Timed
-from hopline.program.value import Array
 
 _STORED_AS = {
     "u8": ("u8", 8),
@@ -27,15 +27,12 @@ _STORED_AS = {
     "f32": ("flt", 0),
     "f64": ("dbl", 0),
 }
-_FLOATS = ("f32", "f64")
 _MPEG_KBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
 _FIXED_KBITS = {
     "mp3": _MPEG_KBITS,
     "mp2": (*_MPEG_KBITS, 384),
     "ac3": (*_MPEG_KBITS[3:], 384, 448, 512, 576, 640),
 }
-_ONE_DB_OVER, _SIX_DB_OVER = 1.122, 2.0
-_MOST_STRAY_SAMPLES, _MOST_SHARE_OVER = 8, 0.05
 
 
 def _is_lossless(codec: str) -> bool:
@@ -54,7 +51,7 @@ def _chosen_codec(to: Destination, spec: Spec, like: SoundDecoder | None) -> str
         return names[0]
     if is_writable and (to.is_like_input or own == "alac"):
         return own
-    if like.sample_format in _FLOATS and "pcm" in names and _is_lossless(names[0]):
+    if like.is_float and "pcm" in names and _is_lossless(names[0]):
         return "pcm"  # the only one that holds what lies over full scale
     if like.is_lossless and to.is_like_input:
         if lossless := next(filter(_is_lossless, names), None):
@@ -94,34 +91,6 @@ def _bit_rate(codec: str, rate: int, channels: int, like: SoundDecoder | None) -
     return min(next(enough, most), most) * 1000
 
 
-class _Overload:
-    """Counts clipped samples, and stops a run that would flatten its sound.
-
-    Decoders and filters overshoot full scale a little on ordinary loud recordings, and that passes.
-    A float file is over full scale on purpose, so it has less room.
-    """
-
-    def __init__(self, to: Destination, like: SoundDecoder | None, may_refuse: bool) -> None:
-        self._to, self._may_refuse = to, may_refuse
-        self._limit = _ONE_DB_OVER if like and like.sample_format in _FLOATS else _SIX_DB_OVER
-        self.clipped = self._far_over = 0
-
-    def count(self, samples: Array) -> None:
-        levels = np.abs(samples)
-        over = levels[levels > 1.0001]
-        self.clipped += over.size
-        self._far_over += int(np.count_nonzero(over > self._limit))
-        tolerated = max(_MOST_SHARE_OVER * levels.size, _MOST_STRAY_SAMPLES)
-        is_sustained = np.count_nonzero(over > _ONE_DB_OVER) > tolerated
-        if self._may_refuse and (is_sustained or self._far_over > _MOST_STRAY_SAMPLES):
-            self._to.encoding.refuse_unless_allowed(
-                "clipping",
-                f"the sound goes {20 * np.log10(over.max()):.1f} dB over full scale, "
-                f"which {self._to.name} would flatten",
-                "Add a `gain` or `limiter` node",
-            )
-
-
 class SoundEncoder:
     """It keeps the codec, bit rate, sample format and layout of `like`, where it can."""
 
@@ -149,8 +118,7 @@ class SoundEncoder:
         )
         self._position: int | None = None
         self._samples, self._opening = 0, list[Any]()  # the frames of the first Opus packet
-        # Stopping a live run would lose more than clipping does.
-        self._overload = _Overload(to, like, may_refuse=not to.is_live)
+        self._overload = Overload(to, like, self._rate)
         rates = sorted(av.Codec(encoder, "w").audio_rates or [self._rate])
         nearest = next((each for each in rates if each >= self._rate), rates[-1])
         if nearest != self._rate and name != "opus":  # Opus always plays at 48 kHz
@@ -178,7 +146,7 @@ class SoundEncoder:
         is_wide = self._stored in ("dbl", "s32")
         samples = np.ascontiguousarray(item.data[self._order].T, np.float64 if is_wide else None)
         if self._bits or self._is_lossy:
-            self._overload.count(samples)
+            self._overload.count(samples, item.seconds + Fraction(count, self._rate))
             samples = samples.clip(-1, 1) if self._bits else samples.clip(-2, 2)
         if self._bits:
             top = 2.0 ** (self._bits - 1)
@@ -207,9 +175,7 @@ class SoundEncoder:
         return is_opus and is_short and self._to.form.container in ("matroska", "webm")
 
     def flush(self) -> list[Any]:
-        if self._overload.clipped:
-            message = f"{self._overload.clipped} samples clipped in {self._to.name}. Lower the gain"
-            warnings.warn(message, HoplineWarning, stacklevel=2)
+        self._overload.warn_of_clipping()
         if self._fits_one_opus_packet():
             return exact_length.short_opus_packets(self.stream, self._options, self._opening)
         return exact_length.last_packets(self.stream, self._to.form.container, self._position)

@@ -113,6 +113,37 @@ def test_a_loud_mp3_goes_through_and_a_gain_that_would_flatten_it_does_not(tmp_p
         run(load(tmp_path, GAIN.format(4)), source, tmp_path / "louder.flac")
 
 
+def clipped_recording(rate):
+    hiss = np.random.default_rng(0).standard_normal(rate)
+    return (8 * hiss + 8 * np.sin(np.arange(rate) / 9)).clip(-1, 1).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options"), [("mp3", "-b:a 64k"), ("m4a", "-b:a 48k"), ("opus", "-b:a 24k")]
+)
+def test_a_hot_lossy_master_is_never_refused(suffix, options, gain, tmp_path):
+    source = encode(tmp_path / f"in.{suffix}", clipped_recording(48000), 48000, *options.split())
+    assert np.abs(_whole(source)[0]).max() > 2
+    for graph, name in (("copy", "out.wav"), (gain, f"out.{suffix}")):
+        with pytest.warns(hopline.HoplineWarning, match="samples clipped"):
+            run(graph, source, tmp_path / name)
+
+
+@pytest.mark.parametrize("codec", ["pcm_s16le", "pcm_f32le"])
+def test_a_clipped_recording_goes_through_a_resampler(codec, tmp_path):
+    square = np.sign(tone(3000, 48000))
+    source = encode(tmp_path / "in.wav", square, 48000, "-c:a", codec)
+    graph = load(tmp_path, GAIN.replace("gain, db", "resample, rate").format(16000))
+    with pytest.warns(hopline.HoplineWarning, match="samples clipped"):
+        run(graph, source, tmp_path / "out.flac")
+
+
+def test_a_lossy_file_that_is_truly_over_full_scale_is_not_flattened(tmp_path):
+    source = make(tmp_path / "in.ogg", "aevalsrc=3*sin(2000*t):d=1", options="-c:a libvorbis")
+    with pytest.raises(hopline.HoplineError, match="over full scale"):
+        run("copy", source, tmp_path / "out.flac")
+
+
 LAYOUTS = {
     "2.1": "FL FR LFE",
     "3.0": "FL FR FC",
