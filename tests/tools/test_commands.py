@@ -109,6 +109,23 @@ def test_a_terminated_run_leaves_nothing_behind(folder):
     assert process.returncode and [path.name for path in folder.iterdir()] == ["in.wav"]
 
 
+@pytest.mark.parametrize(("name", "ending"), [("-", signal.SIGTERM), ("/dev/stdin", signal.SIGINT)])
+def test_a_signal_ends_a_run_whose_pipe_has_gone_silent(name, ending, folder):
+    with subprocess.Popen(
+        [*HOPLINE, "run", "copy", "-i", name, "-o", "new.wav"],
+        stdin=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        process.stdin.write(ffmpeg("-stream_loop", 29, "-i", "in.wav", "-f", "wav", "-"))
+        process.stdin.flush()
+        while not list(folder.glob(".new*")):
+            time.sleep(0.01)
+        time.sleep(1)  # so that it has read all that there is
+        process.send_signal(ending)
+        assert process.wait(20) == 130
+    assert [path.name for path in folder.iterdir()] == ["in.wav"]
+
+
 def test_a_terminal_gets_a_progress_bar(folder):
     ours, theirs = pty.openpty()
     subprocess.run(

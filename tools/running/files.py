@@ -150,6 +150,7 @@ def run_files(
         plan.check_budget(live=False)
         outputs = Outputs(plan, targets, inputs, force, encoding, how, closing)
         piped = PIPE in (*sources.values(), *targets.values())
+        may_block = piped or not all(Path(source).is_file() for source in sources.values())
         engine = Engine(plan, whole_files=not piped)
         stream = closing.enter_context(Stream(engine, 0))
         unheard = UnheardSound(engine)
@@ -174,7 +175,7 @@ def run_files(
                             item = item._replace(matte=outputs.mattes[port].pop())
                         write(outputs.writers[targets[port]].write, item)
 
-            for port, item in items if piped else _read_ahead(items, decoder):
+            for port, item in items if may_block else _read_ahead(items, decoder):
                 if port is None:
                     for target in outputs.passing[item.kind]:
                         write(outputs.writers[target].write, item)
