@@ -19,12 +19,16 @@ from hopline.nodes.media import targets
 from hopline.nodes.media.containers import open_container
 from hopline.nodes.media.network import Network, problem_of
 from hopline.nodes.media.ogg import link_urls
-from hopline.nodes.media.receiver import Receiver
+from hopline.nodes.media.receiver import Receiver, interruptibly
 from hopline.nodes.media.timeline import Timed, exact
 
 log = logging.getLogger("hopline")
 _RUN_UP, _RUN_UP_FOR_SUBTITLES = 2, 15  # seconds
 _BACKWARD, _FORWARD = Fraction(1, 2), 10  # seconds: a larger step in the stamps is a new start
+
+
+def is_cover(stream: Any) -> bool:
+    return bool(stream.disposition & av.stream.Disposition.attached_pic)
 
 
 def _open_local(target: str, url: str) -> Any:
@@ -55,6 +59,8 @@ class Demuxer:
     def __init__(self, target: str, network: Network | None = None) -> None:
         self._network = network = network or Network()
         self.name, self.is_network = targets.shown(target), bool(targets.scheme_of(target))
+        self.is_file = target != targets.PIPE and not self.is_network and Path(target).is_file()
+        self._reading = threading.Lock()
         self.stop, self.reconnections, self.is_damaged = threading.Event(), 0, False
         self._receiver = receiver = Receiver(target, network) if self.is_network else None
         self._target, self._later_links = target, list[str]()
@@ -62,7 +68,7 @@ class Demuxer:
             self.container = receiver.connect(self.stop)
         else:
             first, *self._later_links = ["pipe:0"] if target == targets.PIPE else link_urls(target)
-            self.container = _open_local(target, first)
+            self.container = interruptibly(lambda: _open_local(target, first))
         self._origin = Fraction(self.container.start_time or 0, av.time_base)
         self._may_jump = (
             self.is_network or self.container.format.flags & av.format.Flags.ts_discont.value
@@ -88,7 +94,7 @@ class Demuxer:
             with link:
                 yield link
 
-    def _local_packets(self) -> Iterator[Any]:
+    def _file_packets(self) -> Iterator[Any]:
         yield from self.container.demux()
         tracks = [(stream.index, stream.type) for stream in self.container.streams]
         for link in self._links():
@@ -96,19 +102,64 @@ class Demuxer:
             self._streams.clear()
             yield from link.demux([x for x in link.streams if (x.index, x.type) in tracks])
 
+    def _piped_packets(self) -> Iterator[Any]:
+        """A pipe may stay silent for ever, and FFmpeg goes on waiting after a signal."""
+        demuxed = self.container.demux()
+
+        def read() -> Any:
+            with self._reading:
+                return next(demuxed, None)
+
+        while (packet := interruptibly(read)) is not None:
+            yield packet
+
+    def _packets_as_stored(self) -> Iterator[Any]:
+        if self._receiver:
+            return self._receiver.packets()
+        return self._file_packets() if self.is_file else self._piped_packets()
+
     def begin_at(self, seconds: Fraction, seeks: bool) -> None:
         """Makes that time zero. Packets still start earlier: at a key frame, or at the first."""
         self._origin += seconds
-        if seeks:
-            run_up = _RUN_UP_FOR_SUBTITLES if self.container.streams.subtitles else _RUN_UP
-            with contextlib.suppress(av.FFmpegError):  # then it is read through
-                self.container.seek(int((self._origin - run_up) * av.time_base))
+        if not seeks or not self.is_file or self._later_links:
+            return
+        run_up = _RUN_UP_FOR_SUBTITLES if self.container.streams.subtitles else _RUN_UP
+        while run_up < seconds:
+            position = int((self._origin - run_up) * av.time_base)
+            if self._finds_key_frames_in_time(position):
+                self.container.seek(position)
+                return
+            run_up *= 4
+
+    def _finds_key_frames_in_time(self, position: int) -> bool:
+        """Whether, after a seek to there, each video track has a key frame by time zero.
+
+        In MPEG-TS a seek lands between key frames, and in some formats it fails and spoils all
+        further reading. So it is tried on a container of its own.
+        """
+        with (
+            contextlib.suppress(av.FFmpegError),
+            _open_local(self._target, f"file:{self._target}") as trial,
+        ):
+            waiting = {track.index for track in trial.streams.video if not is_cover(track)}
+            trial.seek(position)
+            for packet in trial.demux(*(trial.streams[index] for index in waiting)):
+                if (stamp := packet.dts if packet.pts is None else packet.pts) is None:
+                    continue
+                is_late = stamp * exact(packet.time_base) > self._origin
+                if is_late and packet.stream.index in waiting:
+                    return False
+                if packet.is_keyframe:
+                    waiting.discard(packet.stream.index)
+                if not waiting:
+                    return True
+        return False
 
     def _read(self) -> Iterator[Timed]:
         """A connection ends with an empty packet for each stream, which drains its decoder."""
         while True:
             try:
-                for packet in self._receiver.packets() if self._receiver else self._local_packets():
+                for packet in self._packets_as_stored():
                     yield Timed("packet", packet, self._retimed(packet))
             except (av.FFmpegError, OSError, IndexError) as error:
                 self.is_damaged = not self.is_network
@@ -159,4 +210,5 @@ class Demuxer:
         return own - origin  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        (self._receiver or self.container).close()
+        if not self._reading.locked():  # closing under a read would crash
+            (self._receiver or self.container).close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -71,9 +72,24 @@ def _frame_rate(stream: Any) -> Fraction:
 
 class PictureDecoder(Decoder):
     def __init__(
-        self, stream: Any, survey: Survey | None, as_rgb: bool, keeps_depth: bool, is_live: bool
+        self,
+        stream: Any,
+        survey: Survey | None,
+        as_rgb: bool,
+        keeps_depth: bool,
+        is_live: bool,
+        start: Fraction,
     ) -> None:
+        """`start` is the time of the first frame, if the stream has no stamps."""
         super().__init__(stream, survey)
+        self.start = self.end = start
+        # AVI stores no times of display. For these codecs FFmpeg guesses them, late or out of
+        # order, so the frames take the packets' own times in turn.
+        self._has_guessed_times = stream.container.format.name == "avi" and self.codec in (
+            "h264",
+            "hevc",
+        )
+        self._packet_times = deque[Fraction]()
         self._as_rgb, self._keeps_depth, self._converter = as_rgb, keeps_depth, pixels.Converter()
         context = stream.codec_context
         if context.width and context.height:  # before a frame of that size is allocated
@@ -94,7 +110,10 @@ class PictureDecoder(Decoder):
         return super().is_lossless or bool(self._survey and self._survey.is_lossless)
 
     def _frames(self, packet: Any) -> Any:
-        return (self._alpha_decoder or packet.stream.codec_context).decode(packet)
+        frames = (self._alpha_decoder or packet.stream.codec_context).decode(packet)
+        if self._has_guessed_times and packet.dts is not None:
+            self._packet_times.append(packet.dts * exact(packet.time_base))
+        return frames
 
     def _form(self, width: int, height: int, aspect: Fraction) -> PictureForm:
         return PictureForm(width, height, self._container_aspect or aspect)
@@ -124,6 +143,8 @@ class PictureDecoder(Decoder):
         self.is_ready = True
 
     def _take(self, frame: Any, seconds: Fraction | None, context: Any) -> Iterator[Timed]:
+        if self._packet_times:
+            seconds = self._packet_times.popleft()
         seconds = self.end if seconds is None else seconds
         form = self._form(frame.width, frame.height, coded_aspect(context))
         if not self.is_ready:

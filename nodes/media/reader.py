@@ -19,7 +19,7 @@ from hopline.graph.spec import Spec
 from hopline.nodes.media import targets
 from hopline.nodes.media.damage import Damage
 from hopline.nodes.media.decoders import Decoder, SoundDecoder
-from hopline.nodes.media.demuxer import Demuxer
+from hopline.nodes.media.demuxer import Demuxer, is_cover
 from hopline.nodes.media.formats import FORMATS, Format
 from hopline.nodes.media.network import Network
 from hopline.nodes.media.picture_decoder import PictureDecoder
@@ -29,10 +29,6 @@ from hopline.program.value import Array
 
 _BLOCK_SECONDS = 2
 _LEAD_IN_SECONDS = 0.15  # of the packets that a copy's decoder needs before --start
-
-
-def is_cover(stream: Any) -> bool:
-    return bool(stream.disposition & av.stream.Disposition.attached_pic)
 
 
 class MediaReader:
@@ -53,8 +49,7 @@ class MediaReader:
         self.target, self.demuxer = target, Demuxer(target, network)
         self.name, self.close, self.duration = self.demuxer.name, self.demuxer.close, duration
         self._is_live = is_live or target == targets.PIPE
-        is_file = target != targets.PIPE and not self.demuxer.is_network and Path(target).is_file()
-        self.path = Path(target) if is_file else None
+        self.path = Path(target) if self.demuxer.is_file else None
         """Of a plain file, which can be read again."""
         self.sound: SoundDecoder | None = None
         self.pictures: PictureDecoder | None = None
@@ -153,7 +148,7 @@ class MediaReader:
 
     def _picture_decoder(self, stream: Any, as_rgb: bool, keeps_depth: bool) -> PictureDecoder:
         survey, is_live = self._survey(stream), self.demuxer.is_network
-        decoder = PictureDecoder(stream, survey, as_rgb, keeps_depth, is_live)
+        decoder = PictureDecoder(stream, survey, as_rgb, keeps_depth, is_live, -self.start)
         self._start(decoder)
         return decoder
 

@@ -10,8 +10,9 @@ from typing import Any
 import av
 
 from hopline.errors import HoplineWarning
+from hopline.nodes.media.demuxer import is_cover
 from hopline.nodes.media.formats import Destination
-from hopline.nodes.media.reader import MediaReader, is_cover
+from hopline.nodes.media.reader import MediaReader
 
 _TEXT_SUBTITLES = ("subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text")
 _MILLISECOND = Fraction(1, 1000)

@@ -388,3 +388,19 @@ def test_a_single_tiny_frame_is_read_back(suffix, tmp_path):
     source = make(tmp_path / "in.y4m", "color=s=2x2:d=0.04")
     back = run("copy", run("copy", source, tmp_path / f"out.{suffix}"), tmp_path / "back.y4m")
     assert frames(back).shape == (1, 2, 2, 3)
+
+
+@pytest.mark.parametrize("start", [0.5, 7, 11])
+@pytest.mark.parametrize("suffix", ["ts", "flv", "avi", "h264", "mpg", "gif", "mkv"])
+def test_start_finds_its_frame_however_the_format_seeks(suffix, start, tmp_path):
+    options = "" if suffix == "gif" else "-c:v libx264 -g 100 -sc_threshold 0 -bf 0"
+    counter = "color=s=32x32:r=10:d=14,geq=lum=20+1.5*N:cb=128:cr=128"
+    source = make(tmp_path / f"in.{suffix}", counter, options=options)
+    seen = frames(run("copy", source, tmp_path / "out.y4m", start=start))
+    expected = frames(source)[round(10 * start) :]
+    assert len(seen) == len(expected) and abs(seen.mean() - expected.mean()) < 3
+
+
+def test_h264_in_avi_is_evenly_timed_though_its_frames_are_stored_out_of_order(tmp_path):
+    source = make(tmp_path / "in.avi", PICTURE, options="-c:v libx264 -bf 3")
+    assert np.allclose(stamps(run("copy", source, tmp_path / "out.mp4")), np.arange(10) / 25)
