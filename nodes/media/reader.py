@@ -93,8 +93,8 @@ class MediaReader:
     def covers(self) -> list[tuple[str, bytes]]:
         """The type and content of each. They are the first packets of a file."""
         packets = (item.data for item in self._skipped if is_cover(item.data.stream))
-        kinds = {b"\x89PNG": "image/png", b"GIF8": "image/gif"}
-        return [(kinds.get(bytes(x)[:4], "image/jpeg"), bytes(x)) for x in packets if x.size]
+        kinds = {b"\x89P": "image/png", b"GI": "image/gif", b"BM": "image/bmp", b"RI": "image/webp"}
+        return [(kinds.get(bytes(x)[:2], "image/jpeg"), bytes(x)) for x in packets if x.size]
 
     def _chosen(self, kind: str, number: int | None) -> Any:
         tracks = self.tracks(kind)

@@ -15,6 +15,7 @@ from hopline.nodes.media.formats import Destination
 from hopline.nodes.media.reader import MediaReader
 
 _TEXT_SUBTITLES = ("subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text")
+_MP4_COVERS = ("mjpeg", "png")
 _MILLISECOND = Fraction(1, 1000)
 _PLAIN_STYLE = (
     b"[Script Info]\nScriptType: v4.00+\n\n[V4+ Styles]\n"
@@ -33,7 +34,7 @@ def _codec_of(stream: Any) -> str | None:
 def _has_place(stream: Any, like: MediaReader, to: Destination) -> bool:
     form = to.form
     if is_cover(stream):
-        return form.has_cover
+        return form.has_cover and (form.container != "mp4" or _codec_of(stream) in _MP4_COVERS)
     if stream.type in ("audio", "video"):
         return bool(form.own(stream.type))
     # The rest belongs to a film as a whole, and may say where it was shot.
@@ -116,6 +117,8 @@ class TrackCopier:
         self.stream = container.add_stream_from_template(original, opaque=True)
         if original.type == "video" and original.sample_aspect_ratio:
             self.stream.codec_context.sample_aspect_ratio = original.sample_aspect_ratio
+        if original.type == "video" and original.average_rate:  # a timecode track needs it
+            self.stream.codec_context.framerate = original.average_rate
         is_in_quicktime = container.format.name in ("mp4", "mov")
         if is_in_quicktime and _codec_of(original) == "hevc" and _is_tagged_for_apple(original):
             self.stream.codec_context.codec_tag = "hvc1"

@@ -218,6 +218,20 @@ def test_timecode_is_kept_and_shifted(suffix, gain, tmp_path):
     assert tags_of(late)["timecode"] == "10:00:00:15"
 
 
+@pytest.mark.parametrize("codec", ["prores", "mjpeg"])
+def test_timecode_stays_with_a_copied_track_that_states_no_frame_rate(codec, gain, tmp_path):
+    source = make(tmp_path / "in.mov", PICTURE, TONE, options=f"-c:v {codec} -timecode 01:00:00:00")
+    (picture,) = tracks(run(gain, source, tmp_path / "out.mov"), "video")
+    assert picture["tags"]["timecode"] == "01:00:00:00"
+
+
+def test_a_cover_that_mp4_cannot_take_does_not_stop_the_run(tmp_path):
+    options = "-map 0 -map 1 -c:v bmp"
+    source = make(tmp_path / "in.mp3", TONE, "color=s=16x16:r=1:d=1", options=options)
+    assert [x["codec_name"] for x in tracks(run("copy", source, tmp_path / "out.m4a"))] == ["aac"]
+    assert tracks(run("copy", source, tmp_path / "out.mka"), "video")[0]["codec_name"] == "bmp"
+
+
 @pytest.mark.parametrize(
     ("given", "frames", "expected"),
     [
