@@ -100,7 +100,7 @@ _MP4_SOUND, _MATROSKA_SOUND = (
 )
 _MP4 = Format(
     "mp4",
-    f"{_MP4_SOUND} h264 hevc av1 vp9 mpeg4 mpeg2video dts dvd_subtitle",
+    f"{_MP4_SOUND} h264 hevc av1 vp9 mpeg4 mpeg2video mjpeg dts dvd_subtitle",
     has_cover=True,
     has_tracks=True,
     subtitles="mov_text",

@@ -42,7 +42,7 @@ class PictureEncoder:
         self._was_repeated = bool(
             like and like.storage.chroma_step != (1, 1) and self._given != RGB
         )
-        takes_any_size = choice.codec in ("ffv1", "raw")
+        takes_any_size = choice.codec in ("ffv1", "raw", "vp8", "vp9", "mjpeg")
         self._multiples = (1, 1) if takes_any_size else self._storage.chroma_step
         if choice.codec == "prores":
             self._multiples = (2, 1)

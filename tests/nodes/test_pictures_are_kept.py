@@ -404,3 +404,13 @@ def test_start_finds_its_frame_however_the_format_seeks(suffix, start, tmp_path)
 def test_h264_in_avi_is_evenly_timed_though_its_frames_are_stored_out_of_order(tmp_path):
     source = make(tmp_path / "in.avi", PICTURE, options="-c:v libx264 -bf 3")
     assert np.allclose(stamps(run("copy", source, tmp_path / "out.mp4")), np.arange(10) / 25)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec"), [("webm", "libvpx-vp9"), ("webm", "libvpx"), ("mp4", "mjpeg")]
+)
+def test_a_codec_that_takes_odd_sides_keeps_them(suffix, codec, tmp_path):
+    source = make(tmp_path / f"in.{suffix}", f"{PICTURE},scale=97:65", options=f"-c:v {codec}")
+    target = run("copy", source, tmp_path / f"out.{suffix}")
+    assert picture_of(target)["codec_name"] == picture_of(source)["codec_name"]
+    assert psnr(frames(source), frames(target)) > 33
