@@ -112,6 +112,9 @@ class PictureChoice:
         if self._kept and self._kept.has_closed_captions:
             problem = "the video has closed captions, which encoding it again would lose"
             to.encoding.refuse_unless_allowed("tracks", problem, "Extract them first")
+        if self._like and self._like.needs_dolby_vision:
+            problem = "the video is Dolby Vision profile 5, and would come out in wrong colours"
+            to.encoding.refuse_unless_allowed("depth", problem, "Convert it to HDR10 first")
         if loses_alpha:
             problem = f"{what} cannot hold the video's transparency"
             to.encoding.refuse_unless_allowed("transparency", problem, "Remove --codec")

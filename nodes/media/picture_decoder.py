@@ -19,6 +19,9 @@ from hopline.nodes.media.survey import PictureForm, Survey, coded_aspect
 from hopline.nodes.media.timeline import Timed, exact
 
 _FIELD_TICK = Fraction(1, 360_000)  # on which the fields of every usual rate fall exactly
+_DOLBY_VISION_TAGS = ("dvh1", "dvhe", "dav1")
+_DOLBY_VISION_SIDE_DATA = ("DOVI_RPU_BUFFER", "DOVI_METADATA")
+_UNSPECIFIED_MATRIX, _IPT_MATRIX = 2, 15
 
 
 class _Deinterlacer:
@@ -61,6 +64,17 @@ class _Deinterlacer:
 
 def _form_of(frame: Any) -> tuple[Any, ...]:
     return frame.width, frame.height, frame.format.name
+
+
+def _needs_dolby_vision(stream: Any, frame: Any) -> bool:
+    """Profile 5 stores colours that only its metadata can turn into a picture.
+
+    The other profiles have an ordinary picture beneath, and name its matrix.
+    """
+    has_metadata = any(frame.side_data.get(x) is not None for x in _DOLBY_VISION_SIDE_DATA)
+    is_dolby = has_metadata or stream.codec_context.codec_tag in _DOLBY_VISION_TAGS
+    matrix = int(frame.colorspace)
+    return matrix == _IPT_MATRIX or (is_dolby and matrix == _UNSPECIFIED_MATRIX)
 
 
 def _frame_rate(stream: Any) -> Fraction:
@@ -129,6 +143,7 @@ class PictureDecoder(Decoder):
         )
         self.primaries, self.transfer = frame.color_primaries, frame.color_trc
         self.has_closed_captions = frame.side_data.get("A53_CC") is not None
+        self.needs_dolby_vision = _needs_dolby_vision(self.stream, frame)
         self.light_levels = LightLevels.of(frame)
         self.is_transparent = self.storage.has_alpha and bool(
             self._alpha_decoder or not self._survey or self._survey.is_transparent

@@ -16,6 +16,7 @@ from hopline.nodes.media.reader import MediaReader
 
 _TEXT_SUBTITLES = ("subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text")
 _MP4_COVERS = ("mjpeg", "png")
+_APPLE_HEVC_TAGS = ("hvc1", "dvh1")  # its players take no hev1, which FFmpeg would write
 _MILLISECOND = Fraction(1, 1000)
 _PLAIN_STYLE = (
     b"[Script Info]\nScriptType: v4.00+\n\n[V4+ Styles]\n"
@@ -105,11 +106,6 @@ def _leave_out_undecodable(stream: Any, like: MediaReader, to: Destination) -> N
         to.encoding.refuse_unless_allowed("tracks", problem, "Convert it first")
 
 
-def _is_tagged_for_apple(stream: Any) -> bool:
-    """Apple's players take HEVC only as hvc1, and FFmpeg would write hev1."""
-    return bool(stream.codec_context.codec_tag == "hvc1")
-
-
 class TrackCopier:
     """One track's packets, as they are."""
 
@@ -120,8 +116,9 @@ class TrackCopier:
         if original.type == "video" and original.average_rate:  # a timecode track needs it
             self.stream.codec_context.framerate = original.average_rate
         is_in_quicktime = container.format.name in ("mp4", "mov")
-        if is_in_quicktime and _codec_of(original) == "hevc" and _is_tagged_for_apple(original):
-            self.stream.codec_context.codec_tag = "hvc1"
+        if is_in_quicktime and _codec_of(original) == "hevc":
+            if (tag := original.codec_context.codec_tag) in _APPLE_HEVC_TAGS:
+                self.stream.codec_context.codec_tag = tag
         # Only an edit list can hide what comes before a cut.
         self._drops_lead_in = is_cut and original.type == "audio" and not is_in_quicktime
         self._last: int | None = None

@@ -414,3 +414,16 @@ def test_a_codec_that_takes_odd_sides_keeps_them(suffix, codec, tmp_path):
     target = run("copy", source, tmp_path / f"out.{suffix}")
     assert picture_of(target)["codec_name"] == picture_of(source)["codec_name"]
     assert psnr(frames(source), frames(target)) > 33
+
+
+@pytest.mark.parametrize("matrix", ["unknown", "bt2020nc"])
+def test_dolby_vision_with_no_ordinary_picture_beneath_is_only_copied(matrix, tmp_path):
+    options = f"-c:v libx265 -x265-params log-level=none:pools=1 -colorspace {matrix} -tag:v hvc1"
+    source = make(tmp_path / "in.mp4", RAMP, "sine=d=0.2", options=options)
+    source.write_bytes(source.read_bytes().replace(b"hvc1", b"dvh1"))
+    assert picture_of(run("copy", source, tmp_path / "copy.mp4"))["codec_tag_string"] == "dvh1"
+    graph, target = through(tmp_path), tmp_path / "out.mp4"
+    if matrix == "unknown":
+        with pytest.raises(hopline.HoplineError, match=r"(?s)profile 5.*--allow-loss depth"):
+            run(graph, source, target)
+    assert len(frames(run(graph, source, target, allow=["depth"] * (matrix == "unknown")))) == 5
