@@ -47,7 +47,7 @@ class Decoder:
 
     @property
     def is_lossless(self) -> bool:
-        return self._is_lossless
+        return self._is_lossless or bool(self._survey and self._survey.is_lossless)
 
     @property
     def bit_rate(self) -> int:

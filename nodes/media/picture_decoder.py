@@ -119,10 +119,6 @@ class PictureDecoder(Decoder):
             name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(self.codec)
             self._alpha_decoder = name and av.CodecContext.create(name, "r")
 
-    @property
-    def is_lossless(self) -> bool:
-        return super().is_lossless or bool(self._survey and self._survey.is_lossless)
-
     def _frames(self, packet: Any) -> Any:
         frames = (self._alpha_decoder or packet.stream.codec_context).decode(packet)
         if self._has_guessed_times and packet.dts is not None:

@@ -81,6 +81,10 @@ class MediaReader:
         streams = self.demuxer.container.streams
         return [stream for stream in streams if stream.type == kind and not is_cover(stream)]
 
+    def has_lossless_track(self) -> bool:
+        tracks = [*self.tracks("audio"), *self.tracks("video")]
+        return any(Decoder(x, self._survey(x)).is_lossless for x in tracks if x.codec_context)
+
     def is_stored_as(self, form: Format) -> bool:
         """A name tells .mov from .mp4, and .webm from .mkv, which FFmpeg reads alike."""
         if self.demuxer.is_network:

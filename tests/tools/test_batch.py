@@ -21,7 +21,7 @@ from support.graphs import graph_file, noise
 from support.programs import HOPLINE, decode, encode, ffmpeg, hopline_command
 from support.server import wait_until
 from support.streams import assert_close
-from support.video import frames
+from support.video import frames, make
 
 
 @pytest.fixture
@@ -173,6 +173,19 @@ def test_a_lossless_film_in_a_format_that_cannot_be_written_stays_lossless(folde
     assert files_in("out") == ["master.mkv", "small.mp4"]
     assert np.array_equal(decode("out/master.mkv"), decode("in/master.avi"))
     assert np.array_equal(frames("out/master.mkv"), frames("in/master.avi"))
+
+
+def test_lossless_pictures_in_avi_stay_lossless_through_a_video_graph(folder):
+    shutil.rmtree("in")
+    Path("in").mkdir()
+    codecs = {"huffyuv": "huffyuv", "raw": "rawvideo -pix_fmt bgr24", "x264": "libx264 -qp 0"}
+    for name, codec in codecs.items():
+        make(f"in/{name}.avi", "testsrc2=s=32x32:d=0.2", options=f"-c:v {codec}")
+    nodes = "input: {type: video_in, colour: native}, output: {type: video_out}"
+    Path("pictures.yaml").write_text(f"version: 1\nnodes: {{{nodes}}}")
+    batch("pictures.yaml", "--jobs", 1)
+    for name in codecs:
+        assert np.array_equal(frames(f"out/{name}.mkv"), frames(f"in/{name}.avi"))
 
 
 def test_no_result_or_report_replaces_an_input(folder):

@@ -87,10 +87,7 @@ def _by_content(path: Path, graph: Graph, kinds: tuple[str, ...]) -> Found | Non
                 is_still = _matches(reader.demuxer.container.format.name, _NOT_FILMS)
                 if is_still or not any(map(reader.tracks, kinds)):
                     return None
-                tracks = [*reader.tracks("audio"), *reader.tracks("video")]
-                codecs = [x.codec_context.codec for x in tracks if x.codec_context]
-                is_lossless = any(codec.lossless and not codec.lossy for codec in codecs)
-                return Found(path, False, bool(reader.tracks("video")), is_lossless)
+                return Found(path, False, bool(reader.tracks("video")), reader.has_lossless_track())
     except HoplineError:
         return None
     return Found(path, False)
