@@ -229,7 +229,8 @@ def test_a_cover_that_mp4_cannot_take_does_not_stop_the_run(tmp_path):
     options = "-map 0 -map 1 -c:v bmp"
     source = make(tmp_path / "in.mp3", TONE, "color=s=16x16:r=1:d=1", options=options)
     assert [x["codec_name"] for x in tracks(run("copy", source, tmp_path / "out.m4a"))] == ["aac"]
-    assert tracks(run("copy", source, tmp_path / "out.mka"), "video")[0]["codec_name"] == "bmp"
+    (cover,) = tracks(run("copy", source, tmp_path / "out.mka"), "attachment")
+    assert cover["tags"]["mimetype"] == "image/bmp"
 
 
 @pytest.mark.parametrize(
