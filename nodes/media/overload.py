@@ -57,7 +57,8 @@ class Overload:
     def _judge(self, levels: Array, highest: float) -> None:
         self._length += len(levels)
         self._far_over += int(np.count_nonzero(levels > highest))
-        self._energy = self._energy + np.einsum("sc,sc->c", levels, levels)
+        capped = np.minimum(levels, _SIX_DB)  # or one wild sample would count as sustained
+        self._energy = self._energy + np.square(capped).sum(axis=0)
         self._peak = max(self._peak, float(levels.max()))
         is_sustained = np.max(self._energy) > _ONE_DB**2 * self._window
         if is_sustained or self._far_over > _MOST_STRAY_SAMPLES:
