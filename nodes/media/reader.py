@@ -11,7 +11,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 
 from hopline.errors import HoplineError, HoplineWarning
@@ -29,6 +28,7 @@ from hopline.program.value import Array
 
 _BLOCK_SECONDS = 2
 _LEAD_IN_SECONDS = 0.15  # of the packets that a copy's decoder needs before --start
+_UNNOTICED_SECONDS = 0.1  # that a part may begin without a picture
 
 
 class MediaReader:
@@ -180,14 +180,12 @@ class MediaReader:
         return decoder.spec
 
     def items(self) -> Iterator[Timed]:
-        for index, item in self._all_items():
+        for index, item in self._with_first_frames(self._all_items()):
             if item.kind == "packet":
                 yield from self._packet_in_part(index, item)
                 continue
             decoder = self._decoders[index]
             if self.start and item.seconds < 0:
-                if item.kind == "video":
-                    continue
                 block = item.data[:, round(-item.seconds * decoder.spec.rate) :]
                 if not block.size:
                     continue
@@ -199,6 +197,19 @@ class MediaReader:
                     room = max(round((self.duration - item.seconds) * decoder.spec.rate), 0)
                     item = item._replace(data=item.data[:, :room])
                 yield item._replace(kind=kind)
+
+    def _with_first_frames(self, items: Iterator[tuple[int, Timed]]) -> Iterator[tuple[int, Timed]]:
+        """Drops the frames before --start, but for one that stays on screen, as a slide does."""
+        on_screen: dict[int, Timed] = {}
+        for index, item in items:
+            if item.kind == "video" and self.start and item.seconds < 0:
+                on_screen[index] = item._replace(seconds=Fraction(0))
+                continue
+            held = on_screen.pop(index, None) if item.kind == "video" else None
+            if held and item.seconds > _UNNOTICED_SECONDS:
+                yield index, held
+            yield index, item
+        yield from on_screen.items()
 
     def _packet_in_part(self, index: int, item: Timed) -> Iterator[Timed]:
         """A subtitle that is on screen at either end of the part is shortened."""

@@ -116,9 +116,9 @@ class TrackCopier:
         if original.type == "video" and original.average_rate:  # a timecode track needs it
             self.stream.codec_context.framerate = original.average_rate
         is_in_quicktime = container.format.name in ("mp4", "mov")
-        if is_in_quicktime and _codec_of(original) == "hevc":
-            if (tag := original.codec_context.codec_tag) in _APPLE_HEVC_TAGS:
-                self.stream.codec_context.codec_tag = tag
+        tag = original.codec_context.codec_tag if _codec_of(original) == "hevc" else None
+        if is_in_quicktime and tag in _APPLE_HEVC_TAGS:
+            self.stream.codec_context.codec_tag = tag
         # Only an edit list can hide what comes before a cut.
         self._drops_lead_in = is_cut and original.type == "audio" and not is_in_quicktime
         self._last: int | None = None

@@ -427,3 +427,16 @@ def test_dolby_vision_with_no_ordinary_picture_beneath_is_only_copied(matrix, tm
         with pytest.raises(hopline.HoplineError, match=r"(?s)profile 5.*--allow-loss depth"):
             run(graph, source, target)
     assert len(frames(run(graph, source, target, allow=["depth"] * (matrix == "unknown")))) == 5
+
+
+@pytest.mark.parametrize(("start", "times"), [(1, [0, 1, 3]), (5, [0])])
+def test_a_part_begins_with_the_slide_that_is_on_screen(start, times, tmp_path):
+    source = make(tmp_path / "in.mp4", "testsrc2=s=96x64:r=0.5:d=6", "sine=d=6")
+    target = run("copy", source, tmp_path / "out.mp4", start=start)
+    assert np.allclose(stamps(target), times)
+    assert psnr(frames(source)[start // 2], frames(target)[0]) > 35
+
+
+def test_duration_leaves_out_the_frame_at_its_end(tmp_path):
+    source = make(tmp_path / "in.mp4", "testsrc2=s=96x64:r=25:d=1")
+    assert len(frames(run("copy", source, tmp_path / "out.mp4", seconds=0.4))) == 10

@@ -39,7 +39,9 @@ def _read(inputs: Inputs, source: Any, steady: bool, seconds: float | None) -> I
     ports = {inputs.specs[p].kind: p for p, each in inputs.sources.items() if each is source}
     video = ports.get("video")
     spaced = SteadyRate(inputs.specs[video].rate) if video and steady else None
-    last, unfinished = math.inf if seconds is None else seconds, set(ports)
+    # As a float, 0.4 s would lie just after the frame at 0.4 s, and take it in.
+    last = math.inf if seconds is None else Fraction(seconds).limit_denominator(10**6)
+    unfinished = set(ports)
     has_others = isinstance(source, MediaReader) and bool(source.carried or source.aside)
     is_alone = len(ports) == 1 and not has_others
     for read in source.items():
@@ -55,7 +57,7 @@ def _read(inputs: Inputs, source: Any, steady: bool, seconds: float | None) -> I
                 unfinished.discard(item.kind)
         if not unfinished and (is_alone or read.seconds > last + _INTERLEAVING_SECONDS):
             if isinstance(source, MediaReader):
-                source.report_damage(until=last)
+                source.report_damage(until=float(last))
             return
 
 
