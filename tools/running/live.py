@@ -20,7 +20,6 @@ from hopline.nodes.media.camera import Camera
 from hopline.nodes.media.formats import Encoding
 from hopline.nodes.media.network import Network
 from hopline.nodes.media.reader import MediaReader
-from hopline.nodes.media.receiver import interruptibly
 from hopline.nodes.media.timeline import Timed
 from hopline.nodes.media.window import Window
 from hopline.runtime.closing import Closing
@@ -326,15 +325,8 @@ def _open_inputs(
     graph: Graph, sources: Mapping[str, str], sinks: Mapping[str, str], how: Capturing
 ) -> tuple[Inputs, ExitStack]:
     """Also returns what closes them."""
-
-    def open_all() -> tuple[Inputs, ExitStack]:
-        with ExitStack() as closing:
-            return Inputs(graph, sources, sinks, how, closing), closing.pop_all()
-
-    # FFmpeg waits for a silent pipe for ever, and through any signal.
-    files = (source for source in sources.values() if not targets.is_live(source))
-    has_pipe = any(file == targets.PIPE or Path(file).is_fifo() for file in files)
-    return interruptibly(open_all) if has_pipe else open_all()
+    with ExitStack() as closing:
+        return Inputs(graph, sources, sinks, how, closing), closing.pop_all()
 
 
 def _require_fitting_devices(plan: Plan, sinks: Mapping[str, str]) -> None:
