@@ -19,6 +19,7 @@ from hopline.nodes.media import targets
 from hopline.nodes.media.containers import open_container
 from hopline.nodes.media.network import Network, problem_of
 from hopline.nodes.media.ogg import link_urls
+from hopline.nodes.media.pipe import PipeReader
 from hopline.nodes.media.receiver import Receiver, interruptibly
 from hopline.nodes.media.timeline import Timed, exact
 
@@ -60,7 +61,6 @@ class Demuxer:
         self._network = network = network or Network()
         self.name, self.is_network = targets.shown(target), bool(targets.scheme_of(target))
         self.is_file = target != targets.PIPE and not self.is_network and Path(target).is_file()
-        self._reading = threading.Lock()
         self.stop, self.reconnections, self.is_damaged = threading.Event(), 0, False
         self._receiver = receiver = Receiver(target, network) if self.is_network else None
         self._target, self._later_links = target, list[str]()
@@ -69,6 +69,8 @@ class Demuxer:
         else:
             first, *self._later_links = ["pipe:0"] if target == targets.PIPE else link_urls(target)
             self.container = interruptibly(lambda: _open_local(target, first))
+        is_pipe = not self.is_network and not self.is_file
+        self._stream_reader = PipeReader(self.container) if is_pipe else receiver
         self._origin = Fraction(self.container.start_time or 0, av.time_base)
         self._may_jump = (
             self.is_network or self.container.format.flags & av.format.Flags.ts_discont.value
@@ -101,22 +103,6 @@ class Demuxer:
             self._is_new = True
             self._streams.clear()
             yield from link.demux([x for x in link.streams if (x.index, x.type) in tracks])
-
-    def _piped_packets(self) -> Iterator[Any]:
-        """A pipe may stay silent for ever, and FFmpeg goes on waiting after a signal."""
-        demuxed = self.container.demux()
-
-        def read() -> Any:
-            with self._reading:
-                return next(demuxed, None)
-
-        while (packet := interruptibly(read)) is not None:
-            yield packet
-
-    def _packets_as_stored(self) -> Iterator[Any]:
-        if self._receiver:
-            return self._receiver.packets()
-        return self._file_packets() if self.is_file else self._piped_packets()
 
     def begin_at(self, seconds: Fraction, seeks: bool) -> None:
         """Makes that time zero. Packets still start earlier: at a key frame, or at the first."""
@@ -159,7 +145,8 @@ class Demuxer:
         """A connection ends with an empty packet for each stream, which drains its decoder."""
         while True:
             try:
-                for packet in self._packets_as_stored():
+                reader = self._stream_reader
+                for packet in reader.packets() if reader else self._file_packets():
                     yield Timed("packet", packet, self._retimed(packet))
             except (av.FFmpegError, OSError, IndexError) as error:
                 self.is_damaged = not self.is_network
@@ -210,5 +197,4 @@ class Demuxer:
         return own - origin  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        if not self._reading.locked():  # closing under a read would crash
-            (self._receiver or self.container).close()
+        (self._stream_reader or self.container).close()

@@ -46,6 +46,8 @@ class Overload:
     def count(self, samples: Array, until: Fraction) -> None:
         """`samples` are (steps, channels), and end at `until`."""
         levels = np.abs(samples)
+        if not self._length and levels.max() <= 1:  # a window begins only where there is a doubt
+            return
         self._clipped += int(np.count_nonzero(levels > 1.0001))
         if self._to.is_live:  # stopping would lose more than clipping does
             return
