@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from hopline import gpu
@@ -66,16 +67,25 @@ def choose(backend: str, streaming: StreamingProgram, slots: int = 1) -> Choice:
     return Choice("native", verdict.why)
 
 
-def start_chosen(chosen: Choice, program: Program, slots: int = 1) -> tuple[Choice, Executor]:
-    """The choice that holds, and its executor. A card that passed its trial may be full by now."""
+def start_chosen(
+    chosen: Choice,
+    program: Program,
+    slots: int = 1,
+    verify: Callable[[str, Executor], object] = lambda backend, executor: None,
+) -> tuple[Choice, Executor]:
+    """The choice that holds, and its executor. `verify` raises if that gives a wrong output.
+
+    A card that passed its trial may be full by now, or wrong at another hop.
+    """
     try:
-        return chosen, start(chosen.name, program, slots)
+        verify(chosen.name, executor := start(chosen.name, program, slots))
+        return chosen, executor
     except HoplineError as error:
         if not chosen.may_take_cpu:
             raise
         why = gpu.first_line(error)
     warnings.warn(f"{why}, so this runs on the CPU", HoplineWarning, stacklevel=2)
-    return Choice("native", why), start("native", program, slots)
+    return start_chosen(Choice("native", why), program, slots, verify)
 
 
 def start(backend: str, program: Program, slots: int = 1) -> Executor:

@@ -57,9 +57,9 @@ def find_band(allowed: Array, grids: Sequence[Array], units: int) -> Pattern:
             np.s_[sinks:-period, sinks:-period],
             np.s_[sinks + period :, sinks + period :],
         )
-        rows = allowed[before], allowed[after]
+        early, late, few = allowed[before], allowed[after], slice(None, None, size // 8 + 1)
         # A few rows rule out most periods, at a fraction of the cost.
-        if np.array_equal(*(x[:: len(x) // 8 + 1] for x in rows)) and np.array_equal(*rows):
+        if np.array_equal(early[few], late[few]) and np.array_equal(early, late):
             seen = allowed[before]
             alike = (
                 np.allclose(g[..., *before][..., seen], g[..., *after][..., seen], 1e-5, 1e-6)

@@ -99,7 +99,7 @@ def refuse_leaks(masks: Sequence[Mask], units: int, by_signal: bool) -> None:
     if not any(mask.is_finite(units) for mask in masks):
         return
     before = [mask for mask in masks if not mask.after_softmax]
-    zeroed = np.False_  # the queries whose weights are all set to zero after the softmax
+    zeroed: Any = False  # the queries whose weights are all set to zero after the softmax
     for mask in (mask for mask in masks if mask.after_softmax):
         zeroed = zeroed | ~open_pairs([mask], units).any(-1)
     patterns = [open_pairs(before, units), *(mask.open_pairs(units) for mask in before)]

@@ -130,7 +130,7 @@ class ModelStream:
         if len(ports) == len(chunks) == 1 and _is_array(chunks[0]) and not named:
             return {0: chunks[0]}
         if len(chunks) == 1 and isinstance(chunks[0], dict) and isinstance(self._arguments, dict):
-            chunks, named = (), chunks[0]
+            named, chunks = chunks[0], ()
         self._refuse_new_constants(chunks, named)
         if named and isinstance(self._arguments, dict):
             found = {}
@@ -153,7 +153,7 @@ class ModelStream:
 
     def _refuse_new_constants(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> None:
         """What is no tensor in the example was compiled in, and so cannot change."""
-        pairs = [((chunks, named), self._arguments)]
+        pairs: list[tuple[Any, Any]] = [((chunks, named), self._arguments)]
         if named and isinstance(self._arguments, dict):
             pairs = [(tree, self._arguments.get(name)) for name, tree in named.items()]
         for given, compiled in ((_constants(a), _constants(b)) for a, b in pairs):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hopline.backends import choice, precision
+from hopline.backends.executor import Executor
 from hopline.compiler import verification
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.model_stream import ModelStream
@@ -60,9 +61,12 @@ def streamify(
             f"Pass hop={max(-(-hop // least), 1) * least}. Chunks may still have any length."
         )
     streaming = analysis.lower((hop or least) // per_unit)
-    chosen, executor = choice.start_chosen(choice.choose(backend, streaming), streaming.program)
-    runner = Runner(streaming, executor)
-    verification.verify(analysis, Runner(streaming, precision.in_float32(executor, chosen.name)))
+
+    def verify(name: str, executor: Executor) -> None:
+        verification.verify(analysis, Runner(streaming, precision.in_float32(executor, name)))
+
+    chosen = choice.choose(backend, streaming)
+    chosen, executor = choice.start_chosen(chosen, streaming.program, 1, verify)
     notes = verification.notes(analysis, streaming)
     if chosen.is_fallback:
         notes.append(f"it runs on torch: {chosen.why}")
@@ -70,4 +74,4 @@ def streamify(
         notes.append(precision.describe(error))
     if notes:
         warnings.warn("; ".join(notes), HoplineWarning, stacklevel=2)
-    return ModelStream(analysis, runner, chosen.name)
+    return ModelStream(analysis, Runner(streaming, executor), chosen.name)

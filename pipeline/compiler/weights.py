@@ -23,7 +23,7 @@ def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
     numbers: dict[int, float] = {}
     records: list[dict[str, set[float]]] = []
     for trace in itertools.islice(probes.traces.values(), 2):
-        records.append(record := defaultdict(set))
+        records.append(record := defaultdict[str, set[float]](set))
         for module, tensor in _held_tensors(trace):
             if id(tensor) not in numbers:
                 numbers[id(tensor)] = _summary(tensor)

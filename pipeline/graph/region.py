@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import logging
 import math
@@ -81,24 +82,23 @@ class Region:
         self, streaming: StreamingProgram, chosen: choice.Choice, slots: int
     ) -> tuple[choice.Choice, Executor]:
         """An executor that has given the offline output on this machine, now or earlier."""
-        chosen, executor = choice.start_chosen(chosen, streaming.program, slots)
-        if (trial := (streaming, chosen.name, slots)) not in self._verified:
+        verify = functools.partial(self._verify_once, streaming)
+        return choice.start_chosen(chosen, streaming.program, slots, verify)
 
-            def verify() -> bytes:
-                self._verify(
-                    Runner(streaming, precision.in_float32(executor, chosen.name)), chosen.name
-                )
-                return b""
+    def _verify_once(self, streaming: StreamingProgram, backend: str, executor: Executor) -> None:
+        def verify() -> bytes:
+            self._verify(Runner(streaming, precision.in_float32(executor, backend)), backend)
+            return b""
 
-            if key := streaming.program.key:
-                libraries = [getattr(sys.modules.get(x), "__version__", None) for x in _RUNTIMES]
-                cache.cached(
-                    f"verified {key} {chosen.name} {slots} {platform.node()} {libraries}", verify
-                )
-            else:
-                verify()
-            self._verified.add(trial)
-        return chosen, executor
+        if (trial := (streaming, backend, executor.slots)) in self._verified:
+            return
+        if key := streaming.program.key:
+            libraries = [getattr(sys.modules.get(x), "__version__", None) for x in _RUNTIMES]
+            where = (backend, executor.slots, platform.node(), libraries)
+            cache.cached(f"verified {key} {where}", verify)
+        else:
+            verify()
+        self._verified.add(trial)
 
     def _verify(self, runner: Runner, backend: str) -> None:
         if not self._expected or not self._expected.mismatch(runner, runner.executor.slots - 1):

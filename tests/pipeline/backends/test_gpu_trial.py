@@ -145,6 +145,20 @@ def test_a_card_that_fails_after_its_trial_gives_way_to_the_cpu_unless_it_was_as
         choice.start_chosen(choice.choose("cuda", heavy), heavy.program)
 
 
+def test_a_card_that_goes_wrong_after_its_trial_gives_way_to_the_cpu(card, monkeypatch):
+    model, x = torch.nn.Conv1d(256, 256, 13), torch.randn(1, 256, 128)
+    assert hopline.streamify(model, x, hop=64).backend == "cuda"
+
+    def spoil_the_last_hop(executor):  # a trial never ends its signal, so it cannot see this
+        collect(executor)
+        executor.outputs[0] += executor.inputs["end"][0] < 2**20
+
+    collect = TorchExecutor.collect
+    monkeypatch.setattr(TorchExecutor, "collect", spoil_the_last_hop)
+    with pytest.warns(hopline.HoplineWarning, match="so this runs on the CPU"):
+        assert hopline.streamify(model, x, hop=64).backend == "native"
+
+
 def test_a_pool_gives_the_cpus_output_on_a_good_card_and_when_the_card_is_full(card):
     graph, x = hopline.load("denoise"), noise(2048)
     wanted = streamed(graph, x, 16000, backend="native")
