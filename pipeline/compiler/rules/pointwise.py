@@ -179,7 +179,7 @@ def divide(op: Operation, x: Any, other: Any, rounding_mode: str | None = None) 
 def raise_to(op: Operation, x: Any, exponent: Any) -> Signal:
     x = _operand(x, exponent)
     if op.dtype == INT and (isinstance(exponent, Signal) or exponent > 8):
-        return x.map("float64").map("pow", exponent).map("round")  # a cast would cut 7.999 to 7
+        return power(x.map("float64"), exponent).map("round")  # a cast would cut 7.999 to 7
     return power(x, exponent)
 
 
