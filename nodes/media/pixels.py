@@ -30,6 +30,7 @@ _SCALER_NAMES = {name: name.upper() for name in MATRIX_TAGS} | {
     "bt601": "ITU601",
 }
 _CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+UNTURNED = (1, 0, 0, 1)  # as `display_matrix` gives it
 OPAQUE = 2**16 - 1
 """A matte says how opaque each pixel is. It is uint16 of (height, width)."""
 
@@ -223,7 +224,7 @@ def display_matrix(frame: Any) -> tuple[int, ...]:
     """The signs of the four entries that turn and mirror the picture."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
-        return (1, 0, 0, 1)
+        return UNTURNED
     entries = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
     return tuple(np.rint(entries / max(abs(entries).max(), 1)).astype(int).tolist())
 

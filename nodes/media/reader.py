@@ -85,6 +85,12 @@ class MediaReader:
         tracks = [*self.tracks("audio"), *self.tracks("video")]
         return any(Decoder(x, self._survey(x)).is_lossless for x in tracks if x.codec_context)
 
+    def is_turned(self, stream: Any) -> bool:
+        """Only a file can tell before it is read."""
+        if not self.path or stream.type != "video":
+            return False
+        return Survey(self.target, stream, 0, None).is_turned
+
     def is_stored_as(self, form: Format) -> bool:
         """A name tells .mov from .mp4, and .webm from .mkv, which FFmpeg reads alike."""
         if self.demuxer.is_network:

@@ -15,7 +15,7 @@ import av
 
 from hopline.nodes.media.containers import open_container
 from hopline.nodes.media.ogg import link_urls
-from hopline.nodes.media.pixels import OPAQUE, Converter
+from hopline.nodes.media.pixels import OPAQUE, UNTURNED, Converter, display_matrix
 from hopline.nodes.media.timeline import exact
 
 _MOST_MEASURED_PACKETS, _MOST_MEASURED_BYTES = 100_000, 2**28
@@ -122,6 +122,12 @@ class Survey:
                 settings = frame.side_data.get("VIDEO_ENC_PARAMS")
                 return settings is not None and settings.qp == 0
         return False
+
+    @cached_property
+    def is_turned(self) -> bool:
+        """Whether a player has to turn or mirror the picture."""
+        frames = (frame for x in self._packets() if x.is_keyframe for frame in _decoded_alone(x))
+        return any(display_matrix(frame) != UNTURNED for frame in itertools.islice(frames, 1))
 
     @cached_property
     def is_transparent(self) -> bool:

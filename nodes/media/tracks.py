@@ -17,6 +17,7 @@ from hopline.nodes.media.reader import MediaReader
 _TEXT_SUBTITLES = ("subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text")
 _MP4_COVERS = ("mjpeg", "png")
 _APPLE_HEVC_TAGS = ("hvc1", "dvh1")  # its players take no hev1, which FFmpeg would write
+_STORE_ROTATION = ("mp4", "mov", "matroska", "webm")
 _MILLISECOND = Fraction(1, 1000)
 _PLAIN_STYLE = (
     b"[Script Info]\nScriptType: v4.00+\n\n[V4+ Styles]\n"
@@ -84,7 +85,8 @@ def other_tracks(
             _leave_out_undecodable(stream, like, to)
         else:
             is_asked = kind not in written and to.encoding.asks_for(kind)
-            must_recode = is_asked or _must_be_cut_exactly(stream, like)
+            would_lie_sideways = to.form.container not in _STORE_ROTATION and like.is_turned(stream)
+            must_recode = is_asked or would_lie_sideways or _must_be_cut_exactly(stream, like)
             is_copied = to.form.can_copy(codec) and not must_recode
             (copied if is_copied else recoded).append(stream.index)
             kinds.add(kind)

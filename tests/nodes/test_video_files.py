@@ -212,6 +212,7 @@ def test_a_turned_clip_comes_out_upright(degrees, as_rgb, tmp_path):
     assert wanted.shape != frames(plain, "gray").shape or psnr(wanted, frames(plain, "gray")) < 15
     assert psnr(wanted, frames(run(as_rgb, turned, tmp_path / "a.mp4"), "gray")) > 30
     assert np.array_equal(wanted, frames(run("copy", turned, tmp_path / "b.mp4"), "gray"))
+    assert psnr(wanted, frames(run("copy", turned, tmp_path / "c.ts"), "gray")) > 30
 
 
 def test_odd_sides_go_to_h264_and_it_says_what_it_did(tmp_path):
