@@ -188,6 +188,16 @@ def test_lossless_pictures_in_avi_stay_lossless_through_a_video_graph(folder):
         assert np.array_equal(frames(f"out/{name}.mkv"), frames(f"in/{name}.avi"))
 
 
+def test_a_film_named_ogg_keeps_its_pictures(folder):
+    shutil.rmtree("in")
+    Path("in").mkdir()
+    make("in/film.ogg", "testsrc2=s=32x32:d=0.2", "sine=d=0.2", options="-c:v libtheora")
+    make("in/song.ogg", "sine=d=0.2")
+    batch("copy", "--jobs", 1)
+    assert files_in("out") == ["film.mp4", "song.ogg"]
+    assert len(frames("out/film.mp4")) == 5
+
+
 def test_no_result_or_report_replaces_an_input(folder):
     before = (folder / "in/1.wav").read_bytes()
     assert "is an input too" in batch("copy", "--report", "in/1.wav", "--force", status=2)

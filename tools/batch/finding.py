@@ -105,7 +105,8 @@ def find_files(root: Path, graph: Graph, port: str, outputs: Collection[Path]) -
             findings.left_out[path] = "not a plain file"
         elif suffix in _SUFFIXES.get(kinds[0], _MEDIA):
             is_film = suffix in _FILM.split()
-            opened = _by_content(path, graph, kinds) if is_film else None
+            opened = _by_content(path, graph, kinds) if is_film or suffix == ".ogg" else None
+            is_film |= bool(opened and opened.is_film)  # Theora films are named .ogg too
             findings.files.append(
                 Found(path, True, is_film, bool(opened and opened.has_lossless_track))
             )

@@ -45,7 +45,8 @@ def _suffix(kinds: Sequence[str], found: Found, asked: Sequence[str]) -> str:
     usual = fitting[0]
     if found.is_film and kinds[0] in ("audio", "video"):
         usual = ".mkv" if found.has_lossless_track else ".mp4"
-    choices = (*asked, found.path.suffix.lower(), usual)
+    own = found.path.suffix.lower()
+    choices = (*asked, usual if found.is_film and own == ".ogg" else own, usual)
     return next(suffix for suffix in choices if suffix in (*fitting, usual))
 
 
