@@ -120,6 +120,8 @@ class PictureDecoder(Decoder):
             self._alpha_decoder = name and av.CodecContext.create(name, "r")
 
     def _frames(self, packet: Any) -> Any:
+        if not packet.size and packet.pts is not None:  # so Theora says that a frame is repeated
+            return []
         frames = (self._alpha_decoder or packet.stream.codec_context).decode(packet)
         if self._has_guessed_times and packet.dts is not None:
             self._packet_times.append(packet.dts * exact(packet.time_base))

@@ -193,9 +193,9 @@ def test_a_film_named_ogg_keeps_its_pictures(folder):
     Path("in").mkdir()
     make("in/film.ogg", "testsrc2=s=32x32:d=0.2", "sine=d=0.2", options="-c:v libtheora")
     make("in/song.ogg", "sine=d=0.2")
-    batch("copy", "--jobs", 1)
+    assert "damaged" not in batch("copy", "--jobs", 1)
     assert files_in("out") == ["film.mp4", "song.ogg"]
-    assert len(frames("out/film.mp4")) == 5
+    assert frames("out/film.mp4").shape == frames("in/film.ogg").shape
 
 
 def test_no_result_or_report_replaces_an_input(folder):
