@@ -6,21 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hopline.graph.node import HostNode
-from hopline.graph.plan import Plan
-from hopline.nodes.media.formats import refusal
 from hopline.program.value import Array
 
 
 def each_frame(change: Callable[[Array], Array], chunk: Array) -> Array:
     """Frames stay one after another in memory, though time is the last axis."""
     return np.moveaxis(np.stack([change(frame) for frame in np.moveaxis(chunk, -1, 0)]), 0, -1)
-
-
-def refuse_bytes_only_nodes(plan: Plan) -> None:
-    """A host node is promised bytes, unless it says that it takes deep frames too."""
-    for bound in plan.nodes.values():
-        is_deep = any(x.kind == "video" and x.dtype != "uint8" for x in bound.source_specs)
-        if is_deep and isinstance(bound.node, HostNode) and not bound.node.takes_deep_video:
-            problem = f"{bound.where}: node '{bound.name}' takes 8 bits, and the video has more"
-            raise refusal("depth", problem, "Let it take floats, and set its `takes_deep_video`")

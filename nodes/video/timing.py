@@ -19,7 +19,7 @@ from hopline.graph.node import HostNode, Specs, locate, require
 from hopline.graph.plan import Plan
 from hopline.graph.spec import Spec
 from hopline.nodes.media.colours import black
-from hopline.nodes.video import refuse_bytes_only_nodes
+from hopline.nodes.video.depth import refuse_bytes_only_nodes
 from hopline.program.value import Array
 from hopline.runtime.engine import Engine
 from hopline.runtime.stream import Stream

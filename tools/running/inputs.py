@@ -20,7 +20,7 @@ from hopline.nodes.media.devices import Microphone
 from hopline.nodes.media.formats import format_of
 from hopline.nodes.media.network import Network
 from hopline.nodes.media.reader import MediaReader
-from hopline.nodes.video import refuse_bytes_only_nodes
+from hopline.nodes.video.depth import refuse_bytes_only_nodes
 
 
 @dataclass(frozen=True)

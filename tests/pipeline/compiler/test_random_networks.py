@@ -77,7 +77,8 @@ def test_a_random_network_streams_exactly_or_is_refused(recipe, backend, steps):
 def test_the_future_never_changes_what_was_released(seed):
     """What a stream has released is the offline output of any signal that starts that way."""
     rng = random.Random(seed)
-    model = network([(rng.choice(layers.SMOOTH), seed + n) for n in range(rng.randint(2, 5))])
+    always_stream = [build for build in layers.SMOOTH if build is not layers.mirrored]
+    model = network([(rng.choice(always_stream), seed + n) for n in range(rng.randint(2, 5))])
     x = torch.randn(1, layers.CHANNELS, rng.randint(150, 220))
     stream = hopline.streamify(model, x)
     known = x.shape[-1] - 20

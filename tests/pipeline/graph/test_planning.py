@@ -63,7 +63,7 @@ def test_neighbouring_tensor_nodes_fuse_and_a_resampler_parts_them():
     def regions(rate):
         return [region["nodes"] for region in hopline.load("denoise").plan(rate)["regions"]]
 
-    front, back = ["stft", "flow", "istft", "envelope"], ["full", "level", "switch"]
+    front, back = ["centred", "stft", "flow", "istft", "envelope"], ["full", "level", "switch"]
     assert regions(16000) == [front + back]
     assert regions(44100) == [front, back]
 

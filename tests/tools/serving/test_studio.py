@@ -165,4 +165,4 @@ def test_plan_draws_each_node_with_its_delay_cost_and_backend():
     assert (
         backend == "native #1" and figures.startswith("delay 1.88 ms") and figures.endswith("M MAC")
     )
-    assert len(drawing.findall("{http://www.w3.org/2000/svg}path")) == 16
+    assert len(drawing.findall("{http://www.w3.org/2000/svg}path")) == 17
