@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -35,3 +36,9 @@ def seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def programs_hear_ctrl_c():
+    """A shell starts background jobs with Ctrl-C ignored, and our programs would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
