@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from hopline.errors import HoplineError
+from hopline.files import digest
 from hopline.graph.node import Degradable, Live, Mismatch, Solver, Specs, require
 from hopline.graph.spec import Framing, Spec
 from hopline.models.flow.solvers import SOLVERS, Schedule, Tableau
@@ -18,7 +19,7 @@ from hopline.models.flow.tasks import BINS, MEL_BANDS, TASKS, WINDOW, FlowConfig
 from hopline.models.header import read_header
 from hopline.nodes.spatial.nodes import require_poses
 from hopline.nodes.spectral import framing
-from hopline.nodes.weights import Weights, digest
+from hopline.nodes.weights import Weights
 
 _FEATURES = {"magnitudes": (BINS + 1, "magnitude"), "mel": (MEL_BANDS, "mel")}
 

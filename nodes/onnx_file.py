@@ -13,8 +13,8 @@ import numpy as np
 from hopline import gpu
 from hopline.backends.onnx_session import open_session
 from hopline.errors import HoplineError, suggest
+from hopline.files import digest
 from hopline.nodes.onnx_ports import Port, pair_state, signal_input, signal_output
-from hopline.nodes.weights import digest
 from hopline.program.value import Array
 
 State = dict[str, Any]

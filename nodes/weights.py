@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidationInfo
@@ -35,11 +33,6 @@ def _any_model(model: str, info: ValidationInfo) -> str:
 
 
 AnyModel = Annotated[str, AfterValidator(_any_model), Field(validate_default=True)]
-
-
-def digest(path: str | Path) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def require_same_weights(saved: Mapping[str, Any], ours: str, node: str) -> None:

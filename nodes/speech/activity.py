@@ -12,12 +12,13 @@ import numpy as np
 from pydantic import Field
 
 from hopline.events import Event, event_steps
+from hopline.files import digest
 from hopline.graph.node import HostNode, Live, Mismatch, Specs, require
 from hopline.graph.spec import Spec
 from hopline.models.header import read_header
 from hopline.models.speech.configs import HOP, RATE
 from hopline.nodes.base import BuiltIn
-from hopline.nodes.weights import Weights, digest
+from hopline.nodes.weights import Weights
 from hopline.program.value import FLOAT, Array
 from hopline.runtime.queue import StepQueue
 from hopline.units import Duration

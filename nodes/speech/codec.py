@@ -15,6 +15,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from hopline.errors import HoplineError
+from hopline.files import digest
 from hopline.graph.node import Live, Mismatch, Source, Specs, require
 from hopline.graph.spec import Codebooks, Spec
 from hopline.models import hub
@@ -22,7 +23,7 @@ from hopline.models.header import read_header, shipped_models
 from hopline.models.speech.configs import HOP, RATE
 from hopline.nodes.base import BuiltIn
 from hopline.nodes.resample import Resample
-from hopline.nodes.weights import AnyModel, digest
+from hopline.nodes.weights import AnyModel
 
 _CLASSES = {"encodec": "EncodecModel", "mimi": "MimiModel"}
 _OUR_LEAST_STAGES = 6

@@ -8,11 +8,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from hopline.files import digest
 from hopline.graph.node import Mismatch, Specs, require
 from hopline.graph.spec import RGB, Spec
 from hopline.models.header import read_header
 from hopline.nodes.base import BuiltIn
-from hopline.nodes.weights import Weights, digest
+from hopline.nodes.weights import Weights
 
 
 class _Trained(BuiltIn):

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from hopline.files import digest
 from hopline.graph import user_code
 from hopline.graph.node import TensorNode
 
@@ -48,7 +49,7 @@ def fingerprint_of(node: TensorNode) -> str | None:
         return None
     try:
         code = [_code_digest(cls) for cls in foreign]
-        files = [(path, _digest(path)) for path in _files_in(node)]
+        files = [(path, digest(path)) for path in _files_in(node)]
     except (_Unknowable, OSError):  # a file that cannot be read is for the node to report
         return None
     return None if None in code else repr([declared, code, files])
@@ -90,11 +91,6 @@ def _is_ours(package: str) -> bool:
     return package == "hopline" or package in sys.stdlib_module_names
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _code_digest(cls: type) -> str | None:
     """Of its file and all that this may import. None if the code that runs may not be theirs."""
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
@@ -113,7 +109,7 @@ def _code_digest(cls: type) -> str | None:
     }
     if any(str(path) in imported and path.stat().st_ctime_ns > _STARTED_NS for path in files):
         return None  # it was edited while this program ran, and Python does not import it again
-    return hashlib.sha256(repr([(path, _digest(path)) for path in files]).encode()).hexdigest()
+    return hashlib.sha256(repr([(path, digest(path)) for path in files]).encode()).hexdigest()
 
 
 def _with_imports(roots: Sequence[Path], paths: Sequence[str]) -> list[Path]:

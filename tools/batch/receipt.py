@@ -11,7 +11,7 @@ from typing import Any
 
 from hopline.errors import HoplineError
 from hopline.files import create_draft, publish, write_atomically
-from hopline.nodes.weights import digest as file_digest
+from hopline.files import digest as file_digest
 from hopline.tools.batch.finding import RECEIPTS
 from hopline.tools.batch.jobs import Job
 

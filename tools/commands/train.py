@@ -195,9 +195,9 @@ class _Run:
         force: bool,
     ) -> None:
         """`start` names what `model` was loaded from."""
+        from hopline.files import digest
         from hopline.models.header import shipped_models
         from hopline.nodes.media.output_file import OutputFile
-        from hopline.nodes.weights import digest
         from hopline.tools.running.clashes import identity
 
         self._device = _device(device)

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hopline.files import digest as file_digest
 from hopline.graph import reader
 from hopline.graph.graph import Graph
 from hopline.graph.node import Node, TensorNode
-from hopline.nodes.weights import digest as file_digest
 
 
 @dataclasses.dataclass(frozen=True)

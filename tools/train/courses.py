@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hopline.errors import HoplineError
+from hopline.files import digest
 from hopline.models import storage
 from hopline.models.flow.model import FlowModel
 from hopline.models.flow.tasks import TASKS, config_for
@@ -19,7 +20,6 @@ from hopline.models.speech.configs import HOP, KeywordConfig
 from hopline.models.speech.detectors import KeywordSpotter, VoiceDetector
 from hopline.models.video.denoiser import VideoDenoiser
 from hopline.models.video.upscaler import Upscaler
-from hopline.nodes.weights import digest
 from hopline.tools.train import corruptions, video_stages
 from hopline.tools.train.codec_stages import codec_stages
 from hopline.tools.train.corpus import audio_files, read_folder, video_files
