@@ -44,7 +44,10 @@ def write_wav(path, samples):
 
 
 def speech(rate=RATE):
-    """Noisy speech, a pause, the word "stop" and another pause: no offset, at an ordinary level."""
+    """Noisy speech, a pause, the word "stop" and another pause: no offset, at an ordinary level.
+
+    The speech is from the demo clip, and the word is synthesised by eSpeak NG.
+    """
     samples = read_wav(FOLDER / "speech.wav")
     times = np.arange(len(samples) * rate // RATE) * RATE / rate
     return np.interp(times, np.arange(len(samples)), samples).astype("f")
