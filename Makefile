@@ -9,7 +9,7 @@ INSTALL := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --qu
 PEERS := build/peers
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_REPORT ?= gpu.json
-GPU_TESTS := tests/pipeline/backends tests/pipeline/compiler tests/pipeline/runtime tests/models
+GPU_TESTS := tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engine tests/models
 
 .PHONY: demo test test-long test-wheel lint format docs bench gpu
 

@@ -25,18 +25,20 @@ EXTRAS = "opencv-headless,serve,speech,test"
 TESTS = [
     "tests/compatibility/test_stored_formats.py",
     "tests/graphs/test_denoise.py",
-    "tests/nodes/test_media.py",
-    "tests/nodes/test_real_files.py",
-    "tests/nodes/test_video_files.py",
+    "tests/pipeline/media/test_media.py",
+    "tests/pipeline/media/test_real_files.py",
+    "tests/pipeline/media/test_video_files.py",
     "tests/pipeline/compiler/test_streamify.py",
     "tests/test_extras.py",
     # These stand for the libraries that the ones above hardly use.
     "tests/nodes/test_codec.py::test_published_codecs_stream_from_their_own_classes",
-    "tests/tools/serving/test_endpoint.py",
+    "tests/pipeline/serve/test_endpoint.py",
     "tests/tools/test_commands.py::test_the_catalogues",
 ]
 # It is marked as loopback, but does not run in real time. Whether it passes depends on PyAV.
-TLS_TEST = "tests/tools/test_network.py::test_nothing_is_said_to_a_server_whose_certificate_fails"
+TLS_TEST = (
+    "tests/pipeline/run/test_network.py::test_nothing_is_said_to_a_server_whose_certificate_fails"
+)
 
 
 class CheckFailed(Exception):

@@ -9,16 +9,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hopline.compiler.model_stream import ModelStream
-    from hopline.compiler.streamify import streamify
+    from hopline.api.graph import Graph, load
+    from hopline.api.model_stream import ModelStream
+    from hopline.api.streamify import streamify
+    from hopline.engine.pool import Pool
+    from hopline.engine.stream import Stream
     from hopline.errors import HoplineError, HoplineWarning, NotStreamable, PoolFull, RunError
     from hopline.events import Event
-    from hopline.graph.graph import Graph, load
     from hopline.graph.node import HostNode, Live, TensorNode
     from hopline.graph.spec import Spec
     from hopline.primitives import noise, scan
-    from hopline.runtime.pool import Pool
-    from hopline.runtime.stream import Stream
 
 __all__ = [
     "Event",
@@ -41,16 +41,16 @@ __all__ = [
     "streamify",
 ]
 _HOMES = {
-    "compiler.model_stream": ("ModelStream",),
-    "compiler.streamify": ("streamify",),
+    "api.model_stream": ("ModelStream",),
+    "api.streamify": ("streamify",),
     "errors": ("HoplineError", "HoplineWarning", "NotStreamable", "PoolFull", "RunError"),
     "events": ("Event",),
-    "graph.graph": ("Graph", "load"),
+    "api.graph": ("Graph", "load"),
     "graph.node": ("HostNode", "Live", "TensorNode"),
     "graph.spec": ("Spec",),
     "primitives": ("noise", "scan"),
-    "runtime.pool": ("Pool",),
-    "runtime.stream": ("Stream",),
+    "engine.pool": ("Pool",),
+    "engine.stream": ("Stream",),
 }
 
 

@@ -20,6 +20,9 @@ from hopline.files import write_atomically
 
 _DIGEST_BYTES = 32
 _MOST_BYTES = 2**30
+_LISTED_APART = ("nodes", "models")
+# These folders only run what is compiled, so an edit to them leaves the cache valid.
+_NOT_COMPILED_IN = ("tools", "serve", "run", "export", "live", "api", "engine")
 
 
 def folder() -> Path:
@@ -32,7 +35,7 @@ def _source_files() -> list[Path]:
     files = [
         path
         for path in sorted(engine.rglob("*.py"))
-        if path.relative_to(engine).parts[0] not in ("nodes", "models", "tools")
+        if path.relative_to(engine).parts[0] not in _LISTED_APART + _NOT_COMPILED_IN
     ]
     for package in ("hopline.nodes", "hopline.models"):
         spec = importlib.util.find_spec(package)

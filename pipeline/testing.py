@@ -15,18 +15,18 @@ import numpy as np
 import torch
 
 from hopline import gpu
-from hopline.compiler.streamify import streamify
+from hopline.api.graph import Graph
+from hopline.api.streamify import streamify
+from hopline.engine.engine import Engine
+from hopline.engine.stream import Stream
 from hopline.errors import HoplineError
 from hopline.events import events_in
 from hopline.extras import install_command
 from hopline.graph.definition import Declared, Definition, Edge
-from hopline.graph.graph import Graph
 from hopline.graph.node import Node, Sink, Source
-from hopline.graph.offline import offline_graph
-from hopline.graph.plan import Plan
+from hopline.plan.offline import offline_graph
+from hopline.plan.plan import Plan
 from hopline.program.value import Array
-from hopline.runtime.engine import Engine
-from hopline.runtime.stream import Stream
 from hopline.units import milliseconds
 
 __all__ = ["CheckFailed", "check"]

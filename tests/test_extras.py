@@ -11,8 +11,8 @@ import pytest
 import hopline
 from hopline import extras
 from hopline.graph.spec import Spec
-from hopline.nodes.media.camera import Camera
-from hopline.nodes.media.window import Window
+from hopline.media.camera import Camera
+from hopline.media.window import Window
 
 from support.programs import ROOT
 

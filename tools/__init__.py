@@ -1,4 +1,4 @@
-"""The command line, server, training and benchmarks. Only the names here are for import."""
+"""The command line, training, scoring and benchmarks. Only the names here are for import."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hopline.tools.running.live import LiveRun
-    from hopline.tools.serving.client import Client
+    from hopline.run.live import LiveRun
+    from hopline.serve.client import Client
 
 __all__ = ["Client", "LiveRun"]
-_HOMES = {"Client": "serving.client", "LiveRun": "running.live"}
+_HOMES = {"Client": "hopline.serve.client", "LiveRun": "hopline.run.live"}
 
 
 def __getattr__(name: str) -> Any:
@@ -20,4 +20,4 @@ def __getattr__(name: str) -> Any:
         from hopline.extras import require_extra
 
         require_extra("serve", "Client", "websockets")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)

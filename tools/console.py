@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 from hopline.errors import HoplineWarning
-from hopline.nodes.media import targets
+from hopline.media import targets
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -18,7 +18,7 @@ from hopline.backends import choice
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.extras import install_command, installed_builds
 from hopline.live.realtime import promote_this_thread
-from hopline.nodes.media import camera, devices
+from hopline.media import camera, devices
 from hopline.program import ops
 from hopline.program.program import Program
 from hopline.program.value import FLOAT, constant

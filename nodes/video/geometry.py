@@ -11,8 +11,8 @@ from pydantic import Field
 from hopline.errors import HoplineError
 from hopline.graph.node import HostNode, Mismatch, Specs, require
 from hopline.graph.spec import LONGEST_SIDE, RGB, Spec
-from hopline.nodes.media.colours import black
-from hopline.nodes.media.pixels import Converter
+from hopline.media.colours import black
+from hopline.media.pixels import Converter
 from hopline.nodes.video import each_frame
 from hopline.program.value import Array
 

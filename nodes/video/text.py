@@ -17,8 +17,8 @@ from hopline.errors import HoplineError
 from hopline.events import events_in
 from hopline.graph.node import HostNode, Mismatch, RelativePath, Specs, require
 from hopline.graph.spec import RGB, Spec
-from hopline.nodes.media.colours import black, white
-from hopline.nodes.media.transcripts import LINE_LETTERS, cues, plain
+from hopline.media.colours import black, white
+from hopline.media.transcripts import LINE_LETTERS, cues, plain
 from hopline.program.value import Array
 
 _HELD_SECONDS, _SHOWN_SECONDS = 30, 4

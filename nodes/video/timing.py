@@ -12,17 +12,17 @@ import numpy as np
 from pydantic import AfterValidator, ValidationInfo
 
 from hopline import units
+from hopline.api.graph import load
+from hopline.engine.engine import Engine
+from hopline.engine.stream import Stream
 from hopline.errors import HoplineError
 from hopline.graph import reader
-from hopline.graph.graph import load
 from hopline.graph.node import HostNode, Specs, locate, require
-from hopline.graph.plan import Plan
 from hopline.graph.spec import Spec
-from hopline.nodes.media.colours import black
-from hopline.nodes.video.depth import refuse_bytes_only_nodes
+from hopline.media.colours import black
+from hopline.plan.plan import Plan
 from hopline.program.value import Array
-from hopline.runtime.engine import Engine
-from hopline.runtime.stream import Stream
+from hopline.run.depth import refuse_bytes_only_nodes
 
 
 class FrameRate(HostNode):

@@ -1,1 +1,1 @@
-"""Graphs: the YAML format, the node contract and the planner."""
+"""Graphs as they are declared: specs, the node contract, definitions and YAML."""

@@ -110,7 +110,7 @@ class TensorNode(Node):
 
     def output_specs(self, inputs: Specs) -> Spec | Specs:
         """By default they are found by tracing the module."""
-        from hopline.graph.composite import traced_specs
+        from hopline.plan.composite import traced_specs
 
         return traced_specs(self, inputs)
 

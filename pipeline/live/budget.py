@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from hopline.engine import cost
+from hopline.engine.engine import Engine
 from hopline.errors import HoplineError
 from hopline.graph.node import Degradable
-from hopline.graph.plan import Plan
-from hopline.runtime import cost
-from hopline.runtime.engine import Engine
+from hopline.plan.plan import Plan
 from hopline.units import milliseconds
 
 _USABLE = 0.8  # of a hop: the rest is for catching up

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from hopline.engine.engine import Engine
+from hopline.engine.stream import Stream
 from hopline.errors import HoplineError, RunError
 from hopline.live.budget import Allowance
 from hopline.live.figures import Statistics, Trace
@@ -16,8 +18,6 @@ from hopline.live.governor import Governor
 from hopline.live.rings import Capture, Playback
 from hopline.live.speaker import Speaker
 from hopline.program.value import Array
-from hopline.runtime.engine import Engine
-from hopline.runtime.stream import Stream
 
 _FILE_SLACK = 0.03  # a file's sound answers to no one's voice, so it can afford this much
 

@@ -1,1 +1,1 @@
-"""Steps plans: queues, slots, streams and the live clock."""
+"""Steps one Program for any number of slots. Nothing here knows of graphs."""

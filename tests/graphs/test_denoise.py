@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hopline
-from hopline.nodes.media.reader import read_mono, resampled
+from hopline.media.reader import read_mono, resampled
 from hopline.testing import check
 from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP

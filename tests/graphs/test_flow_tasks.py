@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import hopline
+from hopline.engine.engine import Engine
+from hopline.engine.stream import Stream
+from hopline.media.reader import read_mono
 from hopline.models.flow.tasks import TASKS
 from hopline.models.header import read_header, shipped_models
-from hopline.nodes.media.reader import read_mono
-from hopline.runtime.engine import Engine
-from hopline.runtime.stream import Stream
 from hopline.testing import check
 from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP

@@ -11,11 +11,11 @@ import torch
 
 import hopline
 from hopline.files import digest
+from hopline.media.bitstream import BitstreamReader, BitstreamWriter
+from hopline.media.reader import read_mono
+from hopline.media.timeline import Timed
 from hopline.models import hub, storage
 from hopline.models.header import shipped_models
-from hopline.nodes.media.bitstream import BitstreamReader, BitstreamWriter
-from hopline.nodes.media.reader import read_mono
-from hopline.nodes.media.timeline import Timed
 from hopline.nodes.speech.codec import describe
 from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP

@@ -14,10 +14,10 @@ import pytest
 import hopline
 from hopline import Event
 from hopline.events import event_steps
+from hopline.media.reader import read_mono, resampled
+from hopline.media.timeline import Timed
+from hopline.media.transcripts import TranscriptWriter
 from hopline.models import hub
-from hopline.nodes.media.reader import read_mono, resampled
-from hopline.nodes.media.timeline import Timed
-from hopline.nodes.media.transcripts import TranscriptWriter
 from hopline.nodes.speech import captions
 from hopline.nodes.speech.recogniser import Job, Recogniser
 from hopline.testing import check

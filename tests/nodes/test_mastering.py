@@ -6,7 +6,7 @@ import pytest
 from scipy import signal
 
 import hopline
-from hopline.nodes.media.reader import read_mono
+from hopline.media.reader import read_mono
 from hopline.testing import check
 from hopline.tools.commands.demo import CLIP
 

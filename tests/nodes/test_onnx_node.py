@@ -11,7 +11,7 @@ import torch
 from onnx import numpy_helper, parser
 
 import hopline
-from hopline.nodes.media.reader import read_mono
+from hopline.media.reader import read_mono
 from hopline.tools.commands.demo import CLIP
 
 from support.graphs import graph_file, load, noise, streamed

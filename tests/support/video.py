@@ -4,9 +4,9 @@ import subprocess
 import numpy as np
 
 import hopline
-from hopline.nodes.media.formats import Encoding
-from hopline.tools.running.binding import bind
-from hopline.tools.running.files import run_files
+from hopline.media.formats import Encoding
+from hopline.run.binding import bind
+from hopline.run.files import run_files
 
 from support.programs import ffmpeg
 

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import hopline
+from hopline.media.reader import read_mono
 from hopline.models import storage
 from hopline.models.flow.tasks import TASKS
 from hopline.models.header import read_header, shipped_models
-from hopline.nodes.media.reader import read_mono
 from hopline.tools.cli import app
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.train.recipes import RECIPES

@@ -7,8 +7,8 @@ import time
 import numpy as np
 
 import hopline
+from hopline.media.reader import read_mono
 from hopline.models.speech.configs import HOP, RATE
-from hopline.nodes.media.reader import read_mono
 from hopline.tools.bench import Rows
 from hopline.tools.bench.material import peak_mebibytes
 from hopline.tools.commands.demo import CLIP

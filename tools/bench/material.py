@@ -13,9 +13,9 @@ import numpy as np
 
 from hopline.errors import RunError
 from hopline.graph.spec import Spec
-from hopline.nodes.media.reader import read_mono
-from hopline.nodes.media.timeline import Timed
-from hopline.nodes.media.writer import MediaWriter
+from hopline.media.reader import read_mono
+from hopline.media.timeline import Timed
+from hopline.media.writer import MediaWriter
 from hopline.tools.commands.demo import CLIP
 
 

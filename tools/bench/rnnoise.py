@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import hopline
-from hopline.nodes.media.reader import read_mono
+from hopline.media.reader import read_mono
 from hopline.tools.bench import NOT_INSTALLED, Rows
 from hopline.tools.commands.demo import CLIP
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from hopline.graph.graph import Graph
+from hopline.api.graph import Graph
+from hopline.engine.engine import Engine
 from hopline.live.budget import Allowance
 from hopline.live.rings import Capture, Playback
 from hopline.live.session import Session
 from hopline.program.value import Array
-from hopline.runtime.engine import Engine
 
 _REMEMBERED_SECONDS = 10
 

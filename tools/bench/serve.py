@@ -22,7 +22,7 @@ from websockets.exceptions import WebSocketException
 
 import hopline
 from hopline.errors import RunError
-from hopline.nodes.media.reader import read_mono
+from hopline.media.reader import read_mono
 from hopline.program.value import Array
 from hopline.tools.bench import Rows
 from hopline.tools.commands.demo import CLIP

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import hopline
+from hopline.media.reader import read_mono
 from hopline.models.flow.tasks import TASKS
-from hopline.nodes.media.reader import read_mono
 from hopline.tools.bench import Rows
 from hopline.tools.commands.demo import CLIP
 

@@ -27,8 +27,8 @@ def check(
 ) -> None:
     """Check causality, delay, chunking, reset and the agreement of backends."""
     from hopline import testing
-    from hopline.graph.graph import Graph
-    from hopline.graph.parts import by_kind
+    from hopline.api.graph import Graph
+    from hopline.plan.parts import by_kind
 
     cases: list[tuple[Any, tuple[Any, ...], dict[str, Any]]]
     if subject.rpartition(":")[2].isidentifier() and ":" in subject:

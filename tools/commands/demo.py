@@ -20,7 +20,7 @@ from hopline.tools.commands.plan import show_plan
 if TYPE_CHECKING:
     from hopline.program.value import Array
 
-CLIP = Path(str(importlib.resources.files("hopline.tools"))) / "demo.flac"
+CLIP = Path(str(importlib.resources.files("hopline.serve"))) / "studio" / "sample.flac"
 _SOUNDS, _PICTURE = ("before.wav", "after.wav"), "spectrogram.png"
 
 
@@ -31,11 +31,11 @@ def demo(
     force: options.Force = False,
 ) -> None:
     """Clean a bundled clip of noisy speech. It needs no network and no sound device."""
-    from hopline.graph.graph import load
-    from hopline.nodes.media.output_file import OutputFile
-    from hopline.nodes.media.reader import read_mono
+    from hopline.api.graph import load
+    from hopline.media.output_file import OutputFile
+    from hopline.media.reader import read_mono
+    from hopline.run.files import run_files
     from hopline.tools.picture import spectrograms, stacked
-    from hopline.tools.running.files import run_files
 
     try:
         folder.mkdir(parents=True, exist_ok=True)

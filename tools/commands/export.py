@@ -25,9 +25,9 @@ def export(
     force: options.Force = False,
 ) -> None:
     """Write one region as a stateful ONNX file, which runs without Hopline."""
-    from hopline.backends.onnx_export import exported
-    from hopline.nodes.media.output_file import OutputFile
-    from hopline.tools.running.clashes import refuse_replacing
+    from hopline.export.onnx import exported
+    from hopline.media.output_file import OutputFile
+    from hopline.run.clashes import refuse_replacing
 
     loaded = options.load_graph(graph, settings)
     refuse_replacing(loaded, [], [str(output.absolute())])

@@ -37,7 +37,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Score a graph as it streams, beside its input and a baseline, as means over files."""
-    from hopline.nodes.media.output_file import OutputFile
+    from hopline.media.output_file import OutputFile
     from hopline.tools import scoring
     from hopline.tools.scoring import page
 

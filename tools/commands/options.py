@@ -12,8 +12,8 @@ import typer
 from hopline.errors import HoplineError
 
 if TYPE_CHECKING:
-    from hopline.graph.graph import Graph
-    from hopline.graph.plan import Plan
+    from hopline.api.graph import Graph
+    from hopline.plan.plan import Plan
 
 GraphName = Annotated[
     str, typer.Argument(metavar="GRAPH", help="A YAML file, or a name from `hopline graphs`.")
@@ -53,7 +53,7 @@ def parsed(parse: Any, flag: str, text: str | None) -> Any:
 
 
 def load_graph(name: str, settings: Sequence[str] | None) -> Graph:
-    from hopline.graph.graph import load
+    from hopline.api.graph import load
 
     return load(name, **parse_settings(settings))
 
@@ -90,9 +90,9 @@ def plan_for(
         filmed = [port for port in graph.inputs if graph._kinds(port) == ("video",)]
         rates = {port: fps if port in filmed else rate for port in graph.inputs}
         return graph._plan(rates, channels, backend, dict.fromkeys(filmed, parse_size(size))), True
-    from hopline.nodes.media.targets import is_live
-    from hopline.tools.running.binding import bind
-    from hopline.tools.running.inputs import Capturing, Inputs
+    from hopline.media.targets import is_live
+    from hopline.run.binding import bind
+    from hopline.run.inputs import Capturing, Inputs
 
     bound = bind(graph, inputs, "-i")
     with ExitStack() as closing:

@@ -12,7 +12,7 @@ from hopline.tools import console
 from hopline.tools.commands import options
 
 if TYPE_CHECKING:
-    from hopline.graph.plan import Plan
+    from hopline.plan.plan import Plan
 
 
 def plan(
@@ -35,9 +35,9 @@ def plan(
     )
     planned.check_budget(live)
     if svg:
-        from hopline.runtime import cost
-        from hopline.runtime.engine import Engine
-        from hopline.tools.drawing import draw
+        from hopline.engine import cost
+        from hopline.engine.engine import Engine
+        from hopline.export.drawing import draw
 
         sys.stdout.buffer.write(draw(planned, cost.measure(Engine(planned))).encode())
     elif as_json:

@@ -13,13 +13,13 @@ from hopline.tools import console, exits
 from hopline.tools.commands import options
 
 if TYPE_CHECKING:
-    from hopline.tools.running.live import LiveRun
+    from hopline.run.live import LiveRun
 
 _SIGTERM_SECONDS = 3  # to drain in. Whoever sent it will not ask twice, but may kill
 
 
 def _save(path: Path | None, content: Any) -> None:
-    from hopline.nodes.media.output_file import OutputFile
+    from hopline.media.output_file import OutputFile
 
     if path:
         OutputFile(path, force=True).write(json.dumps(content, indent=1).encode())
@@ -103,13 +103,13 @@ def run(
 ) -> None:
     """Run a graph on files, folders, pipes, devices or network streams."""
     from hopline import units
-    from hopline.nodes.media import devices, targets
-    from hopline.nodes.media.formats import Encoding
-    from hopline.nodes.media.output_file import OutputFile
-    from hopline.tools.batch.jobs import is_folder
-    from hopline.tools.running.binding import bind
-    from hopline.tools.running.clashes import refuse_clashes
-    from hopline.tools.running.files import run_files
+    from hopline.media import devices, targets
+    from hopline.media.formats import Encoding
+    from hopline.media.output_file import OutputFile
+    from hopline.run.binding import bind
+    from hopline.run.clashes import refuse_clashes
+    from hopline.run.files import run_files
+    from hopline.run.folders.jobs import is_folder
 
     loaded = options.load_graph(graph, settings)
     sources, sinks = bind(loaded, inputs, "-i"), bind(loaded, outputs, "-o")
@@ -139,9 +139,9 @@ def run(
         for flag in (flag for flag, value in live_only.items() if value is not None):
             raise HoplineError(f"--{flag} is for live runs.\nRemove it, or use a device or a URL.")
         if is_batch:
-            from hopline.tools.batch.run import run_batch
-            from hopline.tools.batch.work import Order
-            from hopline.tools.running.recipe import Recipe
+            from hopline.run.folders.run import run_batch
+            from hopline.run.folders.work import Order
+            from hopline.run.recipe import Recipe
 
             recipe = Recipe(graph, options.parse_settings(settings), backend)
             order = Order(recipe, "", force, duration, track, encoding, start)
@@ -157,7 +157,7 @@ def run(
         speed += ", from a damaged input" * bool(figures["damaged"])
         console.say(f"Wrote {', '.join(written)}: {figures['seconds']:.1f} s at {speed}.")
         return
-    from hopline.tools.running.live import LiveRun
+    from hopline.run.live import LiveRun
 
     times = {
         name: float(options.parsed(units.seconds, f"--{name}", text))
@@ -192,7 +192,7 @@ def _sum_up(figures: dict[str, Any], report: Path | None) -> None:
 
 
 def _attend(live: LiveRun, report: Path | None, trace: Path | None) -> None:
-    from hopline.tools.running.view import latency_sum, watch
+    from hopline.tools.live_view import latency_sum, watch
 
     try:
         with live:

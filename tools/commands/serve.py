@@ -53,9 +53,9 @@ def serve(
     """Serve a graph over WebSocket, with a studio in the browser."""
     require_extra("serve", "serving", "fastapi", "uvicorn", "websockets", "prometheus_client")
     from hopline import units
-    from hopline.tools.running.recipe import Recipe
-    from hopline.tools.serving import access, limits, offer, server
-    from hopline.tools.serving.settings import Settings
+    from hopline.run.recipe import Recipe
+    from hopline.serve import access, limits, offer, server
+    from hopline.serve.settings import Settings
 
     if not token and not access.is_loopback(host):
         raise HoplineError(
@@ -73,7 +73,7 @@ def serve(
         token or None, (host, *(allow_host or ())), tuple(allow_origin or ()),
     )  # fmt: skip
     if ray:
-        from hopline.tools.serving.replicas import serve_on_ray
+        from hopline.serve.replicas import serve_on_ray
 
         offer.sources_by_kind(how.recipe.graph())
         serve_on_ray(how, ray, replicas or 2, host, port)

@@ -7,7 +7,7 @@ from hopline.tools import console
 
 def devices() -> None:
     """List microphones and speakers. Choose one with mic:NAME or speaker:NAME."""
-    from hopline.nodes.media.devices import portaudio
+    from hopline.media.devices import portaudio
 
     library, numbers = portaudio(), ("number", "inputs", "outputs", "rate Hz")
     rows = console.table(numbers[0], "name", *numbers[1:], "system", "default", right=numbers)

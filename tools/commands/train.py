@@ -196,9 +196,9 @@ class _Run:
     ) -> None:
         """`start` names what `model` was loaded from."""
         from hopline.files import digest
+        from hopline.media.output_file import OutputFile
         from hopline.models.header import shipped_models
-        from hopline.nodes.media.output_file import OutputFile
-        from hopline.tools.running.clashes import identity
+        from hopline.run.clashes import identity
 
         self._device = _device(device)
         self._model, self._output, self._seed, self._force = model, output, seed, force
@@ -239,8 +239,8 @@ class _Run:
     ) -> None:
         import torch
 
+        from hopline.media.output_file import OutputFile
         from hopline.models import storage
-        from hopline.nodes.media.output_file import OutputFile
         from hopline.tools.train.courses import task_of
         from hopline.tools.train.trainer import Trainer, checkpoint_path, processes
 

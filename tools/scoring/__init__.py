@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hopline.api.graph import Graph
 from hopline.errors import HoplineError
-from hopline.graph.graph import Graph
 from hopline.models.header import read_header
 from hopline.nodes.speech.captions import Captions
 from hopline.tools.scoring import binaural, events, speech, video

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hopline.graph.graph import Graph
-from hopline.nodes.media.reader import read_mono
+from hopline.api.graph import Graph
+from hopline.media.reader import read_mono
 from hopline.nodes.spatial.sofa import HeadResponses
 from hopline.program.value import Array
 from hopline.tools.scoring.case import Case

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from hopline.api.graph import Graph
 from hopline.errors import HoplineError
 from hopline.events import Event
 from hopline.files import read_text
-from hopline.graph.graph import Graph
+from hopline.media.reader import read_mono
 from hopline.models import hub
-from hopline.nodes.media.reader import read_mono
 from hopline.nodes.speech.captions import Captions
 from hopline.program.value import Array
 from hopline.tools.scoring.case import Case

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from hopline.api.graph import Graph
 from hopline.errors import HoplineError
 from hopline.extras import require_extra
-from hopline.graph.graph import Graph
-from hopline.nodes.media.opus import through_opus
-from hopline.nodes.media.reader import read_mono, resampled
+from hopline.media.opus import through_opus
+from hopline.media.reader import read_mono, resampled
 from hopline.program.value import Array
 from hopline.tools.scoring import baselines
 from hopline.tools.scoring.case import Case

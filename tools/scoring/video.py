@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from hopline.api.graph import Graph
+from hopline.engine.engine import Engine
+from hopline.engine.stream import Stream
 from hopline.errors import HoplineError
-from hopline.graph.graph import Graph
 from hopline.graph.spec import RGB, Spec
-from hopline.nodes.media import pixels
+from hopline.media import pixels
 from hopline.program.value import Array
-from hopline.runtime.engine import Engine
-from hopline.runtime.stream import Stream
 from hopline.tools.scoring.case import Case
 from hopline.tools.train.corpus import video_files
 

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from hopline.errors import HoplineError, HoplineWarning
-from hopline.nodes.media.reader import read_mono
+from hopline.media.reader import read_mono
 from hopline.program.value import Array
 from hopline.tools import console
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from hopline.nodes.media.opus import through_opus
+from hopline.media.opus import through_opus
 from hopline.tools.train.voices import RATE, Signal, Voices, from_db, rms
 
 Item = TypeVar("Item")

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from hopline.errors import HoplineError
+from hopline.media.reader import read_channels, read_mono
 from hopline.models.flow.tasks import TASKS
-from hopline.nodes.media.reader import read_channels, read_mono
 from hopline.nodes.spatial.propagation import Propagation, distance_of
 from hopline.nodes.spatial.sofa import HeadResponses
 from hopline.nodes.spatial.trajectory import Trajectory, pose_at

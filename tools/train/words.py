@@ -11,7 +11,7 @@ import numpy as np
 
 from hopline.errors import HoplineError
 from hopline.files import read_text
-from hopline.nodes.media.reader import read_mono
+from hopline.media.reader import read_mono
 from hopline.program.value import Array
 from hopline.tools.train.corpus import audio_files
 from hopline.tools.train.voices import RATE

@@ -224,5 +224,5 @@ def test_the_cache_knows_all_of_hopline_s_source_in_a_clone(monkeypatch):
     clone = Path(__file__).parents[3]
     monkeypatch.setattr(cache, "__file__", str(clone / "pipeline/cache.py"))
     known = {path.parts[-2:] for path in cache._source_files()}
-    assert {("nodes", "levels.py"), ("models", "dynamics.py"), ("graph", "plan.py")} <= known
-    assert ("serving", "server.py") not in known
+    assert {("nodes", "levels.py"), ("models", "dynamics.py"), ("plan", "plan.py")} <= known
+    assert ("serve", "server.py") not in known

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import hopline
+from hopline.engine import cost
+from hopline.engine.engine import Engine
 from hopline.live import realtime
 from hopline.live.budget import calibrate
-from hopline.nodes.media.reader import read_mono
-from hopline.runtime import cost
-from hopline.runtime.engine import Engine
+from hopline.media.reader import read_mono
 from hopline.tools.bench.day import live_through
 from hopline.tools.bench.room import Room
 from hopline.tools.commands.demo import CLIP

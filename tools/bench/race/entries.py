@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 import hopline
 from hopline.errors import RunError
-from hopline.graph.plan import FILE_HOP
 from hopline.models import storage
 from hopline.models.header import shipped_models
 from hopline.models.transformer import CausalTransformer
+from hopline.plan.plan import FILE_HOP
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
 from hopline.tools.bench import NOT_INSTALLED

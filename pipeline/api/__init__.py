@@ -1,0 +1,1 @@
+"""What `import hopline` gives: `load`, `Graph` and `streamify`."""

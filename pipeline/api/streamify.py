@@ -1,0 +1,77 @@
+"""`hopline.streamify`: an offline model in, its stream out."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from hopline.api.model_stream import ModelStream
+from hopline.backends import choice, precision
+from hopline.backends.executor import Executor
+from hopline.compiler import verification
+from hopline.compiler.analysis import Analysis
+from hopline.compiler.options import Options
+from hopline.compiler.tracing.subject import Subject
+from hopline.errors import HoplineError, HoplineWarning
+from hopline.runtime.runner import Runner
+
+
+def streamify(
+    model: Callable[..., Any],
+    example: Any,
+    time_axis: Any = -1,
+    hop: int | None = None,
+    backend: str = "auto",
+    *,
+    max_context: int | None = None,
+    sinks: int = 0,
+    running_stats: bool = False,
+    sliding: bool = False,
+    probe_steps: int | None = None,
+) -> ModelStream:
+    """Derive the streaming form of `model`, and check it against the model before returning.
+
+    Args:
+        model: a module, one of its methods, or a function. It is left as it was.
+        example: an input that it accepts; a tuple for several, or a dict for keyword arguments.
+        time_axis: the axis of time in each input, or None for a static one.
+        hop: the steps of the first input that one call of the program takes. Default: the least.
+        backend: auto, native, onnx, onnx-cuda, torch or cuda; also as cuda+fp16+compile.
+        max_context: the steps that unbounded causal attention keeps.
+        sinks: the first steps that such attention keeps as well.
+        running_stats: replace statistics of the whole signal with those of the signal so far.
+        sliding: the model takes windows as long as `example`; give one result for each hop.
+        probe_steps: trace at this length too, to reach past a long attention window.
+
+    Raises:
+        NotStreamable: with every operation that prevents an exact stream.
+    """
+    choice.require_usable(backend)
+    if (max_context is not None and max_context < 1) or sinks < 0 or (sinks and not max_context):
+        raise HoplineError("max_context must be at least 1, and sinks needs max_context.")
+    subject = Subject(model, example, time_axis)
+    per_unit = next(steps for steps in subject.steps_per_unit if steps)
+    probe_units = probe_steps and -(-probe_steps // per_unit)
+    analysis = Analysis(subject, Options(max_context, sinks, running_stats, sliding, probe_units))
+    least = analysis.hop * per_unit
+    if hop is not None and (hop < 1 or hop % least):
+        raise HoplineError(
+            f"hop={hop} does not fit this model, whose strides need a multiple of {least}.\n"
+            f"Pass hop={max(-(-hop // least), 1) * least}. Chunks may still have any length."
+        )
+    streaming = analysis.lower((hop or least) // per_unit)
+
+    def verify(name: str, executor: Executor) -> None:
+        verification.verify(analysis, Runner(streaming, precision.in_float32(executor, name)))
+
+    chosen = choice.choose(backend, streaming)
+    chosen, executor = choice.start_chosen(chosen, streaming.program, 1, verify)
+    notes = verification.notes(analysis, streaming)
+    if chosen.is_fallback:
+        notes.append(f"it runs on torch: {chosen.why}")
+    if (error := precision.precision_error(streaming, chosen.name)) is not None:
+        notes.append(precision.describe(error))
+    if notes:
+        warnings.warn("; ".join(notes), HoplineWarning, stacklevel=2)
+    return ModelStream(analysis, Runner(streaming, executor), chosen.name)

@@ -1,0 +1,1 @@
+"""Runs a plan: the engine, its stages, and the streams and pools on top of it."""

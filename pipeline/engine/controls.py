@@ -1,0 +1,62 @@
+"""A stream's live parameters, by the names that its graph gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hopline.errors import HoplineError, suggest
+from hopline.graph import registry
+from hopline.graph.definition import Given, build_node
+from hopline.plan.plan import Plan
+from hopline.runtime.ramp import Ramp
+
+
+class Controls:
+    """Setting one is a single store, so any thread may do it while another steps."""
+
+    def __init__(self, plan: Plan, ramps: Mapping[str, Ramp]) -> None:
+        self._plan, self._ramps = plan, ramps
+        aliases = {
+            alias: [f"{node}.{parameter}" for node, parameter in uses]
+            for alias, uses in plan.definition.aliases.items()
+        }
+        live = {alias: uses for alias, uses in aliases.items() if all(use in ramps for use in uses)}
+        self._targets = live | {name: [name] for name in ramps}
+        covered = {use for uses in live.values() for use in uses}
+        self.names = [name for name in self._targets if name not in covered and "/" not in name]
+        """Each once, by the graph's own name for it where it has one."""
+
+    def schema(self, name: str) -> dict[str, Any]:
+        node, _, parameter = self._targets[name][0].rpartition(".")
+        return registry.parameters(type(self._plan.nodes[node].node))[parameter]
+
+    def get(self, name: str) -> float:
+        return self._ramps[self._targets[name][0]].target
+
+    def set(self, name: str, value: Any) -> None:
+        self.store(self.checked(name, value))
+
+    def checked(self, name: str, value: Any) -> dict[str, Any]:
+        """What `store` takes. Nothing changes yet."""
+        if name not in self._targets:
+            raise HoplineError(f"'{name}' is not a live parameter.\n{suggest(name, self.names)}")
+        return {target: self._checked(target, value) for target in self._targets[name]}
+
+    def store(self, checked: Mapping[str, Any]) -> None:
+        for target, value in checked.items():
+            self._ramps[target].target = value
+
+    def _checked(self, target: str, value: Any) -> Any:
+        name, _, parameter = target.rpartition(".")
+        bound = self._plan.nodes[name]
+        values = {key: getattr(bound.node, key) for key in registry.parameters(type(bound.node))}
+        given = {
+            key: Given(x, bound.where, Path()) for key, x in (values | {parameter: value}).items()
+        }
+        node = build_node(type(bound.node), name, given, bound.where)
+        with bound.blamed():
+            node.check_setting()
+        checked = getattr(node, parameter)
+        return checked if isinstance(checked, str) else float(checked)

@@ -1,0 +1,253 @@
+"""Between FFmpeg's frames and a graph's, which are (3, height, width)."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from hopline.errors import HoplineError
+from hopline.graph.spec import RGB
+from hopline.media.colours import (
+    MATRIX_TAGS,
+    as_floats,
+    as_stored,
+    colour_of,
+    recoloured_floats,
+    tags_of,
+)
+from hopline.media.containers import open_container
+from hopline.media.pixel_formats import GREY, Storage
+from hopline.program.value import Array
+
+_SCALER_NAMES = {name: name.upper() for name in MATRIX_TAGS} | {
+    "bt709": "ITU709",
+    "bt601": "ITU601",
+}
+_CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+UNTURNED = (1, 0, 0, 1)  # as `display_matrix` gives it
+OPAQUE = 2**16 - 1
+"""A matte says how opaque each pixel is. It is uint16 of (height, width)."""
+
+
+def _planes(frame: Any) -> list[Array]:
+    """Of a planar frame, with red first and alpha last."""
+    storage = Storage.of(frame.format.name)
+    views = [
+        np.frombuffer(plane, storage.dtype).reshape(plane.height, -1)[:, : plane.width]
+        for plane in frame.planes
+    ]
+    return [views[2], *views[:2], *views[3:]] if storage.chroma == RGB else views
+
+
+def _is_planar_as(layout: str, storage: Storage) -> bool:
+    """The names with a j differ only in implying full range."""
+    return layout.replace("yuvj", "yuv") == storage.name
+
+
+def _repeated(planes: list[Array], storage: Storage) -> Array:
+    """All three planes at full size, with each chroma sample repeated."""
+    (height, width), (across, down) = planes[0].shape, storage.chroma_step
+    rows, columns = planes[1].shape
+    pixels = np.empty((3, rows * down, columns * across), storage.dtype)
+    pixels[0, :height, :width] = planes[0]
+    # One multiplication writes a whole run of equal samples, which is faster than `repeat`.
+    run = np.ones(across, storage.dtype).view(f"u{across * pixels.itemsize}")
+    for runs, plane in zip(pixels[1:].view(run.dtype), planes[1:3], strict=True):
+        runs.reshape(rows, down, columns)[:] = (plane * run[0])[:, None]
+    return pixels[:, :height, :width]
+
+
+def _subsampled(plane: Array, storage: Storage, was_repeated: bool) -> Array:
+    """Repeated samples return to where they were. New ones are sited left, as codecs assume."""
+    across, down = storage.chroma_step
+    if (across, down) == (1, 1):
+        return plane
+    plane = padded_to_multiple(plane, across, down)
+    rows: Array = plane[::down].astype(np.uint16 if storage.bits <= 12 else np.uint32)
+    for row in range(1, down):
+        rows += plane[row::down]
+    parts = [rows[:, column::across] for column in range(across)]
+    if across == 2 and not was_repeated:
+        here, right = parts
+        parts = [np.concatenate([here[:, :1], right[:, :-1]], 1), here, here, right]
+    count = len(parts) * down
+    return np.asarray((functools.reduce(np.add, parts) + count // 2) // count)
+
+
+class Converter:
+    """It keeps FFmpeg's scaler from frame to frame. Use it from one thread."""
+
+    def __init__(self) -> None:
+        self._scaler = VideoReformatter()
+
+    def _converted(
+        self, frame: Any, given: str, layout: str, colour: str, size: tuple[int, int], how: Any
+    ) -> Any:
+        if (frame.format.name, given, frame.width, frame.height) == (layout, colour, *size):
+            return frame
+        matrices: list[Any] = [
+            _SCALER_NAMES.get(each.partition("-")[0]) for each in (given, colour)
+        ]
+        return self._scaler.reformat(
+            frame, *size, layout, matrices[0] or matrices[1], matrices[1] or matrices[0], how,
+            tags_of(given)[1], tags_of(colour)[1], threads=1,
+        )  # fmt: skip
+
+    def to_array(
+        self,
+        frame: Any,
+        colour: str,
+        size: tuple[int, int],
+        how: Any = _CAREFUL,
+        is_deep: bool = False,
+    ) -> Array:
+        """Subsampled chroma is repeated, so that `to_frame` gives the very same numbers back."""
+        given, storage = colour_of(frame), Storage.of(frame.format.name)
+        is_as_stored = given == colour and size == (frame.width, frame.height)
+        # The scaler converts the colour of bytes. Deep frames are converted later, in floats.
+        scaled_colour = given if is_deep else colour
+        if not is_as_stored or storage.chroma == GREY:
+            storage = storage._replace(chroma=RGB if scaled_colour == RGB else "444")
+        storage = Storage(storage.bits if is_deep else 8, storage.chroma).planar()
+        if not (is_as_stored and _is_planar_as(frame.format.name, storage)):
+            frame = self._converted(frame, given, storage.name, scaled_colour, size, how)
+        pixels = _repeated(_planes(frame), storage)
+        if not is_deep:
+            return pixels
+        pixels = as_floats(pixels, given, storage.bits)
+        return pixels if given == colour else recoloured_floats(pixels, given, colour)
+
+    def to_frame(
+        self,
+        pixels: Array,
+        given: str,
+        layout: str,
+        colour: str,
+        matte: Array | None = None,
+        was_repeated: bool = True,
+    ) -> Any:
+        """`layout` is FFmpeg's name for a pixel format."""
+        (height, width), storage = pixels.shape[1:], Storage.of(layout).planar()
+        if given != colour:
+            if storage.bits > 8 and pixels.dtype == np.uint8:
+                pixels = as_floats(pixels, given, 8)
+            pixels = self.recoloured(pixels, given, colour)
+        planar = layout if _is_planar_as(layout, storage) else storage.name
+        frame = av.VideoFrame(width, height, planar)
+        planes, stored = _planes(frame), as_stored(pixels, colour, storage.bits)
+        planes[0][...] = stored[0]
+        for plane, values in zip(planes[1:3], stored[1:], strict=True):
+            plane[...] = _subsampled(values, storage, was_repeated)
+        if storage.has_alpha:
+            top = 2**storage.bits - 1
+            planes[3][...] = top if matte is None else np.rint(matte * (top / OPAQUE))
+        frame.colorspace, frame.color_range = tags_of(colour)
+        return self._converted(frame, colour, layout, colour, (width, height), _CAREFUL)
+
+    def recoloured(self, pixels: Array, given: str, colour: str) -> Array:
+        if pixels.dtype != np.uint8:
+            return recoloured_floats(pixels, given, colour)
+        frame = self.to_frame(pixels, given, "gbrp" if given == RGB else "yuv444p", given)
+        return self.to_array(frame, colour, (frame.width, frame.height))
+
+    def for_display(self, pixels: Array, colour: str) -> Array:
+        """Bytes of RGB."""
+        return as_stored(pixels if colour == RGB else self.recoloured(pixels, colour, RGB), RGB, 8)
+
+    def resized(self, pixels: Array, size: tuple[int, int], method: str) -> Array:
+        """Each plane by itself, whatever its colour."""
+        is_deep = pixels.dtype != np.uint8
+        frame = self.to_frame(pixels, "bt601", "yuv444p16le" if is_deep else "yuv444p", "bt601")
+        how = Interpolation[method.upper().replace("NEAREST", "POINT")] | Interpolation.ACCURATE_RND
+        return self.to_array(frame, "bt601", size, how, is_deep)
+
+    def matte_of(self, frame: Any, size: tuple[int, int]) -> Array:
+        storage = Storage.of(frame.format.name)
+        if not storage.has_alpha:
+            return np.full(size[::-1], OPAQUE, np.uint16)
+        colour, storage, own_size = colour_of(frame), storage.planar(), (frame.width, frame.height)
+        alpha = _planes(self._converted(frame, colour, storage.name, colour, own_size, _CAREFUL))[3]
+        matte = np.rint(alpha * (OPAQUE / (2**storage.bits - 1))).astype(np.uint16)
+        return self.resized_matte(matte, size)
+
+    def resized_matte(self, matte: Array, size: tuple[int, int], method: str = "bicubic") -> Array:
+        if matte.shape == size[::-1]:
+            return matte
+        planes = np.broadcast_to(matte / np.float32(OPAQUE), (3, *matte.shape))
+        levels = self.resized(planes, size, method)[0].clip(0, 1)
+        return np.asarray(np.rint(levels * OPAQUE), np.uint16)
+
+
+def padded_to_multiple(pixels: Array, across: int, down: int) -> Array:
+    """With its last row and column repeated, until the sides divide by these."""
+    spare = [(0, -pixels.shape[-2] % down), (0, -pixels.shape[-1] % across)]
+    if spare == [(0, 0)] * 2:
+        return pixels
+    return np.pad(pixels, [(0, 0)] * (pixels.ndim - 2) + spare, "edge")
+
+
+def centred(inner: Array, size: tuple[int, int], background: Any) -> Array:
+    """In the middle of a frame of that size. Even margins keep subsampled chroma whole."""
+    (height, width), whole = (
+        inner.shape[-2:],
+        np.empty((*inner.shape[:-2], *size[::-1]), inner.dtype),
+    )
+    x, y = (size[0] - width) // 4 * 2, (size[1] - height) // 4 * 2
+    whole[:] = background
+    whole[..., y : y + height, x : x + width] = inner
+    return whole
+
+
+def chroma_siting(frame: Any) -> str:
+    """Where a frame's chroma samples stand, by FFmpeg's name.
+
+    PyAV 18 does not tell, but its scaler knows. So we let it enlarge a ramp that carries this
+    frame's properties, and see whether the ramp comes out shifted.
+    """
+    side = 32 if frame.width == 16 else 16  # another size, so that it is a new frame
+    probe = frame.reformat(side, side, "yuv420p")
+    _, blue, red = _planes(probe)
+    blue[:] = 8 * np.arange(side // 2)
+    red[:] = blue.T
+    _, blue, red = _planes(probe.reformat(format="yuv444p", interpolation="BILINEAR"))
+    is_left, is_top = blue[8, 8] > 31, red[8, 8] > 31
+    return "topleft" if is_left and is_top else "left" if is_left else "center"
+
+
+def display_matrix(frame: Any) -> tuple[int, ...]:
+    """The signs of the four entries that turn and mirror the picture."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return UNTURNED
+    entries = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
+    return tuple(np.rint(entries / max(abs(entries).max(), 1)).astype(int).tolist())
+
+
+def upright(pixels: Array, matrix: tuple[int, ...]) -> Array:
+    a, b, c, d = matrix
+    if a:
+        return pixels[..., :: d or 1, ::a]
+    return pixels.swapaxes(-2, -1)[..., :: b or 1, :: c or 1]
+
+
+def decoded_frames(path: Path) -> Iterator[Any]:
+    """For training and scoring, with `shrunk`."""
+    try:
+        with open_container(f"file:{path}", options={"protocol_whitelist": "file"}) as file:
+            yield from file.decode(video=0)
+    except (av.FFmpegError, IndexError) as error:
+        raise HoplineError(f"cannot decode video from {path}: {error}.\nRemove it.") from None
+
+
+def shrunk(frame: Any, factor: float, least_side: int = 0) -> Array:
+    """As YCbCr, by area, to sides that are multiples of four."""
+    factor = min(factor, min(frame.width, frame.height) / max(least_side, 1))
+    width, height = (round(side / factor / 4) * 4 for side in (frame.width, frame.height))
+    colour = colour_of(frame).replace(RGB, "bt601")
+    return Converter().to_array(frame, colour, (width, height), Interpolation.AREA)

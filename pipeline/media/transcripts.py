@@ -1,0 +1,125 @@
+"""Events as text: for a terminal, as JSON Lines, or as subtitles. Their words stay words."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+import json
+import math
+import shutil
+import sys
+import textwrap
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from hopline.errors import HoplineError, suggest
+from hopline.events import Event, events_in
+from hopline.media.output_file import OutputFile
+from hopline.media.targets import EVENT_SUFFIXES, PIPE, TERMINAL
+from hopline.media.timeline import Timed, clock
+from hopline.media.writer import writing
+
+LINE_LETTERS = 42  # with two lines to a cue
+_CLEAR_LINE = "\r\x1b[K"
+_JOINER = "\N{WORD JOINER}"
+
+
+def plain(text: str) -> str:
+    """One line, without the control characters that a terminal would obey."""
+    return " ".join("".join(" " if unicodedata.category(c) == "Cc" else c for c in text).split())
+
+
+def _label(event: Event) -> str:
+    """What a reader sees of an event that is over. Others have nothing to show."""
+    if event.type in ("partial", "speech_start"):
+        return ""
+    return "[speech]" if event.type == "speech_end" else plain(event.text)
+
+
+def cues(event: Event, letters: int = LINE_LETTERS) -> Iterator[tuple[float, float, list[str]]]:
+    """A long text is shared out evenly over its time, by its letters."""
+    words = _label(event)
+    count = max(math.ceil(len(words) / (1.7 * letters)), 1)
+    even = len(words) // (2 * count) + 6  # so that no cue is left with a word or two
+    lines = textwrap.wrap(words, letters if len(words) <= letters else min(even, letters))
+    start, pace = event.start, (event.end - event.start) / max(sum(map(len, lines)), 1)
+    for first in range(0, len(lines), 2):
+        end = start + pace * sum(map(len, pair := lines[first : first + 2]))
+        yield start, end, pair
+        start = end
+
+
+def _for_srt(line: str) -> str:
+    """SubRip has no escapes, so what a player would read as markup is parted by an unseen mark."""
+    for markup in ("-->", "<", "{", "\\"):
+        line = line.replace(markup, markup[:2] + _JOINER + markup[2:])
+    return line + _JOINER * line.isdecimal()
+
+
+class TranscriptWriter:
+    def __init__(self, target: str, force: bool = False, live: bool = False) -> None:
+        self._form = {TERMINAL: TERMINAL, PIPE: ".jsonl"}.get(target) or Path(target).suffix.lower()
+        if self._form not in (TERMINAL, *EVENT_SUFFIXES):
+            raise HoplineError(
+                f"{target} cannot hold events.\n{suggest(self._form, EVENT_SUFFIXES)}"
+            )
+        self._target, self._count = target, 0
+        self.file = None if target in (TERMINAL, PIPE) else OutputFile(target, force, live)
+        self._stream: IO[str] = (
+            self.file.open("w", encoding="utf-8", newline="\n") if self.file else sys.stdout
+        )
+        self._send("WEBVTT\n\n" * (self._form == ".vtt"))
+
+    def _send(self, text: str) -> None:
+        with writing(self._target):
+            encoding = self._stream.encoding  # type: ignore[attr-defined]
+            self._stream.write(text.encode(encoding, "replace").decode(encoding))
+            self._stream.flush()
+
+    def write(self, item: Timed) -> None:
+        for event in events_in(item.data):
+            self._send(self._text(event))
+
+    def _text(self, event: Event) -> str:
+        if self._form == ".jsonl":
+            fields = {
+                name: x for name, x in dataclasses.asdict(event).items() if x not in (None, "")
+            }
+            return (
+                json.dumps(fields | {"start": round(event.start, 3), "end": round(event.end, 3)})
+                + "\n"
+            )
+        if self._form == ".txt":
+            return _label(event) and _label(event) + "\n"
+        if self._form == TERMINAL:
+            return self._for_terminal(event)
+        text = ""
+        for start, end, lines in cues(event):
+            self._count += 1
+            mark, escape = (
+                (",", _for_srt) if self._form == ".srt" else (".", lambda x: html.escape(x, False))
+            )
+            times = f"{clock(start, mark)} --> {clock(end, mark)}"
+            text += "\n".join([str(self._count), times, *map(escape, lines), "", ""])
+        return text
+
+    def _for_terminal(self, event: Event) -> str:
+        clear = _CLEAR_LINE * self._stream.isatty()
+        if event.type == "partial" and clear:
+            text, room = plain(event.text), shutil.get_terminal_size().columns - 1
+            hidden = max(len(text) - room, 0)
+            settled = max(event.settled or 0, hidden)
+            return f"{clear}{text[hidden:settled]}\x1b[2m{text[settled:]}\x1b[0m"
+        times = f"{clock(event.start, '.')[:-1]}  {clock(event.end, '.')[:-1]}"
+        return clear + (_label(event) and f"{times}  {_label(event)}\n")
+
+    def finish(self) -> None:
+        if self.file:
+            with writing(self._target):
+                self.file.commit()
+
+    def discard(self) -> None:
+        if self.file:
+            self.file.discard()

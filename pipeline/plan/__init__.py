@@ -1,0 +1,1 @@
+"""Fits a graph to its inputs: specs for each node, regions to compile, and the latency."""

@@ -1,0 +1,166 @@
+"""Neighbouring tensor nodes as one offline module, and its compilation. This needs torch."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Container, Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from hopline.backends import choice
+from hopline.compiler import verification
+from hopline.compiler.analysis import Analysis
+from hopline.compiler.options import Options
+from hopline.compiler.tracing.subject import Subject
+from hopline.errors import HoplineError
+from hopline.graph.definition import Edge
+from hopline.graph.node import Specs, TensorNode
+from hopline.graph.spec import Spec, unit_rate
+from hopline.primitives import extend_to_longest, mark
+from hopline.runtime import replay
+from hopline.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from hopline.plan.bound import Bound
+
+_EXAMPLE_SECONDS, _EXAMPLE_FRAMES = Fraction(1, 10), 4
+_EDGE_DTYPES = {
+    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float64), torch.float32),
+    **dict.fromkeys((torch.uint8, torch.int8, torch.int16, torch.int32), torch.int64),
+    torch.complex128: torch.complex64,
+}
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs)
+
+
+def _module(node: TensorNode, inputs: Specs) -> nn.Module:
+    module = node.build(inputs)
+    return module if isinstance(module, nn.Module) else _Function(module)
+
+
+def _call(module: nn.Module, signals: list[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
+    if len(specs) > 1 and len({spec.rate for spec in specs}) == 1:
+        signals = extend_to_longest(signals)
+    result = module(*signals)
+    results = result.values() if isinstance(result, dict) else result
+    return [_on_edge(y) for y in ([result] if isinstance(result, Tensor) else results)]
+
+
+def _on_edge(x: Tensor) -> Tensor:
+    """Between nodes, floats have 32 bits and integers 64, whether or not the nodes are fused."""
+    return x.to(_EDGE_DTYPES.get(x.dtype, x.dtype))
+
+
+class Composite(nn.Module):
+    """Its modules are named as the nodes are, and so is their state."""
+
+    def __init__(
+        self, nodes: Sequence[Bound], inputs: Sequence[Edge], outputs: Sequence[Edge]
+    ) -> None:
+        super().__init__()
+        self._wiring = [
+            (b.name, list(b.sources.values()), b.source_specs, list(b.outputs)) for b in nodes
+        ]
+        self._inputs, self._outputs = inputs, outputs
+        for bound in nodes:
+            assert isinstance(bound.node, TensorNode)
+            with bound.blamed():
+                self._modules[bound.name] = _module(bound.node, bound.inputs)
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        signals = dict(zip(self._inputs, inputs, strict=True))
+        for name, sources, specs, ports in self._wiring:
+            module = self._modules[name]
+            assert module is not None
+            # Copies, since a module may write to its input while another node still reads it.
+            results = _call(module, [signals[edge].clone() for edge in sources], specs)
+            for port, result in zip(ports, results, strict=True):
+                signals[Edge(name, port)] = mark(result, f"{name}.{port}")
+        return [signals[edge] for edge in self._outputs]
+
+
+def analyse_region(
+    module: Composite, specs: Sequence[Spec], nodes: Sequence[Bound], as_version_1: bool
+) -> Analysis:
+    """Each node keeps its own options, so that fusing changes no result."""
+    rate, own, probe_units = unit_rate(specs), {}, [0]
+    for bound in nodes:
+        assert isinstance(bound.node, TensorNode)
+        own[bound.name] = options = Options(**bound.node.compiler_options())
+        seconds = (options.probe_steps or 0) / unit_rate(bound.source_specs)
+        probe_units.append(math.ceil(seconds * rate))
+    options = Options(probe_steps=max(probe_units) or None, as_version_1=as_version_1, by_node=own)
+    return _analyse(module, specs, options)
+
+
+def _analyse(module: nn.Module, specs: Sequence[Spec], options: Options) -> Analysis:
+    rate = unit_rate(specs)
+    units = 2 ** math.ceil(math.log2(max(float(rate * _EXAMPLE_SECONDS), 16)))
+    units = _EXAMPLE_FRAMES if any(len(spec.shape) > 2 for spec in specs) else units
+    example = tuple(
+        torch.zeros(
+            (*spec.shape, int(units * spec.rate / rate)),
+            dtype=torch.float32 if spec.kind == "video" else getattr(torch, spec.dtype),
+        )
+        for spec in specs
+    )
+    return Analysis(Subject(module, example, -1), options)
+
+
+def check(analysis: Analysis, runner: Runner, hop: int) -> replay.Expected:
+    """Raises unless the runner gives the offline output, on noise that lasts two of `hop`."""
+    draw = functools.partial(replay.noise, runner.streaming)
+    return verification.verify(analysis, runner, draw, hop)
+
+
+def check_on_torch(
+    analysis: Analysis, hop: int, as_bytes: Container[tuple[str, int]]
+) -> tuple[replay.Expected, list[str]]:
+    """On the reference backend, at a hop large enough to be quick. Also gives the user's notes."""
+    hops = max(analysis.probes.longest // analysis.hop // 8, 1)
+    streaming = analysis.lower(analysis.hop * hops, as_bytes)
+    runner = Runner(streaming, choice.start("torch", streaming.program))
+    return check(analysis, runner, hop), verification.notes(analysis, streaming)
+
+
+def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
+    specs = [spec for port, spec in inputs.items() if port not in node.references]
+    module = _module(node, inputs)
+    analysis = _analyse(module, specs, Options(**node.compiler_options()))
+    streaming, lead = analysis.lower(analysis.hop), specs[0]
+    layout = analysis.subject.output_layout
+    names = (
+        layout.context
+        if layout.type is dict
+        else ["out", *map(str, range(1, len(streaming.outputs)))]
+    )
+    found = {}
+    for name, port in zip(names, streaming.outputs, strict=True):
+        if port.axis != len(port.shape) - 1 or len(port.shape) < 2:
+            raise HoplineError(
+                "gives an output that is not (channels, ..., time).\n"
+                "Transpose it, or set its layout."
+            )
+        rate = unit_rate(specs) * port.steps / streaming.hop
+        is_audio = (
+            len(port.shape) == 2 and (lead.kind == "audio" or rate > lead.rate) and rate >= 1000
+        )
+        kind = "spectrum" if port.dtype.kind == "c" else "audio" if is_audio else "features"
+        framing = lead.framing if rate == lead.rate else None
+        speakers = lead.speakers if port.shape[0] == lead.shape[0] else None
+        dtype = {"f": "float32", "c": "complex64"}.get(port.dtype.kind, port.dtype.name)
+        found[name] = Spec(kind, rate, port.shape[:-1], dtype, framing=framing, speakers=speakers)
+        if lead.kind == "video" and len(port.shape) == 4 and port.shape[0] == 3:
+            found[name] = lead.but(rate=rate, shape=port.shape[:-1])
+    return found

@@ -1,0 +1,47 @@
+"""Joins neighbouring tensor nodes into regions."""
+
+from __future__ import annotations
+
+from hopline.graph.definition import Edge
+from hopline.graph.node import TensorNode
+from hopline.plan.bound import Bound
+from hopline.plan.region import Region
+
+_MOST_FUSED = 64  # keeps compile time linear in the size of the graph
+
+
+def fuse(nodes: dict[str, Bound], as_version_1: bool) -> list[Region | Bound]:
+    """The stages, in running order. A node joins the region that makes what it reads.
+
+    It may also read that region's inputs. Nothing else joins, so fusing never adds a wait.
+    """
+    stages: list[Region | Bound] = []
+    homes: dict[str, Region] = {}
+    for bound in (bound for bound in nodes.values() if not bound.left_out):
+        sources = list(bound.sources.values())
+        if not isinstance(bound.node, TensorNode):
+            stages.append(bound)
+            continue
+        home = next(
+            (
+                region
+                for region in (homes.get(e.node) for e in sources)
+                if region and _holds(region, sources, homes)
+            ),
+            None,
+        )
+        if home is None or len(home.nodes) >= _MOST_FUSED:
+            home = Region([], dict(zip(sources, bound.source_specs, strict=True)), [], as_version_1)
+            stages.append(home)
+        home.nodes.append(bound)
+        homes[bound.name] = home
+    for bound in (bound for bound in nodes.values() if not bound.left_out):
+        for edge in bound.sources.values():
+            maker = homes.get(edge.node)
+            if maker and maker is not homes.get(bound.name) and edge not in maker.outputs:
+                maker.outputs.append(edge)
+    return stages
+
+
+def _holds(region: Region, sources: list[Edge], homes: dict[str, Region]) -> bool:
+    return all(homes.get(edge.node) is region or edge in region.inputs for edge in sources)

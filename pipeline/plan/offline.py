@@ -1,0 +1,63 @@
+"""A plan run without streaming: the oracle that a stream is checked against."""
+
+from __future__ import annotations
+
+import copy
+import math
+
+import numpy as np
+import torch
+
+from hopline.graph.definition import Edge
+from hopline.graph.node import HostNode
+from hopline.plan.composite import Composite
+from hopline.plan.plan import Plan
+from hopline.plan.region import Region
+from hopline.program.value import Array
+
+
+def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
+    """Each output as the nodes' offline forms give it: every node sees its whole signal at once."""
+    signals = {Edge(name, "out"): x for name, x in inputs.items()}
+    for stage in plan.stages:
+        if isinstance(stage, Region):
+            module = Composite(stage.nodes, list(stage.inputs), stage.outputs).eval()
+            with torch.no_grad():
+                results = module(*(_as_floats(signals[edge]) for edge in stage.inputs))
+            for edge, y in zip(stage.outputs, results, strict=True):
+                if plan.spec(edge).kind == "video" and plan.spec(edge).dtype == "uint8":
+                    y = (y * 255).round().clamp(0, 255).byte()
+                signals[edge] = y.resolve_conj().numpy()
+        elif isinstance(stage.node, HostNode):
+            node = copy.deepcopy(stage.node)
+            node.open(stage.inputs)
+            given = [signals[edge] for edge in stage.sources.values()]
+            longest = max(x.shape[-1] for x in given)
+            same_rate = node.in_step and len({spec.rate for spec in stage.source_specs}) == 1
+            parts = [
+                copy.deepcopy(
+                    node.process(*(_fitted(x, longest) if same_rate else x for x in given))
+                ),
+                node.flush(),
+            ]
+            node.close()
+            columns = zip(*(stage.by_port(part) for part in parts if part is not None), strict=True)
+            signals |= {
+                edge: np.concatenate(column, -1)
+                for edge, column in zip(stage.edges, columns, strict=True)
+            }
+    seconds = max(x.shape[-1] / plan.inputs[name].rate for name, x in inputs.items())
+    return [
+        _fitted(signals[sink.sources["in"]], math.ceil(seconds * sink.outputs["out"].rate))
+        for sink in plan.outputs.values()
+    ]
+
+
+def _as_floats(x: Array) -> torch.Tensor:
+    return torch.tensor(x) / 255 if x.dtype == np.uint8 else torch.tensor(x)
+
+
+def _fitted(x: Array, steps: int) -> Array:
+    if x.dtype.hasobject:  # the last events come after the end
+        return x
+    return np.pad(x[..., :steps], [(0, 0)] * (x.ndim - 1) + [(0, max(steps - x.shape[-1], 0))])

@@ -1,0 +1,74 @@
+"""Cuts a graph into its sound and its pictures, which a live run keeps apart."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from hopline.errors import HoplineError
+from hopline.graph.definition import Declared, Definition, Edge, error_at
+from hopline.graph.node import Sink, Source
+from hopline.plan.plan import Plan
+
+
+def _reached(definition: Definition, source: str) -> set[str]:
+    names, grown = {source}, True
+    while grown:
+        nodes = definition.nodes.items()
+        fed = {name for name, each in nodes if any(e.node in names for e in each.sources.values())}
+        names, grown = names | fed, not fed <= names
+    return names
+
+
+def _with_nodes(definition: Definition, nodes: dict[str, Declared]) -> Definition:
+    for each in nodes.values():
+        if any(edge.node not in nodes for edge in (each.sources | each.references).values()):
+            raise error_at(
+                each.where,
+                f"node '{each.name}' joins sound and pictures, which run apart when live.\n"
+                "Run this graph on files. In `hopline run`, events alone can cross to pictures.",
+            )
+    aliases = {
+        a: [use for use in uses if use[0] in nodes] for a, uses in definition.aliases.items()
+    }
+    return replace(
+        definition, nodes=nodes, aliases={a: uses for a, uses in aliases.items() if uses}
+    )
+
+
+def fed_by(definition: Definition, source: str) -> Definition:
+    """The part of a graph that one input feeds. No node of it may read another."""
+    reached = _reached(definition, source)
+    return _with_nodes(definition, {n: x for n, x in definition.nodes.items() if n in reached})
+
+
+def by_kind(plan: Plan) -> dict[str, Plan]:
+    """A plan for each kind of input.
+
+    Where events cross, the sound's plan gains an output and the pictures' an input, of one name.
+    """
+    ports = {spec.kind: port for port, spec in plan.inputs.items()}
+    if len(plan.inputs) == 1:
+        return dict.fromkeys(ports, plan)
+    if len(plan.inputs) > 2 or ports.keys() != {"audio", "video"}:
+        raise HoplineError(
+            "a live run takes at most one input of sound and one of pictures.\n"
+            "Use `split`, `merge` and `mix` inside the graph."
+        )
+    definition, filmed = plan.definition, _reached(plan.definition, ports["video"])
+    sound = {name: each for name, each in definition.nodes.items() if name not in filmed}
+    pictures, given = {}, {ports["video"]: plan.inputs[ports["video"]]}
+    for name in (name for name in definition.nodes if name in filmed):
+        each = definition.nodes[name]
+        sources = dict(each.sources)
+        for port, edge in each.sources.items():
+            if edge.node in sound and (spec := plan.nodes[name].inputs[port]).kind == "events":
+                bridge = f"{edge.node}/{edge.port or 'events'}"
+                sound[bridge] = Declared(bridge, "events_out", Sink(), each.where, {"in": edge}, {})
+                pictures[bridge] = Declared(bridge, "events_in", Source(), each.where, {}, {})
+                sources[port], given[bridge] = Edge(bridge), spec
+        pictures[name] = replace(each, sources=sources)
+    heard = {ports["audio"]: plan.inputs[ports["audio"]]}
+    return {
+        "audio": Plan(_with_nodes(definition, sound), heard, plan.backend),
+        "video": Plan(_with_nodes(definition, pictures), given, plan.backend),
+    }

@@ -1,0 +1,262 @@
+"""The planner: stages, hops, delays and the latency sum, for given inputs. It opens no device."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from hopline.backends import choice, precision
+from hopline.errors import HoplineError, HoplineWarning
+from hopline.graph.definition import Definition, Edge, error_at
+from hopline.graph.node import HostNode, Sink, Source
+from hopline.graph.spec import Spec
+from hopline.plan.bound import Bound, bind, entered_at
+from hopline.plan.fusion import fuse
+from hopline.plan.latency import Latency, Timing
+from hopline.plan.region import Region
+from hopline.program.streaming import StreamingProgram
+from hopline.units import milliseconds
+
+DEFAULT_HOP = Fraction(2, 1000)  # for nodes that could take any: shorter is mostly overhead
+FILE_HOP = Fraction(1, 8)
+_MOST_HOP_VALUES = 2**26
+_OUTWEIGHS_PYTHON = 15_000_000  # multiply-adds a hop, beside the 40 µs that stepping it costs
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    """One line of `hopline plan`. `hop` and `delay` count steps of its first output."""
+
+    name: str
+    type: str
+    kind: str
+    shape: tuple[int, ...]
+    rate: float
+    hop: int | None
+    delay: int
+    state_bytes: int
+    multiply_adds: int
+    backend: str
+    region: int | None
+
+
+class Plan:
+    def __init__(
+        self,
+        definition: Definition,
+        inputs: Mapping[str, Spec],
+        backend: str,
+        as_version_1: bool = False,
+    ) -> None:
+        """`as_version_1` is for going on from state of that version: see `in_form`."""
+        choice.require_usable(backend)
+        self.definition, self.backend = definition, backend
+        self._given, self.as_version_1 = inputs, as_version_1
+        self.nodes = bind(definition, inputs)
+        self.hop = DEFAULT_HOP if definition.hop is None else definition.hop
+        self._refuse_dead_ends()
+        self._refuse_huge_hops()
+        if definition.entry:
+            self.nodes = entered_at(self.nodes, definition)
+        self.stages = fuse(self.nodes, as_version_1)
+        self.regions = [stage for stage in self.stages if isinstance(stage, Region)]
+        self.inputs = {
+            name: b.outputs["out"] for name, b in self.nodes.items() if isinstance(b.node, Source)
+        }
+        self.outputs = {name: b for name, b in self.nodes.items() if isinstance(b.node, Sink)}
+        self._timings: dict[Edge, Timing] = {}
+        for stage in self.stages:
+            if isinstance(stage, Region):
+                self._time_region(stage)
+            else:
+                self._time_host(stage)
+        slow: set[str] = set()
+        for name, bound in self.nodes.items():
+            if getattr(bound.node, "slow", False) or any(
+                e.node in slow for e in bound.sources.values()
+            ):
+                slow.add(name)
+        self.slow_outputs = slow & set(self.outputs)
+        # Events carry their own times, so the budget is for the outputs that are played.
+        slow |= {
+            name for name, sink in self.outputs.items() if sink.outputs["out"].kind == "events"
+        }
+        self.latency = self.latency_of(*(set(self.outputs) - slow or self.outputs))
+        self._errors: list[float | None] = []
+        for region in self.regions:
+            chosen = self.backend_of(region)
+            error = precision.precision_error(region.lowered(self.hop), chosen.name)
+            self._errors.append(error)
+            notes = region.notes + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback
+            for note in notes + ([] if error is None else [precision.describe(error)]):
+                warnings.warn(f"{region.nodes[0].where}: {note}", HoplineWarning, stacklevel=4)
+
+    def in_form(self, as_version_1: bool) -> Plan:
+        """Itself, unless a model's delay or state has changed since version 1 of saved state."""
+        forms = {region.lowered(self.hop).as_version_1 for region in self.regions} - {None}
+        if forms <= {as_version_1}:
+            return self
+        return Plan(self.definition, self._given, self.backend, as_version_1)
+
+    def _refuse_dead_ends(self) -> None:
+        read = {
+            edge.node for each in self.definition.nodes.values() for edge in each.sources.values()
+        }
+        for bound in self.nodes.values():
+            if bound.name not in read and not isinstance(bound.node, Sink):
+                raise error_at(
+                    bound.where,
+                    f"nothing reads node '{bound.name}'.\n"
+                    "Name it in a later node's `from`, or remove it.",
+                )
+
+    def _refuse_huge_hops(self) -> None:
+        for bound in self.nodes.values():
+            specs = (spec for spec in bound.outputs.values() if spec.kind != "video")
+            if any(self.hop * x.rate * math.prod(x.shape) > _MOST_HOP_VALUES for x in specs):
+                raise error_at(
+                    bound.where,
+                    f"a hop of '{bound.name}' would hold over 64 million values.\nShorten `hop`.",
+                )
+
+    def _time_region(self, region: Region) -> None:
+        streaming = region.lowered(self.hop)
+        hop = Fraction(0) if streaming.is_elastic else streaming.hop / region.rate
+        start = Timing.joined([self._timings[edge] for edge in region.inputs]).after_hop(hop)
+        released = {
+            edge: port.delay for edge, port in zip(region.outputs, streaming.outputs, strict=True)
+        }
+        for bound in region.nodes:
+            for edge, spec in zip(bound.edges, bound.outputs.values(), strict=True):
+                delay = released.get(edge, streaming.marks[str(edge)].delay)
+                self._timings[edge] = start.after_delay(max(delay, 0) / spec.rate)
+
+    def _time_host(self, bound: Bound) -> None:
+        timing = Timing.joined(
+            [self._timings[edge] for edge in bound.sources.values()] or [Timing()]
+        )
+        if isinstance(bound.node, HostNode):
+            rate = bound.source_specs[0].rate
+            with bound.blamed():
+                hop, delay = (
+                    bound.node.hop_steps(bound.inputs),
+                    bound.node.delay_steps(bound.inputs),
+                )
+            timing = timing.after_hop(hop / rate if hop > 1 else Fraction(0)).after_delay(
+                delay / rate
+            )
+        self._timings.update(dict.fromkeys(bound.edges, timing))
+
+    def spec(self, edge: Edge) -> Spec:
+        """With the delay that the planner found."""
+        bound = self.nodes[edge.node]
+        if bound.left_out:
+            return self.spec(next(iter(bound.sources.values())))
+        spec = bound.outputs[edge.port]
+        return spec.but(delay=math.ceil(self._timings[edge].delay * spec.rate))
+
+    def delay_of(self, node: str) -> Fraction:
+        """Seconds of look-ahead from the input to this node's first output."""
+        return self._timings[self.nodes[node].edges[0]].delay
+
+    def latency_of(self, *outputs: str) -> Latency:
+        return Latency.of([self._timings[self.outputs[name].edges[0]] for name in sorted(outputs)])
+
+    def held_for(self, output: str) -> Fraction:
+        """How long an output must wait, to be played in step with the latest one."""
+        return max(self.latency.wait - self.latency_of(output).wait, Fraction(0))
+
+    def control_value(self, name: str) -> float:
+        """What the live parameter `node.parameter` starts at."""
+        node, _, parameter = name.rpartition(".")
+        return float(getattr(self.nodes[node].node, parameter))
+
+    def backend_of(self, region: Region, slots: int = 1) -> choice.Choice:
+        return choice.choose(self.backend, region.lowered(self.hop), slots)
+
+    def program_of(self, region: Region, whole_files: bool) -> StreamingProgram:
+        """Files take a long hop, unless the live one already makes good use of its weights."""
+        live = region.lowered(self.hop)
+        reuses_weights = live.program.multiply_adds >= 2 * live.program.weight_bytes
+        efficient = reuses_weights and live.program.multiply_adds >= _OUTWEIGHS_PYTHON
+        efficient &= self.backend_of(region).name.startswith("native")
+        if not whole_files or efficient or region.takes_video:
+            return live
+        return region.lowered(max(FILE_HOP, self.hop))
+
+    def check_budget(self, live: bool) -> None:
+        """Files have no deadline, so only their algorithmic latency counts."""
+        budget, needed = (
+            self.definition.budget,
+            self.latency.total if live else self.latency.algorithmic,
+        )
+        if budget is not None and needed > budget:
+            raise HoplineError(
+                f"{self.definition.budget_where}: the latency budget is {milliseconds(budget)}, "
+                f"but the graph needs {self.latency.sum(live)}.\n"
+                f"Set `latency: {math.ceil(self.latency.total * 1000)}ms`, or shorten the hop and "
+                f"look-ahead of '{self._slowest_node()}'."
+            )
+
+    def _slowest_node(self) -> str:
+        def added(bound: Bound) -> Fraction:
+            before = max((self._timings[edge].delay for edge in bound.sources.values()), default=0)
+            return (
+                self._timings[bound.edges[0]].delay
+                - before
+                + 1 / bound.outputs[bound.edges[0].port].rate
+            )
+
+        return max((bound for bound in self.nodes.values() if not bound.left_out), key=added).name
+
+    def rows(self) -> list[NodePlan]:
+        homes = {
+            bound.name: index for index, region in enumerate(self.regions) for bound in region.nodes
+        }
+        return [self._row(bound, homes.get(bound.name)) for bound in self.nodes.values()]
+
+    def _row(self, bound: Bound, home: int | None) -> NodePlan:
+        spec, hop, state, work = self.spec(bound.edges[0]), None, 0, 0
+        backend = "left out" if bound.left_out else "host"
+        if home is not None:
+            region = self.regions[home]
+            streaming, backend = region.lowered(self.hop), self.backend_of(region).name
+            marks = [streaming.marks[str(edge)] for edge in bound.edges]
+            hop = None if streaming.is_elastic else marks[0].steps
+            state, work = (
+                region.state_bytes(streaming, bound.name),
+                sum(m.multiply_adds for m in marks),
+            )
+        elif isinstance(bound.node, HostNode) and not bound.left_out:
+            steps = bound.node.hop_steps(bound.inputs) * spec.rate / bound.source_specs[0].rate
+            hop = int(steps) if bound.node.hop_steps(bound.inputs) > 1 else None
+            state = bound.node.state_bytes(bound.inputs)
+        return NodePlan(
+            bound.name, bound.type, spec.kind, spec.shape, float(spec.rate), hop, spec.delay,
+            state, work, backend, home,
+        )  # fmt: skip
+
+    def as_json(self) -> dict[str, Any]:
+        budget = self.definition.budget
+        regions = [
+            {
+                "nodes": [bound.name for bound in region.nodes],
+                "backend": chosen.name,
+                "why": chosen.why,
+            }
+            | ({} if error is None else {"precision_error": error})
+            for region, error in zip(self.regions, self._errors, strict=True)
+            for chosen in [self.backend_of(region)]
+        ]
+        return {
+            "graph": str(self.definition.path),
+            "nodes": [vars(row) for row in self.rows()],
+            "regions": regions,
+            "held_ms": {name: round(float(self.held_for(name) * 1000), 4) for name in self.outputs},
+            "latency_ms": self.latency.as_milliseconds()
+            | {"budget": budget and float(budget * 1000)},
+        }

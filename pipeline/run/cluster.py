@@ -1,0 +1,52 @@
+"""A connection to a Ray cluster."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from hopline.errors import HoplineError
+from hopline.extras import require_extra
+from hopline.media.targets import shown_url
+
+
+def _require_listener(address: str) -> None:
+    """Ray itself would keep trying for many minutes."""
+    try:
+        place = urlsplit(address if "://" in address else f"//{address}")
+        if not place.hostname or not place.port:
+            raise ValueError("it has no port")
+        socket.create_connection((place.hostname, place.port), 5).close()
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise HoplineError(
+            f"cannot reach Ray at {shown_url(address)}: {cause}.\n"
+            "Give the HOST:PORT that `ray start --head` printed, or auto."
+        ) from None
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    """Gives the `ray` module."""
+    require_extra("ray", "--ray", "ray")
+    if address != "auto":
+        _require_listener(address)
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, RuntimeError) as error:
+        raise HoplineError(f"cannot join Ray at {shown_url(address)}: {error}") from None
+    signal.signal(signal.SIGTERM, handler)  # Ray's own would skip our cleaning up
+    try:
+        yield ray
+    finally:
+        ray.shutdown()

@@ -1,0 +1,140 @@
+"""Opens what -i names, and plans the graph for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from hopline.api.graph import Graph
+from hopline.errors import HoplineError
+from hopline.graph.node import Source
+from hopline.graph.spec import Spec
+from hopline.media import targets
+from hopline.media.arrays import ArrayReader
+from hopline.media.bitstream import BitstreamReader
+from hopline.media.camera import Camera
+from hopline.media.devices import Microphone
+from hopline.media.formats import format_of
+from hopline.media.network import Network
+from hopline.media.reader import MediaReader
+from hopline.plan.plan import Plan
+from hopline.run.depth import refuse_bytes_only_nodes
+
+
+@dataclass(frozen=True)
+class Capturing:
+    """The options that say how inputs are opened."""
+
+    track: int | None = None
+    start: float = 0
+    rate: int | None = None
+    channel: int | None = None
+    size: tuple[int, int] | None = None
+    network: Network = field(default_factory=Network)
+    duration: float | None = None
+    allowed_losses: tuple[str, ...] = ()
+
+
+def _takes_only_video(target: str) -> bool:
+    if targets.only_kind(target) or targets.is_array(target):
+        return targets.is_window(target)
+    return not format_of(target).own("audio")
+
+
+class Inputs:
+    """Ports of different kinds that name one file or stream share its reader."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        bound: Mapping[str, str],
+        outputs: Mapping[str, str],
+        how: Capturing,
+        closing: ExitStack,
+    ) -> None:
+        self.graph, self._how, self._closing = graph, how, closing
+        self.is_live = any(map(targets.is_live, (*bound.values(), *outputs.values())))
+        self._wants_video = bool(outputs) and all(map(_takes_only_video, outputs.values()))
+        # A window shows 8 bits, and events have no use for more.
+        stores_frames = not all(map(targets.only_kind, outputs.values()))
+        self._keeps_depth = stores_frames and "depth" not in how.allowed_losses
+        self.sources: dict[str, Any] = {}
+        """By port: a MediaReader, an ArrayReader, a Microphone or a Camera."""
+        self.specs: dict[str, Spec] = {}
+        self.busy: set[Any] = set()
+        """Sources that a thread is still inside, which must not be closed under it."""
+        for port, target in sorted(bound.items(), key=lambda each: graph._kinds(each[0])):
+            self.sources[port], self.specs[port] = self._open(port, target)
+            if how.start and (
+                targets.is_live(target) or not isinstance(self.sources[port], MediaReader)
+            ):
+                raise HoplineError(
+                    f"--start is for media files, not {targets.shown(target)}.\nRemove it."
+                )
+
+    @property
+    def first_reader(self) -> MediaReader | None:
+        """The one whose tags and other tracks the outputs take over."""
+        in_order = (self.sources[port] for port in self.graph.inputs if port in self.sources)
+        return next((each for each in in_order if isinstance(each, MediaReader)), None)
+
+    def _keep(self, source: Any) -> Any:
+        self._closing.callback(lambda: source in self.busy or source.close())
+        return source
+
+    def _open(self, port: str, target: str) -> tuple[Any, Spec]:
+        kinds, how = self.graph._kinds(port), self._how
+        if kinds == ("tokens",) and not targets.is_array(target):
+            bitstream = self._keep(BitstreamReader(target))
+            return bitstream, bitstream.spec
+        if kinds == ("tokens",):
+            array = self._keep(ArrayReader(target))
+            node = self.graph._definition.nodes[port].node
+            spec = node.own_spec(array.channels) if isinstance(node, Source) else None
+            assert spec
+            array.expect(spec)
+            return array, spec
+        if targets.is_array(target):
+            self.graph = self.graph.from_features()
+            array = self._keep(ArrayReader(target))
+            return array, Spec.audio(16000, array.channels)
+        if (kind := targets.device_kind(target)) and kind not in kinds:
+            raise HoplineError(
+                f"'{port}' takes {kinds[0]}, which {targets.shown(target)} is not.\nName another."
+            )
+        if targets.is_microphone(target):
+            microphone = Microphone(target, how.rate, how.channel)
+            return microphone, microphone.spec
+        if targets.is_camera(target):
+            camera = self._keep(Camera(target, how.size, how.network))
+            return camera, camera.spec
+        reader = self._reader(target, kinds)
+        is_silent = self._wants_video or not reader.tracks("audio")
+        if kinds == ("video",) or ("video" in kinds and is_silent and reader.tracks("video")):
+            as_rgb = getattr(self.graph._definition.nodes[port].node, "colour", "") == "rgb"
+            return reader, reader.decode_pictures(as_rgb, self._keeps_depth)
+        return reader, reader.decode_sound(how.track)
+
+    def _reader(self, target: str, kinds: tuple[str, ...]) -> MediaReader:
+        for source in self.sources.values():
+            is_same = isinstance(source, MediaReader) and source.target == target
+            if is_same and kinds == ("video",) and not source.pictures:
+                return source  # type: ignore[no-any-return]
+        how = self._how
+        reader: MediaReader = self._keep(
+            MediaReader(target, self.is_live, how.start, how.network, how.duration)
+        )
+        return reader
+
+    def plan(self, backend: str) -> Plan:
+        graph, source = self.graph, next(iter(self.sources.values()))
+        if not graph._definition.entry:
+            plan = graph._plan_for({name: self.specs[name] for name in graph.inputs}, backend)
+            refuse_bytes_only_nodes(plan)
+            return plan
+        plan = graph._plan_at_own_rate(source.channels, backend)
+        self.sources, self.specs = {graph.inputs[0]: source}, dict(plan.inputs)
+        source.expect(plan.inputs[graph.inputs[0]])
+        return plan

@@ -1,0 +1,213 @@
+"""Opens the files and streams that -o names, and gives each step its time."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from fractions import Fraction
+
+import numpy as np
+
+from hopline.errors import HoplineError
+from hopline.graph.spec import Spec
+from hopline.media import targets
+from hopline.media.arrays import ArrayWriter
+from hopline.media.bitstream import BitstreamWriter
+from hopline.media.formats import Destination, Encoding
+from hopline.media.network import Unreachable
+from hopline.media.reader import MediaReader
+from hopline.media.timeline import Timed
+from hopline.media.tracks import other_tracks
+from hopline.media.transcripts import TranscriptWriter
+from hopline.media.writer import MediaWriter, Writer, destination
+from hopline.plan.plan import Plan
+from hopline.program.value import Array
+from hopline.run import transparency
+from hopline.run.inputs import Capturing, Inputs
+
+log = logging.getLogger("hopline")
+_RETRY_SECONDS = 0.5
+
+
+class _Reconnecting:
+    """A network output that may come and go. While it is away, what was meant for it is lost."""
+
+    file = None
+
+    def __init__(self, name: str, connect: Callable[[], Writer]) -> None:
+        self._name, self._connect, self._tried_at = name, connect, -_RETRY_SECONDS
+        self._writer: Writer | None = None
+
+    def write(self, item: Timed) -> None:
+        try:
+            if not self._writer and time.monotonic() > self._tried_at + _RETRY_SECONDS:
+                self._writer = self._connect()
+                log.info("Sending to %s.", self._name)
+            if self._writer:
+                self._writer.write(item)
+        except HoplineError as error:
+            if not isinstance(error, Unreachable) and not self._writer:
+                raise  # no wait would mend this
+            if self._writer:
+                log.info("%s is gone. Waiting for it.", self._name)
+            elif self._tried_at < 0:
+                log.info("%s Waiting for it.", str(error).splitlines()[0])
+            self.discard()
+            self._tried_at = time.monotonic()
+
+    def finish(self) -> None:
+        if self._writer:
+            self._writer.finish()
+
+    def discard(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.discard()
+
+
+class Outputs:
+    """A sound port and a picture port that name one target share its writer."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        bound: Mapping[str, str],
+        inputs: Inputs,
+        force: bool,
+        encoding: Encoding,
+        how: Capturing,
+        closing: ExitStack,
+    ) -> None:
+        self._inputs, self._force, self._encoding, self._how = inputs, force, encoding, how
+        self._plan, self._bound, self._is_live = plan, bound, inputs.is_live
+        self.mattes: dict[str, transparency.Mattes] = {}
+        """For each port whose frames keep their transparency."""
+        self.writers: dict[str, Writer] = {}
+        self.passing: dict[str, list[str]] = {}
+        """For each kind of item that goes round the graph, the targets that take it."""
+        tracks: dict[str, dict[str, Spec]] = {}
+        for port, target in bound.items():
+            spec, specs = plan.outputs[port].outputs["out"], tracks.setdefault(target, {})
+            is_shared = target == targets.TERMINAL and spec.kind == "events"
+            if (
+                specs
+                and not is_shared
+                and (sorted([*specs, spec.kind]) != ["audio", "video"] or targets.is_array(target))
+            ):
+                raise HoplineError(
+                    f"{targets.shown(target)} is given for two outputs.\nGive each its own file."
+                )
+            specs[spec.kind] = spec
+        for target, specs in tracks.items():
+            self.writers[target] = self._open(target, specs)
+            closing.callback(self.writers[target].discard)
+
+    def keep_recordings(self) -> None:
+        """From now on, no failure removes them."""
+        for file in filter(None, (writer.file for writer in self.writers.values())):
+            file.is_kept = True
+
+    def _open(self, target: str, specs: dict[str, Spec]) -> Writer:
+        for kind, spec in specs.items():
+            if kind == "events":
+                return TranscriptWriter(target, self._force, self._is_live)
+            if kind == "tokens" and not targets.is_array(target):
+                return BitstreamWriter(target, spec, self._force, self._is_live)
+            if kind not in ("audio", "video") or targets.is_array(target):
+                return ArrayWriter(target, spec, self._force, self._is_live)
+        like, copied = self._inputs.first_reader, list[int]()
+        to = destination(target, "video" in specs, like, self._encoding, self._is_live)
+        ports = [port for port, each in self._bound.items() if each == target]
+        unchanged = [self._kind_of(port) for port in ports if self._is_unchanged(port)]
+        for port in (port for port in ports if self._kind_of(port) == "video"):
+            self._keep_transparency(port, to)
+        if like:
+            made = {self._kind_of(port) for port in self._plan.outputs}
+            read = [each.stream for each in (like.sound, like.pictures) if each]
+            replaced = [stream.index for stream in read if stream.type in made]
+            copied, recoded = other_tracks(like, to, [*specs], replaced)
+            like.carried |= set(copied)
+            kinds = [like.decode_aside(index) for index in recoded]
+            specs |= {kind: like.aside[kind].spec for kind in kinds}
+            for kind in [*kinds, "packet"] if copied else kinds:
+                self.passing.setdefault(kind, []).append(target)
+
+        def connect() -> Writer:
+            return MediaWriter(
+                target,
+                specs,
+                self._force,
+                like,
+                copied,
+                self._encoding,
+                self._how.network,
+                self._is_live,
+                unchanged,
+            )
+
+        waits = self._how.network.reconnect and targets.scheme_of(target)
+        return _Reconnecting(to.name, connect) if waits else connect()
+
+    def _kind_of(self, port: str) -> str:
+        return self._plan.outputs[port].outputs["out"].kind
+
+    def _is_unchanged(self, port: str) -> bool:
+        (edge,) = self._plan.outputs[port].sources.values()
+        source = self._inputs.sources.get(edge.node)
+        return source is not None and source is self._inputs.first_reader
+
+    def _keep_transparency(self, port: str, to: Destination) -> None:
+        path = transparency.picture_path(self._plan, port)
+        sources = (self._inputs.sources.get(bound.name) for bound in path)
+        readers = [x for x in sources if isinstance(x, MediaReader)]
+        transparent = [x for x in readers if x.pictures and x.pictures.is_transparent]
+        if not to.form.has_alpha or not transparent:
+            return
+        if obstacle := transparency.obstacle(self._plan, port):
+            problem, fix = f"transparency cannot follow node '{obstacle.name}'", "Remove that node"
+        elif self._is_live:
+            problem, fix = "a live run cannot keep transparency", "Run it on files"
+        elif self._inputs.first_reader not in transparent:
+            problem, fix = (
+                "the output would be opaque, as the first input is",
+                "Put a transparent one first",
+            )
+        else:
+            self.mattes[port] = transparency.Mattes(self._plan, port)
+            return
+        self._encoding.refuse_unless_allowed("transparency", problem, fix)
+
+
+def keeps_frame_times(plan: Plan) -> bool:
+    """Whether each frame out is one frame in. If not, the graph needs its frames evenly spaced."""
+    rates = {x.rate for b in plan.nodes.values() for x in b.outputs.values() if x.kind == "video"}
+    is_lettered = any(
+        {x.kind for x in b.inputs.values()} >= {"video", "events"} for b in plan.nodes.values()
+    )
+    return (
+        not is_lettered
+        and len(rates) == sum(spec.kind == "video" for spec in plan.inputs.values()) == 1
+    )
+
+
+class Stamps:
+    """One output's steps, as timed items."""
+
+    def __init__(self, spec: Spec, start: Fraction = Fraction(0)) -> None:
+        self._spec, self.next = spec, start
+        self.frame_times = deque[Fraction]()
+        """Those of the frames that have gone in, where the output's are to be the same."""
+
+    def up_to(self, seconds: Fraction, steps: Array) -> Array:
+        return steps[..., : max(math.ceil((seconds - self.next) * self._spec.rate - 1e-3), 0)]
+
+    def __call__(self, steps: Array) -> Iterator[Timed]:
+        spec = self._spec
+        for data in np.moveaxis(steps, -1, 0) if spec.kind == "video" else [steps][: steps.size]:
+            seconds = self.frame_times.popleft() if self.frame_times else self.next
+            self.next = seconds + (1 if spec.kind == "video" else steps.shape[-1]) / spec.rate
+            yield Timed(spec.kind, data, seconds)

@@ -1,0 +1,144 @@
+"""The pictures of a live run, on a thread of their own.
+
+If it falls behind, frames for a recording wait, and those for a window or a URL are dropped.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from hopline.engine import cost
+from hopline.engine.engine import Engine
+from hopline.engine.stream import Stream
+from hopline.errors import RunError
+from hopline.live.figures import Statistics
+from hopline.media import targets
+from hopline.media.camera import Camera
+from hopline.media.reader import MediaReader
+from hopline.media.timeline import Timed
+from hopline.plan.plan import Plan
+from hopline.program.value import Array
+from hopline.run.outputs import Stamps, keeps_frame_times
+
+_MOST_WAITING = 48
+_HEADROOM = 1.5
+_BURST_SECONDS = 1.0  # that a stream which is sent on may lag by before it drops frames
+
+
+class Pictures:
+    """A frame enters the graph whole or not at all, so a model sees a drop as faster motion."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        source: Camera | MediaReader,
+        sinks: Collection[str],
+        stopping: threading.Event,
+    ) -> None:
+        self.plan, self._stopping = plan, stopping
+        engine = Engine(plan, live=True)
+        self.compute = _HEADROOM * cost.measure(engine, hops=3).high
+        self.latency = float(plan.latency.delay) + self.compute
+        """Seconds from a frame's arrival to its result."""
+        self.stream, self._told = Stream(engine, 0), deque[tuple[str, Array]]()
+        self._port = next(port for port, spec in plan.inputs.items() if spec.kind == "video")
+        self._arrives_live = isinstance(source, Camera) or source.demuxer.is_network
+        # A camera cannot be slowed down, so a graph that is too slow for it has to drop frames.
+        can_keep_up = not isinstance(source, Camera) or self.compute * source.spec.rate < 1
+        self.keeps_every_frame = can_keep_up and not all(map(targets.is_live, sinks))
+        is_relayed = isinstance(source, MediaReader) and source.demuxer.is_network
+        lag = _BURST_SECONDS if is_relayed and not any(map(targets.is_window, sinks)) else 0
+        self._patience = math.inf if self.keeps_every_frame else lag
+        """A frame is dropped if a newer one is due, and it has waited this many seconds."""
+        self._stamps = {port: Stamps(spec) for port, spec in engine.output_specs.items()}
+        self._waiting, self._changed = deque[tuple[Timed, float]](), threading.Condition()
+        self.figures, self.dropped, self.seconds, self._ended = Statistics(), 0, 0.0, False
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._waiting) >= _MOST_WAITING
+
+    def offer(self, frame: Timed) -> None:
+        with self._changed:
+            if self.is_full:
+                self._drop()
+            self._waiting.append((frame, time.monotonic()))
+            self._changed.notify()
+
+    def tell(self, port: str, item: Timed) -> None:
+        """Events from the sound, which go in with the next frame."""
+        if any(item.data.flat):
+            self._told.append((port, item.data))
+
+    def end(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify()
+
+    def _drop(self) -> None:
+        self._waiting.popleft()
+        self.dropped += 1
+
+    def _next(self, playhead: Callable[[], float]) -> Timed | None:
+        with self._changed:
+            while self._waiting or not self._ended:
+                if self._stopping.is_set():
+                    # What has arrived is still recorded. A file's frames were only read ahead.
+                    is_owed = self._waiting and self.keeps_every_frame and self._arrives_live
+                    return self._waiting.popleft()[0] if is_owed else None
+                due, waiting = playhead() + self.latency, self._waiting
+                while (
+                    len(waiting) > 1
+                    and waiting[1][0].seconds <= due
+                    and time.monotonic() - waiting[0][1] >= self._patience
+                ):
+                    self._drop()
+                early = waiting[0][0].seconds - due if waiting else math.inf
+                if early <= 0:
+                    return waiting.popleft()[0]
+                self._changed.wait(min(early, 0.05))
+        return None
+
+    def run(
+        self, playhead: Callable[[], float], sinks: Mapping[str, Callable[[Timed], None]]
+    ) -> None:
+        """`playhead` gives the input's time that is now being played: frames wait for theirs."""
+
+        def deliver(ready: Mapping[str, Array]) -> None:
+            for port, steps in ready.items():
+                for item in self._stamps[port](steps):
+                    sinks[port](item)
+
+        keeps_times = keeps_frame_times(self.plan)
+        while frame := self._next(playhead):
+            if self.dropped and self.plan.definition.overload == "fail":
+                raise RunError(
+                    f"a frame was dropped at {self.seconds:.2f} s, and the overload policy is "
+                    "`fail`.\nUse smaller frames, or `overload: conceal`."
+                )
+            for stamps in self._stamps.values():
+                if keeps_times:
+                    stamps.frame_times.append(frame.seconds)
+                else:
+                    stamps.next = max(stamps.next, frame.seconds - self.plan.latency.delay)
+            began = time.perf_counter()
+            while self._told:
+                self.stream._queue(dict([self._told.popleft()]), refuse_loud=False)
+            ready = self.stream._push({self._port: frame.data[..., None]})
+            self.figures.count_hop(time.perf_counter() - began)
+            self.seconds = float(frame.seconds)
+            deliver(ready)
+        deliver(self.stream._flush())
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "frames": self.figures.hops,
+            "dropped_frames": self.dropped,
+            "frame_ms": self.figures.hop_ms(),
+            "latency_ms": round(self.latency * 1000, 2),
+        }

@@ -1,0 +1,225 @@
+"""Steps all the calls of one form in batches, those that keep real time first."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hopline.engine.engine import Engine
+from hopline.engine.pool import Pool
+from hopline.engine.slow_stage import SlowStage
+from hopline.errors import HoplineError, PoolFull, RunError
+from hopline.program.value import Array
+from hopline.serve import wire
+from hopline.serve.call import Call, Ending, Packet, Setting
+from hopline.serve.limits import Close, Refusal
+from hopline.serve.metrics import Metrics
+from hopline.serve.offer import Offer
+
+log = logging.getLogger("hopline")
+Result = TypeVar("Result")
+Batch = dict[Call, list[Packet | Setting | Ending]]
+_SLICE_SECONDS = 0.0006  # of compute that one call gets in a turn
+_SLOW_POLL_SECONDS = 0.005
+
+
+def _failure(error: Exception) -> Refusal:
+    log.warning("A stream failed: %s", error)
+    return Refusal(Close.FAILED, "failed", "the graph failed on this stream. See the server's log.")
+
+
+class Batcher:
+    def __init__(self, engine: Engine, offer: Offer, metrics: Metrics) -> None:
+        self.engine, self.offer, self._metrics = engine, offer, metrics
+        self._pool, self.hop = Pool(engine, realtime=False), float(engine.hop)
+        ((self._input, self.spec),) = engine.plan.inputs.items()
+        self.rate = float(self.spec.rate)
+        self.slice_steps = math.ceil(max(self.hop, min(_SLICE_SECONDS / offer.load, 1)) * self.rate)
+        self.calls: set[Call] = set()
+        self._slow = [stage for stage in engine.stages if isinstance(stage, SlowStage)]
+        self._watched: set[Call] = set()
+        self.joining = 0
+        self._ready, self._woken = dict[Call, None](), asyncio.Event()
+        self._task = asyncio.create_task(self._run())
+
+    def __len__(self) -> int:
+        return len(self.calls) + self.joining
+
+    async def _do(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """A thread would cost a light graph more than its step."""
+        if self.offer.is_heavy:
+            return await asyncio.to_thread(work, *arguments)
+        return work(*arguments)
+
+    async def open(self, form: str) -> Call:
+        self.joining += 1
+        try:
+            call = Call(await self._do(self._pool.open), form, self.rate, self._wake)
+        except PoolFull:
+            raise Refusal(Close.TRY_LATER, "full", "the server is full. Try later.") from None
+        except HoplineError as error:
+            raise _failure(error) from None
+        finally:
+            self.joining -= 1
+        self.calls.add(call)
+        return call
+
+    def _wake(self, call: Call) -> None:
+        if call in self.calls:
+            self._ready[call] = None
+            self._woken.set()
+
+    async def _run(self) -> None:
+        while True:
+            await self._woken.wait()
+            self._woken.clear()
+            batch, on_time = self._next_batch()
+            try:
+                results = await self._do(self._step, batch)
+            except Exception as error:  # of the backend, so no one stream is to blame
+                results = dict.fromkeys(batch, _failure(error))
+            now = time.monotonic()
+            for call, result in results.items():
+                await self._deliver(call, batch[call], result)
+                self._count(call, batch[call], now if call in on_time else None)
+                if self._slow and call in self.calls and self._slow_work(call):
+                    self._look_again(call)
+            await asyncio.sleep(0)
+            if len(on_time) < len(batch):  # let all that came meanwhile reach its inbox
+                await asyncio.sleep(0)
+
+    def _slow_work(self, call: Call) -> list[Future[Any]]:
+        return [work for stage in self._slow for work in stage.uncollected(call.stream._slot)]
+
+    def _must_wait(self, call: Call) -> bool:
+        """Flushing or closing a stream while its slow node works would hold up all the others."""
+        if not (call.is_dropped or (call.inbox and isinstance(call.inbox[0], Ending))):
+            return False
+        for work in reversed(self._slow_work(call)) if call.is_dropped else ():
+            work.cancel()
+        return not all(work.done() for work in self._slow_work(call))
+
+    def _look_again(self, call: Call) -> None:
+        def wake() -> None:
+            self._watched.discard(call)
+            self._wake(call)
+
+        if call not in self._watched:
+            self._watched.add(call)
+            asyncio.get_running_loop().call_later(_SLOW_POLL_SECONDS, wake)
+
+    def _next_batch(self) -> tuple[Batch, set[Call]]:
+        """Every call that keeps real time, and in turn one of those that run ahead of it."""
+        for call in [call for call in self._ready if self._must_wait(call)]:
+            del self._ready[call]
+            self._look_again(call)
+        now = time.monotonic()
+        on_time = {call for call in self._ready if call.is_dropped or call.is_on_time(now)}
+        ahead = next((call for call in self._ready if call not in on_time), None)
+        batch: Batch = {}
+        for call in [*on_time, *([ahead] if ahead else [])]:
+            batch[call] = call.take(self.slice_steps)
+            del self._ready[call]
+            if call.inbox:
+                self._ready[call] = None
+        if self._ready:
+            self._woken.set()
+        return batch, on_time
+
+    def _step(self, batch: Batch) -> dict[Call, list[Any] | Refusal]:
+        results: dict[Call, list[Any] | Refusal] = {}
+        for call, items in batch.items():
+            try:
+                self._queue(call, items)
+            except Refusal as refusal:
+                results[call] = refusal
+        stepping = {c.stream._slot: c for c in batch if c not in results and not c.is_dropped}
+        with self.engine.lock:
+            while True:
+                try:
+                    self.engine.run([*stepping])
+                    break
+                except RunError as error:
+                    if error._slot is None:
+                        raise
+                    results[stepping.pop(error._slot)] = _failure(error)
+        for call in stepping.values():
+            try:
+                is_last = any(isinstance(item, Ending) for item in batch[call])
+                ready = call.stream._flush() if is_last else call.stream._take()
+                results[call] = self._messages(call, ready)
+            except RunError as error:
+                results[call] = _failure(error)
+        return {call: results.get(call, []) for call in batch}
+
+    def _queue(self, call: Call, items: list[Packet | Setting | Ending]) -> None:
+        try:
+            for item in items:
+                if isinstance(item, Setting):
+                    call.stream._controls.store(item.checked)
+                elif isinstance(item, Packet):
+                    steps = (
+                        np.zeros((*self.spec.shape, item.steps), self.spec.dtype)
+                        if item.data is None
+                        else wire.decode(item.data, call.format, self.spec)
+                    )
+                    call.stream._queue({self._input: steps}, refuse_loud=True)
+        except Refusal:
+            raise
+        except HoplineError:
+            problem = "the samples are far over full scale, which is 1. Check the URL's format."
+            raise Refusal(Close.BAD_DATA, "bad_data", problem) from None
+
+    def _messages(self, call: Call, ready: dict[str, Array]) -> list[Any]:
+        messages: list[Any] = []
+        for name, spec in self.engine.output_specs.items():
+            if spec.kind != "events":
+                messages[:0] = wire.encode(ready[name], call.format, spec)
+            elif any(ready[name].flat):
+                messages.append(ready[name])
+        return messages
+
+    async def _deliver(
+        self, call: Call, items: list[Packet | Setting | Ending], result: list[Any] | Refusal
+    ) -> None:
+        if isinstance(result, Refusal):
+            call.drop(result)
+        else:
+            for message in result:
+                call.send(message)
+        ending = next((item for item in items if isinstance(item, Ending)), None)
+        if ending or call.is_dropped:
+            self._metrics.bad_samples.inc(call.stream.bad_samples)
+            try:
+                await self._do(call.stream.close)
+            except Exception as error:
+                log.warning("A node failed to close: %s", error)
+            self.calls.discard(call)
+            self._ready.pop(call, None)
+            call.send(ending)
+            call.is_released.set()
+
+    def _count(self, call: Call, items: list[Packet | Setting | Ending], now: float | None) -> None:
+        """A hop's time runs from the arrival of its last packet. Only real time has deadlines."""
+        hops = int(call.steps / self.rate / self.hop + 1e-6) - call.hops
+        first = next((item for item in items if isinstance(item, Packet)), None)
+        if hops and first:
+            call.hops += hops
+            self._metrics.hops.inc(hops)
+            if now is not None:
+                call.hop_times.append(seconds := now - first.arrived)
+                self._metrics.hop_seconds.observe(seconds)
+                if seconds > self.hop:
+                    call.late_hops += 1
+                    self._metrics.late_hops.inc()
+
+    def close(self) -> None:
+        self._task.cancel()
+        self._pool.close()

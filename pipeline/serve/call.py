@@ -1,0 +1,106 @@
+"""One client's stream: what waits to be stepped, and what waits to be sent."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from hopline.engine.stream import Stream
+from hopline.serve import limits
+from hopline.serve.limits import Refusal
+
+_CREDIT_SECONDS, _CLOCK_TOLERANCE = 0.5, 1.02
+_KEPT_TIMES = 256
+
+
+class Packet(NamedTuple):
+    data: bytes | memoryview | None
+    """None for a gap."""
+    steps: int
+    arrived: float
+
+
+class Setting(NamedTuple):
+    checked: dict[str, Any]
+
+
+class Ending(NamedTuple):
+    """Flushes the stream. A refusal says why, where the client did not ask."""
+
+    refusal: Refusal | None = None
+
+
+class Call:
+    def __init__(
+        self, stream: Stream, form: str, rate: float, wake: Callable[[Call], None]
+    ) -> None:
+        self.stream, self.format, self._rate, self._wake = stream, form, rate, wake
+        self.inbox = deque[Packet | Setting | Ending]()
+        self.outbox = asyncio.Queue[Any]()
+        """Bytes, dicts, steps of events, and at last an `Ending`."""
+        self.has_room, self.is_released = asyncio.Event(), asyncio.Event()
+        self.has_room.set()
+        self.is_ending = self.is_dropped = False
+        self.steps = self.hops = self.late_hops = self._waiting = self.unread_bytes = 0
+        self.hop_times = deque[float](maxlen=_KEPT_TIMES)
+        self._credit, self._credited_at = _CREDIT_SECONDS, time.monotonic()
+
+    def put(self, item: Packet | Setting | Ending) -> None:
+        if self.is_ending:
+            return
+        self.inbox.append(item)
+        self.is_ending = isinstance(item, Ending)
+        self._waiting += item.steps if isinstance(item, Packet) else 0
+        if self._waiting > limits.WAITING_SECONDS * self._rate:
+            self.has_room.clear()
+        self._wake(self)
+
+    def is_on_time(self, now: float) -> bool:
+        """False while it sends faster than real time."""
+        earned = (now - self._credited_at) * _CLOCK_TOLERANCE
+        self._credit, self._credited_at = min(self._credit + earned, _CREDIT_SECONDS), now
+        return self._credit > 0
+
+    def take(self, most_steps: int) -> list[Packet | Setting | Ending]:
+        """Any settings, then a run of packets. An ending comes alone."""
+        taken: list[Packet | Setting | Ending] = []
+        steps = 0
+        while self.inbox and steps < most_steps:
+            item = self.inbox[0]
+            if (steps and isinstance(item, Setting)) or (taken and isinstance(item, Ending)):
+                break
+            taken.append(self.inbox.popleft())
+            steps += item.steps if isinstance(item, Packet) else 0
+        self._waiting -= steps
+        self.steps += steps
+        self._credit = max(self._credit - steps / self._rate, -_CREDIT_SECONDS)
+        if self._waiting <= limits.WAITING_SECONDS * self._rate:
+            self.has_room.set()
+        return taken
+
+    def send(self, message: Any) -> None:
+        if self.is_dropped:
+            return
+        self.outbox.put_nowait(message)
+        self.unread_bytes += self.weight(message)
+        if self.unread_bytes > limits.UNREAD_BYTES:
+            while not self.outbox.empty():
+                self.outbox.get_nowait()
+            self.drop(limits.backlog())
+
+    @staticmethod
+    def weight(message: Any) -> int:
+        """About the memory that it holds."""
+        return len(message) + 64 if isinstance(message, bytes) else 1024
+
+    def drop(self, refusal: Refusal | None = None) -> None:
+        """Gives the slot up without a flush."""
+        if not self.is_dropped:
+            self.is_dropped = self.is_ending = True
+            self.inbox.clear()
+            self.outbox.put_nowait(Ending(refusal))
+            self.has_room.set()
+            self._wake(self)

@@ -1,0 +1,208 @@
+"""One WebSocket, from its query to its close."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import logging
+import time
+from typing import Any
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from hopline.errors import HoplineError
+from hopline.events import events_in
+from hopline.serve import limits, messages, wire
+from hopline.serve.batcher import Batcher
+from hopline.serve.call import Call, Ending, Packet, Setting
+from hopline.serve.limits import Close, Refusal
+from hopline.serve.service import Service
+
+log = logging.getLogger("hopline")
+_GONE = (WebSocketDisconnect, OSError, RuntimeError)
+
+
+async def attend(socket: WebSocket, service: Service) -> None:
+    reason = "vanished"
+    with contextlib.suppress(*_GONE):
+        await socket.accept()
+        try:
+            form, wire_format = messages.read_query(socket.query_params, service.kinds, service.how)
+            batcher, call = await service.admit(form, wire_format)
+        except Refusal as refusal:
+            reason = refusal.reason
+            await _close(socket, refusal)
+        else:
+            reason = await _Connection(socket, batcher, call, service.how.idle_seconds).run()
+    service.metrics.closed.labels(reason).inc()
+
+
+async def _close(socket: WebSocket, refusal: Refusal) -> None:
+    await socket.send_text(json.dumps(refusal.as_message()))
+    await socket.close(refusal.code, refusal.close_reason())
+
+
+def _ready(batcher: Batcher, call: Call) -> dict[str, Any]:
+    def described(spec: Any) -> dict[str, Any]:
+        if spec.kind == "audio":
+            return {"rate": int(spec.rate), "channels": spec.channels}
+        return {"rate": float(spec.rate), "width": spec.size[0], "height": spec.size[1]}
+
+    engine, controls = batcher.engine, call.stream._controls
+    media = [name for name, spec in engine.output_specs.items() if spec.kind != "events"]
+    parameters = {}
+    for name in controls.names:
+        schema, value = controls.schema(name), controls.get(name)
+        kept = {k: schema[k] for k in ("type", "minimum", "maximum", "description") if k in schema}
+        parameters[name] = kept | {"value": bool(value) if kept.get("type") == "boolean" else value}
+    return {
+        "type": "ready",
+        **described(batcher.spec),
+        "format": call.format,
+        "output": described(engine.output_specs[media[0]]) if media else None,
+        "events": len(media) < len(engine.output_specs),
+        "delay": engine.wait_in_steps(media[0]) if media else 0,
+        "hop_ms": round(batcher.hop * 1000, 3),
+        "latency_ms": engine.plan.latency.as_milliseconds(),
+        "parameters": parameters,
+    }
+
+
+class _Connection:
+    def __init__(self, socket: WebSocket, batcher: Batcher, call: Call, idle: float) -> None:
+        self._socket, self._batcher, self._call, self._idle = socket, batcher, call, idle
+        self._heard_at, self._allowance = time.monotonic(), float(limits.MESSAGE_BURST)
+        self._step_bytes = wire.SAMPLE_BYTES.get(call.format, 0) * batcher.spec.channels
+        self._odd_bytes, self._reason = b"", "vanished"
+
+    async def run(self) -> str:
+        """Returns why it ended."""
+        call = self._call
+        call.send(_ready(self._batcher, call))
+        tasks = [asyncio.create_task(each) for each in (self._write(), self._read(), self._watch())]
+        try:
+            await call.is_released.wait()
+            await asyncio.wait(
+                tasks[:2], timeout=limits.LINGER_SECONDS, return_when="FIRST_COMPLETED"
+            )
+        finally:
+            call.drop()
+            for task in tasks:
+                task.cancel()
+        return self._reason
+
+    async def _watch(self) -> None:
+        while (left := self._heard_at + self._idle - time.monotonic()) > 0 or self._call.inbox:
+            await asyncio.sleep(max(left, 0.1))
+        problem = f"nothing came for {self._idle:g} s. Send something sooner, or connect again."
+        self._call.put(Ending(Refusal(Close.REFUSED, "idle", problem)))
+
+    async def _read(self) -> None:
+        call = self._call
+        try:
+            while (message := await self._socket.receive())["type"] == "websocket.receive":
+                try:
+                    if not call.is_ending:
+                        self._take(message.get("bytes"), message.get("text") or "")
+                except Refusal as refusal:
+                    call.put(Ending(refusal))
+                except HoplineError as error:
+                    problem = limits.for_clients(error)
+                    call.send({"type": "error", "reason": "bad_message", "message": problem})
+                await asyncio.sleep(0)  # or one client's burst would hold up all the others
+                await call.has_room.wait()
+            if message.get("code") == Close.TOO_LARGE and self._reason == "vanished":
+                self._reason = "too_large"
+        except _GONE:
+            pass
+        finally:
+            call.drop()
+
+    def _pay(self, weight: float, now: float) -> None:
+        earned = (now - self._heard_at) * limits.MESSAGES_A_SECOND
+        self._allowance = min(self._allowance + earned - weight, limits.MESSAGE_BURST)
+        self._heard_at = now
+        if self._allowance < 0:
+            problem = f"over {limits.MESSAGES_A_SECOND} messages a second came."
+            raise Refusal(Close.REFUSED, "too_fast", f"{problem} Send packets of 2 ms or more.")
+
+    def _take(self, data: bytes | None, text: str) -> None:
+        now = time.monotonic()
+        if data is None:
+            self._pay(limits.TEXT_WEIGHT, now)
+            self._obey(messages.read_text(text), now)
+        elif not self._step_bytes:
+            self._pay(0, now)
+            self._call.put(Packet(data, 1, now))
+        elif len(data) > limits.MESSAGE_BYTES:
+            problem = f"a message is over {limits.MESSAGE_BYTES >> 20} MiB. Send shorter packets."
+            raise Refusal(Close.TOO_LARGE, "too_large", problem)
+        else:
+            joined, size = memoryview(self._odd_bytes + data), self._step_bytes
+            steps = len(joined) // size
+            self._pay(1 - steps / self._batcher.rate * limits.MESSAGES_A_SECOND, now)
+            self._odd_bytes = bytes(joined[steps * size :])
+            self._put_in_slices(joined, steps, now)
+
+    def _put_in_slices(self, data: memoryview | None, steps: int, now: float) -> None:
+        most, size = self._batcher.slice_steps, self._step_bytes
+        for start in range(0, steps, most):
+            count = min(steps - start, most)
+            self._call.put(Packet(data and data[start * size :][: count * size], count, now))
+
+    def _obey(self, message: dict[str, Any], now: float) -> None:
+        call = self._call
+        if message["type"] == "end":
+            call.put(Ending())
+        elif message["type"] == "set":
+            name = message["name"][:200]
+            call.put(Setting(call.stream._controls.checked(name, message["value"])))
+        elif message["type"] == "gap":
+            most = int(limits.GAP_SECONDS * self._batcher.rate) * bool(self._step_bytes)
+            if not 0 <= message["samples"] <= most:
+                raise HoplineError(f"a gap may have 0 to {most} samples. Send several.")
+            self._put_in_slices(None, message["samples"], now)
+        else:
+            times = [round(seconds * 1000, 3) for seconds in call.hop_times]
+            call.hop_times.clear()
+            counts = {"hops": call.hops, "late_hops": call.late_hops}
+            bad = call.stream.bad_samples
+            call.send({"type": "stats", **counts, "bad_samples": bad, "hop_ms": times})
+
+    async def _write(self) -> None:
+        call, socket = self._call, self._socket
+        try:
+            while not isinstance(message := await call.outbox.get(), Ending):
+                if isinstance(message, bytes):
+                    await socket.send_bytes(message)
+                elif isinstance(message, dict):
+                    await socket.send_text(json.dumps(message))
+                else:
+                    await self._send_events(message)
+                call.unread_bytes -= call.weight(message)
+            if message.refusal:
+                self._reason = message.refusal.reason
+                await _close(socket, message.refusal)
+            elif not call.is_dropped:
+                self._reason = "end"
+                await socket.send_text(json.dumps({"type": "end"}))
+                await socket.close(Close.DONE)
+        except _GONE:
+            pass
+        finally:
+            call.drop()
+
+    async def _send_events(self, steps: Any) -> None:
+        waiting = [each for held in filter(None, steps.flat) for each in held]
+        try:
+            for future in (each for each in waiting if hasattr(each, "add_done_callback")):
+                await asyncio.wrap_future(future)
+        except Exception as error:
+            log.warning("A stream failed: %s", error)
+            self._call.drop(Refusal(Close.FAILED, "failed", "the graph failed on this stream."))
+            return
+        for event in events_in(steps):
+            fields = {k: x for k, x in dataclasses.asdict(event).items() if x is not None}
+            await self._socket.send_text(json.dumps({"type": "event", "event": fields}))

@@ -1,0 +1,107 @@
+"""Plans the served graph for one form of stream, and measures what such a stream costs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pickle
+import sys
+import time
+from dataclasses import dataclass
+
+from hopline.api.graph import Graph
+from hopline.engine import cost
+from hopline.engine.engine import Engine
+from hopline.engine.stream import Stream
+from hopline.errors import HoplineError
+from hopline.export.drawing import draw
+from hopline.graph.spec import Spec
+from hopline.plan.parts import fed_by
+from hopline.plan.plan import Plan
+from hopline.serve.settings import Form, Settings
+
+_MOST_SLOTS = {"audio": 64, "video": 4}  # unless --slots says otherwise
+_BATCH, _TRIALS = 8, 8
+_HEAVY_SECONDS = 0.003  # a hop: from here on, stepping would hold up the sockets
+_PACKET_SECONDS, _SOCKET_SECONDS = 0.02, 0.00022  # the usual packet, and its way in and out
+
+
+@dataclass(frozen=True)
+class Offer:
+    load: float
+    """The share of real time that one stream's steps take."""
+    is_heavy: bool
+    drawing: str
+
+    @property
+    def share(self) -> float:
+        """With its socket."""
+        return self.load + _SOCKET_SECONDS / _PACKET_SECONDS
+
+
+def sources_by_kind(graph: Graph) -> dict[str, str]:
+    """Refuses a graph that does not fit one stream of sound, or one of pictures."""
+    ports = [(kind, port) for port in graph.inputs for kind in graph._kinds(port)]
+    kinds = {kind for port in graph.outputs for kind in graph._kinds(port)}
+    if len(dict(ports)) < len(ports) or not kinds | {*dict(ports)} <= {"audio", "video", "events"}:
+        raise HoplineError(
+            f"{graph._definition.path.name} cannot be served: a socket carries one input of sound "
+            "or pictures, and gives that and events.\nRun it on files, or with open_pool."
+        )
+    for _, port in ports:
+        fed_by(graph._definition, port)
+    return dict(ports)
+
+
+def plan_for(graph: Graph, form: Form, backend: str) -> Plan:
+    port = sources_by_kind(graph)[form.kind]
+    spec = Spec.video(form.rate, *form.size) if form.size else Spec.audio(form.rate, form.channels)
+    plan = Plan(fed_by(graph._definition, port), {port: spec}, backend)
+    kinds = [sink.outputs["out"].kind for sink in plan.outputs.values()]
+    if [kind for kind in kinds if kind != "events"] not in ([], [form.kind]):
+        raise HoplineError(
+            f"a socket carries one output of {form.kind}, but the graph gives {', '.join(kinds)}."
+            "\nRemove the others."
+        )
+    plan.check_budget(live=True)
+    return plan
+
+
+def engine_for(plan: Plan, form: Form, how: Settings) -> Engine:
+    return Engine(plan, how.slots or _MOST_SLOTS[form.kind], live=bool(plan.slow_outputs))
+
+
+def _batch_seconds(engine: Engine, count: int) -> float:
+    hop, times = cost.noise(engine), []
+    with contextlib.ExitStack() as closing:
+        streams = [closing.enter_context(Stream(engine, slot)) for slot in range(count)]
+        for _ in range(_TRIALS):
+            began = time.perf_counter()
+            cost.step_together(engine, streams, hop)
+            times.append(time.perf_counter() - began)
+    return min(times)  # the others may have shared the core
+
+
+def measure(engine: Engine) -> Offer:
+    alone = cost.measure(engine, hops=_TRIALS)
+    is_heavy = alone.median > _HEAVY_SECONDS
+    count = min(engine.capacity, math.ceil(0.02 / alone.median), _BATCH)
+    load = _batch_seconds(engine, count) / count / float(engine.hop)
+    return Offer(load, is_heavy, draw(engine.plan, alone))
+
+
+def _main() -> None:
+    """Fills the compile cache from a process of its own, where it cannot make a stream late."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    if hasattr(os, "nice"):
+        os.nice(10)
+    how, form = pickle.load(sys.stdin.buffer)
+    try:
+        plan = plan_for(how.recipe.graph(), form, how.recipe.backend)
+        answer: object = measure(engine_for(plan, form, how))
+    except HoplineError as error:
+        answer = str(error)
+    with answers:
+        pickle.dump(answer, answers)

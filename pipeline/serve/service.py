@@ -1,0 +1,192 @@
+"""Decides who is let in, keeps a pool for each form of stream, and drains them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import pickle
+import sys
+
+from hopline.engine.engine import Engine
+from hopline.errors import HoplineError
+from hopline.graph.fingerprint import fingerprint_of
+from hopline.graph.node import TensorNode
+from hopline.serve import limits, offer
+from hopline.serve.batcher import Batcher
+from hopline.serve.call import Call, Ending
+from hopline.serve.limits import Close, Refusal
+from hopline.serve.metrics import Metrics
+from hopline.serve.offer import Offer
+from hopline.serve.settings import Form, Settings
+
+log = logging.getLogger("hopline")
+_USUAL_RATES = (16000, 48000)
+_USABLE = 0.75  # of one core: the rest absorbs jitter
+_MOST_POOLS = 8
+_FLUSH_SECONDS = 5
+
+
+class Service:
+    def __init__(self, how: Settings) -> None:
+        self.how, self.graph, self.metrics = how, how.recipe.graph(), Metrics()
+        self.kinds = [*offer.sources_by_kind(self.graph)]
+        self.batchers: dict[Form, Batcher] = {}
+        self.prepared: list[Form] = []
+        self._unfit: dict[Form, str] = {}
+        self.is_draining, self._waiting = False, 0
+        self._compiling, self._is_open = asyncio.Lock(), asyncio.Event()
+        nodes = (each.node for each in self.graph._definition.nodes.values())
+        self._is_cached = all(
+            fingerprint_of(node) is not None for node in nodes if isinstance(node, TensorNode)
+        )
+        self.metrics.streams.set_function(lambda: self.streams)
+        self.metrics.slots.set_function(lambda: self.slots)
+        self.metrics.ready.set_function(lambda: self.status == "ready")
+
+    @property
+    def streams(self) -> int:
+        return sum(map(len, self.batchers.values()))
+
+    def _room_for(self, batcher: Batcher) -> int:
+        """One stream is always let in: there is no one for it to make late."""
+        if self.how.slots:
+            return self.how.slots - self.streams
+        used = sum(len(each) * each.offer.share for each in self.batchers.values())
+        fitting = max(int((_USABLE - used) / batcher.offer.share), not self.streams)
+        return min(fitting, batcher.engine.capacity - len(batcher))
+
+    @property
+    def slots(self) -> int:
+        return self.streams + max(map(self._room_for, self.batchers.values()), default=0)
+
+    @property
+    def status(self) -> str:
+        if self.is_draining:
+            return "draining"
+        if not self._is_open.is_set():
+            return "compiling"
+        return "ready" if self.streams < self.slots else "full"
+
+    async def start(self) -> None:
+        """Compiles the forms that were asked for, or else the usual ones that the graph takes."""
+        how = self.how
+        forms = [Form("audio", rate, how.channels) for rate in how.rates or _USUAL_RATES]
+        forms += [Form("video", limits.FRAME_RATE, size=size) for size in how.sizes[:1]]
+        for form in (form for form in forms if form.kind in self.kinds):
+            try:
+                self._keep(form, *await asyncio.to_thread(self._build, form, None))
+                self.prepared.append(form)
+            except HoplineError as error:
+                if how.rates:
+                    raise
+                self._unfit[form] = str(error)
+        if not self.prepared:
+            raise HoplineError(f"{next(iter(self._unfit.values()))}\nOr serve it with --rate.")
+        for form, problem in self._unfit.items():
+            log.info("Not serving %s: %s", form, problem.partition("\n")[0])
+        fitting = max(int(_USABLE / each.offer.share) for each in self.batchers.values())
+        if how.slots and how.slots > max(fitting, 1):
+            log.warning("warning: only about %d streams keep up here. Lower --slots.", fitting)
+        self._is_open.set()
+
+    def _build(self, form: Form, measured: Offer | None) -> tuple[Engine, Offer]:
+        plan = offer.plan_for(self.graph, form, self.how.recipe.backend)
+        engine = offer.engine_for(plan, form, self.how)
+        return engine, measured or offer.measure(engine)
+
+    def _keep(self, form: Form, engine: Engine, measured: Offer) -> None:
+        unused = [f for f, each in self.batchers.items() if not each and f not in self.prepared]
+        if unused and len(self.batchers) >= _MOST_POOLS:
+            self.batchers.pop(unused[0]).close()
+        self.batchers[form] = Batcher(engine, measured, self.metrics)
+
+    async def _compile_elsewhere(self, form: Form) -> Offer:
+        script = f"from {offer.__name__} import _main; _main()"
+        pipe = asyncio.subprocess.PIPE
+        child = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", "-c", script, stdin=pipe, stdout=pipe, start_new_session=True
+        )
+        try:
+            output, _ = await child.communicate(pickle.dumps((self.how, form)))
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+        if not output:
+            raise Refusal(Close.FAILED, "failed", f"the server failed to compile {form}.")
+        if isinstance(answer := pickle.loads(output), Offer):
+            return answer
+        raise HoplineError(answer)
+
+    async def _compile(self, form: Form) -> None:
+        if self._is_cached:
+            measured = await self._compile_elsewhere(form)
+            self._keep(form, *await asyncio.to_thread(self._build, form, measured))
+            return
+        if self.streams:  # the user's own Python is traced in this process, and holds it up
+            problem = f"compiling {form} now would make other streams late."
+            raise Refusal(Close.TRY_LATER, "busy", f"{problem} Try later, or serve it with --rate.")
+        self._is_open.clear()
+        try:
+            self._keep(form, *await asyncio.to_thread(self._build, form, None))
+        finally:
+            self._is_open.set()
+
+    async def batcher_for(self, form: Form) -> Batcher:
+        await self._is_open.wait()
+        if form not in self.batchers and form not in self._unfit:
+            async with self._compiling:
+                try:
+                    if form not in self.batchers and form not in self._unfit:
+                        await self._compile(form)
+                except Refusal:
+                    raise
+                except HoplineError as error:
+                    self._unfit[form] = str(error)
+        if form in self._unfit:
+            raise Refusal(Close.REFUSED, "bad_request", f"cannot serve {form}: {self._unfit[form]}")
+        return self.batchers[form]
+
+    def _require_room(self, batcher: Batcher | None) -> None:
+        if self.is_draining:
+            raise Refusal(Close.TRY_LATER, "draining", "the server is shutting down. Try another.")
+        if self.status == "full" or (batcher is not None and self._room_for(batcher) < 1):
+            problem = f"the server is full, with {self.streams} stream(s). Try later."
+            raise Refusal(Close.TRY_LATER, "full", problem)
+
+    async def admit(self, form: Form, wire_format: str) -> tuple[Batcher, Call]:
+        self._require_room(None)
+        if self._waiting >= (self.how.slots or 0) + limits.WAITING_STREAMS:
+            problem = f"{self._waiting} streams are waiting for the server to compile. Try later."
+            raise Refusal(Close.TRY_LATER, "busy", problem)
+        self._waiting += 1
+        try:
+            batcher = await self.batcher_for(form)
+        finally:
+            self._waiting -= 1
+        self._require_room(batcher)
+        return batcher, await batcher.open(wire_format)
+
+    async def _emptied(self) -> None:
+        while self.streams:
+            await asyncio.sleep(0.02)
+
+    async def drain(self, seconds: float, hurry: asyncio.Event) -> None:
+        """Lets streams finish. Those that are left get all their output, and are then closed."""
+        self.is_draining = True
+        for batcher in self.batchers.values():
+            for call in batcher.calls:
+                call.send({"type": "draining", "seconds": seconds})
+        waits = [asyncio.create_task(each) for each in (self._emptied(), hurry.wait())]
+        await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        why = Refusal(Close.DRAINED, "drained", "the server is shutting down. Connect again.")
+        for batcher in self.batchers.values():
+            for call in batcher.calls:
+                call.put(Ending(why))
+        await asyncio.wait(waits[:1], timeout=_FLUSH_SECONDS)
+        for each in waits:
+            each.cancel()
+
+    def close(self) -> None:
+        for batcher in self.batchers.values():
+            batcher.close()

@@ -1,0 +1,37 @@
+"""What a server is started with. It is plain data, so that other processes can take it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hopline.run.recipe import Recipe
+
+
+class Form(NamedTuple):
+    """What a stream brings. Those of one form share a pool."""
+
+    kind: str
+    rate: int
+    channels: int = 1
+    size: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        if self.size:
+            return "{}×{} frames".format(*self.size)
+        return f"{self.channels} channel(s) at {self.rate} Hz"
+
+
+@dataclass(frozen=True)
+class Settings:
+    recipe: Recipe
+    slots: int | None
+    """Without it, as many as are measured to keep up."""
+    rates: tuple[int, ...]
+    channels: int
+    sizes: tuple[tuple[int, int], ...]
+    idle_seconds: float
+    drain_seconds: float
+    token: str | None
+    hosts: tuple[str, ...]
+    origins: tuple[str, ...]
