@@ -1,0 +1,65 @@
+"""Steps all the hops of one chunk in a single call. The runtime's fast path is built on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hopline.program.streaming import input_name
+from hopline.program.value import FLOAT
+
+if TYPE_CHECKING:
+    from hopline.backends.executor import Executor
+
+REFUSED = -1
+
+
+class HopLoop:
+    """For a Program with one float32 input and one float32 output, of equal hops with time last.
+
+    Call `prepare`. Then, for each chunk, fill `given`, call what `prepare` returned, and read
+    `made`. That call returns:
+
+    - 0, if all went well;
+    - `REFUSED`, without stepping, if `given` holds NaN or a magnitude over `loudest`;
+    - the number of steps that it made, if it stopped at a hop whose output is not all finite.
+
+    This form is plain Python and suits every backend. A backend may offer a faster subclass.
+    """
+
+    def __init__(self, executor: Executor, loudest: float) -> None:
+        self._executor, self._loudest = executor, loudest
+        self._inputs, self._outputs = executor.inputs[input_name(0)], executor.outputs[0]
+        self._memory = np.zeros(0, FLOAT)
+
+    def prepare(self, slot: int, steps: int) -> Callable[[], int]:
+        """Make `given` and `made` this long. Only a Program without state may end in mid-hop."""
+        self._slot = slot
+        *_, hop = self._inputs.shape
+        given, made = (x[slot].size // hop * steps for x in (self._inputs, self._outputs))
+        if self._memory.size < given + made:
+            self._memory = np.zeros(given + made, FLOAT)
+        self.given = self._memory[:given].reshape(*self._inputs.shape[1:-1], steps)
+        self.made = self._memory[given : given + made].reshape(*self._outputs.shape[1:-1], steps)
+        return self._run
+
+    def _run(self) -> int:
+        if not abs(self.given).max() <= self._loudest:
+            return REFUSED
+        executor, slot = self._executor, self._slot
+        hop_in, hop_out = self._inputs[slot], self._outputs[slot]
+        steps, hop = self.given.shape[-1], hop_in.shape[-1]
+        executor.active[slot] = True
+        try:
+            for start in range(0, steps, hop):
+                count = min(steps - start, hop)
+                hop_in[..., :count] = self.given[..., start : start + count]
+                executor.step()
+                self.made[..., start : start + count] = hop_out[..., :count]
+                if not np.isfinite(hop_out[..., :count]).all():
+                    return start + count
+        finally:
+            executor.active[slot] = False
+        return 0
