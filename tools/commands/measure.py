@@ -15,9 +15,21 @@ from hopline.tools.commands import options
 
 def evaluate(
     graph: options.GraphName,
-    clean: Annotated[Path, typer.Option(help="A folder of clean recordings or videos.")],
+    clean: Annotated[
+        Path | None, typer.Option(help="A folder of clean recordings or videos.")
+    ] = None,
     noisy: Annotated[
-        Path | None, typer.Option(help="Their damaged forms. By default, the task's own damage.")
+        Path | None,
+        typer.Option(
+            help="Their damaged forms. By default, the task's own damage."
+            " Without --clean, real recordings that have no clean form."
+        ),
+    ] = None,
+    white_noise: Annotated[
+        float | None,
+        typer.Option(
+            min=-20, max=100, metavar="DB", help="Damage the speech with white noise this far down."
+        ),
     ] = None,
     rooms: Annotated[
         Path | None, typer.Option(help="dereverb: impulse responses. Every third is used.")
@@ -28,6 +40,12 @@ def evaluate(
     words: Annotated[
         Path | None, typer.Option(help="keywords: recordings. Every fifth speaker is used.")
     ] = None,
+    peer: Annotated[
+        list[str] | None, typer.Option(help="Score this too, in the same run: deepfilternet.")
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Leave out DNSMOS and word errors, which are slow.")
+    ] = False,
     html: Annotated[
         Path | None, typer.Option(help="Write a page of scores, pictures and players here.")
     ] = None,
@@ -45,7 +63,18 @@ def evaluate(
     if html:
         OutputFile(html, force).discard()
     with console.progress_bar() as bar:
-        each = scoring.cases(loaded, clean, noisy, rooms, sofa, words, backend)
+        each = scoring.cases(
+            loaded,
+            clean,
+            noisy,
+            rooms,
+            sofa,
+            words,
+            backend,
+            white_noise_db=white_noise,
+            peers=peer or (),
+            quick=quick,
+        )
         cases = page.with_few_samples(bar.track(each, description="Scoring"))
     means = scoring.means(cases)
     if html:
@@ -53,10 +82,9 @@ def evaluate(
     if as_json:
         print(json.dumps({"files": len(cases), **means}, indent=2))
         return
-    columns = tuple(scoring.HEADINGS[metric] for metric in means["output"])
-    rows = console.table(f"{len(cases)} cases", *columns, right=columns)
-    for version, mean in means.items():
-        rows.add_row(version, *(f"{value:.3f}" for value in mean.values()))
+    rows = console.table(f"{len(cases)} cases", *means, right=tuple(means))
+    for cells in scoring.as_rows(means):
+        rows.add_row(*cells)
     console.show(rows)
 
 
@@ -78,8 +106,9 @@ def bench(
     from hopline.files import write_atomically
     from hopline.tools.bench import DEFAULT_SUITES, SUITES, machine, run_suite
 
-    for name in (name for name in suites or () if name not in SUITES):
-        raise HoplineError(f"there is no suite '{name}'.\n{suggest(name, SUITES)}")
+    for name in suites or ():
+        if name not in SUITES:
+            raise HoplineError(f"there is no suite '{name}'.\n{suggest(name, SUITES)}")
     figures: dict[str, object] = {"machine": machine()}
     console.show(f"{figures['machine']}")
     for name in suites or DEFAULT_SUITES:

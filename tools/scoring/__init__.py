@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,9 +10,9 @@ from hopline.errors import HoplineError
 from hopline.models.header import read_header
 from hopline.nodes.speech.captions import Captions
 from hopline.tools.scoring import binaural, events, speech, video
-from hopline.tools.scoring.case import HEADINGS, Case
+from hopline.tools.scoring.case import Case, as_rows, means
 
-__all__ = ["HEADINGS", "Case", "cases", "means"]
+__all__ = ["Case", "as_rows", "cases", "means"]
 
 
 def _task(graph: Graph) -> str | None:
@@ -30,41 +29,51 @@ def _task(graph: Graph) -> str | None:
 
 def cases(
     graph: Graph,
-    clean: Path,
+    clean: Path | None,
     noisy: Path | None = None,
     rooms: Path | None = None,
     sofa: Path | None = None,
     words: Path | None = None,
     backend: str = "auto",
+    *,
+    white_noise_db: float | None = None,
+    peers: Sequence[str] = (),
+    quick: bool = True,
 ) -> Iterator[Case]:
+    """The graph's task decides how it is scored. The arguments are those of `hopline eval`."""
     if len(graph.inputs) > 1 or len(graph.outputs) > 1:
         raise HoplineError("this graph has several inputs or outputs.\nScore one with one of each.")
     task, is_video = _task(graph), graph._kinds(graph.inputs[0]) == ("video",)
-    if sum(map(bool, (noisy, rooms, sofa, words, is_video))) > 1:
+    sources = (noisy, rooms, sofa, words, white_noise_db)
+    if sum(source is not None for source in sources) + is_video > 1:
         raise HoplineError("these options do not go together.\nGive one, and for video none.")
+    gives_events = graph._kinds(graph.outputs[0]) == ("events",)
+    if not (is_video or gives_events or sofa or task == "binaural"):
+        if words:
+            raise HoplineError("this graph spots no keywords.\nLeave out --words.")
+        scorer = speech.Scorer(graph, task, backend, peers, quick)
+        if clean:
+            return scorer.against_clean(clean, noisy, rooms, white_noise_db)
+        if noisy:
+            return scorer.without_reference(noisy)
+    if not clean:
+        raise HoplineError(
+            "there is nothing to score against.\n"
+            "Add --clean FOLDER. A graph that gives speech can also take --noisy FOLDER alone."
+        )
+    if peers or white_noise_db is not None:
+        raise HoplineError("this graph gives no speech.\nLeave out --peer and --white-noise.")
     if is_video:
         return video.cases(graph, clean, backend)
     if sofa:
         return binaural.cases(graph, clean, sofa, backend)
     if task == "binaural":
         raise HoplineError("binaural is scored against a head's responses.\nAdd --sofa FILE.")
-    if graph._kinds(graph.outputs[0]) == ("events",):
-        if task == "captions":
-            nodes = (declared.node for declared in graph._definition.nodes.values())
-            return events.captions(graph, next(x for x in nodes if isinstance(x, Captions)), clean)
-        if task != "keywords":
-            return events.boundaries(graph, clean, noisy)
-        if not words:
-            raise HoplineError("keywords are scored on recordings of them.\nAdd --words FOLDER.")
-        return events.keywords(graph, clean, words)
-    return speech.cases(graph, task, clean, noisy, rooms, backend)
-
-
-def means(scored: Sequence[Case]) -> dict[str, dict[str, float]]:
-    return {
-        version: {
-            metric: statistics.fmean(case.scores[version][metric] for case in scored)
-            for metric in metrics
-        }
-        for version, metrics in scored[0].scores.items()
-    }
+    if task == "captions":
+        nodes = (declared.node for declared in graph._definition.nodes.values())
+        return events.captions(graph, next(x for x in nodes if isinstance(x, Captions)), clean)
+    if task != "keywords":
+        return events.boundaries(graph, clean, noisy)
+    if not words:
+        raise HoplineError("keywords are scored on recordings of them.\nAdd --words FOLDER.")
+    return events.keywords(graph, clean, words)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,13 +10,12 @@ import numpy as np
 from hopline.api.graph import Graph
 from hopline.errors import HoplineError
 from hopline.events import Event
-from hopline.files import read_text
 from hopline.media.reader import read_mono
-from hopline.models import hub
 from hopline.nodes.speech.captions import Captions
 from hopline.program.value import Array
 from hopline.tools.scoring.case import Case
 from hopline.tools.scoring.speech import RATE, pairs
+from hopline.tools.scoring.transcripts import Transcriber, read_transcripts, word_errors
 from hopline.tools.train.corpus import audio_files
 from hopline.tools.train.words import OTHER, read_words
 
@@ -76,7 +74,8 @@ def keywords(graph: Graph, speech: Path, words: Path) -> Iterator[Case]:
     for said in (each for each in read_words(words) if each.is_kept_back):
         padded = np.pad(said.samples, RATE // 2)
         heard = _streamed(graph, padded + 1e-4 * rng.standard_normal(len(padded), np.float32))
-        right.append([event.text for event in heard] == [said.word] * (said.word != OTHER))
+        wanted = [] if said.word == OTHER else [said.word]
+        right.append([event.text for event in heard] == wanted)
     if not right:
         raise HoplineError(f"{words} has too few speakers to keep any back.\nRecord more of them.")
     read = [read_mono(path, RATE) for path in audio_files(speech)]
@@ -86,32 +85,15 @@ def keywords(graph: Graph, speech: Path, words: Path) -> Iterator[Case]:
     yield Case(f"{len(right)} clips, {60 * hours:.1f} minutes", {"output": scores}, {}, RATE)
 
 
-def word_errors(wanted: str, heard: str) -> tuple[int, int]:
-    """The edits that turn one into the other, in any case and punctuation, and the words wanted."""
-    right, found = (re.findall(r"[\w']+", text.lower()) for text in (wanted, heard))
-    row = list(range(len(found) + 1))
-    for index, word in enumerate(right, 1):
-        above, row = row, [index]
-        for at, other in enumerate(found):
-            row.append(min(above[at] + (word != other), above[at + 1] + 1, row[-1] + 1))
-    return row[-1], len(right)
-
-
 def captions(graph: Graph, node: Captions, folder: Path) -> Iterator[Case]:
     """Beside the same model offline: transformers' own `generate`, on each whole file."""
-    lines = read_text(folder / "transcripts.tsv", 2**28).splitlines()
-    model = hub.load(source := hub.fetch(node.model), "WhisperForConditionalGeneration")
-    processor = hub.transformers().WhisperProcessor.from_pretrained(source)
-    language = {} if node.language == "auto" else {"language": node.language}
+    said = read_transcripts(folder)
+    transcribe = Transcriber(node.model, node.language)
     counts: dict[str, list[tuple[int, int]]] = {"offline": [], "output": []}
-    for name, _, wanted in (line.partition("\t") for line in lines if line.strip()):
-        signal = read_mono(folder / name, RATE)
-        features = processor(signal, sampling_rate=RATE, return_tensors="pt").input_features
-        offline = processor.batch_decode(
-            model.generate(features, **language), skip_special_tokens=True
-        )
+    for path, wanted in said.items():
+        signal = read_mono(path, RATE)
         ours = (event.text for event in _streamed(graph, signal) if event.type == "final")
-        counts["offline"].append(word_errors(wanted, offline[0]))
+        counts["offline"].append(word_errors(wanted, transcribe(signal, RATE)))
         counts["output"].append(word_errors(wanted, " ".join(ours)))
     scores = {
         name: {"wer": float(100 * np.divide(*np.sum(each, 0)))} for name, each in counts.items()

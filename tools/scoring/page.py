@@ -5,19 +5,21 @@ from __future__ import annotations
 import base64
 import io
 import wave
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from html import escape
 
 import numpy as np
 
 from hopline.program.value import Array
 from hopline.tools import picture
-from hopline.tools.scoring import HEADINGS, Case, means
+from hopline.tools.scoring.case import HEADINGS, Case, as_rows, means
 
 _SHOWN, _LONGEST_SECONDS = 8, 15
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
 body { max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
+.wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .8rem; text-align: right; border-bottom: 1px solid #8884 }
 tr > :first-child { text-align: left; padding-left: 0 }
@@ -31,8 +33,7 @@ h3 { margin: 2rem 0 .5rem; overflow-wrap: anywhere }
 def with_few_samples(cases: Iterable[Case]) -> list[Case]:
     """Only the first few keep their sound or pictures, so that the page stays small."""
     return [
-        case if index < _SHOWN else Case(case.name, case.scores, {}, case.rate)
-        for index, case in enumerate(cases)
+        case if index < _SHOWN else replace(case, samples={}) for index, case in enumerate(cases)
     ]
 
 
@@ -48,13 +49,19 @@ def _wav(signal: Array, rate: int) -> bytes:
     return content.getvalue()
 
 
-def _table(first: str, rows: Mapping[str, Mapping[str, float]]) -> str:
-    head = "".join(f"<th>{HEADINGS[metric]}" for metric in next(iter(rows.values())))
-    body = "".join(
-        f"<tr><td>{escape(name)}" + "".join(f"<td>{value:.3f}" for value in scores.values())
-        for name, scores in rows.items()
-    )
-    return f"<table><tr><th>{first}{head}{body}</table>"
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}" for cell in cells)
+
+    body = "".join(row("td", cells) for cells in rows)
+    return f'<div class="wide"><table>{row("th", head)}{body}</table></div>'
+
+
+def _table_of_outputs(cases: Sequence[Case]) -> str:
+    """A row for each case, and a column for each metric."""
+    columns = as_rows({str(index): case.scores["output"] for index, case in enumerate(cases)})
+    head, *rows = zip(["Case", *(case.name for case in cases)], *columns, strict=True)
+    return _table(head, rows)
 
 
 def _section(case: Case) -> str:
@@ -80,14 +87,15 @@ def _section(case: Case) -> str:
 
 def render(graph: str, cases: Sequence[Case]) -> str:
     title = f"Scores of {escape(graph)}"
+    averages = means(cases)
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
-            _table(f"Mean of {len(cases)}", means(cases)),
+            _table([f"Mean of {len(cases)}", *averages], as_rows(averages)),
             *(_section(case) for case in cases if case.samples),
             "<h2>Every output</h2>",
-            _table("Case", {case.name: case.scores["output"] for case in cases}),
+            _table_of_outputs(cases),
         ]
     )
