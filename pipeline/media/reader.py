@@ -6,12 +6,9 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.spec import Spec
@@ -24,7 +21,6 @@ from hopline.media.network import Network
 from hopline.media.picture_decoder import PictureDecoder
 from hopline.media.survey import Survey
 from hopline.media.timeline import Timed, exact
-from hopline.program.value import Array
 
 _BLOCK_SECONDS = 2
 _LEAD_IN_SECONDS = 0.15  # of the packets that a copy's decoder needs before --start
@@ -260,32 +256,3 @@ class MediaReader:
             if problems := damage.problems(decoder, until):
                 self.is_whole = False
                 warnings.warn(f"{self.name} {', and '.join(problems)}", HoplineWarning, 2)
-
-
-def _whole(path: Path) -> tuple[Array, int]:
-    with closing(MediaReader(str(path))) as reader:
-        spec = reader.decode_sound()
-        blocks = [item.data for item in reader.items()]
-    return np.concatenate([np.zeros((spec.channels, 0), np.float32), *blocks], 1), int(spec.rate)
-
-
-def read_mono(path: Path, rate: int) -> Array:
-    """A whole file, for training and evaluation."""
-    channels, own_rate = _whole(path)
-    return resampled(channels.mean(0), own_rate, rate)
-
-
-def read_channels(path: Path, rate: int) -> Array:
-    channels, own_rate = _whole(path)
-    return np.stack([resampled(channel, own_rate, rate) for channel in channels])
-
-
-def resampled(signal: Array, rate: int, new_rate: int) -> Array:
-    from hopline.nodes.resample import Resample
-
-    if rate == new_rate or not signal.size:
-        return signal
-    node = Resample(rate=new_rate, quality=120)
-    node.open({"in": Spec.audio(rate, 1)})
-    head = node.process(signal[None]).copy()
-    return np.append(head, node.flush())  # type: ignore[arg-type]

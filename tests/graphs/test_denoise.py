@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 
 import hopline
-from hopline.media.reader import read_mono, resampled
 from hopline.testing import check
 from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP
-from hopline.tools.scoring.speech import pairs, si_sdr
+from hopline.tools.recordings import read_mono, resampled
+from hopline.tools.scoring.measures import si_sdr
+from hopline.tools.scoring.speech import pairs
 
 from support.graphs import decibels, noise, streamed, tone
 from support.programs import DATA, needs_data

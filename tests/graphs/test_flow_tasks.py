@@ -6,12 +6,12 @@ import pytest
 import hopline
 from hopline.engine.engine import Engine
 from hopline.engine.stream import Stream
-from hopline.media.reader import read_mono
 from hopline.models.flow.tasks import TASKS
 from hopline.models.header import read_header, shipped_models
 from hopline.testing import check
 from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 from hopline.tools.scoring import binaural
 
 from support.graphs import decibels, load, noise, streamed

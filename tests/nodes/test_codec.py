@@ -12,14 +12,14 @@ import torch
 import hopline
 from hopline.files import digest
 from hopline.media.bitstream import BitstreamReader, BitstreamWriter
-from hopline.media.reader import read_mono
 from hopline.media.timeline import Timed
 from hopline.models import hub, storage
 from hopline.models.header import shipped_models
 from hopline.nodes.speech.codec import describe
 from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP
-from hopline.tools.scoring.speech import si_sdr
+from hopline.tools.recordings import read_mono
+from hopline.tools.scoring.measures import si_sdr
 
 from support.graphs import decibels, streamed
 from support.programs import HOPLINE, decode, encode, hopline_command, needs_data

@@ -14,7 +14,6 @@ import pytest
 import hopline
 from hopline import Event
 from hopline.events import event_steps
-from hopline.media.reader import read_mono, resampled
 from hopline.media.timeline import Timed
 from hopline.media.transcripts import TranscriptWriter
 from hopline.models import hub
@@ -23,7 +22,9 @@ from hopline.nodes.speech.recogniser import Job, Recogniser
 from hopline.testing import check
 from hopline.tools import LiveRun, scoring
 from hopline.tools.commands.demo import CLIP
-from hopline.tools.scoring.events import trimmed, word_errors
+from hopline.tools.recordings import read_mono, resampled
+from hopline.tools.scoring.events import trimmed
+from hopline.tools.scoring.transcripts import word_errors
 from hopline.tools.train.words import read_words
 
 from support import version1

@@ -6,9 +6,9 @@ import pytest
 from scipy import signal
 
 import hopline
-from hopline.media.reader import read_mono
 from hopline.testing import check
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 from support.graphs import decibels, load, noise, streamed, tone
 from support.programs import DATA, decode, encode, ffmpeg, hopline_command, needs_data, require

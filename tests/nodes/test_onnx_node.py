@@ -11,8 +11,8 @@ import torch
 from onnx import numpy_helper, parser
 
 import hopline
-from hopline.media.reader import read_mono
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 from support.graphs import graph_file, load, noise, streamed
 from support.programs import hopline_command

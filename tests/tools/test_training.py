@@ -14,12 +14,12 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import hopline
-from hopline.media.reader import read_mono
 from hopline.models import storage
 from hopline.models.flow.tasks import TASKS
 from hopline.models.header import read_header, shipped_models
 from hopline.tools.cli import app
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 from hopline.tools.train.recipes import RECIPES
 from hopline.tools.train.tableau import LearnedTableau
 
@@ -173,6 +173,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(command, tmp_path):
     done = command(
         "eval",
         "denoise",
+        "--quick",
         "--clean",
         "speech",
         "--set",
@@ -345,6 +346,7 @@ def test_eval_writes_one_page_that_needs_nothing_else(material, tmp_path):
     done = hopline_command(
         "eval",
         "widen",
+        "--quick",
         "--clean",
         "speech",
         "--html",

@@ -7,11 +7,11 @@ import time
 import numpy as np
 
 import hopline
-from hopline.media.reader import read_mono
 from hopline.models.speech.configs import HOP, RATE
 from hopline.tools.bench import Rows
 from hopline.tools.bench.material import peak_mebibytes
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 
 def run() -> Rows:

@@ -17,11 +17,11 @@ import numpy as np
 import hopline
 from hopline.errors import RunError
 from hopline.media import devices
-from hopline.media.reader import read_mono
 from hopline.run.live import LiveRun
 from hopline.tools.bench import Rows
 from hopline.tools.bench.loopback import RATE, Loopback, lag
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 _CASES = ("bare copy loop", "denoise", "denoise, busy thread")
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from hopline.errors import RunError
 from hopline.graph.spec import Spec
-from hopline.media.reader import read_mono
 from hopline.media.timeline import Timed
 from hopline.media.writer import MediaWriter
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 
 def write_speech(path: Path, rate: int, channels: int, seconds: int) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import hopline
-from hopline.media.reader import read_mono
 from hopline.tools.bench import NOT_INSTALLED, Rows
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 _FRAME, _ROUNDS = 480, 9
 

@@ -22,10 +22,10 @@ from websockets.exceptions import WebSocketException
 
 import hopline
 from hopline.errors import RunError
-from hopline.media.reader import read_mono
 from hopline.program.value import Array
 from hopline.tools.bench import Rows
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 _CLIENTS, _RATE, _PACKET, _HOP = 30, 16000, 320, 256
 _JITTER_SECONDS, _STALL_SECONDS, _STALLS = 0.015, 0.1, 0.002

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import hopline
-from hopline.media.reader import read_mono
 from hopline.models.flow.tasks import TASKS
 from hopline.tools.bench import Rows
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 _SECONDS = 3
 

@@ -33,9 +33,9 @@ def demo(
     """Clean a bundled clip of noisy speech. It needs no network and no sound device."""
     from hopline.api.graph import load
     from hopline.media.output_file import OutputFile
-    from hopline.media.reader import read_mono
     from hopline.run.files import run_files
     from hopline.tools.picture import spectrograms, stacked
+    from hopline.tools.recordings import read_mono
 
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from hopline.api.graph import Graph
-from hopline.media.reader import read_mono
 from hopline.nodes.spatial.sofa import HeadResponses
 from hopline.program.value import Array
+from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.case import Case
 from hopline.tools.train.corpus import audio_files
 from hopline.tools.train.ears import RATE, Room, split_directions

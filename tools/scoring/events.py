@@ -10,9 +10,9 @@ import numpy as np
 from hopline.api.graph import Graph
 from hopline.errors import HoplineError
 from hopline.events import Event
-from hopline.media.reader import read_mono
 from hopline.nodes.speech.captions import Captions
 from hopline.program.value import Array
+from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.case import Case
 from hopline.tools.scoring.speech import RATE, pairs
 from hopline.tools.scoring.transcripts import Transcriber, read_transcripts, word_errors

@@ -16,8 +16,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from hopline.backends.onnx_session import open_session
 from hopline.errors import HoplineError
 from hopline.extras import require_extra
-from hopline.media.reader import resampled
 from hopline.program.value import Array
+from hopline.tools.recordings import resampled
 
 Talk = Literal["far", "near", "double"]
 """Who speaks in a recording of a call: only the far end, only the near end, or both."""
@@ -57,7 +57,9 @@ def dnsmos(signal: Array, rate: int) -> dict[str, float]:
     while len(signal) < _DNSMOS_WINDOW:
         signal = np.tile(signal, 2)
     session = _session("dnsmos_models/sig_bak_ovr.onnx")
-    windows = sliding_window_view(signal, _DNSMOS_WINDOW)[::_RATE]
+    # Microsoft's own script counts whole seconds, and so may leave out the last window.
+    count = max(len(signal) // _RATE - 9, 1)
+    windows = sliding_window_view(signal, _DNSMOS_WINDOW)[::_RATE][:count]
     raw = np.concatenate([session.run(None, {"input_1": window[None]})[0] for window in windows])
     return {
         name: float(np.polyval(polynomial, column).mean())

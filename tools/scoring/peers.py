@@ -9,8 +9,8 @@ import numpy as np
 
 from hopline.errors import HoplineError, suggest
 from hopline.extras import require_extra
-from hopline.media.reader import resampled
 from hopline.program.value import Array
+from hopline.tools.recordings import resampled
 
 Peer = Callable[[Array, int], tuple[Array, float]]
 """From mono speech and its rate, to the aligned output and the processor seconds that it took."""

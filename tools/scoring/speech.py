@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,8 @@ from hopline.api.graph import Graph
 from hopline.errors import HoplineError
 from hopline.extras import require_extra
 from hopline.media.opus import through_opus
-from hopline.media.reader import MediaReader, read_mono, resampled
 from hopline.program.value import Array
+from hopline.tools.recordings import read_mono, resampled, sample_rate
 from hopline.tools.scoring import baselines, measures, opinion, peers, transcripts
 from hopline.tools.scoring.case import Case
 from hopline.tools.train.corpus import audio_files, read_folder
@@ -49,8 +48,7 @@ def pairs(clean: Path, noisy: Path | None) -> list[tuple[Path, Path | None]]:
 
 def _own_rate(path: Path) -> int:
     """The file's, but at least the 16 kHz that the scores need."""
-    with closing(MediaReader(str(path))) as reader:
-        return max(int(reader.decode_sound().rate), RATE)
+    return max(sample_rate(path), RATE)
 
 
 def _damage(

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from hopline.errors import HoplineError
 from hopline.files import read_text
-from hopline.media.reader import resampled
 from hopline.models import hub
 from hopline.program.value import Array
+from hopline.tools.recordings import resampled
 
 FILE_NAME = "transcripts.tsv"
 JUDGE = "openai/whisper-base"

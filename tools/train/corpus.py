@@ -6,9 +6,9 @@ import warnings
 from pathlib import Path
 
 from hopline.errors import HoplineError, HoplineWarning
-from hopline.media.reader import read_mono
 from hopline.program.value import Array
 from hopline.tools import console
+from hopline.tools.recordings import read_mono
 
 _AUDIO = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aac", ".aif", ".aiff", ".wma"}
 _VIDEO = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".y4m"}

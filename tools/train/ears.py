@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from hopline.errors import HoplineError
-from hopline.media.reader import read_channels, read_mono
 from hopline.models.flow.tasks import TASKS
 from hopline.nodes.spatial.propagation import Propagation, distance_of
 from hopline.nodes.spatial.sofa import HeadResponses
 from hopline.nodes.spatial.trajectory import Trajectory, pose_at
+from hopline.tools.recordings import read_channels, read_mono
 from hopline.tools.train.voices import RATE as SPEECH_RATE
 from hopline.tools.train.voices import Recordings, Signal, from_db, rms
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from hopline.errors import HoplineError
 from hopline.files import read_text
-from hopline.media.reader import read_mono
 from hopline.program.value import Array
+from hopline.tools.recordings import read_mono
 from hopline.tools.train.corpus import audio_files
 from hopline.tools.train.voices import RATE
 

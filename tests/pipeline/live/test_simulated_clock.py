@@ -11,10 +11,10 @@ from hopline.engine import cost
 from hopline.engine.engine import Engine
 from hopline.live import realtime
 from hopline.live.budget import calibrate
-from hopline.media.reader import read_mono
 from hopline.tools.bench.day import live_through
 from hopline.tools.bench.room import Room
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 from support.graphs import decibels, load, noise
 from support.streams import assert_close

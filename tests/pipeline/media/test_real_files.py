@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 import hopline
-from hopline.media.reader import _whole, read_channels
+from hopline.media.reader import _whole
 from hopline.run.files import run_files
+from hopline.tools.recordings import read_channels
 
 from support.graphs import noise, tone
 from support.programs import DATA, decode, encode, ffmpeg, hopline_command, needs_data

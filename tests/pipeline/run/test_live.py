@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 import hopline
-from hopline.media.reader import read_mono
 from hopline.tools.bench.loopback import RATE, Loopback, lag
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 from support.graphs import decibels, graph_file, noise
 from support.programs import HOPLINE, decode, encode, hopline_command, require

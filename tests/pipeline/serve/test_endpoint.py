@@ -14,10 +14,10 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import hopline
-from hopline.media.reader import read_mono
 from hopline.serve import limits, wire
 from hopline.tools import Client
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 from support.graphs import graph_file, noise
 from support.programs import decode, encode, ffmpeg, hopline_command

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from hopline.media.reader import read_mono
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 
 from support.graphs import decibels, graph_file, noise
 from support.programs import decode, encode, ffmpeg, hopline_command, require

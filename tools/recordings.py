@@ -1,0 +1,44 @@
+"""Whole recordings in memory, at a chosen rate, for training, scoring and benchmarks."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from hopline.graph.spec import Spec
+from hopline.media.reader import MediaReader
+from hopline.nodes.resample import Resample
+from hopline.program.value import Array
+
+
+def read_mono(path: Path, rate: int) -> Array:
+    channels, own_rate = _read(path)
+    return resampled(channels.mean(0), own_rate, rate)
+
+
+def read_channels(path: Path, rate: int) -> Array:
+    channels, own_rate = _read(path)
+    return np.stack([resampled(channel, own_rate, rate) for channel in channels])
+
+
+def sample_rate(path: Path) -> int:
+    with closing(MediaReader(str(path))) as reader:
+        return int(reader.decode_sound().rate)
+
+
+def resampled(signal: Array, rate: int, new_rate: int) -> Array:
+    if rate == new_rate or not signal.size:
+        return signal
+    node = Resample(rate=new_rate, quality=120)
+    node.open({"in": Spec.audio(rate, 1)})
+    head = node.process(signal[None]).copy()
+    return np.append(head, node.flush())  # type: ignore[arg-type]
+
+
+def _read(path: Path) -> tuple[Array, int]:
+    with closing(MediaReader(str(path))) as reader:
+        spec = reader.decode_sound()
+        blocks = [item.data for item in reader.items()]
+    return np.concatenate([np.zeros((spec.channels, 0), np.float32), *blocks], 1), int(spec.rate)
