@@ -91,10 +91,10 @@ def start_chosen(
 def start(backend: str, program: Program, slots: int = 1) -> Executor:
     name, options = parse(backend)
     if name == "native":
-        from hopline.backends.native.executor import NativeExecutor
-        from hopline.backends.native.machine import host_target
+        from hopline.backends.cpu.executor import CpuExecutor
+        from hopline.backends.cpu.machine import host_target
 
-        return NativeExecutor(program, slots, replace(host_target(), weights=[*options, "fp32"][0]))
+        return CpuExecutor(program, slots, replace(host_target(), weights=[*options, "fp32"][0]))
     if name == "onnx":
         from hopline.backends.onnx_backend import OnnxExecutor
 

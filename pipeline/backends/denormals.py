@@ -10,7 +10,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hopline.backends.native.machine import MachineCode, is_x86, object_code
+from hopline.backends.cpu.machine import MachineCode, is_x86, object_code
 
 # MXCSR is x86's register of floating-point modes. This one is its default, with both denormal bits.
 _FLUSHING_MXCSR = 0x1F80 | 0x8040

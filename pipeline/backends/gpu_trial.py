@@ -80,7 +80,7 @@ class _GpuFailed(Exception):
 
 
 def _cached_trial(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
-    from hopline.backends.native.machine import host_key
+    from hopline.backends.cpu.machine import host_key
 
     def tried() -> bytes:
         return json.dumps(dataclasses.asdict(_trial(streaming, slots, start))).encode()

@@ -98,7 +98,7 @@ class StaticExecutor(Executor):
             for staged in self._staged
         ]
         self._states = [self._new_state()] * 2  # what each turn reads
-        self._turn, self._flying = 0, deque[int]()
+        self._turn, self._in_flight = 0, deque[int]()
         self._steps: dict[int, list[Work]] = {}
 
     def _zeros(self, shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -122,14 +122,14 @@ class StaticExecutor(Executor):
         device.enqueue(
             "download", lambda: pinned_out.copy_(staged_out, True), ("made", turn), ("out", turn)
         )
-        self._flying.append(turn)
+        self._in_flight.append(turn)
         self._turn ^= 1
 
     def _before_step(self, turn: int) -> None:
         """Called when the turn's upload is queued, and its step is not yet."""
 
     def collect(self) -> None:
-        turn = self._flying.popleft()
+        turn = self._in_flight.popleft()
         self._device.wait(("out", turn))
         self._host[1][:] = self._pinned[turn][1].numpy()
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from hopline.backends.native import through
-from hopline.backends.native.executor import NativeExecutor
+from hopline.backends.cpu import through
+from hopline.backends.cpu.executor import CpuExecutor
 from hopline.engine.engine import Engine
 from hopline.engine.samples import LOUDEST
 from hopline.program.value import FLOAT, Array
@@ -14,7 +14,7 @@ from hopline.program.value import FLOAT, Array
 class Express:
     """`shape` is that of the chunks which it takes. Whatever else touches the stream clears it."""
 
-    def __init__(self, engine: Engine, executor: NativeExecutor) -> None:
+    def __init__(self, engine: Engine, executor: CpuExecutor) -> None:
         self.shape: tuple[int, ...] | None = None
         self._code, self._executor = through.machine_code(LOUDEST), executor
         self._runner, self._state = engine.regions[0].runner, engine.slots[0]
@@ -59,4 +59,4 @@ def express_for(engine: Engine) -> Express | None:
     if engine.capacity > 1 or not engine.lockstep.hop_shape:
         return None
     executor = engine.regions[0].runner.executor
-    return Express(engine, executor) if isinstance(executor, NativeExecutor) else None
+    return Express(engine, executor) if isinstance(executor, CpuExecutor) else None

@@ -29,7 +29,7 @@ class Lockstep:
                 and not streaming.limits
             ):
                 self.hop_shape = (spec.channels, *steps)
-                self._least = 1 if streaming.is_elastic else self.hop_shape[1]
+                self._least = 1 if streaming.is_stateless else self.hop_shape[1]
 
     def _is_ready(self, slot: int) -> bool:
         lane = self._runner.lanes.get(slot)

@@ -125,7 +125,7 @@ class Plan:
 
     def _time_region(self, region: Region) -> None:
         streaming = region.lowered(self.hop)
-        hop = Fraction(0) if streaming.is_elastic else streaming.hop / region.rate
+        hop = Fraction(0) if streaming.is_stateless else streaming.hop / region.rate
         start = Timing.joined([self._timings[edge] for edge in region.inputs]).after_hop(hop)
         released = {
             edge: port.delay for edge, port in zip(region.outputs, streaming.outputs, strict=True)
@@ -226,7 +226,7 @@ class Plan:
             region = self.regions[home]
             streaming, backend = region.lowered(self.hop), self.backend_of(region).name
             marks = [streaming.marks[str(edge)] for edge in bound.edges]
-            hop = None if streaming.is_elastic else marks[0].steps
+            hop = None if streaming.is_stateless else marks[0].steps
             state, work = (
                 region.state_bytes(streaming, bound.name),
                 sum(m.multiply_adds for m in marks),

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from hopline.compiler.analysis import Analysis
 
 log = logging.getLogger("hopline")
-_ELASTIC_SECONDS = Fraction(1, 50)  # a part of such a hop runs at once, so its size costs no wait
+_STATELESS_SECONDS = Fraction(1, 50)  # a part of such a hop runs at once, so its size costs no wait
 _RUNTIMES = ("llvmlite", "onnxruntime")  # a new version of one may run a step otherwise
 
 
@@ -153,8 +153,8 @@ class Region:
             return analysis.lower(analysis.hop * hops, as_bytes)
 
         streaming = lasting(least_hop)
-        if streaming.is_elastic and least_hop < _ELASTIC_SECONDS:
-            streaming = lasting(_ELASTIC_SECONDS)
+        if streaming.is_stateless and least_hop < _STATELESS_SECONDS:
+            streaming = lasting(_STATELESS_SECONDS)
         self._check(streaming)
         # The form of version 1 differs from the model at a signal's start, which it never sees.
         if not self._expected and not streaming.as_version_1:

@@ -60,7 +60,7 @@ class StreamingProgram:
     """Whether it has the delay and state that it had then. None if those have never changed."""
 
     @property
-    def is_elastic(self) -> bool:
+    def is_stateless(self) -> bool:
         """Whether a part of a hop can run by itself, so that nothing waits for the rest."""
         lags = any(port.delay for port in self.outputs)
         return self.smallest_hop == 1 and not self.program.state and not lags

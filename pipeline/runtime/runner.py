@@ -57,7 +57,7 @@ class Runner:
 
     def _attach(self, streaming: StreamingProgram, executor: Executor) -> None:
         self.streaming, self.executor = streaming, executor
-        self._least = 1 if streaming.is_elastic else streaming.hop
+        self._least = 1 if streaming.is_stateless else streaming.hop
         self.views = [
             _view(executor.inputs[input_name(index)], port)
             for index, port in enumerate(streaming.inputs)

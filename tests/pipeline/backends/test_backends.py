@@ -5,8 +5,8 @@ from torch import nn
 
 import hopline
 from hopline.backends import choice
-from hopline.backends.native.executor import NativeExecutor
-from hopline.backends.native.tiling import Target
+from hopline.backends.cpu.executor import CpuExecutor
+from hopline.backends.cpu.tiling import Target
 from hopline.program import ops
 from hopline.program.program import Program
 from hopline.program.value import FLOAT, POINTWISE, constant
@@ -39,7 +39,7 @@ def test_native_functions_are_accurate_and_keep_their_special_values(op):
     sizes = np.geomspace(1e-6, 80, 2000)
     given = np.concatenate([sizes, -sizes, [0, 1, np.nan, np.inf, -np.inf]]).astype("f")
     x, extra = ops.placeholder("input", "x", given.shape, FLOAT), [3.0] * (op == "pow")
-    executor = NativeExecutor(Program.build([x], [x.map(op, *extra)], {}), 1)
+    executor = CpuExecutor(Program.build([x], [x.map(op, *extra)], {}), 1)
     executor.inputs["x"][:] = given
     executor.step()
     with np.errstate(all="ignore"):
@@ -62,7 +62,7 @@ def test_native_products_are_right_at_any_shape_and_layout(seed):
         (inputs[0], constant(arrays[0])),
         (inputs[1], constant(arrays[1]), ops.move_axis(turned, 1, 2)),
     )
-    executor = NativeExecutor(
+    executor = CpuExecutor(
         Program.build([*inputs, turned], [ops.matmul(a, b) for a in lefts for b in rights], {}), 1
     )
     for name, array in zip("abc", (*arrays, arrays[1].mT), strict=True):
@@ -76,8 +76,8 @@ def test_native_products_are_right_at_any_shape_and_layout(seed):
 def test_kernels_tiled_for_other_processors_agree(target, denoiser):
     hops = noise(8, 1, 256)
     assert_close(
-        outputs(NativeExecutor(denoiser, 1, target), hops),
-        outputs(NativeExecutor(denoiser, 1), hops),
+        outputs(CpuExecutor(denoiser, 1, target), hops),
+        outputs(CpuExecutor(denoiser, 1), hops),
     )
 
 

@@ -7,7 +7,7 @@ import torch
 import hopline
 from hopline import gpu
 from hopline.backends import onnx_session
-from hopline.backends.native.machine import is_x86
+from hopline.backends.cpu.machine import is_x86
 
 from support.streams import assert_close
 

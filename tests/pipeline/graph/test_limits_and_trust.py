@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import hopline
 from hopline import cache, units
-from hopline.backends.native import machine
+from hopline.backends.cpu import machine
 from hopline.models.header import shipped_models
 
 from support.graphs import graph_file, load, noise

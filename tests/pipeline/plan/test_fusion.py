@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies
 
 import hopline
-from hopline.backends.native.arithmetic import Arithmetic
+from hopline.backends.cpu.arithmetic import Arithmetic
 
 from support.graphs import graph_file, load, noise
 from support.streams import assert_close

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hopline.backends.native.assembly import Function, Register, literal
-from hopline.backends.native.executor import aligned
-from hopline.backends.native.machine import MachineCode, host_target, object_code
+from hopline.backends.cpu.assembly import Function, Register, literal
+from hopline.backends.cpu.executor import aligned
+from hopline.backends.cpu.machine import MachineCode, host_target, object_code
 from hopline.program.value import FLOAT
 
 _SUMS = 12  # independent ones, which is enough to keep every unit busy

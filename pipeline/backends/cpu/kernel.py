@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from hopline.backends.native.arithmetic import Arithmetic
-from hopline.backends.native.assembly import SCALAR_TYPES, Function, Register, literal
-from hopline.backends.native.expressions import (
+from hopline.backends.cpu.arithmetic import Arithmetic
+from hopline.backends.cpu.assembly import SCALAR_TYPES, Function, Register, literal
+from hopline.backends.cpu.expressions import (
     Apply,
     Buffer,
     Expression,
@@ -18,7 +18,7 @@ from hopline.backends.native.expressions import (
     reads,
     rewrite,
 )
-from hopline.backends.native.tiling import (
+from hopline.backends.cpu.tiling import (
     Target,
     choose_tiling,
     in_panels,

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from hopline import cache
+from hopline.backends.cpu.machine import MachineCode, host_key, host_target, is_x86, object_code
+from hopline.backends.cpu.module import ALIGNMENT, AREAS, Layout, write_module
+from hopline.backends.cpu.schedule import StateLayout
+from hopline.backends.cpu.tiling import Target
 from hopline.backends.executor import Executor
-from hopline.backends.native.machine import MachineCode, host_key, host_target, is_x86, object_code
-from hopline.backends.native.module import ALIGNMENT, AREAS, Layout, write_module
-from hopline.backends.native.schedule import StateLayout
-from hopline.backends.native.tiling import Target
 from hopline.program.program import COUNTER, Program
 from hopline.program.value import Array
 from hopline.threads import this_thread
@@ -51,7 +51,7 @@ class Compiled:
 _compiled: weakref.WeakKeyDictionary[Program, dict[Target, Compiled]] = weakref.WeakKeyDictionary()
 
 
-class NativeExecutor(Executor):
+class CpuExecutor(Executor):
     def __init__(self, program: Program, slots: int, target: Target | None = None) -> None:
         super().__init__(program, slots)
         target, forms = target or host_target(), _compiled.setdefault(program, {})

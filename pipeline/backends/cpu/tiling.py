@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from hopline.backends.native.expressions import (
+from hopline.backends.cpu.expressions import (
     Apply,
     Buffer,
     Expression,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hopline.backends.native.assembly import SCALAR_TYPES, Function, Register, literal
+from hopline.backends.cpu.assembly import SCALAR_TYPES, Function, Register, literal
 from hopline.program.value import DType
 
 _FLOAT_OPS = {

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hopline.backends.native.expressions import (
+from hopline.backends.cpu.expressions import (
     Apply,
     Buffer,
     Cursor,
@@ -24,8 +24,8 @@ from hopline.backends.native.expressions import (
     reshaped_strides,
     rewrite,
 )
-from hopline.backends.native.narrowing import narrowed
-from hopline.backends.native.tiling import Target, memory_order
+from hopline.backends.cpu.narrowing import narrowed
+from hopline.backends.cpu.tiling import Target, memory_order
 from hopline.program.ops import resized
 from hopline.program.program import Program
 from hopline.program.value import FLOAT, POINTWISE, Array, DType, Shape, Value, constant

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hopline.backends.native.assembly import Function, Register
-from hopline.backends.native.expressions import Buffer, Read
-from hopline.backends.native.kernel import Kernel
-from hopline.backends.native.schedule import Loop, Schedule, StateLayout, Store
-from hopline.backends.native.tiling import Target
+from hopline.backends.cpu.assembly import Function, Register
+from hopline.backends.cpu.expressions import Buffer, Read
+from hopline.backends.cpu.kernel import Kernel
+from hopline.backends.cpu.schedule import Loop, Schedule, StateLayout, Store
+from hopline.backends.cpu.tiling import Target
 from hopline.program.program import COUNTER, Program
 from hopline.program.value import BOOL, INT, Array
 

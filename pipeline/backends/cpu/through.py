@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hopline.backends.native.assembly import Function, Register, literal
-from hopline.backends.native.executor import NativeExecutor
-from hopline.backends.native.machine import MachineCode, object_code
+from hopline.backends.cpu.assembly import Function, Register, literal
+from hopline.backends.cpu.executor import CpuExecutor
+from hopline.backends.cpu.machine import MachineCode, object_code
 from hopline.program.value import FLOAT, Array
 
 REFUSED = -1
@@ -121,7 +121,7 @@ class Through:
     not all finite.
     """
 
-    def __init__(self, code: MachineCode, executor: NativeExecutor, count: int) -> None:
+    def __init__(self, code: MachineCode, executor: CpuExecutor, count: int) -> None:
         ports = executor.inputs["input0"][0], executor.outputs[0][0]
         self.given, self.made = (np.zeros((len(port), count), FLOAT) for port in ports)
         arrays: list[Array] = [executor.active, *ports, self.given, self.made]

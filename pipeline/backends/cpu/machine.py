@@ -11,7 +11,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from hopline import cache
-from hopline.backends.native.tiling import Target
+from hopline.backends.cpu.tiling import Target
 
 _llvm_lock = threading.Lock()
 
