@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from hopline.api.graph import Graph, load
     from hopline.api.model_stream import ModelStream
     from hopline.api.streamify import streamify
+    from hopline.engine.engine import Engine
+    from hopline.engine.feed import Feed
     from hopline.engine.pool import Pool
     from hopline.engine.stream import Stream
     from hopline.errors import HoplineError, HoplineWarning, NotStreamable, PoolFull, RunError
@@ -21,7 +23,9 @@ if TYPE_CHECKING:
     from hopline.primitives import noise, scan
 
 __all__ = [
+    "Engine",
     "Event",
+    "Feed",
     "Graph",
     "HoplineError",
     "HoplineWarning",
@@ -49,6 +53,8 @@ _HOMES = {
     "graph.node": ("HostNode", "Live", "TensorNode"),
     "graph.spec": ("Spec",),
     "primitives": ("noise", "scan"),
+    "engine.engine": ("Engine",),
+    "engine.feed": ("Feed",),
     "engine.pool": ("Pool",),
     "engine.stream": ("Stream",),
 }

@@ -15,11 +15,10 @@ class HoplineError(Exception):
 class RunError(HoplineError):
     """A failure after the stream had started."""
 
-    _slot: int | None = None  # of the one stream in a batch that failed
-
-    def _of_slot(self, slot: int) -> RunError:
-        self._slot = slot
-        return self
+    def __init__(self, message: str, slot: int | None = None) -> None:
+        super().__init__(message)
+        self.slot = slot
+        """If only one stream of a batch failed, its slot."""
 
 
 class PoolFull(HoplineError):

@@ -13,12 +13,13 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from hopline import gpu
 from hopline.api.graph import Graph
 from hopline.api.streamify import streamify
 from hopline.engine.engine import Engine
-from hopline.engine.stream import Stream
+from hopline.engine.feed import Feed
 from hopline.errors import HoplineError
 from hopline.events import events_in
 from hopline.extras import install_command
@@ -77,17 +78,17 @@ class _Module:
         )
         self._streams = {"native": self._open("native")}
         self._first = self._streams["native"]
-        self._ports = self._first._runner.streaming.outputs
+        self._ports = self._first.runner.streaming.outputs
         self.hop = self._first.hop
         lag = max(math.ceil(port.delay / port.steps) for port in self._ports)
         self.length = max(self._example.shape[time_axis], (2 * max(lag, 0) + 8) * self.hop)
 
     def signal(self, seed: int) -> Array:
-        subject = self._first._analysis.subject
+        subject = self._first.analysis.subject
         return subject.signals(self.length, seed)[0].movedim(self._axis, -1).numpy()
 
     def _time_last(self, outputs: Any) -> list[Array]:
-        flat = [y for y in torch.utils._pytree.tree_leaves(outputs) if y is not None]
+        flat = [y for y in pytree.tree_leaves(outputs) if y is not None]
         return [
             np.moveaxis(y, port.axis or 0, -1) for y, port in zip(flat, self._ports, strict=True)
         ]
@@ -96,7 +97,7 @@ class _Module:
         from hopline.compiler.verification import offline
 
         given = [torch.tensor(np.moveaxis(x, -1, self._axis))]
-        return self._time_last(offline(self._first._analysis, given, self.hop, substituted=True))
+        return self._time_last(offline(self._first.analysis, given, self.hop, substituted=True))
 
     def run(self, x: Array, cuts: Sequence[int], backend: str) -> _Run:
         stream = self._streams[backend] = self._streams.get(backend) or self._open(backend)
@@ -121,7 +122,7 @@ class _Graph:
     """Its inputs all get the same signal."""
 
     def __init__(self, graph: Graph, rate: Any, channels: int, size: Any) -> None:
-        self._plan: Callable[[str], Plan] = lambda backend: graph._plan(
+        self._plan: Callable[[str], Plan] = lambda backend: graph.plan_at(
             rate, channels, backend, size
         )
         self._engines: dict[str, Engine] = {}
@@ -149,12 +150,12 @@ class _Graph:
 
     def run(self, x: Array, cuts: Sequence[int], backend: str) -> _Run:
         engine = self._engines[backend] = self._engines.get(backend) or Engine(self._plan(backend))
-        with Stream(engine, 0) as stream:
+        with Feed(engine) as feed:
             return _collect(
                 x,
                 cuts,
-                lambda chunk: list(stream._push(dict.fromkeys(engine.plan.inputs, chunk)).values()),
-                lambda: list(stream._flush().values()),
+                lambda chunk: list(feed.push(dict.fromkeys(engine.plan.inputs, chunk)).values()),
+                lambda: list(feed.flush().values()),
             )
 
     def delay(self, run: _Run) -> tuple[bool, str]:

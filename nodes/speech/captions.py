@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from hopline.engine.worker import Backlog
 from hopline.errors import HoplineError, HoplineWarning, suggest
 from hopline.events import Event, event_steps, events_in
 from hopline.graph.node import Live, Specs, require
@@ -21,7 +22,7 @@ from hopline.models.speech.configs import RATE
 from hopline.models.speech.languages import LanguageFollower
 from hopline.models.speech.utterances import quietest_sample
 from hopline.nodes.speech.activity import Listener, require_mono
-from hopline.nodes.speech.recogniser import Job, recogniser_for
+from hopline.nodes.speech.recogniser import Utterance, recogniser_for
 from hopline.nodes.weights import AnyModel
 from hopline.program.value import FLOAT, Array
 from hopline.runtime.queue import StepQueue
@@ -97,7 +98,10 @@ class Captions(Listener):
         return require(inputs, "speech", "events")
 
     def open(self, inputs: Specs) -> None:
-        self._recogniser = recogniser_for(hub.fetch(self.model), self.runs_on_backend)
+        recogniser = recogniser_for(hub.fetch(self.model), self.runs_on_backend)
+        # Only a device, or the other streams of a pool, cannot wait for the recogniser.
+        can_wait = not (self.runs_live or self.runs_in_pool)
+        self._backlog = Backlog(recogniser, _MOST_WAITING, waits_when_full=can_wait)
         self._audio, self._first_sample = StepQueue((), FLOAT), 0
         self._clock_rate, self._clock = inputs["speech"].rate, 0
         self._began: float | None = None
@@ -120,18 +124,13 @@ class Captions(Listener):
         language = self.setting("language")
         if language == "auto":  # a partial text leaves no trace, since it may be dropped
             language = self._follower if is_final else copy.copy(self._follower)
-        return _Asked(start, end, self._recogniser.submit(Job(samples, language, is_final)))
-
-    def _is_far_behind(self) -> bool:
-        waiting = (each for each in self._finals if not each.result.done())
-        return sum(each.end - each.start for each in waiting) > _MOST_WAITING
+        seconds = end - start if is_final else 0  # a partial text never displaces a final one
+        text = self._backlog.submit(Utterance(samples, language), seconds, is_optional=not is_final)
+        return _Asked(start, end, text)
 
     def _finish(self, end: float, is_cut: bool = False) -> None:
         assert self._began is not None
-        # Only a device, or the other streams of a pool, cannot wait for the recogniser.
-        if self._is_far_behind() and not (self.runs_live or self.runs_in_pool):
-            self._finals[-1].result.result()
-        if self._is_far_behind():
+        if self._backlog.is_full and not self._backlog.waits_when_full:
             warnings.warn(
                 "the recogniser is minutes behind, so some speech gets no caption",
                 HoplineWarning,

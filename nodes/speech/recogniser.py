@@ -6,13 +6,12 @@ import atexit
 import threading
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from hopline import gpu
 from hopline.backends import choice
+from hopline.engine.worker import Worker
 from hopline.errors import HoplineWarning
 from hopline.models.speech.languages import LanguageFollower
 from hopline.program.value import Array
@@ -26,65 +25,20 @@ class Model(Protocol):
     ) -> list[str]: ...
 
 
-@dataclass
-class Job:
+class Utterance(NamedTuple):
     samples: Array
     language: str | LanguageFollower
-    is_final: bool
-    result: Future[str] = field(default_factory=Future)
 
 
-class Recogniser:
-    """Whatever waits is taken as one batch. While a final text waits, partial ones are dropped."""
+class Recogniser(Worker[Utterance, str]):
+    """Transcribes whatever waits as one batch. Submit a partial text as an optional job."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._waiting, self._changed = model, list[Job](), threading.Condition()
-        self._closed = False
-        self._thread = threading.Thread(target=self._work, name="hopline-recogniser", daemon=True)
-        self._thread.start()
+        def transcribe(batch: list[Utterance]) -> list[str]:
+            return model.transcribe([x.samples for x in batch], [x.language for x in batch])
+
+        super().__init__("recogniser", transcribe, _MOST_IN_A_BATCH)
         atexit.register(self.close)  # torch aborts if the interpreter ends under it
-
-    def submit(self, job: Job) -> Future[str]:
-        with self._changed:
-            self._waiting.append(job)
-            self._changed.notify()
-        return job.result
-
-    def _next_batch(self) -> list[Job]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
-            finals = [job for job in self._waiting if job.is_final]
-            wanted = finals or self._waiting[:_MOST_IN_A_BATCH]
-            for job in self._waiting:
-                if self._closed or (not job.is_final and all(job is not each for each in wanted)):
-                    job.result.cancel()
-            self._waiting = wanted[_MOST_IN_A_BATCH:]
-            return [
-                job
-                for job in wanted[:_MOST_IN_A_BATCH]
-                if job.result.set_running_or_notify_cancel()
-            ]
-
-    def _work(self) -> None:
-        while not self._closed:
-            if not (batch := self._next_batch()):
-                continue
-            try:
-                results = self._model.transcribe(
-                    [j.samples for j in batch], [j.language for j in batch]
-                )
-            except BaseException as error:  # or whoever reads these results would wait for ever
-                for job in batch:
-                    job.result.set_exception(error)
-            else:
-                for job, result in zip(batch, results, strict=True):
-                    job.result.set_result(result)
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-        self._thread.join()
 
 
 _loaded: dict[tuple[Path, str], Recogniser] = {}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import weakref
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from fractions import Fraction
 from typing import Annotated, Any
 
@@ -14,7 +16,9 @@ from pydantic import AfterValidator, ValidationInfo
 from hopline import units
 from hopline.api.graph import load
 from hopline.engine.engine import Engine
+from hopline.engine.feed import Feed
 from hopline.engine.stream import Stream
+from hopline.engine.worker import Function, Worker, call_each, wait_for
 from hopline.errors import HoplineError
 from hopline.graph import reader
 from hopline.graph.node import HostNode, Specs, locate, require
@@ -94,7 +98,7 @@ class Latest(HostNode):
                 raise HoplineError(
                     f"{self.path} has several inputs or outputs.\nGive it one of each."
                 )
-            plan = graph._plan_for({graph.inputs[0]: spec}, "auto")
+            plan = graph.plan_for({graph.inputs[0]: spec}, "auto")
             refuse_bytes_only_nodes(plan)
             self._plans[spec] = plan
             if plan.outputs[graph.outputs[0]].outputs["out"].rate != spec.rate:
@@ -107,17 +111,22 @@ class Latest(HostNode):
 
     def open(self, inputs: Specs) -> None:
         spec, self._rate = self.output_specs(inputs)["out"], inputs["in"].rate
-        self._stream = Stream(Engine(self._plan(inputs)), 0)
-        self._worker = ThreadPoolExecutor(1, f"hopline-{self.name}")
+        self._stream = Stream(Feed(Engine(self._plan(inputs))))
+        self._worker = Worker[Function, Array](self.name, call_each)
+        # The thread also ends if the stream is dropped without being closed, or Python exits.
+        self._close_worker = weakref.finalize(self, self._worker.close)
         self._running: Future[Array] | None = None
         self._result = np.zeros(spec.shape, spec.dtype)
         if spec.colour:
             self._result[:] = black(spec.colour, spec.dtype)
-        self._sent, self._made_from, self._position, self._turn = deque[int](), -1, 0, -1
+        self._position = 0  # of the next frame
+        self._sent = deque[int]()  # the positions of the frames that are still inside the graph
+        self._made_from = -1  # the position of the frame that `_result` came from
+        self._turn = -1  # the last period of `rate` in which a frame was sent
 
     def _run(self, frame: Array) -> Array:
-        (port,) = self._stream._engine.plan.inputs
-        (made,) = self._stream._push({port: frame}).values()
+        (port,) = self._stream.feed.engine.plan.inputs
+        (made,) = self._stream.feed.push({port: frame}).values()
         return made
 
     def _collect(self) -> None:
@@ -135,7 +144,7 @@ class Latest(HostNode):
                 self._turn = turn
                 self._sent.append(self._position)
                 frame = chunks[0][..., index : index + 1].copy("K")
-                self._running = self._worker.submit(self._run, frame)
+                self._running = self._worker.submit(functools.partial(self._run, frame))
                 self._collect()
             results.append(self._result)
             age = (self._position - self._made_from) / self._rate
@@ -144,11 +153,12 @@ class Latest(HostNode):
         return np.moveaxis(np.stack(results), 0, -1), np.array([ages], np.float32)
 
     def close(self) -> None:
-        self._worker.shutdown()
+        self._close_worker()
         self._stream.close()
 
     def save(self) -> dict[str, Any]:
-        self._worker.submit(int).result()
+        if self._running:
+            wait_for(self._running)
         self._collect()
         counts = [self._made_from, self._position, self._turn, *self._sent]
         inner = np.frombuffer(self._stream.save_state(), np.uint8)

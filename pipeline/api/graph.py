@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hopline.engine.engine import Engine
+from hopline.engine.feed import Feed
 from hopline.engine.pool import Pool
-from hopline.engine.samples import as_channels_first, as_frames
+from hopline.engine.samples import as_channels_first, as_chunks, as_frames, as_given
 from hopline.engine.stream import Stream
 from hopline.errors import HoplineError
 from hopline.graph import reader
@@ -20,9 +22,7 @@ from hopline.graph.definition import Definition
 from hopline.graph.node import Entry, Sink, Source
 from hopline.graph.spec import Spec
 from hopline.plan.bound import bind, in_order
-from hopline.plan.plan import Plan
-
-MOST_SLOTS, MOST_POOL_BYTES = 65536, 2**36
+from hopline.plan.plan import Plan, checked_nodes
 
 
 def load(graph: str | Path, /, **settings: Any) -> Graph:
@@ -41,7 +41,8 @@ class Graph:
     """
 
     def __init__(self, definition: Definition) -> None:
-        self._definition = definition
+        self.definition = definition
+        """Its nodes and edges, as they were declared."""
         self._plans: dict[Any, Plan] = {}
         nodes = in_order(definition)
         self.inputs = tuple(each.name for each in nodes if isinstance(each.node, Source))
@@ -63,59 +64,82 @@ class Graph:
 
         `rate` is then the sample rate that the features were made at.
         """
-        entries = [n for n, each in self._definition.nodes.items() if isinstance(each.node, Entry)]
+        entries = [n for n, each in self.definition.nodes.items() if isinstance(each.node, Entry)]
         if len(entries) != 1 or len(self._sources) > 1:
             raise HoplineError(
-                f"{self._definition.path.name} does not take features.\n"
+                f"{self.definition.path.name} does not take features.\n"
                 "Give it audio, or mark one place in it with a `features_in` node."
             )
-        return Graph(dataclasses.replace(self._definition, entry=entries[0]))
+        return Graph(dataclasses.replace(self.definition, entry=entries[0]))
 
-    def _kinds(self, port: str) -> tuple[str, ...]:
-        node = self._definition.nodes[port].node
+    def kinds(self, port: str) -> tuple[str, ...]:
+        """The kinds of signal that an input takes or an output gives, such as "audio"."""
+        node = self.definition.nodes[port].node
         return node.kinds if isinstance(node, Source | Sink) else ("features",)
 
-    def _plan(self, rate: Any, channels: Any, backend: str, size: Any = None) -> Plan:
-        def each(given: Any, name: str) -> Any:
+    def _specs_at(self, rate: Any, channels: Any, size: Any) -> dict[str, Spec]:
+        def given_for(name: str, given: Any) -> Any:
             return given.get(name) if isinstance(given, Mapping) else given
 
-        specs = {}
-        for source, name in zip(self._sources, self._by_input(rate, "rates"), strict=True):
-            source = source if self._definition.entry else name
-            kinds, sides = self._kinds(source), each(size, name)
+        rates, specs = self._by_input(rate, "rates"), {}
+        # A graph that takes features is planned from the audio that they would be made of.
+        for name, source in zip(self.inputs, self._sources, strict=True):
+            kinds, sides = self.kinds(source), given_for(name, size)
+            count = given_for(name, channels)
             if kinds == ("video",) and not sides:
                 raise HoplineError(f"'{name}' takes video.\nPass size=(width, height).")
-            node = self._definition.nodes[source].node
-            own = node.own_spec(each(channels, name)) if isinstance(node, Source) else None
-            specs[source] = own or (
-                Spec.video(each(rate, name), *sides)
-                if sides and "video" in kinds
-                else Spec.audio(each(rate, name), each(channels, name))
-            )
-        plan = self._plan_for({name: specs[name] for name in self._sources}, backend)
-        for spec in plan.inputs.values() if self._definition.entry else ():
-            if spec.framing and (made_at := spec.rate * spec.framing.hop) != specs[source].rate:
+            node = self.definition.nodes[source].node
+            if isinstance(node, Source) and (own := node.own_spec(count)):
+                specs[source] = own
+            elif sides and "video" in kinds:
+                specs[source] = Spec.video(rates[name], *sides)
+            else:
+                specs[source] = Spec.audio(rates[name], count)
+        if self.definition.entry:
+            (audio,) = specs.values()
+            if (made_at := self._rate_of_features(audio)) != audio.rate:
                 raise HoplineError(f"its features are made at {made_at} Hz.\nPass rate={made_at}.")
-        return plan
+        return specs
 
-    def _plan_at_own_rate(self, channels: int, backend: str) -> Plan:
-        """For features that come with no rate: that of the audio which the graph makes them of."""
-        stand_in = {self._sources[0]: Spec.audio(48000, channels)}
-        spec = bind(self._definition, stand_in)[self.inputs[0]].outputs["out"]
+    def _rate_of_features(self, audio: Spec) -> Fraction:
+        """The sample rate at which the graph would make its features from this audio."""
+        spec = bind(self.definition, {self._sources[0]: audio})[self.inputs[0]].outputs["out"]
         assert spec.framing
-        return self._plan(spec.rate * spec.framing.hop, channels, backend)
+        return spec.rate * spec.framing.hop
 
-    def _plan_for(self, specs: Mapping[str, Spec], backend: str) -> Plan:
-        key = (*specs.values(), backend)
+    def check(self, rate: Any = 48000, channels: Any = 1, *, size: Any = None) -> dict[str, Spec]:
+        """Raise `HoplineError` unless every node fits such inputs. Returns each output's spec.
+
+        It compiles nothing, so it cannot tell the latency. `plan` does that.
+        """
+        nodes = checked_nodes(self.definition, self._specs_at(rate, channels, size))
+        return {name: nodes[name].outputs["out"] for name in self.outputs}
+
+    def plan_for(self, specs: Mapping[str, Spec], backend: str = "auto") -> Plan:
+        """The plan for inputs of these specs, by name. An `Engine` runs it."""
+        if set(specs) != set(self._sources):
+            raise HoplineError(
+                f"specs are given for {list(specs)}.\nGive them for {list(self._sources)}."
+            )
+        ordered = {name: specs[name] for name in self._sources}
+        key = (*ordered.values(), backend)
         if key not in self._plans:
-            self._plans[key] = Plan(self._definition, specs, backend)
+            self._plans[key] = Plan(self.definition, ordered, backend)
         return self._plans[key]
+
+    def plan_at(self, rate: Any, channels: Any, backend: str, size: Any = None) -> Plan:
+        """`plan_for`, with the inputs described as `open` takes them."""
+        return self.plan_for(self._specs_at(rate, channels, size), backend)
+
+    def plan_at_own_rate(self, channels: int, backend: str) -> Plan:
+        """For features that come with no rate: at the one that the graph makes them at."""
+        return self.plan_at(self._rate_of_features(Spec.audio(48000, channels)), channels, backend)
 
     def plan(
         self, rate: Any = 48000, channels: Any = 1, *, size: Any = None, backend: str = "auto"
     ) -> dict[str, Any]:
         """What `hopline plan --json` prints."""
-        return self._plan(rate, channels, backend, size).as_json()
+        return self.plan_at(rate, channels, backend, size).as_json()
 
     def open(
         self,
@@ -127,9 +151,9 @@ class Graph:
         constant: bool = False,
     ) -> Stream:
         """Start a stream. With `constant`, each push returns as many samples as it was given."""
-        plan = self._plan(rate, channels, backend, size)
+        plan = self.plan_at(rate, channels, backend, size)
         plan.check_budget(live=True)
-        return Stream(Engine(plan), 0, constant)
+        return Stream(Feed(Engine(plan), constant))
 
     def open_pool(
         self,
@@ -142,15 +166,8 @@ class Graph:
         realtime: bool = True,
     ) -> Pool:
         """Room for streams that step as one batch. With `realtime`, only as many as keep up."""
-        if not isinstance(slots, int) or not 1 <= slots <= MOST_SLOTS:
-            raise HoplineError(f"a pool cannot have {slots} slots.\nGive 1 to {MOST_SLOTS}.")
-        plan = self._plan(rate, channels, backend, size)
+        plan = self.plan_at(rate, channels, backend, size)
         plan.check_budget(live=realtime)
-        if (each := sum(row.state_bytes for row in plan.rows())) * slots > MOST_POOL_BYTES:
-            raise HoplineError(
-                f"{slots} slots would keep over {MOST_POOL_BYTES >> 30} GiB of state.\n"
-                f"Give at most {MOST_POOL_BYTES // each}."
-            )
         return Pool(Engine(plan, slots), realtime)
 
     def process(self, samples: Any, rate: Any, *, backend: str = "auto") -> Any:
@@ -162,29 +179,26 @@ class Graph:
         given = self._by_input(samples, "samples")
         counts, sizes = dict.fromkeys(given, 1), {}
         for name, x in given.items():
-            kinds = self._kinds(name)
+            kinds = self.kinds(name)
             if kinds == ("video",) or ("video" in kinds and np.ndim(x) > 2):
                 sizes[name] = as_frames(x, None).shape[2:0:-1]
             elif kinds in (("features",), ("tokens",)):
                 counts[name] = len(x) if np.ndim(x) > 2 else 1
             else:
                 counts[name] = len(as_channels_first(x, None))
-        plan = self._plan(rate, counts, backend, sizes)
+        plan = self.plan_at(rate, counts, backend, sizes)
         plan.check_budget(live=False)
-        with Stream(Engine(plan, whole_files=True), 0) as stream:
-            arrays, rates = stream._by_input(given), {n: x.rate for n, x in plan.inputs.items()}
-            seconds = max(x.shape[-1] / rates[name] for name, x in arrays.items())
-            parts = [
-                stream._push(
-                    {
-                        n: x[..., int(at * rates[n]) : int((at + 1) * rates[n])]
-                        for n, x in arrays.items()
-                    }
-                )
-                for at in range(math.ceil(seconds))
-            ]
-            parts.append(stream._flush())
-            whole = {
-                name: np.concatenate([part[name] for part in parts], -1) for name in self.outputs
-            }
-            return stream._as_given(whole, stream._flat)
+        chunks, is_flat = as_chunks(given, plan.inputs)
+        rates = {name: spec.rate for name, spec in plan.inputs.items()}
+        seconds = max(x.shape[-1] / rates[name] for name, x in chunks.items())
+        engine, parts = Engine(plan, whole_files=True), []
+        with Feed(engine) as feed:
+            for start in range(math.ceil(seconds)):  # a second at a time keeps the queues short
+                second = {
+                    name: x[..., int(start * rates[name]) : int((start + 1) * rates[name])]
+                    for name, x in chunks.items()
+                }
+                parts.append(feed.push(second))
+            parts.append(feed.flush())
+        whole = {name: np.concatenate([x[name] for x in parts], -1) for name in self.outputs}
+        return as_given(whole, engine.output_specs, is_flat)

@@ -11,14 +11,15 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from hopline.backends import choice
+from hopline.backends.executor import Executor
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.tracing.portable import portable
 from hopline.errors import HoplineError
+from hopline.program.streaming import StreamingProgram
 from hopline.program.value import FLOAT, Array
 from hopline.runtime import migrations, saved_state
 from hopline.runtime.guard import Guard
 from hopline.runtime.runner import Runner
-from hopline.runtime.whole_hops import step_one_hop
 
 
 class ModelStream:
@@ -27,84 +28,83 @@ class ModelStream:
     It returns arrays for arrays and tensors for tensors. One thread may use it at a time.
     """
 
-    def __init__(self, analysis: Analysis, runner: Runner, backend: str) -> None:
-        self._analysis, subject = analysis, analysis.subject
-        self._compiled, self._examples = runner, [x.numpy() for x in subject.examples]
-        self._arguments, self._example_dtypes = (
-            subject.arguments,
-            {x.dtype for x in subject.examples},
-        )
+    def __init__(
+        self, analysis: Analysis, streaming: StreamingProgram, executor: Executor, backend: str
+    ) -> None:
+        self.analysis, self.backend = analysis, backend
+        self.hop: int = next(port.steps for port in streaming.inputs if port.steps)
+        self._compiled = _guarded(streaming, executor)
+        subject = analysis.subject
+        self._arguments = subject.arguments
+        self._examples = [x.numpy() for x in subject.examples]
+        self._example_dtypes = {x.dtype for x in subject.examples}
         self._layout, self._returned = subject.output_layout, subject.output_leaves
-        self._like: Any = next(x for x in pytree.tree_leaves(subject.arguments) if _is_array(x))
+        # Results take the type and device of the last chunk, and at first of the example.
+        self._like: Any = _arrays(subject.arguments)[0]
         outputs = zip(analysis.probes.ports("outputs"), analysis.streamed, strict=True)
         self._dtypes = [output.first.dtype for output, is_streamed in outputs if is_streamed]
-        self.backend = backend
-        self.hop: int = next(port.steps for port in runner.streaming.inputs if port.steps)
-        streaming = runner.streaming
-        ports = (*streaming.inputs, *streaming.outputs)
-        is_plain = len(ports) == 2 and self._layout.is_leaf() and not streaming.limits
-        is_plain &= ports[0].dtype == FLOAT and self._dtypes == [torch.float32]
-        self._hop_shape = ports[0].shape if is_plain else None
-        runner.guard = Guard("the model", [False] * len(streaming.outputs))
+        gives_one_tensor = self._layout.is_leaf() and self._dtypes == [torch.float32]
+        self._hop_shape = self._compiled.fast_path.hop_shape if gives_one_tensor else None
         self.reset()
 
     @property
     def delay(self) -> Any:
         """How many steps each output lags by, after any whole number of hops."""
-        delays = [port.delay for port in self._runner.streaming.outputs]
+        delays = [port.delay for port in self.runner.streaming.outputs]
         return delays[0] if len(delays) == 1 else self._structured(delays)
 
     def reset(self, seed: int = 0) -> None:
         """Start a new signal. `seed` is added to that of each `hopline.noise`."""
-        self._runner = self._compiled
-        self._lane = self._runner.start(0, seed)
-        for index, port in enumerate(self._runner.streaming.inputs):
+        self.runner = self._compiled
+        self._state = self.runner.start(0, seed)
+        for index, port in enumerate(self.runner.streaming.inputs):
             if port.axis is None:
-                self._runner.set_static(0, index, self._examples[index])
+                self.runner.set_static(0, index, self._examples[index])
 
     @property
     def bad_samples(self) -> int:
         """How many values of this signal's output were NaN, and were given as zeros."""
-        return self._lane.bad_values
+        return self._state.bad_values
 
     def __call__(self, *chunks: Any, **named: Any) -> Any:
         """Takes what the model takes. Static inputs that are left out keep their last value."""
-        if self._lane.end is not None:
+        if self._state.end is not None:
             raise HoplineError("this stream was flushed.\nCall reset() to start a new signal.")
         if len(chunks) == 1 and not named and (result := self._whole_hop(chunks[0])) is not None:
             return result
-        ports = self._runner.streaming.inputs
+        ports = self.runner.streaming.inputs
         given = self._by_port(chunks, named)
         checked = {index: self._checked(index, chunk) for index, chunk in given.items()}
         for index, array in checked.items():
             if ports[index].axis is None:
-                self._runner.set_static(0, index, array)
+                self.runner.set_static(0, index, array)
             else:
-                self._lane.inputs[index].put(array)
+                self._state.inputs[index].put(array)
                 self._like = given[index]
         return self._advance()
 
     def _whole_hop(self, chunk: Any) -> Any:
-        """A short cut past the queues, for the usual call. None if it does not apply."""
+        """The fast path's result for the usual call, or None if the queues must take it."""
         is_tensor = type(chunk) is Tensor and chunk.is_cpu and chunk.dtype is torch.float32
         array = chunk.detach().numpy() if is_tensor else chunk
         fits = type(array) is np.ndarray and array.shape == self._hop_shape and array.dtype == FLOAT
-        if not fits or not self._runner.is_in_step(self._lane):
+        fast_path, state = self.runner.fast_path, self._state
+        if not fits or state.inputs[0].size or not fast_path.is_steady(state):
             return None
-        self._like, result = chunk, step_one_hop(self._runner, 0, array)
+        self._like, result = chunk, fast_path.push_hops([state], array)[0]
         return torch.from_numpy(result) if is_tensor else result
 
     def flush(self) -> Any:
         """End the signal, and return the rest of the output."""
-        if self._lane.end is None:
-            self._runner.finish(0)
+        if self._state.end is None:
+            self.runner.finish(0)
         return self._advance()
 
     def save_state(self) -> bytes:
         """What `load_state` needs to go on from here, on any backend."""
-        if self._lane.end is not None:
+        if self._state.end is not None:
             raise HoplineError("this stream was flushed, so it has no state to go on from.")
-        return saved_state.pack(self._runner.snapshot(0), bool(self._runner.streaming.as_version_1))
+        return saved_state.pack(self.runner.snapshot(0), bool(self.runner.streaming.as_version_1))
 
     def load_state(self, state: bytes) -> None:
         """Go on from a state that a stream of the same model, weights and hop saved."""
@@ -115,18 +115,18 @@ class ModelStream:
         if saved.version == 1:
             arrays = migrations.region_from_version_1(arrays, runner.snapshot(0), runner.streaming)
         runner.restore(0, arrays)
-        self._runner, self._lane = runner, runner.lanes[0]
+        self.runner, self._state = runner, runner.slots[0]
+        self._state.bad_values = 0
 
     def _in_version_1(self) -> Runner:
-        options = replace(self._analysis.options, as_version_1=True)
-        streaming = Analysis(self._analysis.subject, options).lower(self._compiled.streaming.hop)
-        runner = Runner(streaming, choice.start(self.backend, streaming.program))
-        runner.guard = self._compiled.guard
+        options = replace(self.analysis.options, as_version_1=True)
+        streaming = Analysis(self.analysis.subject, options).lower(self._compiled.streaming.hop)
+        runner = _guarded(streaming, choice.start(self.backend, streaming.program))
         runner.start(0)
         return runner
 
     def _by_port(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> dict[int, Any]:
-        ports = self._runner.streaming.inputs
+        ports = self.runner.streaming.inputs
         if len(ports) == len(chunks) == 1 and _is_array(chunks[0]) and not named:
             return {0: chunks[0]}
         if len(chunks) == 1 and isinstance(chunks[0], dict) and isinstance(self._arguments, dict):
@@ -164,7 +164,7 @@ class ModelStream:
                 )
 
     def _checked(self, index: int, chunk: Any) -> Array:
-        port = self._runner.streaming.inputs[index]
+        port = self.runner.streaming.inputs[index]
         array = portable(chunk).resolve_conj().numpy() if isinstance(chunk, Tensor) else chunk
         wanted = tuple("n" if axis == port.axis else n for axis, n in enumerate(port.shape))
         if wanted != tuple("n" if a == port.axis else n for a, n in enumerate(array.shape)):
@@ -184,10 +184,10 @@ class ModelStream:
         return array if is_last else np.moveaxis(array, port.axis or 0, -1)
 
     def _advance(self) -> Any:
-        self._runner.run()
+        self.runner.run()
         results = []
-        ports = self._runner.streaming.outputs
-        for queue, port, dtype in zip(self._lane.outputs, ports, self._dtypes, strict=True):
+        ports = self.runner.streaming.outputs
+        for queue, port, dtype in zip(self._state.outputs, ports, self._dtypes, strict=True):
             array = queue.take()
             if port.axis != array.ndim - 1:
                 array = np.moveaxis(array, -1, port.axis or 0)
@@ -206,9 +206,13 @@ class ModelStream:
 
     def _structured(self, results: list[Any]) -> Any:
         """In the model's own tuples and dicts, with None for what does not run in time."""
-        rest, kept = iter(results), iter(self._analysis.streamed)
+        rest, kept = iter(results), iter(self.analysis.streamed)
         flat = [next(rest) if leaf and next(kept) else None for leaf in self._returned]
         return pytree.tree_unflatten(flat, self._layout)
+
+
+def _guarded(streaming: StreamingProgram, executor: Executor) -> Runner:
+    return Runner(streaming, executor, Guard("the model", [False] * len(streaming.outputs)))
 
 
 def _is_array(x: Any) -> bool:

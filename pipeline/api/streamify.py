@@ -74,4 +74,4 @@ def streamify(
         notes.append(precision.describe(error))
     if notes:
         warnings.warn("; ".join(notes), HoplineWarning, stacklevel=2)
-    return ModelStream(analysis, Runner(streaming, executor), chosen.name)
+    return ModelStream(analysis, streaming, executor, chosen.name)

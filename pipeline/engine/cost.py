@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from hopline.engine.engine import Engine
-from hopline.engine.stream import Stream
+from hopline.engine.feed import Feed
 from hopline.program.value import Array
 
 _WARM_UP = 4
+_LONGEST_PAUSE = 0.02  # seconds: the caches are cold by then
 
 
 @dataclass(frozen=True)
@@ -31,43 +33,59 @@ def noise(engine: Engine) -> dict[str, Array]:
     rng, hops = np.random.default_rng(0), {}
     for name, spec in engine.plan.inputs.items():
         steps = rng.standard_normal((*spec.shape, math.ceil(engine.hop * spec.rate)), np.float32)
-        made = {"video": 128 + 20 * steps, "events": 0 * steps}.get(spec.kind, 0.05 * steps)
-        hops[name] = made.astype(spec.dtype)
+        if spec.kind == "video":
+            steps = 128 + 20 * steps
+        else:
+            steps *= 0 if spec.kind == "events" else 0.05
+        hops[name] = steps.astype(spec.dtype)
     return hops
 
 
-def step_together(engine: Engine, streams: Sequence[Stream], hop: Mapping[str, Array]) -> None:
-    """The same hop for each stream, through the queues, as one batch."""
-    for stream in streams:
-        stream._queue(hop, refuse_loud=False)
-    engine.run()
-    for stream in streams:
-        stream._take()
+def _wait_out_hop(engine: Engine, busy_seconds: float) -> None:
+    """Sleep until the next hop would come, so that the caches go as cold as they will live."""
+    time.sleep(max(min(float(engine.hop), _LONGEST_PAUSE) - busy_seconds, 0))
+
+
+def batch_seconds(engine: Engine, count: int, trials: int, as_pool: bool) -> list[float]:
+    """The time that a hop of `count` signals takes in each trial.
+
+    `as_pool` measures as `Pool.push` runs live: paced, and past the queues where that is possible.
+    """
+    chunks, times = noise(engine), []
+    hops = np.stack([next(iter(chunks.values()))] * count) if as_pool else None
+    with ExitStack() as closing:
+        feeds = [closing.enter_context(Feed(engine)) for _ in range(count)]
+        for _ in range(trials):
+            began = time.perf_counter()
+            bypassed = Feed.bypass_together(engine, feeds, hops)
+            if rest := [feed for row, feed in enumerate(feeds) if row not in bypassed]:
+                for feed in rest:
+                    feed.put(chunks)
+                engine.run()
+                for feed in rest:
+                    feed.take()
+            times.append(time.perf_counter() - began)
+            if as_pool:
+                _wait_out_hop(engine, times[-1])
+    return times
 
 
 def measure(engine: Engine, hops: int = 24) -> Cost:
-    """Uses slot 0, and leaves it free. It waits out each hop, so caches go cold as they will."""
-    given, times = noise(engine), []
-    engine.start(0)
-    try:
-        for turn in range(_WARM_UP + hops):
-            if turn == _WARM_UP:
-                before = list(engine.seconds)
+    """What a hop of one signal costs, when hops come in real time."""
+    chunks, times = noise(engine), []
+    with Feed(engine) as feed:
+        for _ in range(_WARM_UP):
+            feed.push(chunks)
+        before = list(engine.seconds)
+        for _ in range(hops):
             began = time.perf_counter()
-            for name, steps in given.items():
-                engine.put(0, name, steps)
-            engine.run()
-            for name in engine.output_specs:
-                engine.take(0, name)
+            feed.push(chunks)
             times.append(time.perf_counter() - began)
-            if turn >= _WARM_UP:
-                time.sleep(max(min(float(engine.hop), 0.02) - times[-1], 0))
-    finally:
-        engine.stop(0)
+            _wait_out_hop(engine, times[-1])
     spent = np.subtract(engine.seconds, before)
     heaviest = (
         engine.stages[spent.argmax()].name if engine.stages else next(iter(engine.output_specs))
     )
-    median, high = np.percentile(times[_WARM_UP:], [50, 90])
+    median, high = np.percentile(times, [50, 90])
     stages = {stage.name: x / hops for stage, x in zip(engine.stages, spent, strict=True)}
     return Cost(float(median), float(high), heaviest, stages)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from hopline.errors import HoplineError, RunError
-from hopline.plan.bound import Bound
+from hopline.plan.bound import BoundNode
 
 
 def cause_of(error: BaseException) -> str:
@@ -22,7 +22,7 @@ def is_interrupt(error: BaseException) -> bool:
     return is_main and isinstance(error, KeyboardInterrupt)
 
 
-def node_failure(bound: Bound, error: BaseException) -> RunError:
-    failure = RunError(f"{bound.where}: node '{bound.name}' failed: {cause_of(error)}")
+def node_failure(bound: BoundNode, error: BaseException, slot: int | None = None) -> RunError:
+    failure = RunError(f"{bound.where}: node '{bound.name}' failed: {cause_of(error)}", slot)
     failure.__cause__ = error
     return failure

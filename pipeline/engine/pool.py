@@ -3,96 +3,86 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
-
-import numpy as np
 
 from hopline.engine import cost
 from hopline.engine.engine import Engine
-from hopline.engine.samples import LOUDEST
+from hopline.engine.feed import Feed
 from hopline.engine.stream import Stream
 from hopline.errors import HoplineError, PoolFull
 from hopline.runtime.closing import Closing
 from hopline.units import milliseconds
 
-_TRIALS = 12
+_TRIALS, _WARM_UP = 12, 4
 _USABLE = 0.7  # of the time that a batch may take; the rest is for callers, and for jitter
 
 
 class Pool(Closing):
-    """Streams join with `open`, pause by sending nothing, and leave with `close`.
+    """Streams that share an engine. They join with `open`, pause by sending nothing, and leave
+    with `close`.
 
     Threads may share a pool, each with its own streams.
     """
 
     def __init__(self, engine: Engine, realtime: bool) -> None:
-        self._engine, self._streams, self._closed = engine, dict[int, Stream](), False
-        self._lockstep = engine.lockstep
+        self._engine, self._streams, self._is_closed = engine, set[Stream](), False
         self.capacity = engine.capacity
         """How many streams it admits: its slots, or fewer if more could not keep up."""
-        self._why = f"all {self.capacity} slots are taken.\nClose a stream, or open a larger pool."
+        self._why_full = (
+            f"all {self.capacity} slots are taken.\nClose a stream, or open a larger pool."
+        )
         if realtime:
             self._limit_to_real_time()
 
     def _limit_to_real_time(self) -> None:
-        engine, plan = self._engine, self._engine.plan
-        allowed = engine.hop
+        slots, plan = self._engine.capacity, self._engine.plan
+        allowed = self._engine.hop
         if plan.definition.budget is not None:
             allowed = min(allowed, plan.definition.budget - plan.latency.wait)
-        one, full = (self._measure(count) for count in (1, engine.capacity))
-        if full > _USABLE * allowed:
-            each = max(full - one, 1e-9) / max(engine.capacity - 1, 1)
-            self.capacity = max(
-                min(int(1 + (_USABLE * allowed - one) / each), engine.capacity - 1), 0
-            )
-            self._why = (
-                f"another stream would make the others late: a hop of {engine.capacity} streams "
-                f"takes {milliseconds(full)} here and {milliseconds(allowed)} are allowed, "
-                f"which fits "
-                f"{self.capacity}.\nClose a stream, lighten the graph, or pass realtime=False."
-            )
+        one, full = self._usual_seconds(1), self._usual_seconds(slots)
+        if full <= _USABLE * allowed:
+            return
+        each_further = max(full - one, 1e-9) / max(slots - 1, 1)
+        fitting = int(1 + (_USABLE * allowed - one) / each_further)
+        self.capacity = max(min(fitting, slots - 1), 0)
+        self._why_full = (
+            f"another stream would make the others late: a hop of {slots} streams takes "
+            f"{milliseconds(full)} here and {milliseconds(allowed)} are allowed, which fits "
+            f"{self.capacity}.\nClose a stream, lighten the graph, or pass realtime=False."
+        )
 
-    def _measure(self, count: int) -> float:
-        """The usual seconds that `push` takes for a hop of this many streams."""
-        streams = [Stream(self._engine, slot) for slot in range(count)]
-        hop = cost.noise(self._engine)
-        times = []
-        try:
-            for _ in range(_TRIALS):
-                began = time.perf_counter()
-                if next(iter(hop.values())).shape == self._lockstep.hop_shape:
-                    self.push(streams, np.stack([*hop.values()] * count))
-                else:
-                    cost.step_together(self._engine, streams, hop)
-                times.append(time.perf_counter() - began)
-                time.sleep(
-                    max(min(float(self._engine.hop), 0.02) - times[-1], 0)
-                )  # so that caches go cold
-        finally:
-            for stream in streams:
-                stream.close()
-        return statistics.median(times[_TRIALS // 3 :])
+    def _usual_seconds(self, count: int) -> float:
+        """What `push` takes for a hop of this many streams."""
+        times = cost.batch_seconds(self._engine, count, _TRIALS, as_pool=True)
+        return statistics.median(times[_WARM_UP:])
+
+    def _open_streams(self) -> set[Stream]:
+        return {stream for stream in self._streams if stream.feed.status != "closed"}
 
     def __len__(self) -> int:
-        return len(self._engine.slots)
+        with self._engine.lock:
+            return len(self._open_streams())
 
     def open(self, *, constant: bool = False) -> Stream:
         """A new stream, which owes nothing to its slot's last user. Raises `PoolFull`."""
         with self._engine.lock:
-            if self._closed:
+            if self._is_closed:
                 raise HoplineError("this pool is closed.\nOpen another.")
-            if len(self) >= self.capacity:
-                raise PoolFull(self._why)
-            slot = next(slot for slot in range(self.capacity) if slot not in self._engine.slots)
-            self._streams[slot] = Stream(self._engine, slot, constant)
-            return self._streams[slot]
+            self._streams = self._open_streams()
+            if len(self._streams) >= self.capacity:
+                raise PoolFull(self._why_full)
+            stream = Stream(Feed(self._engine, constant))
+            self._streams.add(stream)
+            return stream
 
     def step(self) -> None:
         """Run all that the streams have queued, in batches. Each then has output to `take`."""
         with self._engine.lock:
-            self._engine.run()
+            # A stream that loaded an earlier release's state may have an engine of its own.
+            for engine in {stream.feed.engine for stream in self._streams}:
+                engine.run()
 
     def push(self, streams: Sequence[Stream], chunks: Any) -> list[Any]:
         """`queue` a chunk to each stream, `step`, and `take` from each.
@@ -100,41 +90,29 @@ class Pool(Closing):
         It is far cheaper for many streams if `chunks` is one float32 array of (streams, channels,
         samples), with exactly a hop for each.
         """
-        if len(chunks) != len(streams) or len(set(streams)) < len(streams):
+        distinct = set(streams)
+        if not len(chunks) == len(streams) == len(distinct):
             raise HoplineError(
-                f"there are {len(chunks)} chunks for {len(set(streams))} streams.\n"
+                f"there are {len(chunks)} chunks for {len(distinct)} streams.\n"
                 "Give one for each stream."
             )
-        if any(stream._engine is not self._engine for stream in streams):
-            raise HoplineError("a stream belongs to another pool.\nGive this pool's own.")
         with self._engine.lock:
-            results: list[Any] = [None] * len(streams)
-            if places := self._in_lockstep(streams, chunks):
-                slots = [streams[place]._slot for place in places]
-                for place, result in zip(
-                    places, self._lockstep.push(slots, chunks[places]), strict=True
-                ):
-                    results[place] = result
-            if len(places) < len(streams):
-                rest = [place for place, result in enumerate(results) if result is None]
-                for place in rest:
-                    streams[place].queue(chunks[place])
+            if not distinct <= self._streams:
+                raise HoplineError(
+                    "a stream is closed, or belongs to another pool.\nGive this pool's own."
+                )
+            results = Feed.bypass_together(self._engine, [x.feed for x in streams], chunks)
+            if len(results) < len(streams):
+                rest = [row for row in range(len(streams)) if row not in results]
+                for row in rest:
+                    streams[row].queue(chunks[row])
                 self.step()
-                for place in rest:
-                    results[place] = streams[place].take()
-            return results
-
-    def _in_lockstep(self, streams: Sequence[Stream], chunks: Any) -> list[int]:
-        is_array = isinstance(chunks, np.ndarray) and chunks.dtype == np.float32
-        if not is_array or chunks.shape[1:] != self._lockstep.hop_shape:
-            return []
-        plain = (abs(chunks).max((1, 2)) <= LOUDEST).tolist()  # the others need screening
-        return self._lockstep.ready(
-            [s._slot if ok and s._is_plain else -1 for s, ok in zip(streams, plain, strict=True)]
-        )
+                results |= {row: streams[row].take() for row in rest}
+            return [results[row] for row in range(len(streams))]
 
     def close(self) -> None:
-        with self._engine.lock:
-            self._closed = True
-            for stream in self._streams.values():
-                stream.close()
+        """Every stream is closed, even if one fails to."""
+        with self._engine.lock, ExitStack() as closing:
+            self._is_closed = True
+            for stream in self._streams:
+                closing.callback(stream.close)

@@ -1,17 +1,17 @@
-"""Takes audio, features and frames as callers have it, and refuses what would be misread."""
+"""Converts between callers' arrays and the engine's, and refuses what would be misread."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from hopline.errors import HoplineError
+from hopline.events import events_in
 from hopline.graph.spec import MOST_CHANNELS, Spec
-from hopline.program.value import Array
-from hopline.runtime.guard import peak_bound
-
-LOUDEST = 64.0  # 36 dB over full scale
+from hopline.program.value import Array, DType
+from hopline.runtime.guard import LOUDEST, peak_bound
 
 
 def as_channels_first(samples: Any, channels: int | None) -> Array:
@@ -80,23 +80,65 @@ def as_features(features: Any, spec: Spec, check_only: bool = False) -> Array:
             f"{spec.kind} are {array.dtype} of shape {shape}, not {sort} of "
             f"({spec.shape[0]}, {spec.shape[1]}, frames).\n{fix or 'Make them as the graph does.'}"
         )
-    if (
-        spec.codebooks
-        and array.size
-        and not -1 <= array.min() <= array.max() < 2**spec.codebooks.bits
-    ):
-        raise HoplineError(
-            f"a token is out of range.\nKeep them from -1 to {2**spec.codebooks.bits - 1}."
-        )
+    _require_known_tokens(array, spec)
     return array if check_only else array.astype(spec.dtype, copy=False)
 
 
-def is_flat(given: Any, spec: Spec) -> bool:
-    """Whether it came without a channel axis. Frames always have one, and do not count."""
-    return spec.kind == "video" or np.ndim(given) == len(spec.shape)
+def _require_known_tokens(array: Array, spec: Spec) -> None:
+    if not spec.codebooks or not array.size:
+        return
+    highest = 2**spec.codebooks.bits - 1
+    if array.min() < -1 or array.max() > highest:
+        raise HoplineError(f"a token is out of range.\nKeep them from -1 to {highest}.")
+
+
+def require_fit(chunk: Any, spec: Spec, port: str) -> None:
+    """Refuses a chunk that a queue would broadcast, or cast to other values."""
+    if not isinstance(chunk, np.ndarray):
+        found = f"a {type(chunk).__name__}"
+    elif chunk.ndim and chunk.shape[:-1] == spec.shape and _keeps_scale(chunk.dtype, spec.dtype):
+        _require_known_tokens(chunk, spec)
+        return
+    else:
+        found = f"{chunk.dtype} of shape {chunk.shape}"
+    shape = ", ".join([*map(str, spec.shape), "steps"])
+    raise HoplineError(f"the chunk for '{port}' is {found}.\nPass {spec.dtype} of ({shape}).")
+
+
+def _keeps_scale(given: DType, wanted: str) -> bool:
+    """Only tokens mean the same in any integer type. Samples and pixels do not."""
+    if wanted == "int64":
+        return given.kind in "iu"
+    return given == wanted or (given.kind == "f" and wanted == "float32")
 
 
 def as_steps(given: Any, spec: Spec) -> Array:
     if spec.kind == "audio":
         return as_channels_first(given, spec.channels)
     return as_frames(given, spec) if spec.kind == "video" else as_features(given, spec)
+
+
+def as_chunks(given: Any, specs: Mapping[str, Spec]) -> tuple[dict[str, Array], bool]:
+    """What a `Feed` takes, and whether it was flat: given without a channel axis."""
+    if not isinstance(given, Mapping):
+        given = dict.fromkeys(specs, given) if len(specs) == 1 else {}
+    if not given or not given.keys() <= specs.keys():
+        raise HoplineError(f"this graph's inputs are {list(specs)}.\nPass a dict with those keys.")
+    is_flat = all(
+        specs[name].kind == "video" or np.ndim(x) == len(specs[name].shape)
+        for name, x in given.items()
+    )
+    return {name: as_steps(x, specs[name]) for name, x in given.items()}, is_flat
+
+
+def as_given(chunks: Mapping[str, Array], specs: Mapping[str, Spec], is_flat: bool) -> Any:
+    """A `Feed`'s output, in callers' forms. After flat input, a single channel is flat too."""
+    results: dict[str, Any] = {}
+    for name, chunk in chunks.items():
+        if specs[name].kind == "events":
+            results[name] = events_in(chunk)
+        elif specs[name].kind == "video":
+            results[name] = np.ascontiguousarray(chunk.transpose(3, 1, 2, 0))
+        else:
+            results[name] = chunk[0] if is_flat and len(chunk) == 1 else chunk
+    return results if len(results) > 1 else next(iter(results.values()))

@@ -165,7 +165,7 @@ class _Scope:
         files: _Files,
     ) -> None:
         self._files, self._folder = files, path.parent
-        self._definition, self._path, self._prefix, self._chain = definition, path, prefix, chain
+        self.definition, self._path, self._prefix, self._chain = definition, path, prefix, chain
         self._entries: Entries = content["nodes"]
         declared = _mapping(
             content.get("params") or Entries(), content.place("params"), "names with their defaults"
@@ -203,7 +203,7 @@ class _Scope:
                 raise error_at(
                     where, f"'{name}' cannot name a node.\nUse letters, digits, _ and -."
                 )
-            if len(self._definition.nodes) + len(self._definition.exports) >= MOST_NODES:
+            if len(self.definition.nodes) + len(self.definition.exports) >= MOST_NODES:
                 raise error_at(where, f"the graph has over {MOST_NODES} nodes.\nSplit it.")
             entry = _lower_case(_mapping(entry, where, f"{name}: {{type: ...}}"), ("type", "from"))
             if not isinstance(entry.get("type"), str):
@@ -217,15 +217,15 @@ class _Scope:
             }
             params |= self._overrides.get(name, {})
             if entry["type"].lower() == "graph":
-                self._definition.exports[full] = self._include(name, entry, params, above)
+                self.definition.exports[full] = self._include(name, entry, params, above)
             elif name in given_inputs:
-                self._definition.exports[full] = {"out": given_inputs[name]}
+                self.definition.exports[full] = {"out": given_inputs[name]}
             else:
                 declared = self._node(name, entry, params, above)
                 if self._prefix and isinstance(declared.node, Sink):
                     outputs[name] = declared.sources["in"]
                 else:
-                    self._definition.nodes[full] = declared
+                    self.definition.nodes[full] = declared
                 if isinstance(declared.node, Sink):
                     continue  # a second output reads what the first does
             above = name
@@ -301,7 +301,7 @@ class _Scope:
                 "Remove this node.",
             )
         inner = _Scope(
-            self._definition,
+            self.definition,
             path,
             content,
             f"{self._prefix}{name}/",
@@ -330,7 +330,7 @@ class _Scope:
         node = build_node(cls, full, params, where)
         for key, given in params.items():
             for alias in given.aliases:
-                self._definition.aliases.setdefault(alias, []).append((full, key))
+                self.definition.aliases.setdefault(alias, []).append((full, key))
         named = (key for key in cls.references if getattr(node, key) is not None)
         references = {key: self._edge(getattr(node, key), entry.place(key)) for key in named}
         return Declared(

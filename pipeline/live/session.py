@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hopline.engine.engine import Engine
-from hopline.engine.stream import Stream
+from hopline.engine.feed import Feed
 from hopline.errors import HoplineError, RunError
 from hopline.live.budget import Allowance
 from hopline.live.figures import Statistics, Trace
@@ -65,7 +65,7 @@ class Session:
             self.speaker = Speaker(
                 playback[1], capture if clocked else None, spec, inside, slack, least_latency
             )
-        self.stream = Stream(engine, 0)
+        self.feed = Feed(engine)
         self.limit = (
             min(allowance.compute + self.speaker.slack, self._hop) if self.speaker else self._hop
         )
@@ -114,7 +114,7 @@ class Session:
     @property
     def _next_due(self) -> float:
         """The input position by which the plan says that more output is out."""
-        released = self.engine.slots[0].released[self._watched] / self._watched_rate
+        released = self.feed.released[self._watched] / self._watched_rate
         return (
             self._first
             + (released + self._wait + self.figures.lost_seconds) * self.capture.rate
@@ -150,7 +150,7 @@ class Session:
         self.capture.fetch(self.consumed, piece)
         self.consumed += count
         before = list(self.engine.seconds) if self.trace else []
-        self._deliver(self.stream._push({self._input: piece.T}, refuse_loud=False))
+        self._deliver(self.feed.push({self._input: piece.T}, refuse_loud=False))
         peak = float(abs(piece).max())
         self.figures.input_peak = max(self.figures.input_peak, peak)
         self.figures.heard_anything |= peak > 0
@@ -214,7 +214,7 @@ class Session:
         self._policy = "conceal"
         self._is_playing = self._clocked or self.is_done
         self.pump()
-        self._deliver(self.stream._flush())
+        self._deliver(self.feed.flush())
         if self.speaker:
             self.speaker.drain(self.engine.output_specs[self._watched].channels)
 
@@ -246,7 +246,7 @@ class Session:
             "hop_ms": figures.hop_ms() | {"allowed": round(self.limit * 1000, 3)},
             "solver_steps": self.governor.steps,
             "drift_ppm": round(self.speaker.keeper.drift * 1e6, 1) if self.speaker else 0.0,
-            "bad_samples": self.stream.bad_samples,
+            "bad_samples": self.feed.bad_samples,
             "muted_chunks": self.speaker.muted_chunks if self.speaker else 0,
-            "slow_node_drops": self.engine.slow_node_drops,
+            "slow_node_drops": self.feed.slow_node_drops,
         }

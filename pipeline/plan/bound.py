@@ -11,7 +11,7 @@ from typing import Any
 
 from hopline.errors import HoplineError, NotStreamable, suggest
 from hopline.graph.definition import Declared, Definition, Edge, error_at
-from hopline.graph.node import Mismatch, Node, Sink, Source, Specs
+from hopline.graph.node import Mismatch, Node, Sink, Source, Specs, TensorNode
 from hopline.graph.spec import Spec
 
 MOST_STATE_BYTES = 2**30
@@ -19,7 +19,9 @@ TOO_MUCH_STATE = "the graph would keep over 1 GiB of state.\nShorten its delays 
 
 
 @dataclass
-class Bound:
+class BoundNode:
+    """A node in a plan: with the edges that it really reads, and the specs of all its ports."""
+
     name: str
     type: str
     node: Node
@@ -93,8 +95,8 @@ def in_order(definition: Definition) -> list[Declared]:
     return ordered
 
 
-def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, Bound]:
-    bound: dict[str, Bound] = {}
+def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, BoundNode]:
+    bound: dict[str, BoundNode] = {}
     state_bytes = 0
 
     def resolved(edge: Edge, where: str) -> Edge:
@@ -112,11 +114,15 @@ def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, Bound]:
         }
         specs = {port: bound[edge.node].outputs[edge.port] for port, edge in edges.items()}
         sources = {port: edges[port] for port in each.sources}
-        node = bound[each.name] = Bound(each.name, each.type, each.node, each.where, sources, specs)
+        node = bound[each.name] = BoundNode(
+            each.name, each.type, each.node, each.where, sources, specs
+        )
         with node.blamed():
             found = each.node.output_specs(
                 {"in": given[each.name]} if isinstance(each.node, Source) else specs
             )
+            if found is None:
+                found = _traced_specs(each.node, specs)
             node.outputs = {"out": found} if isinstance(found, Spec) else dict(found)
             node.left_out = each.node.changes_nothing(specs)
             for spec in node.outputs.values():
@@ -126,7 +132,16 @@ def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, Bound]:
     return bound
 
 
-def entered_at(nodes: dict[str, Bound], definition: Definition) -> dict[str, Bound]:
+def _traced_specs(node: Node, inputs: Specs) -> Specs:
+    """For a tensor node that does not declare its specs."""
+    if not isinstance(node, TensorNode):
+        raise HoplineError("its output_specs gives None.\nReturn a Spec, or a dict of them.")
+    from hopline.plan.composite import traced_specs  # which imports torch
+
+    return traced_specs(node, inputs)
+
+
+def entered_at(nodes: dict[str, BoundNode], definition: Definition) -> dict[str, BoundNode]:
     """With the entry as the one input, and without what came before it."""
     entry = nodes[definition.entry or ""]
     stood_for = next(iter(entry.sources.values()))

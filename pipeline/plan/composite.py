@@ -25,7 +25,7 @@ from hopline.runtime import replay
 from hopline.runtime.runner import Runner
 
 if TYPE_CHECKING:
-    from hopline.plan.bound import Bound
+    from hopline.plan.bound import BoundNode
 
 _EXAMPLE_SECONDS, _EXAMPLE_FRAMES = Fraction(1, 10), 4
 _EDGE_DTYPES = {
@@ -66,7 +66,7 @@ class Composite(nn.Module):
     """Its modules are named as the nodes are, and so is their state."""
 
     def __init__(
-        self, nodes: Sequence[Bound], inputs: Sequence[Edge], outputs: Sequence[Edge]
+        self, nodes: Sequence[BoundNode], inputs: Sequence[Edge], outputs: Sequence[Edge]
     ) -> None:
         super().__init__()
         self._wiring = [
@@ -91,7 +91,7 @@ class Composite(nn.Module):
 
 
 def analyse_region(
-    module: Composite, specs: Sequence[Spec], nodes: Sequence[Bound], as_version_1: bool
+    module: Composite, specs: Sequence[Spec], nodes: Sequence[BoundNode], as_version_1: bool
 ) -> Analysis:
     """Each node keeps its own options, so that fusing changes no result."""
     rate, own, probe_units = unit_rate(specs), {}, [0]

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from hopline.graph.definition import Edge
 from hopline.graph.node import TensorNode
-from hopline.plan.bound import Bound
+from hopline.plan.bound import BoundNode
 from hopline.plan.region import Region
 
 _MOST_FUSED = 64  # keeps compile time linear in the size of the graph
 
 
-def fuse(nodes: dict[str, Bound], as_version_1: bool) -> list[Region | Bound]:
+def fuse(nodes: dict[str, BoundNode], as_version_1: bool) -> list[Region | BoundNode]:
     """The stages, in running order. A node joins the region that makes what it reads.
 
     It may also read that region's inputs. Nothing else joins, so fusing never adds a wait.
     """
-    stages: list[Region | Bound] = []
+    stages: list[Region | BoundNode] = []
     homes: dict[str, Region] = {}
     for bound in (bound for bound in nodes.values() if not bound.left_out):
         sources = list(bound.sources.values())

@@ -14,7 +14,7 @@ from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.definition import Definition, Edge, error_at
 from hopline.graph.node import HostNode, Sink, Source
 from hopline.graph.spec import Spec
-from hopline.plan.bound import Bound, bind, entered_at
+from hopline.plan.bound import BoundNode, bind, entered_at
 from hopline.plan.fusion import fuse
 from hopline.plan.latency import Latency, Timing
 from hopline.plan.region import Region
@@ -44,7 +44,46 @@ class NodePlan:
     region: int | None
 
 
+def checked_nodes(definition: Definition, inputs: Mapping[str, Spec]) -> dict[str, BoundNode]:
+    """Every node with its specs, in running order. It makes all checks that need no compiling."""
+    nodes = bind(definition, inputs)
+    _refuse_dead_ends(definition, nodes)
+    _refuse_huge_hops(_least_hop(definition), nodes)
+    return entered_at(nodes, definition) if definition.entry else nodes
+
+
+def _least_hop(definition: Definition) -> Fraction:
+    return DEFAULT_HOP if definition.hop is None else definition.hop
+
+
+def _refuse_dead_ends(definition: Definition, nodes: Mapping[str, BoundNode]) -> None:
+    read = {edge.node for each in definition.nodes.values() for edge in each.sources.values()}
+    for bound in nodes.values():
+        if bound.name not in read and not isinstance(bound.node, Sink):
+            raise error_at(
+                bound.where,
+                f"nothing reads node '{bound.name}'.\n"
+                "Name it in a later node's `from`, or remove it.",
+            )
+
+
+def _refuse_huge_hops(hop: Fraction, nodes: Mapping[str, BoundNode]) -> None:
+    for bound in nodes.values():
+        specs = (spec for spec in bound.outputs.values() if spec.kind != "video")
+        if any(hop * x.rate * math.prod(x.shape) > _MOST_HOP_VALUES for x in specs):
+            raise error_at(
+                bound.where,
+                f"a hop of '{bound.name}' would hold over 64 million values.\nShorten `hop`.",
+            )
+
+
 class Plan:
+    """A graph fitted to inputs of given specs: its stages, their hops and delays, and its latency.
+
+    A stage is a host node, or a region of tensor nodes. Making a plan lowers each region to a
+    Program, since only that shows its delay. A plan holds no stream's state, so engines share it.
+    """
+
     def __init__(
         self,
         definition: Definition,
@@ -56,12 +95,7 @@ class Plan:
         choice.require_usable(backend)
         self.definition, self.backend = definition, backend
         self._given, self.as_version_1 = inputs, as_version_1
-        self.nodes = bind(definition, inputs)
-        self.hop = DEFAULT_HOP if definition.hop is None else definition.hop
-        self._refuse_dead_ends()
-        self._refuse_huge_hops()
-        if definition.entry:
-            self.nodes = entered_at(self.nodes, definition)
+        self.nodes, self.hop = checked_nodes(definition, inputs), _least_hop(definition)
         self.stages = fuse(self.nodes, as_version_1)
         self.regions = [stage for stage in self.stages if isinstance(stage, Region)]
         self.inputs = {
@@ -74,26 +108,57 @@ class Plan:
                 self._time_region(stage)
             else:
                 self._time_host(stage)
-        slow: set[str] = set()
-        for name, bound in self.nodes.items():
-            if getattr(bound.node, "slow", False) or any(
-                e.node in slow for e in bound.sources.values()
-            ):
-                slow.add(name)
-        self.slow_outputs = slow & set(self.outputs)
-        # Events carry their own times, so the budget is for the outputs that are played.
-        slow |= {
-            name for name, sink in self.outputs.items() if sink.outputs["out"].kind == "events"
+        self._rate_ratios = {name: self._ratios_to_inputs(name) for name in self.outputs}
+        self.slow_outputs = {
+            name
+            for name in self.outputs
+            if any(isinstance(x.node, HostNode) and x.node.slow for x in self._upstream(name))
         }
-        self.latency = self.latency_of(*(set(self.outputs) - slow or self.outputs))
-        self._errors: list[float | None] = []
-        for region in self.regions:
-            chosen = self.backend_of(region)
-            error = precision.precision_error(region.lowered(self.hop), chosen.name)
-            self._errors.append(error)
-            notes = region.notes + [f"it runs on torch: {chosen.why}"] * chosen.is_fallback
-            for note in notes + ([] if error is None else [precision.describe(error)]):
-                warnings.warn(f"{region.nodes[0].where}: {note}", HoplineWarning, stacklevel=4)
+        # The budget is for the outputs that can be played. Events carry their own times.
+        played = [
+            name
+            for name, sink in self.outputs.items()
+            if name not in self.slow_outputs and sink.outputs["out"].kind != "events"
+        ]
+        self.latency = self.latency_of(*(played or self.outputs))
+        self._errors = [
+            precision.precision_error(region.lowered(self.hop), self.backend_of(region).name)
+            for region in self.regions
+        ]
+        for region, error in zip(self.regions, self._errors, strict=True):
+            self._warn_of(region, error)
+
+    def _warn_of(self, region: Region, precision_error: float | None) -> None:
+        notes, chosen = list(region.notes), self.backend_of(region)
+        if chosen.is_fallback:
+            notes.append(f"it runs on torch: {chosen.why}")
+        if precision_error is not None:
+            notes.append(precision.describe(precision_error))
+        for note in notes:
+            warnings.warn(f"{region.nodes[0].where}: {note}", HoplineWarning, stacklevel=6)
+
+    def _upstream(self, node: str) -> list[BoundNode]:
+        """This node, and all whose signals reach it."""
+        reaching = {node}
+        for name, bound in reversed(self.nodes.items()):
+            if name in reaching:
+                reaching.update(edge.node for edge in bound.sources.values())
+        return [bound for name, bound in self.nodes.items() if name in reaching]
+
+    def _ratios_to_inputs(self, output: str) -> dict[str, Fraction]:
+        """The output's steps for each step of the inputs that decide its length."""
+        spec = self.outputs[output].outputs["out"]
+        inputs = [bound.name for bound in self._upstream(output) if bound.name in self.inputs]
+        if spec.kind == "video":  # it does not run on for audio that only its captions came from
+            inputs = [name for name in inputs if self.inputs[name].kind == "video"] or inputs
+        return {name: spec.rate / self.inputs[name].rate for name in inputs}
+
+    def length_of(self, output: str, input_steps: Mapping[str, int]) -> int:
+        """In steps. An output lasts as long as the longest input that reaches it."""
+        return max(
+            -(-input_steps[name] * ratio.numerator // ratio.denominator)  # rounded up
+            for name, ratio in self._rate_ratios[output].items()
+        )
 
     def in_form(self, as_version_1: bool) -> Plan:
         """Itself, unless a model's delay or state has changed since version 1 of saved state."""
@@ -101,27 +166,6 @@ class Plan:
         if forms <= {as_version_1}:
             return self
         return Plan(self.definition, self._given, self.backend, as_version_1)
-
-    def _refuse_dead_ends(self) -> None:
-        read = {
-            edge.node for each in self.definition.nodes.values() for edge in each.sources.values()
-        }
-        for bound in self.nodes.values():
-            if bound.name not in read and not isinstance(bound.node, Sink):
-                raise error_at(
-                    bound.where,
-                    f"nothing reads node '{bound.name}'.\n"
-                    "Name it in a later node's `from`, or remove it.",
-                )
-
-    def _refuse_huge_hops(self) -> None:
-        for bound in self.nodes.values():
-            specs = (spec for spec in bound.outputs.values() if spec.kind != "video")
-            if any(self.hop * x.rate * math.prod(x.shape) > _MOST_HOP_VALUES for x in specs):
-                raise error_at(
-                    bound.where,
-                    f"a hop of '{bound.name}' would hold over 64 million values.\nShorten `hop`.",
-                )
 
     def _time_region(self, region: Region) -> None:
         streaming = region.lowered(self.hop)
@@ -135,7 +179,7 @@ class Plan:
                 delay = released.get(edge, streaming.marks[str(edge)].delay)
                 self._timings[edge] = start.after_delay(max(delay, 0) / spec.rate)
 
-    def _time_host(self, bound: Bound) -> None:
+    def _time_host(self, bound: BoundNode) -> None:
         timing = Timing.joined(
             [self._timings[edge] for edge in bound.sources.values()] or [Timing()]
         )
@@ -203,7 +247,7 @@ class Plan:
             )
 
     def _slowest_node(self) -> str:
-        def added(bound: Bound) -> Fraction:
+        def added(bound: BoundNode) -> Fraction:
             before = max((self._timings[edge].delay for edge in bound.sources.values()), default=0)
             return (
                 self._timings[bound.edges[0]].delay
@@ -219,7 +263,7 @@ class Plan:
         }
         return [self._row(bound, homes.get(bound.name)) for bound in self.nodes.values()]
 
-    def _row(self, bound: Bound, home: int | None) -> NodePlan:
+    def _row(self, bound: BoundNode, home: int | None) -> NodePlan:
         spec, hop, state, work = self.spec(bound.edges[0]), None, 0, 0
         backend = "left out" if bound.left_out else "host"
         if home is not None:

@@ -25,7 +25,7 @@ from hopline.graph.definition import Edge
 from hopline.graph.fingerprint import fingerprint_of
 from hopline.graph.node import Degradable, TensorNode
 from hopline.graph.spec import Spec, unit_rate
-from hopline.plan.bound import MOST_STATE_BYTES, TOO_MUCH_STATE, Bound
+from hopline.plan.bound import MOST_STATE_BYTES, TOO_MUCH_STATE, BoundNode
 from hopline.program.streaming import StreamingProgram
 from hopline.runtime.replay import Expected
 from hopline.runtime.runner import Runner
@@ -40,7 +40,7 @@ _RUNTIMES = ("llvmlite", "onnxruntime")  # a new version of one may run a step o
 
 @dataclass
 class Region:
-    nodes: list[Bound]
+    nodes: list[BoundNode]
     inputs: dict[Edge, Spec]
     outputs: list[Edge] = field(default_factory=list)
     as_version_1: bool = False
@@ -224,7 +224,7 @@ class Region:
     def with_steps(self, most: int) -> Region:
         """The same region, with no solver taking more steps than this."""
 
-        def capped(bound: Bound) -> Bound:
+        def capped(bound: BoundNode) -> BoundNode:
             if not isinstance(bound.node, Degradable) or bound.node.solver_plan().steps <= most:
                 return bound
             return dataclasses.replace(bound, node=bound.node.with_steps(most))

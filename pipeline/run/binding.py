@@ -13,7 +13,7 @@ from hopline.media import targets
 
 def _is_a_name(text: str, graph: Graph) -> bool:
     """Whether what stands before an = is meant as a port, and is no part of a path or a URL."""
-    return text in graph._definition.nodes or bool(re.fullmatch(r"[^/\\:]+", text))
+    return text in graph.definition.nodes or bool(re.fullmatch(r"[^/\\:]+", text))
 
 
 def _require_a_stream(url: str, kind: str) -> None:
@@ -47,10 +47,10 @@ def bind(
         if not target:
             raise HoplineError(f"{flag} gives '{port}' an empty name.\nName a file.")
         if targets.is_url(target):
-            _require_a_stream(target, graph._kinds(port)[0])
+            _require_a_stream(target, graph.kinds(port)[0])
         bound[port] = target
 
-    by_kind, unnamed = {graph._kinds(port)[0]: port for port in ports}, []
+    by_kind, unnamed = {graph.kinds(port)[0]: port for port in ports}, []
     for text in [given] if isinstance(given, str) else given or ():
         name, equals, target = text.partition("=")
         shown, is_there = targets.shown(text), flag == "-i" and os.path.lexists(text)
@@ -73,7 +73,7 @@ def bind(
         for port in [own] if own else [port for port in media if port not in bound] or ports[:1]:
             assign(port, target)
     for name in (name for name in ports if name not in bound):
-        if graph._kinds(name) != ("events",):
+        if graph.kinds(name) != ("events",):
             raise HoplineError(
                 f"nothing is bound to '{name}'.\nAdd {flag} {f'{name}=' * (len(ports) > 1)}FILE."
             )

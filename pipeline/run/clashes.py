@@ -52,7 +52,7 @@ def refuse_clashes(
     """Ports may share a sink. `records`, such as a report, each need a file of their own."""
     written = [*dict.fromkeys(sinks), *(str(Path(record).absolute()) for record in records)]
     # Only sound and pictures can be taken from one pipe.
-    piped = [graph._kinds(port) == ("video",) for port, x in sources.items() if x == targets.PIPE]
+    piped = [graph.kinds(port) == ("video",) for port, x in sources.items() if x == targets.PIPE]
     if len(piped) > len(set(piped)):
         raise HoplineError("- is given twice, but there is only one pipe each way.\nUse a file.")
     refuse_replacing(graph, sources.values(), written)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Collection
 
-from hopline.engine.slow_stage import SlowStage
+from hopline.engine.feed import Feed
 from hopline.media.network import Network
 from hopline.run.recorder import Recorder
 from hopline.run.threads import Threads
@@ -17,12 +17,12 @@ _FILE_OVERTIME = 10  # a slow disk is better waited for than left with a file th
 
 
 def drain_graph(
-    threads: Threads, computing: Collection[threading.Thread], slow_stages: Collection[SlowStage]
+    threads: Threads, computing: Collection[threading.Thread], feeds: Collection[Feed]
 ) -> None:
     if all(threads.join(thread) for thread in computing):
         return
-    for stage in slow_stages:
-        stage.drop_backlog()
+    for feed in feeds:
+        feed.cancel_work()
     for thread in computing:
         if not threads.join(thread, _GRAPH_OVERTIME):
             threads.give_up_on(thread)

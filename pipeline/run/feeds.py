@@ -33,7 +33,7 @@ def _skip_stale_frames(camera: Camera) -> None:
 
 
 @dataclass
-class Feed:
+class Distributor:
     """Of one source. It has only the `sound` and `pictures` that this source feeds."""
 
     sound: Sound | None

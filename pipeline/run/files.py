@@ -16,7 +16,7 @@ import numpy as np
 
 from hopline.api.graph import Graph
 from hopline.engine.engine import Engine
-from hopline.engine.stream import Stream
+from hopline.engine.feed import Feed
 from hopline.media.bitstream import BitstreamReader, BitstreamWriter
 from hopline.media.formats import Encoding
 from hopline.media.reader import MediaReader
@@ -154,8 +154,8 @@ def run_files(
         piped = PIPE in (*sources.values(), *targets.values())
         may_block = piped or not all(Path(source).is_file() for source in sources.values())
         engine = Engine(plan, whole_files=not piped)
-        stream = closing.enter_context(Stream(engine, 0))
-        unheard = UnheardSound(engine)
+        feed = closing.enter_context(Feed(engine))
+        unheard = UnheardSound(feed)
         stamps, keeps_times = _stamps(plan, inputs), keeps_frame_times(plan)
         framed = [stamps[port] for port, x in engine.output_specs.items() if x.kind == "video"]
         first = next(iter(inputs.sources.values()))
@@ -188,13 +188,13 @@ def run_files(
                     mattes.push(port, item.matte)
                 steps = item.data[..., None] if item.kind == "video" else item.data
                 unheard.note(item)
-                deliver(stream._push({port: steps}, refuse_loud=False))
+                deliver(feed.push({port: steps}, refuse_loud=False))
                 bar.update(task, completed=float(item.seconds))
-            deliver(stream._flush())
+            deliver(feed.flush())
             write.wait()
             bar.update(task, total=1, completed=1)
         unheard.warn(first.name)
-        received = engine.slots[0].received
+        received = feed.received
         whole = max(count / plan.inputs[port].rate for port, count in received.items())
         for writer in outputs.writers.values():
             if isinstance(writer, BitstreamWriter):
@@ -207,7 +207,7 @@ def run_files(
             "speed": length / taken,
             "hops": max((stage.runner.hops for stage in engine.regions), default=0),
             "damaged": [x.name for x in dict.fromkeys(inputs.sources.values()) if not x.is_whole],
-            "bad_samples": stream.bad_samples,
+            "bad_samples": feed.bad_samples,
             "regions": plan.as_json()["regions"],
             "latency_ms": plan.latency.as_milliseconds(),
         } | ({"video": {"frames": max(frames), "fps": max(frames) / taken}} if frames else {})

@@ -65,7 +65,7 @@ class Inputs:
         self.specs: dict[str, Spec] = {}
         self.busy: set[Any] = set()
         """Sources that a thread is still inside, which must not be closed under it."""
-        for port, target in sorted(bound.items(), key=lambda each: graph._kinds(each[0])):
+        for port, target in sorted(bound.items(), key=lambda each: graph.kinds(each[0])):
             self.sources[port], self.specs[port] = self._open(port, target)
             if how.start and (
                 targets.is_live(target) or not isinstance(self.sources[port], MediaReader)
@@ -85,13 +85,13 @@ class Inputs:
         return source
 
     def _open(self, port: str, target: str) -> tuple[Any, Spec]:
-        kinds, how = self.graph._kinds(port), self._how
+        kinds, how = self.graph.kinds(port), self._how
         if kinds == ("tokens",) and not targets.is_array(target):
             bitstream = self._keep(BitstreamReader(target))
             return bitstream, bitstream.spec
         if kinds == ("tokens",):
             array = self._keep(ArrayReader(target))
-            node = self.graph._definition.nodes[port].node
+            node = self.graph.definition.nodes[port].node
             spec = node.own_spec(array.channels) if isinstance(node, Source) else None
             assert spec
             array.expect(spec)
@@ -113,7 +113,7 @@ class Inputs:
         reader = self._reader(target, kinds)
         is_silent = self._wants_video or not reader.tracks("audio")
         if kinds == ("video",) or ("video" in kinds and is_silent and reader.tracks("video")):
-            as_rgb = getattr(self.graph._definition.nodes[port].node, "colour", "") == "rgb"
+            as_rgb = getattr(self.graph.definition.nodes[port].node, "colour", "") == "rgb"
             return reader, reader.decode_pictures(as_rgb, self._keeps_depth)
         return reader, reader.decode_sound(how.track)
 
@@ -130,11 +130,11 @@ class Inputs:
 
     def plan(self, backend: str) -> Plan:
         graph, source = self.graph, next(iter(self.sources.values()))
-        if not graph._definition.entry:
-            plan = graph._plan_for({name: self.specs[name] for name in graph.inputs}, backend)
+        if not graph.definition.entry:
+            plan = graph.plan_for({name: self.specs[name] for name in graph.inputs}, backend)
             refuse_bytes_only_nodes(plan)
             return plan
-        plan = graph._plan_at_own_rate(source.channels, backend)
+        plan = graph.plan_at_own_rate(source.channels, backend)
         self.sources, self.specs = {graph.inputs[0]: source}, dict(plan.inputs)
         source.expect(plan.inputs[graph.inputs[0]])
         return plan

@@ -13,8 +13,7 @@ from typing import Any
 
 from hopline.api.graph import Graph
 from hopline.engine.controls import Controls
-from hopline.engine.slow_stage import SlowStage
-from hopline.engine.stream import Stream
+from hopline.engine.feed import Feed
 from hopline.errors import HoplineError, RunError
 from hopline.media import devices, targets
 from hopline.media.camera import Camera
@@ -28,7 +27,7 @@ from hopline.plan.plan import Plan
 from hopline.run.binding import bind
 from hopline.run.clashes import refuse_clashes
 from hopline.run.ending import drain_graph, finish_recordings
-from hopline.run.feeds import Feed
+from hopline.run.feeds import Distributor
 from hopline.run.inputs import Capturing, Inputs
 from hopline.run.outputs import Outputs
 from hopline.run.pictures import Pictures
@@ -79,7 +78,7 @@ class LiveRun(Closing):
                 "a live run needs a device or a URL at one end.\nFor arrays, use process()."
             )
         if any(
-            targets.is_array(t) or graph._kinds(port) == ("tokens",) for port, t in sources.items()
+            targets.is_array(t) or graph.kinds(port) == ("tokens",) for port, t in sources.items()
         ):
             raise HoplineError(
                 "a live run reads only sound and pictures.\n"
@@ -113,8 +112,7 @@ class LiveRun(Closing):
             self._recorders = {t: Recorder(t, w, self._threads) for t, w in outputs.writers.items()}
             self.pictures: Pictures | None = None
             self.sound: Sound | None = None
-            self._streams: list[Stream] = []
-            self._slow_stages: list[SlowStage] = []
+            self._graph_feeds: list[Feed] = []
             self._sound_waits = 0.0
             if part := parts.get("video"):
                 self._open_pictures(part, closing, undo)
@@ -123,7 +121,7 @@ class LiveRun(Closing):
                     rate, block, slack, reconnect, duration, trace, self._sound_waits
                 )
                 self._open_sound(part, options, closing, undo)
-            ramps = {n: ramp for s in self._streams for n, ramp in s._engine.ramps(0).items()}
+            ramps = {n: ramp for feed in self._graph_feeds for n, ramp in feed.ramps.items()}
             self.controls = Controls(plan, ramps)
             if self._threads.failure:
                 raise self._threads.failure
@@ -135,21 +133,18 @@ class LiveRun(Closing):
     def _source_of(self, part: Plan) -> Any:
         return next(x for port, x in self._inputs.sources.items() if port in part.inputs)
 
-    def _adopt(self, part: Plan, stream: Stream, undo: ExitStack) -> None:
-        undo.callback(stream.close)
-        self._streams.append(stream)
+    def _adopt(self, part: Plan, feed: Feed, undo: ExitStack) -> None:
+        undo.callback(feed.close)
+        self._graph_feeds.append(feed)
         sinks = [self.sinks[port] for port in part.outputs if port in self.sinks]
         can_wait = isinstance(self._source_of(part), MediaReader)
-        for stage in stream._engine.stages:
-            if isinstance(stage, SlowStage):
-                stage.on_failure = self._threads.fail
-                stage.is_patient = can_wait and not any(map(targets.is_live, sinks))
-                self._slow_stages.append(stage)
+        is_patient = can_wait and not any(map(targets.is_live, sinks))
+        feed.supervise_slow_nodes(self._threads.fail, wait_when_full=is_patient)
 
     def _open_pictures(self, part: Plan, closing: ExitStack, undo: ExitStack) -> None:
         source, sinks = self._source_of(part), {port: self.sinks[port] for port in part.outputs}
         self.pictures = pictures = Pictures(part, source, sinks.values(), self._threads.stopping)
-        self._adopt(part, pictures.stream, undo)
+        self._adopt(part, pictures.feed, undo)
         self._is_camera = isinstance(source, Camera)
         self._picture_sinks: dict[str, Callable[[Timed], None]] = {}
         for port, sink in part.outputs.items():
@@ -175,7 +170,7 @@ class LiveRun(Closing):
                 writes[port] = recorder
         source, stopping = self._source_of(part), self._threads.stopping
         self.sound = Sound(part, source, self.sinks, writes, options, stopping, closing)
-        self._adopt(part, self.sound.session.stream, undo)
+        self._adopt(part, self.sound.session.feed, undo)
 
     def _showing(self, window: Window) -> Callable[[Timed], None]:
         return lambda frame: window.show(frame.data, max(frame.seconds - self._playhead(), 0))
@@ -198,12 +193,12 @@ class LiveRun(Closing):
         for target, recorder in self._recorders.items():
             recorder.start(self._subject_of(target))
         if sound := self.sound:
-            close = sound.session.stream.close
+            close = sound.session.feed.close
             self._computing.append(start("real-time", "the sound", sound.run, close))
         if pictures := self.pictures:
             playhead = (lambda: math.inf) if self._is_camera else self._playhead
             run = functools.partial(pictures.run, playhead, self._picture_sinks)
-            self._computing.append(start("pictures", "the pictures", run, pictures.stream.close))
+            self._computing.append(start("pictures", "the pictures", run, pictures.feed.close))
         for source in dict.fromkeys(self._inputs.sources.values()):
             if isinstance(source, Camera | MediaReader):
                 feed = functools.partial(self._feed, source)
@@ -219,7 +214,7 @@ class LiveRun(Closing):
     def _feed(self, source: Camera | MediaReader) -> None:
         inputs = self._inputs
         kinds = {spec.kind for port, spec in inputs.specs.items() if inputs.sources[port] is source}
-        feed = Feed(
+        feed = Distributor(
             self.sound if "audio" in kinds else None,
             self.pictures if "video" in kinds else None,
             self._threads.stopping,
@@ -303,7 +298,7 @@ class LiveRun(Closing):
         with self._closing:
             try:
                 self._stop_feeds()
-                drain_graph(threads, self._computing, self._slow_stages)
+                drain_graph(threads, self._computing, self._graph_feeds)
             finally:
                 recorders = self._recorders.values()
                 finish_recordings(threads, recorders, self._network, was_stopped_early)

@@ -14,7 +14,7 @@ from typing import Any
 
 from hopline.engine import cost
 from hopline.engine.engine import Engine
-from hopline.engine.stream import Stream
+from hopline.engine.feed import Feed
 from hopline.errors import RunError
 from hopline.live.figures import Statistics
 from hopline.media import targets
@@ -45,7 +45,7 @@ class Pictures:
         self.compute = _HEADROOM * cost.measure(engine, hops=3).high
         self.latency = float(plan.latency.delay) + self.compute
         """Seconds from a frame's arrival to its result."""
-        self.stream, self._told = Stream(engine, 0), deque[tuple[str, Array]]()
+        self.feed, self._told = Feed(engine), deque[tuple[str, Array]]()
         self._port = next(port for port, spec in plan.inputs.items() if spec.kind == "video")
         self._arrives_live = isinstance(source, Camera) or source.demuxer.is_network
         # A camera cannot be slowed down, so a graph that is too slow for it has to drop frames.
@@ -128,12 +128,12 @@ class Pictures:
                     stamps.next = max(stamps.next, frame.seconds - self.plan.latency.delay)
             began = time.perf_counter()
             while self._told:
-                self.stream._queue(dict([self._told.popleft()]), refuse_loud=False)
-            ready = self.stream._push({self._port: frame.data[..., None]})
+                self.feed.put(dict([self._told.popleft()]))
+            ready = self.feed.push({self._port: frame.data[..., None]})
             self.figures.count_hop(time.perf_counter() - began)
             self.seconds = float(frame.seconds)
             deliver(ready)
-        deliver(self.stream._flush())
+        deliver(self.feed.flush())
 
     def report(self) -> dict[str, Any]:
         return {

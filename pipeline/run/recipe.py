@@ -36,7 +36,7 @@ class Recipe:
 
     def digest(self) -> str:
         """Changes with the settings, the weights, the user's code and Hopline's version."""
-        definition = self.graph()._definition
+        definition = self.graph().definition
         parts: list[object] = [importlib.metadata.version("hopline"), self.backend, definition.hop]
         for each in definition.nodes.values():
             node = each.node
@@ -51,7 +51,7 @@ class Recipe:
 
 def files_of(graph: Graph) -> set[Path]:
     """Those that it is made from: its YAML with the includes, and its nodes' weights and code."""
-    definition = graph._definition
+    definition = graph.definition
     files = {definition.path}
     for each in definition.nodes.values():
         settings = (getattr(each.node, name) for name in each.node.__dataclass_fields__)

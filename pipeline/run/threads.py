@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from types import FrameType
 
 from hopline.engine.failures import cause_of, node_failure
-from hopline.engine.stages import HostStage
+from hopline.engine.host_stage import HostStage
 from hopline.errors import HoplineError, RunError
 from hopline.graph.node import Node
-from hopline.plan.bound import Bound
+from hopline.plan.bound import BoundNode
 from hopline.plan.plan import Plan
 
 log = logging.getLogger("hopline")
@@ -129,7 +129,7 @@ def _as_run_error(error: HoplineError) -> RunError:
     return failure
 
 
-def _node_in(frames: list[FrameType], plan: Plan) -> Bound | None:
+def _node_in(frames: list[FrameType], plan: Plan) -> BoundNode | None:
     """The node whose method is among the frames, or else one whose module is."""
     for frame in frames:
         if isinstance(owner := frame.f_locals.get("self"), Node):

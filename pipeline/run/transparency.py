@@ -13,7 +13,7 @@ from hopline.nodes.video.geometry import Crop, Resize, SideBySide
 from hopline.nodes.video.learned import Warp
 from hopline.nodes.video.text import Subtitles, Text
 from hopline.nodes.video.timing import Latest
-from hopline.plan.bound import Bound
+from hopline.plan.bound import BoundNode
 from hopline.plan.plan import Plan
 from hopline.program.value import Array
 
@@ -21,18 +21,18 @@ from hopline.program.value import Array
 _CANNOT_FOLLOW = (Warp, Latest, Text, Subtitles)
 
 
-def _video_sources(bound: Bound) -> list[str]:
+def _video_sources(bound: BoundNode) -> list[str]:
     return [edge.node for port, edge in bound.sources.items() if bound.inputs[port].kind == "video"]
 
 
-def picture_path(plan: Plan, node: str) -> Iterator[Bound]:
+def picture_path(plan: Plan, node: str) -> Iterator[BoundNode]:
     """This node, and all whose pictures reach it."""
     yield (bound := plan.nodes[node])
     for source in _video_sources(bound):
         yield from picture_path(plan, source)
 
 
-def obstacle(plan: Plan, output: str) -> Bound | None:
+def obstacle(plan: Plan, output: str) -> BoundNode | None:
     """The first node on the way to this output that transparency cannot follow."""
     return next((x for x in picture_path(plan, output) if isinstance(x.node, _CANNOT_FOLLOW)), None)
 

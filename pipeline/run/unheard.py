@@ -6,17 +6,15 @@ import warnings
 
 import numpy as np
 
-from hopline.engine.engine import Engine
-from hopline.engine.stages import HostStage
+from hopline.engine.feed import Feed
 from hopline.errors import HoplineWarning
 from hopline.media.timeline import Timed
 from hopline.nodes.speech.activity import Listener
 
 
 class UnheardSound:
-    def __init__(self, engine: Engine) -> None:
-        nodes = (stage.lanes[0].node for stage in engine.stages if isinstance(stage, HostStage))
-        self._listeners = [node for node in nodes if isinstance(node, Listener)]
+    def __init__(self, feed: Feed) -> None:
+        self._listeners = [node for node in feed.host_nodes if isinstance(node, Listener)]
         self._has_sound = False
 
     def note(self, item: Timed) -> None:

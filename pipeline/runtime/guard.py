@@ -12,6 +12,7 @@ import numpy as np
 from hopline.errors import HoplineWarning
 from hopline.program.value import Array
 
+LOUDEST = 64.0  # 36 dB over full scale. Louder input is surely on another scale
 _SMALL = 8192  # values: BLAS would share out more over threads
 _RUNAWAY = 1e18  # its square overflows
 
@@ -24,16 +25,20 @@ def peak_bound(values: Array) -> float:
 
 
 def has_run_away(state: Iterable[Array]) -> bool:
+    """Whether any value is non-finite, or so large that it soon will be."""
     return any(x.dtype.kind in "fc" and x.size and not abs(x).max() < _RUNAWAY for x in state)
 
 
 @dataclass(frozen=True)
 class Guard:
+    """Screens the outputs of one stage."""
+
     subject: str
+    """What the warning blames, such as "node 'flow'"."""
     is_audio: Sequence[bool]
     """For each output. Others may be infinite, as the logarithm of silence is."""
 
-    def mended(self, output: int, steps: Array, warn: bool) -> tuple[Array, int]:
+    def sanitised(self, output: int, steps: Array, warn: bool) -> tuple[Array, int]:
         """With zeros for the bad values, and how many there were."""
         if steps.dtype.kind not in "fc" or peak_bound(steps) < math.inf:
             return steps, 0
@@ -43,5 +48,5 @@ class Guard:
         return np.where(bad, steps.dtype.type(0), steps), count
 
     def warn(self) -> None:
-        message = f"{self.subject} gave NaN or infinity, taken as zeros. Spoilt state is reset"
+        message = f"{self.subject} gave NaN or infinity, taken as zeros. Non-finite state is reset"
         warnings.warn(message, HoplineWarning, stacklevel=2)

@@ -15,24 +15,32 @@ def _memory(frame: Shape, steps: int, dtype: DType) -> Array:
 
 
 class StepQueue:
-    """It grows to the largest backlog that it has seen, and then allocates no more."""
+    """A first-in, first-out queue of steps.
+
+    It grows to the largest backlog that it has seen, and then allocates no more.
+    """
 
     def __init__(self, frame: Shape, dtype: DType) -> None:
         self._steps = np.zeros((*frame, 0), dtype)
-        self._start = self._end = 0
+        self._start = 0
+        self.size = 0
+        """The same as `len`, for the fast path, where a call costs too much."""
 
     def __len__(self) -> int:
-        return self._end - self._start
+        return self.size
 
     def _room(self, count: int) -> Array:
-        if self._end + count > self._steps.shape[-1]:
-            waiting = self.peek(len(self))
-            if 2 * (len(self) + count) > self._steps.shape[-1]:
-                self._steps = _memory(waiting.shape[:-1], 2 * (len(self) + count), waiting.dtype)
-            self._start, self._end = 0, len(self)
-            self._steps[..., : self._end] = waiting
-        self._end += count
-        return self._steps[..., self._end - count : self._end]
+        """Lengthen the queue, and return the new steps for the caller to fill."""
+        size = self.size + count
+        if self._start + size > self._steps.shape[-1]:
+            waiting = self.peek()
+            if 2 * size > self._steps.shape[-1]:
+                self._steps = _memory(waiting.shape[:-1], 2 * size, waiting.dtype)
+            self._steps[..., : self.size] = waiting
+            self._start = 0
+        room = self._steps[..., self._start + self.size : self._start + size]
+        self.size = size
+        return room
 
     def put(self, steps: Array) -> None:
         self._room(steps.shape[-1])[...] = steps
@@ -40,13 +48,18 @@ class StepQueue:
     def put_zeros(self, count: int) -> None:
         self._room(count)[...] = 0
 
-    def peek(self, count: int) -> Array:
-        """Up to `count` steps, as a view that holds until the next `put`."""
-        return self._steps[..., self._start : min(self._start + count, self._end)]
+    def replace(self, steps: Array) -> None:
+        """Hold these steps and no others."""
+        self.take()
+        self.put(steps)
+
+    def peek(self, count: int | None = None) -> Array:
+        """Up to `count` steps, or all, as a view that holds until the next `put`."""
+        count = self.size if count is None else min(count, self.size)
+        return self._steps[..., self._start : self._start + count]
 
     def take(self, count: int | None = None) -> Array:
-        steps = self.peek(len(self) if count is None else count)
-        self._start += steps.shape[-1]
-        if self._start == self._end:
-            self._start = self._end = 0
+        steps = self.peek(count)
+        self.size -= steps.shape[-1]
+        self._start = self._start + steps.shape[-1] if self.size else 0
         return steps

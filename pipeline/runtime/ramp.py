@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
+
 import numpy as np
 
 from hopline.program.value import Array
 
+RAMP_SECONDS = Fraction(1, 20)
+
 
 class Ramp:
+    """Moves `value` to `target` in a straight line. Any thread may set `target` at any time."""
+
     def __init__(self, value: float, steps: int) -> None:
         """`steps` is how long a change takes."""
         self.value = self.target = value
+        self.resting_at: float | None = None
+        """The value that fills the whole of the last buffer, if there is one."""
         self._steps, self._slope, self._heading = max(steps, 1), 0.0, value
-        self._counts, self._filled = np.zeros(0, np.float32), False
+        self._counts = np.zeros(0, np.float32)
 
     def fill(self, buffer: Array, used: int) -> None:
-        """Write the next values, of which the first `used` count. `target` may change meanwhile."""
+        """Write the next values to the buffer, and move on by the first `used` of them."""
         target = self.target
         if target != self._heading:
             self._heading, self._slope = target, (target - self.value) / self._steps
         if self.value == target:
-            if not self._filled:
-                buffer[:], self._filled = target, True
+            if self.resting_at != target:
+                buffer[:] = self.resting_at = target
             return
         if len(self._counts) != len(buffer):
             self._counts = np.arange(1, len(buffer) + 1, dtype=np.float32)
@@ -29,15 +37,12 @@ class Ramp:
         np.multiply(self._counts, self._slope, out=buffer)
         buffer += self.value
         buffer.clip(low, high, out=buffer)
-        self.value, self._filled = min(max(self.value + self._slope * used, low), high), False
-
-    @property
-    def is_at_rest(self) -> bool:
-        """Whether the buffer that it last filled still holds."""
-        return self._filled and self.value == self.target
+        self.value = min(max(self.value + self._slope * used, low), high)
+        self.resting_at = None
 
     def forget_buffer(self) -> None:
-        self._filled = False
+        """The next `fill` gets another buffer, which it must write even if nothing has moved."""
+        self.resting_at = None
 
     def snapshot(self) -> Array:
         return np.array([self.value, self.target, self._slope, self._heading])

@@ -48,17 +48,17 @@ def noise(streaming: StreamingProgram, units: int, seed: int) -> list[Array]:
 def streamed(runner: Runner, inputs: Sequence[Array], slot: int = 0) -> list[Array]:
     """Each whole output, as `by_step` gives it. The inputs are laid out as their ports are."""
     ramps = {name: Ramp(value, 1) for name, value in runner.streaming.controls.items()}
-    lane = runner.start(slot, ramps=ramps)
+    state = runner.start(slot, ramps=ramps)
     for index, (x, port) in enumerate(zip(inputs, runner.streaming.inputs, strict=True)):
         if port.axis is None:
             runner.set_static(slot, index, x)
         else:
-            lane.inputs[index].put(np.moveaxis(x, port.axis, -1))
+            state.inputs[index].put(np.moveaxis(x, port.axis, -1))
     runner.run()
     runner.finish(slot)
     runner.run()
     runner.stop(slot)
-    return [by_step(queue.take(), -1) for queue in lane.outputs]
+    return [by_step(queue.take(), -1) for queue in state.outputs]
 
 
 def by_step(signal: Array, time_axis: int) -> Array:

@@ -1,259 +1,261 @@
-"""Streams chunks of any length through one fixed-shape step, for each of its slots."""
+"""Streams chunks of any length through a Program, which takes only hops of one length."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hopline.backends.executor import Executor
 from hopline.errors import HoplineError, RunError
-from hopline.program.length import UNKNOWN_END
 from hopline.program.program import COUNTER
 from hopline.program.streaming import Port, StreamingProgram, input_name
 from hopline.program.value import Array
-from hopline.runtime.guard import Guard, has_run_away, peak_bound
-from hopline.runtime.queue import StepQueue
+from hopline.runtime.fast_path import FastPath
+from hopline.runtime.guard import Guard
 from hopline.runtime.ramp import Ramp
+from hopline.runtime.recovery import Recovery
+from hopline.runtime.slot_state import SlotState, warm_up
 
 _HOPS_BETWEEN_CHECKS = 16  # of state, where outputs are integers and so cannot show NaN
 _SAME_WEIGHTS = 2e-5  # between their records: more than another machine's rounding makes
 
+_Due = list[tuple[SlotState, int, int]]
+"""The slots that can be stepped: each with its position, and how many units it has ready."""
 
-def _view(buffer: Array, port: Port) -> Array:
-    """(slots, ..., time), with pairs of floats as complex numbers."""
+
+class _Signal(NamedTuple):
+    """An input that runs in time, and so is not static."""
+
+    port: int
+    steps_per_unit: int
+    buffer: Array
+
+
+def _time_last(buffer: Array, port: Port) -> Array:
+    """A view of (slots, ..., time), with pairs of floats as complex numbers."""
     array = buffer.view(port.dtype)[..., 0] if port.dtype.kind == "c" else buffer
     return array if port.axis is None else np.moveaxis(array, port.axis + 1, -1)
 
 
-def _queue(port: Port) -> StepQueue:
-    frame = tuple(size for axis, size in enumerate(port.shape) if axis != port.axis)
-    return StepQueue(frame, port.dtype)
-
-
-class Lane:
-    """One slot's side of a runner. Put steps into `inputs`; take results from `outputs`."""
-
-    def __init__(self, streaming: StreamingProgram, seed: int, ramps: dict[str, Ramp]) -> None:
-        self.inputs = [_queue(port) for port in streaming.inputs]
-        self.outputs = [_queue(port) for port in streaming.outputs]
-        self.seed, self.ramps = seed, ramps
-        self.done = -streaming.preroll * streaming.hop  # units stepped so far
-        self.end: int | None = None
-        self.origin = 0  # the unit at which the model last started
-        self.bad_values = 0
-
-
 class Runner:
-    def __init__(self, streaming: StreamingProgram, executor: Executor) -> None:
-        self.lanes: dict[int, Lane] = {}
-        self.hops = 0
-        self.guard: Guard | None = None
-        self._suspects: set[int] = set()
-        self._attach(streaming, executor)
+    """Steps one Program for any number of streams, each in a slot of the executor.
 
-    def _attach(self, streaming: StreamingProgram, executor: Executor) -> None:
+    Each slot has a queue for every port. `run` cuts the input into hops, and trims the output so
+    that it starts and ends exactly where the offline model's does. In between, while there is
+    nothing to trim, it hands whole hops to the `fast_path`.
+    """
+
+    def __init__(
+        self, streaming: StreamingProgram, executor: Executor, guard: Guard | None = None
+    ) -> None:
+        self.slots: dict[int, SlotState] = {}
+        self._guard, self._queued_hops = guard, 0
+        self._attach(streaming, executor, fast_hops=0)
+
+    def _attach(self, streaming: StreamingProgram, executor: Executor, fast_hops: int) -> None:
         self.streaming, self.executor = streaming, executor
-        self._least = 1 if streaming.is_stateless else streaming.hop
-        self.views = [
-            _view(executor.inputs[input_name(index)], port)
+        self._recovery = Recovery(streaming, executor, self._guard)
+        self.fast_path = FastPath(streaming, executor, self._recovery, fast_hops)
+        self._fewest_units = 1 if streaming.is_stateless else streaming.hop
+        self._inputs = [
+            _time_last(executor.inputs[input_name(index)], port)
             for index, port in enumerate(streaming.inputs)
         ]
-        self._moving = [
-            (index, port.steps // streaming.hop, self.views[index])
+        self._signals = [
+            _Signal(index, port.steps // streaming.hop, self._inputs[index])
             for index, port in enumerate(streaming.inputs)
             if port.axis is not None
         ]
-        self.results = list(map(_view, executor.outputs, streaming.outputs))
-        self._warm = max(0, *(-(-y.delay // y.steps) * streaming.hop for y in streaming.outputs))
-        self._hides_nan = any(y.dtype.kind not in "fc" for y in streaming.outputs)
+        self._outputs = list(map(_time_last, executor.outputs, streaming.outputs))
+        self._warm_up = warm_up(streaming)
+        self._hides_nan = any(port.dtype.kind not in "fc" for port in streaming.outputs)
         executor.active[:] = False
 
-    def start(self, slot: int, seed: int = 0, ramps: Mapping[str, Ramp] | None = None) -> Lane:
+    @property
+    def hops(self) -> int:
+        """How many times the executor has been stepped."""
+        return self._queued_hops + self.fast_path.hops
+
+    def start(self, slot: int, seed: int = 0, ramps: Mapping[str, Ramp] | None = None) -> SlotState:
+        self.stop(slot)
         self.executor.reset(slot)
-        self.lanes[slot] = lane = Lane(self.streaming, seed, dict(ramps or {}))
-        self._announce(slot)
-        return lane
+        self.slots[slot] = state = SlotState(self.streaming, slot, seed, dict(ramps or {}))
+        state.write_to(self.executor)
+        return state
 
     def stop(self, slot: int) -> None:
-        self.lanes.pop(slot, None)
-
-    def _announce(self, slot: int) -> None:
-        lane = self.lanes[slot]
-        self.executor.inputs["seed"][slot] = lane.seed
-        self.executor.inputs["end"][slot] = (
-            UNKNOWN_END if lane.end is None else max(lane.end - lane.origin, 0)
-        )
-        for ramp in lane.ramps.values():
-            ramp.forget_buffer()
+        if state := self.slots.pop(slot, None):
+            self._recovery.suspects.discard(state)
 
     def set_static(self, slot: int, index: int, array: Array) -> None:
-        self.views[index][slot] = array
+        self._inputs[index][slot] = array
 
     def finish(self, slot: int) -> None:
         """No more will come. Shorter inputs count as extended with zeros."""
-        lane = self.lanes[slot]
-        waiting = max(-(-len(lane.inputs[index]) // steps) for index, steps, _ in self._moving)
-        lane.end = max(lane.done, 0) + waiting
-        self._announce(slot)
-
-    def _units_due(self, lane: Lane) -> int:
-        hop = self.streaming.hop
-        if lane.end is not None:
-            owed = (
-                lane.done * port.steps // hop - port.delay < port.length(lane.end)
-                for port in self.streaming.outputs
-            )
-            return hop if any(owed) else 0
-        waiting = min([len(lane.inputs[index]) // steps for index, steps, _ in self._moving])
-        # The hops before the start wait for the first real one, and so for any static inputs.
-        return 0 if waiting < self._least else min(waiting, hop)
+        state = self.slots[slot]
+        waiting = max(
+            math.ceil(len(state.inputs[x.port]) / x.steps_per_unit) for x in self._signals
+        )
+        state.end = max(state.done, 0) + waiting
+        state.write_to(self.executor)
 
     def run(self, slots: Iterable[int] | None = None) -> None:
-        """Step, all ready slots at once, until none is ready. `slots` are those that may be."""
-        executor, flying = self.executor, deque[list[tuple[int, Lane, int, int]]]()
-        lanes = self.lanes.items() if slots is None else [(s, self.lanes[s]) for s in slots]
+        """Step all ready slots as a batch, until none is ready. `slots` are those to look at."""
+        states = list(self.slots.values()) if slots is None else [self.slots[x] for x in slots]
+        due = self._due(states)
+        if self.fast_path.takes_chunks and self.executor.depth == 1:
+            while due and self._take_fast_path(due):
+                due = self._due(states)
+        if not due:
+            return
+        recovery, in_flight = self._recovery, deque[_Due]()
         try:
-            while due := [
-                (slot, lane, lane.done, units)
-                for slot, lane in lanes
-                if (units := self._units_due(lane))
-            ]:
-                for slot, lane, _, units in due if self.streaming.limits else ():
-                    self._check_limits(slot, lane, units)
-                for slot, lane, _, units in due:
-                    self._load(slot, lane, units)
-                    executor.active[slot], lane.done = True, lane.done + units
-                executor.submit()
-                executor.active[:] = False
-                self.hops += 1
-                flying.append(due)
-                while len(flying) == executor.depth or (flying and self._suspects):
-                    self._collect(flying.popleft())
-                self._restart_spoilt()
+            while due:
+                self._submit(due)
+                in_flight.append(due)
+                # A restart needs the state as it is after every hop that was submitted.
+                while len(in_flight) == self.executor.depth or (in_flight and recovery.suspects):
+                    self._collect(in_flight.popleft())
+                recovery.restart_suspects()
+                due = self._due(states)
         finally:
-            for batch in flying:
+            for batch in in_flight:
                 self._collect(batch)
-        self._restart_spoilt()
+        recovery.restart_suspects()
 
-    def _collect(self, batch: list[tuple[int, Lane, int, int]]) -> None:
+    def _due(self, states: list[SlotState]) -> _Due:
+        return [(state, state.done, units) for state in states if (units := self._units_due(state))]
+
+    def _units_due(self, state: SlotState) -> int:
+        hop = self.streaming.hop
+        if state.end is not None:
+            is_owed = (
+                state.done * port.steps // hop - port.delay < port.length(state.end)
+                for port in self.streaming.outputs
+            )
+            return hop if any(is_owed) else 0
+        waiting = min([len(state.inputs[port]) // steps for port, steps, _ in self._signals])
+        # The hops before the start wait for the first real one, and so for any static inputs.
+        return 0 if waiting < self._fewest_units else min(waiting, hop)
+
+    def _take_fast_path(self, due: _Due) -> bool:
+        """Returns whether it took them. It takes all or none, so that a batch is never split."""
+        fast_path, hop = self.fast_path, self.streaming.hop
+        states = [state for state, _, _ in due]
+        if len(states) == 1:
+            state, queue = states[0], states[0].inputs[0]
+            made = fast_path.push_chunk(state, queue.peek(fast_path.fitting_steps(len(queue))))
+            if made is not None:
+                queue.take(made.shape[-1])
+                state.outputs[0].put(made)
+            return made is not None
+        if not all(units == hop and fast_path.is_steady(state) for state, _, units in due):
+            return False
+        hops = np.array([state.inputs[0].take(hop) for state in states])
+        for state, made in zip(states, fast_path.push_hops(states, hops), strict=True):
+            state.outputs[0].put(made)
+        return True
+
+    def _submit(self, due: _Due) -> None:
+        if self.streaming.limits:
+            for state, _, units in due:
+                self._check_limits(state, units)
+        for state, _, units in due:
+            self._load(state, units)
+            self.executor.active[state.slot] = True
+            state.done += units
+        self.executor.submit()
+        self.executor.active[:] = False
+        self._queued_hops += 1
+
+    def _collect(self, batch: _Due) -> None:
         self.executor.collect()
-        for slot, lane, done, units in batch:
-            self._unload(slot, lane, done, units)
+        for state, position, units in batch:
+            self._unload(state, position, units)
 
-    def is_in_step(self, lane: Lane) -> bool:
-        """Whether a hop of its first input would give a hop of each output, and change no ramp."""
-        for ramp in lane.ramps.values():
-            if not ramp.is_at_rest:
-                return False
-        is_warm = lane.done >= lane.origin + self._warm
-        return is_warm and lane.end is None and not len(lane.inputs[0])
-
-    def checked(self, slot: int, result: Array) -> Array:
-        """The first output, mended if it needs to be, and then the state too."""
-        if not peak_bound(result) < math.inf:
-            result = self._mended(slot, 0, result)
-            self._restart_spoilt()
-        return result
-
-    def _check_limits(self, slot: int, lane: Lane, units: int) -> None:
+    def _check_limits(self, state: SlotState, units: int) -> None:
+        reached = state.done + units if state.end is None else state.end
         for limit in self.streaming.limits:
-            reached = lane.done + units if lane.end is None else lane.end
             if limit.length(reached) > limit.steps:
                 raise RunError(
                     f"{limit.source}: the model's table of {limit.steps} positions has run out.\n"
-                    "Reset the stream sooner, or use rotary or relative positions."
-                )._of_slot(slot)
+                    "Reset the stream sooner, or use rotary or relative positions.",
+                    slot=state.slot,
+                )
 
-    def _load(self, slot: int, lane: Lane, units: int) -> None:
-        for index, steps, view in self._moving:
-            given = lane.inputs[index].take(units * steps if lane.done >= 0 else 0)
+    def _load(self, state: SlotState, units: int) -> None:
+        slot = state.slot
+        for port, steps_per_unit, buffer in self._signals:
+            wanted = units * steps_per_unit
+            given = state.inputs[port].take(wanted if state.done >= 0 else 0)
             count = given.shape[-1]
-            view[slot, ..., :count] = given
-            if count < units * steps:
-                view[slot, ..., count:] = 0
-        for name, ramp in lane.ramps.items():
-            if not ramp.is_at_rest:
-                buffer = self.executor.inputs[name][slot]
-                ramp.fill(buffer, units * len(buffer) // self.streaming.hop)
+            buffer[slot, ..., :count] = given
+            if count < wanted:
+                buffer[slot, ..., count:] = 0
+        for name, ramp in state.ramps.items():
+            if ramp.resting_at != ramp.target:
+                values = self.executor.inputs[name][slot]
+                ramp.fill(values, units * len(values) // self.streaming.hop)
 
-    def _unload(self, slot: int, lane: Lane, done: int, units: int) -> None:
+    def _unload(self, state: SlotState, position: int, units: int) -> None:
+        """Queue the steps of one hop's output that lie inside the signal."""
         hop = self.streaming.hop
         for index, port in enumerate(self.streaming.outputs):
-            first, count = done * port.steps // hop - port.delay, units * port.steps // hop
-            if lane.end is not None:
-                count = max(min(count, port.length(lane.end) - first), 0)
+            first = position * port.steps // hop - port.delay
+            count = units * port.steps // hop
+            if state.end is not None:
+                count = max(min(count, port.length(state.end) - first), 0)
             skipped = max(-first, 0)
-            if lane.origin:  # what comes before a fresh start means nothing
-                unknown = max(min(lane.origin * port.steps // hop - first, count) - skipped, 0)
-                lane.outputs[index].put_zeros(unknown)
+            if state.origin:  # a model that has restarted gives nothing useful until its delay ends
+                restart = state.origin * port.steps // hop
+                unknown = max(min(restart - first, count) - skipped, 0)
+                state.outputs[index].put_zeros(unknown)
                 skipped += unknown
-            steps = self.results[index][slot, ..., skipped:count]
-            lane.outputs[index].put(self._mended(slot, index, steps))
-        is_settled = self._hides_nan and lane.end is None and done > lane.origin + self._warm
-        if self.guard and is_settled and not done // hop % _HOPS_BETWEEN_CHECKS:
-            state = self.executor.read_state(slot).values()
-            if count := sum(int(np.isnan(x).sum()) for x in state if x.dtype.kind == "f"):
-                self._suspects.add(slot)
-                lane.bad_values += count
-                if lane.bad_values == count:
-                    self.guard.warn()
-
-    def _mended(self, slot: int, output: int, steps: Array) -> Array:
-        if not self.guard:
-            return steps
-        lane = self.lanes[slot]
-        steps, count = self.guard.mended(output, steps, warn=not lane.bad_values)
-        if count:
-            lane.bad_values += count
-            self._suspects.add(slot)
-        return steps
-
-    def _restart_spoilt(self) -> None:
-        """Such a model goes on as if its signal began here. The stream keeps its time."""
-        while self._suspects:
-            slot = self._suspects.pop()
-            if slot in self.lanes and has_run_away(self.executor.read_state(slot).values()):
-                lane = self.lanes[slot]
-                lane.origin = lane.done + self.streaming.preroll * self.streaming.hop
-                self.executor.reset(slot)
-                self._announce(slot)
+            steps = self._outputs[index][state.slot, ..., skipped:count]
+            state.outputs[index].put(self._recovery.sanitised(state, index, steps))
+        if self._hides_nan and position // hop % _HOPS_BETWEEN_CHECKS == 0:
+            # Outside the signal, state may hold NaN that does no harm.
+            is_inside = state.end is None and position > state.origin + self._warm_up
+            if is_inside:
+                self._recovery.inspect_state(state)
 
     def switch(
         self, streaming: StreamingProgram, executor: Executor, sources: Mapping[str, str]
     ) -> None:
-        """Go on in another form of the step. `sources` says which state seeds each new piece."""
-        later = streaming.preroll - self.streaming.preroll
-        for slot in self.lanes:
+        """Go on with another form of the Program.
+
+        `sources` names, for each piece of the new state, the old piece that it starts from.
+        """
+        added_preroll = streaming.preroll - self.streaming.preroll
+        for slot in self.slots:
             old = self.executor.read_state(slot)
-            state = {
+            new = {
                 name: old[sources[name]] if name in sources else np.zeros(*kind)
                 for name, kind in streaming.program.state.items()
             }
-            if COUNTER in state:
-                state[COUNTER] = state[COUNTER] + later
-            executor.write_state(slot, state)
-        self._attach(streaming, executor)
-        for slot in self.lanes:
-            self._announce(slot)
+            if COUNTER in new:
+                new[COUNTER] = new[COUNTER] + added_preroll
+            executor.write_state(slot, new)
+        self._attach(streaming, executor, self.fast_path.hops)
+        for state in self.slots.values():
+            state.write_to(executor)
 
     def snapshot(self, slot: int) -> dict[str, Array]:
-        """All that a lane needs to go on, on any backend."""
-        lane = self.lanes[slot]
+        """All that a slot needs to go on, on any backend."""
+        state = self.slots[slot]
         saved = {f"state/{name}": x for name, x in self.executor.read_state(slot).items()}
-        for index, queue in enumerate(lane.inputs):
+        for index, queue in enumerate(state.inputs):
             is_static = self.streaming.inputs[index].axis is None
-            saved[f"input/{index}"] = (
-                self.views[index][slot] if is_static else queue.peek(len(queue))
-            )
-        for name, ramp in lane.ramps.items():
+            saved[f"input/{index}"] = self._inputs[index][slot] if is_static else queue.peek()
+        for name, ramp in state.ramps.items():
             saved[f"control/{name}"] = ramp.snapshot()
         saved |= {f"weights/{name}": np.array(x) for name, x in self.streaming.weights.items()}
-        position = [lane.done, lane.seed, self.streaming.hop]
-        return saved | {"position": np.array(position), "origin": np.array(lane.origin)}
+        position = [state.done, state.seed, self.streaming.hop]
+        return saved | {"position": np.array(position), "origin": np.array(state.origin)}
 
     def _require_own(self, saved: Mapping[str, Array], now: Mapping[str, Array]) -> None:
         def shapes(arrays: Mapping[str, Array]) -> dict[str, Any]:
@@ -273,16 +275,22 @@ class Runner:
                 )
 
     def restore(self, slot: int, saved: Mapping[str, Any]) -> None:
+        """Go on from a snapshot. The slot keeps its queues, so whoever reads them need not know."""
         self._require_own(saved, self.snapshot(slot))
-        lane = self.start(slot, int(saved["position"][1]), self.lanes[slot].ramps)
-        lane.done, lane.origin = int(saved["position"][0]), int(saved["origin"])
+        state = self.slots[slot]
+        state.done, state.seed, _ = map(int, saved["position"])
+        state.origin, state.end = int(saved["origin"]), None
+        self.executor.reset(slot)
         self.executor.write_state(
-            slot, {n: saved[f"state/{n}"] for n in self.executor.program.state}
+            slot, {name: saved[f"state/{name}"] for name in self.executor.program.state}
         )
-        for index, queue in enumerate(lane.inputs):
+        for queue in state.outputs:
+            queue.take()
+        for index, queue in enumerate(state.inputs):
             if self.streaming.inputs[index].axis is None:
                 self.set_static(slot, index, saved[f"input/{index}"])
             else:
-                queue.put(saved[f"input/{index}"])
-        for name, ramp in lane.ramps.items():
+                queue.replace(saved[f"input/{index}"])
+        for name, ramp in state.ramps.items():
             ramp.restore(saved[f"control/{name}"])
+        state.write_to(self.executor)

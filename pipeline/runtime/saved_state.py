@@ -41,3 +41,8 @@ def unpack(content: bytes) -> SavedState:
     if version > FORMAT_VERSION:
         raise HoplineError(f"this state has format {version}. Upgrade Hopline.")
     return SavedState(arrays, version, bool(arrays.pop("as_version_1", version == 1)))
+
+
+def named_under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The arrays whose names begin with the prefix, by the rest of their names."""
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}

@@ -56,7 +56,7 @@ def create_app(service: Service, **options: Any) -> FastAPI:
 
     @app.get("/v1/graph")
     async def about() -> dict[str, Any]:
-        definition = service.graph._definition
+        definition = service.graph.definition
         return {
             "name": definition.path.stem,
             "description": definition.description,

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import logging
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hopline.engine.engine import Engine
-from hopline.engine.pool import Pool
-from hopline.engine.slow_stage import SlowStage
+from hopline.engine.feed import Feed
+from hopline.engine.worker import Function, Worker, call_each
 from hopline.errors import HoplineError, PoolFull, RunError
 from hopline.program.value import Array
 from hopline.serve import wire
@@ -27,7 +28,6 @@ log = logging.getLogger("hopline")
 Result = TypeVar("Result")
 Batch = dict[Call, list[Packet | Setting | Ending]]
 _SLICE_SECONDS = 0.0006  # of compute that one call gets in a turn
-_SLOW_POLL_SECONDS = 0.005
 
 
 def _failure(error: Exception) -> Refusal:
@@ -36,15 +36,17 @@ def _failure(error: Exception) -> Refusal:
 
 
 class Batcher:
+    """Runs one engine for the server: from each call's inbox, through a feed, to its outbox."""
+
     def __init__(self, engine: Engine, offer: Offer, metrics: Metrics) -> None:
         self.engine, self.offer, self._metrics = engine, offer, metrics
-        self._pool, self.hop = Pool(engine, realtime=False), float(engine.hop)
+        self.hop = float(engine.hop)
         ((self._input, self.spec),) = engine.plan.inputs.items()
         self.rate = float(self.spec.rate)
         self.slice_steps = math.ceil(max(self.hop, min(_SLICE_SECONDS / offer.load, 1)) * self.rate)
         self.calls: set[Call] = set()
-        self._slow = [stage for stage in engine.stages if isinstance(stage, SlowStage)]
-        self._watched: set[Call] = set()
+        # Handing a light graph to a thread would cost more than its step.
+        self._worker = Worker[Function, Any]("server", call_each) if offer.is_heavy else None
         self.joining = 0
         self._ready, self._woken = dict[Call, None](), asyncio.Event()
         self._task = asyncio.create_task(self._run())
@@ -53,21 +55,29 @@ class Batcher:
         return len(self.calls) + self.joining
 
     async def _do(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """A thread would cost a light graph more than its step."""
-        if self.offer.is_heavy:
-            return await asyncio.to_thread(work, *arguments)
-        return work(*arguments)
+        if not self._worker:
+            return work(*arguments)
+        job = self._worker.submit(functools.partial(work, *arguments))
+        result: Result = await asyncio.wrap_future(job)
+        return result
 
     async def open(self, form: str) -> Call:
         self.joining += 1
         try:
-            call = Call(await self._do(self._pool.open), form, self.rate, self._wake)
+            call = Call(await self._do(Feed, self.engine), form, self.rate, self._wake)
         except PoolFull:
             raise Refusal(Close.TRY_LATER, "full", "the server is full. Try later.") from None
         except HoplineError as error:
             raise _failure(error) from None
         finally:
             self.joining -= 1
+        loop = asyncio.get_running_loop()
+
+        def wake_for_slow_node() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed: the server is ending
+                loop.call_soon_threadsafe(self._wake, call)
+
+        call.feed.supervise_slow_nodes(on_done=wake_for_slow_node)
         self.calls.add(call)
         return call
 
@@ -89,37 +99,21 @@ class Batcher:
             for call, result in results.items():
                 await self._deliver(call, batch[call], result)
                 self._count(call, batch[call], now if call in on_time else None)
-                if self._slow and call in self.calls and self._slow_work(call):
-                    self._look_again(call)
             await asyncio.sleep(0)
             if len(on_time) < len(batch):  # let all that came meanwhile reach its inbox
                 await asyncio.sleep(0)
 
-    def _slow_work(self, call: Call) -> list[Future[Any]]:
-        return [work for stage in self._slow for work in stage.uncollected(call.stream._slot)]
-
     def _must_wait(self, call: Call) -> bool:
         """Flushing or closing a stream while its slow node works would hold up all the others."""
-        if not (call.is_dropped or (call.inbox and isinstance(call.inbox[0], Ending))):
-            return False
-        for work in reversed(self._slow_work(call)) if call.is_dropped else ():
-            work.cancel()
-        return not all(work.done() for work in self._slow_work(call))
-
-    def _look_again(self, call: Call) -> None:
-        def wake() -> None:
-            self._watched.discard(call)
-            self._wake(call)
-
-        if call not in self._watched:
-            self._watched.add(call)
-            asyncio.get_running_loop().call_later(_SLOW_POLL_SECONDS, wake)
+        if call.is_dropped:
+            call.feed.cancel_work()
+        is_ending = call.is_dropped or (bool(call.inbox) and isinstance(call.inbox[0], Ending))
+        return is_ending and call.feed.is_busy
 
     def _next_batch(self) -> tuple[Batch, set[Call]]:
         """Every call that keeps real time, and in turn one of those that run ahead of it."""
         for call in [call for call in self._ready if self._must_wait(call)]:
-            del self._ready[call]
-            self._look_again(call)
+            del self._ready[call]  # until its slow node wakes it
         now = time.monotonic()
         on_time = {call for call in self._ready if call.is_dropped or call.is_on_time(now)}
         ahead = next((call for call in self._ready if call not in on_time), None)
@@ -140,20 +134,19 @@ class Batcher:
                 self._queue(call, items)
             except Refusal as refusal:
                 results[call] = refusal
-        stepping = {c.stream._slot: c for c in batch if c not in results and not c.is_dropped}
-        with self.engine.lock:
-            while True:
-                try:
-                    self.engine.run([*stepping])
-                    break
-                except RunError as error:
-                    if error._slot is None:
-                        raise
-                    results[stepping.pop(error._slot)] = _failure(error)
+        stepping = {c.feed.slot: c for c in batch if c not in results and not c.is_dropped}
+        while True:
+            try:
+                self.engine.run([*stepping])
+                break
+            except RunError as error:
+                if error.slot is None:
+                    raise
+                results[stepping.pop(error.slot)] = _failure(error)
         for call in stepping.values():
             try:
                 is_last = any(isinstance(item, Ending) for item in batch[call])
-                ready = call.stream._flush() if is_last else call.stream._take()
+                ready = call.feed.flush() if is_last else call.feed.take()
                 results[call] = self._messages(call, ready)
             except RunError as error:
                 results[call] = _failure(error)
@@ -163,14 +156,14 @@ class Batcher:
         try:
             for item in items:
                 if isinstance(item, Setting):
-                    call.stream._controls.store(item.checked)
+                    call.feed.controls.store(item.checked)
                 elif isinstance(item, Packet):
                     steps = (
                         np.zeros((*self.spec.shape, item.steps), self.spec.dtype)
                         if item.data is None
                         else wire.decode(item.data, call.format, self.spec)
                     )
-                    call.stream._queue({self._input: steps}, refuse_loud=True)
+                    call.feed.put({self._input: steps})
         except Refusal:
             raise
         except HoplineError:
@@ -196,9 +189,9 @@ class Batcher:
                 call.send(message)
         ending = next((item for item in items if isinstance(item, Ending)), None)
         if ending or call.is_dropped:
-            self._metrics.bad_samples.inc(call.stream.bad_samples)
+            self._metrics.bad_samples.inc(call.feed.bad_samples)
             try:
-                await self._do(call.stream.close)
+                await self._do(call.feed.close)
             except Exception as error:
                 log.warning("A node failed to close: %s", error)
             self.calls.discard(call)
@@ -222,4 +215,8 @@ class Batcher:
 
     def close(self) -> None:
         self._task.cancel()
-        self._pool.close()
+        if self._worker:
+            self._worker.close()
+        with contextlib.ExitStack() as closing:
+            for call in self.calls:
+                closing.callback(call.feed.close)

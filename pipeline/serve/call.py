@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hopline.engine.stream import Stream
+from hopline.engine.feed import Feed
 from hopline.serve import limits
 from hopline.serve.limits import Refusal
 
@@ -34,10 +34,10 @@ class Ending(NamedTuple):
 
 
 class Call:
-    def __init__(
-        self, stream: Stream, form: str, rate: float, wake: Callable[[Call], None]
-    ) -> None:
-        self.stream, self.format, self._rate, self._wake = stream, form, rate, wake
+    """What a connection and its batcher share. The first fills `inbox`, the other `outbox`."""
+
+    def __init__(self, feed: Feed, form: str, rate: float, wake: Callable[[Call], None]) -> None:
+        self.feed, self.format, self._rate, self._wake = feed, form, rate, wake
         self.inbox = deque[Packet | Setting | Ending]()
         self.outbox = asyncio.Queue[Any]()
         """Bytes, dicts, steps of events, and at last an `Ending`."""

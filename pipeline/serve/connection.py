@@ -50,7 +50,7 @@ def _ready(batcher: Batcher, call: Call) -> dict[str, Any]:
             return {"rate": int(spec.rate), "channels": spec.channels}
         return {"rate": float(spec.rate), "width": spec.size[0], "height": spec.size[1]}
 
-    engine, controls = batcher.engine, call.stream._controls
+    engine, controls = batcher.engine, call.feed.controls
     media = [name for name, spec in engine.output_specs.items() if spec.kind != "events"]
     parameters = {}
     for name in controls.names:
@@ -63,7 +63,7 @@ def _ready(batcher: Batcher, call: Call) -> dict[str, Any]:
         "format": call.format,
         "output": described(engine.output_specs[media[0]]) if media else None,
         "events": len(media) < len(engine.output_specs),
-        "delay": engine.wait_in_steps(media[0]) if media else 0,
+        "delay": call.feed.delays[media[0]] if media else 0,
         "hop_ms": round(batcher.hop * 1000, 3),
         "latency_ms": engine.plan.latency.as_milliseconds(),
         "parameters": parameters,
@@ -158,7 +158,7 @@ class _Connection:
             call.put(Ending())
         elif message["type"] == "set":
             name = message["name"][:200]
-            call.put(Setting(call.stream._controls.checked(name, message["value"])))
+            call.put(Setting(call.feed.controls.checked(name, message["value"])))
         elif message["type"] == "gap":
             most = int(limits.GAP_SECONDS * self._batcher.rate) * bool(self._step_bytes)
             if not 0 <= message["samples"] <= most:
@@ -168,7 +168,7 @@ class _Connection:
             times = [round(seconds * 1000, 3) for seconds in call.hop_times]
             call.hop_times.clear()
             counts = {"hops": call.hops, "late_hops": call.late_hops}
-            bad = call.stream.bad_samples
+            bad = call.feed.bad_samples
             call.send({"type": "stats", **counts, "bad_samples": bad, "hop_ms": times})
 
     async def _write(self) -> None:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import pickle
 import sys
-import time
 from dataclasses import dataclass
 
 from hopline.api.graph import Graph
 from hopline.engine import cost
 from hopline.engine.engine import Engine
-from hopline.engine.stream import Stream
 from hopline.errors import HoplineError
 from hopline.export.drawing import draw
 from hopline.graph.spec import Spec
@@ -42,22 +39,22 @@ class Offer:
 
 def sources_by_kind(graph: Graph) -> dict[str, str]:
     """Refuses a graph that does not fit one stream of sound, or one of pictures."""
-    ports = [(kind, port) for port in graph.inputs for kind in graph._kinds(port)]
-    kinds = {kind for port in graph.outputs for kind in graph._kinds(port)}
+    ports = [(kind, port) for port in graph.inputs for kind in graph.kinds(port)]
+    kinds = {kind for port in graph.outputs for kind in graph.kinds(port)}
     if len(dict(ports)) < len(ports) or not kinds | {*dict(ports)} <= {"audio", "video", "events"}:
         raise HoplineError(
-            f"{graph._definition.path.name} cannot be served: a socket carries one input of sound "
+            f"{graph.definition.path.name} cannot be served: a socket carries one input of sound "
             "or pictures, and gives that and events.\nRun it on files, or with open_pool."
         )
     for _, port in ports:
-        fed_by(graph._definition, port)
+        fed_by(graph.definition, port)
     return dict(ports)
 
 
 def plan_for(graph: Graph, form: Form, backend: str) -> Plan:
     port = sources_by_kind(graph)[form.kind]
     spec = Spec.video(form.rate, *form.size) if form.size else Spec.audio(form.rate, form.channels)
-    plan = Plan(fed_by(graph._definition, port), {port: spec}, backend)
+    plan = Plan(fed_by(graph.definition, port), {port: spec}, backend)
     kinds = [sink.outputs["out"].kind for sink in plan.outputs.values()]
     if [kind for kind in kinds if kind != "events"] not in ([], [form.kind]):
         raise HoplineError(
@@ -72,22 +69,13 @@ def engine_for(plan: Plan, form: Form, how: Settings) -> Engine:
     return Engine(plan, how.slots or _MOST_SLOTS[form.kind], live=bool(plan.slow_outputs))
 
 
-def _batch_seconds(engine: Engine, count: int) -> float:
-    hop, times = cost.noise(engine), []
-    with contextlib.ExitStack() as closing:
-        streams = [closing.enter_context(Stream(engine, slot)) for slot in range(count)]
-        for _ in range(_TRIALS):
-            began = time.perf_counter()
-            cost.step_together(engine, streams, hop)
-            times.append(time.perf_counter() - began)
-    return min(times)  # the others may have shared the core
-
-
 def measure(engine: Engine) -> Offer:
     alone = cost.measure(engine, hops=_TRIALS)
     is_heavy = alone.median > _HEAVY_SECONDS
     count = min(engine.capacity, math.ceil(0.02 / alone.median), _BATCH)
-    load = _batch_seconds(engine, count) / count / float(engine.hop)
+    # The quickest trial counts, since the others may have shared the core.
+    seconds = min(cost.batch_seconds(engine, count, _TRIALS, as_pool=False))
+    load = seconds / count / float(engine.hop)
     return Offer(load, is_heavy, draw(engine.plan, alone))
 
 

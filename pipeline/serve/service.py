@@ -36,7 +36,7 @@ class Service:
         self._unfit: dict[Form, str] = {}
         self.is_draining, self._waiting = False, 0
         self._compiling, self._is_open = asyncio.Lock(), asyncio.Event()
-        nodes = (each.node for each in self.graph._definition.nodes.values())
+        nodes = (each.node for each in self.graph.definition.nodes.values())
         self._is_cached = all(
             fingerprint_of(node) is not None for node in nodes if isinstance(node, TensorNode)
         )

@@ -144,9 +144,9 @@ def test_a_tableau_in_the_graph_is_the_solver_that_it_spells():
 
 
 def test_under_overload_a_learned_solver_falls_to_fewer_euler_steps(speech):
-    engine = Engine(hopline.load("vocode")._plan(16000, 1, "native"))
+    engine = Engine(hopline.load("vocode").plan_at(16000, 1, "native"))
     (region,), parts = engine.regions, []
-    with Stream(engine, 0) as stream:
+    with Stream(hopline.Feed(engine)) as stream:
         for steps, part in zip((10, 2, 0, 10), np.split(speech, 4), strict=True):
             region.prepare(steps)
             region.use(steps)
@@ -156,7 +156,7 @@ def test_under_overload_a_learned_solver_falls_to_fewer_euler_steps(speech):
 
 def test_binaural_takes_six_calls_and_follows_a_live_turn():
     graph, x = hopline.load("binaural", azimuth=60), noise(24000)
-    assert len(graph._plan(48000, 1, "auto").nodes["flow"].node.solver_plan().call_times) == 6
+    assert len(graph.plan_at(48000, 1, "auto").nodes["flow"].node.solver_plan().call_times) == 6
     with graph.open(48000) as stream:
         left = stream.push(x)
         stream.set("yaw", 120)

@@ -18,7 +18,7 @@ from hopline.media.timeline import Timed
 from hopline.media.transcripts import TranscriptWriter
 from hopline.models import hub
 from hopline.nodes.speech import captions
-from hopline.nodes.speech.recogniser import Job, Recogniser
+from hopline.nodes.speech.recogniser import Recogniser, Utterance
 from hopline.testing import check
 from hopline.tools import LiveRun, scoring
 from hopline.tools.commands.demo import CLIP
@@ -359,11 +359,12 @@ def test_a_stuck_recogniser_never_holds_up_the_audio_and_then_takes_a_batch(scri
 
 def test_partial_texts_are_dropped_while_a_final_one_waits():
     recogniser = Recogniser(model := Scripted())
-    first = recogniser.submit(Job(np.zeros(8000), "en", False))
+    first = recogniser.submit(Utterance(np.zeros(8000), "en"), is_optional=True)
     while not model.batches:
         time.sleep(0.001)
     partial, final = (
-        recogniser.submit(Job(np.zeros(16000), "en", is_final)) for is_final in (False, True)
+        recogniser.submit(Utterance(np.zeros(16000), "en"), is_optional)
+        for is_optional in (True, False)
     )
     model.going.set()
     assert (
@@ -378,7 +379,7 @@ def test_speech_without_a_pause_is_cut_to_fit_and_memory_stays_flat(scripted, ph
         events, held = [], []
         for _ in range(20):
             events += stream.push(phrase)
-            held.append(len(stream._engine.stages[-1].lanes[0].node._audio) / 16000)
+            held.append(len(stream.feed.host_nodes[-1]._audio) / 16000)
         events += stream.flush()
     assert max(held) < 30 > max(max(batch) for batch in scripted.batches)
     assert [e.start for e in events[1:]] == [e.end for e in events[:-1]] and events[

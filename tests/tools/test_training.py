@@ -98,7 +98,7 @@ def test_any_shipped_model_is_fine_tuned_and_used_by_path(task, command, tmp_pat
     assert changed(shipped_models()[task], path)
     graph = hopline.load(task, model=str(path))
     assert {str(path)} == {
-        each.node.model for each in graph._definition.nodes.values() if hasattr(each.node, "model")
+        each.node.model for each in graph.definition.nodes.values() if hasattr(each.node, "model")
     }
     assert storage.load(path).config == storage.load(shipped_models()[task]).config
 

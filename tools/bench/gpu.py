@@ -38,7 +38,7 @@ def _agreement(backend: str) -> dict[str, Any]:
 
 def _backbone(weights: Path) -> StreamingProgram:
     graph = hopline.load("denoise", model=str(weights), solver="euler", steps=_CALLS)
-    plan = graph._plan(_RATE, 1, "torch")
+    plan = graph.plan_at(_RATE, 1, "torch")
     return plan.regions[0].lowered(plan.hop)
 
 

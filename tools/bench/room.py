@@ -42,7 +42,7 @@ class Room:
         self._sizes = {"in": round(block * rate), "out": round(block * self.playback.rate)}
         self._events = sorted([(block, "in", 0), (0.3 * block, "out", 0)])
         self.played = deque[Array](maxlen=round(_REMEMBERED_SECONDS / block))
-        self.engine = engine = Engine(graph._plan(rate, 1, "native"), live=True)
+        self.engine = engine = Engine(graph.plan_at(rate, 1, "native"), live=True)
         for region in engine.regions:
             for steps in levels:
                 region.prepare(steps)
@@ -53,15 +53,16 @@ class Room:
             engine, Allowance(1.5 * cost(levels[0]), costs), self.capture,
             playback=("output", self.playback), clock=self.clock,
         )  # fmt: skip
-        step = engine.run
+        push = self.session.feed.push
 
-        def costly(*slots: Any, **options: Any) -> None:
+        def costly_push(*arguments: Any, **options: Any) -> dict[str, Array]:
             before = sum(region.runner.hops for region in engine.regions[:1])
-            step(*slots, **options)
+            ready = push(*arguments, **options)
             hops = sum(region.runner.hops for region in engine.regions[:1]) - before
             self.stall(hops * cost(self.session.governor.steps))
+            return ready
 
-        engine.run = costly  # type: ignore[method-assign]
+        self.session.feed.push = costly_push  # type: ignore[method-assign]
 
     def clock(self) -> float:
         return self.now

@@ -32,7 +32,7 @@ def export(
     loaded = options.load_graph(graph, settings)
     refuse_replacing(loaded, [], [str(output.absolute())])
     OutputFile(output, force).discard()
-    plan = loaded._plan(rate, channels, "onnx")
+    plan = loaded.plan_at(rate, channels, "onnx")
     if not plan.regions or (region or 1) > len(plan.regions):
         raise HoplineError(
             f"the graph has {len(plan.regions)} compiled region(s).\nSee `hopline plan`."

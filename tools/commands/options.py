@@ -87,9 +87,11 @@ def plan_for(
 ) -> tuple[Plan, bool]:
     """The plan, and whether it would run live."""
     if not inputs:
-        filmed = [port for port in graph.inputs if graph._kinds(port) == ("video",)]
+        filmed = [port for port in graph.inputs if graph.kinds(port) == ("video",)]
         rates = {port: fps if port in filmed else rate for port in graph.inputs}
-        return graph._plan(rates, channels, backend, dict.fromkeys(filmed, parse_size(size))), True
+        return graph.plan_at(
+            rates, channels, backend, dict.fromkeys(filmed, parse_size(size))
+        ), True
     from hopline.media.targets import is_live
     from hopline.run.binding import bind
     from hopline.run.inputs import Capturing, Inputs

@@ -17,7 +17,7 @@ __all__ = ["Case", "as_rows", "cases", "means"]
 
 def _task(graph: Graph) -> str | None:
     """That of the graph's last trained model."""
-    for declared in reversed(graph._definition.nodes.values()):
+    for declared in reversed(graph.definition.nodes.values()):
         if declared.type in ("captions", "decode"):
             return "codec" if declared.type == "decode" else declared.type
         is_ours = type(declared.node).__module__.startswith("hopline.")
@@ -43,11 +43,11 @@ def cases(
     """The graph's task decides how it is scored. The arguments are those of `hopline eval`."""
     if len(graph.inputs) > 1 or len(graph.outputs) > 1:
         raise HoplineError("this graph has several inputs or outputs.\nScore one with one of each.")
-    task, is_video = _task(graph), graph._kinds(graph.inputs[0]) == ("video",)
+    task, is_video = _task(graph), graph.kinds(graph.inputs[0]) == ("video",)
     sources = (noisy, rooms, sofa, words, white_noise_db)
     if sum(source is not None for source in sources) + is_video > 1:
         raise HoplineError("these options do not go together.\nGive one, and for video none.")
-    gives_events = graph._kinds(graph.outputs[0]) == ("events",)
+    gives_events = graph.kinds(graph.outputs[0]) == ("events",)
     if not (is_video or gives_events or sofa or task == "binaural"):
         if words:
             raise HoplineError("this graph spots no keywords.\nLeave out --words.")
@@ -70,7 +70,7 @@ def cases(
     if task == "binaural":
         raise HoplineError("binaural is scored against a head's responses.\nAdd --sofa FILE.")
     if task == "captions":
-        nodes = (declared.node for declared in graph._definition.nodes.values())
+        nodes = (declared.node for declared in graph.definition.nodes.values())
         return events.captions(graph, next(x for x in nodes if isinstance(x, Captions)), clean)
     if task != "keywords":
         return events.boundaries(graph, clean, noisy)

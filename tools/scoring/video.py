@@ -12,7 +12,7 @@ import numpy as np
 
 from hopline.api.graph import Graph
 from hopline.engine.engine import Engine
-from hopline.engine.stream import Stream
+from hopline.engine.feed import Feed
 from hopline.errors import HoplineError
 from hopline.graph.spec import RGB, Spec
 from hopline.media import pixels
@@ -52,9 +52,9 @@ def with_noise(clip: Array, seed: int = 0) -> Array:
 def streamed(graph: Graph, clip: Array, backend: str = "auto") -> Array:
     """YCbCr in and out. The graph's input must have `colour: native`."""
     spec = Spec.video(30, clip.shape[3], clip.shape[2], _COLOUR)
-    with Stream(Engine(graph._plan_for({graph.inputs[0]: spec}, backend)), 0) as stream:
-        parts = [stream._push({graph.inputs[0]: frame[..., None]}) for frame in clip]
-        made = [part[graph.outputs[0]] for part in (*parts, stream._flush())]
+    with Feed(Engine(graph.plan_for({graph.inputs[0]: spec}, backend))) as feed:
+        parts = [feed.push({graph.inputs[0]: frame[..., None]}) for frame in clip]
+        made = [part[graph.outputs[0]] for part in (*parts, feed.flush())]
     return np.concatenate([np.moveaxis(frames, -1, 0) for frames in made])
 
 
@@ -97,11 +97,11 @@ def _as_rgb(clip: Array) -> Array:
 
 def cases(graph: Graph, folder: Path, backend: str) -> Iterator[Case]:
     """A graph that doubles the size gets area-shrunk frames. Any other gets noisy ones."""
-    if getattr(graph._definition.nodes[graph.inputs[0]].node, "colour", "") != "native":
+    if getattr(graph.definition.nodes[graph.inputs[0]].node, "colour", "") != "native":
         raise HoplineError("video is scored in YCbCr.\nGive its video_in:  colour: native")
     for path in video_files(folder):
         clean = read_clip(path)
-        kinds = {type(declared.node).__name__ for declared in graph._definition.nodes.values()}
+        kinds = {type(declared.node).__name__ for declared in graph.definition.nodes.values()}
         if "Upscale" in kinds:
             given = halved(clean)
             versions = {"input": given.repeat(2, 2).repeat(2, 3), "Lanczos": lanczos(given)}

@@ -98,7 +98,7 @@ def find_files(root: Path, graph: Graph, port: str, outputs: Collection[Path]) -
 
     `outputs` are the real paths of the folders that the run writes to.
     """
-    kinds, findings = graph._kinds(port), Findings()
+    kinds, findings = graph.kinds(port), Findings()
     for path in _files_under(root, outputs, findings.left_out):
         suffix = path.suffix.lower()
         if path.exists() and not path.is_file():

@@ -86,7 +86,7 @@ def _refuse_collisions(graph: Graph, jobs: Sequence[Job], records: Sequence[str]
                 raise HoplineError(
                     f"{other.name} and {job.name} would both be written to {path}.\nRename one."
                 )
-            kinds = {graph._kinds(port), graph._kinds(other_port)}
+            kinds = {graph.kinds(port), graph.kinds(other_port)}
             if port != other_port and kinds != {("audio",), ("video",)}:
                 raise HoplineError(
                     f"'{other_port}' and '{port}' would both be written to {path}.\n"
@@ -110,10 +110,10 @@ def find_jobs(
         raise HoplineError("a run takes one folder.\nGive its other inputs as files.")
     folders = _output_folders(sinks, root)
     asked = [f".{name.lower().lstrip('.')}" for name in formats]
-    known = {s for port in sinks for kind in graph._kinds(port) for s in _WRITTEN[kind]}
+    known = {s for port in sinks for kind in graph.kinds(port) for s in _WRITTEN[kind]}
     for suffix in (suffix for suffix in asked if suffix not in known):
         raise HoplineError(f"this graph cannot write {suffix}.\n{suggest(suffix, known)}")
-    kinds = {port: graph._kinds(port) for port in sinks}
+    kinds = {port: graph.kinds(port) for port in sinks}
     filmed = {folders[port] for port in sinks if kinds[port] == ("video",)}
     kinds |= {p: ("video",) for p in sinks if kinds[p] == ("audio",) and folders[p] in filmed}
     findings = find_files(root, graph, walked[0], [each.resolve() for each in folders.values()])

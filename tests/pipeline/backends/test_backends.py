@@ -17,7 +17,7 @@ from support.streams import Net, assert_close, every_backend
 
 @pytest.fixture(scope="module")
 def denoiser():
-    plan = hopline.load("denoise")._plan(16000, 1, "native")
+    plan = hopline.load("denoise").plan_at(16000, 1, "native")
     return plan.regions[0].lowered(plan.hop).program
 
 

@@ -56,7 +56,7 @@ def card(monkeypatch, tmp_path):
 def lowered(model, channels=256, hop=64):
     return hopline.streamify(
         model, torch.randn(1, channels, 2 * hop), hop=hop, backend="native"
-    )._runner.streaming
+    ).runner.streaming
 
 
 @pytest.fixture(scope="module")

@@ -168,7 +168,7 @@ def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, opt
             assert all(x.fake_device.type == device for x in given)
             return func(*args, **(kwargs or {}))
 
-    plan = hopline.load(graph)._plan_for({"input": spec}, "native")
+    plan = hopline.load(graph).plan_for({"input": spec}, "native")
     program = plan.regions[0].lowered(plan.hop).program
     kinds = [
         ((), np.dtype(bool)),

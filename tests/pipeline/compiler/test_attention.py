@@ -250,7 +250,7 @@ def test_max_context_cuts_a_longer_window_however_far_the_probes_reach(probe_ste
 def test_rotary_positions_are_as_accurate_after_a_year():
     model, x = CausalTransformer(16, 2, 1, window=4), torch.randn(1, 40, 16)
     stream = hopline.streamify(model, x, 1)
-    executor = stream._runner.executor
+    executor = stream.runner.executor
     stream(x[:, :10])
     executor.write_state(0, executor.read_state(0) | {"counter": 50 * 3600 * 24 * 365})
     assert_close(stream(x[:, 10:])[:, 4:], model(x)[:, 14:].detach())

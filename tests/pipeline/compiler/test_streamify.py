@@ -216,7 +216,7 @@ def test_a_window_classifier_gives_a_result_each_hop(head, backend):
 def test_overlapping_windows_share_their_work_unless_a_layer_pads():
     stream = hopline.streamify(classifier(HEADS["pool"]()), torch.zeros(1, 3, 101), sliding=True)
     whole_window = 97 * 16 * 15 + 20 * 16 * 144
-    assert stream._runner.streaming.program.multiply_adds < whole_window / 15
+    assert stream.runner.streaming.program.multiply_adds < whole_window / 15
     with pytest.raises(hopline.NotStreamable, match=r"layer '0'.*pads each window"):
         hopline.streamify(classifier(HEADS["pool"](), 2), torch.zeros(1, 3, 101), sliding=True)
 

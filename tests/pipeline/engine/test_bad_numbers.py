@@ -118,7 +118,7 @@ def test_streamify_recovers_from_nan_in_its_input_but_keeps_a_true_infinity():
 def test_huge_input_does_not_spoil_the_denoiser():
     graph, x = hopline.load("denoise"), noise(1, 48000)
     with graph.open(16000) as stream, pytest.warns(hopline.HoplineWarning):
-        stream._push({"input": np.full((1, 2048), 1e30, "f")}, refuse_loud=False)
+        stream.feed.push({"input": np.full((1, 2048), 1e30, "f")}, refuse_loud=False)
         y = stream.push(x)
     assert 1e-5 < y[:, -8000:].std() < 0.1
 

@@ -165,5 +165,11 @@ def test_a_graph_that_reflects_goes_on_from_version_1():
         found = np.concatenate([middle, second.push(x[2000:]), second.flush()])
     assert len(found) > len(x) - 1003
     assert_close(found, graph.process(x, 16000)[-len(found) :])
-    with pytest.raises(hopline.HoplineError, match=r"graph\.open"):
-        graph.open_pool(2, 16000, realtime=False).open().load_state(state)
+    with graph.open_pool(2, 16000, realtime=False) as pool:
+        old, new = pool.open(), pool.open()
+        old.load_state(state)
+        pooled = pool.push([old, new], [x[1003:2000], x[:2000]])
+        with pytest.raises(hopline.PoolFull):
+            pool.open()
+    assert_close(pooled[0], middle)
+    assert_close(pooled[1], graph.process(x, 16000)[: len(pooled[1])])

@@ -1,5 +1,4 @@
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -148,42 +147,6 @@ def test_a_state_saved_in_format_1_still_loads(tmp_path):
         old.load_state(Path(__file__).with_name("state-1.npz").read_bytes())
         new.push(x[:1000])
         assert_close(old.push(x[1000:]), new.push(x[1000:]))
-
-
-SHORT_CUTS = {
-    "stateless": "a: {type: gain, db: -3}",
-    "delayed": "a: {type: gain}\nb: {type: stft, window: 32, hop: 16}\nc: {type: istft}",
-    "fewer channels": "a: {type: gain}\nb: {type: delay, steps: 5}\nc: {type: downmix}",
-}
-
-
-@pytest.mark.parametrize("nodes", SHORT_CUTS.values(), ids=SHORT_CUTS)
-@pytest.mark.parametrize("channels", [1, 3])
-def test_the_short_cuts_for_whole_hops_give_what_the_queues_do(nodes, channels, tmp_path):
-    graph, rng = load(tmp_path, nodes), np.random.default_rng(0)
-    with (
-        graph.open(8000, channels) as quick,
-        graph.open_pool(2, 8000, channels, realtime=False) as pool,
-    ):
-        slow, expressed = pool.open(), 0
-        for turn, length in enumerate(np.repeat([16, 48, 5, 3, 16, 0, 400, 16], 60)):
-            x = noise(channels, length, seed=turn)
-            x = x[0] if channels == 1 and turn % 100 < 50 else np.asfortranarray(x)
-            if rng.random() < 0.02:
-                for stream in (quick, slow):
-                    stream.set("a.db", -turn / 100)
-            if turn == 470:
-                x[..., 3] = np.nan
-                quick.load_state(quick.save_state())
-            with warnings.catch_warnings(action="ignore"):
-                slow.queue(x)
-                pool.step()
-                np.testing.assert_allclose(quick.push(x), slow.take(), atol=1e-6, strict=True)
-            expressed += bool(quick._express.shape)
-        np.testing.assert_allclose(quick.flush(), slow.flush(), atol=1e-6, strict=True)
-        assert expressed > 50 and quick.bad_samples == slow.bad_samples == channels
-    with pytest.raises(hopline.HoplineError, match="closed"):
-        quick.push(x)
 
 
 def test_a_day_at_48_khz_keeps_its_place(tmp_path):

@@ -78,7 +78,7 @@ def test_a_graph_is_read_as_people_type_and_save_it(encoding, tmp_path):
 def test_no_break_spaces_indent_but_stay_in_quoted_text(tmp_path):
     text = graph_file(tmp_path, "a: {type: gain}", head="description: 'é : 1 €'\n").read_text()
     (path := tmp_path / "pasted.yaml").write_text(text.replace(" ", "\xa0"), "utf-8")
-    assert hopline.load(path)._definition.description == "é\xa0:\xa01\xa0€"
+    assert hopline.load(path).definition.description == "é\xa0:\xa01\xa0€"
 
 
 def test_settings_reach_graph_and_node_parameters(tmp_path):

@@ -147,7 +147,7 @@ def test_a_switch_of_solver_steps_does_not_click():
         read_mono(CLIP, 16000)[: 256 * 200],
     )
     with graph.open(16000) as stream:
-        region, parts = stream._engine.regions[0], []
+        region, parts = stream.feed.engine.regions[0], []
         for hop, steps in zip(np.split(x, 50), np.resize([2, 0, 1, 2, 1, 0], 50), strict=True):
             region.prepare(steps)
             region.use(steps)
@@ -206,12 +206,12 @@ def test_a_graph_that_cannot_keep_up_is_refused_with_a_setting_that_fits(monkeyp
     monkeypatch.setattr(cost, "measure", measure)
     message = r"denoise.yaml:\d+: a hop takes 22 ms .* node 'flow', .* every 16 ms.\nThis would fit:  --set flow.steps=2"
     with pytest.raises(hopline.HoplineError, match=message):
-        calibrate(Engine(hopline.load("denoise", steps=4)._plan(16000, 1, "native")))
+        calibrate(Engine(hopline.load("denoise", steps=4).plan_at(16000, 1, "native")))
     with pytest.raises(
         hopline.HoplineError, match=r"over the 36 ms budget.\n.*steps=0  or  --set latency=43ms"
     ):
-        calibrate(Engine(hopline.load("denoise", latency="36ms")._plan(16000, 1, "native")))
-    assert calibrate(Engine(hopline.load("denoise")._plan(16000, 1, "native"))).costs == {
+        calibrate(Engine(hopline.load("denoise", latency="36ms").plan_at(16000, 1, "native")))
+    assert calibrate(Engine(hopline.load("denoise").plan_at(16000, 1, "native"))).costs == {
         1: 0.007,
         0: 0.002,
     }
@@ -233,9 +233,9 @@ class Gated(hopline.HostNode):
 def test_a_consumer_at_10_fps_of_30_stalls_nothing_and_takes_the_newest(backlog, kept, tmp_path):
     (tmp_path / "gated.py").write_text(GATED % backlog)
     nodes = "output: {type: audio_out}\ns: {type: 'gated.py:Gated'}\nlater: {type: audio_out}"
-    engine = Engine(load(tmp_path, nodes)._plan(3000, 1, "native"), live=True)
+    engine = Engine(load(tmp_path, nodes).plan_at(3000, 1, "native"), live=True)
     node, frames, later = engine.plan.nodes["s"].node, noise(30, 100), []
-    with hopline.Stream(engine, 0) as stream:
+    with hopline.Stream(hopline.Feed(engine)) as stream:
         for index, frame in enumerate(frames):
             ready = stream.push(frame)
             assert np.array_equal(ready["output"], frame)
@@ -249,4 +249,4 @@ def test_a_consumer_at_10_fps_of_30_stalls_nothing_and_takes_the_newest(backlog,
     kept = sorted({*kept, 29})
     assert np.flatnonzero(later.any(1)).tolist() == kept
     assert np.array_equal(later[kept], frames[kept])
-    assert engine.slow_node_drops == 30 - len(kept)
+    assert stream.feed.slow_node_drops == 30 - len(kept)

@@ -66,7 +66,7 @@ class _Offline:
             return np.random.default_rng(0).standard_normal(shape, np.float32)
 
         hops, example = signal(settling + (6 if for_files else 40), steps), signal(1, 128)[0]
-        streaming = hopline.streamify(self.model, example, axis, steps)._runner.streaming
+        streaming = hopline.streamify(self.model, example, axis, steps).runner.streaming
         forms = {
             ONNX: [peers.onnx_runtime(self.stepped(form), hops[0]) for form in self.forms],
             EAGER: [peers.eager(self.stepped(form)) for form in self.forms],
@@ -141,11 +141,11 @@ def _shipped(name: str, for_files: bool) -> Heat:
     """These have no form by hand: ONNX Runtime and torch run the step that Hopline derived."""
     rng = np.random.default_rng(0)
     if name == "denoiser":
-        plan = hopline.load("denoise")._plan(16000, 1, "native")
+        plan = hopline.load("denoise").plan_at(16000, 1, "native")
         streaming = plan.regions[0].lowered(FILE_HOP if for_files else plan.hop)
         hops = 0.1 * rng.standard_normal((20, 1, streaming.hop), np.float32)
     else:
-        plan = hopline.load("video-denoise")._plan(30, 1, "native", (320, 180))
+        plan = hopline.load("video-denoise").plan_at(30, 1, "native", (320, 180))
         streaming = max(
             (each.lowered(plan.hop) for each in plan.regions), key=lambda x: x.program.multiply_adds
         )
