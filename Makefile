@@ -1,10 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The install links each source file, so it is made again when files come or go.
-SOURCE_FOLDERS := $(shell find pipeline models nodes graphs tools -type d -not -name __pycache__)
-# setuptools ends every such install with a warning not to delete build/, which is no fault.
-INSTALL := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --quiet --config-settings editable_mode=strict
+INSTALL := $(BIN)/pip install --quiet
+# The package is made of five folders, but mypy and import-linter need it as one.
+LINKED := build/linked
 
 PEERS := build/peers
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
@@ -13,39 +12,41 @@ GPU_TESTS := tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engi
 
 .PHONY: demo test test-long test-wheel lint format docs bench gpu
 
-demo: $(VENV)/.linked
+demo: $(VENV)/.installed
 	$(BIN)/hopline demo
 
-test: $(VENV)/.linked $(VENV)/.test-tools
+test: $(VENV)/.test-tools
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not long and not loopback"
 
 # The loopback tests run in real time: alone, and again if the machine itself drops audio.
-test-long: $(VENV)/.linked $(VENV)/.test-tools
+test-long: $(VENV)/.test-tools
 	$(BIN)/pytest -n 2 --dist loadgroup -m long
 	$(BIN)/pytest -m loopback --reruns 2
 
 test-wheel:
 	$(PYTHON) .ci/check_wheel.py
 
-lint: $(VENV)/.linked $(VENV)/.test-tools
+lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	MYPYPATH=$$(echo build/__editable__.hopline-*) $(BIN)/mypy -p hopline
-	$(BIN)/lint-imports
+	rm -rf $(LINKED) && mkdir -p $(LINKED)/hopline
+	ln -s $(addprefix ../../../,$(wildcard pipeline/*) models nodes graphs tools) $(LINKED)/hopline
+	MYPYPATH=$(LINKED) $(BIN)/mypy -p hopline
+	PYTHONPATH=$(LINKED) $(BIN)/lint-imports
 
 format: $(VENV)/.test-tools
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 
-docs: $(VENV)/.linked
+docs: $(VENV)/.installed
 	$(BIN)/python -m hopline.tools.manual docs
 
 # The peers live in a folder of their own, which only this command puts on the path.
-bench: $(VENV)/.linked $(VENV)/.test-tools $(PEERS)/.installed
+bench: $(VENV)/.test-tools $(PEERS)/.installed
 	PYTHONPATH=$(PEERS) $(BIN)/hopline bench $(SUITES) --report bench.json
 
 $(PEERS)/.installed: tools/bench/peers.txt | $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(PEERS) --requirement $<
+	$(INSTALL) --no-deps --upgrade --target $(PEERS) --requirement $<
 	touch $@
 
 # It needs no network and no media library, so it also runs in a bare PyTorch image.
@@ -58,15 +59,11 @@ gpu:
 # With the extras that the README's commands need.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --upgrade pip setuptools
+	$(INSTALL) --upgrade pip setuptools
 	$(INSTALL) --editable '.[serve,speech]'
 	touch $@
 
 $(VENV)/.test-tools: $(VENV)/.installed tests/third-party.txt
 	$(INSTALL) --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps --requirement tests/third-party.txt
-	touch $@
-
-$(VENV)/.linked: $(VENV)/.installed $(SOURCE_FOLDERS)
-	$(INSTALL) --no-deps --no-build-isolation --editable .
+	$(INSTALL) --no-deps --requirement tests/third-party.txt
 	touch $@

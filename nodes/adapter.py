@@ -19,8 +19,11 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 _AXES = "BCFT"
 
 
-def load_model(reference: str, args: Mapping[str, Any], weights: Path | None) -> nn.Module:
-    found = load_object(reference)
+def load_model(
+    reference: str | nn.Module, args: Mapping[str, Any], weights: Path | None
+) -> nn.Module:
+    """On the CPU and in evaluation mode. `reference` is a module, or names one or its maker."""
+    found = load_object(reference) if isinstance(reference, str) else reference
     try:
         model = found if isinstance(found, nn.Module) else found(**args)
     except Exception as error:

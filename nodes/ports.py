@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from hopline.graph.node import Entry, Sink, Source, Specs, require
+from hopline.graph.node import FeatureInput, Sink, Source, Specs, require
 from hopline.graph.spec import Spec
 
 
@@ -25,7 +25,7 @@ class FeaturesOut(Sink):
     kinds = ("features",)
 
 
-class FeaturesIn(Entry):
+class FeaturesIn(FeatureInput):
     """Passes features on. Given a .npy file, or after `from_features()`, the graph starts here."""
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, Field, ValidationInfo
+from pydantic import AfterValidator, Field, ValidationInfo, WithJsonSchema
 
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.node import (
@@ -35,9 +35,15 @@ if TYPE_CHECKING:
     from hopline.nodes.adapter import Adapter
 
 
-def _located(reference: str, info: ValidationInfo) -> str:
-    where, _, name = reference.rpartition(":")
-    return f"{locate(where, info)}:{name}" if where.endswith(".py") else reference
+def _module_or_name(module: Any, info: ValidationInfo) -> str | nn.Module:
+    if isinstance(module, str):
+        where, _, name = module.rpartition(":")
+        return f"{locate(where, info)}:{name}" if where.endswith(".py") else module
+    from torch import nn
+
+    if not isinstance(module, nn.Module):
+        raise ValueError("write net.py:Net or package.module:Net, or give an nn.Module")
+    return module
 
 
 def _layout(letters: str) -> str:
@@ -55,6 +61,7 @@ def _layout(letters: str) -> str:
     return letters
 
 
+ModuleOrName = Annotated[Any, AfterValidator(_module_or_name), WithJsonSchema({"type": "string"})]
 Layout = Annotated[str, AfterValidator(_layout)]
 Channels = Annotated[int, Field(ge=1)]
 
@@ -73,7 +80,7 @@ def _examples(specs: list[Spec]) -> list[Tensor]:
 
 
 class UserModel(Node):
-    module: Annotated[str, AfterValidator(_located)]
+    module: ModuleOrName
     """`net.py:Net` or `package.module:Net`: a class, or a function that returns the model."""
     args: dict[str, Any] | None = None
     """Keyword arguments to make it with."""
@@ -92,6 +99,10 @@ class UserModel(Node):
     A mono model runs once for each."""
     output: int | str = 0
     """Which result to take, if it returns a tuple or a dict."""
+
+    def __post_init__(self) -> None:
+        if self.args and not isinstance(self.module, str):
+            raise ValueError("its module is already made, so it takes no `args`")
 
     @functools.cached_property
     def _model(self) -> nn.Module:
@@ -155,13 +166,13 @@ class Torch(UserModel, TensorNode):
     probe_steps: Annotated[int, Field(ge=1, le=2**24)] | None = None
     """Trace at this length too, to reach past a long attention window."""
 
-    def output_specs(self, inputs: Specs) -> Spec | Specs:
+    def output_specs(self, inputs: Specs) -> None:
+        """Only checks the inputs. The planner traces the module to find its outputs."""
         if next(iter(inputs.values())).kind == "video":
             for port in inputs:
                 require_rgb(inputs, port)
         else:
             self._require_fit(inputs)
-        return super().output_specs(inputs)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.nodes.adapter import FrameAdapter

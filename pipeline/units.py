@@ -38,6 +38,8 @@ def seconds(given: Any) -> Fraction:
     """A bare number is refused: 48 could be seconds or milliseconds."""
     if isinstance(given, Fraction):
         return given
+    if ratio := re.fullmatch(r"(\d{1,18}/[1-9]\d{0,17}) ?s", str(given)[:100]):  # as in 1/30s
+        return Fraction(ratio[1])
     return Fraction(0) if given in (0, "0") else _quantity(given, _SECONDS, "48ms or 1.5s")
 
 

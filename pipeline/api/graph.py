@@ -17,9 +17,9 @@ from hopline.engine.pool import Pool
 from hopline.engine.samples import as_channels_first, as_chunks, as_frames, as_given
 from hopline.engine.stream import Stream
 from hopline.errors import HoplineError
-from hopline.graph import reader
+from hopline.graph import builder, reader, writer
 from hopline.graph.definition import Definition
-from hopline.graph.node import Entry, Sink, Source
+from hopline.graph.node import FeatureInput, Sink, Source
 from hopline.graph.spec import Spec
 from hopline.plan.bound import bind, in_order
 from hopline.plan.plan import Plan, checked_nodes
@@ -30,7 +30,7 @@ def load(graph: str | Path, /, **settings: Any) -> Graph:
 
     `settings` are the graph's `params`, or a node's as `**{"flow.steps": 2}`.
     """
-    return Graph(reader.define(reader.find(graph), settings))
+    return Graph(builder.define(reader.find(graph), settings))
 
 
 class Graph:
@@ -59,12 +59,21 @@ class Graph:
             )
         return dict(given)
 
+    def to_yaml(self) -> str:
+        """The text of a graph file that gives this graph, with its settings, from any folder.
+
+        It refuses a graph that holds a module or another object that is only in memory.
+        """
+        return writer.to_yaml(self.definition)
+
     def from_features(self) -> Graph:
         """The graph from its `features_in` node on. It takes (channels, values, frames).
 
         `rate` is then the sample rate that the features were made at.
         """
-        entries = [n for n, each in self.definition.nodes.items() if isinstance(each.node, Entry)]
+        entries = [
+            n for n, each in self.definition.nodes.items() if isinstance(each.node, FeatureInput)
+        ]
         if len(entries) != 1 or len(self._sources) > 1:
             raise HoplineError(
                 f"{self.definition.path.name} does not take features.\n"

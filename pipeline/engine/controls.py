@@ -8,7 +8,8 @@ from typing import Any
 
 from hopline.errors import HoplineError, suggest
 from hopline.graph import registry
-from hopline.graph.definition import Given, build_node
+from hopline.graph.definition import build_node
+from hopline.graph.outline import Given
 from hopline.plan.plan import Plan
 from hopline.runtime.ramp import Ramp
 

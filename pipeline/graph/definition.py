@@ -1,4 +1,4 @@
-"""A graph as declared: checked nodes and their edges, before any input is known."""
+"""A checked graph: its nodes and their edges, before any input is known."""
 
 from __future__ import annotations
 
@@ -7,16 +7,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from hopline.errors import HoplineError, suggest
 from hopline.graph import registry
 from hopline.graph.node import Node
+from hopline.graph.outline import Given, Outline, error_at
 
 
 class Edge(NamedTuple):
+    """One output of a node."""
+
     node: str
     port: str = ""  # its first output, unless named
 
@@ -24,27 +27,26 @@ class Edge(NamedTuple):
         return f"{self.node}.{self.port}" if self.port else self.node
 
 
-class Given(NamedTuple):
-    """A parameter's value, and where it came from."""
-
-    value: Any
-    where: str
-    folder: Path
-    aliases: tuple[str, ...] = ()  # the graph parameters that it is set through
-
-
 @dataclass
 class Declared:
+    """A node with checked parameters, and the edges that it reads."""
+
     name: str
     type: str
     node: Node
     where: str
     sources: dict[str, Edge]
+    """By input port."""
     references: dict[str, Edge]
+    """The nodes that its parameters name, as `like` does. It needs their specs, not their data."""
+    params: Mapping[str, Given] = field(default_factory=dict)
+    """Its parameters as they were given, before they were checked."""
 
 
 @dataclass
 class Definition:
+    """What the planner starts from. Includes are flattened: their nodes are `include/node`."""
+
     path: Path
     description: str = ""
     budget: Fraction | None = None
@@ -52,41 +54,47 @@ class Definition:
     hop: Fraction | None = None
     overload: str = "degrade"
     nodes: dict[str, Declared] = field(default_factory=dict)
-    aliases: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # node, parameter
-    exports: dict[str, dict[str, Edge]] = field(default_factory=dict)  # of included graphs
-    entry: str | None = None  # the node at which features come in, in place of audio
+    aliases: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+    """For each graph parameter, the nodes that use it, and as which parameter of theirs."""
+    entry: str | None = None
+    """The node at which features come in, in place of audio."""
+    outline: Outline | None = None
+    """The graph as it was written, with its settings worked in."""
+    includes: dict[Given, Path] = field(default_factory=dict)
+    """The file that the `path` of each include led to."""
 
 
 def build_node(cls: type[Node], name: str, params: Mapping[str, Given], where: str) -> Node:
+    """Checks and converts the parameters. To call the class itself would do neither."""
     values = {key: given.value for key, given in params.items()}
+    folders = {key: given.folder for key, given in params.items()}
     try:
-        node = registry.adapter(cls).validate_python(
-            values, context={k: g.folder for k, g in params.items()}
-        )
+        node = registry.adapter(cls).validate_python(values, context=folders)
     except ValidationError as error:
-        # A misspelt name also leaves the right one missing, and is the better thing to report.
-        # Of a union's complaints, a validator's own says most.
-        ranks = {"unexpected_keyword_argument": 0, "value_error": 1}
-        first = min(error.errors(), key=lambda each: ranks.get(each["type"], 2))
-        key = str(first["loc"][0]) if first["loc"] else ""
-        if first["type"] == "unexpected_keyword_argument":
-            problem = f" has no parameter '{key}'.\n{suggest(key, registry.parameters(cls))}"
-        elif first["type"] == "missing":
-            problem = (
-                f" needs '{key}'.\nAdd it: {registry.parameters(cls)[key].get('description', '')}"
-            )
-        else:
-            reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            shown = repr(first["input"])[:200]
-            if re.fullmatch(r"'[+-]?\d+,\d+'", shown) and "comma" not in reason:
-                reason = "write a decimal point, not a comma"
-            problem = f": {key} is {shown}: {reason}." if key else f": {reason}."
-        raise error_at(
-            params[key].where if key in params else where, f"node '{name}'{problem}"
-        ) from None
+        raise _explained(error, cls, name, params, where) from None
     node.name = name
     return node
 
 
-def error_at(where: str, message: str) -> HoplineError:
-    return HoplineError(f"{where}: {message}")
+def _explained(
+    error: ValidationError, cls: type[Node], name: str, params: Mapping[str, Given], where: str
+) -> HoplineError:
+    # A misspelt name also leaves the right one missing, and is the better thing to report.
+    # A union fails once for each of its types, and a message from our own validator says most.
+    ranks = {"unexpected_keyword_argument": 0, "value_error": 1}
+    first = min(error.errors(), key=lambda each: ranks.get(each["type"], 2))
+    key = str(first["loc"][0]) if first["loc"] else ""
+    if key in params:
+        where = params[key].where
+    known = registry.parameters(cls)
+    if first["type"] == "unexpected_keyword_argument":
+        return error_at(where, f"node '{name}' has no parameter '{key}'.\n{suggest(key, known)}")
+    if first["type"] == "missing":
+        meaning = known[key].get("description", "")
+        return error_at(where, f"node '{name}' needs '{key}'.\nAdd it: {meaning}")
+    reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    shown = repr(first["input"])[:200]
+    if re.fullmatch(r"'[+-]?\d+,\d+'", shown) and "comma" not in reason:
+        reason = "write a decimal point, not a comma"
+    problem = f"{key} is {shown}: {reason}" if key else reason
+    return error_at(where, f"node '{name}': {problem}.")

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import dataclasses
 import hashlib
 import inspect
-import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from hopline.files import digest
-from hopline.graph import user_code
+from hopline.graph import registry, user_code
+from hopline.graph.named_files import TooManyFiles, files_in
 from hopline.graph.node import TensorNode
 
 _STARTED_NS = time.time_ns()
-_MOST_FOLDER_ENTRIES = 10_000
-_MOST_FOLDER_BYTES = 2**30
+_MOST_FOLDER_BYTES = 2**30  # to trace a node again is quicker than to read more at every start
 # With any of these, which code runs is decided only as it runs. Unpickling imports modules too.
 _RUNS_OTHER_CODE = re.compile(
     r"(__import__|exec|eval|sys\.path|torch\.hub|importlib(?!\.metadata)|runpy|pkgutil|site"
@@ -40,51 +36,29 @@ def fingerprint_of(node: TensorNode) -> str | None:
     """None if the node must be traced at every start."""
     lineage = type(node).__mro__
     foreign = [cls for cls in lineage if not _is_ours(cls.__module__.partition(".")[0])]
-    if not foreign:
-        return node.fingerprint()
     # A built-in node's fingerprint does not speak for what a subclass adds.
-    if next(cls for cls in lineage if "fingerprint" in vars(cls)) not in foreign:
+    if foreign and next(cls for cls in lineage if "fingerprint" in vars(cls)) not in foreign:
         return None
-    if (declared := node.fingerprint()) is None:
+    declared = node.fingerprint()
+    if declared is None or _holds_objects(node):
         return None
+    if not foreign:
+        return declared
     try:
         code = [_code_digest(cls) for cls in foreign]
-        files = [(path, digest(path)) for path in _files_in(node)]
-    except (_Unknowable, OSError):  # a file that cannot be read is for the node to report
+        files = [(path, digest(path)) for path in files_in(node, _MOST_FOLDER_BYTES)]
+    except (_Unknowable, TooManyFiles, OSError):  # the node reports a file that cannot be read
         return None
     return None if None in code else repr([declared, code, files])
 
 
-def _files_in(value: object) -> Iterator[Path]:
-    """Those that a parameter names, at any depth of it."""
-    if isinstance(value, Path) and value.is_dir():
-        yield from _files_under(value)
-    elif isinstance(value, Path | str):
-        # Path.is_file raises on text that is too long for a name.
-        if os.path.isfile(value):  # noqa: PTH113
-            yield Path(value)
-    elif isinstance(value, Mapping):
-        yield from _files_in([*value.items()])
-    elif isinstance(value, set | frozenset):
-        yield from _files_in(sorted(value, key=repr))
-    elif isinstance(value, list | tuple | BaseModel):
-        for item in value:
-            yield from _files_in(item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from _files_in([getattr(value, field.name) for field in dataclasses.fields(value)])
-
-
-def _files_under(folder: Path) -> list[Path]:
-    """To trace the node again is quicker than to read a very large folder at every start."""
-    entries: list[Path] = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        entries += [Path(parent, name) for name in (*folders, *names)]
-        if len(entries) > _MOST_FOLDER_ENTRIES:
-            raise _Unknowable
-    files = sorted(filter(Path.is_file, entries))
-    if sum(path.stat().st_size for path in files) > _MOST_FOLDER_BYTES:
-        raise _Unknowable
-    return files
+def _holds_objects(node: TensorNode) -> bool:
+    """Parameters enter the cache's key as text, which says little of an array or a module."""
+    try:
+        registry.adapter(type(node)).dump_python(node, mode="json", warnings=False)
+    except ValueError:
+        return True
+    return False
 
 
 def _is_ours(package: str) -> bool:

@@ -75,7 +75,10 @@ class Node:
     """Parameters that name another node, whose spec then comes with those of the inputs."""
 
     __pydantic_config__ = ConfigDict(
-        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+        extra="forbid",
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
     )
 
     if TYPE_CHECKING:
@@ -85,7 +88,7 @@ class Node:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(cls, kw_only=True, eq=False)
 
-    def output_specs(self, inputs: Specs) -> Spec | Specs:
+    def output_specs(self, inputs: Specs) -> Spec | Specs | None:
         """One spec, or one for each named port. Raise `HoplineError` if the inputs do not fit."""
         return next(iter(inputs.values()))
 
@@ -108,11 +111,9 @@ class TensorNode(Node):
         """The module: a whole signal in for each input port, time last; one out for each output."""
         raise NotImplementedError(f"{type(self).__name__} must define build()")
 
-    def output_specs(self, inputs: Specs) -> Spec | Specs:
-        """By default they are found by tracing the module."""
-        from hopline.plan.composite import traced_specs
-
-        return traced_specs(self, inputs)
+    def output_specs(self, inputs: Specs) -> Spec | Specs | None:
+        """By default None, which tells the planner to find them by tracing the module."""
+        return None
 
     def live(self, parameter: str, like: Tensor) -> Tensor:
         """A `Live` parameter's value at each step of `like`, for use inside the module."""
@@ -237,7 +238,7 @@ class Sink(Node):
     kinds: ClassVar[tuple[str, ...]] = ("audio",)
 
 
-class Entry(Node):
+class FeatureInput(Node):
     """Passes features on. Where a graph is given features, they come in here instead."""
 
     def output_specs(self, inputs: Specs) -> Spec:

@@ -1,27 +1,25 @@
-"""From a graph file to checked nodes and edges, with includes and settings worked in."""
+"""Finds graph files, and reads them into outlines. Only the file's own form is checked here."""
 
 from __future__ import annotations
 
 import functools
 import importlib.resources
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hopline import units
 from hopline.errors import HoplineError, suggest
-from hopline.graph import document, registry
-from hopline.graph.definition import Declared, Definition, Edge, Given, build_node, error_at
+from hopline.graph import document
 from hopline.graph.document import Entries
-from hopline.graph.node import Sink, Source
+from hopline.graph.outline import OPTIONS, Given, NodeOutline, Outline, Parameter, error_at
 
 FORMAT_VERSION = 1
-MOST_NODES, MOST_INCLUDE_DEPTH = 10_000, 16
-OVERLOAD_POLICIES = ("degrade", "conceal", "fail")
-_KEYS = ("version", "description", "latency", "hop", "overload", "params", "nodes")
-_SOURCE_TYPES = ("audio_in", "video_in", "media_in", "tokens_in")
-_NAME = re.compile(r"[\w-]+")
+MOST_INCLUDE_DEPTH = 16
+NODE_KEYS = ("type", "from")
+"""Every other key of a node is one of its parameters."""
+_INNER_GRAPH_KEYS = ("description", "params", "nodes")
+_FILE_KEYS = ("version", "extends", *OPTIONS, *_INNER_GRAPH_KEYS)
 
 
 @functools.cache
@@ -40,304 +38,134 @@ def find(graph: str | Path, folder: Path = Path()) -> Path:
     return path
 
 
-def _mapping(value: Any, where: str, what: str) -> Entries:
-    if not isinstance(value, Entries):
-        raise error_at(where, f"expected {what}.")
+def read(path: Path, depth: int = 0) -> Outline:
+    """`depth` counts the files that extend this one."""
+    expected = "a graph.\nStart with `version: 1` and `nodes:`"
+    content = _lower_case(_mapping(document.read(path), f"{path}:1", expected), _FILE_KEYS)
+    _require_version(content)
+    outline = _without_nodes(content, path, _FILE_KEYS)
+    if "extends" not in content:
+        return replace(outline, nodes=_nodes(content, path))
+    base = _base(content, path, depth)
+    return replace(
+        base.with_settings(outline.params),
+        path=path,
+        description=outline.description or base.description,
+        options=base.options | outline.options,
+        settings={},  # they are this file's defaults now
+    )
+
+
+def _base(content: Entries, path: Path, depth: int) -> Outline:
+    where = content.place("extends")
+    if "nodes" in content:
+        raise error_at(
+            content.place("nodes"),
+            "a graph that extends another has no nodes of its own.\n"
+            "To add nodes, include the other instead, with {type: graph, path: ...}.",
+        )
+    if depth >= MOST_INCLUDE_DEPTH:
+        raise error_at(
+            where,
+            f"`extends` nests over {MOST_INCLUDE_DEPTH} deep, or goes in a circle.\n"
+            "Name a graph that has nodes.",
+        )
+    try:
+        return read(find(str(content["extends"]), path.parent), depth + 1)
+    except HoplineError as error:
+        if str(error).startswith(where):  # a file that extends itself is named only once
+            raise
+        raise error_at(where, str(error)) from None
+
+
+def _require_version(content: Entries) -> None:
+    version, where = content.get("version"), content.place("version")
+    if version in (FORMAT_VERSION, str(FORMAT_VERSION)):
+        return
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise error_at(where, f"the graph has version {version}.\nUpgrade Hopline.")
+    problem = "has no version" if version is None else f"has version {version}"
+    raise error_at(where, f"the graph {problem}.\nStart the file with `version: {FORMAT_VERSION}`.")
+
+
+def _without_nodes(content: Entries, path: Path, keys: Collection[str]) -> Outline:
+    for key in content:
+        if key not in keys:
+            raise error_at(content.place(key), f"a graph has no key '{key}'.\n{suggest(key, keys)}")
+    params = _mapping(
+        content.get("params") or Entries(), content.place("params"), "names with their defaults"
+    )
+    folder = path.parent.absolute()
+    outline = Outline(path, content.place("nodes"))
+    outline.description = str(content.get("description") or "")
+    for key in OPTIONS:
+        if key in content:
+            outline.options[key] = Given(content[key], content.place(key), folder)
+    for name, value in params.items():
+        outline.params[name] = Given(value, params.place(name), folder)
+    return outline
+
+
+def _nodes(content: Entries, path: Path) -> dict[str, NodeOutline]:
+    nodes = _mapping(
+        content.get("nodes"), content.place("nodes"), "`nodes:`, with a node on each line under it"
+    )
+    return {name: _node(name, entry, nodes.place(name), path) for name, entry in nodes.items()}
+
+
+def _node(name: str, entry: Any, where: str, path: Path) -> NodeOutline:
+    entry = _lower_case(_mapping(entry, where, f"{name}: {{type: ...}}"), NODE_KEYS)
+    node_type = entry.get("type")
+    if isinstance(node_type, Entries):  # a graph that is written out in place
+        inner = _lower_case(node_type, _INNER_GRAPH_KEYS)
+        outline = _without_nodes(inner, path, _INNER_GRAPH_KEYS)
+        node_type = replace(outline, nodes=_nodes(inner, path))
+    elif not isinstance(node_type, str):
+        raise error_at(where, f"node '{name}' has no type.\nAdd one that `hopline nodes` lists.")
+    folder = path.parent.absolute()
+    params = {
+        key: Given(_with_parameters(value), entry.place(key), folder)
+        for key, value in entry.items()
+        if key not in NODE_KEYS
+    }
+    places = {key: entry.place(key) for key in NODE_KEYS}
+    return NodeOutline(name, node_type, params, _sources(entry.get("from")), where, folder, places)
+
+
+def _sources(written: Any) -> list[str] | dict[str, str] | None:
+    if written is None:
+        return None
+    if isinstance(written, dict):
+        return {port: str(source) for port, source in written.items()}
+    if isinstance(written, list):
+        return [str(source) for source in written]
+    return [str(written)]
+
+
+def _with_parameters(value: Any) -> Any:
+    """Reads `$name` as a graph parameter, at any depth. Text that starts with $ is written $$."""
+    if isinstance(value, list):
+        return [_with_parameters(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _with_parameters(item) for key, item in value.items()}
+    if isinstance(value, str) and value.startswith("$"):
+        return value[1:] if value.startswith("$$") else Parameter(value[1:])
     return value
 
 
-def _lower_case(entries: Entries, known: Iterable[str]) -> Entries:
-    """With each key that is a known one in another letter case respelt."""
-    known, fixed = set(known), Entries(entries.where)
+def _mapping(value: Any, where: str, expected: str) -> Entries:
+    if not isinstance(value, Entries):
+        raise error_at(where, f"expected {expected}.")
+    return value
+
+
+def _lower_case(entries: Entries, known: Collection[str]) -> Entries:
+    """Accepts the `known` keys in any letter case, as in `Nodes:`."""
+    respelt = Entries(entries.where)
     for key, value in entries.items():
-        name = key.lower() if key not in known and key.lower() in known - set(entries) else key
-        if key not in known and name == key and key.lower() in known:
-            raise error_at(entries.place(key), f"'{key.lower()}' is set twice.\nRemove one.")
-        fixed[name], fixed.places[name] = value, entries.place(key)
-    return fixed
-
-
-def _top_level(path: Path) -> Entries:
-    content = _mapping(
-        document.read(path), f"{path}:1", "a graph.\nStart with `version: 1` and `nodes:`"
-    )
-    content = _lower_case(content, _KEYS)
-    version = content.get("version")
-    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-        newer = isinstance(version, int) and version > FORMAT_VERSION
-        fix = "Upgrade Hopline." if newer else f"Start the file with `version: {FORMAT_VERSION}`."
-        problem = "has no version" if version is None else f"has version {version}"
-        raise error_at(content.place("version"), f"the graph {problem}.\n{fix}")
-    for key in content.keys() - set(_KEYS):
-        raise error_at(content.place(key), f"a graph has no key '{key}'.\n{suggest(key, _KEYS)}")
-    _mapping(
-        content.get("nodes"), content.place("nodes"), "`nodes:`, with a node on each line under it"
-    )
-    return content
-
-
-def define(path: Path, settings: Mapping[str, Any], folder: Path = Path()) -> Definition:
-    """Paths among the `settings` start from `folder`."""
-    content, definition = _top_level(path), Definition(path)
-    given = {
-        name: Given(value, f"{path}: setting {name}", folder) for name, value in settings.items()
-    }
-    own = {key: given.pop(key) for key in ("latency", "hop", "overload") if key in given}
-    for key in ("latency", "hop", "overload"):
-        if key in content or key in own:
-            _set_option(
-                definition, key, own.get(key) or Given(content[key], content.place(key), path)
-            )
-    definition.description = str(content.get("description") or "")
-    _Scope(definition, path, content, "", given, (path.resolve(),), _Files()).declare({})
-    for declared in definition.nodes.values():
-        for edges in (declared.sources, declared.references):
-            edges.update(
-                {port: _exported(definition, edge, declared) for port, edge in edges.items()}
-            )
-    for kind, name in ((Source, "audio_in"), (Sink, "audio_out")):
-        if not any(isinstance(each.node, kind) for each in definition.nodes.values()):
-            raise error_at(
-                content.place("nodes"),
-                f"the graph has no {name}.\nAdd {{type: {name}}}, or its like for video.",
-            )
-    return definition
-
-
-def _set_option(definition: Definition, key: str, given: Given) -> None:
-    if key == "overload":
-        definition.overload = str(given.value).lower()
-        if definition.overload not in OVERLOAD_POLICIES:
-            fix = suggest(definition.overload, OVERLOAD_POLICIES)
-            raise error_at(given.where, f"there is no overload policy '{given.value}'.\n{fix}")
-        return
-    try:
-        duration = units.seconds(given.value)
-    except ValueError as error:
-        raise error_at(given.where, f"{key}: {error}.") from None
-    if key == "hop":
-        if duration > 10:
-            raise error_at(given.where, "hop is over 10 s.\nGive a shorter one.")
-        definition.hop = duration
-    else:
-        definition.budget, definition.budget_where = duration, given.where
-
-
-def _exported(definition: Definition, edge: Edge, reader: Declared) -> Edge:
-    """Follows an included graph's output to the node that makes it."""
-    for _ in range(len(definition.exports) + 1):
-        if edge.node not in definition.exports:
-            return edge
-        ports = definition.exports[edge.node]
-        if edge.port and edge.port not in ports:
-            raise error_at(
-                reader.where,
-                f"'{edge.node}' has no output '{edge.port}'.\n{suggest(edge.port, ports)}",
-            )
-        edge = ports[edge.port] if edge.port else next(iter(ports.values()))
-    raise error_at(reader.where, f"'{edge.node}' is part of a cycle.\nRead from an earlier node.")
-
-
-class _Files:
-    """The files of one graph. Each is read once, however often it is included."""
-
-    def __init__(self) -> None:
-        self._read: dict[Path, tuple[Path, Entries]] = {}
-        self.values = 0
-
-    def read(self, path: Path) -> tuple[Path, Entries]:
-        if path not in self._read:
-            self._read[path] = (path.resolve(), _top_level(path))
-        return self._read[path]
-
-
-class _Scope:
-    """One file's nodes. Those of an included file are named `include/node`."""
-
-    def __init__(
-        self,
-        definition: Definition,
-        path: Path,
-        content: Entries,
-        prefix: str,
-        settings: dict[str, Given],
-        chain: tuple[Path, ...],
-        files: _Files,
-    ) -> None:
-        self._files, self._folder = files, path.parent
-        self.definition, self._path, self._prefix, self._chain = definition, path, prefix, chain
-        self._entries: Entries = content["nodes"]
-        declared = _mapping(
-            content.get("params") or Entries(), content.place("params"), "names with their defaults"
-        )
-        files.values += len(declared)
-        self._params = {
-            name: Given(x, declared.place(name), self._folder) for name, x in declared.items()
-        }
-        self._overrides: dict[str, dict[str, Given]] = {}
-        for name, given in settings.items():
-            node, *rest = re.split(r"[./]", name, maxsplit=1)
-            if rest and node in self._entries:
-                self._overrides.setdefault(node, {})[rest[0]] = given
-            elif name in self._params:
-                self._params[name] = given
-            else:
-                known = (
-                    self._entries if rest else [*self._params, *(f"{n}.…" for n in self._entries)]
-                )
-                what = f"node '{node}'" if rest else f"parameter '{name}'"
-                raise error_at(given.where, f"{path.name} has no {what}.\n{suggest(node, known)}")
-
-    @property
-    def input_names(self) -> list[str]:
-        entries = {name: x for name, x in self._entries.items() if isinstance(x, Entries)}
-        types = {name: _lower_case(x, ["type"]).get("type") for name, x in entries.items()}
-        return [name for name, kind in types.items() if str(kind).lower() in _SOURCE_TYPES]
-
-    def declare(self, given_inputs: dict[str, Edge]) -> dict[str, Edge]:
-        """Returns the outputs of an included graph."""
-        outputs, above = {}, None
-        for name, entry in self._entries.items():
-            where, full = self._entries.place(name), self._prefix + name
-            if not _NAME.fullmatch(name):
-                raise error_at(
-                    where, f"'{name}' cannot name a node.\nUse letters, digits, _ and -."
-                )
-            if len(self.definition.nodes) + len(self.definition.exports) >= MOST_NODES:
-                raise error_at(where, f"the graph has over {MOST_NODES} nodes.\nSplit it.")
-            entry = _lower_case(_mapping(entry, where, f"{name}: {{type: ...}}"), ("type", "from"))
-            if not isinstance(entry.get("type"), str):
-                raise error_at(
-                    where, f"node '{name}' has no type.\nAdd one that `hopline nodes` lists."
-                )
-            params = {
-                k: self._given(x, entry.place(k))
-                for k, x in entry.items()
-                if k not in ("type", "from")
-            }
-            params |= self._overrides.get(name, {})
-            if entry["type"].lower() == "graph":
-                self.definition.exports[full] = self._include(name, entry, params, above)
-            elif name in given_inputs:
-                self.definition.exports[full] = {"out": given_inputs[name]}
-            else:
-                declared = self._node(name, entry, params, above)
-                if self._prefix and isinstance(declared.node, Sink):
-                    outputs[name] = declared.sources["in"]
-                else:
-                    self.definition.nodes[full] = declared
-                if isinstance(declared.node, Sink):
-                    continue  # a second output reads what the first does
-            above = name
-        return outputs
-
-    def _given(self, value: Any, where: str) -> Given:
-        self._files.values += 1
-        if self._files.values > document.MOST_VALUES:
-            raise error_at(
-                where,
-                f"the graph and its includes hold over {document.MOST_VALUES} values.\nSplit it.",
-            )
-        if isinstance(value, str) and value.startswith("$"):
-            name = value[1:]
-            if name not in self._params:
-                raise error_at(
-                    where, f"'{name}' is not under `params:`.\n{suggest(name, self._params)}"
-                )
-            given = self._params[name]
-            return given._replace(aliases=(*given.aliases, self._prefix + name))
-        if isinstance(value, list):
-            value = [self._given(item, where).value for item in value]
-        elif isinstance(value, dict):
-            value = {key: self._given(item, where).value for key, item in value.items()}
-        return Given(value, where, self._folder)
-
-    def _edge(self, text: Any, where: str) -> Edge:
-        node, _, port = str(text).partition(".")
-        if node not in self._entries:
-            raise error_at(where, f"there is no node '{node}'.\n{suggest(node, self._entries)}")
-        return Edge(self._prefix + node, port)
-
-    def _sources(
-        self, name: str, entry: Entries, ports: Iterable[str] | None, above: str | None
-    ) -> dict[str, Edge]:
-        where, given = entry.place("from"), entry.get("from")
-        ports = None if ports is None else list(ports)
-        if given is None and ports != []:
-            given = above
-        if not isinstance(given, dict):
-            listed = given if isinstance(given, list) else [] if given is None else [given]
-            fits = ports is not None and len(ports) == len(listed)
-            given = dict(
-                zip(ports if ports and fits else map(str, range(len(listed))), listed, strict=True)
-            )
-        if (ports is None and not given) or (ports is not None and set(given) != set(ports)):
-            example = ", ".join(f"{port}: NODE" for port in ports or ())
-            fix = f"Write `from: {{{example}}}`." if ports and ports[1:] else "Write `from: NODE`."
-            count = "some inputs" if ports is None else f"{len(ports)} input(s)"
-            raise error_at(
-                where,
-                f"node '{name}' takes {count}, but has {len(given)}.\n"
-                f"{'Remove `from`.' if ports == [] else fix}",
-            )
-        return {port: self._edge(given[port], where) for port in ports or given}
-
-    def _include(
-        self, name: str, entry: Entries, params: dict[str, Given], above: str | None
-    ) -> dict[str, Edge]:
-        where = self._entries.place(name)
-        if "path" not in params:
-            raise error_at(where, f"node '{name}' includes no graph.\nAdd `path: other.yaml`.")
-        target = params.pop("path")
-        try:
-            path = find(str(target.value), target.folder)
-            resolved, content = self._files.read(path)
-        except HoplineError as error:
-            raise error_at(where, str(error)) from None
-        if resolved in self._chain or len(self._chain) > MOST_INCLUDE_DEPTH:
-            raise error_at(
-                where,
-                f"{path.name} includes itself, or nests over {MOST_INCLUDE_DEPTH} deep.\n"
-                "Remove this node.",
-            )
-        inner = _Scope(
-            self.definition,
-            path,
-            content,
-            f"{self._prefix}{name}/",
-            params,
-            (*self._chain, resolved),
-            self._files,
-        )
-        outputs = inner.declare(self._sources(name, entry, inner.input_names, above))
-        if not outputs:
-            raise error_at(where, f"{path.name} has no audio_out.\nAdd one to it.")
-        return outputs
-
-    def _node(
-        self, name: str, entry: Entries, params: dict[str, Given], above: str | None
-    ) -> Declared:
-        where, full = self._entries.place(name), self._prefix + name
-        try:
-            cls = registry.node_class(entry["type"], self._folder)
-        except HoplineError as error:
-            raise error_at(entry.place("type"), str(error)) from error.__cause__
-        known = registry.parameters(cls)
-        params = {
-            key.lower() if key not in known and key.lower() not in params else key: x
-            for key, x in params.items()
-        }
-        node = build_node(cls, full, params, where)
-        for key, given in params.items():
-            for alias in given.aliases:
-                self.definition.aliases.setdefault(alias, []).append((full, key))
-        named = (key for key in cls.references if getattr(node, key) is not None)
-        references = {key: self._edge(getattr(node, key), entry.place(key)) for key in named}
-        return Declared(
-            full,
-            entry["type"],
-            node,
-            where,
-            self._sources(name, entry, cls.input_ports, above),
-            references,
-        )
+        name = key.lower() if key.lower() in known else key
+        if name in respelt:
+            raise error_at(entries.place(key), f"'{name}' is set twice.\nRemove one.")
+        respelt[name] = value
+        respelt.places[name] = entries.place(key)
+    return respelt

@@ -1,43 +1,58 @@
-"""Finds node types, ours and plug-ins' alike, through the `hopline.nodes` entry points."""
+"""Finds the class of a node type: a built-in one, a plug-in's, or one in a user's file."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import pkgutil
 from collections.abc import Callable
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
 
 from hopline.errors import HoplineError, suggest
 from hopline.graph.node import Node
 from hopline.graph.user_code import run_file
 
 
+def _built_in() -> dict[str, str]:
+    """The nodes are a higher layer, so we know them as we know plug-ins: only by name."""
+    types: dict[str, str] = pkgutil.resolve_name("hopline.nodes:TYPES")
+    return types
+
+
 @functools.cache
-def _entry_points() -> dict[str, EntryPoint]:
-    found = sorted(
-        entry_points(group="hopline.nodes"), key=lambda e: e.module.startswith("hopline.")
-    )
-    return {entry.name: entry for entry in found}  # ours come last, so no plug-in replaces them
+def _plug_ins() -> dict[str, str]:
+    """One that has the name of a built-in type is left out."""
+    found = entry_points(group="hopline.nodes")
+    return {x.name: f"{x.module}:{x.attr}" for x in found if x.name not in _built_in()}
 
 
 def node_types() -> list[str]:
-    return sorted(_entry_points())
+    return sorted([*_built_in(), *_plug_ins()])
+
+
+def type_name(cls: type[Node]) -> str | None:
+    """The name that the class is registered under, if any."""
+    names = {reference: name for name, reference in (_plug_ins() | _built_in()).items()}
+    return names.get(f"{cls.__module__}:{cls.__qualname__}")
 
 
 def node_class(name: str, folder: Path = Path()) -> type[Node]:
     """`name` is a registered type, or `file.py:Class`."""
     if ":" in name:
         found = load_object(name, folder)
-    elif entry := _entry_points().get(name.lower()):
+    elif reference := _built_in().get(name.lower()):
+        found = pkgutil.resolve_name(reference)
+    elif reference := _plug_ins().get(name.lower()):
         try:
-            found = entry.load()
+            found = pkgutil.resolve_name(reference)
         except Exception as error:
             raise HoplineError(
-                f"the plug-in for '{name}' ({entry.value}) failed to load: {error}\nReinstall it."
+                f"the plug-in for '{name}' ({reference}) failed to load: {error}\nReinstall it."
             ) from error
     else:
         raise HoplineError(
@@ -52,14 +67,25 @@ def node_class(name: str, folder: Path = Path()) -> type[Node]:
 
 
 adapter: Callable[..., TypeAdapter[Node]] = functools.cache(TypeAdapter)
+"""Gives pydantic's validator for a node class."""
 
 
-_schema: Callable[..., dict[str, Any]] = functools.cache(lambda cls: adapter(cls).json_schema())
+class _AnyObjectSchema(GenerateJsonSchema):
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
+        """A parameter may take a Python object, such as an array, which JSON cannot describe."""
+        return {}
+
+
+def json_schema(cls: type[Node]) -> dict[str, Any]:
+    return adapter(cls).json_schema(schema_generator=_AnyObjectSchema)
+
+
+_cached_schema: Callable[..., dict[str, Any]] = functools.cache(json_schema)
 
 
 def parameters(cls: type[Node]) -> dict[str, dict[str, Any]]:
     """The JSON Schema of each parameter."""
-    return _schema(cls).get("properties", {})  # type: ignore[no-any-return]
+    return _cached_schema(cls).get("properties", {})  # type: ignore[no-any-return]
 
 
 def live_parameters(cls: type[Node]) -> tuple[str, ...]:

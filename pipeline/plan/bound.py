@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hopline.errors import HoplineError, NotStreamable, suggest
-from hopline.graph.definition import Declared, Definition, Edge, error_at
+from hopline.graph.definition import Declared, Definition, Edge
 from hopline.graph.node import Mismatch, Node, Sink, Source, Specs, TensorNode
+from hopline.graph.outline import error_at
 from hopline.graph.spec import Spec
 
 MOST_STATE_BYTES = 2**30

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hopline.errors import HoplineError
-from hopline.graph.definition import Declared, Definition, Edge, error_at
+from hopline.graph.definition import Declared, Definition, Edge
 from hopline.graph.node import Sink, Source
+from hopline.graph.outline import error_at
 from hopline.plan.plan import Plan
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from hopline.backends import choice, precision
 from hopline.errors import HoplineError, HoplineWarning
-from hopline.graph.definition import Definition, Edge, error_at
+from hopline.graph.definition import Definition, Edge
 from hopline.graph.node import HostNode, Sink, Source
+from hopline.graph.outline import error_at
 from hopline.graph.spec import Spec
 from hopline.plan.bound import BoundNode, bind, entered_at
 from hopline.plan.fusion import fuse

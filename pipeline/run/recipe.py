@@ -15,7 +15,7 @@ from typing import Any
 
 from hopline.api.graph import Graph
 from hopline.files import digest as file_digest
-from hopline.graph import reader
+from hopline.graph import builder, reader
 from hopline.graph.node import Node, TensorNode
 
 
@@ -28,7 +28,9 @@ class Recipe:
     """That relative paths start from."""
 
     def graph(self) -> Graph:
-        return Graph(reader.define(reader.find(self.name, self.folder), self.settings, self.folder))
+        return Graph(
+            builder.define(reader.find(self.name, self.folder), self.settings, self.folder)
+        )
 
     def portable(self) -> Recipe:
         """For a process with another working folder."""

@@ -15,16 +15,16 @@ from hopline.tools import console
 
 def graphs() -> None:
     """List the shipped graphs and their parameters."""
-    from hopline.graph import document, reader
+    from hopline.graph import reader
 
     rows = console.table("graph", "does", "parameters")
     for name, path in reader.shipped().items():
-        content = document.read(path)
+        outline = reader.read(path)
         params = (
-            f"{key}={json.dumps(value).strip(chr(34))}"
-            for key, value in content.get("params", {}).items()
+            f"{key}={json.dumps(given.value).strip(chr(34))}"
+            for key, given in outline.params.items()
         )
-        rows.add_row(name, content["description"], " ".join(params))
+        rows.add_row(name, outline.description, " ".join(params))
     console.show(rows)
 
 
@@ -73,9 +73,7 @@ def nodes(
             console.say(f"warning: {error}")
     if as_json:
         print(
-            json.dumps(
-                {key: registry.adapter(cls).json_schema() for key, cls in classes.items()}, indent=2
-            )
+            json.dumps({key: registry.json_schema(cls) for key, cls in classes.items()}, indent=2)
         )
     elif name:
         rows, ports = console.table("parameter", "default", "meaning"), classes[name].input_ports

@@ -62,8 +62,9 @@ def _frame_of(spec: Any) -> dict[str, Any]:
 def _made(reference: str, settings: dict[str, Any]) -> Any:
     from pathlib import Path
 
-    from hopline.graph.definition import Given, build_node
+    from hopline.graph.definition import build_node
     from hopline.graph.node import Node
+    from hopline.graph.outline import Given
     from hopline.graph.registry import load_object
     from hopline.nodes.adapter import load_model
 

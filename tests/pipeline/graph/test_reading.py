@@ -139,3 +139,24 @@ def test_a_mangled_graph_loads_or_is_refused_clearly(tmp_path):
             refused += 1
             assert "mangled.yaml:" in str(error)
     assert 1000 < refused < 1500
+
+
+def test_a_graph_extends_another_with_new_defaults_and_the_same_node_names(tmp_path):
+    (parts := tmp_path / "parts").mkdir()
+    nodes = "a: {type: gain, db: $level}\nb: {type: gain}"
+    graph_file(parts, nodes, "base.yaml", "latency: 1ms\nparams: {level: 0}\n")
+    (path := tmp_path / "loud.yaml").write_text(
+        "version: 1\nextends: parts/base.yaml\nlatency: 50ms\nparams: {level: 40, b.db: -20}"
+    )
+    x = noise(1, 100)
+    assert_close(hopline.load(path).process(x, 8000), 10 * x)
+    assert_close(hopline.load(path, level=20, **{"b.db": 0}).process(x, 8000), 10 * x)
+    for rest, message in {
+        "extends: denoise\nparams: {strenght: 1}": r":3: denoise.yaml has no parameter 'strenght'",
+        "extends: denoise\nnodes: {}": r":3: a graph that extends another has no nodes",
+        "extends: denois": r":2: there is no graph 'denois'",
+        "extends: loud.yaml": r":2: .*goes in a circle",
+    }.items():
+        path.write_text(f"version: 1\n{rest}")
+        with pytest.raises(hopline.HoplineError, match=message):
+            hopline.load(path)
