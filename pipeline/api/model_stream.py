@@ -91,7 +91,7 @@ class ModelStream:
         fast_path, state = self.runner.fast_path, self._state
         if not fits or state.inputs[0].size or not fast_path.is_steady(state):
             return None
-        self._like, result = chunk, fast_path.push_hops([state], array)[0]
+        self._like, result = chunk, fast_path.push_hop(state, array)
         return torch.from_numpy(result) if is_tensor else result
 
     def flush(self) -> Any:

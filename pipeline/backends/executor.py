@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from hopline.backends.hop_loop import HopLoop
 from hopline.program.program import Program
 from hopline.program.value import Array
 
@@ -39,6 +40,10 @@ class Executor(ABC):
 
     def collect(self) -> None:  # noqa: B027
         """Wait for the oldest step that was submitted, whose results are then in `outputs`."""
+
+    def hop_loop(self, loudest: float) -> HopLoop:
+        """A way to step many hops of one slot in one call."""
+        return HopLoop(self, loudest)
 
     @abstractmethod
     def read_state(self, slot: int) -> dict[str, Array]:

@@ -17,7 +17,7 @@ REFUSED = -1
 
 
 class HopLoop:
-    """For a Program with one float32 input and one float32 output, of equal hops with time last.
+    """For a Program from one float32 input of (channels, hop) to one output with the same hop.
 
     Call `prepare`. Then, for each chunk, fill `given`, call what `prepare` returned, and read
     `made`. That call returns:
@@ -32,17 +32,17 @@ class HopLoop:
     def __init__(self, executor: Executor, loudest: float) -> None:
         self._executor, self._loudest = executor, loudest
         self._inputs, self._outputs = executor.inputs[input_name(0)], executor.outputs[0]
+        self._channels_in, self._channels_out = self._inputs.shape[1], self._outputs.shape[1]
         self._memory = np.zeros(0, FLOAT)
 
     def prepare(self, slot: int, steps: int) -> Callable[[], int]:
         """Make `given` and `made` this long. Only a Program without state may end in mid-hop."""
         self._slot = slot
-        *_, hop = self._inputs.shape
-        given, made = (x[slot].size // hop * steps for x in (self._inputs, self._outputs))
-        if self._memory.size < given + made:
-            self._memory = np.zeros(given + made, FLOAT)
-        self.given = self._memory[:given].reshape(*self._inputs.shape[1:-1], steps)
-        self.made = self._memory[given : given + made].reshape(*self._outputs.shape[1:-1], steps)
+        size = (self._channels_in + self._channels_out) * steps
+        if self._memory.size < size:
+            self._memory = np.zeros(size, FLOAT)
+        rows = self._memory[:size].reshape(-1, steps)
+        self.given, self.made = rows[: self._channels_in], rows[self._channels_in :]
         return self._run
 
     def _run(self) -> int:
@@ -55,10 +55,10 @@ class HopLoop:
         try:
             for start in range(0, steps, hop):
                 count = min(steps - start, hop)
-                hop_in[..., :count] = self.given[..., start : start + count]
+                hop_in[:, :count] = self.given[:, start : start + count]
                 executor.step()
-                self.made[..., start : start + count] = hop_out[..., :count]
-                if not np.isfinite(hop_out[..., :count]).all():
+                self.made[:, start : start + count] = hop_out[:, :count]
+                if not np.isfinite(hop_out[:, :count]).all():
                     return start + count
         finally:
             executor.active[slot] = False

@@ -19,6 +19,7 @@ from hopline.graph.definition import Edge
 from hopline.graph.node import HostNode
 from hopline.program.value import FLOAT, Array
 from hopline.runtime.closing import Closing
+from hopline.runtime.fast_path import CutShort
 from hopline.runtime.guard import LOUDEST
 from hopline.runtime.saved_state import SavedState
 from hopline.runtime.slot_state import SlotState
@@ -56,6 +57,7 @@ class Feed(Closing):
         self._taken = dict.fromkeys(self._outputs, 0)
         self._bypassed = self._bad_inputs = 0
         self._can_bypass = _is_one_region(engine) and not any(self._silence.values())
+        self._shares_engine = engine.capacity > 1
         if self._can_bypass:
             (self._input,), (self._output,) = self._edges, self._outputs
             self._runner = engine.regions[0].runner
@@ -175,23 +177,32 @@ class Feed(Closing):
 
     def bypass_queues(self, chunk: Array) -> Array | None:
         """The output for a chunk of whole hops, or None if it has to go through the queues."""
-        with self._lock:
-            if not self._can_bypass or self._waiting.size or self._ready.size:
-                return None
-            try:
-                made = self._runner.fast_path.push_chunk(self._region_state, chunk)
-            except (Exception, SystemExit) as error:
-                raise self.engine.regions[0].failure(error)  # noqa: B904
-            if made is None:
-                return None
-            steps = made.shape[-1]
-            self._bypassed += steps
-            if steps == chunk.shape[-1]:
-                return made
-            # The model gave NaN, and may have to warm up again.
-            rest = self.push_through_queues({self._input: np.atleast_2d(chunk[..., steps:])})
-            more = rest[self._output]
-            return np.concatenate([made, more[0] if made.ndim == 1 else more], -1)
+        if not self._can_bypass or self._waiting.size or self._ready.size:
+            return None
+        # `with self._lock` would add a tenth to a light graph's push, and a lone feed needs none.
+        if self._shares_engine:
+            self._lock.acquire()
+        try:
+            fast_path = self._runner.fast_path
+            made = fast_path.push_chunk(self._region_state, chunk)
+            if made is not None:
+                self._bypassed += fast_path.chunk_steps
+            return made
+        except CutShort as short:
+            return self._finish_chunk(chunk, short.made)
+        except (Exception, SystemExit) as error:
+            raise self.engine.regions[0].failure(error)  # noqa: B904
+        finally:
+            if self._shares_engine:
+                self._lock.release()
+
+    def _finish_chunk(self, chunk: Array, made: Array) -> Array:
+        """The model gave NaN and may have to warm up again, so the rest takes the queues."""
+        steps = made.shape[-1]
+        self._bypassed += steps
+        rest = self.push_through_queues({self._input: np.atleast_2d(chunk[..., steps:])})
+        more = rest[self._output]
+        return np.concatenate([made, more[0] if made.ndim == 1 else more], -1)
 
     def _claim_hop(self, hop: int) -> SlotState | None:
         """If its next hop can go past the queues, this counts it and returns the slot's state."""

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hopline.backends.executor import Executor
-from hopline.backends.hop_loop import REFUSED, HopLoop
+from hopline.backends.hop_loop import REFUSED
 from hopline.program.streaming import StreamingProgram, input_name
 from hopline.program.value import FLOAT, Array, Shape
 from hopline.runtime.guard import LOUDEST, peak_bound
@@ -20,6 +20,13 @@ from hopline.runtime.recovery import Recovery
 from hopline.runtime.slot_state import SlotState, warm_up
 
 _LONGEST_CHUNK = 2**15  # steps. It bounds the buffers, and how long Ctrl-C may have to wait
+
+
+class CutShort(Exception):
+    """A hop's output was not finite. `made` is the chunk's output to the end of that hop."""
+
+    def __init__(self, made: Array) -> None:
+        self.made = made
 
 
 class FastPath:
@@ -49,10 +56,12 @@ class FastPath:
         self._shortest = 1 if streaming.is_stateless else self._hop
         # A backend that overlaps its hops takes several of them sooner through the queues.
         self._longest = self._hop if executor.depth > 1 else max(_LONGEST_CHUNK, self._hop)
+        self.chunk_steps = 0
+        """The length of the last chunk that it took."""
         self._prepared_state: SlotState | None = None
         self._prepared_shape: Shape = ()
         if self.takes_chunks:
-            self._loop = HopLoop(executor, LOUDEST)
+            self._loop = executor.hop_loop(LOUDEST)
 
     def is_steady(self, state: SlotState) -> bool:
         for ramp in state.ramps.values():
@@ -69,7 +78,7 @@ class FastPath:
         """Any whole hops for one slot, as (channels, n). A single channel may come as (n,).
 
         Returns None, and steps nothing, if the slot is not steady, or if the chunk does not fit,
-        is too loud or holds NaN. The result ends early if a hop's output was not finite.
+        is too loud or holds NaN. Raises `CutShort` if it had to stop early.
         """
         if chunk.dtype != FLOAT or not self.is_steady(state):
             return None
@@ -78,8 +87,10 @@ class FastPath:
             return None
         self._given[...] = chunk
         if status := self._run():
-            return None if status == REFUSED else self._cut_short(state, status)
-        state.done += self._chunk_steps
+            if status == REFUSED:
+                return None
+            raise self._cut_short(state, status)
+        state.done += self.chunk_steps
         self.hops += self._chunk_hops
         return self._made.copy()
 
@@ -94,23 +105,26 @@ class FastPath:
         self._run = self._loop.prepare(state.slot, steps)
         self._given, made = self._loop.given, self._loop.made
         self._made = made[0] if is_flat and len(made) == 1 else made
-        self._chunk_steps, self._chunk_hops = steps, math.ceil(steps / self._hop)
+        self.chunk_steps, self._chunk_hops = steps, math.ceil(steps / self._hop)
         self._prepared_state, self._prepared_shape = state, shape
         return True
 
-    def _cut_short(self, state: SlotState, steps: int) -> Array:
+    def _cut_short(self, state: SlotState, steps: int) -> CutShort:
         state.done += steps
         self.hops += math.ceil(steps / self._hop)
         made = self._recovery.sanitised(state, 0, self._made[..., :steps].copy())
         self._recovery.restart_suspects()
-        return made
+        return CutShort(made)
+
+    def push_hop(self, state: SlotState, hop: Array) -> Array:
+        """One hop for one steady slot. Both arrays are laid out as their ports are."""
+        return self._step_rows(state.slot, (state,), hop)
 
     def push_hops(self, states: Sequence[SlotState], hops: Array) -> Array:
-        """One hop for each of some steady slots, as a batch of (slots, *hop_shape)."""
-        if len(states) == 1:  # NumPy takes a slice far sooner than a list of rows
-            rows: slice | Array = slice(states[0].slot, states[0].slot + 1)
-        else:
-            rows = np.array([state.slot for state in states])
+        """The same for several steady slots, as one batch with a row for each."""
+        return self._step_rows(np.array([state.slot for state in states]), states, hops)
+
+    def _step_rows(self, rows: int | Array, states: Sequence[SlotState], hops: Array) -> Array:
         executor = self._executor
         self._inputs[rows] = hops
         executor.active[rows] = True
@@ -123,7 +137,7 @@ class FastPath:
             state.done += self._hop
         made: Array = self._outputs[rows].copy()
         if not peak_bound(made) < math.inf:
-            for row, state in enumerate(states):
-                made[row] = self._recovery.sanitised(state, 0, made[row])
+            for state, row in zip(states, made.reshape(len(states), -1), strict=True):
+                row[:] = self._recovery.sanitised(state, 0, row)
             self._recovery.restart_suspects()
         return made

@@ -14,7 +14,7 @@ from hopline.errors import HoplineError, RunError
 from hopline.program.program import COUNTER
 from hopline.program.streaming import Port, StreamingProgram, input_name
 from hopline.program.value import Array
-from hopline.runtime.fast_path import FastPath
+from hopline.runtime.fast_path import CutShort, FastPath
 from hopline.runtime.guard import Guard
 from hopline.runtime.ramp import Ramp
 from hopline.runtime.recovery import Recovery
@@ -148,7 +148,10 @@ class Runner:
         states = [state for state, _, _ in due]
         if len(states) == 1:
             state, queue = states[0], states[0].inputs[0]
-            made = fast_path.push_chunk(state, queue.peek(fast_path.fitting_steps(len(queue))))
+            try:
+                made = fast_path.push_chunk(state, queue.peek(fast_path.fitting_steps(len(queue))))
+            except CutShort as short:
+                made = short.made
             if made is not None:
                 queue.take(made.shape[-1])
                 state.outputs[0].put(made)

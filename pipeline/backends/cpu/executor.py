@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from hopline import cache
+from hopline.backends.cpu.hop_loop import CpuHopLoop
 from hopline.backends.cpu.machine import MachineCode, host_key, host_target, is_x86, object_code
 from hopline.backends.cpu.module import ALIGNMENT, AREAS, Layout, write_module
 from hopline.backends.cpu.schedule import StateLayout
@@ -68,13 +69,15 @@ class CpuExecutor(Executor):
         arrays = [*(self._areas[name] for name in AREAS), *self.inputs.values(), *self.outputs]
         self._table = np.array([slots, *(array.ctypes.data for array in arrays)], np.uint64)
         self._address, self._step = self._table.ctypes.data, compiled.code.step
-        self.entry: tuple[int, int] = (compiled.code.address, self._address)
-        """The addresses of the step and of its argument, for other machine code to call it."""
         is_brief = slots * program.multiply_adds < _BRIEF_MULTIPLY_ADDS
         self._urgent_step = compiled.code.step_holding_gil if is_brief else self._step
 
     def step(self) -> None:
         (self._urgent_step if this_thread.is_real_time else self._step)(self._address)
+
+    def hop_loop(self, loudest: float) -> CpuHopLoop:
+        brief_hops = _BRIEF_MULTIPLY_ADDS // max(self.program.multiply_adds, 1)
+        return CpuHopLoop(self, loudest, self._compiled.code.address, self._address, brief_hops)
 
     def reset(self, slot: int) -> None:
         self._state[slot] = 0

@@ -13,9 +13,10 @@ from hopline.serve.batcher import Batcher
 from hopline.serve.call import Ending, Packet
 from hopline.serve.metrics import Metrics
 from hopline.serve.offer import Offer
+from hopline.threads import this_thread
 from hopline.tools.bench.room import Room
 
-from support.graphs import load, noise
+from support.graphs import load, noise, streamed
 from support.programs import encode
 from support.streams import assert_close
 
@@ -69,6 +70,13 @@ def test_it_gives_what_the_queues_give(nodes, channels, backend, tmp_path):
         assert_close(np.append(idle.push(x), idle.flush(), -1), graph.process(x, 8000))
     with pytest.raises(hopline.HoplineError, match="closed"):
         quick.push(x)
+
+
+def test_a_real_time_thread_gets_the_same_output(tmp_path, monkeypatch):
+    graph, x = load(tmp_path, GRAPHS["delayed"]), noise(320)
+    wanted = graph.process(x, 8000)
+    monkeypatch.setattr(this_thread, "is_real_time", True)
+    assert_close(streamed(graph, x, 8000, range(0, 320, 16)), wanted)
 
 
 def test_output_that_was_not_taken_comes_before_the_next_chunk_s(tmp_path):

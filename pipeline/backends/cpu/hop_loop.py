@@ -1,7 +1,4 @@
-"""One call that screens a chunk, steps each of its hops, and screens the result.
-
-Between live chunks the caches go cold, and each NumPy call then costs as much as a small step.
-"""
+"""The loop over a chunk's hops, as one call into machine code."""
 
 from __future__ import annotations
 
@@ -12,12 +9,14 @@ from collections.abc import Callable
 import numpy as np
 
 from hopline.backends.cpu.assembly import Function, Register, literal
-from hopline.backends.cpu.executor import CpuExecutor
 from hopline.backends.cpu.machine import MachineCode, object_code
-from hopline.program.value import FLOAT, Array
+from hopline.backends.executor import Executor
+from hopline.backends.hop_loop import REFUSED, HopLoop
+from hopline.program.value import FLOAT
+from hopline.threads import this_thread
 
-REFUSED = -1
 _LANES = 8
+# The loop's one argument points to a job: these addresses, and then these counts.
 _FIELDS = ("step", "table", "active", "input", "output", "given", "made")
 _COUNTS = ("inputs", "outputs", "hop", "count")
 
@@ -59,7 +58,7 @@ def _copy_function(declared: set[str]) -> str:
     return "\n".join([head, *f.lines, "ret void", "}"])
 
 
-def _through_function(declared: set[str], loudest: float) -> str:
+def _loop_function(declared: set[str], loudest: float) -> str:
     f, kinds = Function(declared), dict.fromkeys(_FIELDS, "ptr") | dict.fromkeys(_COUNTS, "i64")
     flag = f.emit("alloca i32", "ptr")
     f.store(flag, literal(0, "i32"))
@@ -108,25 +107,40 @@ def _through_function(declared: set[str], loudest: float) -> str:
 
 
 @functools.cache
-def machine_code(loudest: float) -> MachineCode:
+def _machine_code(loudest: float) -> MachineCode:
     declared: set[str] = set()
-    functions = _copy_function(declared), _through_function(declared, loudest)
+    functions = _copy_function(declared), _loop_function(declared, loudest)
     return MachineCode(object_code("\n".join([*sorted(declared), *functions])))
 
 
-class Through:
-    """For slot 0 of a step from (channels, hop) to the same. Fill `given`, `run`, read `made`.
+class CpuHopLoop(HopLoop):
+    """`step` and `table` are the addresses of the executor's step and of its argument.
 
-    `run` returns 0; or REFUSED, having done nothing; or the steps made, if the last hop of them is
-    not all finite.
+    On a real-time thread, chunks of up to `brief_hops` keep the GIL, as brief steps do.
     """
 
-    def __init__(self, code: MachineCode, executor: CpuExecutor, count: int) -> None:
-        ports = executor.inputs["input0"][0], executor.outputs[0][0]
-        self.given, self.made = (np.zeros((len(port), count), FLOAT) for port in ports)
-        arrays: list[Array] = [executor.active, *ports, self.given, self.made]
-        sizes = (*map(len, ports), ports[0].shape[1], count)
-        self._job = np.array([*executor.entry, *(x.ctypes.data for x in arrays), *sizes], np.uint64)
-        self._executor = executor  # whose memory the job points to
-        function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(code.address)
-        self.run = functools.partial(function, ctypes.c_void_p(self._job.ctypes.data))
+    def __init__(
+        self, executor: Executor, loudest: float, step: int, table: int, brief_hops: int
+    ) -> None:
+        super().__init__(executor, loudest)
+        self._hop = self._inputs.shape[-1]
+        self._step, self._table, self._brief_steps = step, table, brief_hops * self._hop
+        per_slot = (executor.active, self._inputs, self._outputs)
+        self._first_slot = [(array.ctypes.data, array.strides[0]) for array in per_slot]
+        self._job = (ctypes.c_uint64 * (len(_FIELDS) + len(_COUNTS)))()
+        address = _machine_code(loudest).address
+        job = ctypes.byref(self._job)
+        self._call, self._call_holding_gil = (
+            functools.partial(kind(ctypes.c_int64)(address), job)
+            for kind in (ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE)
+        )
+
+    def prepare(self, slot: int, steps: int) -> Callable[[], int]:
+        super().prepare(slot, steps)
+        active, hop_in, hop_out = [start + slot * stride for start, stride in self._first_slot]
+        given = self._memory.ctypes.data
+        made = given + self.given.nbytes
+        addresses = (self._step, self._table, active, hop_in, hop_out, given, made)
+        self._job[:] = (*addresses, self._channels_in, self._channels_out, self._hop, steps)
+        is_urgent = this_thread.is_real_time and steps <= self._brief_steps
+        return self._call_holding_gil if is_urgent else self._call
