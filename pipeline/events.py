@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Event:
+    """Something that happened at a time in the stream, such as a word or the start of speech."""
+
     type: str
     """Hopline's own are speech_start, speech_end, keyword, partial and final."""
     start: float
@@ -35,6 +37,7 @@ def event_steps(count: int, events: Sequence[Event | Future[list[Event]]] = ()) 
 
 
 def events_in(steps: NDArray[Any]) -> list[Event]:
+    """The events in a chunk of an events edge. It waits for those that a worker still owes."""
     found: list[Event] = []
     for held in filter(None, steps[0]):
         for each in held:
