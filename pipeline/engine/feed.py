@@ -261,6 +261,11 @@ class Feed(Closing):
         return any(work.backlog.is_busy for work in self._slow_work)
 
     @property
+    def is_backlogged(self) -> bool:
+        """Whether a slow node's backlog is full, so that more input would drop a chunk or wait."""
+        return any(work.backlog.is_full for work in self._slow_work)
+
+    @property
     def slow_node_drops(self) -> int:
         return sum(work.backlog.drops for work in self._slow_work)
 

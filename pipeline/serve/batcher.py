@@ -104,11 +104,13 @@ class Batcher:
                 await asyncio.sleep(0)
 
     def _must_wait(self, call: Call) -> bool:
-        """Flushing or closing a stream while its slow node works would hold up all the others."""
+        """Whether it has to sit out until its slow node has done more."""
         if call.is_dropped:
             call.feed.cancel_work()
-        is_ending = call.is_dropped or (bool(call.inbox) and isinstance(call.inbox[0], Ending))
-        return is_ending and call.feed.is_busy
+        if call.is_dropped or (call.inbox and isinstance(call.inbox[0], Ending)):
+            return call.feed.is_busy  # a flush or a close would hold up all the others
+        # Only a live source cannot wait. Any other is read more slowly, and so loses nothing.
+        return call.has_run_ahead and call.feed.is_backlogged
 
     def _next_batch(self) -> tuple[Batch, set[Call]]:
         """Every call that keeps real time, and in turn one of those that run ahead of it."""

@@ -46,14 +46,21 @@ class Call:
         self.is_ending = self.is_dropped = False
         self.steps = self.hops = self.late_hops = self._waiting = self.unread_bytes = 0
         self.hop_times = deque[float](maxlen=_KEPT_TIMES)
-        self._credit, self._credited_at = _CREDIT_SECONDS, time.monotonic()
+        self.has_run_ahead = False
+        """Whether it has ever sent more than a live source could have, as a file's sender does."""
+        self._opened_at = time.monotonic()
+        # The seconds of input that may still step as if they came in real time.
+        self._credit, self._credited_at = _CREDIT_SECONDS, self._opened_at
 
     def put(self, item: Packet | Setting | Ending) -> None:
         if self.is_ending:
             return
         self.inbox.append(item)
         self.is_ending = isinstance(item, Ending)
-        self._waiting += item.steps if isinstance(item, Packet) else 0
+        if isinstance(item, Packet):
+            self._waiting += item.steps
+            live_seconds = (item.arrived - self._opened_at) * _CLOCK_TOLERANCE + _CREDIT_SECONDS
+            self.has_run_ahead |= self.steps + self._waiting > live_seconds * self._rate
         if self._waiting > limits.WAITING_SECONDS * self._rate:
             self.has_room.clear()
         self._wake(self)

@@ -167,9 +167,13 @@ class _Connection:
         else:
             times = [round(seconds * 1000, 3) for seconds in call.hop_times]
             call.hop_times.clear()
-            counts = {"hops": call.hops, "late_hops": call.late_hops}
-            bad = call.feed.bad_samples
-            call.send({"type": "stats", **counts, "bad_samples": bad, "hop_ms": times})
+            counts = {
+                "hops": call.hops,
+                "late_hops": call.late_hops,
+                "bad_samples": call.feed.bad_samples,
+                "slow_node_drops": call.feed.slow_node_drops,
+            }
+            call.send({"type": "stats", **counts, "hop_ms": times})
 
     async def _write(self) -> None:
         call, socket = self._call, self._socket

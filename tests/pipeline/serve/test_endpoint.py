@@ -361,6 +361,16 @@ def test_a_slow_node_answers_unprompted_and_its_ending_holds_no_one_up(tmp_path)
         assert read_to_end(socket)[:2] == ([loud], [{"type": "end"}])
 
 
+def test_a_sender_that_is_faster_than_a_slow_node_loses_nothing(tmp_path):
+    (tmp_path / "laboured.py").write_text(LABOURED)
+    (hold := tmp_path / "hold").touch()
+    graph, x = graph_file(tmp_path, "node: {type: laboured.py:Laboured}"), noise(20 * 8000)
+    x[0] = 1  # which the node holds on to
+    with serving(graph, "--rate", 8000) as server, Client(server.url, 8000) as client:
+        threading.Timer(1, hold.unlink).start()
+        assert np.array_equal(np.append(client.push(x), client.flush()), x)
+
+
 def test_events_equal_those_of_the_file_run():
     x = read_mono(CLIP, 16000)
     with serving("vad", "--rate", 16000) as server, Client(server.url, 16000) as client:
