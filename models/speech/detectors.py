@@ -77,7 +77,7 @@ class KeywordSpotter(nn.Module):
             for gap in (1, 1, 2, 2, 4, 4)
         )
         self.head = nn.Conv1d(width, len(config.words) + 1, 1)
-        self._pooled = KEYWORD_FRAMES - 2 - 2 * 14
+        self.pooled_frames = KEYWORD_FRAMES - 2 - 2 * 14
 
     def classify(self, bands: Tensor) -> Tensor:
         """Log-Mel (batch, bands, frames) to (batch, classes, frames - 63)."""
@@ -86,7 +86,7 @@ class KeywordSpotter(nn.Module):
             change = block(x)
             trim = block[0].dilation[0]  # type: ignore[index]
             x = F.relu(x[..., trim:-trim] + change)
-        logits: Tensor = self.head(F.avg_pool1d(x, self._pooled, 1))
+        logits: Tensor = self.head(F.avg_pool1d(x, self.pooled_frames, 1))
         return logits
 
     def forward(self, audio: Tensor) -> Tensor:

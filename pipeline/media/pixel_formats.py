@@ -62,7 +62,7 @@ class Storage(NamedTuple):
         own = self._replace(chroma="444") if self.chroma == GREY else self
         return own if own.name in av.video.format.names else own._replace(bits=16)
 
-    def _detail(self) -> float:
+    def detail(self) -> float:
         """Chroma samples for each pixel."""
         across, down = self.chroma_step
         return 0 if self.chroma == GREY else 1 / (across * down)
@@ -72,7 +72,7 @@ class Storage(NamedTuple):
             self.bits >= other.bits
             and self.has_alpha >= other.has_alpha
             and (self.chroma == RGB) == (other.chroma == RGB)
-            and self._detail() >= other._detail()
+            and self.detail() >= other.detail()
         )
 
     def nearest(self, names: list[str]) -> str:
@@ -84,9 +84,9 @@ class Storage(NamedTuple):
                 self.has_alpha > other.has_alpha,
                 max(self.bits - other.bits, 0),
                 (self.chroma == RGB) != (other.chroma == RGB),
-                max(self._detail() - other._detail(), 0),
+                max(self.detail() - other.detail(), 0),
                 other.has_alpha,
-                other._detail(),
+                other.detail(),
                 other.chroma != self.chroma,
                 other.bits,
             )

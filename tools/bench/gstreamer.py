@@ -25,8 +25,10 @@ class GStreamer:
     def installed(cls) -> GStreamer | None:
         path = ctypes.util.find_library("gstreamer-1.0")
         found = cls(path) if path else None
-        has_filter = found and found._call("gst_element_factory_find", b"audioiirfilter").value
-        return found if has_filter else None
+        return found if found and found.has_element("audioiirfilter") else None
+
+    def has_element(self, name: str) -> bool:
+        return bool(self._call("gst_element_factory_find", name.encode()).value)
 
     def _call(self, name: str, *arguments: Any) -> c_void_p:
         function = getattr(self._library, name)

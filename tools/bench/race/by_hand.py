@@ -126,7 +126,7 @@ class Keywords(Convolutions):
         stem[1].weight.data *= scale[:, None]
         pairs: list[Any] = [stem[1:3], *spotter.blocks]
         super().__init__(nn.Sequential(*(fuse_conv_bn_eval(*x) for x in pairs), spotter.head), form)
-        self._pooled = spotter._pooled
+        self._pooled = spotter.pooled_frames
 
     def through(self, layer: nn.Module, x: Tensor) -> Tensor:
         stem, *blocks, head = self._convs
