@@ -1,4 +1,8 @@
-"""The compile cache. An entry that is damaged, or could be someone else's, is never used."""
+"""The compile cache: one private folder of entries, and of the weight store's arrays.
+
+Any number of processes may use it at once. Each file appears whole, by a rename, and is checked
+before use, so a file that is damaged, or could be someone else's, is never used.
+"""
 
 from __future__ import annotations
 
@@ -8,37 +12,51 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import re
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 
+from hopline import mapping
 from hopline.errors import HoplineWarning
 from hopline.files import write_atomically
 
 _DIGEST_BYTES = 32
-_MOST_BYTES = 2**30
-_LISTED_APART = ("nodes", "models")
-# These folders only run what is compiled, so an edit to them leaves the cache valid.
-_NOT_COMPILED_IN = ("tools", "serve", "run", "export", "live", "api", "engine")
+_MOST_BYTES = 4 * 2**30  # of the files that no process is using
+_ABANDONED_SECONDS = 24 * 3600
+# Only such files are ever deleted, since HOPLINE_CACHE may name a folder that holds others too.
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.(entry|array)")
+_OUR_DRAFT = re.compile(r"\.[0-9a-f]{56}\.[0-9a-f]{8}\.part")
+
+# The packages whose code can change what is compiled. An edit to any other leaves the cache valid.
+COMPILED_FROM = (
+    "backends",
+    "codegen",
+    "compiler",
+    "graph",
+    "media",
+    "models",
+    "nodes",
+    "plan",
+    "program",
+    "runtime",
+)
+_STARTED_NS = time.time_ns()
 
 
 def folder() -> Path:
     return Path(os.environ.get("HOPLINE_CACHE") or platformdirs.user_cache_dir("hopline"))
 
 
-def _source_files() -> list[Path]:
-    """In a clone, the engine, the nodes and the models lie in separate folders."""
-    engine = Path(__file__).parent
-    files = [
-        path
-        for path in sorted(engine.rglob("*.py"))
-        if path.relative_to(engine).parts[0] not in _LISTED_APART + _NOT_COMPILED_IN
-    ]
-    for package in ("hopline.nodes", "hopline.models"):
-        spec = importlib.util.find_spec(package)
+def source_files() -> list[Path]:
+    """Python is asked where each package lies, since in a clone they do not share one folder."""
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    for package in COMPILED_FROM:
+        spec = importlib.util.find_spec(f"hopline.{package}")
         assert spec is not None and spec.origin is not None
         files += sorted(Path(spec.origin).parent.rglob("*.py"))
     return files
@@ -49,8 +67,12 @@ def code_digest() -> str:
     """Of Hopline's own source, and the versions of what it compiles with."""
     versions = [sys.version, *map(importlib.metadata.version, ("torch", "numpy"))]
     digest = hashlib.sha256(repr(versions).encode())
-    for path in _source_files():
+    for path in source_files():
         digest.update(path.read_bytes())
+        if path.stat().st_ctime_ns > _STARTED_NS:
+            # This process may still run the file as it was before the edit. What it compiles must
+            # not be served to a later process, which runs the new text.
+            digest.update(str(_STARTED_NS).encode())
     return digest.hexdigest()
 
 
@@ -82,30 +104,76 @@ def _seal(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
+def _entry_path(key: str) -> Path | None:
+    root = _private_folder()
+    return root and root / f"{hashlib.sha256(key.encode()).hexdigest()}.entry"
+
+
+def array_path(digest: str) -> Path | None:
+    """Where the weight store keeps the array with this digest. None if there is no cache."""
+    root = _private_folder()
+    return root and root / f"{digest}.array"
+
+
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gave for this key before, or gives now."""
-    root = _private_folder()
-    if root is None:
-        return build()
-    entry = root / f"{hashlib.sha256(key.encode()).hexdigest()}.entry"
-    with contextlib.suppress(OSError):
-        stored = entry.read_bytes()
-        if stored[:_DIGEST_BYTES] == _seal(entry.name, stored[_DIGEST_BYTES:]):
-            return stored[_DIGEST_BYTES:]
-    content = build()
-    try:
-        write_atomically(entry, _seal(entry.name, content) + content)
-    except OSError as error:
-        _bypass(f"cannot be written ({error.strerror})")
-    _evict_oldest(root)
+    content = read(key)
+    if content is None:
+        content = build()
+        write(key, content)
     return content
 
 
-def _evict_oldest(root: Path) -> None:
-    with contextlib.suppress(OSError):  # another process may be evicting too
-        entries = [(entry.stat(), entry) for entry in root.glob("*.entry")]
-        total = 0
-        for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
-            total += status.st_size
-            if total > _MOST_BYTES:
-                entry.unlink()
+def read(key: str) -> bytes | None:
+    if path := _entry_path(key):
+        with contextlib.suppress(OSError):
+            stored = path.read_bytes()
+            seal, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+            if seal == _seal(path.name, content):
+                mark_used(path)
+                return content
+    return None
+
+
+def write(key: str, content: bytes) -> None:
+    if path := _entry_path(key):
+        write_file(path, _seal(path.name, content) + content)
+        evict(path.parent)
+
+
+def write_file(path: Path, content: bytes | memoryview) -> None:
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        _bypass(f"cannot be written ({error.strerror})")
+
+
+def mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):  # a cache on a read-only disk still serves
+        os.utime(path)
+
+
+def evict(root: Path) -> None:
+    """Deletes the files that were used longest ago, until the rest fit the limit.
+
+    Arrays that are in use stay, and do not count. So a model of any size never evicts itself.
+    """
+    files, abandoned_before = [], time.time() - _ABANDONED_SECONDS
+    for path in root.glob("*"):
+        with contextlib.suppress(OSError):  # here and below: another process may be evicting too
+            status = path.stat()
+            if _OUR_FILE.fullmatch(path.name):
+                files.append((status.st_mtime_ns, status.st_size, path))
+            elif _OUR_DRAFT.fullmatch(path.name) and status.st_mtime < abandoned_before:
+                path.unlink()  # its writer was killed
+    if sum(size for _, size, _ in files) <= _MOST_BYTES:
+        return
+    room = _MOST_BYTES
+    for _, size, path in sorted(files, reverse=True):
+        with contextlib.suppress(OSError):
+            if path.suffix == ".array" and mapping.is_in_use(path):
+                continue
+            if size <= room:
+                room -= size
+            else:
+                path.unlink()

@@ -43,7 +43,7 @@ def read_text(path: Path, most_bytes: int, errors: str = "strict") -> str:
         raise HoplineError(f"{path}:{line}: this is not UTF-8 text.\nSave it as UTF-8.") from None
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
     draft = create_draft(path)
     try:
         draft.write_bytes(content)

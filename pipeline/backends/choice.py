@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hopline import gpu
 from hopline.backends import gpu_trial
@@ -18,13 +18,17 @@ BACKENDS = ("auto", "native", "onnx", "onnx-cuda", "torch", "cuda")
 HALF_PRECISIONS = ("fp16", "bf16")
 LOW_PRECISIONS = (*HALF_PRECISIONS, "int8")
 _OPTIONS = (*LOW_PRECISIONS, "compile")
-_TAKEN = {"native": ("fp16", "int8")} | dict.fromkeys(
-    ("cuda", "torch"), (*HALF_PRECISIONS, "compile")
-)
+_OPTIONS_OF = {
+    "native": ("fp16", "int8"),
+    "torch": (*HALF_PRECISIONS, "compile"),
+    "cuda": (*HALF_PRECISIONS, "compile"),
+}
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A backend's name with its options, and the reason for it that `hopline plan` shows."""
+
     name: str
     why: str
     is_fallback: bool = False
@@ -40,12 +44,18 @@ def parse(backend: str) -> tuple[str, list[str]]:
     for option in options:
         if option not in _OPTIONS:
             raise HoplineError(f"a backend has no option '{option}'.\n{suggest(option, _OPTIONS)}")
-    if not set(options) <= set(_TAKEN.get(name, ())) or len({*options} & {*LOW_PRECISIONS}) > 1:
+    precisions = {option for option in options if option in LOW_PRECISIONS}
+    if len(precisions) > 1 or any(option not in _OPTIONS_OF.get(name, ()) for option in options):
         raise HoplineError(
             f"there is no backend '{backend}'.\n"
             "Give cuda or torch, with +fp16 or +bf16, and +compile; or native, with +fp16 or +int8."
         )
     return name, options
+
+
+def precision_of(backend: str) -> str:
+    """One of `LOW_PRECISIONS`, or fp32."""
+    return next((option for option in parse(backend)[1] if option in LOW_PRECISIONS), "fp32")
 
 
 def require_usable(backend: str) -> None:
@@ -73,12 +83,13 @@ def start_chosen(
     slots: int = 1,
     verify: Callable[[str, Executor], object] = lambda backend, executor: None,
 ) -> tuple[Choice, Executor]:
-    """The choice that holds, and its executor. `verify` raises if that gives a wrong output.
+    """The backend that really runs, and its executor. `verify` raises if that gives a wrong output.
 
     A card that passed its trial may be full by now, or wrong at another hop.
     """
     try:
-        verify(chosen.name, executor := start(chosen.name, program, slots))
+        executor = start(chosen.name, program, slots)
+        verify(chosen.name, executor)
         return chosen, executor
     except HoplineError as error:
         if not chosen.may_take_cpu:
@@ -92,9 +103,8 @@ def start(backend: str, program: Program, slots: int = 1) -> Executor:
     name, options = parse(backend)
     if name == "native":
         from hopline.backends.cpu.executor import CpuExecutor
-        from hopline.backends.cpu.machine import host_target
 
-        return CpuExecutor(program, slots, replace(host_target(), weights=[*options, "fp32"][0]))
+        return CpuExecutor(program, slots, precision=precision_of(backend))
     if name == "onnx":
         from hopline.backends.onnx_backend import OnnxExecutor
 

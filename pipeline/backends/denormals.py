@@ -10,10 +10,11 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hopline.backends.cpu.machine import MachineCode, is_x86, object_code
+from hopline.backends.cpu.machine import MachineCode, host_target, object_code
+from hopline.backends.cpu.module import FLUSH_DENORMALS
 
 # MXCSR is x86's register of floating-point modes. This one is its default, with both denormal bits.
-_FLUSHING_MXCSR = 0x1F80 | 0x8040
+_FLUSHING_MXCSR = 0x1F80 | FLUSH_DENORMALS
 _SWAP_MXCSR = """
 declare void @llvm.x86.sse.stmxcsr(ptr)
 declare void @llvm.x86.sse.ldmxcsr(ptr)
@@ -36,7 +37,7 @@ def _swap() -> MachineCode:
 
 @contextmanager
 def flushed() -> Iterator[None]:
-    if not is_x86():
+    if not host_target().is_x86:
         yield
         return
     modes, swap = ctypes.byref(ctypes.c_uint32(_FLUSHING_MXCSR)), _swap().step_holding_gil

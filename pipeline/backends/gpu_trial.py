@@ -11,7 +11,7 @@ import statistics
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
@@ -20,17 +20,15 @@ from hopline import cache, gpu
 from hopline.backends.executor import Executor
 from hopline.errors import HoplineWarning
 from hopline.program.length import UNKNOWN_END
-from hopline.program.program import Program
+from hopline.program.program import Program, walk_with_turns
 from hopline.program.streaming import StreamingProgram, input_name
-from hopline.program.value import Array, Value
+from hopline.program.value import Array
 
 log = logging.getLogger("hopline")
 
 # A trial takes seconds, so these estimates spare those that a GPU has no chance in.
 _LEAST_MULTIPLY_ADDS = 50_000_000  # about 2 ms of one core
 _MULTIPLY_ADDS_A_LAUNCH = 25_000  # what one core does in the microsecond that a kernel costs
-_WITHOUT_KERNEL = ("constant", "input", "state", "parameter", "result")
-_VIEWS = ("reshape", "transpose", "slice", "broadcast")
 
 _TIMED_HOPS = 12
 _TOLERANCE = 1e-4  # of the output's peak
@@ -52,7 +50,7 @@ _verdicts: weakref.WeakKeyDictionary[Program, dict[int, Verdict]] = weakref.Weak
 def verdict(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
     """torch is imported only for a trial, and so never on a machine without a GPU."""
     program = streaming.program
-    work, kernels = program.multiply_adds * slots, _kernels(program.values)
+    work, kernels = program.multiply_adds * slots, _kernels(program)
     if work < max(_LEAST_MULTIPLY_ADDS, kernels * _MULTIPLY_ADDS_A_LAUNCH):
         return Verdict(False, f"{work:,} multiply-adds a hop are too few for a GPU")
     if not gpu.identity():
@@ -64,15 +62,9 @@ def verdict(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
         return known[slots]
 
 
-def _kernels(values: Iterable[Value]) -> int:
+def _kernels(program: Program) -> int:
     """The fewest that one hop launches. Replaying a CUDA graph still runs each of them."""
-    count = 0
-    for value in values:
-        if value.op == "scan":
-            count += value.attrs["count"] * _kernels(value.attrs["body"].values)
-        elif value.op not in _WITHOUT_KERNEL + _VIEWS:
-            count += 1
-    return count
+    return sum(turns for value, turns in walk_with_turns(program.values) if value.op.computes)
 
 
 class _GpuFailed(Exception):
@@ -80,14 +72,15 @@ class _GpuFailed(Exception):
 
 
 def _cached_trial(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
-    from hopline.backends.cpu.machine import host_key
+    from hopline.backends.cpu.machine import host_target, target_key
 
     def tried() -> bytes:
         return json.dumps(dataclasses.asdict(_trial(streaming, slots, start))).encode()
 
     program = streaming.program
     digest = program.key or hashlib.sha256(pickle.dumps(program)).hexdigest()
-    key = f"gpu trial {digest} {slots} {gpu.identity()} {host_key()} {cache.code_digest()}"
+    cpu = target_key(host_target())
+    key = f"gpu trial {digest} {slots} {gpu.identity()} {cpu} {cache.code_digest()}"
     try:
         return Verdict(**json.loads(cache.cached(key, tried)))
     except _GpuFailed as failure:

@@ -59,7 +59,7 @@ class HopLoop:
                 executor.step()
                 self.made[:, start : start + count] = hop_out[:, :count]
                 if not np.isfinite(hop_out[:, :count]).all():
-                    return start + count
+                    return int(start + count)
         finally:
             executor.active[slot] = False
         return 0

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from hopline.backends.executor import Executor
-from hopline.backends.onnx_graph import output_name, state_names, to_onnx
+from hopline.backends.onnx_graph import state_names, to_onnx
 from hopline.backends.onnx_session import open_session
 from hopline.program.program import Program
+from hopline.program.streaming import output_name
 from hopline.program.value import Array
 
 

@@ -4,28 +4,52 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from hopline.errors import HoplineError
+from hopline.program import operations as op
 from hopline.program.program import Program
-from hopline.program.value import BOOL, INT, POINTWISE, DType, Shape, Value
+from hopline.program.streaming import output_name
+from hopline.program.value import BOOL, INT, DType, Shape, Value
 
 OPSET, IR_VERSION = 18, 9
-_RENAMED = {
+# ONNX's operator for each row of `POINTWISE`. `_Writer._pointwise` has the cases that need more.
+OPERATORS = {
+    "add": "Add",
+    "sub": "Sub",
+    "mul": "Mul",
+    "rounded_mul": "Mul",
+    "div": "Div",
+    "quotient": "Div",
+    "max": "Max",
+    "min": "Min",
+    "neg": "Neg",
+    "abs": "Abs",
+    "sqrt": "Sqrt",
+    "floor": "Floor",
+    "round": "Round",
     "lt": "Less",
     "le": "LessOrEqual",
     "eq": "Equal",
-    "quotient": "Div",
-    "rounded_mul": "Mul",
+    "and": "And",
+    "or": "Or",
+    "xor": "Xor",
+    "shift": "Div",
+    "where": "Where",
+    "exp": "Exp",
+    "log": "Log",
+    "sin": "Sin",
+    "cos": "Cos",
+    "tanh": "Tanh",
+    "atan": "Atan",
+    "erf": "Erf",
+    "sigmoid": "Sigmoid",
+    "pow": "Pow",
 }
-
-
-def output_name(index: int) -> str:
-    return f"output{index}"
 
 
 def state_names(name: str) -> tuple[str, str]:
@@ -43,7 +67,8 @@ class _Writer:
         self._program, self._slots = program, slots
         self._nodes: list[onnx.NodeProto] = []
         self._initialisers: list[onnx.TensorProto] = []
-        self._names: dict[Value, Any] = {}
+        self._names: dict[Value, str] = {}
+        self._scan_results: dict[Value, list[str]] = {}
         self._constants: dict[tuple[Value, Shape], str] = {}
         self._fresh: dict[str, str] = {}
         self._numbers = itertools.count()
@@ -51,7 +76,7 @@ class _Writer:
     def model(self, pausable: bool) -> onnx.ModelProto:
         program = self._program
         self._write(program.values)
-        self._fresh |= {s.attrs["name"]: self._full(new) for s, new in program.updates.items()}
+        self._fresh |= {old.name: self._full(new) for old, new in program.updates.items()}
         inputs = [self._info(name, x.shape, x.dtype) for name, x in program.inputs.items()]
         outputs = [
             self._named(output_name(index), self._full(y), y.shape, y.dtype)
@@ -74,18 +99,65 @@ class _Writer:
 
     def _write(self, values: Iterable[Value]) -> None:
         for value in values:
-            if value.op in POINTWISE:
-                self._names[value] = self._pointwise(value)
-            elif not value.is_constant:
-                self._names[value] = getattr(self, f"_{value.op}")(value, *value.args)
+            if isinstance(value.op, op.Scan):
+                self._scan_results[value] = self._scan(value.op.body, value.args)
+            elif not value.is_constant:  # a constant is written where it is first read
+                self._names[value] = self._operation(value)
+
+    def _operation(self, value: Value) -> str:
+        """Writes its nodes, and returns the name of its result. Axis 0 is the slots'."""
+        args, whole_shape = value.args, (self._slots, *value.shape)
+        match value.op:
+            case op.Input(name):
+                return name
+            case op.State(name):
+                return state_names(name)[0]
+            case op.Pointwise(function):
+                return self._pointwise(function, value)
+            case op.Cast(dtype):
+                return self._converted(self._of(args[0]), dtype)
+            case op.Reshape():
+                return self._reshaped(self._of(args[0]), whole_shape)
+            case op.Transpose(order):
+                axes = [0, *(axis + 1 for axis in order)]
+                return self._node("Transpose", self._of(args[0]), perm=axes)
+            case op.Slice(axis, start, count, stride):
+                return self._sliced(self._of(args[0]), axis, start, count, stride)
+            case op.Broadcast():
+                return self._node("Expand", self._of(args[0]), self._integers(whole_shape))
+            case op.Concat(axis):
+                return self._node("Concat", *map(self._full, args), axis=axis + 1)
+            case op.Take():
+                return self._take(*args)
+            case op.Reduce():
+                return self._reduce(value.op, *args)
+            case op.Matmul():
+                return self._matmul(*args)
+            case op.Conv():
+                return self._conv(value.op, value, *args)
+            case op.History():
+                return self._history(value.op, *args)
+            case op.Result(index):
+                return self._scan_results[args[0]][index]
+            case op.Torch(operator):
+                raise HoplineError(
+                    f"ONNX has no form of {operator}.\n"
+                    "Write it with operations that the manual lists, or run on the torch backend."
+                )
+            case op.Constant() | op.Parameter() | op.Scan():
+                raise ValueError(f"{value} has no node of its own")
+            case _:
+                assert_never(value.op)
 
     def _name(self) -> str:
         return f"v{next(self._numbers)}"
 
-    def _node(self, op: str, *inputs: str, **attrs: Any) -> str:
+    def _node(self, operator: str, *inputs: str, **attrs: Any) -> str:
         name = self._name()
         # Before 1.22, ONNX Runtime's optimiser fails on nodes that have no name of their own.
-        self._nodes.append(helper.make_node(op, inputs, [name], f"{op}_{name}", **attrs))
+        self._nodes.append(
+            helper.make_node(operator, inputs, [name], f"{operator}_{name}", **attrs)
+        )
         return name
 
     def _array(self, data: Any) -> str:
@@ -106,13 +178,14 @@ class _Writer:
     def _of(self, value: Value, shape: Shape | None = None) -> str:
         """A constant comes without the slot axis, which broadcasting supplies."""
         if not value.is_constant:
-            return self._names[value]  # type: ignore[no-any-return]
+            return self._names[value]
         key = (value, value.shape if shape is None else shape)
         if key not in self._constants:
             self._constants[key] = self._array(value.array.reshape(key[1]))
         return self._constants[key]
 
     def _full(self, value: Value) -> str:
+        """With the slot axis, even for a constant."""
         if not value.is_constant:
             return self._of(value)
         return self._node("Expand", self._of(value), self._integers((self._slots, *value.shape)))
@@ -129,71 +202,46 @@ class _Writer:
         numbers = (self._converted(choice, INT) for choice in choices)
         return self._converted(self._node("Where", mask, *numbers), BOOL)
 
-    def _pointwise(self, value: Value) -> str:
-        if value.op == "shift":  # ONNX shifts only unsigned integers
-            return self._node("Div", self._of(value.args[0]), self._array(2 ** value.args[1].array))
-        if value.op == "max" and value.dtype.kind == "f" and _is_zero(value.args[1]):
+    def _pointwise(self, function: str, value: Value) -> str:
+        if function == "shift":  # ONNX shifts only unsigned integers
+            x, bits = value.args
+            return self._node(OPERATORS[function], self._of(x), self._array(2**bits.array))
+        if function == "max" and value.dtype.kind == "f" and _is_zero(value.args[1]):
             return self._node("Relu", self._of(value.args[0]))  # which fuses into a product
         args = [self._of(arg) for arg in value.args]
-        if value.op == "where":
+        if function == "where":
             return self._select(value.dtype, *args)
-        prefix = "Bitwise" if value.op in ("and", "or", "xor") and value.dtype == INT else ""
-        return self._node(prefix + _RENAMED.get(value.op, value.op.capitalize()), *args)
+        prefix = "Bitwise" if function in ("and", "or", "xor") and value.dtype == INT else ""
+        return self._node(prefix + OPERATORS[function], *args)
 
-    def _input(self, value: Value) -> str:
-        return str(value.attrs["name"])
-
-    def _state(self, value: Value) -> str:
-        return state_names(value.attrs["name"])[0]
-
-    def _cast(self, value: Value, x: Value) -> str:
-        return self._converted(self._of(x), value.dtype)
-
-    def _reshape(self, value: Value, x: Value) -> str:
-        return self._reshaped(self._of(x), (self._slots, *value.shape))
-
-    def _transpose(self, value: Value, x: Value) -> str:
-        order = [0, *(axis + 1 for axis in value.attrs["order"])]
-        return self._node("Transpose", self._of(x), perm=order)
-
-    def _sliced(self, name: str, axis: int, start: int, count: int, step: int = 1) -> str:
-        bounds = (start, start + count * step, axis + 1, step)
+    def _sliced(self, name: str, axis: int, start: int, count: int, stride: int = 1) -> str:
+        bounds = (start, start + count * stride, axis + 1, stride)
         return self._node("Slice", name, *(self._integers([number]) for number in bounds))
 
-    def _slice(self, value: Value, x: Value) -> str:
-        axis, start, step = (value.attrs[name] for name in ("axis", "start", "step"))
-        return self._sliced(self._of(x), axis, start, value.shape[axis], step)
-
-    def _broadcast(self, value: Value, x: Value) -> str:
-        return self._node("Expand", self._of(x), self._integers((self._slots, *value.shape)))
-
-    def _concat(self, value: Value, *parts: Value) -> str:
-        return self._node("Concat", *map(self._full, parts), axis=value.attrs["axis"] + 1)
-
-    def _take(self, value: Value, table: Value, index: Value) -> str:
+    def _take(self, table: Value, index: Value) -> str:
         if table.is_constant or index.is_constant:
             axis = 0 if table.is_constant else 1
             return self._node("Gather", self._of(table), self._of(index), axis=axis)
         rows = self._reshaped(self._of(index), (self._slots, *index.shape, 1))
         return self._node("GatherND", self._of(table), rows, batch_dims=1)
 
-    def _reduce(self, value: Value, x: Value) -> str:
-        axes = self._integers(axis + 1 for axis in value.attrs["axes"])
-        result = self._node(f"Reduce{value.attrs['kind'].capitalize()}", self._of(x), axes)
-        if value.attrs["kind"] == "sum" or x.dtype.kind != "f":
+    def _reduce(self, reduce: op.Reduce, x: Value) -> str:
+        axes = self._integers(axis + 1 for axis in reduce.axes)
+        result = self._node(f"Reduce{reduce.kind.capitalize()}", self._of(x), axes)
+        if reduce.kind == "sum" or x.dtype.kind != "f":
             return result
         # ONNX Runtime's maxima and minima skip NaN. A sum of magnitudes is NaN only if one is.
         total = self._node("ReduceL1", self._of(x), axes)
         return self._node("Where", self._node("IsNaN", total), total, result)
 
-    def _matmul(self, value: Value, a: Value, b: Value) -> str:
+    def _matmul(self, a: Value, b: Value) -> str:
         # ONNX Runtime packs a weight ahead only when it is a plain matrix.
         plain = b.shape[-2:] if set(b.shape[:-2]) <= {1} else None
         return self._node("MatMul", self._of(a), self._of(b, plain))
 
-    def _conv(self, value: Value, x: Value, weight: Value) -> str:
-        slots, groups = self._slots, value.attrs["groups"]
-        attrs = {"strides": value.attrs["stride"], "dilations": value.attrs["dilation"]}
+    def _conv(self, conv: op.Conv, value: Value, x: Value, weight: Value) -> str:
+        slots, groups = self._slots, conv.groups
+        attrs = {"strides": conv.stride, "dilations": conv.dilation}
         if weight.is_constant:
             batch = self._reshaped(self._full(x), (slots * x.shape[0], *x.shape[1:]))
             y = self._node("Conv", batch, self._of(weight), group=groups, **attrs)
@@ -207,14 +255,13 @@ class _Writer:
         y = self._reshaped(y, (x.shape[0], slots, *value.shape[1:]))
         return self._node("Transpose", y, perm=swap)
 
-    def _history(self, value: Value, x: Value) -> str:
-        axis, steps, name = (value.attrs[key] for key in ("axis", "steps", "name"))
+    def _history(self, history: op.History, x: Value) -> str:
+        axis, steps, name = history.axis, history.steps, history.name
         joined = self._node("Concat", state_names(name)[0], self._full(x), axis=axis + 1)
         self._fresh[name] = self._sliced(joined, axis, x.shape[axis], steps)
         return joined
 
-    def _scan(self, value: Value, *args: Value) -> list[str]:
-        body = value.attrs["body"]
+    def _scan(self, body: op.Body, args: Sequence[Value]) -> list[str]:
         parameters, results = body.carried + body.frames, body.updated + body.emitted
         given = [self._full(arg) for arg in args[: len(parameters)]]
         outer, self._nodes = self._nodes, []
@@ -230,15 +277,6 @@ class _Writer:
         attrs |= {"body": turn, "num_scan_inputs": len(body.frames)}
         outer.append(helper.make_node("Scan", given, names, f"Scan_{self._name()}", **attrs))
         return names
-
-    def _result(self, value: Value, loop: Value) -> str:
-        return str(self._names[loop][value.attrs["index"]])
-
-    def _torch(self, value: Value, *args: Value) -> str:
-        raise HoplineError(
-            f"ONNX has no form of {value.attrs['operation']}.\n"
-            "Write it with operations that the manual lists, or run on the torch backend."
-        )
 
 
 def _is_zero(x: Value) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hopline.backends.onnx_graph import output_name, state_names, to_onnx
+from hopline.backends.onnx_graph import state_names, to_onnx
 from hopline.backends.onnx_session import open_session, runtime
 from hopline.backends.static_executor import Device, StaticExecutor
 from hopline.program.program import Program
+from hopline.program.streaming import output_name
 
 
 class OnnxStaticExecutor(StaticExecutor):

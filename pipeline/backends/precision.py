@@ -30,13 +30,13 @@ def _on_noise(streaming: StreamingProgram, backend: str) -> list[Array]:
 
 def precision_error(streaming: StreamingProgram, backend: str) -> float | None:
     """The largest difference from float32, on noise, as a share of the peak. None in float32."""
-    name, options = choice.parse(backend)
-    lows = [option for option in options if option in choice.LOW_PRECISIONS]
-    if not lows:
+    name, precision = choice.parse(backend)[0], choice.precision_of(backend)
+    if precision == "fp32":
         return None
-    pairs = zip(_on_noise(streaming, f"{name}+{lows[0]}"), _on_noise(streaming, name), strict=True)
+    low, full = _on_noise(streaming, f"{name}+{precision}"), _on_noise(streaming, name)
+    pairs = zip(low, full, strict=True)
     return float(
-        np.max([abs(half - full).max() / (abs(full).max() + 1e-30) for half, full in pairs])
+        np.max([abs(x - wanted).max() / (abs(wanted).max() + 1e-30) for x, wanted in pairs])
     )
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hopline.backends.executor import Executor
-from hopline.backends.torch_step import Step, torch_dtype
+from hopline.backends.torch_step import TorchStep, torch_dtype
 from hopline.program.program import Program
 from hopline.program.value import BOOL, Array, DType, Shape
 from hopline.threads import one_thread
@@ -75,8 +75,9 @@ class _Packing:
 
 
 class StaticExecutor(Executor):
-    """There are two sets of buffers, so one hop's transfers can overlap another's compute.
+    """An executor whose buffers never move, so that a GPU can replay a captured step.
 
+    There are two sets of buffers, so one hop's transfers can overlap another's compute.
     A pool fills its lowest slots first, so there are also steps over only the first few.
     """
 
@@ -160,15 +161,19 @@ class StaticExecutor(Executor):
 
 
 class TorchExecutor(StaticExecutor):
+    """The `torch` and `cuda` backends. They differ only in their `Device`."""
+
     def __init__(
         self, program: Program, slots: int, device: Device, options: Sequence[str] = ()
     ) -> None:
         """`options` may hold fp16 or bf16, and compile."""
         with device.building():
             super().__init__(program, slots, device)
-            self._capture_steps(Step(program, slots, device.name, options), "compile" in options)
+            self._capture_steps(
+                TorchStep(program, slots, device.name, options), "compile" in options
+            )
 
-    def _capture_steps(self, step: Step, fuses: bool) -> None:
+    def _capture_steps(self, step: TorchStep, fuses: bool) -> None:
         # Compiling takes long, so it is done for one size alone.
         sizes = {max(self.slots // 4**power, 1) for power in range(1 if fuses else _MOST_SIZES)}
         for size in sorted(sizes, reverse=True):

@@ -29,7 +29,7 @@ from hopline.program import ops
 from hopline.program.length import Length
 from hopline.program.program import Program, multiply_adds
 from hopline.program.streaming import Mark, Port, StreamingProgram, input_name
-from hopline.program.value import BYTE, DType, Value, cast, reshape
+from hopline.program.value import BYTE, DType, Value, cast, in_order, reshape
 
 _SHORTEST_PROBE, _LONGEST_PROBE = 16, 2**21
 _LONGEST_NEEDED = 2**16  # a model that fails on this much does not just want more
@@ -178,7 +178,8 @@ class Analysis:
         if streaming is None:
             raise NotStreamable(lowering.blockers)
         self._head_start = lowering.clock.head_start
-        self._outline = (streaming.outputs, [(x.op, x.shape) for x in streaming.program.walk()])
+        operations = [(x.op.opcode, x.shape) for x in streaming.program.walk()]
+        self._outline = (streaming.outputs, operations)
         return True
 
     def _lower(self, hop: int) -> tuple[Lowering, StreamingProgram | None]:
@@ -259,7 +260,7 @@ def _in_bytes(value: Value, port: Port) -> tuple[Value, Port]:
 def _marks(lowering: Lowering) -> dict[str, Mark]:
     marks, counted = {}, set[Value]()
     for name, parts in lowering.marks.items():
-        own = set(ops.in_order(part.value for part in parts)) - counted
+        own = set(in_order(part.value for part in parts)) - counted
         counted |= own
         if time := parts[0].time:
             marks[name] = Mark(time.steps, time.delay, multiply_adds(own))

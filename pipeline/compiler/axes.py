@@ -210,7 +210,7 @@ def overlap_add(x: Signal, axis: int, stride: int) -> Signal:
     return crop(sum(parts[1:], parts[0]).merge_axes(axis), axis, 0, count * stride - size)
 
 
-def recur(step: ops.Step, start: Sequence[Value], xs: Sequence[Signal]) -> list[Signal]:
+def recur(step: ops.Turn, start: Sequence[Value], xs: Sequence[Signal]) -> list[Signal]:
     """Run `state, ys = step(state, frames)` along axis 0, which is time for every signal."""
     latest = max(x.time.delay for x in xs if x.time)
     time = next(x.time_along(0) for x in xs if x.time)

@@ -15,6 +15,7 @@ from hopline.compiler.refusal import Refusal
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.calls import DATA_SHAPE, leaves, map_leaves
 from hopline.program import ops
+from hopline.program.operations import Torch
 from hopline.program.value import Value, make
 
 
@@ -87,8 +88,6 @@ def through_torch(op: Operation, args: dict[str, Any]) -> list[Signal]:
             if len(growing) != 1 or not _is_per_frame(run, signals, axis := growing[0]):
                 raise Refusal("has no streaming rule, and does not treat each frame apart")
             shape = ops.resized(shape, axis, lead.shape[lead.time.axis])
-        values, dtype = tuple(x.value for x in signals), held_as(ref.dtype)
-        results.append(
-            lead.like(make("torch", values, shape, dtype, call=run, operation=call.name), axis)
-        )
+        on_torch = Torch(call.name, run, shape, held_as(ref.dtype))
+        results.append(lead.like(make(on_torch, *(x.value for x in signals)), axis))
     return results

@@ -32,7 +32,7 @@ from hopline.compiler.tracing.probes import Aligned, Probed, Probes, Step, Varyi
 from hopline.errors import Blocker
 from hopline.program import ops
 from hopline.program.streaming import Limit
-from hopline.program.value import DOUBLE, FLOAT, INT, DType, Value, constant
+from hopline.program.value import DOUBLE, FLOAT, INT, DType, Value, constant, made_at
 
 # Their arguments each keep their own precision, whatever that of the first result.
 _OWN_TYPES = ("scan", "extend_to_longest")
@@ -99,7 +99,8 @@ class Lowering:
         self.clock.scope, self._source = call.site.module, call.site.source
         self._is_rotary = step in self._into_scores
         try:
-            results = self._lower(step, positional=False)
+            with made_at(call.site.source):
+                results = self._lower(step, positional=False)
         except Refusal as refusal:
             self.blockers.append(
                 Blocker(call.label, call.site.source, refusal.reason, refusal.remedy)

@@ -71,7 +71,7 @@ def masks_by_signal(name: str, args: dict[str, Any]) -> bool:
 def _holds_shut_scores(value: Value, depth: int = 6) -> bool:
     """Whether it was lately made by choosing, or multiplying by, a number that shuts."""
     numbers = [x.array for x in value.args if x.is_constant and x.dtype.kind == "f"]
-    if value.op in ("where", "mul") and any((abs(x) >= -_SHUT).any() for x in numbers):
+    if value.op.opcode in ("where", "mul") and any((abs(x) >= -_SHUT).any() for x in numbers):
         return True
     return depth > 0 and any(_holds_shut_scores(arg, depth - 1) for arg in value.args)
 

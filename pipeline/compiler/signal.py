@@ -13,11 +13,11 @@ import numpy as np
 from hopline.compiler.clock import Time
 from hopline.compiler.refusal import WINDOWED, Refusal
 from hopline.program import ops
-from hopline.program.value import Arithmetic, Shape, Value, constant, pointwise, reshape
+from hopline.program.value import Operators, Shape, Value, constant, pointwise, reshape
 
 
 @dataclass(frozen=True, eq=False)
-class Signal(Arithmetic):
+class Signal(Operators):
     """Without `time` it is static: a weight, or an input that has no time axis."""
 
     value: Value

@@ -10,9 +10,9 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from hopline.backends.onnx_backend import OnnxExecutor
-from hopline.backends.onnx_graph import output_name, state_names, to_onnx
+from hopline.backends.onnx_graph import state_names, to_onnx
 from hopline.program.length import UNKNOWN_END
-from hopline.program.streaming import StreamingProgram, input_name
+from hopline.program.streaming import StreamingProgram, input_name, output_name
 
 FORMAT_VERSION = 1
 

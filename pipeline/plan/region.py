@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 import logging
 import math
-import pickle
 import platform
 import sys
 from collections.abc import Iterator
@@ -26,6 +24,7 @@ from hopline.graph.fingerprint import fingerprint_of
 from hopline.graph.node import Degradable, TensorNode
 from hopline.graph.spec import Spec, unit_rate
 from hopline.plan.bound import MOST_STATE_BYTES, TOO_MUCH_STATE, BoundNode
+from hopline.program import store
 from hopline.program.streaming import StreamingProgram
 from hopline.runtime.replay import Expected
 from hopline.runtime.runner import Runner
@@ -67,11 +66,8 @@ class Region:
         """At the shortest hop that lasts `least_hop` seconds."""
         if least_hop not in self._lowered:
             if key := self._key():
-                content = cache.cached(
-                    f"{key} {least_hop}", lambda: pickle.dumps(self._lower(least_hop))
-                )
-                streaming, self._expected, self.notes = pickle.loads(content)
-                digest = hashlib.sha256(content).hexdigest()
+                lowered, digest = store.cached(f"{key} {least_hop}", lambda: self._lower(least_hop))
+                streaming, self._expected, self.notes = lowered
                 program = dataclasses.replace(streaming.program, key=digest)
                 self._lowered[least_hop] = dataclasses.replace(streaming, program=program)
             else:

@@ -1,1 +1,1 @@
-"""The Program: one fixed-shape step, as plain data that every backend reads."""
+"""The Program: one hop's work at fixed shapes, as plain data that every backend reads."""

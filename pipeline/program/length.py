@@ -13,7 +13,10 @@ UNKNOWN_END = 2**44  # the input's length until a flush; years at any rate
 
 @dataclass(frozen=True)
 class Length:
-    """`(inner * scale + offset) // divisor`, where `inner` is the input's length or `parts`'."""
+    """`(inner * scale + offset) // divisor`.
+
+    `inner` is the input's length. With `parts`, it is the longest of those, or the shortest.
+    """
 
     scale: int = 1
     offset: int = 0
@@ -32,7 +35,17 @@ class Length:
         inner = inner * self.scale + self.offset
         return inner if self.divisor == 1 else inner // self.divisor
 
+    def __str__(self) -> str:
+        """As a formula of `n`, the input's length."""
+        text = f"{self.pick}({', '.join(map(str, self.parts))})" if self.parts else "n"
+        if self.scale != 1:
+            text = f"{self.scale} * {text}"
+        if self.offset:
+            text += f" + {self.offset}" if self.offset > 0 else f" - {-self.offset}"
+        return text if self.divisor == 1 else f"({text}) // {self.divisor}"
+
     def then(self, scale: int = 1, offset: int = 0, divisor: int = 1) -> Length:
+        """This length, multiplied, shifted and divided once more."""
         if scale != 1 and self.divisor != 1:
             return Length(parts=(self,)).then(scale, offset, divisor)
         offset = self.offset * scale + offset * self.divisor

@@ -1,4 +1,4 @@
-"""A whole step: (inputs, state) to (outputs, state)."""
+"""The Program: one hop's work, from (inputs, state) to (outputs, state)."""
 
 from __future__ import annotations
 
@@ -7,19 +7,28 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hopline.program.ops import in_order, placeholder, resized
-from hopline.program.value import INT, DType, Shape, Value
+from hopline.program import printer, verifier
+from hopline.program.operations import Conv, History, Matmul, Scan, Torch
+from hopline.program.ops import placeholder
+from hopline.program.value import INT, DType, Shape, Value, in_order
 
-COUNTER = "counter"  # the state that counts a slot's steps
+COUNTER = "counter"  # the state that counts a slot's hops
 MIRROR = "reflection"  # in the name of the state that reflect padding keeps for a signal's end
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    values: tuple[Value, ...]  # first, so that pickling never recurses deeply
+    """What the compiler makes and every backend runs. All of its shapes are fixed.
+
+    Make one with `build`, which verifies it. `print(program)` lists it.
+    """
+
+    values: tuple[Value, ...]
+    """Each after its arguments. They come first, so that pickling never recurses deeply."""
     inputs: dict[str, Value]
     outputs: tuple[Value, ...]
     updates: dict[Value, Value]
+    """For each `State`, its value in the next hop."""
     key: str = ""
     """If not empty, no other Program has it, so what a backend builds may be cached under it."""
 
@@ -27,70 +36,68 @@ class Program:
     def build(
         cls, inputs: Iterable[Value], outputs: Sequence[Value], updates: Mapping[Value, Value]
     ) -> Program:
-        """Keeps only what the outputs need. A history counts as a use of the counter."""
-        counter = next((s for s in updates if s.attrs["name"] == COUNTER), None)
+        """Keeps only the values and the state that the outputs need."""
+        counter = next((state for state in updates if state.name == COUNTER), None)
         counter = counter or placeholder("state", COUNTER, (), INT)
         updates = {**updates, counter: counter + 1}
         kept: dict[Value, Value] = {}
         while True:
             values = in_order([*outputs, *kept, *kept.values()])
-            needed = {value: updates[value] for value in values if value.op == "state"}
-            if any(value.op == "history" for value in values):
-                needed[counter] = updates[counter]
+            needed = {value: updates[value] for value in values if value in updates}
+            if any(isinstance(value.op, History) for value in values):
+                needed[counter] = updates[counter]  # it gives a ring buffer its position
             if len(needed) == len(kept):
-                return cls(tuple(values), {x.attrs["name"]: x for x in inputs}, (*outputs,), kept)
+                break
             kept = needed
+        program = cls(tuple(values), {x.name: x for x in inputs}, tuple(outputs), kept)
+        verifier.verify(program)
+        return program
+
+    def __str__(self) -> str:
+        return printer.program_text(self)
 
     def walk(self) -> Iterator[Value]:
         """Every value, those inside scans too."""
-        return (value for value, _ in _walk(self.values, 1))
+        return (value for value, _ in walk_with_turns(self.values))
 
     @functools.cached_property
     def state(self) -> dict[str, tuple[Shape, DType]]:
         """Each named piece of one slot's state."""
-        pieces = {}
-        for value in self.values:
-            if value.op == "state":
-                pieces[value.attrs["name"]] = (value.shape, value.dtype)
-            elif value.op == "history":
-                shape = resized(value.shape, value.attrs["axis"], value.attrs["steps"])
-                pieces[value.attrs["name"]] = (shape, value.dtype)
-        return pieces
+        return {
+            value.name: (shape, value.dtype)
+            for value in self.values
+            if (shape := value.state_shape) is not None
+        }
 
     @property
     def state_bytes(self) -> dict[str, int]:
         return {name: math.prod(s) * dtype.itemsize for name, (s, dtype) in self.state.items()}
 
-    @property
+    @functools.cached_property
     def multiply_adds(self) -> int:
         """Of matrix products and convolutions, for one hop of one slot."""
         return multiply_adds(self.values)
 
     @property
     def weight_bytes(self) -> int:
-        products = (value for value in self.walk() if value.op in ("matmul", "conv"))
+        """Of the constants that matrix products and convolutions read."""
+        products = (value for value in self.walk() if isinstance(value.op, Matmul | Conv))
         weights = {arg for value in products for arg in value.args if arg.is_constant}
-        return sum(weight.size * weight.dtype.itemsize for weight in weights)
+        return sum(weight.nbytes for weight in weights)
 
     @property
     def torch_only(self) -> list[str]:
-        """The operations here that no backend but torch can run."""
-        calls = (value for value in self.walk() if value.op == "torch")
-        return sorted({call.attrs["operation"] for call in calls})
+        """The operators here that no backend but torch can run."""
+        return sorted({value.op.operator for value in self.walk() if isinstance(value.op, Torch)})
 
 
 def multiply_adds(values: Iterable[Value]) -> int:
-    total = 0
-    for value, turns in _walk(values, 1):
-        if value.op == "matmul":
-            total += turns * value.size * value.args[0].shape[-1]
-        elif value.op == "conv":
-            total += turns * value.size * math.prod(value.args[1].shape[1:])
-    return total
+    return sum(turns * x.op.multiply_adds(x.args) for x, turns in walk_with_turns(values))
 
 
-def _walk(values: Iterable[Value], turns: int) -> Iterator[tuple[Value, int]]:
+def walk_with_turns(values: Iterable[Value], turns: int = 1) -> Iterator[tuple[Value, int]]:
+    """Each value, those inside scans too, with how often one hop computes it."""
     for value in values:
         yield value, turns
-        if value.op == "scan":
-            yield from _walk(value.attrs["body"].values, turns * value.attrs["count"])
+        if isinstance(value.op, Scan):
+            yield from walk_with_turns(value.op.body.values, turns * value.op.count)

@@ -35,7 +35,7 @@ class Limit:
 
 @dataclass(frozen=True)
 class Mark:
-    """A named signal inside the step."""
+    """A named signal inside a Program, such as a node's output in a fused region."""
 
     steps: int
     delay: int
@@ -44,7 +44,11 @@ class Mark:
 
 @dataclass(frozen=True, eq=False)
 class StreamingProgram:
-    """Lengths count *units*: the fewest steps of the inputs that last equally long."""
+    """A Program, and where its inputs and outputs stand in time.
+
+    Hops and lengths count *units*. A unit is the shortest time that is a whole number of steps of
+    every input. With one input, it is one step.
+    """
 
     program: Program
     hop: int  # in units
@@ -55,9 +59,13 @@ class StreamingProgram:
     limits: tuple[Limit, ...] = ()
     controls: dict[str, float] = field(default_factory=dict)  # each with its value when traced
     marks: dict[str, Mark] = field(default_factory=dict)
-    weights: dict[str, tuple[float, ...]] = field(default_factory=dict)  # a record, by module
+    weights: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """By module, a short record of the model's weights, by which saved state is recognised."""
     as_version_1: bool | None = None
-    """Whether it has the delay and state that it had then. None if those have never changed."""
+    """Whether its delay and state are those that version 1 of saved state expects.
+
+    None if a correction has never changed them for this model.
+    """
 
     @property
     def is_stateless(self) -> bool:
@@ -68,3 +76,7 @@ class StreamingProgram:
 
 def input_name(index: int) -> str:
     return f"input{index}"
+
+
+def output_name(index: int) -> str:
+    return f"output{index}"

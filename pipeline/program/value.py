@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
@@ -15,6 +17,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hopline.program import doubles
+from hopline.program.operations import (
+    POINTWISE,
+    Cast,
+    Constant,
+    History,
+    Input,
+    Op,
+    Operands,
+    Pointwise,
+    Reshape,
+    State,
+    resized,
+)
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -23,10 +38,24 @@ DType: TypeAlias = np.dtype[Any]
 BOOL, INT, FLOAT, DOUBLE = (np.dtype(name) for name in ("bool", "int64", "float32", "float64"))
 BYTE = np.dtype("uint8")  # only as an input or an output, next to a cast
 _WIDENING = (BOOL, INT, FLOAT, DOUBLE)
+CASTS = {dtype.name: dtype for dtype in _WIDENING}
+_LARGEST_SHARED_CONSTANT = 4096  # elements. Comparing larger ones would cost more than it saves
+
+_source = ContextVar("source", default="")
 
 
-class Arithmetic:
-    """Python's operators in terms of `apply`."""
+@contextmanager
+def made_at(source: str) -> Iterator[None]:
+    """Values that are made inside this remember `source`, a place in the model's code."""
+    token = _source.set(source)
+    try:
+        yield
+    finally:
+        _source.reset(token)
+
+
+class Operators:
+    """Python's operators in terms of `apply`, which takes the name of a pointwise function."""
 
     def apply(self, op: str, *operands: Any) -> Self:
         raise NotImplementedError
@@ -85,6 +114,7 @@ class Arithmetic:
     __radd__, __rmul__ = __add__, __mul__
 
     def map(self, op: str, *others: Any) -> Self:
+        """Any function from `POINTWISE`, or a cast, by the dtype's name."""
         return self.apply(op, self, *others)
 
     def where(self, chosen: Any, otherwise: Any) -> Self:
@@ -101,12 +131,21 @@ class Arithmetic:
 
 
 @dataclass(eq=False, repr=False)
-class Value(Arithmetic):
-    op: str
+class Value(Operators):
+    """The result of one operation. Through `args`, values form the graph that a Program runs."""
+
+    op: Op
     args: tuple[Value, ...]
     shape: Shape
     dtype: DType
-    attrs: dict[str, Any] = field(default_factory=dict)
+    source: str = field(default_factory=_source.get)
+
+    @staticmethod
+    def of(op: Op, *args: Value) -> Value:
+        """A new value, even if an equal one exists. Most callers want `make`."""
+        if isinstance(op, Constant):  # models share equal constants, so those have no source
+            return Value(op, args, *op.result(args), source="")
+        return Value(op, args, *op.result(args))
 
     def apply(self, op: str, *operands: Any) -> Value:
         return pointwise(op, *operands)
@@ -120,51 +159,80 @@ class Value(Arithmetic):
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def is_constant(self) -> bool:
-        return self.op == "constant"
+        return isinstance(self.op, Constant)
 
     @property
     def array(self) -> Array:
-        array: Array = self.attrs["array"]
-        return array
+        assert isinstance(self.op, Constant)
+        return self.op.array
+
+    @property
+    def name(self) -> str:
+        """Of an input, or of a piece of state."""
+        assert isinstance(self.op, Input | State | History)
+        return self.op.name
+
+    @property
+    def state_shape(self) -> Shape | None:
+        """The shape of what it keeps between hops, or None if it keeps nothing."""
+        if isinstance(self.op, History):
+            return resized(self.shape, self.op.axis, self.op.steps)
+        return self.shape if isinstance(self.op, State) else None
 
     def __repr__(self) -> str:
-        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+        return f"<{self.op.opcode} {self.dtype}{list(self.shape)}>"
+
+
+def in_order(roots: Iterable[Value]) -> list[Value]:
+    """Everything that `roots` need, each value after its arguments."""
+    done: dict[Value, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, ready = stack.pop()
+        if ready:
+            done[value] = None
+        elif value not in done:
+            stack.append((value, True))
+            stack.extend((arg, False) for arg in reversed(value.args))
+    return list(done)
 
 
 # Asking twice for the same value gives the same object, so shared work and weights stay shared.
 _known: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()
 
 
-def make(
-    op: str,
-    args: tuple[Value, ...],
-    shape: Shape,
-    dtype: DType,
-    fold: Callable[..., Any] | None = None,
-    **attrs: Any,
-) -> Value:
-    """The value of `op`. With `fold`, constant arguments give a constant."""
-    key = (op, tuple(map(id, args)), shape, dtype, tuple(attrs.items()))
+def make(op: Op, *args: Value) -> Value:
+    """The value of `op` on `args`. If they are all constants, it is computed now."""
+    key = (op, tuple(map(id, args)))
     value = _known.get(key)
     if value is None:
-        if fold and all(arg.is_constant for arg in args):
-            with np.errstate(all="ignore"):
-                array = np.asarray(fold(*(arg.array for arg in args)), dtype)
-            value = Value("constant", (), shape, dtype, {"array": array})
-            # The key holds the arguments' ids, which must not be reused while it stands.
-            weakref.finalize(value, lambda _: None, args)
-        else:
-            value = Value(op, args, shape, dtype, attrs)
-        _known[key] = value
+        value = _known[key] = _folded(Value.of(op, *args))
     return value
+
+
+def _folded(value: Value) -> Value:
+    if not all(arg.is_constant for arg in value.args):
+        return value
+    with np.errstate(all="ignore"):
+        result = value.op.evaluate([arg.array for arg in value.args])
+        if result is None:
+            return value
+        folded = Value.of(Constant(np.asarray(result, value.dtype)))
+    # Its key in `_known` holds the arguments' ids. They must stay alive, or those could be reused.
+    weakref.finalize(folded, lambda _: None, value.args)
+    return folded
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
     array = np.asarray(data)
     array = array.astype(dtype or {"b": BOOL, "f": FLOAT}.get(array.dtype.kind, INT), copy=False)
-    value = Value("constant", (), array.shape, array.dtype, {"array": array})
-    if array.size > 4096:
+    value = Value.of(Constant(array))
+    if array.size > _LARGEST_SHARED_CONSTANT:
         return value
     return _known.setdefault((array.shape, array.dtype, array.tobytes()), value)
 
@@ -172,76 +240,42 @@ def constant(data: Any, dtype: DType | None = None) -> Value:
 def reshape(x: Value, shape: Shape) -> Value:
     if math.prod(shape) != x.size:
         raise ValueError(f"cannot reshape {x.shape} to {shape}")
-    if x.op == "reshape":
+    if isinstance(x.op, Reshape):
         x = x.args[0]
-    if shape == x.shape:
-        return x
-    return make("reshape", (x,), shape, x.dtype, lambda array: array.reshape(shape))
+    return x if shape == x.shape else make(Reshape(shape), x)
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    """`x`, with axes of size one put in front."""
+    return reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    if x.dtype == dtype:
-        return x
-    return make("cast", (x,), x.shape, dtype, lambda array: array.astype(dtype))
+    return x if x.dtype == dtype else make(Cast(dtype), x)
 
 
-_APPROXIMATED: dict[str, Callable[..., Any]] = {
-    "exp": np.exp,
-    "log": np.log,
-    "sin": np.sin,
-    "cos": np.cos,
-    "tanh": np.tanh,
-    "atan": np.arctan,
-    "erf": np.vectorize(math.erf, otypes=[float]),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "pow": np.power,
-}
-_COMPARISONS: dict[str, Callable[..., Any]] = {"lt": np.less, "le": np.less_equal, "eq": np.equal}
-POINTWISE: dict[str, Callable[..., Any]] = {
-    **_APPROXIMATED,
-    **_COMPARISONS,
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "rounded_mul": np.multiply,  # never fused with the sum that follows it
-    "div": np.divide,
-    "quotient": lambda a, b: np.sign(a) * np.sign(b) * (abs(a) // abs(b)),  # towards zero
-    "max": np.maximum,
-    "min": np.minimum,
-    "neg": np.negative,
-    "abs": np.abs,
-    "sqrt": np.sqrt,
-    "floor": np.floor,
-    "round": np.rint,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "shift": np.right_shift,  # of non-negative integers
-    "where": np.where,
-}
+# With this as its second operand, a function gives its first.
 _IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "quotient": 1}
 
 
-def _common_dtype(op: str, operands: tuple[Any, ...]) -> DType:
+def _common_dtype(takes: Operands, operands: tuple[Any, ...]) -> DType:
     dtypes = [x.dtype if isinstance(x, Value) else constant(x).dtype for x in operands]
-    if op in _APPROXIMATED or op in ("div", "sqrt"):
-        dtypes.append(FLOAT)
-    elif op not in ("and", "or", "xor", "where"):
-        dtypes.append(INT)
-    return max(dtypes, key=_WIDENING.index)
+    narrowest = CASTS[takes.value[0]]
+    return max([*dtypes, narrowest], key=_WIDENING.index)
 
 
 def pointwise(op: str, *operands: Any) -> Value:
-    """`op` with NumPy's broadcasting. A dtype's name casts to it."""
-    if op in ("bool", "int64", "float32", "float64"):
-        return cast(operands[0], np.dtype(op))
+    """A function from `POINTWISE`, with NumPy's broadcasting. A dtype's name casts to it."""
+    if op in CASTS:
+        return cast(operands[0], CASTS[op])
     if op == "floordiv":
         return _floor_divide(*operands)
     mask = [cast(operands[0], BOOL)] if op == "where" else []
     operands = operands[len(mask) :]
-    dtype = _common_dtype(op, operands)
+    takes = POINTWISE[op].operands
+    dtype = _common_dtype(takes, operands)
     args = [cast(x, dtype) if isinstance(x, Value) else constant(x, dtype) for x in operands]
-    if dtype == DOUBLE and op in _APPROXIMATED:
+    if dtype == DOUBLE and takes is Operands.FLOAT32:
         in_full: Value = doubles.FUNCTIONS[op](*args)
         return in_full
     if op in ("floor", "round") and dtype == INT:
@@ -249,8 +283,7 @@ def pointwise(op: str, *operands: Any) -> Value:
     shape = np.broadcast_shapes(*(arg.shape for arg in mask + args))
     if op in _IDENTITY and args[0].shape == shape and is_filled(args[1], _IDENTITY[op]):
         return args[0]
-    ranked = tuple(reshape(x, (1,) * (len(shape) - x.ndim) + x.shape) for x in mask + args)
-    return make(op, ranked, shape, BOOL if op in _COMPARISONS else dtype, POINTWISE[op])
+    return make(Pointwise(op), *(with_rank(x, len(shape)) for x in mask + args))
 
 
 def is_filled(x: Value, number: float) -> bool:
@@ -258,7 +291,7 @@ def is_filled(x: Value, number: float) -> bool:
 
 
 def _floor_divide(a: Any, b: Any) -> Value:
-    if _common_dtype("floordiv", (a, b)) != INT:
+    if _common_dtype(Operands.NUMBERS, (a, b)) != INT:
         return pointwise("div", a, b).map("floor")
     quotient = pointwise("quotient", a, b)
     rounded_up = (a - quotient * b) * b < 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hopline.errors import HoplineError
 from hopline.tools import console
 from hopline.tools.commands import options
 
@@ -28,8 +29,13 @@ def plan(
     svg: Annotated[
         bool, typer.Option("--svg", help="Print a drawing, with what a hop costs here.")
     ] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Also print each region's Program and loop nests.")
+    ] = False,
 ) -> None:
     """Show each node's rate, hop, delay, state and backend, and the latency sum."""
+    if explain and (svg or as_json):
+        raise HoplineError("--explain adds to the table.\nLeave out --json and --svg.")
     planned, live = options.plan_for(
         options.load_graph(graph, settings), inputs, rate, channels, backend, size, fps
     )
@@ -44,10 +50,16 @@ def plan(
         print(json.dumps(planned.as_json(), indent=2))
     else:
         show_plan(planned)
+    if explain:
+        from hopline.plan.explain import regions_text
+
+        print(f"\n{regions_text(planned)}")
 
 
 def _size(count: int) -> str:
-    return "-" if not count else f"{count} B" if count < 1024 else f"{count / 1024:.1f} KiB"
+    if not count:
+        return "-"
+    return f"{count} B" if count < 1024 else f"{count / 1024:.1f} KiB"
 
 
 def show_plan(planned: Plan) -> None:
@@ -75,10 +87,8 @@ def show_plan(planned: Plan) -> None:
     lines.append(
         f"Total: {latency.sum()}" + (f", of a {milliseconds(budget)} budget" if budget else "")
     )
-    if (
-        len({sink.outputs["out"].kind for sink in planned.outputs.values()} & {"audio", "video"})
-        > 1
-    ):
+    kinds = {sink.outputs["out"].kind for sink in planned.outputs.values()}
+    if {"audio", "video"} <= kinds:
         held = {name: planned.held_for(name) for name in planned.outputs}
         lines += [f"'{n}' waits {milliseconds(t)} to keep in step." for n, t in held.items() if t]
     console.show(rows, "\n".join(lines))

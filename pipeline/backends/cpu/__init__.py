@@ -1,1 +1,1 @@
-"""The CPU default: the whole step as machine code, built through LLVM."""
+"""The `native` backend: emits loop nests as LLVM assembly, and runs a hop as one call into it."""

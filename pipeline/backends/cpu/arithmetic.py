@@ -1,35 +1,21 @@
-"""The pointwise operations, on vectors. Transcendentals are polynomials, good to about 2e-7."""
+"""Vector code for each pointwise function. Transcendentals are polynomials, good to about 2e-7."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from hopline.backends.cpu.assembly import SCALAR_TYPES, Function, Register, literal
-from hopline.program.value import DType
+from hopline.program.operations import QUANTISED_DTYPES
+from hopline.program.value import DType, Operators
 
-_FLOAT_OPS = {
-    "add": "fadd contract",
-    "sub": "fsub contract",
-    "mul": "fmul contract",
-    "rounded_mul": "fmul",
-    "div": "fdiv",
-    "lt": "fcmp olt",
-    "le": "fcmp ole",
-    "eq": "fcmp oeq",
-}
-_INTEGER_OPS = {
-    **{name: name for name in ("add", "sub", "mul", "and", "or", "xor")},
-    "shift": "lshr",
-    "lt": "icmp slt",
-    "le": "icmp sle",
-    "eq": "icmp eq",
-}
-_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "round": "roundeven", "abs": "fabs"}
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _LN2_HIGH = 0.693359375  # few bits, so that its products are exact
+_SQRT_HALF_BITS = 0x3F3504F3
 _ATAN = (
     np.polynomial.Chebyshev.interpolate(lambda u: np.arctan(u**0.5) / u**0.5, 8, (0, 1))
     .convert(kind=np.polynomial.Polynomial)
@@ -38,145 +24,205 @@ _ATAN = (
 _ERFC = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)  # Hastings, 1955
 
 
-class Arithmetic:
-    def __init__(self, function: Function) -> None:
-        self._f = function
+@dataclass(frozen=True, eq=False)
+class Vector(Operators):
+    """A register in the function being written. Each operation on it appends instructions there."""
 
-    def __call__(self, op: str, x: Register, *others: Register | float) -> Register:
-        if op == "where":
-            return self._where(x, *others)
-        rest = [self._like(x, other) for other in others]
-        direct = _FLOAT_OPS if x.is_float else _INTEGER_OPS
-        if op in direct:
-            return self._f.binary(direct[op], x, rest[0])
-        if op in _INTRINSICS and x.is_float:
-            return self._f.intrinsic(_INTRINSICS[op], x)
-        return getattr(self, f"_{op}")(x, *rest)  # type: ignore[no-any-return]
+    function: Function
+    register: Register
 
-    def cast(self, x: Register, dtype: DType) -> Register:
-        scalar = SCALAR_TYPES[dtype.name]
-        if scalar == "i1":
-            return self._f.binary("fcmp une" if x.is_float else "icmp ne", x, 0)
-        if not x.is_float:
-            widen = "zext" if scalar == "i64" else "sitofp" if x.scalar == "i64" else "uitofp"
-            return self._f.convert(widen, x, scalar)
-        op = {"i8": "fptoui", "i64": "fptosi", "float": "fptrunc", "double": "fpext"}[scalar]
-        converted = self._f.convert(op, x, scalar)
-        # NaN has no integer. Frozen, it is some number that later clamps can rely on.
-        return self._f.emit(f"freeze {converted}", scalar, x.lanes)
+    def apply(self, op: str, *operands: Any) -> Vector:
+        """Python numbers take the type of the vectors beside them."""
+        numbers = operands[1:] if op == "where" else operands  # a mask has a type of its own
+        example = next(x for x in numbers if isinstance(x, Vector))
+        return KERNELS[op](*map(example.like, operands))
 
-    @staticmethod
-    def _like(x: Register, other: Register | float) -> Register:
-        return other if isinstance(other, Register) else literal(other, x.scalar, x.lanes)
+    def like(self, other: Vector | float) -> Vector:
+        if isinstance(other, Vector):
+            return other
+        return self.holding(literal(other, self.register.scalar, self.register.lanes))
 
-    def _where(self, mask: Register, *choices: Register | float) -> Register:
-        example = next(choice for choice in choices if isinstance(choice, Register))
-        return self._f.select(mask, *(self._like(example, choice) for choice in choices))
+    def holding(self, register: Register) -> Vector:
+        return Vector(self.function, register)
 
-    def _max(self, a: Register, b: Register) -> Register:
-        return self._passing_nan(self._where(self("lt", a, b), b, a), b)
+    def instruction(self, name: str, other: Vector | float) -> Vector:
+        """One of LLVM's instructions that take two operands, such as `shl`."""
+        return self.holding(self.function.binary(name, self.register, self.like(other).register))
 
-    def _min(self, a: Register, b: Register) -> Register:
-        return self._passing_nan(self._where(self("lt", b, a), b, a), b)
+    def intrinsic(self, name: str) -> Vector:
+        """One of LLVM's intrinsics that take one float, such as `sqrt`."""
+        return self.holding(self.function.intrinsic(name, self.register))
 
-    def _passing_nan(self, chosen: Register, b: Register) -> Register:
-        """A comparison with NaN is false, which keeps a NaN in `a` but would lose one in `b`."""
-        return self._where(self._f.binary("fcmp uno", b, b), b, chosen) if b.is_float else chosen
+    def convert(self, name: str, scalar: str) -> Vector:
+        """One of LLVM's conversions, such as `bitcast`, to one of its types, such as `i32`."""
+        return self.holding(self.function.convert(name, self.register, scalar))
 
-    def _widen(self, weight: Register) -> Register:
-        return self._f.convert("sitofp" if weight.scalar == "i8" else "fpext", weight, "float")
 
-    def _neg(self, x: Register) -> Register:
-        return self("mul", x, -1)
+def cast(x: Vector, old: DType, new: DType) -> Vector:
+    scalar = SCALAR_TYPES[new.name]
+    if old.name in QUANTISED_DTYPES:
+        return x.convert("fpext" if old.kind == "f" else "sitofp", scalar)
+    if new.kind == "b":
+        return x.instruction("fcmp une" if old.kind == "f" else "icmp ne", 0)
+    if old.kind != "f":
+        to_float = "sitofp" if old.kind == "i" else "uitofp"
+        return x.convert("zext" if new.kind == "i" else to_float, scalar)
+    name = {"i8": "fptoui", "i64": "fptosi", "float": "fptrunc", "double": "fpext"}[scalar]
+    converted = x.convert(name, scalar).register
+    # The integer of a NaN is undefined. `freeze` makes it some number, which can then be clamped.
+    return x.holding(x.function.emit(f"freeze {converted}", scalar, converted.lanes))
 
-    def _abs(self, x: Register) -> Register:
-        return self("max", x, self._neg(x))
 
-    def _quotient(self, a: Register, b: Register) -> Register:
-        # Dividing by 0, or the lowest integer by -1, would stop the process.
-        traps = self._f.binary("icmp ule", self("add", b, 1), 1)
-        return self._where(
-            traps, self("mul", a, b), self._f.binary("sdiv", a, self._where(traps, 1, b))
-        )
+def _one_instruction(for_floats: str, for_integers: str) -> Callable[[Vector, Vector], Vector]:
+    return lambda a, b: a.instruction(for_floats if a.register.is_float else for_integers, b)
 
-    def _polynomial(self, x: Register, coefficients: Sequence[float]) -> Register:
-        total = self._like(x, coefficients[-1])
-        for coefficient in coefficients[-2::-1]:
-            total = self("add", self("mul", total, x), coefficient)
-        return total
 
-    def _odd_polynomial(self, x: Register, coefficients: Sequence[float]) -> Register:
-        return self("mul", x, self._polynomial(self("mul", x, x), coefficients))
+def _where(mask: Vector, chosen: Vector, otherwise: Vector) -> Vector:
+    return mask.holding(mask.function.select(mask.register, chosen.register, otherwise.register))
 
-    def _signed_like(self, magnitude: Register, x: Register) -> Register:
-        return self._where(self("lt", x, 0), self._neg(magnitude), magnitude)
 
-    def _exp(self, x: Register) -> Register:
-        x = self("min", self("max", x, -88.0), 89.0)
-        shifted = self("add", self("mul", x, 1 / math.log(2)), _ROUNDER + 127)
-        doublings = self("sub", shifted, _ROUNDER + 127)
-        for part in (_LN2_HIGH, math.log(2) - _LN2_HIGH):
-            x = self("sub", x, self("mul", doublings, part))
-        exponent = self._f.binary("shl", self._f.convert("bitcast", shifted, "i32"), 23)
-        series = self._polynomial(x, [1 / math.factorial(n) for n in range(7)])
-        return self("mul", series, self._f.convert("bitcast", exponent, "float"))
+def _max(a: Vector, b: Vector) -> Vector:
+    return _passing_nan((a < b).where(b, a), b)
 
-    def _log(self, x: Register) -> Register:
-        f = self._f
-        bits = f.convert("bitcast", x, "i32")
-        doublings = f.binary("ashr", self("sub", bits, 0x3F3504F3), 23)  # the rest is near 1
-        rest = f.convert("bitcast", self("sub", bits, f.binary("shl", doublings, 23)), "float")
-        ratio = self("div", self("sub", rest, 1), self("add", rest, 1))
-        series = self._odd_polynomial(ratio, [2 / (2 * n + 1) for n in range(5)])
-        y = self("add", self("mul", f.convert("sitofp", doublings, "float"), math.log(2)), series)
-        y = self._where(self("lt", x, math.inf), y, x)
-        y = self._where(self("eq", x, 0), -math.inf, y)
-        return self._where(self("lt", x, 0), math.nan, y)
 
-    def _pow(self, x: Register, power: Register) -> Register:
-        y = self._exp(self("mul", power, self._log(self("abs", x))))
-        half = self("mul", power, 0.5)
-        signed = self._where(self("eq", self("floor", half), half), y, self._neg(y))
-        of_negative = self._where(self("eq", self("floor", power), power), signed, math.nan)
-        return self._where(self("eq", power, 0), 1, self._where(self("lt", x, 0), of_negative, y))
+def _min(a: Vector, b: Vector) -> Vector:
+    return _passing_nan((b < a).where(b, a), b)
 
-    def _sigmoid(self, x: Register) -> Register:
-        return self("div", self._like(x, 1), self("add", self._exp(self._neg(x)), 1))
 
-    def _tanh(self, x: Register) -> Register:
-        far = self("sub", self("mul", self._sigmoid(self("mul", x, 2)), 2), 1)
-        near = self._odd_polynomial(x, (1, -1 / 3, 2 / 15, -17 / 315))
-        return self._where(self("lt", self("abs", x), 0.2), near, far)
+def _passing_nan(chosen: Vector, b: Vector) -> Vector:
+    """A comparison with NaN is false, which keeps a NaN in `a` but would lose one in `b`."""
+    return b.instruction("fcmp uno", b).where(b, chosen) if b.register.is_float else chosen
 
-    def _sine_of_half_turns(self, x: Register, phase: float) -> Register:
-        """sin(x + phase * pi). Whole turns come off in float64."""
-        turns = self("add", self("mul", self._f.convert("fpext", x, "double"), 1 / math.pi), phase)
-        whole = self("round", turns)
-        rest = self._f.convert("fptrunc", self("mul", self("sub", turns, whole), math.pi), "float")
-        y = self._odd_polynomial(rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
-        half = self("mul", whole, 0.5)
-        return self._where(self("eq", self("floor", half), half), y, self._neg(y))
 
-    def _sin(self, x: Register) -> Register:
-        return self._sine_of_half_turns(x, 0)
+def _abs(x: Vector) -> Vector:
+    return x.intrinsic("fabs") if x.register.is_float else _max(x, -x)
 
-    def _cos(self, x: Register) -> Register:
-        return self._sine_of_half_turns(x, 0.5)
 
-    def _atan(self, x: Register) -> Register:
-        size = self("abs", x)
-        small = self("le", size, 1)
-        y = self._odd_polynomial(
-            self._where(small, size, self("div", self._like(x, 1), size)), list(_ATAN)
-        )
-        return self._signed_like(self._where(small, y, self("add", self._neg(y), math.pi / 2)), x)
+def _quotient(a: Vector, b: Vector) -> Vector:
+    # Dividing by 0, or the lowest integer by -1, would stop the process.
+    traps = (b + 1).instruction("icmp ule", 1)
+    return traps.where(a * b, a.instruction("sdiv", traps.where(1, b)))
 
-    def _erf(self, x: Register) -> Register:
-        size = self("abs", x)
-        t = self("div", self._like(x, 1), self("add", self("mul", size, 0.3275911), 1))
-        tail = self(
-            "mul", self._polynomial(t, (0, *_ERFC)), self._exp(self._neg(self("mul", x, x)))
-        )
-        series = [2 / math.sqrt(math.pi) * c for c in (1, -1 / 3, 1 / 10, -1 / 42)]
-        far = self._signed_like(self("add", self._neg(tail), 1), x)
-        return self._where(self("lt", size, 0.25), self._odd_polynomial(x, series), far)
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    """The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _odd_polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    return x * _polynomial(x * x, coefficients)
+
+
+def _is_whole(x: Vector) -> Vector:
+    return x.map("floor").map("eq", x)
+
+
+def _negated_if_odd(y: Vector, whole: Vector) -> Vector:
+    return _is_whole(whole * 0.5).where(y, -y)
+
+
+def _signed_like(magnitude: Vector, x: Vector) -> Vector:
+    return (x < 0).where(-magnitude, magnitude)
+
+
+def _exp(x: Vector) -> Vector:
+    """Whole doublings go straight into the float's exponent, and a series gives the rest."""
+    x = x.map("max", -88.0).map("min", 89.0)
+    shifted = x * (1 / math.log(2)) + (_ROUNDER + 127)
+    doublings = shifted - (_ROUNDER + 127)
+    for part in (_LN2_HIGH, math.log(2) - _LN2_HIGH):
+        x = x - doublings * part
+    exponent = shifted.convert("bitcast", "i32").instruction("shl", 23)
+    series = _polynomial(x, [1 / math.factorial(n) for n in range(7)])
+    return series * exponent.convert("bitcast", "float")
+
+
+def _log(x: Vector) -> Vector:
+    """The float's exponent gives whole doublings. The rest is near 1, where a series is exact."""
+    bits = x.convert("bitcast", "i32")
+    doublings = (bits - _SQRT_HALF_BITS).instruction("ashr", 23)
+    rest = (bits - doublings.instruction("shl", 23)).convert("bitcast", "float")
+    series = _odd_polynomial((rest - 1) / (rest + 1), [2 / (2 * n + 1) for n in range(5)])
+    y = doublings.convert("sitofp", "float") * math.log(2) + series
+    y = (x < math.inf).where(y, x)
+    y = x.map("eq", 0).where(-math.inf, y)
+    return (x < 0).where(math.nan, y)
+
+
+def _pow(x: Vector, power: Vector) -> Vector:
+    y = _exp(power * _log(_abs(x)))
+    signed = _negated_if_odd(y, power)
+    of_negative = _is_whole(power).where(signed, math.nan)
+    return power.map("eq", 0).where(1, (x < 0).where(of_negative, y))
+
+
+def _sigmoid(x: Vector) -> Vector:
+    return 1 / (_exp(-x) + 1)
+
+
+def _tanh(x: Vector) -> Vector:
+    far = _sigmoid(x * 2) * 2 - 1
+    near = _odd_polynomial(x, (1, -1 / 3, 2 / 15, -17 / 315))
+    return (_abs(x) < 0.2).where(near, far)
+
+
+def _sine(x: Vector, half_turns_ahead: float) -> Vector:
+    """Whole half turns are taken off in float64, so that large angles stay exact."""
+    half_turns = x.convert("fpext", "double") * (1 / math.pi) + half_turns_ahead
+    whole = half_turns.map("round")
+    rest = ((half_turns - whole) * math.pi).convert("fptrunc", "float")
+    y = _odd_polynomial(rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+    return _negated_if_odd(y, whole)
+
+
+def _atan(x: Vector) -> Vector:
+    size = _abs(x)
+    is_small = size <= 1
+    y = _odd_polynomial(is_small.where(size, 1 / size), list(_ATAN))
+    return _signed_like(is_small.where(y, -y + math.pi / 2), x)
+
+
+def _erf(x: Vector) -> Vector:
+    size = _abs(x)
+    tail = _polynomial(1 / (size * 0.3275911 + 1), (0, *_ERFC)) * _exp(-(x * x))
+    far = _signed_like(-tail + 1, x)
+    series = [2 / math.sqrt(math.pi) * c for c in (1, -1 / 3, 1 / 10, -1 / 42)]
+    return (size < 0.25).where(_odd_polynomial(x, series), far)
+
+
+# One for each row of `POINTWISE`. With `contract`, LLVM may fuse a product and a sum.
+KERNELS: dict[str, Callable[..., Vector]] = {
+    "add": _one_instruction("fadd contract", "add"),
+    "sub": _one_instruction("fsub contract", "sub"),
+    "mul": _one_instruction("fmul contract", "mul"),
+    "rounded_mul": _one_instruction("fmul", "mul"),
+    "div": lambda a, b: a.instruction("fdiv", b),
+    "quotient": _quotient,
+    "max": _max,
+    "min": _min,
+    "neg": lambda x: x * -1,
+    "abs": _abs,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "floor": lambda x: x.intrinsic("floor"),
+    "round": lambda x: x.intrinsic("roundeven"),
+    "lt": _one_instruction("fcmp olt", "icmp slt"),
+    "le": _one_instruction("fcmp ole", "icmp sle"),
+    "eq": _one_instruction("fcmp oeq", "icmp eq"),
+    "and": lambda a, b: a.instruction("and", b),
+    "or": lambda a, b: a.instruction("or", b),
+    "xor": lambda a, b: a.instruction("xor", b),
+    "shift": lambda a, b: a.instruction("lshr", b),
+    "where": _where,
+    "exp": _exp,
+    "log": _log,
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 0.5),
+    "tanh": _tanh,
+    "atan": _atan,
+    "erf": _erf,
+    "sigmoid": _sigmoid,
+    "pow": _pow,
+}

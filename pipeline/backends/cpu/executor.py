@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import pickle
-import weakref
 from collections.abc import Mapping
 
 import numpy as np
 
-from hopline import cache
+from hopline.backends.cpu.compiled import aligned, compile_program
 from hopline.backends.cpu.hop_loop import CpuHopLoop
-from hopline.backends.cpu.machine import MachineCode, host_key, host_target, is_x86, object_code
-from hopline.backends.cpu.module import ALIGNMENT, AREAS, Layout, write_module
-from hopline.backends.cpu.schedule import StateLayout
-from hopline.backends.cpu.tiling import Target
+from hopline.backends.cpu.machine import host_target
+from hopline.backends.cpu.module import AREAS
 from hopline.backends.executor import Executor
+from hopline.codegen.target import Target
 from hopline.program.program import COUNTER, Program
 from hopline.program.value import Array
 from hopline.threads import this_thread
@@ -23,42 +20,15 @@ from hopline.threads import this_thread
 _BRIEF_MULTIPLY_ADDS = 30_000_000
 
 
-def aligned(size: int) -> Array:
-    memory = np.zeros(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size]
-
-
-class Compiled:
-    """The code and weights of a Program, which all its executors share."""
-
-    def __init__(self, program: Program, target: Target) -> None:
-        def build() -> tuple[bytes, Layout]:
-            assembly, layout = write_module(program, target, is_x86())
-            return object_code(assembly), layout
-
-        if program.key:  # then a warm start does not even write the assembly
-            key = f"{program.key} {cache.code_digest()} {host_key()} {target}"
-            code, layout = pickle.loads(cache.cached(key, lambda: pickle.dumps(build())))
-        else:
-            code, layout = build()
-        self.code = MachineCode(code)
-        self.weights = aligned(layout.weights.size)
-        self.weights[:] = layout.weights
-        self.scratch_bytes, self.state_bytes = layout.scratch_bytes, layout.state_bytes
-        self.state = layout.state
-
-
-_compiled: weakref.WeakKeyDictionary[Program, dict[Target, Compiled]] = weakref.WeakKeyDictionary()
-
-
 class CpuExecutor(Executor):
-    def __init__(self, program: Program, slots: int, target: Target | None = None) -> None:
+    """The `native` backend. It owns the slots' memory, and shares the code and the weights."""
+
+    def __init__(
+        self, program: Program, slots: int, target: Target | None = None, precision: str = "fp32"
+    ) -> None:
+        """`precision` is how large weights are stored: fp32, fp16 or int8."""
         super().__init__(program, slots)
-        target, forms = target or host_target(), _compiled.setdefault(program, {})
-        if target not in forms:
-            forms[target] = Compiled(program, target)
-        self._compiled = compiled = forms[target]
+        self._compiled = compiled = compile_program(program, target or host_target(), precision)
         self._state = aligned(slots * compiled.state_bytes).reshape(slots, compiled.state_bytes)
         self._areas = {
             "active": self.active,
@@ -82,32 +52,33 @@ class CpuExecutor(Executor):
     def reset(self, slot: int) -> None:
         self._state[slot] = 0
 
-    def _view(self, slot: int, piece: StateLayout) -> Array:
+    def _view(self, slot: int, name: str) -> Array:
+        piece, address = self._compiled.state[name], self._compiled.state_addresses[name]
         buffer = piece.read.buffer
         strides = [stride * buffer.dtype.itemsize for stride in piece.read.strides]
-        return np.ndarray(piece.shape, buffer.dtype, self._state[slot], buffer.address, strides)
+        return np.ndarray(piece.shape, buffer.dtype, self._state[slot], address, strides)
 
     def _steps_of(self, name: str, counter: int) -> Array:
         """Where along its axis a history keeps each of its steps, oldest first."""
         piece = self._compiled.state[name]
         assert piece.axis is not None
-        end = piece.newest + (
-            counter * piece.ring.advance % piece.ring.capacity if piece.ring else 0
-        )
+        end = piece.newest + (piece.ring.position(counter) if piece.ring else 0)
         return np.arange(end - self.program.state[name][0][piece.axis], end)
 
     def read_state(self, slot: int) -> dict[str, Array]:
-        state = {name: self._view(slot, piece) for name, piece in self._compiled.state.items()}
-        return {
-            name: state[name].copy()
-            if piece.axis is None
-            else state[name].take(self._steps_of(name, int(state[COUNTER])), piece.axis)
-            for name, piece in self._compiled.state.items()
-        }
+        state = {}
+        for name, piece in self._compiled.state.items():
+            view = self._view(slot, name)
+            if piece.axis is None:
+                state[name] = view.copy()
+            else:
+                hops = int(self._view(slot, COUNTER))
+                state[name] = view.take(self._steps_of(name, hops), piece.axis)
+        return state
 
     def write_state(self, slot: int, state: Mapping[str, Array]) -> None:
         for name, piece in self._compiled.state.items():
-            view = self._view(slot, piece)
+            view = self._view(slot, name)
             if piece.axis is None:
                 view[...] = state[name]
                 continue

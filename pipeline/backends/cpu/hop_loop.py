@@ -141,6 +141,6 @@ class CpuHopLoop(HopLoop):
         given = self._memory.ctypes.data
         made = given + self.given.nbytes
         addresses = (self._step, self._table, active, hop_in, hop_out, given, made)
-        self._job[:] = (*addresses, self._channels_in, self._channels_out, self._hop, steps)
+        self._job[:] = [*addresses, self._channels_in, self._channels_out, self._hop, steps]
         is_urgent = this_thread.is_real_time and steps <= self._brief_steps
         return self._call_holding_gil if is_urgent else self._call

@@ -1,4 +1,4 @@
-"""This CPU, and the object code that LLVM makes for it."""
+"""This CPU as a target, object code from LLVM, and loading that code to run it."""
 
 from __future__ import annotations
 
@@ -11,61 +11,54 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from hopline import cache
-from hopline.backends.cpu.tiling import Target
+from hopline.codegen.target import Target
 
 _llvm_lock = threading.Lock()
 
 
 @functools.cache
-def _host() -> tuple[str, str, str]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return (
-        llvm.get_process_triple(),
-        llvm.get_host_cpu_name(),
-        llvm.get_host_cpu_features().flatten(),
-    )
-
-
-def is_x86() -> bool:
-    return _host()[0].startswith("x86_64")
-
-
 def host_target() -> Target:
-    features = _host()[2].split(",")
-    if "+avx512f" in features:
-        return Target(lanes=16, registers=32)
-    if "+avx" in features:
-        return Target(lanes=8, registers=16)
-    return Target(lanes=4, registers=16 if is_x86() else 32)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = llvm.get_host_cpu_features().flatten()
+    return Target.for_cpu(llvm.get_process_triple(), features, llvm.get_host_cpu_name())
 
 
-def _target_machine() -> Any:
-    triple, cpu, features = _host()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
+def target_key(target: Target) -> str:
+    """All that machine code depends on, besides its assembly."""
+    return f"{target} {llvmlite.__version__}"
 
 
-def host_key() -> str:
-    return f"{_host()} {llvmlite.__version__}"
+def target_machine(target: Target) -> Any:
+    host_target()  # which initialises LLVM
+    kind = llvm.Target.from_triple(target.triple)
+    return kind.create_target_machine(target.cpu, target.features, opt=2, jit=True)
 
 
-def object_code(assembly: str) -> bytes:
+def object_code(assembly: str, target: Target | None = None) -> bytes:
+    """For this CPU, unless another target is given."""
+    target = target or host_target()
+
     def build() -> bytes:
         module = llvm.parse_assembly(assembly)
         module.verify()
-        return bytes(_target_machine().emit_object(module))
+        return bytes(target_machine(target).emit_object(module))
 
     with _llvm_lock:
-        return cache.cached(f"{host_key()}\n{assembly}", build)
+        return cache.cached(f"{target_key(target)}\n{assembly}", build)
 
 
 class MachineCode:
-    """`step` takes the address of its table, and runs without the GIL."""
+    """Object code that is loaded into this process. Its function `step` takes one address.
+
+    `step` releases the GIL while it runs, and `step_holding_gil` does not.
+    """
 
     def __init__(self, code: bytes) -> None:
         with _llvm_lock:
             self._code = code
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+            machine = target_machine(host_target())
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(self._code))
             self._engine.finalize_object()
             self.address = address = self._engine.get_function_address("step")

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -6,10 +8,10 @@ from torch import nn
 import hopline
 from hopline.backends import choice
 from hopline.backends.cpu.executor import CpuExecutor
-from hopline.backends.cpu.tiling import Target
+from hopline.backends.cpu.machine import host_target
 from hopline.program import ops
 from hopline.program.program import Program
-from hopline.program.value import FLOAT, POINTWISE, constant
+from hopline.program.value import FLOAT, constant
 
 from support.graphs import noise
 from support.streams import Net, assert_close, every_backend
@@ -30,23 +32,6 @@ def outputs(executor, hops):
         executor.step()
         results.append(executor.outputs[0].copy())
     return np.stack(results)
-
-
-@pytest.mark.parametrize(
-    "op", ["exp", "log", "sin", "cos", "tanh", "atan", "erf", "sigmoid", "pow"]
-)
-def test_native_functions_are_accurate_and_keep_their_special_values(op):
-    sizes = np.geomspace(1e-6, 80, 2000)
-    given = np.concatenate([sizes, -sizes, [0, 1, np.nan, np.inf, -np.inf]]).astype("f")
-    x, extra = ops.placeholder("input", "x", given.shape, FLOAT), [3.0] * (op == "pow")
-    executor = CpuExecutor(Program.build([x], [x.map(op, *extra)], {}), 1)
-    executor.inputs["x"][:] = given
-    executor.step()
-    with np.errstate(all="ignore"):
-        wanted = POINTWISE[op](given.astype(float), *extra)
-    np.testing.assert_allclose(
-        executor.outputs[0][0], wanted, rtol=5e-6, atol=1e-7 * (op in ("sin", "cos"))
-    )
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -72,8 +57,9 @@ def test_native_products_are_right_at_any_shape_and_layout(seed):
         assert_close(product[0], arrays[0] @ arrays[1], 1e-5)
 
 
-@pytest.mark.parametrize("target", [Target(4, 16), Target(4, 32), Target(16, 32)], ids=str)
-def test_kernels_tiled_for_other_processors_agree(target, denoiser):
+@pytest.mark.parametrize(("lanes", "registers"), [(4, 16), (4, 32), (16, 32)])
+def test_kernels_tiled_for_other_processors_agree(lanes, registers, denoiser):
+    target = dataclasses.replace(host_target(), lanes=lanes, registers=registers)
     hops = noise(8, 1, 256)
     assert_close(
         outputs(CpuExecutor(denoiser, 1, target), hops),
@@ -112,7 +98,7 @@ def test_a_gpu_backend_never_falls_to_the_cpu(backend):
 
 @pytest.mark.parametrize(("form", "least", "most"), [("fp16", 1e-6, 2e-3), ("int8", 1e-4, 3e-2)])
 @pytest.mark.parametrize("hop", [1, 12])
-def test_narrow_weights_say_what_they_cost(form, least, most, hop):
+def test_quantised_weights_say_what_they_cost(form, least, most, hop):
     convs = nn.Conv1d(40, 96, 3), nn.Conv1d(96, 96, 5, groups=2), nn.Linear(96, 77)
     convs[0].weight.data[0], convs[0].weight.data[1] = 0, convs[0].weight[1] * 1e6  # beyond fp16
     mix = torch.randn(70, 77)

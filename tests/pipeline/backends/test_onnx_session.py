@@ -7,7 +7,7 @@ import torch
 import hopline
 from hopline import gpu
 from hopline.backends import onnx_session
-from hopline.backends.cpu.machine import is_x86
+from hopline.backends.cpu.machine import host_target
 
 from support.streams import assert_close
 
@@ -32,7 +32,7 @@ print(*doubled(), *thread.submit(doubled).result())
 """
 
 
-@pytest.mark.skipif(not is_x86(), reason="other CPUs take denormals at full speed")
+@pytest.mark.skipif(not host_target().is_x86, reason="other CPUs take denormals at full speed")
 def test_denormals_are_flushed_inside_a_step_on_any_thread_and_nowhere_else():
     """In a process of its own, since ONNX Runtime's own option acts only in the first session."""
     printed = subprocess.check_output(

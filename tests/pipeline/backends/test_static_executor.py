@@ -17,7 +17,7 @@ import hopline
 from hopline.backends import choice
 from hopline.backends.onnx_static import OnnxStaticExecutor
 from hopline.backends.static_executor import Device, TorchExecutor
-from hopline.backends.torch_step import Step, torch_dtype
+from hopline.backends.torch_step import TorchStep, torch_dtype
 from hopline.graph.spec import Spec
 from hopline.tools.bench import gpu
 
@@ -176,7 +176,7 @@ def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, opt
         *program.state.values(),
     ]
     with FakeTensorMode():
-        step = Step(program, 2, device, options)
+        step = TorchStep(program, 2, device, options)
         tensors = [
             torch.zeros((2, *shape), dtype=torch_dtype(dtype), device=device)
             for shape, dtype in kinds

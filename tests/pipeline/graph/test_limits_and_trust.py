@@ -1,6 +1,7 @@
 """What is too large is refused before it is built, and no file can run code unasked."""
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import tracemalloc
@@ -12,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import hopline
 from hopline import cache, units
-from hopline.backends.cpu import machine
+from hopline.backends.cpu import executor, machine
 from hopline.models.header import shipped_models
 
 from support.graphs import graph_file, load, noise
@@ -160,8 +161,8 @@ def test_another_build_or_machine_compiles_afresh(changed, tmp_path, monkeypatch
     before = entries()
     assert entries() == before
     if changed == "CPU":
-        triple, _, features = machine._host()
-        monkeypatch.setattr(machine, "_host", lambda: (triple, "generic", features))
+        other = dataclasses.replace(machine.host_target(), cpu="generic")
+        monkeypatch.setattr(executor, "host_target", lambda: other)
     else:
         monkeypatch.setattr(cache, "code_digest", lambda: "other")
     assert entries() > before

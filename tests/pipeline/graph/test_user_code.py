@@ -5,12 +5,10 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from hopline import cache
 from hopline.graph.fingerprint import fingerprint_of
 from hopline.graph.registry import load_object
 
@@ -218,11 +216,3 @@ def test_a_plug_in_that_was_edited_after_its_import_is_not_cached(tmp_path):
     first, second = fingerprints("effects/other.py")
     assert len({first, second, "None"}) == 3
     assert fingerprints("effects/__init__.py") == [second, "None"]
-
-
-def test_the_cache_knows_all_of_hopline_s_source_in_a_clone(monkeypatch):
-    clone = Path(__file__).parents[3]
-    monkeypatch.setattr(cache, "__file__", str(clone / "pipeline/cache.py"))
-    known = {path.parts[-2:] for path in cache._source_files()}
-    assert {("nodes", "levels.py"), ("models", "dynamics.py"), ("plan", "plan.py")} <= known
-    assert ("serve", "server.py") not in known

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies
 
 import hopline
-from hopline.backends.cpu.arithmetic import Arithmetic
+from hopline.backends.cpu.arithmetic import KERNELS
 
 from support.graphs import graph_file, load, noise
 from support.streams import assert_close
@@ -79,7 +79,7 @@ def test_a_neighbours_option_is_no_permission(tmp_path):
 
 def test_wrong_machine_code_is_caught_before_a_stream_opens(tmp_path, monkeypatch):
     monkeypatch.setenv("HOPLINE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(Arithmetic, "_exp", lambda self, x: x)
+    monkeypatch.setitem(KERNELS, "exp", lambda x: x)
     graph = load(tmp_path, "quieter: {type: gain, db: -6}")
     with pytest.raises(hopline.HoplineError, match=r"'quieter'.*native backend.*differs"):
         graph.open(16000)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hopline.backends.cpu.assembly import Function, Register, literal
-from hopline.backends.cpu.executor import aligned
+from hopline.backends.cpu.compiled import aligned
 from hopline.backends.cpu.machine import MachineCode, host_target, object_code
 from hopline.program.value import FLOAT
 

@@ -1,45 +1,86 @@
-"""Lazy tensors: arithmetic over strided reads, not yet tied to any loop."""
+"""What a loop nest computes at one position: arithmetic over strided reads of buffers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from hopline.program.value import Array, DType, Shape
 
+Area: TypeAlias = Literal["port", "state", "weights", "scratch"]
 
-@dataclass(eq=False)
+
+@dataclass(frozen=True, eq=False)
 class Buffer:
+    """A run of memory.
+
+    Each slot has its own ports (the inputs and outputs) and state. All slots read the same weights.
+    Scratch holds values only within one hop.
+    """
+
     size: int  # in elements
     dtype: DType
-    area: str = "scratch"  # or state, weights, io
+    area: Area = "scratch"
+    name: str = ""  # of a port, or of a piece of state
     data: Array | None = None  # of weights
-    address: int = 0  # in bytes from the area's start; for io, which array
+
+    @staticmethod
+    def of_weights(data: Array) -> Buffer:
+        return Buffer(data.size, data.dtype, "weights", data=data)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
-class Cursor:
-    """A run-time offset: `stride` times a loop's turn, or a ring's write position."""
+class TurnCursor:
+    """Moves a read by `stride` at each turn of the `Repeat` that has this number."""
 
     stride: int
-    loop: int | None = None
-    advance: int = 0
-    capacity: int = 0
+    repeat: int
+
+
+@dataclass(frozen=True)
+class RingCursor:
+    """Moves a read by `stride` times the position at which a ring buffer is written in this hop."""
+
+    stride: int
+    advance: int
+    capacity: int
+
+    def position(self, hops: int) -> int:
+        return hops * self.advance % self.capacity
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Weights that are packed as panels, each `width` wide along `axis`.
+
+    Within a panel, neighbours along that axis are adjacent. Its stride holds only between the
+    panels' first elements.
+    """
+
+    axis: int
+    width: int
 
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    """Element `offset + strides · position`. `inner` strides belong to an enclosing Fold."""
+    """The element at `offset`, plus each index times its stride, plus what the cursors add."""
 
     buffer: Buffer
     strides: Shape
     offset: int = 0
     inner: Shape = ()
-    cursors: tuple[Cursor, ...] = ()
-    row: Read | None = None  # a look-up adds `row_stride` times the integer read here
+    """The strides along the axes of the `Fold` that encloses it."""
+    cursors: tuple[TurnCursor | RingCursor, ...] = ()
+    row: Read | None = None
+    """For a look-up in a table: the integer that is read here, times `row_stride`, is added too."""
     row_stride: int = 0
+    panels: Panels | None = None
 
     @property
     def dtype(self) -> DType:
@@ -47,14 +88,33 @@ class Read:
 
     @property
     def is_packable(self) -> bool:
+        """Whether it reads weights in an order that is known ahead, so they can be rearranged."""
         return self.buffer.data is not None and not self.cursors and self.row is None
+
+    @property
+    def is_literal(self) -> bool:
+        """Whether it always gives the same number, which code can then hold without memory."""
+        return self.is_packable and not any(self.strides + self.inner)
+
+    def stride(self, axis: int | None) -> int:
+        """Along one of its loop nest's axes. Outside a Fold, a read ignores the Fold's axes."""
+        strides = self.strides + self.inner
+        return 0 if axis is None or axis >= len(strides) else strides[axis]
+
+    def distance(self, axis: int | None, index: int) -> int:
+        """How many elements lie between index 0 and `index` along an axis."""
+        within = index % self.panels.width if self.panels and self.panels.axis == axis else 0
+        return (index - within) * self.stride(axis) + within
 
 
 @dataclass(frozen=True, eq=False)
 class Apply:
-    op: str
+    """A function from `POINTWISE`, or `cast`."""
+
+    function: str
     args: tuple[Expression, ...]
     dtype: DType
+    source: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +125,7 @@ class Fold:
     body: Expression
     extents: Shape
     dtype: DType
+    source: str = ""
 
 
 Expression: TypeAlias = Read | Apply | Fold
@@ -91,13 +152,14 @@ def reads(expression: Expression, into_folds: bool = True) -> list[Read]:
 
 
 def fold_in(expression: Expression) -> Fold | None:
+    """The scheduler lets an expression hold at most one."""
     return next((part for part in parts(expression) if isinstance(part, Fold)), None)
 
 
 def rewrite(
     expression: Expression, change: Callable[[Read], Read], extents: Shape | None = None
 ) -> Expression:
-    """The same arithmetic over changed reads."""
+    """The same arithmetic over changed reads. With `extents`, its Fold runs over those."""
     done: dict[Expression, Expression] = {}
 
     def visit(part: Expression) -> Expression:

@@ -1,0 +1,80 @@
+"""Gives each buffer of a schedule its address, and gathers the weights into one block."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from hopline.codegen.expressions import Area, Buffer
+from hopline.codegen.loops import Schedule, Statement, nests_in
+from hopline.program.value import Array
+
+ALIGNMENT = 64  # bytes: a cache line, and the widest vector
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    addresses: dict[Buffer, int]
+    """In bytes from the start of the buffer's area. Ports have none: each is its own array."""
+    weights: Array
+    scratch_bytes: int
+    state_bytes: int  # of one slot
+
+
+def lay_out(schedule: Schedule) -> Layout:
+    addresses: dict[Buffer, int] = {}
+    state_bytes = 0
+    for piece in schedule.state.values():
+        addresses[piece.read.buffer] = state_bytes
+        state_bytes += _padded(piece.read.buffer)
+    weights = _place_weights(schedule, addresses)
+    scratch_bytes = _place_scratch(schedule, addresses)
+    return Layout(addresses, weights, scratch_bytes, state_bytes)
+
+
+def _padded(buffer: Buffer) -> int:
+    return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def _buffers(statements: Iterable[Statement], area: Area) -> list[Buffer]:
+    used = (read.buffer for nest in nests_in(statements) for read in nest.accesses)
+    return [buffer for buffer in dict.fromkeys(used) if buffer.area == area]
+
+
+def _place_weights(schedule: Schedule, addresses: dict[Buffer, int]) -> Array:
+    """In the order of use. Equal weights are kept once, however many solver calls read them."""
+    block = bytearray()
+    by_digest: dict[bytes, int] = {}
+    for buffer in _buffers(schedule.body, "weights"):
+        assert buffer.data is not None
+        content = buffer.data.tobytes()
+        digest = hashlib.sha256(content).digest()
+        if digest not in by_digest:
+            by_digest[digest] = len(block)
+            block += content.ljust(_padded(buffer), b"\0")
+        addresses[buffer] = by_digest[digest]
+    return np.frombuffer(block, np.uint8)
+
+
+def _place_scratch(schedule: Schedule, addresses: dict[Buffer, int]) -> int:
+    """Each buffer takes the lowest gap between those still in use. Returns the bytes needed."""
+    used = [_buffers([statement], "scratch") for statement in schedule.body]
+    last_use = {buffer: when for when, buffers in enumerate(used) for buffer in buffers}
+    live: list[Buffer] = []
+    total = 0
+    for when, buffers in enumerate(used):
+        live = [buffer for buffer in live if last_use[buffer] >= when]
+        for buffer in buffers:
+            if buffer in live:
+                continue
+            address = 0
+            for other in sorted(live, key=addresses.__getitem__):
+                if addresses[other] < address + _padded(buffer):
+                    address = max(address, addresses[other] + _padded(other))
+            addresses[buffer] = address
+            live.append(buffer)
+            total = max(total, address + _padded(buffer))
+    return total

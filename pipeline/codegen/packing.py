@@ -1,0 +1,85 @@
+"""The passes that rearrange weights ahead of time, into the order in which a nest reads them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from hopline.codegen.expressions import Buffer, Panels, Read, dense_strides
+from hopline.codegen.loops import LoopNest
+from hopline.codegen.merging import reduce_order
+from hopline.codegen.tiling import MEMORY_STREAMS, has_large_weights
+from hopline.program.value import Shape
+
+
+def align_weights(nest: LoopNest) -> LoopNest:
+    """Lays out a Fold's weights as its signal is laid out, so that its axes can be merged."""
+    if not (fold := nest.fold):
+        return nest
+    rank = len(nest.shape)
+    order = [*range(rank), *(rank + axis for axis in reduce_order(fold))]
+
+    def aligned(read: Read) -> Read:
+        return _in_order(read, nest.extents, order) if read.is_packable and read.inner else read
+
+    return nest.with_accesses(aligned)
+
+
+def pack_weights(nest: LoopNest) -> LoopNest:
+    """Makes the lanes of each vector of weights adjacent. The nest must be tiled."""
+    axis = nest.vector_axis
+    assert axis is not None
+
+    def packed(read: Read) -> Read:
+        if not read.is_packable or not read.stride(axis):
+            return read
+        if read.inner and nest.axes[axis].role == "parallel":
+            return _in_panels(read, nest.extents, Panels(axis, _panel_width(nest, axis)))
+        return _with_innermost(read, nest.extents, axis)
+
+    return nest.with_accesses(packed)
+
+
+def _panel_width(nest: LoopNest, axis: int) -> int:
+    """Where memory is the limit, a tile spans several panels, so that it reads several streams."""
+    tile, lanes = nest.axes[axis].tile, nest.axes[axis].lanes
+    is_bound_by_memory = nest.row_axis is None or has_large_weights(nest, axis)
+    most = MEMORY_STREAMS if is_bound_by_memory else 1
+    return tile // max(count for count in range(1, most + 1) if tile // lanes % count == 0)
+
+
+def _in_order(read: Read, extents: Shape, order: Sequence[int]) -> Read:
+    """A dense copy of what `read` reads, with its axes in `order`, outermost first."""
+    data, strides = read.buffer.data, read.strides + read.inner
+    assert data is not None
+    sizes = tuple(size if stride else 1 for size, stride in zip(extents, strides, strict=False))
+    view = as_strided(data[read.offset :], sizes, [stride * data.itemsize for stride in strides])
+    packed = np.ascontiguousarray(view.transpose(order)).ravel()
+    dense = dense_strides(sizes, order)
+    new = tuple(stride if size > 1 else 0 for size, stride in zip(sizes, dense, strict=True))
+    rank = len(read.strides)
+    return Read(Buffer.of_weights(packed), new[:rank], inner=new[rank:])
+
+
+def _with_innermost(read: Read, extents: Shape, axis: int) -> Read:
+    others = [other for other in range(len(read.strides + read.inner)) if other != axis]
+    return _in_order(read, extents, [*others, axis])
+
+
+def _in_panels(read: Read, extents: Shape, panels: Panels) -> Read:
+    """A tile then reads each of its panels from start to end. The last is padded with zeros."""
+    axis, width = panels.axis, panels.width
+    dense = _with_innermost(read, extents, axis)
+    assert dense.buffer.data is not None
+    reduced = zip(extents[len(read.strides) :], read.inner, strict=True)
+    depth = math.prod(extent for extent, stride in reduced if stride)
+    rows = dense.buffer.data.reshape(-1, depth, extents[axis])
+    rows = np.pad(rows, ((0, 0), (0, 0), (0, -extents[axis] % width)))
+    packed = rows.reshape(len(rows), depth, -1, width).swapaxes(1, 2).ravel()
+    strides = [stride // extents[axis] * rows.shape[2] for stride in dense.strides]
+    strides[axis] = depth
+    inner = tuple(stride // extents[axis] * width for stride in dense.inner)
+    return Read(Buffer.of_weights(packed), tuple(strides), inner=inner, panels=panels)

@@ -1,0 +1,42 @@
+"""The machine that code is generated for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """The passes read only `lanes` and `registers`. An emitter reads the rest."""
+
+    triple: str
+    """As LLVM names it, such as `x86_64-unknown-linux-gnu`."""
+    cpu: str
+    features: str
+    """As LLVM lists them, such as `+avx2,+fma`."""
+    lanes: int
+    """How many float32 values a vector register holds."""
+    registers: int
+    """How many vector registers there are."""
+    threads: int = 1
+    """How many threads may work on one hop."""
+
+    @classmethod
+    def for_cpu(cls, triple: str, features: str = "", cpu: str = "generic") -> Target:
+        """With the widest vectors that the features allow."""
+        flags = features.split(",")
+        if "+avx512f" in flags:
+            lanes, registers = 16, 32
+        elif "+avx" in flags or "+avx2" in flags:
+            lanes, registers = 8, 16
+        else:  # SSE, or NEON
+            lanes, registers = 4, 16 if _is_x86(triple) else 32
+        return cls(triple, cpu, features, lanes, registers)
+
+    @property
+    def is_x86(self) -> bool:
+        return _is_x86(self.triple)
+
+
+def _is_x86(triple: str) -> bool:
+    return triple.startswith("x86_64")

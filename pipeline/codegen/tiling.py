@@ -1,0 +1,158 @@
+"""The pass that picks a nest's vector axis, register tile and loop order, by estimates of cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from hopline.codegen.expressions import Apply, Expression, Fold, Read, fold_in, parts, reads
+from hopline.codegen.loops import LoopNest
+from hopline.codegen.target import Target
+from hopline.program.operations import POINTWISE, Operands
+from hopline.program.value import Shape
+
+MEMORY_STREAMS = 4  # read at once. A single stream gets only about half of the bandwidth
+_CACHED_WEIGHTS = 32768  # elements. So many stay in cache while the signal's rows go past
+_LONGEST_SIDE = 12  # of a register tile, in rows or in vectors
+_DOT_PRODUCT_ROWS = 4
+_APPROXIMATION_COST = 12  # instructions, for a function such as exp
+
+
+class _Tile(NamedTuple):
+    """The sums that one turn keeps in registers: `rows` rows of `vectors` vectors."""
+
+    vectors: int = 1
+    row_axis: int | None = None
+    rows: int = 1
+
+
+def tile(nest: LoopNest, target: Target) -> LoopNest:
+    shape, fold = nest.shape, nest.fold
+    axis = _vector_axis(nest.statement, shape, target)
+    chosen, weights_outermost = _Tile(), False
+    if axis is None:
+        axis = 0
+    elif axis >= len(shape):
+        chosen = _dot_product_tile(shape)
+    elif fold:
+        chosen = _fastest_tile(fold, shape, axis, target)
+        weights_outermost = has_large_weights(nest, axis)
+    axes = list(nest.axes)
+    axes[axis] = replace(axes[axis], tile=chosen.vectors * target.lanes, lanes=target.lanes)
+    if chosen.row_axis is not None:
+        axes[chosen.row_axis] = replace(axes[chosen.row_axis], tile=chosen.rows)
+    # The tile's axes go innermost. But large weights are best read only once, and then the loop
+    # over them goes outermost.
+    others = [other for other in range(len(shape)) if other != axis]
+    order = sorted(others, key=lambda other: other == chosen.row_axis)
+    if axis < len(shape):
+        order.insert(0 if weights_outermost else len(order), axis)
+    return replace(nest, axes=tuple(axes), order=tuple(order))
+
+
+def has_large_weights(nest: LoopNest, axis: int) -> bool:
+    """Whether something that its Fold reads along `axis` is too large to stay in cache."""
+    fold = nest.fold
+    assert fold is not None
+    return any(read.stride(axis) and read.buffer.size > _CACHED_WEIGHTS for read in reads(fold))
+
+
+def spans(extent: int, size: int) -> list[tuple[int, int]]:
+    """The size and count of the whole tiles along an axis, then of the one left over."""
+    return [span for span in ((size, extent // size), (extent % size, 1)) if all(span)]
+
+
+def memory_order(expression: Expression, shape: Shape, target: Target) -> list[int]:
+    """The layout in which `expression` is cheapest to store, outermost axis first.
+
+    The vector axis goes innermost. The others follow the largest signal that it reads.
+    """
+
+    def importance(read: Read) -> tuple[bool, int]:
+        touched = (size for size, stride in zip(shape, read.strides, strict=True) if stride)
+        return not read.is_packable, math.prod(touched)
+
+    lead = max(reads(fold_in(expression) or expression), key=importance)
+    innermost = _vector_axis(expression, shape, target)
+
+    def depth(axis: int) -> tuple[bool, bool, float]:
+        return axis == innermost, shape[axis] > 1, -abs(lead.strides[axis] or math.inf)
+
+    return sorted(range(len(shape)), key=depth)
+
+
+def _vector_axis(expression: Expression, shape: Shape, target: Target) -> int | None:
+    """The cheapest axis to lay vectors along. None if every axis has size one."""
+    fold = fold_in(expression)
+    body, extents = (fold.body, shape + fold.extents) if fold else (expression, shape)
+
+    def cost(axis: int) -> float:
+        each = _instructions(body, extents[axis], axis, target.lanes)
+        if axis >= len(shape):  # no register tile, and lanes to add up at the end
+            return 1.6 * each + 8 / math.prod(extents[len(shape) :])
+        # Among equals, take the weights' axis. Channels then stay innermost from layer to layer.
+        has_weights = fold and any(read.is_packable and read.strides[axis] for read in reads(body))
+        return each * (0.85 if has_weights else 1)
+
+    candidates = (axis for axis in reversed(range(len(extents))) if extents[axis] > 1)
+    return min(candidates, key=cost, default=None)
+
+
+def _instructions(expression: Expression, extent: int, axis: int, lanes: int) -> float:
+    """For each element, with vectors along `axis`."""
+    share = math.ceil(extent / lanes) / extent  # of one vector instruction
+    total = 0.0
+    for part in parts(expression, into_folds=False):
+        if isinstance(part, Apply):
+            function = POINTWISE.get(part.function)
+            is_approximated = function is not None and function.operands is Operands.FLOAT32
+            total += share * (_APPROXIMATION_COST if is_approximated else 1)
+        elif isinstance(part, Read):
+            is_gathered = part.row is not None and part.row.stride(axis) != 0
+            is_one_load = part.is_packable or (part.stride(axis) in (0, 1) and not is_gathered)
+            total += share if is_one_load else 1.5
+    return total
+
+
+def _dot_product_tile(shape: Shape) -> _Tile:
+    """With vectors along a reduce axis, a few rows of the longest parallel axis share each turn."""
+    longest = max(range(len(shape)), key=shape.__getitem__)
+    return _Tile(1, longest, min(shape[longest], _DOT_PRODUCT_ROWS))
+
+
+def _fastest_tile(fold: Fold, shape: Shape, axis: int, target: Target) -> _Tile:
+    factors, needed = reads(fold), math.ceil(shape[axis] / target.lanes)
+
+    def cycles(tile: _Tile) -> float:
+        """For one row."""
+        height = 1 if tile.row_axis is None else shape[tile.row_axis]
+        total = 0.0
+        for rows, down in spans(height, tile.rows):
+            for vectors, across in spans(needed, tile.vectors):
+                loads = sum(
+                    (vectors if read.stride(axis) else 1)
+                    * (rows if read.stride(tile.row_axis) else 1)
+                    for read in factors
+                )
+                # A core does two multiply-adds and two loads a cycle. Each sum must wait four
+                # cycles for its last term, so fewer than eight sums are no faster than eight.
+                total += down * across * (max(rows * vectors, loads, 8) + 0.1 * loads + 0.5)
+        return total / height
+
+    return min(_possible_tiles(shape, axis, needed, target.registers), key=cycles)
+
+
+def _possible_tiles(shape: Shape, axis: int, needed: int, registers: int) -> Iterator[_Tile]:
+    """`needed` vectors would cover the whole of `axis`."""
+    row_axes = [other for other in range(len(shape)) if other != axis and shape[other] > 1]
+    for row_axis in [None, *row_axes]:
+        most_rows = 1 if row_axis is None else min(shape[row_axis], _LONGEST_SIDE)
+        for rows in range(1, most_rows + 1):
+            for vectors in range(1, min(needed, _LONGEST_SIDE) + 1):
+                shared_by_rows = vectors if rows > 1 else 0  # loaded once, so they need registers
+                fits = rows * vectors + shared_by_rows < registers
+                # A single row is bound by memory, so it must split into equal streams.
+                if fits and (rows > 1 or vectors == needed or vectors % MEMORY_STREAMS == 0):
+                    yield _Tile(vectors, row_axis, rows)

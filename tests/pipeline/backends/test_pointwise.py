@@ -1,0 +1,74 @@
+"""Each row of `POINTWISE` against its NumPy form, on every backend. A new row is tested at once."""
+
+import numpy as np
+import pytest
+
+from hopline.backends import choice
+from hopline.program import ops
+from hopline.program.operations import POINTWISE, Operands
+from hopline.program.program import Program
+
+from support.streams import every_backend
+
+APPROXIMATED = [name for name, row in POINTWISE.items() if row.operands is Operands.FLOAT32]
+OF_INTEGERS = ("quotient", "shift")
+
+
+def computed(name, operands, backend):
+    """An array becomes an input, and a number a constant."""
+    arrays = {f"x{index}": x for index, x in enumerate(operands) if isinstance(x, np.ndarray)}
+    inputs = {key: ops.placeholder("input", key, x.shape, x.dtype) for key, x in arrays.items()}
+    first, *rest = (inputs.get(f"x{index}", x) for index, x in enumerate(operands))
+    executor = choice.start(backend, Program.build(inputs.values(), [first.map(name, *rest)], {}))
+    for key, x in arrays.items():
+        executor.inputs[key][0] = x
+    executor.step()
+    return executor.outputs[0][0]
+
+
+def by_numpy(name, operands):
+    in_full = [x.astype(float) if np.asarray(x).dtype.kind == "f" else x for x in operands]
+    with np.errstate(all="ignore"):
+        return POINTWISE[name].numpy(*in_full)
+
+
+def random_operands(name, dtype):
+    rng, shape = np.random.default_rng(0), (POINTWISE[name].arity, 203)
+    if dtype == "bool":
+        operands = list(rng.random(shape) < 0.5)
+    elif dtype == "int64":
+        operands = list(rng.integers(1, 9, shape) * rng.choice([-1, 1], shape))
+    else:
+        operands = list(rng.normal(0, 2, shape).astype(dtype))
+    operands[-1][:20] = operands[0][:20]  # so that comparisons meet equal operands
+    if name == "where":
+        operands[0] = operands[0] > 0
+    return [abs(operands[0]), 2] if name == "shift" else operands
+
+
+def dtypes_of(name):
+    if name in OF_INTEGERS:
+        return ["int64"]
+    return [*POINTWISE[name].operands.value, *(["float64"] if name in APPROXIMATED else [])]
+
+
+@every_backend
+@pytest.mark.parametrize("name", POINTWISE)
+def test_a_function_gives_what_numpy_gives(name, backend):
+    for dtype in dtypes_of(name):
+        operands = random_operands(name, dtype)
+        tolerance = 1e-5 if dtype == "float32" else 1e-9
+        found, wanted = computed(name, operands, backend), by_numpy(name, operands)
+        np.testing.assert_allclose(
+            found * 1.0, wanted * 1.0, tolerance, tolerance / 10, err_msg=dtype
+        )
+
+
+@pytest.mark.parametrize("name", APPROXIMATED)
+def test_a_native_function_is_accurate_and_keeps_its_special_values(name):
+    sizes = np.geomspace(1e-6, 80, 2000)
+    given = np.concatenate([sizes, -sizes, [0, 1, np.nan, np.inf, -np.inf]]).astype("f")
+    operands = [given, *[np.float32(3)] * (POINTWISE[name].arity - 1)]
+    near_zeros = 1e-7 if name in ("sin", "cos") else 0
+    found, wanted = computed(name, operands, "native"), by_numpy(name, operands)
+    np.testing.assert_allclose(found, wanted, rtol=5e-6, atol=near_zeros)
