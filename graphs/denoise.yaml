@@ -10,14 +10,15 @@ params:
   steps: null
 nodes:
   input:   {type: audio_in}
-  narrow:  {type: resample, rate: 16000, keep_offset: true}
-  centred: {type: remove_offset, strength: $strength}
-  stft:    {type: stft, window: 512, hop: 256}
+  narrow:  {type: resample, for_model: $model, keep_offset: true}
+  centred: {type: remove_offset, for_model: $model, strength: $strength}
+  stft:    {type: stft, for_model: $model}
   flow:    {type: flow, model: $model, solver: $solver, steps: $steps, strength: $strength}
   istft:   {type: istft}
   back:    {type: resample, like: input}
 
-  # The model stops at 8 kHz. The band above comes back under the gain of its top bins.
+  # Where the input's rate is above the model's, the band between them comes back
+  # under the gain of the model's top bins.
   passed:   {type: resample, like: input, from: narrow}
   envelope: {type: envelope, from: flow.gain}
   top_gain: {type: resample, like: input}

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from hopline.errors import HoplineError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def shipped_models() -> dict[str, Path]:

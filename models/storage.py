@@ -16,7 +16,7 @@ from hopline.models.flow.model import FlowModel
 from hopline.models.flow.rephaser import Rephaser
 from hopline.models.flow.restorer import Restorer
 from hopline.models.flow.spatialiser import Spatialiser
-from hopline.models.flow.tasks import TASKS, FlowConfig
+from hopline.models.flow.tasks import FlowConfig
 from hopline.models.header import FORMAT_VERSION, read_header
 from hopline.models.speech.codec import Codec, StoredCodecConfig
 from hopline.models.speech.configs import KeywordConfig, VoiceConfig
@@ -29,7 +29,7 @@ _FAMILIES = {"restorer": Restorer, "rephaser": Rephaser, "spatialiser": Spatiali
 
 def flow_model(config: FlowConfig) -> FlowModel:
     """With random weights."""
-    model = _FAMILIES[TASKS[config.task].family](config)
+    model = _FAMILIES[config.family](config)
     if config.rank:
         factor(model.flow, config.rank)
     return model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -12,14 +13,14 @@ from pydantic import Field
 
 from hopline.errors import HoplineError
 from hopline.files import digest
-from hopline.graph.node import Degradable, Live, Mismatch, Solver, Specs, require
+from hopline.graph.node import Degradable, Live, Mismatch, Node, Solver, Specs, require
 from hopline.graph.spec import Framing, Spec
 from hopline.models.flow.solvers import SOLVERS, Schedule, Tableau
-from hopline.models.flow.tasks import BINS, MEL_BANDS, TASKS, WINDOW, FlowConfig, Task
-from hopline.models.header import read_header
+from hopline.models.flow.tasks import BINS, MEL_BANDS, TASKS, FlowConfig, Task
+from hopline.models.migrations import model_in_version_1
 from hopline.nodes.spatial.nodes import require_poses
 from hopline.nodes.spectral import framing
-from hopline.nodes.weights import Weights
+from hopline.nodes.weights import Weights, flow_config
 
 _FEATURES = {"magnitudes": (BINS + 1, "magnitude"), "mel": (MEL_BANDS, "mel")}
 
@@ -38,7 +39,7 @@ class _Generator(Degradable):
 
     @functools.cached_property
     def _config(self) -> FlowConfig:
-        return FlowConfig.from_json(read_header(Path(self.model), "flow")[1])
+        return flow_config(self.model)
 
     @property
     def _task(self) -> Task:
@@ -72,13 +73,13 @@ class _Generator(Degradable):
         if inputs["in"].kind != kind or (kind == "features" and inputs["in"].shape[1:] != (size,)):
             fix = f"Add before it:  {maker}: {{type: {maker}}}"
             raise Mismatch("in", f"{task.takes} of {size} values", inputs["in"].form, fix)
-        spec, wanted = (
-            require(inputs, "in", kind, task.rate),
-            Framing(WINDOW, task.hop, task.synthesis),
-        )
-        if (given := framing(inputs, kind)) != wanted:
+        given = framing(inputs, kind)
+        config = self._config.for_input_at(inputs["in"].rate * given.hop)
+        spec = require(inputs, "in", kind, config.rate)
+        wanted = Framing(config.window, config.hop, config.synthesis)
+        if given != wanted:
             raise Mismatch("in", f"frames of {wanted}", str(given), f"Give the stft:  {wanted}")
-        return spec.but(kind="spectrum", shape=(spec.channels, BINS + 1), dtype="complex64")
+        return spec.but(kind="spectrum", shape=(spec.channels, config.bins), dtype="complex64")
 
     def _load(self) -> Any:
         from hopline.models import storage
@@ -87,6 +88,15 @@ class _Generator(Degradable):
 
     def fingerprint(self) -> str:
         return digest(self.model)
+
+    def as_in_version_1(self) -> Node:
+        if not (found := model_in_version_1(self.model)):
+            return self
+        path, former = found
+        steps = former.steps if self.steps is None else self.steps
+        node = dataclasses.replace(self, model=path, steps=steps)
+        node.name = self.name
+        return node
 
     def solver_plan(self) -> Solver:
         plan = self._schedule
@@ -102,7 +112,7 @@ class _Generator(Degradable):
 
 
 class Flow(_Generator):
-    """Makes a clean 16 kHz spectrum from a damaged one, from its magnitudes or from its Mel bands.
+    """Makes a clean spectrum from a damaged one, from its magnitudes or from its Mel bands.
 
     Port `out` is that spectrum. A model that repairs a spectrum also has port `gain`: what each
     frame's highest bins were given.

@@ -12,6 +12,7 @@ from hopline.errors import HoplineError
 from hopline.graph.node import Live, Specs, require
 from hopline.graph.spec import Spec
 from hopline.nodes.base import BuiltIn, widest
+from hopline.nodes.weights import PreparesForModel
 from hopline.units import IN_DECIBELS, Duration
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class Gain(BuiltIn):
         return lambda x: x * (self.live("db", x) * (math.log(10) / 20)).exp()
 
 
-class RemoveOffset(BuiltIn):
+class RemoveOffset(PreparesForModel, BuiltIn):
     """Takes a constant offset (DC) out of each channel, from its first sample to its last.
 
     Sound without one passes unchanged. Before an `stft` with the same hop, it adds no latency.
@@ -39,13 +40,18 @@ class RemoveOffset(BuiltIn):
     strength: Live[Annotated[float, Field(ge=0, le=1)]] = 1.0
     """That of the model after it. At 0 the offset stays, and from 0.1 up all of it goes."""
 
+    def __post_init__(self) -> None:
+        if self.for_model and self.hop != RemoveOffset.hop:
+            raise ValueError("`for_model` sets the hop. Remove that, or it")
+
     def output_specs(self, inputs: Specs) -> Spec:
         return require(inputs, "in", "audio")
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models.offset import OffsetRemover
 
-        remover = OffsetRemover(float(inputs["in"].rate), self.hop)
+        config = self._model_config(inputs)
+        remover = OffsetRemover(float(inputs["in"].rate), config.hop if config else self.hop)
         return lambda x: remover(x, (10 * self.live("strength", x)).clamp(max=1))
 
 

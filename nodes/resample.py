@@ -15,6 +15,7 @@ from hopline.backends import choice
 from hopline.errors import HoplineError
 from hopline.graph.node import HostNode, Mismatch, Specs
 from hopline.graph.spec import Spec
+from hopline.nodes.weights import PreparesForModel
 from hopline.program import ops
 from hopline.program.program import Program
 from hopline.program.value import FLOAT, INT, Array, constant, reshape
@@ -48,7 +49,7 @@ def _offset(samples: Array) -> Array:
     return np.where(abs(mean) > _OFFSET_DEVIATIONS * deviation, mean, np.float32(0))
 
 
-class Resample(HostNode):
+class Resample(PreparesForModel, HostNode):
     """Changes the sample rate, with a windowed sinc that rejects 80 dB. Timing is kept."""
 
     references = ("like",)
@@ -64,10 +65,12 @@ class Resample(HostNode):
     """Take an offset (DC) to go on past both ends of the signal, so that it makes no click."""
 
     def __post_init__(self) -> None:
-        if (self.rate is None) == (self.like is None):
-            raise ValueError("give either `rate` or `like`")
+        if [self.rate, self.like, self.for_model].count(None) != 2:
+            raise ValueError("give either `rate` or `like`, or else `for_model`")
 
     def _ratio(self, inputs: Specs) -> Fraction:
+        if config := self._model_config(inputs):
+            return config.rate / inputs["in"].rate
         rate = self.rate or max(inputs["like"].rate, Fraction(self.at_least or 0))
         return rate / inputs["in"].rate
 

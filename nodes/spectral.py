@@ -11,6 +11,7 @@ from hopline.errors import HoplineError
 from hopline.graph.node import Mismatch, Specs, require
 from hopline.graph.spec import Framing, Spec
 from hopline.nodes.base import BuiltIn
+from hopline.nodes.weights import PreparesForModel
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +24,7 @@ def framing(inputs: Specs, kind: str = "spectrum") -> Framing:
     return spec.framing
 
 
-class Stft(BuiltIn):
+class Stft(PreparesForModel, BuiltIn):
     """Audio to complex frames of (channels, bins): root-Hann window, orthonormal transform."""
 
     window: Annotated[int, Field(ge=2, le=2**16)] = 512
@@ -35,6 +36,12 @@ class Stft(BuiltIn):
 
     def __post_init__(self) -> None:
         played = self.synthesis or self.window
+        if self.for_model and (self.window, self.hop, played) != (
+            Stft.window,
+            Stft.hop,
+            Stft.window,
+        ):
+            raise ValueError("`for_model` sets the window and the hop. Remove those, or it")
         if self.synthesis and (played > self.window or played % 2):
             raise ValueError(f"synthesis must be even, and at most the window's {self.window}")
         if self.window > 256 * self.hop:
@@ -44,17 +51,20 @@ class Stft(BuiltIn):
         if 2 * self.hop > played:
             raise ValueError(f"hop {self.hop} is over half the window. Use {played // 2} or less")
 
+    def _framing(self, inputs: Specs) -> Framing:
+        if config := self._model_config(inputs):
+            return Framing(config.window, config.hop, config.synthesis)
+        return Framing(self.window, self.hop, self.synthesis or self.window)
+
     def output_specs(self, inputs: Specs) -> Spec:
-        spec = require(inputs, "in", "audio")
-        shape = (spec.channels, self.window // 2 + 1)
-        cut = Framing(self.window, self.hop, self.synthesis or self.window)
-        rate = spec.rate / self.hop
+        spec, cut = require(inputs, "in", "audio"), self._framing(inputs)
+        shape, rate = (spec.channels, cut.window // 2 + 1), spec.rate / cut.hop
         return Spec("spectrum", rate, shape, "complex64", framing=cut, speakers=spec.speakers)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models import spectral
 
-        stft = spectral.Stft(self.window, self.hop, self.synthesis)
+        stft = spectral.Stft(*self._framing(inputs))
         return lambda audio: stft(audio).mT
 
 

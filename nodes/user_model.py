@@ -46,7 +46,7 @@ def _module_or_name(module: Any, info: ValidationInfo) -> str | nn.Module:
     return module
 
 
-def _layout(letters: str) -> str:
+def checked_layout(letters: str) -> str:
     letters = letters.upper()
     is_video = bool(set(letters) & set("HW"))
     known, needed = ("BCTHW", "BT") if is_video or letters == "BC" else ("BCFT", "T")
@@ -62,7 +62,7 @@ def _layout(letters: str) -> str:
 
 
 ModuleOrName = Annotated[Any, AfterValidator(_module_or_name), WithJsonSchema({"type": "string"})]
-Layout = Annotated[str, AfterValidator(_layout)]
+Layout = Annotated[str, AfterValidator(checked_layout)]
 Channels = Annotated[int, Field(ge=1)]
 
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
 from hopline.errors import HoplineError, suggest
-from hopline.graph.node import locate
-from hopline.models.header import shipped_models
+from hopline.graph.node import Node, Specs, locate
+from hopline.models.flow.tasks import FlowConfig
+from hopline.models.header import read_header, shipped_models
 from hopline.models.hub import is_hub_name
+from hopline.models.migrations import model_in_version_1
 
 
 def _weights_file(model: str, info: ValidationInfo) -> str:
@@ -21,7 +26,42 @@ def _weights_file(model: str, info: ValidationInfo) -> str:
     return str(path)
 
 
-Weights = Annotated[str, AfterValidator(_weights_file), Field(validate_default=True)]
+WeightsFile = Annotated[str, AfterValidator(_weights_file)]
+Weights = Annotated[WeightsFile, Field(validate_default=True)]
+
+
+def flow_config(path: str) -> FlowConfig:
+    try:
+        return FlowConfig.from_json(read_header(Path(path), "flow")[1])
+    except (KeyError, TypeError, ValueError) as error:
+        raise HoplineError(
+            f"{path} does not fit this version's flow model: {error}\n"
+            "Upgrade Hopline, or train it again."
+        ) from error
+
+
+class PreparesForModel(Node):
+    """A node before a flow model, which can take its numbers from that model's header."""
+
+    for_model: WeightsFile | None = None
+    """Take the sample rate or the frames that this flow model needs, from its weights file."""
+
+    @functools.cached_property
+    def _header(self) -> FlowConfig | None:
+        return flow_config(self.for_model) if self.for_model else None
+
+    def _model_config(self, inputs: Specs) -> FlowConfig | None:
+        return self._header and self._header.for_input_at(inputs["in"].rate)
+
+    def fingerprint(self) -> str:
+        return repr(self._header)
+
+    def as_in_version_1(self) -> Node:
+        if not (self.for_model and (former := model_in_version_1(self.for_model))):
+            return self
+        node = dataclasses.replace(self, for_model=former[0])
+        node.name = self.name
+        return node
 
 
 def _any_model(model: str, info: ValidationInfo) -> str:

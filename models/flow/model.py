@@ -38,6 +38,26 @@ def running_level(energy: Tensor, frames_in_16_ms: float = 1) -> Tensor:
     return level
 
 
+def above_average(energy: Tensor, level: Tensor, stride: int) -> Tensor:
+    """Each bin's log power over its recent mean, which shows speech over any steady noise."""
+
+    def step(
+        state: tuple[Tensor, Tensor], frame: tuple[Tensor, Tensor]
+    ) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        (mean, count), (log_power, weight) = state, frame
+        count = (1 - 0.015 / stride) * count + weight
+        mean = mean + (log_power - mean) * (weight / count)
+        return (mean, count), log_power - mean
+
+    loudness = energy.mean(-1, keepdim=True)
+    # Silence carries almost no weight, so sound that follows it starts a fresh mean.
+    weight = loudness / (loudness + 1e-8) + 1e-6
+    log_power = (energy + 1e-6 * level.square()).log()
+    start = (energy.new_zeros(len(energy), energy.shape[-1]), energy.new_zeros(len(energy), 1))
+    excess: Tensor = hopline.scan(step, start, (log_power, weight), 1)
+    return 0.25 * excess
+
+
 def earlier(frames: Tensor, count: int = 1) -> Tensor:
     return F.pad(frames, (0, 0, count, -count))
 
@@ -54,7 +74,7 @@ def time_features(time: Tensor, count: int) -> Tensor:
 
 
 class FlowModel(nn.Module):
-    """Inputs are (batch, frames, values). The output is complex (batch, frames, 257).
+    """Inputs are (batch, frames, values). The output is complex (batch, frames, bins).
 
     `flow.condition(given)` does the work that all solver calls share. `flow(point, time,
     condition)` then says where the path through a point ends.
@@ -83,8 +103,8 @@ class FlowModel(nn.Module):
     def expand(self, point: Tensor, given: Given) -> Tensor:
         return F.pad(compress(point, 1 / EXPONENT) * given.level, (0, 1))
 
-    def with_low_band(self, observed: Tensor, restored: Tensor) -> Tensor:
-        """Puts back any bins that the task leaves as they came."""
+    def whole_spectrum(self, observed: Tensor, restored: Tensor, given: Given) -> Tensor:
+        """Adds the bins that the flow does not make: those left as they came, or the top band."""
         return restored
 
     def solve(self, given: Given, noise: Tensor, schedule: Schedule) -> Tensor:
@@ -102,4 +122,4 @@ class FlowModel(nn.Module):
             point = self.solve(given, hopline.noise(given.estimate, time_axis=1), schedule)
         else:
             point = self.without_flow(given)
-        return self.with_low_band(inputs[0], self.expand(point, given))
+        return self.whole_spectrum(inputs[0], self.expand(point, given), given)

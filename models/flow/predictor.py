@@ -7,11 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import hopline
-from hopline.models.flow.tasks import BINS
+from hopline.models.flow.tasks import BINS, FlowConfig
 from hopline.models.spectral import triangles
 
 FOLD = 4  # neighbouring bins share one position, as channels
 POSITIONS = BINS // FOLD
+_PITCH_BINS = 96  # up to 3 kHz, where a voice's harmonics stand apart
+_OVERVIEW_OF_BAND = 16  # channels of each band that the overview reads and writes
 
 
 def fold_bins(features: list[Tensor]) -> Tensor:
@@ -57,7 +59,7 @@ def _interleaved(lstm: nn.LSTM, x: Tensor, stride: int) -> Tensor:
     return hopline.scan(step, start, F.linear(x, from_input, bias + more_bias), 0)  # type: ignore[no-any-return]
 
 
-class _Block(nn.Module):
+class BandBlock(nn.Module):
     """An LSTM along time that all bands share, then a gated mix across the bands."""
 
     def __init__(self, bands: int, width: int, stride: int) -> None:
@@ -69,6 +71,9 @@ class _Block(nn.Module):
         self.value, self.gate = nn.Linear(width, width), nn.Linear(width, width)
         self.across = nn.Parameter(0.5 * torch.eye(bands) + 0.1 * torch.randn(bands, bands))
         self.merge = nn.Linear(width, width)
+        # A block adds nothing at first, so more can be put into a model that is already trained.
+        for parameter in (*self.recall.parameters(), *self.merge.parameters()):
+            nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:  # (time, batch, bands, width)
         remembered = _interleaved(self.memory, self.memory_norm(x).flatten(1, 2), self.stride)
@@ -78,20 +83,56 @@ class _Block(nn.Module):
         return x + self.merge(mixed)  # type: ignore[no-any-return]
 
 
+class _Overview(nn.Module):
+    """An LSTM that hears the whole frame at once, bin by bin.
+
+    The blocks work band by band, and the bands are too wide to show harmonics. This can follow a
+    voice's pitch, and tell it from other sound by how all the bands move together.
+    """
+
+    def __init__(self, bands: int, width: int, size: int, channels: int) -> None:
+        super().__init__()
+        self.squeeze = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _OVERVIEW_OF_BAND))
+        self.read = nn.Linear(bands * _OVERVIEW_OF_BAND + 2 * _PITCH_BINS, size)
+        self.norm = nn.LayerNorm(size)
+        self.memory = nn.LSTM(size, size)
+        self.to_bands = nn.Linear(size, bands * _OVERVIEW_OF_BAND)
+        self.to_bins = nn.Linear(size, BINS)
+        self.widen = nn.Linear(_OVERVIEW_OF_BAND, width)
+        self.deepen = nn.Linear(FOLD, channels)
+        # It adds nothing at first, so a model that was trained without it can be trained further.
+        for parameter in (*self.widen.parameters(), *self.deepen.parameters()):
+            nn.init.zeros_(parameter)
+
+    def forward(self, bands: Tensor, magnitude: Tensor, excess: Tensor) -> tuple[Tensor, Tensor]:
+        """What to add to the bands, and to the decoder's (time, batch, positions, channels)."""
+        harmonics = [2 * magnitude[..., :_PITCH_BINS], excess[..., :_PITCH_BINS]]
+        seen = [self.squeeze(bands).flatten(2), *(bins.transpose(0, 1) for bins in harmonics)]
+        heard = self.norm(self.read(torch.cat(seen, -1)))
+        heard = heard + 2 * self.memory(heard)[0]
+        for_bands = self.to_bands(heard).unflatten(2, (-1, _OVERVIEW_OF_BAND))
+        for_bins = self.to_bins(heard).unflatten(2, (POSITIONS, FOLD))
+        return self.widen(for_bands), self.deepen(for_bins)
+
+
 class Predictor(nn.Module):
     """Per-bin features to two values a bin, and the decoder's features for the flow to reuse."""
 
-    def __init__(
-        self, features: int, channels: int, bands: int, width: int, blocks: int, stride: int
-    ) -> None:
+    def __init__(self, features: int, config: FlowConfig, stride: int) -> None:
         super().__init__()
+        channels, bands, width = config.channels, config.bands, config.width
         filters = _warped_bands(bands)
         self.stem = _conv_unit(features * FOLD, channels)
         self.encode = _conv_unit(channels, channels)
         self.to_bands = nn.Parameter(filters / filters.sum(1, keepdim=True))
         self.widen = nn.Linear(channels, width)
         self.band_identity = nn.Parameter(0.1 * torch.randn(bands, width))
-        self.blocks = nn.Sequential(*(_Block(bands, width, stride) for _ in range(blocks)))
+        self.blocks = nn.Sequential(
+            *(BandBlock(bands, width, stride) for _ in range(config.blocks))
+        )
+        self.overview = (
+            _Overview(bands, width, config.overview, channels) if config.overview else None
+        )
         self.narrow = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, channels))
         self.from_bands = nn.Parameter(filters.T.contiguous())
         self.decode = _conv_unit(channels, channels)
@@ -102,7 +143,16 @@ class Predictor(nn.Module):
         shallow = self.stem(fold_bins(features))
         deep = self.encode(shallow)
         bands = self.widen(self.to_bands @ deep.permute(2, 0, 3, 1)) + self.band_identity
-        context = (self.from_bands @ self.narrow(self.blocks(bands))).permute(1, 3, 0, 2)
-        hidden = self.refine(self.decode(deep + context) + shallow)
+        if self.overview:
+            first, *others = self.blocks
+            bands = first(bands)
+            for_bands, for_positions = self.overview(bands, *features[:2])
+            bands = bands + for_bands
+            for block in others:
+                bands = block(bands)
+            context = self.from_bands @ self.narrow(bands) + for_positions
+        else:
+            context = self.from_bands @ self.narrow(self.blocks(bands))
+        hidden = self.refine(self.decode(deep + context.permute(1, 3, 0, 2)) + shallow)
         gain, turn = unfold_bins(self.head(hidden)).unbind(-1)
         return gain, turn, hidden

@@ -24,7 +24,7 @@ class Rephaser(FlowModel):
             if config.flow_backbone == "unet"
             else PhaseNetwork(config.flow_channels, frees_magnitude=self.from_mel)
         )
-        filters = mel_filters(self.task.rate, WINDOW, MEL_BANDS, 0, self.task.rate / 2)
+        filters = mel_filters(config.rate, WINDOW, MEL_BANDS, 0, config.rate / 2)
         unmix = torch.linalg.pinv(filters.double(), rtol=1e-3).T[:, :BINS].float()
         self.register_buffer("unmix", unmix.contiguous(), persistent=False)
 

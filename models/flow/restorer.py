@@ -2,37 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import hopline
-from hopline.models.flow.model import FlowModel, Given, previous_frame, running_level
+from hopline.models.flow.model import FlowModel, Given, above_average, previous_frame, running_level
 from hopline.models.flow.predictor import Predictor
 from hopline.models.flow.refiner import Refiner
-from hopline.models.flow.tasks import BINS, EXPONENT, WINDOW, FlowConfig
+from hopline.models.flow.tasks import BINS, EXPONENT, MASK_CEILING, FlowConfig
+from hopline.models.flow.top_band import TopBand
 from hopline.models.flow.unet import UNetFlow
 from hopline.models.spectral import compress, power
-
-
-def _above_average(energy: Tensor, level: Tensor, stride: int) -> Tensor:
-    """Each bin's log power over its recent mean, which shows speech over any steady noise."""
-
-    def step(
-        state: tuple[Tensor, Tensor], frame: tuple[Tensor, Tensor]
-    ) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        (mean, count), (log_power, weight) = state, frame
-        count = (1 - 0.015 / stride) * count + weight
-        mean = mean + (log_power - mean) * (weight / count)
-        return (mean, count), log_power - mean
-
-    loudness = energy.mean(-1, keepdim=True)
-    # Silence carries almost no weight, so sound that follows it starts a fresh mean.
-    weight = loudness / (loudness + 1e-8) + 1e-6
-    log_power = (energy + 1e-6 * level.square()).log()
-    start = (energy.new_zeros(len(energy), BINS), energy.new_zeros(len(energy), 1))
-    excess: Tensor = hopline.scan(step, start, (log_power, weight), 1)
-    return 0.25 * excess
 
 
 class Restorer(FlowModel):
@@ -40,15 +23,14 @@ class Restorer(FlowModel):
 
     def __init__(self, config: FlowConfig) -> None:
         super().__init__(config)
-        self.stride = stride = WINDOW // 2 // self.task.hop
-        self.predictor = Predictor(
-            4, config.channels, config.bands, config.width, config.blocks, stride
-        )
+        self.stride = stride = config.window // 2 // config.hop
+        self.predictor = Predictor(4, config, stride)
         self.flow = (
             UNetFlow(config.flow_channels)
             if config.flow_backbone == "unet"
             else Refiner(config.channels, config.flow_channels, config.flow_backbone, stride)
         )
+        self.top_band = TopBand(config.bins, config.top_bands) if config.top_bands else None
 
     def _low_band(self, like: Tensor) -> Tensor:
         return torch.arange(BINS, device=like.device) < self.task.fills_from
@@ -62,9 +44,11 @@ class Restorer(FlowModel):
         observed = compress(spectrum * level.reciprocal(), EXPONENT, floor=1e-6)
         magnitude = (power(observed) + 1e-4).sqrt()
         advance = observed * previous_frame(observed * magnitude.reciprocal(), self.stride).conj()
-        excess = _above_average(energy, level, self.stride)
+        excess = above_average(energy, level, self.stride)
         gain, turn, hidden = self.predictor([magnitude, excess, advance.real, advance.imag])
-        gain = 1.2 * gain.sigmoid()
+        # A higher ceiling leaves low gains as they were, so trained weights can start from there.
+        ceiling = self.config.most_gain
+        gain = ceiling * (gain - math.log(ceiling / MASK_CEILING)).sigmoid()
         if self.task.fills_from == BINS:
             return Given(
                 observed, observed * torch.complex(gain, gain * 0.5 * turn.tanh()), level, hidden
@@ -84,7 +68,9 @@ class Restorer(FlowModel):
         # Lost phase cannot be found again, so the estimate's own is as good as any.
         return given.estimate * (power(end) / (power(given.estimate) + 1e-6)).sqrt()
 
-    def with_low_band(self, observed: Tensor, restored: Tensor) -> Tensor:
+    def whole_spectrum(self, observed: Tensor, restored: Tensor, given: Given) -> Tensor:
+        if self.top_band and observed.shape[-1] > BINS + 1:
+            return self.top_band(observed, restored[..., :BINS], given.level)  # type: ignore[no-any-return]
         if not self.task.keeps_low_band:
             return restored
         low = F.pad(self._low_band(observed).float(), (0, 1))

@@ -117,7 +117,7 @@ class Spatialiser(FlowModel):
 
     def __init__(self, config: FlowConfig) -> None:
         super().__init__(config)
-        self.predictor = PoseFilter(config.width, self.task.rate)
+        self.predictor = PoseFilter(config.width, config.rate)
         self.flow = RoomFlow(config)
 
     def prepare(self, *inputs: Tensor) -> Given:

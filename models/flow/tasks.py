@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 from hopline.models.flow.solvers import SOLVERS, Schedule, Tableau
+from hopline.models.migrations import with_framing
 
 WINDOW, BINS, MEL_BANDS = 512, 256, 80  # the Nyquist bin is dropped
 EXPONENT = 0.3  # the networks see magnitudes to this power
+MASK_CEILING = 1.2  # a little over one, so that a sigmoid reaches a gain of one
 
 
 @dataclass(frozen=True)
 class Task:
     family: str
     """restorer, rephaser or spatialiser."""
-    rate: int = 16000
-    hop: int = 256
-    synthesis: int = WINDOW
     takes: str = "spectrum"
     """Or magnitudes, or mel."""
     fills_from: int = BINS
@@ -28,24 +28,35 @@ class Task:
 
 TASKS = {
     "denoise": Task("restorer"),
-    "denoise-fast": Task("restorer", hop=64, synthesis=128),
+    "denoise-fast": Task("restorer"),
     "dereverb": Task("restorer"),
     "postfilter": Task("restorer", fills_from=112),
     "widen": Task("restorer", fills_from=128, keeps_low_band=True),
     "rephase": Task("rephaser", takes="magnitudes"),
     "vocode": Task("rephaser", takes="mel"),
-    "binaural": Task("spatialiser", rate=48000),
+    "binaural": Task("spatialiser"),
 }
 
 
 @dataclass(frozen=True)
 class FlowConfig:
+    """A weights file's header: all that is needed to build its model, and a graph around it."""
+
     task: str = "denoise"
+    # The sample rate, and the frames of the STFT.
+    rate: int = 16000
+    window: int = WINDOW
+    hop: int = 256
+    synthesis: int = WINDOW
+
     # The predictor's sizes.
     channels: int = 32
     bands: int = 20
     width: int = 48
     blocks: int = 3
+    overview: int = 0  # the width of the LSTM that hears all bands at once; 0 for none
+    most_gain: float = MASK_CEILING  # of the predictor's mask, on compressed magnitudes
+    top_bands: int = 0  # the bands above 8 kHz, in a model for full-band sound
 
     flow_channels: int = 24
     flow_backbone: str = "conv"  # or "transformer", or "unet" for the full size
@@ -62,7 +73,32 @@ class FlowConfig:
     def from_json(fields: dict[str, Any]) -> FlowConfig:
         learned = fields.get("learned")
         tableau = learned and Tableau(tuple(map(tuple, learned["rows"])), (*learned["weights"],))
-        return replace(FlowConfig(**fields), learned=tableau)
+        return replace(FlowConfig(**with_framing(fields)), learned=tableau)
+
+    @property
+    def family(self) -> str:
+        return TASKS[self.task].family
+
+    @property
+    def bins(self) -> int:
+        return self.window // 2 + 1
+
+    def without_top_band(self) -> FlowConfig:
+        """The same frames, at the rate that has only the predictor's bins."""
+        ratio = self.window // WINDOW
+        return replace(
+            self,
+            rate=self.rate // ratio,
+            window=WINDOW,
+            hop=self.hop // ratio,
+            synthesis=self.synthesis // ratio,
+            top_bands=0,
+        )
+
+    def for_input_at(self, rate: float | Fraction) -> FlowConfig:
+        """Sound with nothing above the predictor's bins needs no top band, and no higher rate."""
+        narrow = self.without_top_band()
+        return narrow if rate <= narrow.rate else self
 
     def schedule_of(self, tableau: Tableau, steps: int) -> Schedule:
         return Schedule(tableau, steps, self.skip, self.temperature)
@@ -75,18 +111,46 @@ class FlowConfig:
         return self.schedule_of(SOLVERS[self.solver], self.steps)
 
 
-def config_for(task: str, size: str = "small") -> FlowConfig:
-    """`small` trains and runs on a CPU. `full` has Stream.FM's backbone, for a GPU."""
-    config = {
-        "restorer": FlowConfig(task),
-        "rephaser": FlowConfig(task, flow_channels=32, sigma=0.8, steps=10, temperature=0.3),
-        "spatialiser": FlowConfig(
-            task, width=128, flow_channels=16, sigma=0.3, solver="midpoint", steps=3, skip=0.5
-        ),
-    }[TASKS[task].family]
-    if size == "small":
-        return config
+_REPHASER = FlowConfig(flow_channels=32, sigma=0.8, steps=10, temperature=0.3)
+_CONFIGS = {
+    "denoise": FlowConfig(
+        rate=48000, window=1536, hop=768, synthesis=1536, overview=192, top_bands=20, steps=0
+    ),
+    "denoise-16k": FlowConfig(steps=0),
+    "denoise-fast": FlowConfig("denoise-fast", hop=64, synthesis=128),
+    "dereverb": FlowConfig("dereverb", most_gain=2.0),
+    "postfilter": FlowConfig("postfilter"),
+    "widen": FlowConfig("widen"),
+    "rephase": replace(_REPHASER, task="rephase"),
+    "vocode": replace(_REPHASER, task="vocode"),
+    "binaural": FlowConfig(
+        "binaural",
+        rate=48000,
+        width=128,
+        flow_channels=16,
+        sigma=0.3,
+        solver="midpoint",
+        steps=3,
+        skip=0.5,
+    ),
+}
+
+
+def config_for(model: str) -> FlowConfig:
+    """What a shipped model is trained from. These sizes train and run on a CPU."""
+    return _CONFIGS[model]
+
+
+def full_size(config: FlowConfig) -> FlowConfig:
+    """With Stream.FM's backbone, for a GPU."""
     return replace(
-        config, channels=96, bands=32, width=192, blocks=6, flow_channels=128,
-        flow_backbone="unet", temperature=1.0, steps=config.steps if config.skip else 5,
-    )  # fmt: skip
+        config,
+        channels=96,
+        bands=32,
+        width=192,
+        blocks=6,
+        flow_channels=128,
+        flow_backbone="unet",
+        temperature=1.0,
+        steps=config.steps if config.skip else 5,
+    )

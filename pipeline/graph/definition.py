@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -62,6 +62,14 @@ class Definition:
     """The graph as it was written, with its settings worked in."""
     includes: dict[Given, Path] = field(default_factory=dict)
     """The file that the `path` of each include led to."""
+
+    def as_in_version_1(self) -> Definition:
+        """Itself, unless a node's default model has changed since version 1 of saved state."""
+        former = {name: each.node.as_in_version_1() for name, each in self.nodes.items()}
+        if all(former[name] is each.node for name, each in self.nodes.items()):
+            return self
+        nodes = {name: replace(each, node=former[name]) for name, each in self.nodes.items()}
+        return replace(self, nodes=nodes)
 
 
 def build_node(cls: type[Node], name: str, params: Mapping[str, Given], where: str) -> Node:

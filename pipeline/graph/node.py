@@ -103,6 +103,10 @@ class Node:
         """If true, the planner leaves the node out."""
         return False
 
+    def as_in_version_1(self) -> Node:
+        """Itself, or a copy with the defaults that state of version 1 was saved with."""
+        return self
+
 
 class TensorNode(Node):
     """A node that is an offline module. The compiler streams it, fused with its neighbours."""

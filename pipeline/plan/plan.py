@@ -94,6 +94,8 @@ class Plan:
     ) -> None:
         """`as_version_1` is for going on from state of that version: see `in_form`."""
         choice.require_usable(backend)
+        self._current_definition = definition
+        definition = definition.as_in_version_1() if as_version_1 else definition
         self.definition, self.backend = definition, backend
         self._given, self.as_version_1 = inputs, as_version_1
         self.nodes, self.hop = checked_nodes(definition, inputs), _least_hop(definition)
@@ -162,11 +164,14 @@ class Plan:
         )
 
     def in_form(self, as_version_1: bool) -> Plan:
-        """Itself, unless a model's delay or state has changed since version 1 of saved state."""
+        """Itself, unless a model, its delay or its state has changed since version 1 of state."""
+        definition = self._current_definition
         forms = {region.lowered(self.hop).as_version_1 for region in self.regions} - {None}
+        if definition.as_in_version_1() is not definition:
+            forms.add(self.as_version_1)
         if forms <= {as_version_1}:
             return self
-        return Plan(self.definition, self._given, self.backend, as_version_1)
+        return Plan(definition, self._given, self.backend, as_version_1)
 
     def _time_region(self, region: Region) -> None:
         streaming = region.lowered(self.hop)

@@ -13,6 +13,9 @@ from safetensors.torch import load_file
 from scipy.signal import stft
 
 import hopline
+from hopline.models import storage
+from hopline.models.header import shipped_models
+from hopline.tools.train.optimiser import Optimiser
 
 from support import version1
 from support.programs import hopline_command
@@ -79,10 +82,49 @@ def test_training_resumes_from_a_checkpoint_and_ends_where_it_ended(tmp_path):
     assert distance(found) < 0.2 * distance(halfway)
 
 
-@pytest.mark.parametrize("name", ["denoise-16k", "denoise-48k", "podcast", "gate"])
+@pytest.mark.parametrize(
+    "name",
+    ["denoise-16k", "denoise-48k", "denoise-fast", "dereverb", "postfilter", "podcast", "gate"],
+)
 def test_a_shipped_graph_goes_on_from_its_state(name):
     rate = version1.GRAPH_STATES[name][1]
     assert_sounds_alike(np.concatenate(going_on(name)), RECORDED[name], rate)
+
+
+def test_a_stream_that_went_on_with_a_former_model_saves_and_loads_again():
+    before, after = version1.graph_signal("denoise-48k")
+    with version1.open_graph("denoise-48k") as stream, version1.open_graph("denoise-48k") as other:
+        other.push(before)
+        todays = other.save_state()
+        stream.load_state(saved_state("denoise-48k"))
+        former = stream.save_state()
+        wanted = other.push(after), stream.push(after)
+        stream.load_state(todays)
+        other.load_state(former)
+        assert_close(stream.push(after), wanted[0])
+        assert_close(other.push(after), wanted[1])
+
+
+def test_a_checkpoint_of_the_task_denoise_goes_on_with_the_16_khz_model(tmp_path):
+    """Twice, since the first run writes the checkpoint anew in today's format."""
+    version1.write_training_data(tmp_path)
+    model = storage.load(shipped_models()["denoise-16k"])
+    checkpoint = {
+        "version": 1,
+        "started_with": "denoise --size small --backbone conv --seed 0",
+        "done": {"predictor": 50, "polish": 0, "flow": 0},
+        "model": model.state_dict(),
+        "optimisers": [Optimiser(part).state_dict() for part in (model.predictor, model.flow)],
+    }
+    torch.save(checkpoint, tmp_path / "denoise.safetensors.checkpoint")
+    train = ("train", "denoise", "--speech", "speech", "--noise", "noise", "--batch", 1, "--force")
+    for steps in (51, 52):
+        hopline_command(
+            *train, "--steps", steps, "--polish-steps", 0, "--flow-steps", 0, cwd=tmp_path
+        )
+    trained = storage.load(tmp_path / "denoise.safetensors")
+    assert trained.config == model.config
+    assert 0 < (trained.predictor.head.weight - model.predictor.head.weight).abs().max() < 0.01
 
 
 @pytest.mark.parametrize("name", ["vad", "keywords"])

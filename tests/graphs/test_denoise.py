@@ -9,7 +9,7 @@ from hopline.tools.recordings import read_mono, resampled
 from hopline.tools.scoring.measures import si_sdr
 from hopline.tools.scoring.speech import pairs
 
-from support.graphs import decibels, noise, streamed, tone
+from support.graphs import decibels, load, noise, streamed, tone
 from support.programs import DATA, needs_data
 from support.streams import assert_close
 
@@ -31,11 +31,32 @@ def test_its_latency_and_its_exactness(rate, most_ms, denoise):
     assert "within" in check(denoise, rate=rate)["offline"]
 
 
-def test_the_default_uses_the_flow_within_four_million_multiply_adds(denoise):
+def test_the_default_leaves_the_flow_out_and_takes_under_four_million_multiply_adds(denoise):
     def work(graph):
         return sum(node["multiply_adds"] for node in graph.plan(16000)["nodes"])
 
-    assert work(hopline.load("denoise", steps=0)) < work(denoise) <= 4_000_000
+    assert work(denoise) < work(hopline.load("denoise", steps=1))
+    assert work(denoise) <= 4_000_000
+
+
+@pytest.mark.parametrize(
+    ("model", "rate", "model_rate", "bins"),
+    [
+        ("denoise", 44100, 48000, 769),
+        ("denoise", 96000, 48000, 769),
+        ("denoise", 8000, 16000, 257),
+        ("denoise-16k", 48000, 16000, 257),
+    ],
+)
+def test_rate_and_frames_come_from_the_model(model, rate, model_rate, bins):
+    nodes = {x["name"]: x for x in hopline.load("denoise", model=model).plan(rate)["nodes"]}
+    assert nodes["centred"]["rate"] == model_rate and list(nodes["flow"]["shape"]) == [1, bins]
+
+
+def test_a_graph_written_for_16_khz_takes_the_default_model(tmp_path, denoise):
+    nodes = "a: {type: stft, window: 512, hop: 256}\nb: {type: flow}\nc: {type: istft}"
+    x = read_mono(CLIP, 16000)
+    assert si_sdr(denoise.process(x, 16000), load(tmp_path, nodes).process(x, 16000)) > 40
 
 
 @pytest.mark.parametrize("rate", [8000, 16000, 22050, 48000])

@@ -6,7 +6,7 @@ import pytest
 import hopline
 from hopline.engine.engine import Engine
 from hopline.engine.stream import Stream
-from hopline.models.flow.tasks import TASKS
+from hopline.models.flow.tasks import TASKS, config_for
 from hopline.models.header import read_header, shipped_models
 from hopline.testing import check
 from hopline.tools import scoring
@@ -44,12 +44,12 @@ def test_each_shipped_model_is_small_and_has_a_card():
 def test_it_streams_as_it_runs_offline(name):
     """Ten calls for a phase blow rounding up past any tolerance, so those two take fewer here."""
     settings = {"solver": "euler", "steps": 2} if TASKS[name].family == "rephaser" else {}
-    assert "within" in check(hopline.load(name, **settings), rate=TASKS[name].rate)["offline"]
+    assert "within" in check(hopline.load(name, **settings), rate=config_for(name).rate)["offline"]
 
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_silence_stays_silent_and_chunks_make_no_difference(name, speech):
-    graph, rate = hopline.load(name), TASKS[name].rate
+    graph, rate = hopline.load(name), config_for(name).rate
     x = np.pad(speech[:8000], (4000, 0))
     whole = streamed(graph, x, rate, [0])
     assert np.array_equal(streamed(graph, x, rate), whole)

@@ -11,7 +11,7 @@ from hopline.models import storage
 from hopline.models.flow.factoring import factor
 from hopline.models.flow.predictor import _interleaved
 from hopline.models.flow.solvers import SOLVERS, Schedule, Tableau, solve
-from hopline.models.flow.tasks import TASKS, config_for
+from hopline.models.flow.tasks import TASKS, config_for, full_size
 from hopline.models.flow.unet import UNetFlow, _Block
 
 from support.streams import Net, assert_close, assert_streams, every_backend
@@ -51,7 +51,7 @@ def test_early_skip_keeps_the_later_half_of_the_calls():
 
 def test_the_full_backbone_has_stream_fms_size():
     with torch.device("meta"):
-        network = UNetFlow(config_for("denoise", "full").flow_channels)
+        network = UNetFlow(full_size(config_for("denoise")).flow_channels)
         with FlopCounterMode(display=False) as counter:
             network.unet(torch.zeros(1, 6, 1, 256), torch.zeros(1, 1, 512))
     assert sum(isinstance(module, _Block) for module in network.modules()) == 25
@@ -63,7 +63,7 @@ def test_the_full_backbone_has_stream_fms_size():
 @pytest.mark.parametrize("task", ["denoise", "vocode"])
 def test_the_full_size_form_streams_at_a_narrow_width(task, backend):
     config = dataclasses.replace(
-        config_for(task, "full"), channels=8, width=8, blocks=1, flow_channels=4, steps=1
+        full_size(config_for(task)), channels=8, width=8, blocks=1, flow_channels=4, steps=1
     )
     x = (
         torch.randn(1, 12, 80)
@@ -75,7 +75,7 @@ def test_the_full_size_form_streams_at_a_narrow_width(task, backend):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_each_task_has_a_full_size_that_is_stored_and_opened(task, tmp_path):
-    model = storage.flow_model(dataclasses.replace(config_for(task, "full"), flow_channels=8))
+    model = storage.flow_model(dataclasses.replace(full_size(config_for(task)), flow_channels=8))
     (path := tmp_path / "full.safetensors").write_bytes(storage.serialise(model))
     assert storage.load(path).config == model.config and model.config.flow_backbone == "unet"
 

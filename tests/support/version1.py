@@ -16,6 +16,9 @@ RATE = 16000
 GRAPH_STATES = {
     "denoise-16k": ("denoise", 16000),
     "denoise-48k": ("denoise", 48000),
+    "denoise-fast": ("denoise-fast", 16000),
+    "dereverb": ("dereverb", 16000),
+    "postfilter": ("postfilter", 16000),
     "podcast": ("podcast", 16000),
     "gate": ("gate", 16000),
     "vad": ("vad", 16000),

@@ -15,13 +15,12 @@ from typer.testing import CliRunner
 
 import hopline
 from hopline.models import storage
-from hopline.models.flow.tasks import TASKS
 from hopline.models.header import read_header, shipped_models
 from hopline.tools.cli import app
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
-from hopline.tools.train.recipes import RECIPES
 from hopline.tools.train.tableau import LearnedTableau
+from hopline.tools.train.tasks import TASKS, graph_of
 
 from support.graphs import noise, tone
 from support.programs import encode, hopline_command
@@ -77,7 +76,7 @@ def command(material, monkeypatch):
 
 
 def data_for(task):
-    return [word for name in RECIPES[task].needs for word in (f"--{name}", DATA[name])]
+    return [word for name in TASKS[task].recipe.needs for word in (f"--{name}", DATA[name])]
 
 
 def changed(before, after):
@@ -85,18 +84,16 @@ def changed(before, after):
     return {name.partition(".")[0] for name in old if not torch.equal(old[name], new[name])}
 
 
-@pytest.mark.parametrize("task", [task for task in RECIPES if task != "keywords"])
+@pytest.mark.parametrize("task", [task for task in TASKS if task != "keywords"])
 def test_any_shipped_model_is_fine_tuned_and_used_by_path(task, command, tmp_path):
-    has_one_stage, path = task not in TASKS, tmp_path / "mine.safetensors"
-    steps = [
-        "--steps",
-        2,
-        *["--polish-steps", 1, "--flow-steps", 1] * (not has_one_stage),
-        *["--rooms", "rooms"] * (task == "dereverb"),
-    ]
+    _, *later = TASKS[task].recipe.stages
+    steps = ["--steps", 2, *(x for name in later for x in (f"--{name.replace('_', '-')}-steps", 1))]
+    if task == "dereverb":
+        steps += ["--rooms", "rooms"]
+    path = tmp_path / "mine.safetensors"
     command("train", task, "--from", task, *data_for(task), *steps, *BRIEFLY, "-o", path)
     assert changed(shipped_models()[task], path)
-    graph = hopline.load(task, model=str(path))
+    graph = hopline.load(graph_of(storage.load(path)), model=str(path))
     assert {str(path)} == {
         each.node.model for each in graph.definition.nodes.values() if hasattr(each.node, "model")
     }
@@ -362,3 +359,67 @@ def test_eval_writes_one_page_that_needs_nothing_else(material, tmp_path):
     )
     sources = re.findall(r'(?:src|href)="([^;"]*)', html)
     assert sorted(sources) == ["data:audio/wav"] * 4 + ["data:image/jpeg"] * 4
+
+
+OWN_MODULES = """
+import torch
+from torch import nn
+
+
+class Filter(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.ConstantPad1d((8, 0), 0.0), nn.Conv1d(1, 1, 9))
+
+
+class Mask(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.Linear(769, 769)
+
+    def forward(self, spectrum):
+        return spectrum * self.gains(spectrum.abs()).sigmoid()
+
+
+class Shortens(nn.Conv1d):
+    def __init__(self):
+        super().__init__(1, 1, 9)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("Filter", []), ("Mask", ["--layout", "BTF", "--rate", 48000])]
+)
+def test_your_own_module_learns_and_runs_in_the_graph_written_for_it(
+    name, options, command, tmp_path
+):
+    (tmp_path / "net.py").write_text(OWN_MODULES)
+    (tmp_path / "out").mkdir()
+    speech, errors = read_mono(CLIP, 22050)[:44100], []
+    for steps in (1, 25):
+        path = tmp_path / f"out/{steps}.safetensors"
+        own = ("--module", f"{tmp_path}/net.py:{name}", *options, "--steps", steps)
+        command("train", "denoise", *own, *data_for("denoise"), *BRIEFLY, "-o", path)
+        cleaned = hopline.load(path.with_suffix(".yaml")).process(speech, 22050)
+        errors.append(np.linalg.norm(cleaned - speech))
+    assert errors[1] < errors[0]
+    assert not list((tmp_path / "out").glob("*.decoded"))
+
+
+def test_a_module_that_does_not_fit_is_told_why(command, tmp_path):
+    (tmp_path / "net.py").write_text(OWN_MODULES)
+    for name, message in (("Shortens", "turns .* into"), ("Mask", "set --layout")):
+        own = ("--module", f"{tmp_path}/net.py:{name}", "-o", tmp_path / "out.safetensors")
+        with pytest.raises(hopline.HoplineError, match=message):
+            command("train", "widen", "--speech", "speech", *own)
+
+
+def test_the_top_band_trains_only_on_speech_that_has_one(command, tmp_path):
+    (tmp_path / "wide").mkdir()
+    encode(tmp_path / "wide/a.flac", read_mono(CLIP, 44100)[:132300], 44100)
+    steps = ("--steps", 0, "--polish-steps", 0, "--flow-steps", 0, "--top-band-steps", 2)
+    for speech, trained in ((tmp_path / "wide", {"top_band"}), ("speech", set())):
+        path = tmp_path / f"{len(trained)}.safetensors"
+        data = ("--speech", speech, "--noise", "noise")
+        said = command("train", "denoise", "--from", "denoise", *data, *steps, *BRIEFLY, "-o", path)
+        assert changed(shipped_models()["denoise"], path) == trained
+        assert ("top band is not trained" in said.stderr) == (not trained)

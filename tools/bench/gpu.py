@@ -103,7 +103,7 @@ def run(
         rows.append({"case": f"{figures.pop('streams')} denoise streams"} | figures)
     torch.manual_seed(0)
     config = dataclasses.replace(
-        config_for("denoise"), flow_backbone="unet", flow_channels=channels
+        config_for("denoise-16k"), steps=1, flow_backbone="unet", flow_channels=channels
     )
     with tempfile.TemporaryDirectory() as folder:
         (weights := Path(folder) / "backbone.safetensors").write_bytes(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import hopline
-from hopline.models.flow.tasks import TASKS
+from hopline.models.flow.tasks import TASKS, config_for
 from hopline.tools.bench import Rows
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
@@ -18,15 +18,19 @@ _SECONDS = 3
 
 def paced(name: str, **settings: Any) -> dict[str, object]:
     """A hop at a time through `push`, waiting out each, so that caches go cold."""
-    task, graph, times = TASKS.get(name, TASKS["denoise"]), hopline.load(name, **settings), []
-    speech, period = read_mono(CLIP, task.rate)[: _SECONDS * task.rate], task.hop / task.rate
-    with graph.open(task.rate, backend="native") as stream:
-        for start in range(0, len(speech), task.hop):
+    graph, times = hopline.load(name, **settings), []
+    config = config_for(name if name in TASKS else "denoise-16k")
+    speech, period = (
+        read_mono(CLIP, config.rate)[: _SECONDS * config.rate],
+        config.hop / config.rate,
+    )
+    with graph.open(config.rate, backend="native") as stream:
+        for start in range(0, len(speech), config.hop):
             began = time.perf_counter()
-            stream.push(speech[start : start + task.hop])
+            stream.push(speech[start : start + config.hop])
             times.append(time.perf_counter() - began)
             time.sleep(max(period - times[-1], 0))
-    plan = graph.plan(task.rate, backend="native")
+    plan = graph.plan(config.rate, backend="native")
     return {
         "graph": name,
         "million multiply-adds a hop": sum(node["multiply_adds"] for node in plan["nodes"]) / 1e6,

@@ -18,7 +18,7 @@ from hopline.tools.recordings import read_mono, resampled, sample_rate
 from hopline.tools.scoring import baselines, measures, opinion, peers, transcripts
 from hopline.tools.scoring.case import Case
 from hopline.tools.train.corpus import audio_files, read_folder
-from hopline.tools.train.corruptions import in_room, split_rooms
+from hopline.tools.train.rooms import in_room, split_rooms
 
 RATE = 16000  # that of wide-band PESQ
 _OPUS_BIT_RATE = 6000

@@ -10,7 +10,8 @@ from torch import Tensor
 from hopline.models.flow.tasks import EXPONENT
 from hopline.models.spectral import MEL_FLOOR
 from hopline.models.speech.codec import Codec, ResidualQuantiser
-from hopline.models.speech.configs import UNUSED
+from hopline.models.speech.configs import HOP, UNUSED
+from hopline.tools.train.data import Data
 from hopline.tools.train.hearing import AudibleError
 from hopline.tools.train.recipes import Recipe
 from hopline.tools.train.trainer import Stage
@@ -48,7 +49,8 @@ def _sent(rng: np.random.Generator, shape: torch.Size) -> Tensor:
     return torch.from_numpy(sent)[..., None]
 
 
-def codec_stages(model: Codec, voices: Voices, recipe: Recipe) -> list[Stage]:
+def codec_stages(model: Codec, data: Data, recipe: Recipe) -> list[Stage]:
+    voices = Voices(data.recordings("speech"), recipe.frames * HOP)
     device = model.quantiser.books.device
     hearing = AudibleError().to(device)
 
@@ -68,7 +70,8 @@ def codec_stages(model: Codec, voices: Voices, recipe: Recipe) -> list[Stage]:
                 torch.arange(tokens.shape[-1], device=device) < sent, tokens, UNUSED
             )
             coded = model.quantiser.vectors(arrived).sum(-2)
-        _move_codes(model.quantiser, latent, tokens)
+        if torch.is_grad_enabled():  # validation must leave the codes as they are
+            _move_codes(model.quantiser, latent, tokens)
         # The error's size keeps a gradient, so the encoder learns what is cheap to code.
         error = coded - latent
         through = latent + error.detach() * (
@@ -86,4 +89,4 @@ def codec_stages(model: Codec, voices: Voices, recipe: Recipe) -> list[Stage]:
             + 1e-3 * latent.square().mean()
         )
 
-    return [Stage("predictor", recipe.predictor_steps, 2e-3 * recipe.pace, model.coder, loss)]
+    return [recipe.stage("predictor", model.coder, loss)]

@@ -1,14 +1,21 @@
-"""Folders of recordings, held in memory at the model's rate."""
+"""Folders of recordings, decoded once to disk so that training reads only what it draws."""
 
 from __future__ import annotations
 
+import hashlib
+import io
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
+
 from hopline.errors import HoplineError, HoplineWarning
+from hopline.files import digest, write_atomically
 from hopline.program.value import Array
 from hopline.tools import console
-from hopline.tools.recordings import read_mono
+from hopline.tools.recordings import read_mono, sample_rate
+from hopline.tools.train.excerpts import Recordings
 
 _AUDIO = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aac", ".aif", ".aiff", ".wma"}
 _VIDEO = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".y4m"}
@@ -29,15 +36,64 @@ def video_files(folder: Path) -> list[Path]:
     return _files(folder, _VIDEO, "video")
 
 
+def _audible(path: Path, rate: int, least_rate: int = 0) -> Array | None:
+    try:
+        if least_rate and sample_rate(path) < least_rate:
+            return None
+        signal = read_mono(path, rate)
+    except HoplineError as error:
+        warnings.warn(f"skipped: {str(error).splitlines()[0][:-1]}", HoplineWarning, 2)
+        return None
+    return signal if signal.any() else None
+
+
+def _silent(folder: Path) -> HoplineError:
+    return HoplineError(f"no file in {folder} holds any sound.\nGive a folder of recordings.")
+
+
 def read_folder(folder: Path, rate: int) -> list[Array]:
-    signals = []
-    with console.progress_bar() as bar:
-        for path in bar.track(audio_files(folder), description=f"Reading {folder}"):
-            try:
-                signals.append(read_mono(path, rate))
-            except HoplineError as error:
-                warnings.warn(f"skipped: {str(error).splitlines()[0][:-1]}", HoplineWarning, 2)
-    audible = [signal for signal in signals if signal.any()]
-    if not audible:
-        raise HoplineError(f"no file in {folder} holds any sound.\nGive a folder of recordings.")
+    """Into memory, for a small folder such as one of impulse responses."""
+    signals = (_audible(path, rate) for path in audio_files(folder))
+    if not (audible := [signal for signal in signals if signal is not None]):
+        raise _silent(folder)
     return audible
+
+
+def open_recordings(folder: Path, rate: int, store: Path, least_rate: int = 0) -> Recordings:
+    """Decodes the folder into one file in `store`, unless a stopped run has left it there.
+
+    The files of one subfolder are one source. Files sampled under `least_rate` are left out, so
+    the result may have no source at all.
+    """
+    files = audio_files(folder)
+    listing = [(path.relative_to(folder).as_posix(), digest(path)) for path in files]
+    name = hashlib.sha256(repr((listing, rate, least_rate)).encode()).hexdigest()[:16]
+    samples, index = store / f"{name}.samples", store / f"{name}.npy"
+    if not index.exists():
+        store.mkdir(exist_ok=True)
+        _decode(files, rate, least_rate, samples, index)
+    ends = np.load(index)
+    if not ends[-1]:
+        if not least_rate:
+            raise _silent(folder)
+        return Recordings([], rate)
+    signals = np.split(np.asarray(np.memmap(samples, np.float32, "r")), ends[:-1])
+    sources = defaultdict(list)
+    for path, signal in zip(files, signals, strict=True):
+        if len(signal):
+            sources[path if path.parent == folder else path.parent].append(signal)
+    return Recordings(list(sources.values()), rate)
+
+
+def _decode(files: list[Path], rate: int, least_rate: int, samples: Path, index: Path) -> None:
+    """Writes the files' samples end to end, and then where each one ends."""
+    lengths = []
+    with samples.open("wb") as file, console.progress_bar() as bar:
+        for path in bar.track(files, description=f"Decoding at {rate} Hz"):
+            signal = _audible(path, rate, least_rate)
+            lengths.append(0 if signal is None else len(signal))
+            if signal is not None:
+                file.write(signal.astype(np.float32).tobytes())
+    content = io.BytesIO()
+    np.save(content, np.cumsum(lengths))
+    write_atomically(index, content.getvalue())

@@ -18,17 +18,20 @@ from hopline.models.speech.detectors import (
     KeywordSpotter,
     VoiceDetector,
 )
+from hopline.tools.train.data import Data
+from hopline.tools.train.excerpts import Signal
 from hopline.tools.train.mixer import Mixer
 from hopline.tools.train.recipes import Recipe
 from hopline.tools.train.trainer import Stage
-from hopline.tools.train.voices import RATE, Recordings, Signal, from_db, rms
-from hopline.tools.train.words import OTHER, Utterance
+from hopline.tools.train.voices import RATE, from_db, rms
+from hopline.tools.train.words import OTHER, read_words
 
 _SPEECH_DB = -27  # a frame counts as speech from this far under its clip's loudest ones
 
 
-def voice_stages(model: VoiceDetector, mixer: Mixer, recipe: Recipe) -> list[Stage]:
+def voice_stages(model: VoiceDetector, data: Data, recipe: Recipe) -> list[Stage]:
     """The labels are not a person's: they come from the level of the clean speech."""
+    mixer = Mixer(data.recordings("speech"), data.recordings("noise"), recipe.frames * HOP)
 
     def loss(rng: np.random.Generator) -> Tensor:
         noisy, clean = (
@@ -47,24 +50,20 @@ def voice_stages(model: VoiceDetector, mixer: Mixer, recipe: Recipe) -> list[Sta
         known = (..., slice(-VOICE_LOOK_AHEAD))
         return F.binary_cross_entropy_with_logits(model(heard)[known], labels[known])
 
-    return [Stage("predictor", recipe.predictor_steps, 1e-2 * recipe.pace, model, loss)]
+    return [recipe.stage("predictor", model, loss)]
 
 
 class _Examples:
-    def __init__(
-        self,
-        words: Sequence[str],
-        said: list[Utterance],
-        speech: Sequence[Signal],
-        noise: Sequence[Signal],
-    ) -> None:
-        self._said = [each for each in said if not each.is_kept_back]
+    def __init__(self, words: Sequence[str], data: Data) -> None:
+        everything = data.load(read_words, "words")
+        said = [each for each in everything if not each.is_kept_back]
         self._classes = {word: index for index, word in enumerate((OTHER, *words))}
-        if missing := sorted(set(words) - {each.word for each in self._said}):
+        if missing := sorted(set(words) - {each.word for each in said}):
             raise HoplineError(f"too few speakers say '{missing[0]}'.\nRecord more of them.")
-        if foreign := sorted({each.word for each in said} - self._classes.keys()):
+        if foreign := sorted({each.word for each in everything} - self._classes.keys()):
             raise HoplineError(f"this model has no word '{foreign[0]}'.\nTrain without --from.")
-        self._speech, self._noise = Recordings(speech), Recordings(noise)
+        self._said = data.share_of(said)
+        self._speech, self._noise = data.recordings("speech"), data.recordings("noise")
 
     def __call__(self, rng: np.random.Generator) -> tuple[Signal, int]:
         length, kind = (KEYWORD_FRAMES - 1) * HOP, rng.random()
@@ -83,14 +82,8 @@ class _Examples:
         return heard * from_db(rng.uniform(-46, -16)), label
 
 
-def keyword_stages(
-    model: KeywordSpotter,
-    said: list[Utterance],
-    speech: Sequence[Signal],
-    noise: Sequence[Signal],
-    recipe: Recipe,
-) -> list[Stage]:
-    examples, device = _Examples(model.config.words, said, speech, noise), model.head.weight.device
+def keyword_stages(model: KeywordSpotter, data: Data, recipe: Recipe) -> list[Stage]:
+    examples, device = _Examples(model.config.words, data), model.head.weight.device
 
     def loss(rng: np.random.Generator) -> Tensor:
         clips, labels = zip(*(examples(rng) for _ in range(recipe.batch)), strict=True)
@@ -105,4 +98,4 @@ def keyword_stages(
         wanted = torch.tensor(labels, device=device)
         return F.cross_entropy(model.classify(bands)[..., 0], wanted, label_smoothing=0.02)
 
-    return [Stage("predictor", recipe.predictor_steps, 1e-2 * recipe.pace, model, loss, False)]
+    return [recipe.stage("predictor", model, loss, keeps_statistics=False)]

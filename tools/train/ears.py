@@ -8,16 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from hopline.errors import HoplineError
-from hopline.models.flow.tasks import TASKS
+from hopline.models.flow.tasks import config_for
 from hopline.nodes.spatial.propagation import Propagation, distance_of
 from hopline.nodes.spatial.sofa import HeadResponses
 from hopline.nodes.spatial.trajectory import Trajectory, pose_at
 from hopline.tools.recordings import read_channels, read_mono
+from hopline.tools.train.data import Data
+from hopline.tools.train.excerpts import Recordings, Signal
 from hopline.tools.train.voices import RATE as SPEECH_RATE
-from hopline.tools.train.voices import Recordings, Signal, from_db, rms
+from hopline.tools.train.voices import from_db, rms
 
-RATE, _HOP = TASKS["binaural"].rate, TASKS["binaural"].hop
+RATE, _HOP = config_for("binaural").rate, config_for("binaural").hop
 _ROOM_SECONDS, _ROOM_DB, _ECHOES = 0.16, -18, 160  # the level is that at one metre
+_LAYOUT = "Each subfolder holds mono.*, binaural.* and poses.csv or poses.json, on one timeline."
+
+Take = tuple[Signal, Signal, Signal]
+"""The mono sound as it arrives, the two ears' sound, and a pose for each frame."""
 
 
 def split_directions(heads: HeadResponses) -> tuple[HeadResponses, HeadResponses]:
@@ -45,8 +51,8 @@ class Room:
 
 
 class RenderedPairs:
-    def __init__(self, speech: Sequence[Signal], sofa: Path, length: int) -> None:
-        self._speech, self._length = Recordings(speech), length
+    def __init__(self, speech: Recordings, sofa: Path, length: int) -> None:
+        self._speech, self._length = speech, length
         self._heads = split_directions(HeadResponses.read(sofa, RATE))[0]
         self._room = Room(self._heads, length)
         self._octaves = np.log2(np.maximum(np.fft.rfftfreq(length, 1 / RATE), 40) / 1000)
@@ -78,28 +84,31 @@ class RenderedPairs:
         return [np.stack(column).astype(np.float32) for column in columns]
 
 
+def _take(folder: Path, length: int) -> Take:
+    found = [next(folder.glob(f"{name}.*"), None) for name in ("mono", "binaural", "poses")]
+    if not (found[0] and found[1] and found[2]):
+        raise HoplineError(f"{folder} is not complete.\n{_LAYOUT}")
+    mono, ears = read_mono(found[0], RATE), read_channels(found[1], RATE)
+    count = min(len(mono), ears.shape[1])
+    if len(ears) != 2 or count < length + _HOP:
+        raise HoplineError(f"{found[1]} is too short, or not stereo.\nGive a second of it.")
+    path, travel, arrived = Trajectory.read(found[2]), Propagation(RATE, 1.0), []
+    for start in range(0, count, RATE):
+        times = np.arange(start, min(start + RATE, count))
+        arrived.append(travel(mono[times], distance_of(path.at(times / RATE))))
+    return np.concatenate(arrived), ears, path.at(np.arange(0, count + _HOP, _HOP) / RATE).T
+
+
+def _read_takes(folder: Path, length: int) -> list[Take]:
+    takes = [_take(mono.parent, length) for mono in sorted(folder.rglob("mono.*"))]
+    if not takes:
+        raise HoplineError(f"there are no recordings in {folder}.\n{_LAYOUT}")
+    return takes
+
+
 class RecordedPairs:
-    """Each subfolder holds mono.*, binaural.* and poses.csv or poses.json, on one timeline."""
-
-    def __init__(self, folder: Path, length: int) -> None:
-        self._length = length
-        self._takes = [self._take(mono.parent) for mono in sorted(folder.rglob("mono.*"))]
-        if not self._takes:
-            raise HoplineError(f"there are no recordings in {folder}.\n{self.__doc__}")
-
-    def _take(self, folder: Path) -> tuple[Signal, Signal, Signal]:
-        found = [next(folder.glob(f"{name}.*"), None) for name in ("mono", "binaural", "poses")]
-        if not (found[0] and found[1] and found[2]):
-            raise HoplineError(f"{folder} is not complete.\n{self.__doc__}")
-        mono, ears = read_mono(found[0], RATE), read_channels(found[1], RATE)
-        count = min(len(mono), ears.shape[1])
-        if len(ears) != 2 or count < self._length + _HOP:
-            raise HoplineError(f"{found[1]} is too short, or not stereo.\nGive a second of it.")
-        path, travel, arrived = Trajectory.read(found[2]), Propagation(RATE, 1.0), []
-        for start in range(0, count, RATE):
-            times = np.arange(start, min(start + RATE, count))
-            arrived.append(travel(mono[times], distance_of(path.at(times / RATE))))
-        return np.concatenate(arrived), ears, path.at(np.arange(0, count + _HOP, _HOP) / RATE).T
+    def __init__(self, takes: Sequence[Take], length: int) -> None:
+        self._takes, self._length = takes, length
 
     def batch(self, rng: np.random.Generator, size: int) -> list[Signal]:
         def clip() -> tuple[Signal, ...]:
@@ -110,3 +119,9 @@ class RecordedPairs:
 
         columns = zip(*(clip() for _ in range(size)), strict=True)
         return [np.stack(column).astype(np.float32) for column in columns]
+
+
+def binaural_pairs(data: Data, length: int) -> RecordedPairs | RenderedPairs:
+    if "pairs" in data.paths:
+        return RecordedPairs(data.share_of(data.load(_read_takes, "pairs", length)), length)
+    return RenderedPairs(data.recordings("speech"), data.paths["sofa"], length)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -11,28 +11,19 @@ import torch
 from torch import Tensor
 
 from hopline.models.flow.model import FlowModel, Given
+from hopline.models.flow.restorer import Restorer
 from hopline.models.flow.solvers import SOLVERS, Schedule
 from hopline.models.flow.tasks import MEL_BANDS, WINDOW
 from hopline.models.spectral import MEL_FLOOR, Istft, Stft, mel_filters, power
+from hopline.tools.train.data import Data
+from hopline.tools.train.excerpts import Signal
 from hopline.tools.train.losses import SoundLoss, Weights
 from hopline.tools.train.recipes import Recipe
+from hopline.tools.train.top_band_stage import top_band_stages
 from hopline.tools.train.trainer import Stage
-from hopline.tools.train.voices import Signal
 
 _POLISH_CALLS = 5
-_CLEANING = Weights(magnitude=7, complex=3, snr=0.008, envelope=0.3, audible=0.2)
-_WITHOUT_PHASE = Weights(magnitude=7, short=3, envelope=0.3, audible=0.3)
-_AS_HEARD = Weights(magnitude=3, envelope=0.5, adapted=0.5)
-_WEIGHTS = {
-    "denoise": _CLEANING,
-    "denoise-fast": _CLEANING,
-    "dereverb": Weights(magnitude=8, complex=0.5, envelope=1.5, audible=0.25),
-    "postfilter": _AS_HEARD,
-    "widen": Weights(magnitude=3, upper_log=0.1),
-    "rephase": _WITHOUT_PHASE,
-    "vocode": _WITHOUT_PHASE,
-    "binaural": Weights(magnitude=6, complex=3, level=0.4),
-}
+_AS_HEARD = Weights(magnitude=3, envelope=0.5, adapted=0.5, octaves=0.1)
 
 
 class Examples(Protocol):
@@ -43,13 +34,14 @@ class Examples(Protocol):
 class FlowLosses:
     """Each method draws a batch, and gives the loss of one way to use the model."""
 
-    def __init__(self, model: FlowModel, examples: Examples, batch: int) -> None:
+    def __init__(self, model: FlowModel, examples: Examples, batch: int, weights: Weights) -> None:
         self.model, self._examples, self._batch = model, examples, batch
-        task, self._device = model.task, next(model.parameters()).device
-        self._stft = Stft(WINDOW, task.hop, task.synthesis).to(self._device)
-        self._istft = Istft(WINDOW, task.hop, task.synthesis).to(self._device)
-        self._mel = mel_filters(task.rate, WINDOW, MEL_BANDS, 0, task.rate / 2).T.to(self._device)
-        self._loss, self._weights = SoundLoss().to(self._device), _WEIGHTS[model.config.task]
+        config, self._device = model.config.without_top_band(), next(model.parameters()).device
+        self._stft = Stft(config.window, config.hop, config.synthesis).to(self._device)
+        self._istft = Istft(config.window, config.hop, config.synthesis).to(self._device)
+        mel = mel_filters(config.rate, WINDOW, MEL_BANDS, 0, config.rate / 2)
+        self._mel = mel.T.to(self._device)
+        self._loss, self._weights = SoundLoss().to(self._device), weights
 
     def _draw(self, rng: np.random.Generator, size: int) -> tuple[Tensor, Tensor, Given]:
         batch = self._examples.batch(rng, max(size, 1))
@@ -64,16 +56,15 @@ class FlowLosses:
     def _judge(
         self, point: Tensor, spectrum: Tensor, clean: Tensor, given: Given, weights: Weights
     ) -> Tensor:
-        restored = self.model.with_low_band(spectrum, self.model.expand(point, given))
+        restored = self.model.whole_spectrum(spectrum, self.model.expand(point, given), given)
         # Off the model's own grid of frames, where faults between frames show too.
         span = slice(int(torch.randint(WINDOW // 2, ())), clean.shape[1])
         loss: Tensor = self._loss(self._istft(restored)[:, span], clean[:, span], weights)
         return loss
 
-    def estimate(self, rng: np.random.Generator, audible: bool = True) -> Tensor:
+    def estimate(self, rng: np.random.Generator, weights: Weights | None = None) -> Tensor:
         spectrum, clean, given = self._draw(rng, self._batch)
-        weights = self._weights if audible else replace(self._weights, audible=0, adapted=0)
-        return self._judge(given.estimate, spectrum, clean, given, weights)
+        return self._judge(given.estimate, spectrum, clean, given, weights or self._weights)
 
     def matching(self, rng: np.random.Generator) -> Tensor:
         """Flow matching: from a random point on the straight path, predict where it ends."""
@@ -95,6 +86,7 @@ class FlowLosses:
     def solved(self, rng: np.random.Generator, schedule: Schedule | None = None) -> Tensor:
         """Through the whole solve, as the model is used."""
         schedule = schedule or self.model.config.schedule
+        schedule = replace(schedule, steps=schedule.steps or 1)  # a model may leave its flow out
         size = self._batch if len(schedule.call_times) < 3 else self._batch // 2
         spectrum, clean, given = self._draw(rng, size)
         point = self.model.solve(given, torch.randn_like(given.estimate), schedule)
@@ -113,22 +105,20 @@ class FlowLosses:
         return losses
 
 
-def flow_stages(losses: FlowLosses, recipe: Recipe) -> list[Stage]:
-    model, pace = losses.model, recipe.pace
-
-    def stage(name: str, rate: float, part: str, loss: Callable[..., Tensor]) -> Stage:
-        steps = getattr(recipe, f"{name}_steps")
-        frozen_norms = name == "polish" or (name == "flow" and model.config.flow_backbone != "unet")
-        return Stage(name, steps, rate * pace, getattr(model, part), loss, frozen_norms)
-
-    matching = stage("flow", 4e-3, "flow", losses.matching)
+def stages(losses: FlowLosses, first_weights: Weights, data: Data, recipe: Recipe) -> list[Stage]:
+    model = losses.model
+    # Of the flow networks, only the full-size one has batch norms to learn.
+    matching = recipe.stage(
+        "flow", model.flow, losses.matching, model.config.flow_backbone != "unet"
+    )
     if model.task.family == "rephaser":
         brief = Schedule(SOLVERS["euler"], _POLISH_CALLS)
-        polish = stage("polish", 2e-3, "flow", lambda rng: losses.solved(rng, brief))
-        return [replace(matching, learning_rate=8e-3 * pace), polish]
-    rate = 3e-3 if recipe.starts_from else 5e-3
-    predictor = stage("predictor", rate, "predictor", lambda rng: losses.estimate(rng, False))
-    if model.task.family == "spatialiser":
-        return [predictor, matching, stage("polish", 3e-3, "flow", losses.solved)]
-    rate = 2e-3 if recipe.starts_from else 1.2e-3
-    return [predictor, stage("polish", rate, "predictor", losses.estimate), matching]
+        return [matching, recipe.stage("polish", model.flow, lambda x: losses.solved(x, brief))]
+    predictor = model.get_submodule("predictor")
+    first = recipe.stage(
+        "predictor", predictor, lambda x: losses.estimate(x, first_weights), keeps_statistics=False
+    )
+    if not isinstance(model, Restorer):
+        return [first, matching, recipe.stage("polish", model.flow, losses.solved)]
+    polish = recipe.stage("polish", predictor, losses.estimate)
+    return [first, polish, matching, *top_band_stages(model, data, recipe)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,15 +32,21 @@ def _runs(path: Path, count: int, rng: np.random.Generator) -> list[Array]:
     return runs
 
 
+def read_runs(folder: Path) -> list[Array]:
+    """A few hundred at most, however much video there is."""
+    files, rng = video_files(folder), np.random.default_rng(0)
+    each = max(min(_RUNS_IN_A_FILE, _MOST_RUNS // len(files)), 2)
+    with console.progress_bar() as bar:
+        tracked = bar.track(files, description=f"Reading {folder}")
+        runs = [run for path in tracked for run in _runs(path, each, rng)]
+    if not runs:
+        raise HoplineError(f"no video in {folder} has {_RUN} frames.\nGive longer ones.")
+    return runs
+
+
 class Footage:
-    def __init__(self, folder: Path) -> None:
-        files, rng = video_files(folder), np.random.default_rng(0)
-        each = max(min(_RUNS_IN_A_FILE, _MOST_RUNS // len(files)), 2)
-        with console.progress_bar() as bar:
-            tracked = bar.track(files, description=f"Reading {folder}")
-            self._runs = [run for path in tracked for run in _runs(path, each, rng)]
-        if not self._runs:
-            raise HoplineError(f"no video in {folder} has {_RUN} frames.\nGive longer ones.")
+    def __init__(self, runs: Sequence[Array]) -> None:
+        self._runs = runs
 
     def _crop(self, rng: np.random.Generator, frames: int, side: int) -> Array:
         run = self._runs[rng.integers(len(self._runs))]

@@ -19,6 +19,8 @@ class Weights:
     magnitude: float = 0
     """Of compressed spectra."""
     complex: float = 0
+    lost: float = 0
+    """Magnitudes again, but only where they fall short: a voice that was taken for noise."""
     short: float = 0
     """Magnitudes again, through a window a quarter as long."""
     snr: float = 0
@@ -31,11 +33,14 @@ class Weights:
     """The log-spectral distance in the upper half of the band, in dB."""
     level: float = 0
     """Of each whole clip, and of its quarters of the band."""
+    octaves: float = 0
+    """Each octave's power over the whole clip, in dB. It keeps level and tone as they were."""
 
 
 class SoundLoss(nn.Module):
     """A model is judged by the sound that its spectrum makes, not by that spectrum as it stands."""
 
+    octaves: Tensor
     third_octaves: Tensor
 
     def __init__(self) -> None:
@@ -43,6 +48,8 @@ class SoundLoss(nn.Module):
         self.stft, self.short = Stft(WINDOW, _HOP), Stft(WINDOW // 4, _HOP // 4)
         self.audible = AudibleError()
         hertz = torch.fft.rfftfreq(WINDOW, 1 / _RATE)[:, None]
+        edges = 125 * 2 ** (torch.arange(8) - 0.5)
+        self.register_buffer("octaves", ((hertz >= edges[:-1]) & (hertz < edges[1:])).float())
         edges = 150 * 2 ** ((torch.arange(16) - 0.5) / 3)
         self.register_buffer("third_octaves", ((hertz >= edges[:-1]) & (hertz < edges[1:])).float())
 
@@ -55,6 +62,10 @@ class SoundLoss(nn.Module):
         def magnitudes(a: Tensor, b: Tensor) -> Tensor:
             return (a ** (EXPONENT / 2) - b ** (EXPONENT / 2)).square().mean()
 
+        def lost() -> Tensor:
+            made, whole = (each ** (EXPONENT / 2) for each in powers)
+            return (whole - made).relu().square().mean()
+
         def upper_log() -> Tensor:
             a, b = ((each[..., 128:256] + 1e-7).log10() for each in powers)
             return 10 * ((a - b).square().mean(-1) + 1e-4).sqrt().mean()
@@ -63,9 +74,14 @@ class SoundLoss(nn.Module):
             a, b = (each[..., :256].unflatten(-1, (4, -1)).sum((1, 3)) for each in powers)
             return (a.sum(1) / b.sum(1)).log().abs().mean() + 0.3 * (a / b).log().abs().mean()  # type: ignore[no-any-return]
 
+        def octaves() -> Tensor:
+            made, whole = (each.mean(1) @ self.octaves + 1e-3 for each in powers)
+            return (10 * (made / whole).log10()).abs().mean()
+
         terms = {
             "magnitude": lambda: magnitudes(*powers),
             "complex": lambda: power(compress(heard, EXPONENT) - compress(wanted, EXPONENT)).mean(),
+            "lost": lost,
             "short": lambda: magnitudes(*(power(self.short(x)) + 1e-7 for x in (audio, clean))),
             "snr": lambda: 10 * ((audio - clean).square().mean(1) + 1e-3).log10().mean() + 30,
             "envelope": lambda: self._envelope_mismatch(*powers),
@@ -73,6 +89,7 @@ class SoundLoss(nn.Module):
             "adapted": lambda: self.audible.adapted(*(self._hann_power(x) for x in (audio, clean))),
             "upper_log": upper_log,
             "level": level,
+            "octaves": octaves,
         }
         used = [weight * terms[name]() for name, weight in vars(weights).items() if weight]
         return torch.stack(used).sum()

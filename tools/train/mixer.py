@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from hopline.tools.train.voices import RATE, Recordings, Signal, Voices, from_db, rms
+from hopline.tools.train.excerpts import Recordings, Signal
+from hopline.tools.train.voices import Voices, from_db, rms
 
 
 class Mixer(Voices):
-    def __init__(self, speech: Sequence[Signal], noise: Sequence[Signal], length: int) -> None:
+    def __init__(self, speech: Recordings, noise: Recordings, length: int) -> None:
         super().__init__(speech, length)
-        self._noise = Recordings(noise)
+        self._noise = noise
 
     def clip(self, rng: np.random.Generator) -> tuple[Signal, Signal]:
         """A noisy clip and the speech in it."""
-        band = self._low_pass(rng.uniform(3300, 3800) if rng.random() < 0.07 else RATE)
+        band = self._low_pass(rng.uniform(3300, 3800) if rng.random() < 0.07 else self._rate)
         clean = self._voice(rng, band)
         noise = self._background(rng, band)
         if rng.random() < 0.4:
@@ -47,21 +46,21 @@ class Mixer(Voices):
         elif kind < 0.41:
             spectrum = np.fft.rfft(self._tones(rng))
         else:
-            spectrum = self._stretched(rng, self._noise)
+            spectrum = self._stretched(rng, self._noise.excerpt)
             if rng.random() < 0.25:
                 spectrum = spectrum * self._room(rng, rng.uniform(0.2, 0.8), rng.uniform(0.5, 2))
         return self._signal(spectrum * self._equaliser(rng, 6, tilt) * band) * envelope
 
     def _tones(self, rng: np.random.Generator) -> Signal:
         """Hum, or a few struck notes."""
-        time = np.arange(self._length, dtype=np.float32) / RATE
+        time = np.arange(self._length, dtype=np.float32) / self._rate
         sound = 0.02 * rng.standard_normal(self._length, dtype=np.float32)
         struck = rng.random() < 0.6
         for _ in range(rng.integers(3, 8) if struck else 1):
             pitch = 2 ** rng.uniform(6.5, 10.5) if struck else 2 ** rng.uniform(5.5, 8)
             age = time - rng.uniform(-0.5, float(time[-1]))
             decay = (age > 0) * np.exp(-np.abs(age) * rng.uniform(0.5, 8)) if struck else 1
-            partials = [k for k in range(1, 9) if k * pitch < RATE / 2]
+            partials = [k for k in range(1, 9) if k * pitch < self._rate / 2]
             note = sum(np.sin(2 * np.pi * k * pitch * time) * rng.random() / k for k in partials)
             sound = sound + note * decay
         return sound

@@ -1,39 +1,61 @@
-"""How each shipped model is trained. These are the defaults of `hopline train`."""
+"""The numbers of a training run: what data it takes, and how long and how fast it trains."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from hopline.errors import HoplineError
+from hopline.tools.train.trainer import Stage
+
+_FINE_TUNING_SHARE = 0.25  # of the steps, and of the learning rate
+
+
+class Pace(NamedTuple):
+    steps: int
+    learning_rate: float
 
 
 @dataclass(frozen=True)
 class Recipe:
     needs: tuple[str, ...]
     """The options that name its data."""
-    predictor_steps: int = 0
-    polish_steps: int = 0
-    flow_steps: int = 0
+    stages: Mapping[str, Pace]
+    """By name, in the order in which they run."""
     batch: int = 4
     frames: int = 160
     """The length of a clip."""
-    starts_from: str | None = None
-    """A shipped model whose weights it takes over, where they fit."""
-    pace: float = 1.0
-    """Scales every learning rate."""
+    may_use: tuple[str, ...] = ()
+    """Options for more data, which it can do without."""
 
+    def stage(
+        self,
+        name: str,
+        trained: nn.Module,
+        loss: Callable[[np.random.Generator], Tensor],
+        keeps_statistics: bool = True,
+    ) -> Stage:
+        return Stage(name, *self.stages[name], trained, loss, keeps_statistics)
 
-_SPEECH = ("speech",)
-RECIPES = {
-    "denoise": Recipe(("speech", "noise"), 10000, 2400, 2000),
-    "denoise-fast": Recipe(("speech", "noise"), 100, 900, 150, 3, 384, "denoise", 0.5),
-    "dereverb": Recipe(_SPEECH, 500, 1500, 400, starts_from="denoise"),
-    "postfilter": Recipe(_SPEECH, 100, 1700, 500, starts_from="denoise"),
-    "widen": Recipe(_SPEECH, 500, 0, 150, 8, 64, "denoise"),
-    "rephase": Recipe(_SPEECH, 0, 900, 3000, 8, 32),
-    "vocode": Recipe(_SPEECH, 0, 900, 600, 8, 32, "rephase"),
-    "binaural": Recipe(("speech", "sofa"), 2500, 300, 400, 12, 32),
-    "codec": Recipe(_SPEECH, 3000, batch=16, frames=48, starts_from="vocode"),
-    "vad": Recipe(("speech", "noise"), 1000, batch=6, frames=192),
-    "keywords": Recipe(("words", "speech", "noise"), 2000, batch=64),
-    "upscale": Recipe(("video",), flow_steps=5000, frames=4),
-    "video-denoise": Recipe(("video",), predictor_steps=4000, frames=6),
-}
+    def for_fine_tuning(self) -> Recipe:
+        stages = {
+            name: Pace(int(steps * _FINE_TUNING_SHARE), rate * _FINE_TUNING_SHARE)
+            for name, (steps, rate) in self.stages.items()
+        }
+        return replace(self, stages=stages)
+
+    def with_options(self, batch: int | None, first: int | None, **others: int | None) -> Recipe:
+        """`first` is the steps of the first stage, and `others` are those of stages by name."""
+        stages = dict(self.stages)
+        for name, steps in [(next(iter(stages)), first), *others.items()]:
+            if steps is None:
+                continue
+            if name not in stages:
+                option = f"--{name.replace('_', '-')}-steps"
+                raise HoplineError(f"this task has no {option}.\nUse --steps.")
+            stages[name] = stages[name]._replace(steps=steps)
+        return replace(self, stages=stages, batch=batch or self.batch)

@@ -1,13 +1,16 @@
-"""The one trainer: stages in order, checkpoints, and any number of processes under torchrun."""
+"""The one trainer: stages in order, validation, checkpoints, and any number of processes."""
 
 from __future__ import annotations
 
-import io
+import copy
+import ctypes
 import os
+import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +18,15 @@ import torch.distributed as distributed
 from torch import Tensor, nn
 
 from hopline import HoplineError
-from hopline.files import write_atomically
 from hopline.tools import console
+from hopline.tools.train.checkpoints import START_AGAIN, read_checkpoint, write_checkpoint
 from hopline.tools.train.optimiser import Optimiser
 
-CHECKPOINT_VERSION = 2
-CHECKPOINT_EVERY = 50
+CHECKPOINT_EVERY, VALIDATE_EVERY = 50, 250
+_VALIDATION_BATCHES = 24
+
+Loss = Callable[[np.random.Generator], Tensor]
+"""Draws a batch with the generator, and gives the loss on it."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,20 @@ class Stage:
     steps: int
     learning_rate: float
     trained: nn.Module
-    loss: Callable[[np.random.Generator], Tensor]
+    loss: Loss
     keeps_statistics: bool = True
     """Whether batch norms stay as they are."""
+    validation: Loss | None = None
+    """The same loss on held-out data. The stage ends with the weights that did best on it."""
+
+
+class Best(NamedTuple):
+    """The lowest validation loss of a stage so far."""
+
+    stage: str
+    step: int
+    loss: float
+    weights: dict[str, Tensor]
 
 
 @contextmanager
@@ -47,6 +64,16 @@ def processes(device: str) -> Iterator[tuple[str, int]]:
         yield device, distributed.get_rank()
     finally:
         distributed.destroy_process_group()
+
+
+def tune_process() -> None:
+    """Settings that make training on a CPU faster, for a process that does nothing else."""
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        # By default every large tensor gets fresh pages, which takes a quarter of a step's time.
+        trim_threshold, mmap_threshold = -1, -3
+        for setting in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(setting, 2**30)
 
 
 def _average_gradients(module: nn.Module) -> None:
@@ -65,7 +92,16 @@ def _schedule(step: int, steps: int) -> float:
     return min((step + 1) / min(60, steps / 8), 1.0, (steps - step) / (0.5 * steps))
 
 
+def _seeded(*key: int) -> np.random.Generator:
+    """Seeding each step makes a resumed run the same as an unbroken one."""
+    rng = np.random.default_rng(key)
+    torch.manual_seed(int(rng.integers(2**62)))
+    return rng
+
+
 class Trainer:
+    """Runs stages one after another, and can be stopped at any time."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -82,26 +118,33 @@ class Trainer:
         self._rank = distributed.get_rank() if distributed.is_initialized() else 0
         self.done = {stage.name: 0 for stage in stages}
         self._optimisers = {stage.trained: Optimiser(stage.trained) for stage in stages}
+        self._best: Best | None = None
+        self._began_in_version_1 = False
 
     def run(self, checkpoint: Path, report: Callable[[str, int, float], None]) -> None:
         if checkpoint.exists():
             self._resume(checkpoint)
         for stage in self.stages:
-            self.model.train(not stage.keeps_statistics).requires_grad_(False)
+            self.model.requires_grad_(False)
             stage.trained.requires_grad_(True)
             while self.done[stage.name] < stage.steps:
-                loss, step = self._step(stage), self.done[stage.name]
-                if not self._rank and (step % CHECKPOINT_EVERY == 0 or step == stage.steps):
-                    self._save(checkpoint)
+                loss = self._step(stage)
+                step = self.done[stage.name]
+                is_last = step == stage.steps
                 report(stage.name, step, loss)
+                # A stage with only one validation would have nothing to choose from.
+                if stage.steps > VALIDATE_EVERY and (is_last or step % VALIDATE_EVERY == 0):
+                    self._validate(stage, step)
+                if is_last:
+                    self._take_best_weights(stage)
+                if not self._rank and (is_last or step % CHECKPOINT_EVERY == 0):
+                    self._save(checkpoint)
         self.model.eval()
 
     def _step(self, stage: Stage) -> float:
         step = self.done[stage.name]
-        # Seeding each step makes a resumed run the same as an unbroken one.
-        rng = np.random.default_rng([self._seed, self.stages.index(stage), step, self._rank])
-        torch.manual_seed(int(rng.integers(2**62)))
-        loss = stage.loss(rng)
+        self.model.train(not stage.keeps_statistics)
+        loss = stage.loss(_seeded(self._seed, self.stages.index(stage), step, self._rank))
         if not loss.isfinite():
             raise HoplineError(
                 f"the loss is not finite at {stage.name} step {step}.\nCheck the data."
@@ -113,48 +156,62 @@ class Trainer:
         self.done[stage.name] += 1
         return loss.item()
 
+    def _validate(self, stage: Stage, step: int) -> None:
+        """Always on the same examples, so that the losses can be compared."""
+        if stage.validation is None:
+            return
+        self.model.eval()
+        with torch.no_grad():
+            batches = range(_VALIDATION_BATCHES)
+            mean = torch.stack([stage.validation(_seeded(n, self._rank)) for n in batches]).mean()
+        if distributed.is_initialized():  # so that all processes choose the same step
+            distributed.all_reduce(mean)
+            mean /= distributed.get_world_size()
+        loss, best = mean.item(), self._best
+        if best is None or best.stage != stage.name or loss < best.loss:
+            self._best = Best(stage.name, step, loss, copy.deepcopy(self.model.state_dict()))
+        self._say(f"{stage.name} step {step}, validation loss {loss:.4f}")
+
+    def _take_best_weights(self, stage: Stage) -> None:
+        if (best := self._best) and best.stage == stage.name and best.step != stage.steps:
+            self.model.load_state_dict(best.weights)
+            self._say(f"{stage.name} keeps the weights of step {best.step}, which did best.")
+
+    def _say(self, message: str) -> None:
+        if not self._rank:
+            console.say(message)
+
     def _save(self, checkpoint: Path) -> None:
         state = {
-            "version": CHECKPOINT_VERSION,
             "started_with": self._identity,
+            "began_in_version_1": self._began_in_version_1,
             "inputs": self._inputs,
             "done": self.done,
             "model": self.model.state_dict(),
+            "best": self._best and tuple(self._best),
             "optimisers": [each.state_dict() for each in self._optimisers.values()],
         }
-        content = io.BytesIO()
-        torch.save(state, content)
-        write_atomically(checkpoint, content.getvalue())
+        write_checkpoint(checkpoint, state)
 
     def _resume(self, checkpoint: Path) -> None:
-        restart = "Delete it to start again, or choose another output."
-        try:
-            state = torch.load(checkpoint, map_location="cpu", weights_only=True)
-            version, started_with = state["version"], state["started_with"]
-        except Exception as error:  # torch raises many kinds for a damaged file
-            raise HoplineError(f"{checkpoint} is not a readable checkpoint.\n{restart}") from error
-        if version > CHECKPOINT_VERSION:
-            raise HoplineError(f"{checkpoint} has checkpoint format {version}. Upgrade Hopline.")
-        if started_with != self._identity:
-            raise HoplineError(f"{checkpoint} was started with {started_with}.\n{restart}")
-        if version == 1:
-            console.say(f"{checkpoint} does not record its data, which is taken to be this run's.")
+        state = read_checkpoint(checkpoint)
+        if (started_with := state["started_with"]) != self._identity:
+            raise HoplineError(f"{checkpoint} was started with {started_with}.\n{START_AGAIN}")
+        if state["inputs"] is None:
+            self._say(f"{checkpoint} does not record its data, which is taken to be this run's.")
         elif changed := state["inputs"].items() ^ self._inputs.items():
             options = " and ".join(sorted({option for option, _ in changed}))
             raise HoplineError(
-                f"{checkpoint} is from a run with something else under {options}.\n{restart}"
+                f"{checkpoint} is from a run with something else under {options}.\n{START_AGAIN}"
             )
         for stage in self.stages:
             if (done := state["done"][stage.name]) > stage.steps:
                 raise HoplineError(
                     f"{checkpoint} is at {stage.name} step {done}, past the {stage.steps} asked "
-                    f"for.\n{restart}"
+                    f"for.\n{START_AGAIN}"
                 )
         self.model.load_state_dict(state["model"])
-        self.done = state["done"]
+        self.done, self._began_in_version_1 = state["done"], state["began_in_version_1"]
+        self._best = state["best"] and Best(*state["best"])
         for optimiser, saved in zip(self._optimisers.values(), state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
-
-
-def checkpoint_path(output: Path) -> Path:
-    return output.with_name(output.name + ".checkpoint")

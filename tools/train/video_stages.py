@@ -10,11 +10,11 @@ from torch import Tensor
 from hopline.models.video import motion
 from hopline.models.video.denoiser import VideoDenoiser
 from hopline.models.video.upscaler import Upscaler
-from hopline.tools.train.footage import Footage
+from hopline.tools.train.data import Data
+from hopline.tools.train.footage import Footage, read_runs
 from hopline.tools.train.recipes import Recipe
 from hopline.tools.train.trainer import Stage
 
-_LEARNING_RATE = 6e-3
 _LONG_RUN = 14  # frames without gradients, now and then, so that old state is learned from too
 
 
@@ -31,7 +31,9 @@ def _clips(
     return torch.from_numpy(clips).to(like.device)
 
 
-def upscale_stages(model: Upscaler, footage: Footage, recipe: Recipe) -> list[Stage]:
+def upscale_stages(model: Upscaler, data: Data, recipe: Recipe) -> list[Stage]:
+    footage = Footage(data.share_of(data.load(read_runs, "video")))
+
     def loss(rng: np.random.Generator) -> Tensor:
         lead_in = _LONG_RUN * (rng.random() < 0.12)
         size = (recipe.batch, lead_in + recipe.frames, 80)
@@ -56,7 +58,7 @@ def upscale_stages(model: Upscaler, footage: Footage, recipe: Recipe) -> list[St
             (guide.base - end)[inner], 2e-5
         )
 
-    return [Stage("flow", recipe.flow_steps, _LEARNING_RATE * recipe.pace, model, loss)]
+    return [recipe.stage("flow", model, loss)]
 
 
 def _camera_noise(planes: Tensor, level: Tensor, clumped: Tensor) -> Tensor:
@@ -65,7 +67,9 @@ def _camera_noise(planes: Tensor, level: Tensor, clumped: Tensor) -> Tensor:
     return ((planes + level * torch.where(clumped, blurred, noise)).clamp(0, 1) * 255).round() / 255
 
 
-def denoise_stages(model: VideoDenoiser, footage: Footage, recipe: Recipe) -> list[Stage]:
+def denoise_stages(model: VideoDenoiser, data: Data, recipe: Recipe) -> list[Stage]:
+    footage = Footage(data.share_of(data.load(read_runs, "video")))
+
     def loss(rng: np.random.Generator) -> Tensor:
         is_long = rng.random() < 0.15
         size = (
@@ -86,4 +90,4 @@ def denoise_stages(model: VideoDenoiser, footage: Footage, recipe: Recipe) -> li
         inner = (..., slice(2, -2), slice(2, -2))
         return _decibels((found[0] - luma)[inner], 1e-5) + 0.25 * _decibels(found[1] - chroma, 1e-5)
 
-    return [Stage("predictor", recipe.predictor_steps, _LEARNING_RATE * recipe.pace, model, loss)]
+    return [recipe.stage("predictor", model, loss)]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-Signal = NDArray[np.floating]
+from hopline.tools.train.excerpts import Recordings, Signal
+
+Draw = Callable[[np.random.Generator, int], Signal]
 RATE = 16000
 _STRETCHES = (27 / 32, 7 / 8, 15 / 16, 1, 1, 1, 9 / 8, 5 / 4)  # keep FFT sizes smooth
 
@@ -21,26 +23,12 @@ def from_db(value: Signal | float) -> Signal:
     return gain
 
 
-class Recordings:
-    """Random excerpts. Long files are drawn more often, but less than in proportion."""
-
-    def __init__(self, signals: Sequence[Signal]) -> None:
-        self._signals = signals
-        weights = np.sqrt([len(signal) for signal in signals])
-        self._chances = weights / weights.sum()
-
-    def excerpt(self, rng: np.random.Generator, length: int) -> Signal:
-        signal = self._signals[rng.choice(len(self._signals), p=self._chances)]
-        start = rng.integers(max(len(signal) - length, 0) + 1)
-        return np.resize(signal[start : start + length], length).astype(np.float32)
-
-
 class Voices:
     """A subclass is a corruption: its `clip` gives what a model hears, and what it should say."""
 
-    def __init__(self, speech: Sequence[Signal], length: int) -> None:
-        self._speech, self._length = Recordings(speech), length
-        self._hertz = np.fft.rfftfreq(length, 1 / RATE)
+    def __init__(self, speech: Recordings, length: int) -> None:
+        self._speech, self._length, self._rate = speech, length, speech.rate
+        self._hertz = np.fft.rfftfreq(length, 1 / self._rate)
         self._octaves = np.log2(np.maximum(self._hertz, 30) / 1000)
 
     def batch(self, rng: np.random.Generator, size: int) -> list[Signal]:
@@ -53,14 +41,16 @@ class Voices:
 
     def _spoken(self, rng: np.random.Generator) -> Signal:
         """Mostly speech, close to how it was recorded, at an everyday level."""
-        spectra = [self._stretched(rng, self._speech) for _ in range(2)]
+        spectra = [self._stretched(rng, self._speech.excerpt) for _ in range(2)]
         livelier = max(spectra, key=lambda spectrum: float(abs(spectrum).sum()))
         voice = self._signal(livelier * self._equaliser(rng, 3, rng.normal(0, 0.6)))
         return voice * from_db(rng.uniform(-34, -20))
 
     def _voice(self, rng: np.random.Generator, band: Signal | float = 1) -> Signal:
         """Strongly varied, and with pauses."""
-        voice = self._stretched(rng, self._speech) * self._equaliser(rng, 4, rng.normal(-0.5, 1))
+        voice = self._stretched(rng, self._speech.excerpt) * self._equaliser(
+            rng, 4, rng.normal(-0.5, 1)
+        )
         if rng.random() < 0.12:
             voice = voice * self._room(rng, rng.uniform(0.05, 0.35), rng.uniform(0.1, 0.5))
         clean = self._signal(voice * band)
@@ -73,9 +63,9 @@ class Voices:
     def _low_pass(self, hertz: float, hertz_per_db: float = 5) -> Signal:
         return from_db(-np.clip((self._hertz - hertz) / hertz_per_db, 0, 90))
 
-    def _stretched(self, rng: np.random.Generator, source: Recordings) -> NDArray[np.complex128]:
+    def _stretched(self, rng: np.random.Generator, draw: Draw) -> NDArray[np.complex128]:
         """The spectrum of an excerpt played a little faster or slower."""
-        spectrum = np.fft.rfft(source.excerpt(rng, int(self._length * rng.choice(_STRETCHES))))
+        spectrum = np.fft.rfft(draw(rng, int(self._length * rng.choice(_STRETCHES))))
         bins = len(self._hertz)
         return np.pad(spectrum[:bins], (0, max(bins - len(spectrum), 0)))
 
@@ -85,7 +75,7 @@ class Voices:
         return from_db(bumps + tilt_db * self._octaves)
 
     def _room(self, rng: np.random.Generator, decay_s: float, wet: float) -> NDArray[np.complex128]:
-        taps = min(int(decay_s * RATE), self._length)
+        taps = min(int(decay_s * self._rate), self._length)
         response = rng.standard_normal(taps) * from_db(np.linspace(0, -60, taps))
         response *= wet / np.linalg.norm(response)
         response[0] = 1
