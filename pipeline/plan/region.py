@@ -46,6 +46,8 @@ class Region:
     notes: list[str] = field(default_factory=list)
     _analysis: Analysis | None = None
     _expected: Expected | None = None
+    # A cached program and its recorded output have the live values of the start that made them.
+    _expected_of: dict[StreamingProgram, Expected | None] = field(default_factory=dict)
     _verified: set[tuple[StreamingProgram, str, int]] = field(default_factory=set)
     _lowered: dict[Fraction, StreamingProgram] = field(default_factory=dict)
 
@@ -67,11 +69,12 @@ class Region:
         if least_hop not in self._lowered:
             if key := self._key():
                 lowered, digest = store.cached(f"{key} {least_hop}", lambda: self._lower(least_hop))
-                streaming, self._expected, self.notes = lowered
+                streaming, expected, self.notes = lowered
                 program = dataclasses.replace(streaming.program, key=digest)
                 self._lowered[least_hop] = dataclasses.replace(streaming, program=program)
             else:
-                self._lowered[least_hop] = self._lower(least_hop)[0]
+                self._lowered[least_hop], expected, _ = self._lower(least_hop)
+            self._expected_of[self._lowered[least_hop]] = expected
         return self._lowered[least_hop]
 
     def start(
@@ -97,7 +100,8 @@ class Region:
         self._verified.add(trial)
 
     def _verify(self, runner: Runner, backend: str) -> None:
-        if not self._expected or not self._expected.mismatch(runner, runner.executor.slots - 1):
+        expected = self._expected_of[runner.streaming]
+        if not expected or not expected.mismatch(runner, runner.executor.slots - 1):
             return
         # Rounding may have flipped a quantiser at a near-tie. The model can tell, on other noise.
         from hopline.plan import composite
