@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import pickle
-import sys
 from dataclasses import dataclass
 
 from hopline.api.graph import Graph
@@ -79,17 +77,9 @@ def measure(engine: Engine) -> Offer:
     return Offer(load, is_heavy, draw(engine.plan, alone))
 
 
-def _main() -> None:
-    """Fills the compile cache from a process of its own, where it cannot make a stream late."""
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+def compile_and_measure(how: Settings, form: Form) -> Offer:
+    """Fills the compile cache. It runs in a process of its own, and so makes no stream late."""
     if hasattr(os, "nice"):
         os.nice(10)
-    how, form = pickle.load(sys.stdin.buffer)
-    try:
-        plan = plan_for(how.recipe.graph(), form, how.recipe.backend)
-        answer: object = measure(engine_for(plan, form, how))
-    except HoplineError as error:
-        answer = str(error)
-    with answers:
-        pickle.dump(answer, answers)
+    plan = plan_for(how.recipe.graph(), form, how.recipe.backend)
+    return measure(engine_for(plan, form, how))

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
-import pickle
-import sys
 
 from hopline.engine.engine import Engine
 from hopline.errors import HoplineError
 from hopline.graph.fingerprint import fingerprint_of
 from hopline.graph.node import TensorNode
+from hopline.run.processes import WorkerProcess
 from hopline.serve import limits, offer
 from hopline.serve.batcher import Batcher
 from hopline.serve.call import Call, Ending
@@ -102,21 +100,15 @@ class Service:
         self.batchers[form] = Batcher(engine, measured, self.metrics)
 
     async def _compile_elsewhere(self, form: Form) -> Offer:
-        script = f"from {offer.__name__} import _main; _main()"
-        pipe = asyncio.subprocess.PIPE
-        child = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", "-c", script, stdin=pipe, stdout=pipe, start_new_session=True
-        )
-        try:
-            output, _ = await child.communicate(pickle.dumps((self.how, form)))
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                child.kill()
-        if not output:
-            raise Refusal(Close.FAILED, "failed", f"the server failed to compile {form}.")
-        if isinstance(answer := pickle.loads(output), Offer):
-            return answer
-        raise HoplineError(answer)
+        with WorkerProcess() as process:
+            job = process.submit(offer.compile_and_measure, self.how, form)
+            try:
+                return await asyncio.wrap_future(job)
+            except HoplineError:
+                raise
+            except Exception as error:
+                problem = f"the server failed to compile {form}."
+                raise Refusal(Close.FAILED, "failed", problem) from error
 
     async def _compile(self, form: Form) -> None:
         if self._is_cached:

@@ -7,12 +7,12 @@ import signal
 import subprocess
 from pathlib import Path
 
+import loky
 import numpy as np
 import pytest
 import torch
 
 import hopline
-from hopline.run.folders.local import allowed_cores
 from hopline.run.recipe import Recipe
 
 from support import version1
@@ -229,7 +229,7 @@ def test_events_go_beside_the_sound_and_an_inner_output_folder_is_not_read(folde
 def test_every_core_works_and_a_killed_worker_loses_nothing(folder):
     command = [*HOPLINE, "run", held_graph(folder), "-i", "in", "-o", "out"]
     with subprocess.Popen(command) as process:
-        wait_until(lambda: len(held_processes(folder)) == min(allowed_cores(), 3))
+        wait_until(lambda: len(held_processes(folder)) == min(loky.cpu_count(), 3))
         os.kill(held_processes(folder)[0], signal.SIGKILL)
         assert files_in("out") == []
         (folder / "hold").unlink()
