@@ -105,6 +105,8 @@ class Filter(nn.Module):
 
 
 class Compressor(nn.Module):
+    """Turns down what lies above a threshold, with a soft knee."""
+
     def __init__(
         self,
         rate: float,
@@ -125,9 +127,8 @@ class Compressor(nn.Module):
             (energy, cut), (now, threshold, ratio) = state, frame
             energy = energy + (now - energy) * averaging
             over = (energy + 1e-12).log() * (DECIBELS_A_NEPER / 2) - threshold + self.knee / 2
-            bent = over.clamp(0, self.knee).square() / (2 * self.knee) + (over - self.knee).clamp(
-                min=0
-            )
+            in_knee, past_knee = over.clamp(0, self.knee), (over - self.knee).clamp(min=0)
+            bent = in_knee.square() / (2 * self.knee) + past_knee
             change = bent * (1 - 1 / ratio) - cut
             cut = cut + change * torch.where(change > 0, attack, release)
             return (energy, cut), cut
@@ -153,9 +154,8 @@ class Limiter(nn.Module):
         blocks = in_blocks(signal)
         fine = F.conv1d(blocks.flatten(1)[:, None], self.between, padding=BLOCK // 2)
         peaks = fine.abs().amax((0, 1)).unfold(0, BLOCK, BLOCK).amax(1)
-        cuts = (1 - (self.ceiling(peaks) * (1 / DECIBELS_A_NEPER)).exp() / (peaks + 1e-9)).clamp(
-            min=0
-        )
+        ceiling = (self.ceiling(peaks) * (1 / DECIBELS_A_NEPER)).exp()
+        cuts = (1 - ceiling / (peaks + 1e-9)).clamp(min=0)
         # Every block whose gain is averaged into a peak's own must already have seen that peak.
         held = F.pad(cuts, (self.ahead, self.ahead)).unfold(0, self.ahead + 1, 1).amax(1)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from hopline.models.dynamics import (
     share_of,
     under_gains,
 )
+from hopline.models.syllables import Syllables
 
 # Levels and ratios are of power.
 _SILENCE = 1e-7  # -70 LUFS, the absolute gate of BS.1770
@@ -28,55 +29,113 @@ _CLICK_SHARE = 0.11  # a second whose mean is under this share of its peak holds
 _LONGEST_PAUSE_SECONDS = 3
 _STALE = 0.2  # 7 dB: speech does not stay so far under its own loudness
 _RESTART_SECONDS = 0.5  # what a fresh measure counts for
+_LOUDER_SPEAKER = 5  # 7 dB: one voice seldom rises so far above its own loudness
+_QUIETEST_SPEAKER = 1 / 125  # 21 dB: what is further under the last voice is background
+_LOUDNESS_OF_SYLLABLE = 0.7  # a voice's loudness, against the louder of two of its syllables
+_FAINTEST_SPEECH_DB = 36  # under the level that the start gain is meant for
+# In decibels a second. The gain rises gently, since the first sound may be only a breath.
+_FALL, _RISE, _RISE_FOR_A_SPEAKER = 150, 12, 60
+
+Follows = Literal["sound", "speech", "speakers"]
+
+
+class _Block(NamedTuple):
+    """What the gain is steered by, for one block."""
+
+    power: Tensor
+    recent: Tensor  # as `_RecentPower` gives it
+    syllable: Tensor  # as `Syllables` gives it, and so is the next
+    is_speaking: Tensor
+    target: Tensor
+    start_gain: Tensor
 
 
 class Loudness(nn.Module):
-    """Steers towards a loudness that is measured as in ITU-R BS.1770, over the recent past."""
+    """Steers towards a loudness that is measured as in ITU-R BS.1770, over the recent past.
+
+    The measure is a running mean of the power, with a weight that says how much it rests on.
+    Lowering that weight makes it forget, and so follow a change of level quickly.
+    """
 
     def __init__(
         self,
         rate: float,
         channel_weights: Sequence[float],
         target: Control,
+        start_gain: Control,
         memory: float,
         most_gain: float,
+        follows: Follows,
     ) -> None:
         super().__init__()
-        shelf = [Section("high_shelf", 1500, 0.5**0.5, 4)] * (rate > 3200)
-        self.weighting = Filter([*shelf, Section("highpass", 38, 0.5)], rate)
-        self.clicks, self.recent = _ClickClipper(rate), _RecentPower(rate)
+        sections = [Section("highpass", 38, 0.5)]
+        if rate > 3200:
+            sections.insert(0, Section("high_shelf", 1500, 0.5**0.5, 4))
+        self.weighting = Filter(sections, rate)
+        self.clicks, self.vowels = _ClickClipper(rate), _VowelBand(rate)
+        self.recent, self.syllables = _RecentPower(rate), Syllables(rate)
         self.channel_weights = torch.tensor(channel_weights, dtype=torch.float32)[:, None]
-        self.target, self.most_gain, self.seconds = target, most_gain, BLOCK / rate
-        self.shares = [share_of(seconds, rate) for seconds in (0.08, memory)]
+        self.target, self.start_gain = target, start_gain
+        self.most_gain, self.follows = most_gain, follows
+        self.most_fall = _FALL * BLOCK / rate
+        self.most_rise = (_RISE_FOR_A_SPEAKER if follows == "speakers" else _RISE) * BLOCK / rate
+        self.quick, self.slow = share_of(0.08, rate), share_of(memory, rate)
         self.restart_weight = _RESTART_SECONDS / max(memory, _RESTART_SECONDS)
 
     def forward(self, signal: Tensor) -> Tensor:
         blocks = in_blocks(signal)
         weighted = self.weighting.of_blocks(self.clicks(blocks))
-        power = (weighted.square().mean(2) * self.channel_weights).sum(0)
+        power, vowel_power = self._power(weighted), self._power(self.vowels(weighted))
+        target, start_gain = self.target(power), self.start_gain(power)
+        if self.follows == "sound":
+            syllable, is_speaking = power * 0, power >= 0
+        else:
+            floor = ((target - start_gain - _FAINTEST_SPEECH_DB) * (2 / DECIBELS_A_NEPER)).exp()
+            syllable, is_speaking = self.syllables(power, vowel_power, floor)
+        recent = self.recent(power, vowel_power)
         start = tuple(power.new_zeros(()) for _ in range(5))
-        recent = self.recent(weighted, power)
-        gains = hopline.scan(self._steer, start, (power, recent, self.target(power)))
+        steps = (power, recent, syllable, is_speaking, target, start_gain)
+        gains = hopline.scan(self._steer, start, steps)
         return under_gains((gains / DECIBELS_A_NEPER).exp(), blocks)
 
-    def _steer(self, state: tuple[Tensor, ...], block: tuple[Tensor, ...]) -> tuple[Any, Tensor]:
-        (rough, momentary, mean, weight, gain), (power, recent, target) = state, block
-        quick, slow = self.shares
-        rough = rough + (power - rough) * quick
-        momentary = momentary + (rough - momentary) * quick
-        # After something loud, all that follows would pass for a pause. So measure afresh.
-        is_stale = (recent > 0) & (recent < _STALE * mean)
-        mean = torch.where(is_stale, recent, mean)
-        weight = torch.where(is_stale, self.restart_weight, weight)
+    def _power(self, blocks: Tensor) -> Tensor:
+        return (blocks.square().mean(2) * self.channel_weights).sum(0)
+
+    def _steer(self, state: tuple[Tensor, ...], steps: tuple[Tensor, ...]) -> tuple[Any, Tensor]:
+        (rough, momentary, mean, weight, gain), block = state, _Block(*steps)
+        rough = rough + (block.power - rough) * self.quick
+        momentary = momentary + (rough - momentary) * self.quick
+        mean, weight = self._restarted(mean, weight, momentary, block)
         # Silence does not count, and pauses barely do.
-        counts = (momentary / (0.1 * mean + 1e-12)).clamp(0.2, 1) ** 4 * (momentary > _SILENCE)
-        weight = weight + (1 - weight) * (counts * slow)
-        mean = mean + (momentary - mean) * (counts * slow / (weight + 1e-9))
+        share = (momentary / (0.1 * mean + 1e-12)).clamp(0.2, 1) ** 4 * self.slow
+        share = share * ((momentary > _SILENCE) & block.is_speaking)
+        weight = weight + (1 - weight) * share
+        mean = mean + (momentary - mean) * (share / (weight + 1e-9))
         lufs = (mean + 1e-12).log() * (DECIBELS_A_NEPER / 2) - 0.691
-        wanted = torch.where(weight > 0, (target - lufs).clamp(-60, self.most_gain), 0)
-        # Down at once, and up gently: the first sound may be only a breath.
-        gain = gain + (wanted - gain).clamp(-150 * self.seconds, 12 * self.seconds)
+        wanted = (block.target - lufs).clamp(-60, self.most_gain)
+        change = (wanted - gain).clamp(-self.most_fall, self.most_rise)
+        change = torch.where(block.is_speaking, change, change.clamp(max=0))
+        gain = torch.where(weight > 0, gain + change, block.start_gain)
         return (rough, momentary, mean, weight, gain), gain
+
+    def _restarted(
+        self, mean: Tensor, weight: Tensor, momentary: Tensor, block: _Block
+    ) -> tuple[Tensor, Tensor]:
+        """The mean and its weight, begun afresh where the sound has clearly changed its level."""
+        # After something loud, all that follows would pass for a pause.
+        is_stale = (block.recent > 0) & (block.recent < _STALE * mean) & (weight > 0)
+        is_new = (block.syllable > 0) & (weight == 0)
+        if self.follows == "speakers":
+            is_quieter = block.syllable < _STALE * mean
+            is_new = is_new | (is_quieter & (block.syllable > _QUIETEST_SPEAKER * mean))
+        mean = torch.where(is_stale, block.recent, mean)
+        mean = torch.where(is_new, _LOUDNESS_OF_SYLLABLE * block.syllable, mean)
+        weight = torch.where(is_stale | is_new, self.restart_weight, weight)
+        if self.follows == "speakers":  # a louder one cannot wait for two syllables
+            is_louder = momentary > _LOUDER_SPEAKER * mean
+            mean = torch.where(is_louder, momentary / _LOUDER_SPEAKER, mean)
+            weight = torch.where(is_louder, weight.clamp(max=self.restart_weight / 4), weight)
+        return mean, weight
 
 
 class _ClickClipper(nn.Module):
@@ -106,6 +165,18 @@ class _ClickClipper(nn.Module):
         return blocks.clamp(-limits, limits)
 
 
+class _VowelBand(nn.Module):
+    """Passes what lies between 150 Hz and 1 kHz, in blocks."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        band = [Section("highpass", 150, 0.7), Section("lowpass", min(1000, rate / 3), 0.7)]
+        self.filter = Filter(band, rate)
+
+    def forward(self, blocks: Tensor) -> Tensor:
+        return self.filter.of_blocks(blocks)
+
+
 class _Second(NamedTuple):
     """What has been heard of the present second."""
 
@@ -128,14 +199,11 @@ class _RecentPower(nn.Module):
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.smoothing, self.blocks_a_second = share_of(0.02, rate), round(rate / BLOCK)
-        band = [Section("highpass", 150, 0.7), Section("lowpass", min(1000, rate / 3), 0.7)]
-        self.vowels = Filter(band, rate)
 
-    def forward(self, blocks: Tensor, power: Tensor) -> Tensor:
+    def forward(self, power: Tensor, voice: Tensor) -> Tensor:
         def zeros(count: int) -> tuple[Tensor, ...]:
             return tuple(power.new_zeros(()) for _ in range(count))
 
-        voice = self.vowels.of_blocks(blocks).square().mean(2).sum(0)
         seconds = hopline.scan(self._measure, zeros(1 + len(_Second._fields)), (power, voice))
         recent: Tensor = hopline.scan(self._remember, zeros(5), seconds)
         return recent

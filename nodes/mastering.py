@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from fractions import Fraction
@@ -11,9 +12,11 @@ from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 from hopline.errors import HoplineError
-from hopline.graph.node import Live, Specs, require
+from hopline.graph.node import Live, Node, Specs, require
+from hopline.graph.roles import LimitsPeaks, Normaliser, OnFiles
 from hopline.graph.spec import Spec
 from hopline.nodes.base import BuiltIn
+from hopline.nodes.levels import Gain
 from hopline.units import IN_DECIBELS, IN_HERTZ, Duration
 
 Hertz = Annotated[float, Field(ge=5), IN_HERTZ]
@@ -111,7 +114,7 @@ class Compressor(_OnAudio):
         )  # fmt: skip
 
 
-class Loudness(_OnAudio):
+class Loudness(_OnAudio, Normaliser):
     """Steers towards a loudness, as it goes. It holds its gain through pauses.
 
     If the sound goes on far more quietly, as after a loud opening, it measures afresh.
@@ -123,33 +126,60 @@ class Loudness(_OnAudio):
     """About how much past sound it measures over."""
     most_gain: Annotated[float, Field(ge=0, le=60), IN_DECIBELS] = 36.0
     """The most decibels that it adds."""
+    start_gain: Live[Annotated[float, Field(ge=-60, le=60), IN_DECIBELS]] = 0.0
+    """Its gain until it has heard something to measure."""
+    follows: Literal["sound", "speech", "speakers"] = "sound"
+    """`speech` measures and turns up only while someone speaks. `speakers` also meets a louder or
+    quieter voice within about a second."""
+    on_files: OnFiles = "follow"
+    """`start_measured` measures a file first, to start at the right gain. `exact` finds one gain
+    for the whole file, at which it reaches `lufs` after any `limiter` that comes next."""
     channel_weights: tuple[Annotated[float, Field(ge=0, le=10)], ...] | None = None
     """What each channel's power counts for. By default 1, but 1.41 for surrounds and 0 for LFE."""
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = super().output_specs(inputs)
-        if (count := len(self._weights(spec))) != spec.channels:
+        if (count := len(self.weights_of_channels(spec))) != spec.channels:
             raise HoplineError(
                 f"it has {spec.channels} channels but {count} channel_weights.\nGive one for each."
             )
         return spec
 
-    def _weights(self, spec: Spec) -> tuple[float, ...]:
+    def weights_of_channels(self, spec: Spec) -> tuple[float, ...]:
         if self.channel_weights is not None:
             return self.channel_weights
         speakers = spec.speakers or _USUAL_SPEAKERS.get(spec.channels, ("FC",) * spec.channels)
         return tuple(_SPEAKER_WEIGHTS.get(speaker, 1) for speaker in speakers)
 
+    def as_in_version_1(self) -> Node:
+        if self.follows == "sound":
+            return self
+        node = dataclasses.replace(self, follows="sound", start_gain=0)
+        node.name = self.name
+        return node
+
+    def with_measured_gain(self, decibels: float) -> Node:
+        is_exact = self.on_files == "exact"
+        node = Gain(db=decibels) if is_exact else dataclasses.replace(self, start_gain=decibels)
+        node.name = self.name
+        return node
+
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models import loudness
 
-        spec, target = inputs["in"], self._control("lufs")
+        spec = inputs["in"]
         return loudness.Loudness(
-            float(spec.rate), self._weights(spec), target, float(self.memory), self.most_gain
+            rate=float(spec.rate),
+            channel_weights=self.weights_of_channels(spec),
+            target=self._control("lufs"),
+            start_gain=self._control("start_gain"),
+            memory=float(self.memory),
+            most_gain=self.most_gain,
+            follows=self.follows,
         )
 
 
-class Limiter(_OnAudio):
+class Limiter(_OnAudio, LimitsPeaks):
     """Keeps true peaks, those between samples too, under a ceiling."""
 
     ceiling: Live[Annotated[float, Field(ge=-40, le=0), IN_DECIBELS]] = -1.5

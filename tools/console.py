@@ -6,11 +6,13 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
 from hopline.errors import HoplineWarning
 from hopline.media import targets
+from hopline.tools.flags import with_flags
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(with_flags(message), file=sys.stderr, flush=True)
 
 
 class _WithoutSecrets:
@@ -79,7 +81,30 @@ def show(*renderables: Any) -> None:
         console.print(renderable)
 
 
-def progress_bar(shown: bool = True) -> Progress:
+def is_terminal() -> bool:
+    from rich.console import Console
+
+    return Console(stderr=True).is_terminal
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, float, float | None], None]]:
+    """Gives a function of a label, the work done and all the work. Its first call shows a bar."""
+    bar = progress_bar()
+    task = bar.add_task("", total=None)
+    with ExitStack() as showing:
+
+        def show(label: str, done: float, total: float | None) -> None:
+            if bar.disable:
+                return
+            bar.update(task, description=label, completed=done, total=total)
+            if not bar.live.is_started:
+                showing.enter_context(bar)
+
+        yield show
+
+
+def progress_bar() -> Progress:
     from rich import progress
     from rich.console import Console
 
@@ -92,5 +117,5 @@ def progress_bar(shown: bool = True) -> Progress:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not (shown and console.is_terminal),
+        disable=not console.is_terminal,
     )

@@ -33,9 +33,9 @@ def run_and_exit(command: Callable[[], int]) -> NoReturn:
 
     @atexit.register  # now, so that it runs after the handlers that the command adds
     def leave_stuck_threads() -> None:
-        """torch aborts the process if the interpreter is taken down under one of its calls."""
+        """Python aborts if it is taken down under a call of torch, or a write to stdout."""
         names = (thread.name for thread in threading.enumerate())
-        if status and had_live_run.is_set() and any(x.startswith("hopline-") for x in names):
+        if status and any(x.startswith("hopline-") for x in names):
             os._exit(status)
 
     signal.signal(signal.SIGTERM, _terminate)

@@ -14,8 +14,9 @@ import hopline
 from hopline.models.flow.rephaser import Rephaser
 from hopline.models.flow.tasks import MEL_BANDS, FlowConfig
 from hopline.models.spectral import MEL_FLOOR, Istft
-from hopline.models.speech.configs import HOP, UNUSED, WINDOW, CodecConfig
+from hopline.models.speech.configs import HOP, WINDOW, CodecConfig
 from hopline.models.speech.layers import LogMel, with_past
+from hopline.tokens import UNUSED
 
 _CENTRE, _SPREAD = -8.0, 2.0  # of log-Mel values
 _GUESSED_FRAMES, _FADE = 3, 0.3  # a longer loss fades by this much a frame, in nepers

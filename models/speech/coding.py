@@ -12,7 +12,8 @@ import hopline
 from hopline.models.flow.model import FlowModel
 from hopline.models.offset import OffsetRemover
 from hopline.models.speech.codec import Codec
-from hopline.models.speech.configs import HOP, RATE, UNUSED
+from hopline.models.speech.configs import HOP, RATE
+from hopline.tokens import UNUSED
 
 _KEPT = 0.6  # of the level, for each frame that EnCodec or Mimi goes without
 

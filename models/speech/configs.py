@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 RATE, WINDOW, HOP = 16000, 512, 256
-UNUSED = -1
-"""The token of a stage that was not sent. A frame with no other is a lost one."""
 
 
 @dataclass(frozen=True)

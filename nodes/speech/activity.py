@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -14,6 +14,7 @@ from pydantic import Field
 from hopline.events import Event, event_steps
 from hopline.files import digest
 from hopline.graph.node import HostNode, Live, Mismatch, Specs, require
+from hopline.graph.roles import Listener
 from hopline.graph.spec import Spec
 from hopline.models.header import read_header
 from hopline.models.speech.configs import HOP, RATE
@@ -39,15 +40,6 @@ def require_one_a_frame(inputs: Specs, port: str, fix: str) -> Spec:
     if (inputs[port].kind, inputs[port].shape) != ("features", (1,)):
         raise Mismatch(port, "one number a frame", inputs[port].form, fix)
     return inputs[port]
-
-
-class Listener(HostNode):
-    """A node that finds something in sound. A run on files warns if it found nothing."""
-
-    listens_for: ClassVar[str] = "speech"
-
-    def has_heard(self) -> bool:
-        raise NotImplementedError
 
 
 class SpeechProbability(BuiltIn):

@@ -16,12 +16,13 @@ from hopline.engine.worker import Backlog
 from hopline.errors import HoplineError, HoplineWarning, suggest
 from hopline.events import Event, event_steps, events_in
 from hopline.graph.node import Live, Specs, require
+from hopline.graph.roles import Listener
 from hopline.graph.spec import Spec
 from hopline.models import hub
 from hopline.models.speech.configs import RATE
 from hopline.models.speech.languages import LanguageFollower
 from hopline.models.speech.utterances import quietest_sample
-from hopline.nodes.speech.activity import Listener, require_mono
+from hopline.nodes.speech.activity import require_mono
 from hopline.nodes.speech.recogniser import Utterance, recogniser_for
 from hopline.nodes.weights import AnyModel
 from hopline.program.value import FLOAT, Array

@@ -13,11 +13,12 @@ import numpy as np
 from hopline.events import Event, event_steps
 from hopline.files import digest
 from hopline.graph.node import Live, Mismatch, Specs
+from hopline.graph.roles import Listener
 from hopline.graph.spec import Spec
 from hopline.models.header import read_header
 from hopline.models.speech.configs import HOP
 from hopline.nodes.base import BuiltIn
-from hopline.nodes.speech.activity import Listener, Share, require_mono
+from hopline.nodes.speech.activity import Share, require_mono
 from hopline.nodes.weights import Weights
 from hopline.program.value import FLOAT, Array
 

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from hopline.errors import HoplineError
 from hopline.graph.node import HostNode, Mismatch, Specs, require
+from hopline.graph.roles import MovesPixels
 from hopline.graph.spec import LONGEST_SIDE, RGB, Spec
 from hopline.media.colours import black
 from hopline.media.pixels import Converter
@@ -37,7 +38,7 @@ class _Converting(HostNode):
         return {}
 
 
-class Resize(_Converting):
+class Resize(_Converting, MovesPixels):
     """Scales frames. With only a width or only a height, the other follows.
 
     Given both, the pixels change shape, so that a player still shows the picture undistorted.
@@ -81,6 +82,9 @@ class Resize(_Converting):
             lambda x: self._converter.resized(x, self._made.size, self.method), *chunks
         )
 
+    def moved_matte(self, mattes: list[Array], output: Spec) -> Array:
+        return Converter().resized_matte(mattes[0], output.size, self.method)
+
 
 class Colour(_Converting):
     """Converts between RGB and the kinds of YCbCr. Primaries and transfer stay as they are."""
@@ -99,7 +103,7 @@ class Colour(_Converting):
         return each_frame(lambda x: self._converter.recoloured(x, given, self.to), *chunks)
 
 
-class Crop(HostNode):
+class Crop(HostNode, MovesPixels):
     """Keeps a rectangle."""
 
     takes_deep_video = True
@@ -127,8 +131,11 @@ class Crop(HostNode):
         y = (chunk.shape[1] - self.height) // 4 * 2 if self.y is None else self.y
         return chunk[:, y : y + self.height, x : x + self.width]
 
+    def moved_matte(self, mattes: list[Array], output: Spec) -> Array:
+        return self.process(mattes[0][None, ..., None])[0, ..., 0]
 
-class SideBySide(HostNode):
+
+class SideBySide(HostNode, MovesPixels):
     """Puts its inputs next to each other, aligned in time, and centred on black."""
 
     input_ports = None
@@ -160,9 +167,13 @@ class SideBySide(HostNode):
 
     def process(self, *chunks: Array) -> Array:
         frames = np.moveaxis(np.stack([self._canvas] * chunks[0].shape[-1]), 0, -1)
-        return self.placed([x if x.dtype == frames.dtype else x / 255 for x in chunks], frames)
+        return self._placed([x if x.dtype == frames.dtype else x / 255 for x in chunks], frames)
 
-    def placed(self, chunks: list[Array], frames: Array) -> Array:
+    def moved_matte(self, mattes: list[Array], output: Spec) -> Array:
+        transparent = np.zeros((1, *output.shape[1:], 1), np.uint16)
+        return self._placed([matte[None, ..., None] for matte in mattes], transparent)[0, ..., 0]
+
+    def _placed(self, chunks: list[Array], frames: Array) -> Array:
         """Writes the chunks into the frames."""
         rows, at = frames if self.vertical else frames.swapaxes(1, 2), 0
         for chunk in chunks:

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from hopline.files import digest
 from hopline.graph.node import Mismatch, Specs, require
+from hopline.graph.roles import BlocksTransparency
 from hopline.graph.spec import RGB, Spec
 from hopline.models.header import read_header
 from hopline.nodes.base import BuiltIn
@@ -83,7 +84,7 @@ class OpticalFlow(BuiltIn):
         return lambda frames: optical_flow(frames, inputs["in"].colour == RGB, self.levels)
 
 
-class Warp(BuiltIn):
+class Warp(BuiltIn, BlocksTransparency):
     """Moves pixels along a flow. Given the frame before, it predicts the present one."""
 
     input_ports = ("in", "flow")

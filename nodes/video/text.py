@@ -16,6 +16,7 @@ from pydantic import Field
 from hopline.errors import HoplineError
 from hopline.events import events_in
 from hopline.graph.node import HostNode, Mismatch, RelativePath, Specs, require
+from hopline.graph.roles import BlocksTransparency
 from hopline.graph.spec import RGB, Spec
 from hopline.media.colours import black, white
 from hopline.media.transcripts import LINE_LETTERS, cues, plain
@@ -47,7 +48,7 @@ def _ink(words: str, path: Path | None, size: int) -> Array:
     return np.asarray(box, np.float32) / 255
 
 
-class _Lettering(HostNode):
+class _Lettering(HostNode, BlocksTransparency):
     takes_deep_video = True
     size: Annotated[int, Field(ge=6, le=512)] | None = None
     """The letters' height in pixels. By default, a twentieth of the frame's."""

@@ -22,6 +22,7 @@ from hopline.engine.worker import Function, Worker, call_each, wait_for
 from hopline.errors import HoplineError
 from hopline.graph import reader
 from hopline.graph.node import HostNode, Specs, locate, require
+from hopline.graph.roles import BlocksTransparency
 from hopline.graph.spec import Spec
 from hopline.media.colours import black
 from hopline.plan.plan import Plan
@@ -72,7 +73,7 @@ class _SharedPlans(dict[Spec, Plan]):
         return self  # each stream copies its node, but they all run one plan
 
 
-class Latest(HostNode):
+class Latest(HostNode, BlocksTransparency):
     """Runs another graph on only some frames, and gives its latest result for every frame.
 
     Port `age` has the seconds since the frame that the result came from, or -1 before the first.

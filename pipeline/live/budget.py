@@ -18,6 +18,8 @@ _HEADROOM = 1.5
 
 @dataclass(frozen=True)
 class Allowance:
+    """What a graph was measured to cost before it went live."""
+
     compute: float
     """Seconds that a hop may take."""
     costs: dict[int, float]
@@ -65,11 +67,12 @@ def calibrate(engine: Engine) -> Allowance:
 def _refusal(plan: Plan, measured: cost.Cost, hop: float, fitting: int | None) -> HoplineError:
     keeps_up, wait = measured.high <= _USABLE * hop, float(plan.latency.wait)
     solvers = [name for name, bound in plan.nodes.items() if isinstance(bound.node, Degradable)]
-    fixes = (
-        [] if fitting is None else [" ".join(f"--set {name}.steps={fitting}" for name in solvers)]
-    )
+    fixes = []
+    if fitting is not None:
+        fixes.append(" and ".join(f"the setting {name}.steps={fitting}" for name in solvers))
     if keeps_up:
-        fixes.append(f"--set latency={math.ceil((wait + _HEADROOM * measured.high) * 1000)}ms")
+        needed = math.ceil((wait + _HEADROOM * measured.high) * 1000)
+        fixes.append(f"the setting latency={needed}ms")
         budget = milliseconds(plan.definition.budget or 0)
         problem = f"with {milliseconds(wait)} of waiting, that is over the {budget} budget"
     else:
@@ -79,7 +82,7 @@ def _refusal(plan: Plan, measured: cost.Cost, hop: float, fitting: int | None) -
         if fixes
         else (
             "Use a lighter model or a faster backend. If its cost is mostly overhead, "
-            f"try --set hop={math.ceil(2 * max(measured.high, hop) * 1000)}ms."
+            f"try the setting hop={math.ceil(2 * max(measured.high, hop) * 1000)}ms."
         )
     )
     return HoplineError(

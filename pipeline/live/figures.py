@@ -13,6 +13,8 @@ _MOST_EVENTS = 1_000_000
 
 @dataclass
 class Statistics:
+    """The counts and hop times of a live run."""
+
     hops: int = 0
     late_hops: int = 0
     """Hops that missed their time, for any reason."""

@@ -10,6 +10,8 @@ _ROOM = 0.8
 
 
 class Governor:
+    """Chooses the number of solver steps from how long the recent hops took."""
+
     def __init__(self, costs: dict[int, float], limit: float) -> None:
         """`costs` are the usual seconds at each number of steps. Hops over `limit` are overruns."""
         self._costs, self._levels, self._limit = costs, list(costs), limit

@@ -5,6 +5,7 @@ Callbacks copy a block, note the time, and wake the thread. They never wait.
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from hopline.program.value import Array
 
 _RING_SECONDS = 10
 _FADE_SECONDS = 0.005
+_RECENT_SECONDS = 0.25
 
 
 class Ring:
@@ -59,6 +61,16 @@ class Ring:
 
 
 class Capture(Ring):
+    """What an input has delivered, until the real-time thread reads it."""
+
+    def best_offset(self) -> float:
+        """The ring's time less the clock's, by the recent callback that was least late.
+
+        A callback can be late but never early, so this is steadier than any mean.
+        """
+        count = math.ceil(_RECENT_SECONDS * self.rate / self.block)
+        return max(list(self.offsets)[-count:])
+
     def write(self, block: Array) -> None:
         """The input callback."""
         self.store(self.position, block)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,28 @@ from hopline.engine.feed import Feed
 from hopline.errors import HoplineError, RunError
 from hopline.live.budget import Allowance
 from hopline.live.figures import Statistics, Trace
+from hopline.live.follower import Follower
 from hopline.live.governor import Governor
 from hopline.live.rings import Capture, Playback
 from hopline.live.speaker import Speaker
 from hopline.program.value import Array
+from hopline.tokens import UNUSED
 
 _FILE_SLACK = 0.03  # a file's sound answers to no one's voice, so it can afford this much
 
 
-class Session:
-    """Call `pump` whenever a ring has moved. The rings must have been running for a moment.
+def _frames_to_hold(master: Capture, followers: Iterable[Follower]) -> int:
+    """How long the master's samples wait for the followers'. It is a whole number of its blocks,
+    since the thread is woken once a block.
+    """
+    seconds = max((follower.lateness for follower in followers), default=0)
+    return math.ceil(seconds * master.rate / master.block) * master.block if seconds else 0
 
+
+class Session:
+    """Steps a graph of sound by the clock of one input, the master. Other inputs follow that one.
+
+    Call `pump` whenever a ring has moved. The rings must have been running for a moment.
     Across lost input a model keeps its state: it sees the two sides of the gap as one signal.
     """
 
@@ -35,6 +46,7 @@ class Session:
         capture: Capture,
         *,
         clocked: bool = True,
+        followers: Mapping[str, Follower] | None = None,
         playback: tuple[str, Playback] | None = None,
         recorders: Mapping[str, Callable[[Array], None]] | None = None,
         slack: float | None = None,
@@ -42,10 +54,14 @@ class Session:
         least_latency: float = 0,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """A `clocked` input is a device. Any other waits until the speaker wants more."""
+        """`capture` is the master's ring. If it is `clocked`, it is a device's. Any other waits
+        until the speaker wants more. `followers` has each of the graph's other inputs, by port.
+        """
         self.engine, self.allowance, self.capture = engine, allowance, capture
         self._clocked, self._recorders, self._clock = clocked, recorders or {}, clock
-        self._input = next(iter(engine.plan.inputs))
+        self.followers = followers or {}
+        (self._master,) = engine.plan.inputs.keys() - self.followers.keys()
+        self._held = _frames_to_hold(capture, self.followers.values())
         waits = {name: engine.plan.latency_of(name).wait for name in engine.output_specs}
         self._watched = playback[0] if playback else min(waits, key=waits.__getitem__)
         self._hop, self._policy = float(engine.hop), engine.plan.definition.overload
@@ -59,7 +75,7 @@ class Session:
                 raise HoplineError(
                     f"'{self._watched}' comes after a slow node.\nWrite it to a file."
                 )
-            inside = self._wait + allowance.compute
+            inside = self._wait + allowance.compute + self._held / capture.rate
             slack = _FILE_SLACK if slack is None and not clocked else slack
             spec = engine.output_specs[self._watched]
             self.speaker = Speaker(
@@ -80,6 +96,8 @@ class Session:
         self._is_playing = True
         if self.speaker:
             self.speaker.start(self.consumed / capture.rate)
+        for follower in self.followers.values():
+            follower.start(self._captured_at())
 
     @property
     def seconds(self) -> float:
@@ -97,12 +115,28 @@ class Session:
     def end_at(self, position: int) -> None:
         self._last = min(self._last, position)
 
+    @property
+    def _ready(self) -> int:
+        """The master's position, up to which the followers have had time to deliver too."""
+        ready = self.capture.position - self._held
+        for follower in self.followers.values():
+            if follower.is_waited_for and not follower.has_ended:
+                ready = min(
+                    ready, self.consumed + int(follower.waiting_seconds * self.capture.rate)
+                )
+        return int(min(ready, self._last))
+
+    def _captured_at(self) -> float:
+        """The clock's time of the master's next sample. Only a device has one."""
+        offset = self.capture.best_offset() if self._clocked else 0
+        return self.consumed / self.capture.rate - offset
+
     def pump(self) -> None:
-        while (waiting := int(min(self.capture.position, self._last)) - self.consumed) > 0:
+        while (waiting := self._ready - self.consumed) > 0:
             is_paced = not self._clocked and self._is_playing
             if is_paced and self.speaker and not self.speaker.wants_more:
                 break
-            if self._clocked and self.capture.position < min(self._next_due, self._last):
+            if self._clocked and self._ready < min(self._next_due, self._last):
                 break  # waking cold caches costs more than the work, so do it once a hop
             if self._clocked and (lost := self._hopeless(waiting)):
                 self._skip(lost)
@@ -139,18 +173,23 @@ class Session:
         self.figures.late_hops += round(seconds / self._hop)
         if self.speaker:
             self.speaker.skip(seconds)
+        for follower in self.followers.values():
+            follower.skip(seconds)
         for name, record in self._recorders.items():
             spec = self.engine.output_specs[name]
-            nothing = -1 if spec.kind == "tokens" else 0
+            nothing = UNUSED if spec.kind == "tokens" else 0
             record(np.full((*spec.shape, round(seconds * spec.rate)), nothing, spec.dtype))
         self._gap("input was lost")
 
     def _step(self, count: int) -> None:
         began, piece = self._clock(), self._piece[:count]
         self.capture.fetch(self.consumed, piece)
+        chunks = {self._master: piece.T}
+        if self.followers:
+            chunks |= self._read_followers(count / self.capture.rate)
         self.consumed += count
         before = list(self.engine.seconds) if self.trace else []
-        self._deliver(self.feed.push({self._input: piece.T}, refuse_loud=False))
+        self._deliver(self.feed.push(chunks, refuse_loud=False))
         peak = float(abs(piece).max())
         self.figures.input_peak = max(self.figures.input_peak, peak)
         self.figures.heard_anything |= peak > 0
@@ -160,6 +199,15 @@ class Session:
             self._note(self.trace, began, now, before)
         if self.seconds - self.figures.lost_seconds >= (self.figures.hops + 0.9999) * self._hop:
             self._end_hop(now)
+
+    def _read_followers(self, seconds: float) -> dict[str, Array]:
+        chunks, captured_at = {}, self._captured_at()
+        for port, follower in self.followers.items():
+            was_late = follower.is_late
+            chunks[port] = follower.read(seconds, captured_at)
+            if follower.is_late and not was_late:
+                self._gap(f"input '{port}' was late")
+        return chunks
 
     def _note(self, trace: Trace, began: float, now: float, before: list[float]) -> None:
         trace.add("step", began, now - began)
@@ -201,7 +249,7 @@ class Session:
         if self._policy == "fail":
             raise RunError(
                 f"{cause} at {self.seconds:.2f} s, and the overload policy is `fail`.\n"
-                "Raise --slack, or use `overload: conceal`."
+                "Raise the slack option, or use `overload: conceal`."
             )
 
     def finish(self, records_the_rest: bool = False) -> None:
@@ -210,7 +258,7 @@ class Session:
         Input without a clock may wait for seconds to be played. It is left out, or only recorded.
         """
         takes_all = self._clocked or records_the_rest
-        self.end_at(self.capture.position if takes_all else self.consumed)
+        self.end_at(max(self._ready, self.consumed) if takes_all else self.consumed)
         self._policy = "conceal"
         self._is_playing = self._clocked or self.is_done
         self.pump()
@@ -224,6 +272,7 @@ class Session:
             "device_in": device_in,
             "algorithmic": float(planned.algorithmic),
             "buffering": float(planned.rebuffering)
+            + self._held / self.capture.rate
             + (self.speaker.buffering if self.speaker else 0),
             "compute": self.allowance.compute,
             "device_out": device_out,
@@ -246,6 +295,7 @@ class Session:
             "hop_ms": figures.hop_ms() | {"allowed": round(self.limit * 1000, 3)},
             "solver_steps": self.governor.steps,
             "drift_ppm": round(self.speaker.keeper.drift * 1e6, 1) if self.speaker else 0.0,
+            "followers": {port: each.report() for port, each in self.followers.items()},
             "bad_samples": self.feed.bad_samples,
             "muted_chunks": self.speaker.muted_chunks if self.speaker else 0,
             "slow_node_drops": self.feed.slow_node_drops,

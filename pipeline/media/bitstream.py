@@ -22,8 +22,8 @@ from hopline.media.output_file import OutputFile
 from hopline.media.targets import PIPE
 from hopline.media.timeline import Timed
 from hopline.media.writer import writing
-from hopline.models.speech.configs import UNUSED
 from hopline.program.value import Array
+from hopline.tokens import UNUSED
 
 MAGIC, FORMAT_VERSION, _SYNC = b"HOPL", 1, 0xA7
 _HEADER = struct.Struct("<4sBH")  # magic, version, bytes of JSON
@@ -48,7 +48,7 @@ class BitstreamWriter:
         if target != PIPE and Path(target).suffix.lower() != ".hop":
             raise HoplineError(f"{target} cannot hold tokens.\nName a .hop or a .npy file.")
         if target == PIPE and sys.stdout.isatty():
-            raise HoplineError("-o - would write a bitstream to the terminal.\nPipe it on.")
+            raise HoplineError("output='-' would write a bitstream to the terminal.\nPipe it on.")
         assert spec.codebooks
         self._target, self._spec, self._bits = target, spec, spec.codebooks.bits
         self.file = None if target == PIPE else OutputFile(target, force, live)

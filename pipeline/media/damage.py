@@ -19,6 +19,8 @@ _SHORTFALL_SECONDS = 0.15  # headers of lossy formats count their padding too
 
 @dataclass(frozen=True)
 class Damage:
+    """Puts into words what was found wrong with an input."""
+
     demuxer: Demuxer
     path: Path | None
     start: Fraction

@@ -91,6 +91,8 @@ class Decoder:
 
 
 class SoundDecoder(Decoder):
+    """Turns one sound track's packets into samples of one rate and layout."""
+
     def __init__(
         self,
         stream: Any,
@@ -114,7 +116,7 @@ class SoundDecoder(Decoder):
         self._is_lossless |= name == "wavpack"
         if name in _CHECKED_CODECS:
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
-        self._mended = 0  # how much of `damage` has had its silence
+        self._damage_filled = 0  # how much of `damage` has had its silence
         self.sample_format = "s24" if stored and stored.name.startswith("s32") else "s16"
         """The least that holds its samples, by FFmpeg's name. Lossy tracks get s16."""
         if name.startswith("pcm_"):
@@ -168,20 +170,22 @@ class SoundDecoder(Decoder):
         if self._keeps_time and -_LONGEST_GAP < gap < -_SLIP:
             return
         form = (frame.format.name, frame.layout.name, frame.sample_rate)
-        follows_damage = len(self.damage) > self._mended
+        follows_damage = len(self.damage) > self._damage_filled
         is_exact = follows_damage or (self.codec in _CHECKED_CODECS and not self._keeps_time)
         least = _SLIP / 10 if is_exact else _SLIP if self._keeps_time else _JITTER
         is_spliced, self._unsure_frames = self._unsure_frames > 0, max(self._unsure_frames - 1, 0)
         if is_spliced and not self._keeps_time:
             self._first_stamp += gap
         elif least < gap < _LONGEST_GAP:  # silence keeps the place of what is missing
-            self.damage += [self.end] * (not follows_damage and not self._keeps_time)
-            self.holes += [(self.end, gap)] * (gap > _HOLE and not self.holes and not is_spliced)
+            if not follows_damage and not self._keeps_time:
+                self.damage.append(self.end)
+            if gap > _HOLE and not self.holes and not is_spliced:
+                self.holes.append((self.end, gap))
             yield from self.flush()
             yield from self._silence(round(gap * self.spec.rate))
         elif not self._keeps_time and not -1 < gap < 0:
             self._first_stamp += gap  # only a sudden step counts, not drift or an early stamp
-        self._mended = len(self.damage)
+        self._damage_filled = len(self.damage)
         # PyAV's resampler stops checking formats once it passes through, so each gets its own.
         if form != self._form:
             yield from self.flush()

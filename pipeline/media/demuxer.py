@@ -38,7 +38,7 @@ def _open_local(target: str, url: str) -> Any:
     if target == targets.PIPE:
         if sys.stdin.isatty():
             raise HoplineError(
-                "-i - reads a pipe, but there is none.\nPipe audio in, or name a file."
+                "input='-' reads a pipe, but there is none.\nPipe audio in, or name a file."
             )
         options["probesize"] = "4096"  # so that a live pipe starts at once
     elif not (path := Path(target)).exists() or path.is_dir():
@@ -57,6 +57,8 @@ def _open_local(target: str, url: str) -> Any:
 
 
 class Demuxer:
+    """Opens a file, a pipe or a URL, and gives its packets with their times."""
+
     def __init__(self, target: str, network: Network | None = None) -> None:
         self._network = network = network or Network()
         self.name, self.is_network = targets.shown(target), bool(targets.scheme_of(target))
@@ -153,7 +155,7 @@ class Demuxer:
                 if self.is_network and not self._network.reconnect:
                     raise RunError(
                         f"{self.name} stopped: {problem_of(error)}.\n"
-                        "Pass --reconnect to wait for it."
+                        "Pass reconnect=True to wait for it."
                     ) from None
             if not (
                 self._receiver and self._network.reconnect and self._connect_again(self._receiver)

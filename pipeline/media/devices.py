@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from hopline.environment import with_variable
 from hopline.errors import HoplineError, suggest
 from hopline.graph.spec import Spec
 from hopline.live.rings import Capture, Playback
@@ -61,10 +62,12 @@ def find(name: str, side: str) -> dict[str, Any]:
 
 
 class Device:
+    """One direction of a sound device. It can be started again after it was lost."""
+
     side: str
 
-    def __init__(self, target: str, rate: int | None) -> None:
-        self._wanted = target.partition(":")[2]
+    def __init__(self, wanted: str, rate: int | None) -> None:
+        self._wanted = wanted
         self._info = find(self._wanted, self.side)
         self.name: str = self._info["name"]
         self.rate = rate or round(self._info["default_samplerate"])
@@ -129,14 +132,27 @@ def close_all(devices: Sequence[Device], patience: float) -> None:
         closing.join(max(until - time.monotonic(), 0))
 
 
+def _server_source(target: str) -> str | None:
+    """The sound server's source that a target names, if it names one. Numbers are PortAudio's."""
+    kind, _, name = target.partition(":")
+    if kind == "monitor":
+        return pulse.monitor_of(name)
+    return name if name and not name.isdigit() and pulse.source_channels(name) else None
+
+
 class Microphone(Device):
     """Takes one channel if `channel` (from 1) names it, or else the device's first two."""
 
     side = "input"
 
     def __init__(self, target: str, rate: int | None = None, channel: int | None = None) -> None:
-        super().__init__(target, rate)
-        source_channels = pulse.source_channels() if self.name in _SOUND_SERVERS else None
+        self._source = source = _server_source(target)
+        super().__init__("pulse" if source else target.partition(":")[2], rate)
+        source_channels = pulse.source_channels(source) if self.name in _SOUND_SERVERS else None
+        self.name = source or self.name
+        self.is_monitor = self.name.endswith(".monitor")
+        if self.is_monitor:
+            channel = None  # the choice is meant for the microphone beside it
         self.own_channels = min(source_channels or self.own_channels, self.own_channels)
         if channel is not None and not 1 <= channel <= self.own_channels:
             raise HoplineError(
@@ -154,7 +170,10 @@ class Microphone(Device):
             self.ring.glitches += status.input_overflow
             self.ring.write(block[:, self._taken])
 
-        self._start(self._opened, callback, block_seconds)
+        with contextlib.ExitStack() as opening:
+            if self._source:  # PortAudio has no other way to choose among the server's sources
+                opening.enter_context(with_variable("PULSE_SOURCE", self._source))
+            self._start(self._opened, callback, block_seconds)
 
 
 class Loudspeaker(Device):
@@ -163,7 +182,7 @@ class Loudspeaker(Device):
     side = "output"
 
     def __init__(self, target: str, channels: int, rate: int | None = None) -> None:
-        super().__init__(target, rate)
+        super().__init__(target.partition(":")[2], rate)
         self.ring = Playback(self.rate, min(max(channels, 2), self.own_channels))
 
     def start(self, block_seconds: float) -> None:

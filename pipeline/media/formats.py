@@ -71,6 +71,8 @@ PICTURE_CODECS = {
 
 @dataclass(frozen=True)
 class Format:
+    """A kind of file or stream that can be written, and what it can hold."""
+
     container: str
     codecs: str
     """Those that it takes, by FFmpeg's names. Of those that can do a job, the first is taken."""
@@ -171,7 +173,7 @@ LOSSES = ("clipping", "depth", "layout", "tracks", "transparency")
 
 
 def refusal(loss: str, problem: str, fix: str) -> HoplineError:
-    return HoplineError(f"{problem}.\n{fix}, or pass --allow-loss {loss}.")
+    return HoplineError(f"{problem}.\n{fix}, or pass allow_loss={loss!r}.")
 
 
 @dataclass(frozen=True)
@@ -186,10 +188,12 @@ class Encoding:
 
     def __post_init__(self) -> None:
         known = [*SOUND_CODECS, *PICTURE_CODECS]
-        for name in (name for name in self.codecs if name not in known):
-            raise HoplineError(f"there is no codec '{name}'.\n{suggest(name, known)}")
-        for name in (name for name in self.allowed_losses if name not in LOSSES):
-            raise HoplineError(f"there is no loss '{name}'.\n{suggest(name, LOSSES)}")
+        for name in self.codecs:
+            if name not in known:
+                raise HoplineError(f"there is no codec '{name}'.\n{suggest(name, known)}")
+        for name in self.allowed_losses:
+            if name not in LOSSES:
+                raise HoplineError(f"there is no loss '{name}'.\n{suggest(name, LOSSES)}")
 
     def codec(self, kind: str) -> str | None:
         return next((x for x in self.codecs if (x in SOUND_CODECS) == (kind == "audio")), None)

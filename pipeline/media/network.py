@@ -41,7 +41,7 @@ class Network:
         except OSError as error:
             cause = "it holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
             raise HoplineError(
-                f"cannot use --ca-file {self.ca_file}: {cause}.\nGive a PEM file."
+                f"cannot use ca_file={str(self.ca_file)!r}: {cause}.\nGive a PEM file."
             ) from None
 
     def tls_options(self) -> dict[str, str]:
@@ -91,6 +91,6 @@ def cannot_open(url: str, error: BaseException, peer: str) -> HoplineError:
         # FFmpeg has one code for every failure of TLS, and for a name that is not found.
         return Unreachable(
             f"{start}: its certificate is not trusted or is for another name, or the host "
-            "cannot be reached with TLS.\nFor a private certificate, pass --ca-file."
+            "cannot be reached with TLS.\nFor a private certificate, pass the ca_file option."
         )
-    return Unreachable(f"{start}: {problem_of(error)}.\nStart the {peer}, or pass --reconnect.")
+    return Unreachable(f"{start}: {problem_of(error)}.\nStart the {peer}, or pass reconnect=True.")

@@ -49,9 +49,9 @@ class OutputFile:
         if path.is_dir():
             raise HoplineError(f"{target} is a folder.\nName a file.")
         if path.exists() and not path.is_file():
-            raise HoplineError(f"{target} is not a plain file.\nFor a pipe, use -o -.")
+            raise HoplineError(f"{target} is not a plain file.\nFor a pipe, use output='-'.")
         if path.exists() and not force:
-            raise HoplineError(f"{target} already exists.\nPass --force to replace it.")
+            raise HoplineError(f"{target} already exists.\nPass force=True to replace it.")
         if not path.parent.is_dir():
             raise HoplineError(f"the folder {path.parent} does not exist.\nCreate it first.")
         return path

@@ -55,7 +55,9 @@ class PictureChoice:
         if self._to.encoding.quality is not None:
             if not (rated := [x for x in names if PICTURE_CODECS[x].quality is not None]):
                 how = "is lossless" if PICTURE_CODECS[names[0]].is_always_lossless else "is fixed"
-                raise HoplineError(f"{names[0]} {how}, and has no quality.\nRemove --quality.")
+                raise HoplineError(
+                    f"{names[0]} {how}, and has no quality.\nRemove the quality option."
+                )
             names = rated
         if self._stays_lossless:
             names = [x for x in names if PICTURE_CODECS[x].lossless_options is not None]
@@ -117,8 +119,10 @@ class PictureChoice:
             to.encoding.refuse_unless_allowed("depth", problem, "Convert it to HDR10 first")
         if loses_alpha:
             problem = f"{what} cannot hold the video's transparency"
-            to.encoding.refuse_unless_allowed("transparency", problem, "Remove --codec")
+            to.encoding.refuse_unless_allowed("transparency", problem, "Remove the codec option")
         if loses_depth or loses_levels:
             lost = f"{self._wanted(self.codec).bits} bits" if loses_depth else "HDR light levels"
             problem = f"{what} cannot hold the video's {lost}"
-            to.encoding.refuse_unless_allowed("depth", problem, "Write a .mkv, without --codec")
+            to.encoding.refuse_unless_allowed(
+                "depth", problem, "Write a .mkv, without the codec option"
+            )

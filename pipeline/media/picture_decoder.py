@@ -85,6 +85,8 @@ def _frame_rate(stream: Any) -> Fraction:
 
 
 class PictureDecoder(Decoder):
+    """Turns one video track's packets into upright frames of one size."""
+
     def __init__(
         self,
         stream: Any,

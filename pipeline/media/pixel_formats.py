@@ -24,6 +24,8 @@ _NOT_WRITTEN = re.compile(r"pal8|mono|^nv|555|f16|f32")
 
 
 class Storage(NamedTuple):
+    """How a format stores its pixels."""
+
     bits: int = 8
     chroma: str = "420"
     """The subsampling of YCbCr, as 420; or rgb, or grey."""

@@ -23,7 +23,7 @@ from hopline.media.survey import Survey
 from hopline.media.timeline import Timed, exact
 
 _BLOCK_SECONDS = 2
-_LEAD_IN_SECONDS = 0.15  # of the packets that a copy's decoder needs before --start
+_LEAD_IN_SECONDS = 0.15  # of the packets that a copy's decoder needs before the start
 _UNNOTICED_SECONDS = 0.1  # that a part may begin without a picture
 
 
@@ -66,7 +66,8 @@ class MediaReader:
             if self.seconds is not None and start >= self.seconds:
                 self.close()
                 raise HoplineError(
-                    f"{self.name} ends at {self.seconds:.2f} s.\nGive an earlier --start."
+                    f"{self.name} ends at {self.seconds:.2f} s.\n"
+                    "Give the start option an earlier time."
                 )
             self.seconds = self.seconds and self.seconds - start
             # Sound alone is counted from its first sample, which is exact where stamps may not be.
@@ -201,7 +202,7 @@ class MediaReader:
                 yield item._replace(kind=kind)
 
     def _with_first_frames(self, items: Iterator[tuple[int, Timed]]) -> Iterator[tuple[int, Timed]]:
-        """Drops the frames before --start, but for one that stays on screen, as a slide does."""
+        """Drops the frames before the start, but for one that stays on screen, as a slide does."""
         on_screen: dict[int, Timed] = {}
         for index, item in items:
             if item.kind == "video" and self.start and item.seconds < 0:

@@ -43,6 +43,8 @@ def interruptibly(call: Callable[[], Result]) -> Result:
 
 
 class Receiver:
+    """The connection to a network stream that is being read."""
+
     def __init__(self, url: str, network: Network) -> None:
         self._url, self._network = url, network
         self._container: Any = None

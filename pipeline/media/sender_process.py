@@ -19,6 +19,8 @@ from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
 
 class Connection:
+    """The sending process's connection to a receiver."""
+
     def connect(
         self,
         url: str,

@@ -58,7 +58,7 @@ def _chosen_codec(to: Destination, spec: Spec, like: SoundDecoder | None) -> str
             return lossless
         raise HoplineError(
             f"the sound is lossless, and {to.name} would make it lossy.\n"
-            f"Write a .mkv, or pass --codec {names[0]}."
+            f"Write a .mkv, or pass codec={names[0]!r}."
         )
     return names[0]
 
@@ -106,7 +106,7 @@ class SoundEncoder:
             )
         if asked_rate and (_is_lossless(name) or name == "vorbis"):
             why = "is lossless, and has" if _is_lossless(name) else "takes"
-            raise HoplineError(f"{name} {why} no bit rate.\nRemove --bit-rate.")
+            raise HoplineError(f"{name} {why} no bit rate.\nRemove the bit_rate option.")
         sample_format, encoder = _depth_and_encoder(like, name, to)
         self._is_lossy = not _is_lossless(name)
         self._stored, self._bits = _STORED_AS["f32" if self._is_lossy else sample_format]
@@ -128,7 +128,7 @@ class SoundEncoder:
         context = self.stream.codec_context
         context.layout, context.options = self._layout, dict(self._options)
         if not self._is_lossy:
-            context.format = self._stored + "p" * (name == "alac")
+            context.format = f"{self._stored}p" if name == "alac" else self._stored  # p: planar
             return
         context.bit_rate = asked_rate or _bit_rate(name, nearest, spec.channels, like)
         if name == "vorbis":  # its quality of 10 gives about 150 kbit/s for each channel of music

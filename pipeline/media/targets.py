@@ -1,4 +1,4 @@
-"""What can stand after -i and -o."""
+"""Targets: the files, devices and URLs that a run's ports are bound to."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ def _device(target: str) -> str:
 
 
 def is_microphone(target: str) -> bool:
-    return _device(target) == "mic"
+    """A monitor, which records what a speaker plays, is opened as a microphone is."""
+    return _device(target) in ("mic", "monitor")
 
 
 def is_speaker(target: str) -> bool:

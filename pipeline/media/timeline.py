@@ -10,6 +10,8 @@ from hopline.program.value import Array
 
 
 class Timed(NamedTuple):
+    """A piece of a track, with the time at which it begins."""
+
     kind: str
     """audio or features (a chunk, time last), video (one frame), or packet (still encoded).
 

@@ -59,6 +59,8 @@ def _for_srt(line: str) -> str:
 
 
 class TranscriptWriter:
+    """Writes events as JSON lines, subtitles or plain text, to a file or to standard output."""
+
     def __init__(self, target: str, force: bool = False, live: bool = False) -> None:
         self._form = {TERMINAL: TERMINAL, PIPE: ".jsonl"}.get(target) or Path(target).suffix.lower()
         if self._form not in (TERMINAL, *EVENT_SUFFIXES):
@@ -70,7 +72,8 @@ class TranscriptWriter:
         self._stream: IO[str] = (
             self.file.open("w", encoding="utf-8", newline="\n") if self.file else sys.stdout
         )
-        self._send("WEBVTT\n\n" * (self._form == ".vtt"))
+        if self._form == ".vtt":
+            self._send("WEBVTT\n\n")
 
     def _send(self, text: str) -> None:
         with writing(self._target):

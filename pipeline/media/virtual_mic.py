@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from hopline.environment import with_variable
 from hopline.errors import HoplineError
 from hopline.media.pulse import pactl
 
@@ -39,7 +40,8 @@ def virtual_microphone(rate: int, channels: int) -> Iterator[None]:
     if sys.platform != "linux":
         raise HoplineError(
             "virtual-mic works on Linux only.\n"
-            "Install BlackHole (macOS) or VB-Cable (Windows), and name it: -o speaker:BlackHole."
+            "Install BlackHole (macOS) or VB-Cable (Windows), "
+            "and name it: output='speaker:BlackHole'."
         )
     if not shutil.which("pactl"):
         raise HoplineError(
@@ -56,9 +58,5 @@ def virtual_microphone(rate: int, channels: int) -> Iterator[None]:
     with ExitStack() as undo:
         for module in modules:
             undo.callback(_unload, pactl("load-module", *module).strip())
-        if (before := os.environ.get("PULSE_SINK")) is None:
-            undo.callback(os.environ.pop, "PULSE_SINK")
-        else:
-            undo.callback(os.environ.update, PULSE_SINK=before)
-        os.environ["PULSE_SINK"] = _SINK
+        undo.enter_context(with_variable("PULSE_SINK", _SINK))
         yield

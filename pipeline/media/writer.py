@@ -44,6 +44,8 @@ _RECORDING_OPTIONS = {
 
 
 class Writer(Protocol):
+    """What a run needs of any output: media, arrays, tokens or events."""
+
     @property
     def file(self) -> OutputFile | None: ...
 
@@ -82,6 +84,8 @@ def _is_readable(path: Path) -> bool:
 
 
 class MediaWriter:
+    """Encodes sound and pictures into one container, and copies other tracks beside them."""
+
     _container: Any = None
     _muxer: Any = None
     """What takes the packets: the container itself, or for a URL a `Sender`."""
@@ -104,7 +108,9 @@ class MediaWriter:
         """
         self._to = to = destination(target, "video" in specs, like, encoding or Encoding(), live)
         if target == targets.PIPE and sys.stdout.isatty():
-            raise HoplineError("-o - would write media to the terminal.\nPipe it into a program.")
+            raise HoplineError(
+                "output='-' would write media to the terminal.\nPipe it into a program."
+            )
         is_file = target != targets.PIPE and not to.is_network
         self._like, self._unchanged = like, {*unchanged, *(like.aside if like else ())}
         self._tags = Tags(like, to, specs, unchanged, copied) if like else None

@@ -48,12 +48,13 @@ def by_kind(plan: Plan) -> dict[str, Plan]:
     Where events cross, the sound's plan gains an output and the pictures' an input, of one name.
     """
     ports = {spec.kind: port for port, spec in plan.inputs.items()}
-    if len(plan.inputs) == 1:
+    heard = {port: spec for port, spec in plan.inputs.items() if spec.kind == "audio"}
+    if len(plan.inputs) == 1 or len(heard) == len(plan.inputs):
         return dict.fromkeys(ports, plan)
-    if len(plan.inputs) > 2 or ports.keys() != {"audio", "video"}:
+    if len(plan.inputs) > len(heard) + 1 or ports.keys() != {"audio", "video"}:
         raise HoplineError(
-            "a live run takes at most one input of sound and one of pictures.\n"
-            "Use `split`, `merge` and `mix` inside the graph."
+            "a live run takes inputs of sound, and at most one of pictures.\n"
+            "Run this graph on files."
         )
     definition, filmed = plan.definition, _reached(plan.definition, ports["video"])
     sound = {name: each for name, each in definition.nodes.items() if name not in filmed}
@@ -68,7 +69,6 @@ def by_kind(plan: Plan) -> dict[str, Plan]:
                 pictures[bridge] = Declared(bridge, "events_in", Source(), each.where, {}, {})
                 sources[port], given[bridge] = Edge(bridge), spec
         pictures[name] = replace(each, sources=sources)
-    heard = {ports["audio"]: plan.inputs[ports["audio"]]}
     return {
         "audio": Plan(_with_nodes(definition, sound), heard, plan.backend),
         "video": Plan(_with_nodes(definition, pictures), given, plan.backend),

@@ -34,7 +34,7 @@ def _require_listener(address: str) -> None:
 @contextmanager
 def connected(address: str) -> Iterator[Any]:
     """Gives the `ray` module."""
-    require_extra("ray", "--ray", "ray")
+    require_extra("ray", "running on a cluster", "ray")
     if address != "auto":
         _require_listener(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

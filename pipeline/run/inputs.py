@@ -1,15 +1,15 @@
-"""Opens what -i names, and plans the graph for it."""
+"""Opens a run's inputs, and plans the graph for them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hopline.api.graph import Graph
 from hopline.errors import HoplineError
-from hopline.graph.node import Source
+from hopline.graph.node import Node, Source
 from hopline.graph.spec import Spec
 from hopline.media import targets
 from hopline.media.arrays import ArrayReader
@@ -24,7 +24,7 @@ from hopline.run.depth import refuse_bytes_only_nodes
 
 
 @dataclass(frozen=True)
-class Capturing:
+class InputOptions:
     """The options that say how inputs are opened."""
 
     track: int | None = None
@@ -44,17 +44,20 @@ def _takes_only_video(target: str) -> bool:
 
 
 class Inputs:
-    """Ports of different kinds that name one file or stream share its reader."""
+    """The open source of each input port, and the spec that it gives.
+
+    Ports of different kinds that name one file or stream share its reader.
+    """
 
     def __init__(
         self,
         graph: Graph,
         bound: Mapping[str, str],
         outputs: Mapping[str, str],
-        how: Capturing,
+        how: InputOptions,
         closing: ExitStack,
     ) -> None:
-        self.graph, self._how, self._closing = graph, how, closing
+        self.graph, self.options, self._closing = graph, how, closing
         self.is_live = any(map(targets.is_live, (*bound.values(), *outputs.values())))
         self._wants_video = bool(outputs) and all(map(_takes_only_video, outputs.values()))
         # A window shows 8 bits, and events have no use for more.
@@ -71,8 +74,17 @@ class Inputs:
                 targets.is_live(target) or not isinstance(self.sources[port], MediaReader)
             ):
                 raise HoplineError(
-                    f"--start is for media files, not {targets.shown(target)}.\nRemove it."
+                    f"the start option is for media files, not {targets.shown(target)}.\nRemove it."
                 )
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.sources.values()))
+
+    @property
+    def seconds(self) -> float | None:
+        """How long a run on files will be, as far as is known beforehand."""
+        return self.options.duration or self.first.seconds
 
     @property
     def first_reader(self) -> MediaReader | None:
@@ -85,7 +97,7 @@ class Inputs:
         return source
 
     def _open(self, port: str, target: str) -> tuple[Any, Spec]:
-        kinds, how = self.graph.kinds(port), self._how
+        kinds, how = self.graph.kinds(port), self.options
         if kinds == ("tokens",) and not targets.is_array(target):
             bitstream = self._keep(BitstreamReader(target))
             return bitstream, bitstream.spec
@@ -122,14 +134,21 @@ class Inputs:
             is_same = isinstance(source, MediaReader) and source.target == target
             if is_same and kinds == ("video",) and not source.pictures:
                 return source  # type: ignore[no-any-return]
-        how = self._how
+        how = self.options
         reader: MediaReader = self._keep(
             MediaReader(target, self.is_live, how.start, how.network, how.duration)
         )
         return reader
 
-    def plan(self, backend: str) -> Plan:
-        graph, source = self.graph, next(iter(self.sources.values()))
+    def plan(self, backend: str, stand_ins: Mapping[str, Node] | None = None) -> Plan:
+        """`stand_ins` take the places of the graph's nodes of those names."""
+        graph, source = self.graph, self.first
+        if stand_ins:
+            nodes = {
+                name: replace(each, node=stand_ins.get(name, each.node))
+                for name, each in graph.definition.nodes.items()
+            }
+            graph = Graph(replace(graph.definition, nodes=nodes))
         if not graph.definition.entry:
             plan = graph.plan_for({name: self.specs[name] for name in graph.inputs}, backend)
             refuse_bytes_only_nodes(plan)

@@ -1,4 +1,4 @@
-"""Opens the files and streams that -o names, and gives each step its time."""
+"""Opens the files and streams that a run writes, and gives each step its time."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from hopline.media.writer import MediaWriter, Writer, destination
 from hopline.plan.plan import Plan
 from hopline.program.value import Array
 from hopline.run import transparency
-from hopline.run.inputs import Capturing, Inputs
+from hopline.run.inputs import Inputs
 
 log = logging.getLogger("hopline")
 _RETRY_SECONDS = 0.5
@@ -70,7 +70,10 @@ class _Reconnecting:
 
 
 class Outputs:
-    """A sound port and a picture port that name one target share its writer."""
+    """The open writer of each output port that goes to a file, a pipe or a URL.
+
+    A sound port and a picture port that name one target share its writer.
+    """
 
     def __init__(
         self,
@@ -79,11 +82,11 @@ class Outputs:
         inputs: Inputs,
         force: bool,
         encoding: Encoding,
-        how: Capturing,
         closing: ExitStack,
     ) -> None:
-        self._inputs, self._force, self._encoding, self._how = inputs, force, encoding, how
-        self._plan, self._bound, self._is_live = plan, bound, inputs.is_live
+        self._inputs, self._force, self._encoding = inputs, force, encoding
+        self._plan, self._is_live, self._network = plan, inputs.is_live, inputs.options.network
+        self.targets = bound
         self.mattes: dict[str, transparency.Mattes] = {}
         """For each port whose frames keep their transparency."""
         self.writers: dict[str, Writer] = {}
@@ -121,10 +124,11 @@ class Outputs:
                 return ArrayWriter(target, spec, self._force, self._is_live)
         like, copied = self._inputs.first_reader, list[int]()
         to = destination(target, "video" in specs, like, self._encoding, self._is_live)
-        ports = [port for port, each in self._bound.items() if each == target]
+        ports = [port for port, each in self.targets.items() if each == target]
         unchanged = [self._kind_of(port) for port in ports if self._is_unchanged(port)]
-        for port in (port for port in ports if self._kind_of(port) == "video"):
-            self._keep_transparency(port, to)
+        for port in ports:
+            if self._kind_of(port) == "video":
+                self._keep_transparency(port, to)
         if like:
             made = {self._kind_of(port) for port in self._plan.outputs}
             read = [each.stream for each in (like.sound, like.pictures) if each]
@@ -144,12 +148,12 @@ class Outputs:
                 like,
                 copied,
                 self._encoding,
-                self._how.network,
+                self._network,
                 self._is_live,
                 unchanged,
             )
 
-        waits = self._how.network.reconnect and targets.scheme_of(target)
+        waits = self._network.reconnect and targets.scheme_of(target)
         return _Reconnecting(to.name, connect) if waits else connect()
 
     def _kind_of(self, port: str) -> str:
@@ -198,16 +202,19 @@ class Stamps:
     """One output's steps, as timed items."""
 
     def __init__(self, spec: Spec, start: Fraction = Fraction(0)) -> None:
-        self._spec, self.next = spec, start
+        self.spec, self.next = spec, start
         self.frame_times = deque[Fraction]()
         """Those of the frames that have gone in, where the output's are to be the same."""
 
     def up_to(self, seconds: Fraction, steps: Array) -> Array:
-        return steps[..., : max(math.ceil((seconds - self.next) * self._spec.rate - 1e-3), 0)]
+        return steps[..., : max(math.ceil((seconds - self.next) * self.spec.rate - 1e-3), 0)]
 
     def __call__(self, steps: Array) -> Iterator[Timed]:
-        spec = self._spec
-        for data in np.moveaxis(steps, -1, 0) if spec.kind == "video" else [steps][: steps.size]:
+        """An item for each frame of video, or one for all the steps of any other kind."""
+        spec = self.spec
+        if not steps.size:
+            return
+        for data in np.moveaxis(steps, -1, 0) if spec.kind == "video" else [steps]:
             seconds = self.frame_times.popleft() if self.frame_times else self.next
             self.next = seconds + (1 if spec.kind == "video" else steps.shape[-1]) / spec.rate
             yield Timed(spec.kind, data, seconds)

@@ -21,6 +21,8 @@ from hopline.graph.node import Node, TensorNode
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
+    """What is needed to load a graph again: its name or path, its settings and its backend."""
+
     name: str
     settings: dict[str, Any]
     backend: str = "auto"
@@ -67,7 +69,8 @@ def _content(files: list[Path], value: Any) -> object:
         return value
     if not isinstance(value, str | Path):
         return [*map(file_digest, files), value]
-    return [*map(file_digest, files), str(value).rpartition(":")[2] * (files[0].suffix == ".py")]
+    name_in_code = str(value).rpartition(":")[2] if files[0].suffix == ".py" else ""
+    return [*map(file_digest, files), name_in_code]
 
 
 def _with_neighbours(source: str | Path | None) -> list[Path]:

@@ -25,6 +25,8 @@ _QUIET_WAIT_SECONDS = 2
 
 
 class Threads:
+    """Starts a live run's threads, keeps their first failure, and joins them under a deadline."""
+
     def __init__(self) -> None:
         self.stopping = threading.Event()
         self.failure: BaseException | None = None

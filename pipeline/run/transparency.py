@@ -8,17 +8,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from hopline.graph.node import Source
+from hopline.graph.roles import BlocksTransparency, MovesPixels
 from hopline.media.pixels import OPAQUE, Converter
-from hopline.nodes.video.geometry import Crop, Resize, SideBySide
-from hopline.nodes.video.learned import Warp
-from hopline.nodes.video.text import Subtitles, Text
-from hopline.nodes.video.timing import Latest
 from hopline.plan.bound import BoundNode
 from hopline.plan.plan import Plan
 from hopline.program.value import Array
-
-# What these make opaque or transparent depends on more than the frames' sizes.
-_CANNOT_FOLLOW = (Warp, Latest, Text, Subtitles)
 
 
 def _video_sources(bound: BoundNode) -> list[str]:
@@ -34,7 +28,8 @@ def picture_path(plan: Plan, node: str) -> Iterator[BoundNode]:
 
 def obstacle(plan: Plan, output: str) -> BoundNode | None:
     """The first node on the way to this output that transparency cannot follow."""
-    return next((x for x in picture_path(plan, output) if isinstance(x.node, _CANNOT_FOLLOW)), None)
+    path = picture_path(plan, output)
+    return next((bound for bound in path if isinstance(bound.node, BlocksTransparency)), None)
 
 
 class Mattes:
@@ -81,10 +76,6 @@ class Mattes:
         ]
         if not given:
             return opaque
-        chunks = [matte[None, ..., None] for matte in given]
-        if isinstance(node, Crop):
-            return node.process(*chunks)[0, ..., 0]
-        if isinstance(node, SideBySide):
-            return node.placed(chunks, np.zeros((1, *spec.shape[1:], 1), np.uint16))[0, ..., 0]
-        method = node.method if isinstance(node, Resize) else "bicubic"
-        return self._converter.resized_matte(given[0], spec.size, method)
+        if isinstance(node, MovesPixels):
+            return node.moved_matte(given, spec)
+        return self._converter.resized_matte(given[0], spec.size, "bicubic")

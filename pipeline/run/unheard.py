@@ -8,11 +8,13 @@ import numpy as np
 
 from hopline.engine.feed import Feed
 from hopline.errors import HoplineWarning
+from hopline.graph.roles import Listener
 from hopline.media.timeline import Timed
-from hopline.nodes.speech.activity import Listener
 
 
 class UnheardSound:
+    """Watches the input of a run on files, and asks its listening nodes at the end."""
+
     def __init__(self, feed: Feed) -> None:
         self._listeners = [node for node in feed.host_nodes if isinstance(node, Listener)]
         self._has_sound = False

@@ -1,6 +1,3 @@
-import re
-import subprocess
-
 import numpy as np
 import pytest
 from scipy import signal
@@ -11,27 +8,9 @@ from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
 from support.graphs import decibels, load, noise, streamed, tone
-from support.programs import DATA, decode, encode, ffmpeg, hopline_command, needs_data, require
+from support.programs import decode, encode, ffmpeg, hopline_command, meter
 from support.streams import assert_close
 from support.video import frames, make, run, tracks
-
-
-def meter(path):
-    """Integrated loudness and true peak, by FFmpeg."""
-    require("ffmpeg")
-    command = [
-        "ffmpeg",
-        "-nostats",
-        "-i",
-        path,
-        "-af",
-        "ebur128=peak=true:framelog=verbose",
-        "-f",
-        "null",
-        "-",
-    ]
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return tuple(float(re.findall(rf"{name}:\s+(\S+)", said)[-1]) for name in (" I", "Peak"))
 
 
 @pytest.mark.parametrize(
@@ -183,33 +162,6 @@ def test_six_channels_without_names_are_5_1_unless_weighed_otherwise(leveller, t
     np.testing.assert_allclose(levels, (-16, -26), atol=0.3)
     with pytest.raises(hopline.HoplineError, match="2 channels but 6 channel_weights"):
         tracks.plan(16000, 2)
-
-
-def finish(x, rate, tmp_path):
-    run(
-        "podcast", encode(tmp_path / "raw.wav", x, rate, "-c:a", "pcm_f32le"), tmp_path / "done.wav"
-    )
-    loudness, peak = meter(tmp_path / "done.wav")
-    assert abs(loudness + 16) <= 1 and peak < -1
-
-
-@pytest.mark.parametrize(("rate", "channels", "gain"), [(48000, 1, 0.05), (44100, 2, 2)])
-def test_podcast_lands_on_its_loudness_and_under_its_peak(rate, channels, gain, tmp_path):
-    finish(
-        gain * np.tile(np.resize(read_mono(CLIP, rate), 60 * rate), (channels, 1)), rate, tmp_path
-    )
-
-
-@needs_data
-def test_podcast_evens_out_four_speakers_at_different_levels(tmp_path):
-    voices = [read_mono(path, 16000) for path in sorted((DATA / "speech/test").glob("*.flac"))[::3]]
-    finish(
-        np.concatenate(
-            [np.pad(x, (0, 16000)) * (0.1, 1, 0.3)[n % 3] for n, x in enumerate(voices)]
-        ),
-        16000,
-        tmp_path,
-    )
 
 
 def test_a_codec_a_bit_rate_and_a_preview(tmp_path):

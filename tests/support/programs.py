@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -58,3 +59,11 @@ def decode(path, channels=1):
     return (
         np.frombuffer(ffmpeg("-i", f"file:{path}", "-f", "f32le", "-"), "f").reshape(-1, channels).T
     )
+
+
+def meter(path):
+    """Integrated loudness and true peak, by FFmpeg."""
+    require("ffmpeg")
+    command = ["ffmpeg", "-nostats", "-i", path, "-af", "ebur128=peak=true:framelog=verbose"]
+    said = subprocess.run([*command, "-f", "null", "-"], capture_output=True, text=True, check=True)
+    return tuple(float(re.findall(rf"{name}:\s+(\S+)", said.stderr)[-1]) for name in (" I", "Peak"))

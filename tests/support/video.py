@@ -14,7 +14,7 @@ from support.programs import ffmpeg
 def run(graph, source, target, codec=(), quality=None, allow=(), **options):
     graph = hopline.load(graph) if isinstance(graph, str) else graph
     sources = [str(each) for each in (source if isinstance(source, list) else [source])]
-    bound = bind(graph, sources, "-i"), bind(graph, str(target), "-o")
+    bound = bind(graph, sources, "input"), bind(graph, str(target), "output")
     run_files(
         graph, *bound, encoding=Encoding(tuple(codec), quality, None, tuple(allow)), **options
     )

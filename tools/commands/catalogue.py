@@ -50,7 +50,7 @@ def parameter_rows(cls: Any) -> list[tuple[str, str, str]]:
         if "description" in schema
     }
     return [
-        (name, _default(schema), meanings.get(name, "") + " Live." * bool(schema.get("live")))
+        (name, _default(schema), meanings.get(name, "") + (" Live." if schema.get("live") else ""))
         for name, schema in registry.parameters(cls).items()
     ]
 

@@ -48,7 +48,5 @@ def export(
         for row in plan.rows()
         if row.name not in (*inside, *plan.inputs, *plan.outputs) and row.backend != "left out"
     ]
-    console.say(
-        f"Wrote {', '.join(inside)} to {output}."
-        + f" Not in it: {', '.join(outside)}." * bool(outside)
-    )
+    left_out = f" Not in it: {', '.join(outside)}." if outside else ""
+    console.say(f"Wrote {', '.join(inside)} to {output}.{left_out}")

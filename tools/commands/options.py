@@ -23,7 +23,8 @@ Inputs = Annotated[
     typer.Option(
         "-i",
         "--input",
-        help="A file, a folder, -, a URL, mic[:NAME] or camera[:N]. With several, NAME=TARGET.",
+        help="A file, a folder, -, a URL, mic[:NAME], monitor[:NAME] or camera[:N]."
+        " With several, NAME=TARGET.",
     ),
 ]
 Settings = Annotated[
@@ -94,9 +95,9 @@ def plan_for(
         ), True
     from hopline.media.targets import is_live
     from hopline.run.binding import bind
-    from hopline.run.inputs import Capturing, Inputs
+    from hopline.run.inputs import InputOptions, Inputs
 
-    bound = bind(graph, inputs, "-i")
+    bound = bind(graph, inputs, "input")
     with ExitStack() as closing:
-        plan = Inputs(graph, bound, {}, Capturing(), closing).plan(backend)
+        plan = Inputs(graph, bound, {}, InputOptions(), closing).plan(backend)
     return plan, any(map(is_live, bound.values()))

@@ -71,7 +71,9 @@ def keywords(graph: Graph, speech: Path, words: Path) -> Iterator[Case]:
     word nothing. Any event in the read speech is a false alarm.
     """
     rng, right = np.random.default_rng(0), []
-    for said in (each for each in read_words(words) if each.is_kept_back):
+    for said in read_words(words):
+        if not said.is_kept_back:
+            continue
         padded = np.pad(said.samples, RATE // 2)
         heard = _streamed(graph, padded + 1e-4 * rng.standard_normal(len(padded), np.float32))
         wanted = [] if said.word == OTHER else [said.word]

@@ -36,6 +36,8 @@ class Found:
 
 @dataclass
 class Findings:
+    """The files in a folder that a graph can read, and those that it cannot."""
+
     files: list[Found] = field(default_factory=list)
     left_out: dict[Path, str] = field(default_factory=dict)
     """With the reason for each."""

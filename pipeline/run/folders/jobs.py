@@ -27,6 +27,8 @@ _WRITTEN = {
 
 @dataclass(frozen=True)
 class Job:
+    """One file of a folder run, and where its outputs go."""
+
     name: str
     """The input's path inside its folder."""
     sources: dict[str, str]
@@ -58,8 +60,8 @@ def _output_folders(sinks: Mapping[str, str], root: Path) -> dict[str, Path]:
         is_stream = targets.is_live(target) or target in (targets.PIPE, targets.TERMINAL)
         if is_stream or (not path.is_dir() and (is_file_name or path.exists())):
             raise HoplineError(
-                f"{root} is a folder, so -o must name one too.\n"
-                "Write it as -o out/, and choose the files' format with --format."
+                f"{root} is a folder, so the output option must name one too.\n"
+                "Write it as output='out/', and choose the files' format with the format option."
             )
         if path.resolve() == root.resolve():
             raise HoplineError(f"{root} holds the inputs.\nWrite to another folder.")
@@ -90,7 +92,7 @@ def _refuse_collisions(graph: Graph, jobs: Sequence[Job], records: Sequence[str]
             if port != other_port and kinds != {("audio",), ("video",)}:
                 raise HoplineError(
                     f"'{other_port}' and '{port}' would both be written to {path}.\n"
-                    f"Give each its own folder, as -o {port}=FOLDER."
+                    f"Give each its own folder, as output='{port}=FOLDER'."
                 )
 
 
@@ -111,8 +113,9 @@ def find_jobs(
     folders = _output_folders(sinks, root)
     asked = [f".{name.lower().lstrip('.')}" for name in formats]
     known = {s for port in sinks for kind in graph.kinds(port) for s in _WRITTEN[kind]}
-    for suffix in (suffix for suffix in asked if suffix not in known):
-        raise HoplineError(f"this graph cannot write {suffix}.\n{suggest(suffix, known)}")
+    for suffix in asked:
+        if suffix not in known:
+            raise HoplineError(f"this graph cannot write {suffix}.\n{suggest(suffix, known)}")
     kinds = {port: graph.kinds(port) for port in sinks}
     filmed = {folders[port] for port in sinks if kinds[port] == ("video",)}
     kinds |= {p: ("video",) for p in sinks if kinds[p] == ("audio",) and folders[p] in filmed}

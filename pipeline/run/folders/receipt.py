@@ -25,6 +25,8 @@ def _stamp(path: Path) -> list[int]:
 
 
 class Receipt:
+    """The record of what made a job's outputs, by which a later run skips or replaces them."""
+
     def __init__(self, job: Job, method: str) -> None:
         """`method` is a digest of the graph and of the run's options."""
         self._job, self._method, first = job, method, next(iter(job.outputs.values()))
@@ -86,11 +88,13 @@ class Receipt:
         is_foreign = self._input_has_changed and self._kept.get("origin") != self._origin()
         for port, digest in found.items():
             if digest not in ours and not force:
-                raise HoplineError(f"{outputs[port]} already exists.\nPass --force to replace it.")
+                raise HoplineError(
+                    f"{outputs[port]} already exists.\nPass force=True to replace it."
+                )
             if is_foreign and not force:
                 raise HoplineError(
                     f"{outputs[port]} already exists, and was made from another file.\n"
-                    "Write to another folder, or pass --force to replace it."
+                    "Write to another folder, or pass force=True to replace it."
                 )
         return {port: digest for port, digest in found.items() if digest in ours}
 

@@ -19,8 +19,9 @@ _UNSHARED = "Mount the inputs and outputs at the same paths on every node."
 
 def _do(order: Order, job: Job) -> Outcome:
     needed = [*map(Path, job.sources.values()), *(path.parent for path in job.outputs.values())]
-    for path in (path for path in needed if not path.exists()):
-        return work.failure(job, f"{socket.gethostname()} does not see {path}. {_UNSHARED}")
+    for path in needed:
+        if not path.exists():
+            return work.failure(job, f"{socket.gethostname()} does not see {path}. {_UNSHARED}")
     return work.do(order, job)
 
 

@@ -39,6 +39,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of one job."""
+
     name: str
     status: str
     """written, skipped or failed."""
@@ -84,7 +86,6 @@ def _make(order: Order, job: Job, receipt: Receipt) -> Outcome:
         figures = run_files(
             _graph(order), job.sources, {port: str(draft) for port, draft in drafts.items()},
             order.recipe.backend, False, order.seconds, order.track, order.encoding, order.start,
-            show_progress=False,
         )  # fmt: skip
     said = (str(each.message) for each in caught if each.category is HoplineWarning)
     notes = [text.replace(f"{attempt}{os.sep}", "") for text in dict.fromkeys(said)]

@@ -204,11 +204,12 @@ def test_a_graph_that_cannot_keep_up_is_refused_with_a_setting_that_fits(monkeyp
         return cost.Cost(seconds, seconds, "flow")
 
     monkeypatch.setattr(cost, "measure", measure)
-    message = r"denoise.yaml:\d+: a hop takes 22 ms .* node 'flow', .* every 16 ms.\nThis would fit:  --set flow.steps=2"
+    message = r"denoise.yaml:\d+: a hop takes 22 ms .* node 'flow', .* every 16 ms.\nThis would fit:  the setting flow.steps=2"
     with pytest.raises(hopline.HoplineError, match=message):
         calibrate(Engine(hopline.load("denoise", steps=4).plan_at(16000, 1, "native")))
     with pytest.raises(
-        hopline.HoplineError, match=r"over the 36 ms budget.\n.*steps=0  or  --set latency=43ms"
+        hopline.HoplineError,
+        match=r"over the 36 ms budget.\n.*steps=0  or  the setting latency=43ms",
     ):
         calibrate(Engine(hopline.load("denoise", latency="36ms").plan_at(16000, 1, "native")))
     assert calibrate(Engine(hopline.load("denoise").plan_at(16000, 1, "native"))).costs == {

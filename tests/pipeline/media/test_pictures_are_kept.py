@@ -110,7 +110,7 @@ def test_closed_captions_are_not_lost_unasked(tmp_path):
     first_slice, captions = b"\0\0\1\1", b"\0\0\1\xb2GA94\3\x41\xff\xfcHi\xff"
     (stream := tmp_path / "in.m2v").write_bytes(plain.replace(first_slice, captions + first_slice))
     ffmpeg("-fflags", "+genpts", "-i", stream, "-c", "copy", source := tmp_path / "in.ts")
-    with pytest.raises(hopline.HoplineError, match=r"(?s)closed captions.*--allow-loss tracks"):
+    with pytest.raises(hopline.HoplineError, match=r"(?s)closed captions.*allow_loss='tracks'"):
         run("copy", source, tmp_path / "out.ts")
     assert len(frames(run("copy", source, tmp_path / "out.ts", allow=["tracks"]))) == 10
 
@@ -244,7 +244,7 @@ def test_a_codec_or_a_node_that_would_lose_depth_is_refused(tmp_path):
         ("copy", ["vp9"]),
         (through(tmp_path, "own: {type: 'own.py:Negative'}"), []),
     ):
-        with pytest.raises(hopline.HoplineError, match="--allow-loss depth"):
+        with pytest.raises(hopline.HoplineError, match="allow_loss='depth'"):
             run(graph, source, tmp_path / "out.mkv", codec, force=True)
         target = run(graph, source, tmp_path / "out.mkv", codec, allow=["depth"], force=True)
         assert picture_of(target)["pix_fmt"] == "yuv420p"
@@ -293,7 +293,7 @@ def test_transparency_that_would_be_lost_is_refused_only_where_it_has_a_place(tm
     source = make(tmp_path / "in.mov", HALF_CLEAR, options="-c:v qtrle")
     lettered = through(tmp_path, "words: {type: text, text: a}")
     for graph, codec in ((lettered, []), ("copy", ["h264"])):
-        with pytest.raises(hopline.HoplineError, match="--allow-loss transparency"):
+        with pytest.raises(hopline.HoplineError, match="allow_loss='transparency'"):
             run(graph, source, tmp_path / "out.mov", codec)
     assert alpha(run(lettered, source, tmp_path / "out.mov", allow=["transparency"])).min() == 255
     assert picture_of(run(lettered, source, tmp_path / "out.mp4"))["pix_fmt"] == "yuv420p"
@@ -424,7 +424,7 @@ def test_dolby_vision_with_no_ordinary_picture_beneath_is_only_copied(matrix, tm
     assert picture_of(run("copy", source, tmp_path / "copy.mp4"))["codec_tag_string"] == "dvh1"
     graph, target = through(tmp_path), tmp_path / "out.mp4"
     if matrix == "unknown":
-        with pytest.raises(hopline.HoplineError, match=r"(?s)profile 5.*--allow-loss depth"):
+        with pytest.raises(hopline.HoplineError, match=r"(?s)profile 5.*allow_loss='depth'"):
             run(graph, source, target)
     assert len(frames(run(graph, source, target, allow=["depth"] * (matrix == "unknown")))) == 5
 

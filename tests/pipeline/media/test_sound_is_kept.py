@@ -49,7 +49,7 @@ def test_lossless_sound_stays_lossless(suffix, codec, expected, start, tmp_path)
 def test_lossless_sound_that_we_cannot_write_in_its_format_is_refused(tmp_path):
     options = ("-c:a", "s302m", "-strict", "experimental")
     source = encode(tmp_path / "in.ts", noise(2, 48000), 48000, *options)
-    with pytest.raises(hopline.HoplineError, match="pass --codec aac"):
+    with pytest.raises(hopline.HoplineError, match="pass codec='aac'"):
         run("copy", source, tmp_path / "out.ts")
     assert sound_of(run("copy", source, tmp_path / "out.ts", ["aac"]))["codec_name"] == "aac"
 
@@ -92,7 +92,7 @@ def test_a_float_file_over_full_scale_is_not_flattened(suffix, peak, tmp_path):
         encode(tmp_path / "in.wav", x, 48000, "-c:a", "pcm_f32le"),
         tmp_path / f"out.{suffix}",
     )
-    with pytest.raises(hopline.HoplineError, match=r"(?s)over full scale.*--allow-loss clipping"):
+    with pytest.raises(hopline.HoplineError, match=r"(?s)over full scale.*allow_loss='clipping'"):
         run("copy", source, target)
     assert list(tmp_path.iterdir()) == [source]
     with pytest.warns(hopline.HoplineWarning, match="samples clipped"):

@@ -61,8 +61,8 @@ def test_an_unknown_port_is_refused_and_a_path_with_an_equals_sign_is_not():
     graph = hopline.load("denoise")
     for target in ("stft=spec.npy", "ouptut=out.wav", "Clean 1=out.wav"):
         with pytest.raises(hopline.HoplineError, match="names none of the graph's ports"):
-            bind(graph, target, "-o")
+            bind(graph, target, "output")
     for target in ("./a=b.wav", "takes/day=1/a.wav", "udp://127.0.0.1:5000?ttl=1"):
-        assert bind(graph, target, "-o") == {"output": target}
+        assert bind(graph, target, "output") == {"output": target}
     Path("a=b.wav").touch()
-    assert bind(graph, "a=b.wav", "-i") == {"input": "a=b.wav"}
+    assert bind(graph, "a=b.wav", "input") == {"input": "a=b.wav"}

@@ -230,6 +230,66 @@ def test_the_virtual_microphone_is_there_for_the_run_and_then_gone(loop):
     assert "hopline" not in loop.pactl("list", "short", "modules")
 
 
+TWO_INPUTS = """
+version: 1
+nodes:
+  near: {type: audio_in}
+  far: {type: audio_in}
+  played: {type: audio_out, from: near}
+  near_kept: {type: audio_out, from: near}
+  far_kept: {type: audio_out, from: far}
+"""
+
+
+@contextmanager
+def live_with_two_inputs(loop, near, far, played, *arguments):
+    Path("two.yaml").write_text(TWO_INPUTS)
+    others = ("-i", f"far={far}", "-o", "near_kept=near.npy", "-o", "far_kept=far.npy")
+    with live(loop, "two.yaml", f"near={near}", f"played={played}", *others, *arguments) as process:
+        yield process
+
+
+@pytest.mark.parametrize("far", ["monitor", "mic:bus.monitor"])
+def test_a_monitor_follows_the_microphone_in_step_into_the_virtual_microphone(far, loop):
+    """The bus's left channel is the microphone, so both inputs hear the same sound at once."""
+    loop.environment["PULSE_SINK"] = "bus"
+    # It is dull, and compared briefly, since the output is stretched while the new sink settles.
+    x = np.fft.irfft(np.fft.rfft(noise(60 * RATE))[: 60 * 500], 60 * RATE) * 5
+    with (
+        loop.speaking(x),
+        live_with_two_inputs(loop, "mic:pulse", far, "virtual-mic", "--report", "run.json") as process,
+    ):  # fmt: skip
+        with loop.recording("hopline_mic") as channels:
+            time.sleep(4)
+        process.send_signal(signal.SIGINT)
+        ended(process, 0)
+    (near,), (left, right) = np.load("near.npy"), np.load("far.npy")
+    assert len(near) == len(left) and not right.any()
+    assert abs(lag(near[-RATE:], left) - (len(near) - RATE)) < 0.01 * RATE
+    part = channels[0][-RATE:][:1200]
+    assert decibels(near[similarity(part, near).argmax() :][:1200] - part) < decibels(part) - 20
+    assert json.loads(Path("run.json").read_text())["followers"]["far"]["late_seconds"] < 0.2
+
+
+@pytest.mark.parametrize("seconds", [(1, 2), (2, 1)])
+def test_two_files_of_unequal_length_play_whole(seconds, loop):
+    signals = dict(zip(("near", "far"), (noise(n * RATE) for n in seconds), strict=True))
+    for name, x in signals.items():
+        encode(f"{name}.wav", x, RATE, "-c:a", "pcm_f32le")
+    with live_with_two_inputs(loop, "near.wav", "far.wav", "speaker:pulse") as process:
+        ended(process, 0)
+    for name, x in signals.items():
+        assert np.array_equal(np.load(f"{name}.npy")[0], np.pad(x, (0, 2 * RATE - len(x))))
+
+
+def test_a_file_follows_a_microphone_though_it_is_the_first_input(loop):
+    encode("near.wav", x := noise(RATE), RATE, "-c:a", "pcm_f32le")
+    with live_with_two_inputs(loop, "near.wav", "mic:pulse", "a.wav", "--duration", 2) as process:
+        ended(process, 0)
+    (heard,) = np.load("near.npy")
+    assert len(heard) == 2 * RATE and np.array_equal(heard[heard != 0], x)
+
+
 def test_keys_and_python_change_live_parameters(loop):
     script = (
         "import hopline\nfrom hopline.tools import LiveRun\n"
@@ -279,6 +339,7 @@ def test_devices_are_listed_and_a_wrong_name_or_channel_is_refused(loop):
 
     assert "pulse" in hopline_command("devices", env=loop.environment).stdout
     assert "there is no microphone 'pluse'.\nDid you mean 'pulse'" in refusal("mic:pluse")
+    assert "no sink 'buss'.\nDid you mean 'bus'" in refusal("monitor:buss")
     assert "no channel 99" in refusal("mic:pulse", "--channel", 99)
     assert not list(Path().iterdir())
 

@@ -104,7 +104,7 @@ def test_nothing_is_said_to_a_server_whose_certificate_fails(scheme, side, tls_s
         url = f"{scheme}://{host}:{port}/live/key"
         with pytest.raises(hopline.HoplineError) as caught:
             LiveRun(hopline.load("copy"), *ends(side, url), ca_file=ca_file)
-        assert any(heard) == is_trusted == ("--ca-file" not in str(caught.value))
+        assert any(heard) == is_trusted == ("ca_file" not in str(caught.value))
 
 
 def test_nor_to_such_a_camera(tls_server):

@@ -16,7 +16,7 @@ from hopline.media.reader import MediaReader
 from hopline.media.timeline import Timed
 from hopline.run.pictures import Pictures
 from hopline.run.recorder import Recorder
-from hopline.run.sound import Sound
+from hopline.run.sound_inputs import Inlet
 
 log = logging.getLogger("hopline")
 _READ_AHEAD_SECONDS = 1.0  # of a file, whose tracks lie in it that far apart
@@ -33,10 +33,10 @@ def _skip_stale_frames(camera: Camera) -> None:
 
 
 @dataclass
-class Distributor:
-    """Of one source. It has only the `sound` and `pictures` that this source feeds."""
+class Supplier:
+    """The work of one source's thread. It has only the `sound` and `pictures` that it supplies."""
 
-    sound: Sound | None
+    sound: Inlet | None
     pictures: Pictures | None
     stopping: threading.Event
     duration: float
@@ -60,7 +60,7 @@ class Distributor:
 
     def _wait_for(self, camera: Camera, reconnect: bool) -> None:
         if not reconnect:
-            raise RunError(f"{camera.name} stopped.\nPass --reconnect to wait for it.")
+            raise RunError(f"{camera.name} stopped.\nPass reconnect=True to wait for it.")
         log.info("%s is gone. Waiting for it.", camera.name)
         while camera.open() is None:
             if self.stopping.wait(0.3):
@@ -75,7 +75,7 @@ class Distributor:
         recorders: Sequence[Recorder],
     ) -> None:
         """`passing` has the recorders for each kind of item that goes round the graph."""
-        is_played = self.pictures or (self.sound and self.sound.session.speaker)
+        is_played = self.pictures or (self.sound and self.sound.is_played)
         lead = _READ_AHEAD_SECONDS if is_played else 0.1
         kept = [recorder for recorder in recorders if not recorder.is_network]
 
@@ -85,7 +85,7 @@ class Distributor:
             if any(recorder.backlog > 1 / 4 for recorder in kept):
                 return True
             # A speaker without sound stops the playhead, so reading must not wait for that.
-            if reader.demuxer.is_network or (self.sound and self.sound.wants_input):
+            if reader.demuxer.is_network or (self.sound and self.sound.wants_more):
                 return False
             return item.seconds > playhead() + lead
 
@@ -99,7 +99,7 @@ class Distributor:
             if self.pictures and item.kind == "video":
                 self.pictures.offer(item)
             elif self.sound and item.kind == "audio":
-                self.sound.feed(item.data)
+                self.sound.put(item.data)
             else:
                 for recorder in passing[item.kind]:
                     recorder(item)

@@ -1,0 +1,57 @@
+"""Roles that a node can take, so that a run on files can serve it without knowing its type."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from hopline.graph.node import HostNode, Node, TensorNode
+from hopline.graph.spec import Spec
+from hopline.program.value import Array
+
+OnFiles = Literal["follow", "start_measured", "exact"]
+
+
+class Normaliser(TensorNode):
+    """Brings its input to a loudness, which a run on files may measure first.
+
+    A subclass declares these four attributes as its parameters.
+    """
+
+    if TYPE_CHECKING:
+        lufs: float
+        start_gain: float
+        most_gain: float
+        on_files: OnFiles
+
+    def weights_of_channels(self, spec: Spec) -> tuple[float, ...]:
+        """What each channel's power counts for in the loudness."""
+        raise NotImplementedError
+
+    def with_measured_gain(self, decibels: float) -> Node:
+        """The node that takes its place: one that starts at this gain or, if `exact`, keeps it."""
+        raise NotImplementedError
+
+
+class LimitsPeaks:
+    """Takes a little loudness away, which an exact `Normaliser` just before it makes up for."""
+
+
+class Listener(HostNode):
+    """Finds something in sound. A run on files warns if it found nothing."""
+
+    listens_for: ClassVar[str] = "speech"
+
+    def has_heard(self) -> bool:
+        raise NotImplementedError
+
+
+class MovesPixels:
+    """Cuts, scales or places frames, and does the same to their transparency."""
+
+    def moved_matte(self, mattes: list[Array], output: Spec) -> Array:
+        """From the (height, width) matte of each input's frame, that of the output's."""
+        raise NotImplementedError
+
+
+class BlocksTransparency:
+    """What it makes opaque or transparent depends on more than the frames' sizes."""

@@ -1,0 +1,142 @@
+"""Opens and joins the parts of a live run: inputs, outputs, sound and pictures."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from hopline.engine.feed import Feed
+from hopline.errors import HoplineError
+from hopline.media import targets
+from hopline.media.camera import Camera
+from hopline.media.reader import MediaReader
+from hopline.media.timeline import Timed
+from hopline.media.window import Window
+from hopline.plan.parts import by_kind
+from hopline.plan.plan import Plan
+from hopline.run.inputs import Inputs
+from hopline.run.live_options import LiveOptions
+from hopline.run.outputs import Outputs
+from hopline.run.pictures import Pictures
+from hopline.run.recorder import Recorder
+from hopline.run.sound import Sound
+from hopline.run.threads import Threads
+
+
+class Rig:
+    """All that a live run works with, open and ready, but with none of its threads started.
+
+    What is pushed on `closing` stays open until the run ends. What is pushed on `undo` is closed
+    only if opening fails, since it otherwise passes to the run's threads.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        sinks: Mapping[str, str],
+        options: LiveOptions,
+        threads: Threads,
+        closing: ExitStack,
+        undo: ExitStack,
+    ) -> None:
+        self.inputs, self._sinks, self._options, self._threads = inputs, sinks, options, threads
+        self._closing, self._undo = closing, undo
+        self.plan = plan = inputs.plan(options.backend)
+        parts = by_kind(plan)
+        _require_fitting_devices(plan, sinks)
+        closing.enter_context(threads.watching_nodes(plan))
+        files = {port: target for port, target in sinks.items() if not targets.device_kind(target)}
+        self.outputs = Outputs(plan, files, inputs, options.force, options.for_encoders(), undo)
+        self.recorders = {
+            target: Recorder(target, writer, threads)
+            for target, writer in self.outputs.writers.items()
+        }
+        self.began = time.perf_counter()
+        """When the run's threads started."""
+        self.feeds: list[Feed] = []
+        self.windows: list[Window] = []
+        self._picture_sinks: dict[str, Callable[[Timed], None]] = {}
+        self._has_camera = any(isinstance(each, Camera) for each in inputs.sources.values())
+        self.pictures = self._open_pictures(parts["video"]) if "video" in parts else None
+        self.sound = self._open_sound(parts["audio"]) if "audio" in parts else None
+
+    def _sources_of(self, part: Plan) -> dict[str, Any]:
+        sources = self.inputs.sources
+        return {port: sources[port] for port in part.inputs if port in sources}
+
+    def _adopt(self, part: Plan, feed: Feed) -> None:
+        self._undo.callback(feed.close)
+        self.feeds.append(feed)
+        sinks = [self._sinks[port] for port in part.outputs if port in self._sinks]
+        can_wait = all(isinstance(each, MediaReader) for each in self._sources_of(part).values())
+        is_patient = can_wait and not any(map(targets.is_live, sinks))
+        feed.supervise_slow_nodes(self._threads.fail, wait_when_full=is_patient)
+
+    def _open_pictures(self, part: Plan) -> Pictures:
+        (source,) = self._sources_of(part).values()
+        sinks = {port: self._sinks[port] for port in part.outputs}
+        pictures = Pictures(part, source, sinks.values(), self._threads.stopping)
+        self._adopt(part, pictures.feed)
+        for port, sink in part.outputs.items():
+            if targets.is_window(sinks[port]):
+                window = Window(f"Hopline: {part.definition.path.stem}", sink.outputs["out"])
+                self.windows.append(window)
+                self._closing.callback(window.close)
+                self._picture_sinks[port] = functools.partial(self._show, window)
+            else:
+                self._picture_sinks[port] = self.recorders[sinks[port]]
+        return pictures
+
+    def _open_sound(self, part: Plan) -> Sound:
+        writes: dict[str, Callable[[Timed], None]] = {}
+        for port in part.outputs:
+            if port not in self._sinks:  # events that cross to the pictures
+                assert self.pictures
+                writes[port] = functools.partial(self.pictures.tell, port)
+            elif recorder := self.recorders.get(self._sinks[port]):
+                writes[port] = recorder
+        least_latency = 0.0
+        if self.pictures and self._has_camera and self.windows:
+            least_latency = self.pictures.latency  # so that the sound keeps time with the window
+        sound = Sound(
+            part, self._sources_of(part), self._sinks, writes, self._options, least_latency,
+            self._threads.stopping, self._closing,
+        )  # fmt: skip
+        self._adopt(part, sound.session.feed)
+        return sound
+
+    def _show(self, window: Window, frame: Timed) -> None:
+        window.show(frame.data, max(frame.seconds - self.playhead(), 0))
+
+    def run_pictures(self) -> None:
+        """The work of the pictures' thread. A camera's frames never wait for their time."""
+        assert self.pictures
+        playhead = (lambda: math.inf) if self._has_camera else self.playhead
+        self.pictures.run(playhead, self._picture_sinks)
+
+    def playhead(self) -> float:
+        """The input's time that is now being played. What comes live, with no speaker, is due."""
+        if self.sound and self.sound.session.speaker:
+            return self.sound.playhead()
+        reader = self.inputs.first_reader
+        is_file = reader and not reader.demuxer.is_network
+        return time.perf_counter() - self.began if is_file else math.inf
+
+    def camera_time(self) -> float:
+        """The input's time of a frame that is filmed now."""
+        if self.sound and self.sound.microphone:
+            return self.sound.captured()
+        return time.perf_counter() - self.began
+
+
+def _require_fitting_devices(plan: Plan, sinks: Mapping[str, str]) -> None:
+    if sum(map(targets.is_speaker, sinks.values())) > 1:
+        raise HoplineError("a live run has at most one speaker.\nUse `mix` inside the graph.")
+    for port, target in sinks.items():
+        kind = plan.outputs[port].outputs["out"].kind
+        if targets.device_kind(target) not in (None, kind):
+            raise HoplineError(f"{targets.shown(target)} cannot play {kind}.\nWrite it to a file.")

@@ -1,0 +1,35 @@
+"""How `hopline run` attends a live run: it shows it, ends it on a signal, and sums it up."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from hopline.run.live import LiveRun
+from hopline.tools import console, exits
+from hopline.tools.commands.reports import save_json
+from hopline.tools.live_view import latency_sum, watch
+
+_SIGTERM_SECONDS = 3  # to drain in. Whoever sent it will not ask twice, but may kill
+
+
+def attend(live: LiveRun, report: Path | None, trace: Path | None) -> None:
+    try:
+        with live:
+            try:
+                console.say(latency_sum(live.report()))
+                watch(live)
+            except exits.Terminated:
+                live.close(within=_SIGTERM_SECONDS)
+            except KeyboardInterrupt:
+                pass
+    finally:
+        figures = live.report()
+        save_json(report, figures)
+        events = live.sound and live.sound.session.trace
+        save_json(trace, events.as_json() if events else {"traceEvents": []})
+    counts = []
+    if live.sound:
+        counts.append("{hops} hops, {late_hops} late, {dropouts} dropouts".format(**figures))
+    if "video" in figures:
+        counts.append("{frames} frames, {dropped_frames} dropped".format(**figures["video"]))
+    console.say(f"Ran {figures['seconds']:.1f} s: {'; '.join(counts)}.")
