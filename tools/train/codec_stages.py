@@ -10,7 +10,8 @@ from torch import Tensor
 from hopline.models.flow.tasks import EXPONENT
 from hopline.models.spectral import MEL_FLOOR
 from hopline.models.speech.codec import Codec, ResidualQuantiser
-from hopline.models.speech.configs import HOP, UNUSED
+from hopline.models.speech.configs import HOP
+from hopline.tokens import UNUSED
 from hopline.tools.train.data import Data
 from hopline.tools.train.hearing import AudibleError
 from hopline.tools.train.recipes import Recipe
