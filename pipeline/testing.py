@@ -32,6 +32,7 @@ from hopline.units import milliseconds
 
 __all__ = ["CheckFailed", "check"]
 _TOLERANCE = 1e-4
+_MOST_CUTS = 4000
 
 
 class CheckFailed(HoplineError, AssertionError):
@@ -44,7 +45,9 @@ class _Run:
     released: list[tuple[int, list[int]]]  # after each chunk: input steps so far, and output steps
 
 
-class _Subject(Protocol):
+class _UnderTest(Protocol):
+    """What `check` needs of a module or a graph."""
+
     length: int
     hop: int
 
@@ -225,7 +228,7 @@ def check(
     Raises:
         CheckFailed: if any check fails.
     """
-    under: _Subject
+    under: _UnderTest
     if isinstance(subject, Node | Graph):
         under = _Graph(
             subject if isinstance(subject, Graph) else _graph_of(subject), rate, channels, size
@@ -238,10 +241,10 @@ def check(
     wanted, first = under.offline(x), under.run(x, [], "native")
     ragged = sorted([1, 2, 2, *np.random.default_rng(0).integers(length, size=12).tolist()])
     # A wait is longest just before a hop completes.
-    fine = sorted({n for hop in range(under.hop, length, under.hop) for n in (hop - 1, hop)})[
-        -4000:
-    ]
+    hop_ends = range(under.hop, length, under.hop)
+    fine = sorted({cut for end in hop_ends for cut in (end - 1, end)})[-_MOST_CUTS:]
 
+    # What was released before `known` must not depend on the input after it.
     known = length * 2 // 3
     released = under.run(x, [known], "native").released[0][1]
     changed = under.offline(np.concatenate([x[..., :known], other[..., known:]], -1))
@@ -255,7 +258,7 @@ def check(
         "causality": _agreement(after, before),
         "delay": under.delay(under.run(x, fine, "native")),
     }
-    under.run(other, [], "native")
+    under.run(other, [], "native")  # another signal must leave nothing behind
     results["reset"] = _agreement(under.run(x, [], "native").outputs, first.outputs)
     backends = ["torch"] if gpu.why_unusable() else ["torch", "cuda"]
     if importlib.util.find_spec("onnxruntime"):

@@ -50,7 +50,8 @@ class HopLoop:
             return REFUSED
         executor, slot = self._executor, self._slot
         hop_in, hop_out = self._inputs[slot], self._outputs[slot]
-        steps, hop = self.given.shape[-1], hop_in.shape[-1]
+        steps: int = self.given.shape[-1]
+        hop: int = hop_in.shape[-1]
         executor.active[slot] = True
         try:
             for start in range(0, steps, hop):

@@ -15,7 +15,10 @@ from hopline.runtime.ramp import Ramp
 
 
 class Controls:
-    """Setting one is a single store, so any thread may do it while another steps."""
+    """Checks and sets a stream's live parameters.
+
+    Setting one is a single assignment, so any thread may do it while another steps the stream.
+    """
 
     def __init__(self, plan: Plan, ramps: Mapping[str, Ramp]) -> None:
         self._plan, self._ramps = plan, ramps
@@ -27,7 +30,7 @@ class Controls:
         self._targets = live | {name: [name] for name in ramps}
         covered = {use for uses in live.values() for use in uses}
         self.names = [name for name in self._targets if name not in covered and "/" not in name]
-        """Each once, by the graph's own name for it where it has one."""
+        """Each live parameter once, by the graph's own name for it where it has one."""
 
     def schema(self, name: str) -> dict[str, Any]:
         node, _, parameter = self._targets[name][0].rpartition(".")
@@ -40,7 +43,7 @@ class Controls:
         self.store(self.checked(name, value))
 
     def checked(self, name: str, value: Any) -> dict[str, Any]:
-        """What `store` takes. Nothing changes yet."""
+        """Check a value without setting it. `store` sets what this returns."""
         if name not in self._targets:
             raise HoplineError(f"'{name}' is not a live parameter.\n{suggest(name, self.names)}")
         return {target: self._checked(target, value) for target in self._targets[name]}

@@ -63,7 +63,7 @@ def _on_edge(x: Tensor) -> Tensor:
 
 
 class Composite(nn.Module):
-    """Its modules are named as the nodes are, and so is their state."""
+    """A region's nodes as one offline module. Submodules and their state take the nodes' names."""
 
     def __init__(
         self, nodes: Sequence[BoundNode], inputs: Sequence[Edge], outputs: Sequence[Edge]

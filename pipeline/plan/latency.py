@@ -21,9 +21,10 @@ def _common_measure(a: Fraction, b: Fraction) -> Fraction:
 
 @dataclass(frozen=True)
 class Timing:
-    """An edge is released in blocks `grain` long, whose ends lie `offset` off a multiple of it.
+    """When the steps of an edge become ready, counted in seconds of the graph's input.
 
-    The end of a block is out `lag` after the input reached that time. All are in seconds.
+    They come in blocks that are `grain` long, or one by one if that is zero. The blocks end at
+    `offset` plus a multiple of `grain`. A block is ready `lag` after the input has reached its end.
     """
 
     grain: Fraction = _ZERO
@@ -37,6 +38,7 @@ class Timing:
         return self.lag + self.grain
 
     def after_hop(self, hop: Fraction) -> Timing:
+        """After a stage that waits until it has a whole hop."""
         if not hop:
             return self
         longest = max(self.hop, hop)
@@ -50,6 +52,7 @@ class Timing:
         return Timing(hop, _ZERO, self.lag + wait, longest, self.delay)
 
     def after_delay(self, delay: Fraction) -> Timing:
+        """After a stage that looks this far ahead."""
         return replace(
             self, offset=self.offset - delay, lag=self.lag + delay, delay=self.delay + delay
         )
@@ -61,18 +64,20 @@ class Timing:
         slowest = max(branches, key=lambda each: each.hop + each.delay)
 
         def never_later(other: Timing) -> bool:
-            in_step = other.grain == last.grain and not (other.offset - last.offset) % (
-                last.grain or 1
-            )
-            return other.longest_wait <= last.lag or in_step
+            shift = (other.offset - last.offset) % (last.grain or 1)
+            has_same_blocks = other.grain == last.grain and shift == 0
+            return has_same_blocks or other.longest_wait <= last.lag
 
         if not all(map(never_later, branches)):
+            # Either branch may be the later one, so assume the longest wait for every step.
             last = Timing(lag=last.longest_wait)
         return replace(last, hop=slowest.hop, delay=slowest.delay)
 
 
 @dataclass(frozen=True)
 class Latency:
+    """The terms of a graph's latency, in seconds. docs/latency.md explains each."""
+
     hop: Fraction
     delay: Fraction
     rebuffering: Fraction

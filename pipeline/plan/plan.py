@@ -22,10 +22,11 @@ from hopline.plan.region import Region
 from hopline.program.streaming import StreamingProgram
 from hopline.units import milliseconds
 
-DEFAULT_HOP = Fraction(2, 1000)  # for nodes that could take any: shorter is mostly overhead
+DEFAULT_HOP = Fraction(2, 1000)  # for nodes that could take any. A shorter one is mostly overhead
 FILE_HOP = Fraction(1, 8)
 _MOST_HOP_VALUES = 2**26
-_OUTWEIGHS_PYTHON = 15_000_000  # multiply-adds a hop, beside the 40 µs that stepping it costs
+# Python takes about 40 µs to step a hop, which matters little beside this many multiply-adds.
+_OUTWEIGHS_PYTHON = 15_000_000
 
 
 @dataclass(frozen=True)
@@ -192,17 +193,15 @@ class Plan:
         if isinstance(bound.node, HostNode):
             rate = bound.source_specs[0].rate
             with bound.blamed():
-                hop, delay = (
-                    bound.node.hop_steps(bound.inputs),
-                    bound.node.delay_steps(bound.inputs),
-                )
-            timing = timing.after_hop(hop / rate if hop > 1 else Fraction(0)).after_delay(
-                delay / rate
-            )
+                hop = bound.node.hop_steps(bound.inputs)
+                delay = bound.node.delay_steps(bound.inputs)
+            if hop > 1:
+                timing = timing.after_hop(hop / rate)
+            timing = timing.after_delay(delay / rate)
         self._timings.update(dict.fromkeys(bound.edges, timing))
 
     def spec(self, edge: Edge) -> Spec:
-        """With the delay that the planner found."""
+        """The edge's spec, with the delay that the planner found for it."""
         bound = self.nodes[edge.node]
         if bound.left_out:
             return self.spec(next(iter(bound.sources.values())))
@@ -240,10 +239,8 @@ class Plan:
 
     def check_budget(self, live: bool) -> None:
         """Files have no deadline, so only their algorithmic latency counts."""
-        budget, needed = (
-            self.definition.budget,
-            self.latency.total if live else self.latency.algorithmic,
-        )
+        budget = self.definition.budget
+        needed = self.latency.total if live else self.latency.algorithmic
         if budget is not None and needed > budget:
             raise HoplineError(
                 f"{self.definition.budget_where}: the latency budget is {milliseconds(budget)}, "
@@ -253,15 +250,15 @@ class Plan:
             )
 
     def _slowest_node(self) -> str:
-        def added(bound: BoundNode) -> Fraction:
+        def added_wait(bound: BoundNode) -> Fraction:
             before = max((self._timings[edge].delay for edge in bound.sources.values()), default=0)
-            return (
-                self._timings[bound.edges[0]].delay
-                - before
-                + 1 / bound.outputs[bound.edges[0].port].rate
-            )
+            edge = bound.edges[0]
+            one_step = 1 / bound.outputs[edge.port].rate
+            return self._timings[edge].delay - before + one_step
 
-        return max((bound for bound in self.nodes.values() if not bound.left_out), key=added).name
+        return max(
+            (bound for bound in self.nodes.values() if not bound.left_out), key=added_wait
+        ).name
 
     def rows(self) -> list[NodePlan]:
         homes = {
@@ -277,10 +274,8 @@ class Plan:
             streaming, backend = region.lowered(self.hop), self.backend_of(region).name
             marks = [streaming.marks[str(edge)] for edge in bound.edges]
             hop = None if streaming.is_stateless else marks[0].steps
-            state, work = (
-                region.state_bytes(streaming, bound.name),
-                sum(m.multiply_adds for m in marks),
-            )
+            state = region.state_bytes(streaming, bound.name)
+            work = sum(mark.multiply_adds for mark in marks)
         elif isinstance(bound.node, HostNode) and not bound.left_out:
             steps = bound.node.hop_steps(bound.inputs) * spec.rate / bound.source_specs[0].rate
             hop = int(steps) if bound.node.hop_steps(bound.inputs) > 1 else None
@@ -292,16 +287,13 @@ class Plan:
 
     def as_json(self) -> dict[str, Any]:
         budget = self.definition.budget
-        regions = [
-            {
-                "nodes": [bound.name for bound in region.nodes],
-                "backend": chosen.name,
-                "why": chosen.why,
-            }
-            | ({} if error is None else {"precision_error": error})
-            for region, error in zip(self.regions, self._errors, strict=True)
-            for chosen in [self.backend_of(region)]
-        ]
+        regions = []
+        for region, error in zip(self.regions, self._errors, strict=True):
+            chosen, names = self.backend_of(region), [bound.name for bound in region.nodes]
+            about: dict[str, Any] = {"nodes": names, "backend": chosen.name, "why": chosen.why}
+            if error is not None:
+                about["precision_error"] = error
+            regions.append(about)
         return {
             "graph": str(self.definition.path),
             "nodes": [vars(row) for row in self.rows()],

@@ -39,6 +39,12 @@ _RUNTIMES = ("llvmlite", "onnxruntime")  # a new version of one may run a step o
 
 @dataclass
 class Region:
+    """Neighbouring tensor nodes, which are traced as one module and lowered to one Program.
+
+    It keeps the Program for each hop that was asked for, in memory and in the compile cache, and
+    checks each executor against the offline module before anything runs on it.
+    """
+
     nodes: list[BoundNode]
     inputs: dict[Edge, Spec]
     outputs: list[Edge] = field(default_factory=list)
@@ -53,7 +59,7 @@ class Region:
 
     @property
     def rate(self) -> Fraction:
-        """Units a second."""
+        """Units a second. A unit is the shortest time that holds whole steps of every input."""
         return unit_rate(list(self.inputs.values()))
 
     @property
@@ -103,7 +109,8 @@ class Region:
         expected = self._expected_of[runner.streaming]
         if not expected or not expected.mismatch(runner, runner.executor.slots - 1):
             return
-        # Rounding may have flipped a quantiser at a near-tie. The model can tell, on other noise.
+        # A mismatch may only be rounding that tipped a quantiser the other way. So before we
+        # refuse the backend, we compare it with the module itself, on other noise.
         from hopline.plan import composite
 
         try:
@@ -116,7 +123,7 @@ class Region:
                 ) from None
 
     def _key(self) -> str | None:
-        """Needs no trace, and so no torch."""
+        """Its name in the compile cache, or None if it cannot be cached. This needs no torch."""
         parts: list[object] = [cache.code_digest(), self.inputs, self.outputs, self.as_version_1]
         for bound, node in zip(self.nodes, self._tensor_nodes, strict=True):
             with bound.blamed():
@@ -156,7 +163,8 @@ class Region:
         if streaming.is_stateless and least_hop < _STATELESS_SECONDS:
             streaming = lasting(_STATELESS_SECONDS)
         self._check(streaming)
-        # The form of version 1 differs from the model at a signal's start, which it never sees.
+        # The form for state of version 1 is not checked. It differs from the module at the start
+        # of a signal, and only ever goes on from the middle of one.
         if not self._expected and not streaming.as_version_1:
             with self._blaming_a_node():
                 self._expected, self.notes = composite.check_on_torch(
@@ -184,6 +192,7 @@ class Region:
 
     @contextmanager
     def _blaming_a_node(self) -> Iterator[None]:
+        """Blames a node that the error names, or else a user's own, or else the first."""
         try:
             yield
         except HoplineError as error:
@@ -199,6 +208,7 @@ class Region:
                 raise
 
     def _check(self, streaming: StreamingProgram) -> None:
+        """Each node must give the rate that it declares, and keep no more state than allowed."""
         for bound in self.nodes:
             with bound.blamed():
                 for port, spec in bound.outputs.items():

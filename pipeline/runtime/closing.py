@@ -7,6 +7,8 @@ from typing import Self
 
 
 class Closing(ABC):
+    """Gives a class that has `close` the methods of a context manager."""
+
     @abstractmethod
     def close(self) -> None: ...
 

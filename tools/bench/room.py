@@ -96,8 +96,8 @@ class Room:
     def heard(self, seconds: float) -> tuple[Array, Array]:
         """The latest output, and the time at which each sample was due to be played."""
         speed, size = self._speeds["out"], self._sizes["out"]
-        sound = np.concatenate([*self.played][-int(seconds * speed / size) :])
-        return sound, (np.arange(-len(sound), 0) + self.playback.position + 0.3 * size) / speed
+        audio = np.concatenate([*self.played][-int(seconds * speed / size) :])
+        return audio, (np.arange(-len(audio), 0) + self.playback.position + 0.3 * size) / speed
 
     def planned(self) -> float:
         """From a sound at the microphone to its leaving the playback ring."""
@@ -106,7 +106,7 @@ class Room:
 
     def measured(self, hertz: float) -> float:
         """The latency of a sine of this frequency, which must be under its period."""
-        sound, times = self.heard(1)
+        audio, times = self.heard(1)
         basis = np.stack([np.sin(2 * np.pi * hertz * times), np.cos(2 * np.pi * hertz * times)], 1)
-        a, b = np.linalg.lstsq(basis, sound)[0]
+        a, b = np.linalg.lstsq(basis, audio)[0]
         return float(np.arctan2(-b, a) % (2 * np.pi) / (2 * np.pi * hertz))

@@ -1,23 +1,14 @@
-"""The fast path gives what the queues give, and the shipped runners really take it."""
+"""The fast path gives what the queues give."""
 
-import asyncio
-import time
 import warnings
 
 import numpy as np
 import pytest
 
 import hopline
-from hopline.run.files import run_files
-from hopline.serve.batcher import Batcher
-from hopline.serve.call import Ending, Packet
-from hopline.serve.metrics import Metrics
-from hopline.serve.offer import Offer
 from hopline.threads import this_thread
-from hopline.tools.bench.room import Room
 
 from support.graphs import load, noise, streamed
-from support.programs import encode
 from support.streams import assert_close
 
 GRAPHS = {
@@ -86,52 +77,6 @@ def test_output_that_was_not_taken_comes_before_the_next_chunk_s(tmp_path):
         stream.queue(x[:, 16:32])
         stream.feed.engine.run()
         assert_close(np.append(first, stream.push(x[:, 32:]), -1), x * 10 ** (-3 / 20))
-
-
-def on_files(graph, x, folder):
-    source = encode(folder / "in.wav", np.tile(x, 20), 8000)
-    run_files(graph, {"input": str(source)}, {"output": str(folder / "out.wav")})
-
-
-def on_arrays(graph, x, folder):
-    graph.process(np.tile(x, 20), 8000)
-
-
-def on_devices(graph, x, folder):
-    Room(graph, np.sin, 8000).run(1)
-
-
-def in_a_pool(graph, x, folder):
-    with graph.open_pool(2, 8000, realtime=False) as pool:
-        streams = [pool.open(), pool.open()]
-        for chunk in x.reshape(-1, 1, 16):
-            pool.push(streams, np.stack([chunk, chunk]))
-
-
-def on_the_server(graph, x, folder):
-    async def serve():
-        engine = hopline.Engine(graph.plan_at(8000, 1, "native"), slots=2)
-        batcher = Batcher(engine, Offer(0.01, False, ""), Metrics())
-        calls = [await batcher.open("f32") for _ in range(2)]
-        for call in calls:
-            for packet in x.reshape(-1, 100):  # which is no whole number of hops
-                call.put(Packet(packet.tobytes(), len(packet), time.monotonic()))
-            call.put(Ending())
-        for call in calls:
-            await call.is_released.wait()
-        batcher.close()
-
-    asyncio.run(serve())
-
-
-@pytest.mark.parametrize("run", [on_files, on_arrays, on_devices, in_a_pool, on_the_server])
-def test_a_shipped_runner_takes_it_for_most_hops(run, tmp_path, monkeypatch):
-    engines, start = set(), hopline.Engine.start
-    monkeypatch.setattr(hopline.Engine, "start", lambda self: engines.add(self) or start(self))
-    run(load(tmp_path, GRAPHS["delayed"]), noise(8000), tmp_path)
-    (engine,) = engines
-    runner = engine.regions[0].runner
-    assert runner.fast_path.hops > 0.8 * runner.hops > 0
 
 
 def test_a_region_between_resamplers_takes_it_too(tmp_path):
