@@ -87,8 +87,8 @@ class _Module:
         self.length = max(self._example.shape[time_axis], (2 * max(lag, 0) + 8) * self.hop)
 
     def signal(self, seed: int) -> Array:
-        subject = self._first.analysis.subject
-        return subject.signals(self.length, seed)[0].movedim(self._axis, -1).numpy()
+        traced = self._first.analysis.model
+        return traced.signals(self.length, seed)[0].movedim(self._axis, -1).numpy()
 
     def _time_last(self, outputs: Any) -> list[Array]:
         flat = [y for y in pytree.tree_leaves(outputs) if y is not None]

@@ -34,13 +34,13 @@ class ModelStream:
         self.analysis, self.backend = analysis, backend
         self.hop: int = next(port.steps for port in streaming.inputs if port.steps)
         self._compiled = _guarded(streaming, executor)
-        subject = analysis.subject
-        self._arguments = subject.arguments
-        self._examples = [x.numpy() for x in subject.examples]
-        self._example_dtypes = {x.dtype for x in subject.examples}
-        self._layout, self._returned = subject.output_layout, subject.output_leaves
+        traced = analysis.model
+        self._arguments = traced.arguments
+        self._examples = [x.numpy() for x in traced.examples]
+        self._example_dtypes = {x.dtype for x in traced.examples}
+        self._layout, self._returned = traced.output_layout, traced.output_leaves
         # Results take the type and device of the last chunk, and at first of the example.
-        self._like: Any = _arrays(subject.arguments)[0]
+        self._like: Any = _arrays(traced.arguments)[0]
         outputs = zip(analysis.probes.ports("outputs"), analysis.streamed, strict=True)
         self._dtypes = [output.first.dtype for output, is_streamed in outputs if is_streamed]
         gives_one_tensor = self._layout.is_leaf() and self._dtypes == [torch.float32]
@@ -120,7 +120,7 @@ class ModelStream:
 
     def _in_version_1(self) -> Runner:
         options = replace(self.analysis.options, as_version_1=True)
-        streaming = Analysis(self.analysis.subject, options).lower(self._compiled.streaming.hop)
+        streaming = Analysis(self.analysis.model, options).lower(self._compiled.streaming.hop)
         runner = _guarded(streaming, choice.start(self.backend, streaming.program))
         runner.start(0)
         return runner

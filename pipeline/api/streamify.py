@@ -12,7 +12,7 @@ from hopline.backends.executor import Executor
 from hopline.compiler import verification
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.options import Options
-from hopline.compiler.tracing.subject import Subject
+from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.runtime.runner import Runner
 
@@ -50,10 +50,10 @@ def streamify(
     choice.require_usable(backend)
     if (max_context is not None and max_context < 1) or sinks < 0 or (sinks and not max_context):
         raise HoplineError("max_context must be at least 1, and sinks needs max_context.")
-    subject = Subject(model, example, time_axis)
-    per_unit = next(steps for steps in subject.steps_per_unit if steps)
+    traced = TracedModel(model, example, time_axis)
+    per_unit = next(steps for steps in traced.steps_per_unit if steps)
     probe_units = probe_steps and -(-probe_steps // per_unit)
-    analysis = Analysis(subject, Options(max_context, sinks, running_stats, sliding, probe_units))
+    analysis = Analysis(traced, Options(max_context, sinks, running_stats, sliding, probe_units))
     least = analysis.hop * per_unit
     if hop is not None and (hop < 1 or hop % least):
         raise HoplineError(

@@ -8,6 +8,7 @@ import numpy as np
 
 from hopline.compiler.clock import Time
 from hopline.compiler.refusal import Refusal
+from hopline.compiler.rounding import ceil_div
 from hopline.compiler.signal import Signal, align
 from hopline.program import ops
 from hopline.program.length import Length
@@ -16,6 +17,8 @@ from hopline.program.value import Value, constant, reshape
 
 
 class PaddedWindow(Refusal):
+    """A sliding-window model pads along time."""
+
     def __init__(self) -> None:
         super().__init__(
             "pads each window in time, so overlapping windows cannot share their work",
@@ -26,10 +29,11 @@ class PaddedWindow(Refusal):
 def crop(x: Signal, axis: int, start: int, drop: int = 0) -> Signal:
     """Leave out `start` steps at the beginning and `drop` at the end."""
     if not (time := x.time_along(axis)):
-        return x.rearranged(
-            ops.narrow(x.value, axis, start, x.shape[axis] - start - drop), x.axis or 0
-        )
-    length, blank = time.length.then(offset=-start - drop), max(time.blank - start, 0)
+        kept = ops.narrow(x.value, axis, start, x.shape[axis] - start - drop)
+        return x.rearranged(kept, x.axis or 0)
+    # Along time, nothing is computed. The same values only count as earlier positions.
+    length = time.length.then(offset=-start - drop)
+    blank = max(time.blank - start, 0)
     return Signal(x.value, time.but(delay=time.delay + start, length=length, blank=blank))
 
 
@@ -44,12 +48,16 @@ def with_length(x: Signal, length: Length) -> Signal:
 
 
 def filled_outside(x: Signal, fill: float, before: bool = True, after: bool = True) -> Signal:
-    """Offline code pads each layer's input, so what a layer sees past the edges must be set."""
+    """Sets the positions before the signal's start and after its end, which may hold anything.
+
+    Offline, each layer pads its own input, so each must see the padding's value there.
+    """
     assert x.time is not None
     x = x.delayed(x.time.least_delay_to_see_end) if after else x
     time, value = x.time, x.value
     assert time is not None
     masks = [time.positions() < time.end] if after else []
+    # With no delay and no preroll, the positions before the start are only state, which is zeros.
     if before and (time.delay > 0 or time.clock.preroll or fill):
         masks.append(time.positions() >= 0)
     if masks:
@@ -61,7 +69,7 @@ def filled_outside(x: Signal, fill: float, before: bool = True, after: bool = Tr
 def pad(x: Signal, axis: int, before: int, after: int, fill: float = 0) -> Signal:
     """Negative amounts crop."""
     if before < 0 or after < 0:
-        x = crop(settled(x), axis, max(-before, 0), max(-after, 0))
+        x = crop(padding_filled(x), axis, max(-before, 0), max(-after, 0))
         before, after = max(before, 0), max(after, 0)
     if not before and not after:
         return x
@@ -70,29 +78,34 @@ def pad(x: Signal, axis: int, before: int, after: int, fill: float = 0) -> Signa
         return x.like(padded) if fill else x.rearranged(padded, x.axis or 0)
     if time.clock.window:
         raise PaddedWindow
-    x = filled_outside(settled(x), fill, before > 0, after > 0)
+    x = filled_outside(padding_filled(x), fill, before > 0, after > 0)
     return _shifted(x, before, after, blank=0 if fill else before + time.blank)
 
 
 def _shifted(x: Signal, before: int, after: int, **changes: int) -> Signal:
+    """The same values, as a signal that starts `before` steps earlier and ends `after` later."""
     assert x.time is not None
     length = x.time.length.then(offset=before + after)
     return Signal(x.value, x.time.but(delay=x.time.delay - before, length=length, **changes))
 
 
 def replicate(x: Signal, axis: int, before: int, after: int) -> Signal:
+    """Pads with copies of the edges. In time, `frames` fills in those at the start later."""
     if not (time := x.time_along(axis)):
         index = np.arange(-before, x.shape[axis] + after)
         return x.like(ops.take(x.value, constant(index), axis))
     if time.clock.window:
         raise PaddedWindow
-    x = crop(settled(x), axis, max(-before, 0), max(-after, 0))
+    x = crop(padding_filled(x), axis, max(-before, 0), max(-after, 0))
     before, after = max(before, 0), max(after, 0)
-    x = x.like(x.value)
-    return _shifted(_hold_last(x) if after else x, before, after, blank=before, replicated=before)
+    x = x.like(x.value)  # zeros at its start are copied too, so they are no longer blank
+    if after:
+        x = _hold_last(x)
+    return _shifted(x, before, after, blank=before, replicated=before)
 
 
 def _hold_last(x: Signal) -> Signal:
+    """Every step after its end repeats the last one."""
     assert x.time is not None
     x = x.delayed(x.time.least_delay_to_see_end)
     time = x.time
@@ -108,7 +121,8 @@ def _hold_last(x: Signal) -> Signal:
 def reflect(x: Signal, axis: int, before: int, after: int, start_with_zeros: bool) -> Signal:
     """Along time. The mirror image at the start is filled in by whatever reads it: see `frames`.
 
-    A stream that is past its start can do without that image, and without the wait for it.
+    `start_with_zeros` is for a stream that goes on from saved state. It is past its start, so it
+    needs neither that image nor the wait for it.
     """
     assert x.time is not None
     if x.time.clock.window:
@@ -117,7 +131,7 @@ def reflect(x: Signal, axis: int, before: int, after: int, start_with_zeros: boo
         raise Refusal(
             "reflects one end of the signal and trims the other", "Trim in a second step."
         )
-    x = _mirror_end(settled(x), after) if after else settled(x)
+    x = _mirror_end(padding_filled(x), after) if after else padding_filled(x)
     assert x.time is not None
     if start_with_zeros:
         blank = before + x.time.blank
@@ -141,7 +155,7 @@ def _mirror_end(x: Signal, count: int) -> Signal:
     return Signal(x.along_time(positions < time.end).where(x.value, image), time)
 
 
-def settled(x: Signal) -> Signal:
+def padding_filled(x: Signal) -> Signal:
     """With the padding at its start filled in, which means waiting for the steps that it copies."""
     if not x.time or not (x.time.replicated or x.time.mirrored):
         return x
@@ -150,26 +164,33 @@ def settled(x: Signal) -> Signal:
     return Signal(ops.narrow(value, time.axis, 0, time.steps), time.but(length=x.time.length))
 
 
-def settled_unless_mirrored(x: Signal) -> Signal:
-    return x if x.time and x.time.mirrored else settled(x)
+def padding_filled_unless_mirrored(x: Signal) -> Signal:
+    """torch.stft reshapes between mirroring and framing. To fill in the image there adds delay."""
+    return x if x.time and x.time.mirrored else padding_filled(x)
 
 
 def frames(x: Signal, axis: int, span: int, stride: int) -> tuple[Value, Time | None]:
-    """The steps that this hop's windows read, and the time of one step for each window."""
+    """For windows of `span` steps, `stride` apart: the steps that this hop's windows read.
+
+    It also gives the time of a result that has one step for each window. Replicated or mirrored
+    padding is filled in here, since a window already waits for the steps that it copies.
+    """
     if x.time and (x.time.replicated >= span or x.axis != axis):
-        x = settled(x)
+        x = padding_filled(x)
     if not (time := x.time_along(axis)):
         return x.value, x.like(x.value).time
     time.require_multiple_of(stride)
     # The first window must also wait for the last step that its mirrored padding copies.
     reach = max(span, 2 * time.mirrored + 1)
-    delay = -(-(time.delay + reach - stride) // stride)
-    back, count = delay * stride - time.delay, time.steps - stride + span
+    delay = ceil_div(time.delay + reach - stride, stride)
+    back = delay * stride - time.delay
+    count = time.steps - stride + span
     value = x.span(back, count + reach - span)
     if time.mirrored:
         positions = ops.narrow(time.positions(back), 0, 0, count)
         sources = 2 * time.mirrored - positions - ops.narrow(positions, 0, 0, 1)
-        image, value = ops.take(value, sources, axis), ops.narrow(value, axis, 0, count)
+        image = ops.take(value, sources, axis)
+        value = ops.narrow(value, axis, 0, count)
         value = x.along_time(positions < time.mirrored).where(image, value)
     if time.replicated:
         positions = ops.narrow(time.positions(back), 0, 0, count)
@@ -180,15 +201,26 @@ def frames(x: Signal, axis: int, span: int, stride: int) -> tuple[Value, Time | 
 
 
 def unfold(x: Signal, axis: int, size: int, stride: int, dilation: int = 1) -> Signal:
+    """As `Tensor.unfold`: windows along `axis`, with their steps on a new last axis."""
     value, time = frames(x, axis, (size - 1) * dilation + 1, stride)
     return Signal(ops.windows(value, axis, size, stride, dilation), time)
 
 
 def decimate(x: Signal, axis: int, stride: int) -> Signal:
+    """Keeps one step in every `stride`."""
     if stride == 1:
         return x
     value, time = frames(x, axis, 1, stride)
-    return Signal(ops.narrow(value, axis, 0, -(-value.shape[axis] // stride), stride), time)
+    return Signal(ops.narrow(value, axis, 0, ceil_div(value.shape[axis], stride), stride), time)
+
+
+def whole_window(x: Signal) -> Signal:
+    """For a sliding-window model: all the steps of this hop's window, as a static signal."""
+    if not (time := x.time):
+        return x
+    window, hop = time.clock.window or 0, time.clock.hop
+    back = ceil_div(window - hop, hop) * time.steps - time.delay
+    return Signal(x.span(back, time.length(window)))
 
 
 def concat(signals: Sequence[Signal], axis: int) -> Signal:
@@ -200,7 +232,7 @@ def concat(signals: Sequence[Signal], axis: int) -> Signal:
 def overlap_add(x: Signal, axis: int, stride: int) -> Signal:
     """Frames along `axis`, their steps on the next axis, added `stride` apart into one axis."""
     size = x.shape[axis + 1]
-    count = -(-size // stride)
+    count = ceil_div(size, stride)
     x = pad(x, axis + 1, 0, count * stride - size)
     x = pad(x, axis, count - 1, count - 1)
     parts = [
@@ -218,7 +250,8 @@ def recur(step: ops.Turn, start: Sequence[Value], xs: Sequence[Signal]) -> list[
     if time.clock.window:
         raise Refusal("starts afresh in each window")
     time = time.but(delay=latest, blank=0)
-    # State starts at zero, and is exact as it is when position 0 is the first that it sees.
+    # A Program's state starts as zeros. Where the recurrence starts from something else, or runs on
+    # positions before the signal's start, its state is set again at position 0.
     restart = [
         bool(latest or time.clock.preroll or not first.is_constant or first.array.any())
         for first in start
@@ -232,9 +265,10 @@ def recur(step: ops.Turn, start: Sequence[Value], xs: Sequence[Signal]) -> list[
         return step(state, inputs[: len(xs)])
 
     kept = [time.clock.state(first.shape, first.dtype) for first in start]
-    inputs = [x.delayed(latest).value for x in xs] + [time.positions() <= 0] * any(restart)
+    inputs = [x.delayed(latest).value for x in xs]
+    if any(restart):
+        inputs.append(time.positions() <= 0)
     last, ys = ops.scan(turn, kept, inputs)
-    time.clock.updates.update(
-        (old, reshape(new, old.shape)) for old, new in zip(kept, last, strict=True)
-    )
+    for old, new in zip(kept, last, strict=True):
+        time.clock.updates[old] = reshape(new, old.shape)
     return [Signal(y, time) for y in ys]

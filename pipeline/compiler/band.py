@@ -17,15 +17,24 @@ _MOST_SINKS = 64
 
 @dataclass(frozen=True)
 class Pattern:
-    """Query `row + i` stands for every query at that place in its period."""
+    """What one probe's masks show of the keys that each query sees.
 
-    units: int  # the probe that it was read from
+    In a bounded pattern, the rows repeat every `period` queries, moved right by as many keys. So
+    the `period` rows from `row` on stand for all queries.
+    """
+
+    units: int
+    """The length of that probe."""
     allowed: Array
+    """(queries, keys): true where the query sees the key."""
     sees_start: bool
+    """Whether the last query still sees the first key after the sinks."""
     sees_end: bool
+    """Whether the first query already sees the last key."""
     period: int = 0
     row: int = 0
-    sinks: int = 0  # leading keys that every later query sees
+    sinks: int = 0
+    """The first keys, which every later query sees."""
 
     @property
     def is_bounded(self) -> bool:
@@ -43,62 +52,74 @@ class Pattern:
         return (int(seen[0]), int(seen[-1])) if seen.size else (query, query)
 
 
-def find_band(allowed: Array, grids: Sequence[Array], units: int) -> Pattern:
-    """Bounded only if whole rows, clear of both ends, repeat at least twice."""
+def find_pattern(allowed: Array, grids: Sequence[Array], units: int) -> Pattern:
+    """It is bounded only if the rows that touch neither end of the signal hold three periods."""
     size = len(allowed)
     if allowed.shape != (size, size):
         raise Refusal("has queries and keys of different lengths")
     sinks = int(allowed[-1].argmin())
     window = allowed[:, sinks:] if sinks <= _MOST_SINKS else allowed
     sees_start, sees_end = bool(window[-1, 0]), bool(allowed[0, -1])
-    clear = np.flatnonzero(~window[:, 0] & ~window[:, -1] & window.any(1))
-    for period in range(1, len(clear) // 3 + 1) if not (sees_start or sees_end) else ():
-        before, after = (
-            np.s_[sinks:-period, sinks:-period],
-            np.s_[sinks + period :, sinks + period :],
-        )
-        early, late, few = allowed[before], allowed[after], slice(None, None, size // 8 + 1)
-        # A few rows rule out most periods, at a fraction of the cost.
-        if np.array_equal(early[few], late[few]) and np.array_equal(early, late):
-            seen = allowed[before]
-            alike = (
-                np.allclose(g[..., *before][..., seen], g[..., *after][..., seen], 1e-5, 1e-6)
-                for g in grids
-            )
-            if all(alike):
-                row = int(clear[len(clear) // 3])
-                return Pattern(units, allowed, False, False, period, row, sinks)
+    if not sees_start and not sees_end:
+        inner_rows = np.flatnonzero(~window[:, 0] & ~window[:, -1] & window.any(1))
+        third = len(inner_rows) // 3
+        for period in range(1, third + 1):
+            if _repeats(allowed, grids, sinks, period):
+                return Pattern(units, allowed, False, False, period, int(inner_rows[third]), sinks)
     return Pattern(units, allowed, sees_start, sees_end)
 
 
+def _repeats(allowed: Array, grids: Sequence[Array], sinks: int, period: int) -> bool:
+    """Whether the masks and biases stay the same when queries and keys both move by `period`."""
+    early = np.s_[..., sinks:-period, sinks:-period]
+    late = np.s_[..., sinks + period :, sinks + period :]
+    seen = allowed[early]
+    # A few rows rule out most periods, at a fraction of the cost.
+    few = slice(None, None, len(allowed) // 8 + 1)
+    if not np.array_equal(seen[few], allowed[late][few]) or not np.array_equal(seen, allowed[late]):
+        return False
+    return all(
+        np.allclose(grid[early][..., seen], grid[late][..., seen], rtol=1e-5, atol=1e-6)
+        for grid in grids
+    )
+
+
 class Band:
-    """One hop's block: its queries, against the sinks and then a run of recent keys."""
+    """The block of scores that one hop computes: its queries, against the sinks and recent keys.
+
+    The recent keys are the key-value cache. `queries` and `keys` are the block's two sizes.
+    """
 
     def __init__(self, pattern: Pattern, queries: Sequence[Signal], keys: Sequence[Signal]) -> None:
-        asking, asked = (
-            [x.time for x in side if x.time and not x.is_uniform] for side in (queries, keys)
-        )
-        if len({time.rate for time in asking + asked}) > 1:
+        query_times = [x.time for x in queries if x.time and not x.is_uniform]
+        key_times = [x.time for x in keys if x.time and not x.is_uniform]
+        if len({time.rate for time in query_times + key_times}) > 1:
             raise Refusal("has queries and keys at different rates")
-        asking[0].require_multiple_of(pattern.period)
-        self._pattern, self.units, self.queries = pattern, pattern.units, asking[0].steps
-        key_delay = max(max(time.delay, time.least_delay_to_see_end) for time in asked)
-        self._key_time = asked[0].but(delay=key_delay, blank=0)
-        delay = max(time.delay for time in asking)
+        query_times[0].require_multiple_of(pattern.period)
+        self._pattern = pattern
+        self.units = pattern.units
+        self.queries = query_times[0].steps
+        key_delay = max(max(time.delay, time.least_delay_to_see_end) for time in key_times)
+        self._key_time = key_times[0].but(delay=key_delay, blank=0)
+        # Queries that look ahead must wait until the last key that they see has come.
+        delay = max(time.delay for time in query_times)
         while self._reach(delay)[1] >= self.queries - key_delay:
             delay += 1
-        self.time = asking[0].but(delay=delay, blank=0)
-        self._back = max(-key_delay - self._reach(delay)[0], 0)
+        self.time = query_times[0].but(delay=delay, blank=0)
+        self._back = max(-key_delay - self._reach(delay)[0], 0)  # the keys kept from earlier hops
         self.keys = pattern.sinks + self._back + self.queries
         self._built: dict[Callable[[Band], Signal], Signal] = {}
 
     def _reach(self, delay: int) -> tuple[int, int]:
-        """The keys that hop 0 needs, at this delay."""
-        period, block = self._pattern.period, range(-delay, self.queries - delay)
-        first = min(self._pattern.reach(query)[0] for query in block[:period])
-        return first, max(self._pattern.reach(query)[1] for query in block[-period:])
+        """The first and the last key that hop 0 needs, if its queries have this delay."""
+        period = self._pattern.period
+        positions = range(-delay, self.queries - delay)
+        first = min(self._pattern.reach(query)[0] for query in positions[:period])
+        last = max(self._pattern.reach(query)[1] for query in positions[-period:])
+        return first, last
 
     def built(self, build: Callable[[Band], Signal]) -> Signal:
+        """Scores that several calls read are built once, so that they share one cache."""
         if build not in self._built:
             self._built[build] = build(self)
         return self._built[build]
@@ -107,6 +128,7 @@ class Band:
         return x.delayed(self.time.delay).value
 
     def of_keys(self, x: Signal) -> Value:
+        """A signal's steps at this block's keys. Sinks are copied to state as they pass."""
         assert x.time is not None
         time, sinks = x.time, self._pattern.sinks
         recent = x.span(self._back + self._key_time.delay - time.delay, self._back + self.queries)
@@ -131,7 +153,7 @@ class Band:
         queries = np.arange(self.queries)[:, None] - self.time.delay
         keys = np.arange(-self._back, self.queries) - self._key_time.delay
         rows = pattern.row + (queries - pattern.row) % pattern.period
-        # The first and last keys are shut in these rows, so they stand for all keys further off.
+        # These rows see neither the first key nor the last, so those stand for all further keys.
         columns = np.clip(keys + rows - queries, pattern.sinks, len(pattern.allowed) - 1)
         recent = constant(grid[..., rows, columns])
         if not pattern.sinks:
@@ -142,9 +164,7 @@ class Band:
             raise Refusal(
                 "biases the sinks by their distance, which grows without end", "Pass sinks=0."
             )
-        first = ops.take(
-            constant(table[..., : pattern.row + 1, :]), self.time.positions(), grid.ndim - 2
-        )
-        return ops.concat(
-            [reshape(first, (*recent.shape[:-1], pattern.sinks)), recent], grid.ndim - 1
-        )
+        early_rows = constant(table[..., : pattern.row + 1, :])
+        on_sinks = ops.take(early_rows, self.time.positions(), grid.ndim - 2)
+        on_sinks = reshape(on_sinks, (*recent.shape[:-1], pattern.sinks))
+        return ops.concat([on_sinks, recent], grid.ndim - 1)

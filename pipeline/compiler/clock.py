@@ -14,26 +14,43 @@ from hopline.compiler.refusal import NeedsLargerHop
 from hopline.program import ops
 from hopline.program.length import Length
 from hopline.program.program import COUNTER
+from hopline.program.streaming import Limit
 from hopline.program.value import INT, DType, Shape, Value, constant
 
 
 class Clock:
-    """`window` is the length of a sliding-window model's input."""
+    """What all the signals of one Program share: the hop, the count of hops, and the state.
+
+    Padding makes a signal start before the input does. The Program then runs `preroll` hops on
+    nothing before the first real one, to compute those steps.
+    """
 
     def __init__(self, hop: int, preroll: int, window: int | None = None) -> None:
-        self.hop, self.preroll, self.window = hop, preroll, window
+        self.hop = hop
+        """In units."""
+        self.preroll = preroll
+        self.window = window
+        """The length of a sliding-window model's input. None for any other model."""
         self.counter = ops.placeholder("state", COUNTER, (), INT)
         self.end = ops.placeholder("input", "end", (), INT)
+        """The input's length in units. It is known only after a flush."""
         self.seed = ops.placeholder("input", "seed", (), INT)
         self.updates: dict[Value, Value] = {self.counter: self.counter + 1}
-        self.head_start = Fraction(0)  # how many units before the input the earliest signal starts
+        """For each state, its value at the next hop."""
+        self.limits: list[Limit] = []
+        self.head_start = Fraction(0)
+        """How many units before the input the earliest signal starts."""
         self.scope = ""
+        """The path of the module whose call is being lowered."""
+        self.source = ""
+        """The file and line of that call."""
         self._names = Counter[str]()
 
     def state_name(self, part: str = "") -> str:
-        """The module's path and a count: the same in a step with more or fewer solver calls.
+        """The module's path and a count. Saved state is stored under these names.
 
-        A `part` is counted by itself, so that adding one renames no state that was saved before.
+        Each module counts by itself, so a name does not change with the number of solver calls.
+        So does a `part`, so that a rule can add state without renaming what was saved before.
         """
         scope = f"{self.scope}.{part}" if part else self.scope
         self._names[scope] += 1
@@ -42,12 +59,17 @@ class Clock:
     def state(self, shape: Shape, dtype: DType) -> Value:
         return ops.placeholder("state", self.state_name(), shape, dtype)
 
+    def limit(self, time: Time, steps: int) -> None:
+        """The stream must stop before a signal with this time is longer than `steps`."""
+        self.limits.append(Limit(time.length, steps, self.source))
+
 
 @dataclass(frozen=True)
 class Time:
-    """Hop k of a signal holds its positions from `k * steps - delay`, `steps` of them.
+    """Which part of the offline tensor a signal holds at each hop.
 
-    Positions outside 0 to `length` may hold anything, NaN included.
+    A position is an index along the offline tensor's time axis. Hop k holds `steps` positions, from
+    `k * steps - delay` on. Those outside 0 to `length` may hold anything, NaN included.
     """
 
     clock: Clock
@@ -55,10 +77,14 @@ class Time:
     rate: Fraction  # steps per unit
     delay: int
     length: Length
-    outer: int = 1  # the axis holds this many signals end to end, as in (batch * time)
-    blank: int = 0  # leading positions known to be zero: a new history holds them already
-    replicated: int = 0  # leading positions still to be filled with the one after them
-    mirrored: int = 0  # leading positions still to be filled with the reflection of those after
+    outer: int = 1
+    """The axis holds this many signals end to end, as after a reshape to (batch * time)."""
+    blank: int = 0
+    """The first positions that are known to be zero. They need no preroll, as state is zeros."""
+    replicated: int = 0
+    """The first positions that are still to be filled with copies of the one after them."""
+    mirrored: int = 0
+    """The first positions that are still to be filled with the reflection of those after them."""
 
     def __post_init__(self) -> None:
         if (denominator := (self.rate * self.clock.hop).denominator) > 1:
@@ -71,6 +97,7 @@ class Time:
 
     @property
     def steps(self) -> int:
+        """In one hop."""
         return int(self.rate * self.clock.hop)
 
     def require_multiple_of(self, steps: int) -> None:
@@ -78,17 +105,21 @@ class Time:
             raise NeedsLargerHop(steps // math.gcd(self.steps, steps))
 
     def positions(self, back: int = 0) -> Value:
-        """Of this hop's steps, and of `back` steps before them."""
+        """The positions of this hop's steps, and of `back` steps before them."""
         first = -self.clock.preroll * self.steps - self.delay
         return self.clock.counter * self.steps + constant(np.arange(-back, self.steps) + first)
 
     @property
     def end(self) -> Value:
+        """The first position past the signal's end."""
         end: Value = self.length(self.clock.end)
         return end
 
     @property
     def least_delay_to_see_end(self) -> int:
-        """A trimmed signal ends before the input does, and only a flush tells where."""
-        hops = 2**20
+        """A trimmed signal ends before the input does, and only a flush tells where.
+
+        With this much delay, we know of each step whether it is inside the signal.
+        """
+        hops = 2**20  # any long input shows by how much the signal is shorter
         return int(hops * self.steps - self.length(hops * self.clock.hop))

@@ -27,7 +27,7 @@ def held_as(dtype: torch.dtype) -> DType:
 def as_traced(x: Signal, dtype: torch.dtype, is_exact: bool = False) -> Signal:
     """A rule's result, with the values that a tensor of this type would hold.
 
-    One that `is_exact` has such values already.
+    `is_exact` says that it has such values already, because the rule only moved them.
     """
     value = cast(x.value, held_as(dtype))
     if not is_exact:
@@ -39,13 +39,15 @@ def as_traced(x: Signal, dtype: torch.dtype, is_exact: bool = False) -> Signal:
 
 
 def _wrapped(x: Value, dtype: torch.dtype) -> Value:
+    """Into the range of a narrower integer, which overflows by wrapping round."""
     limits = torch.iinfo(dtype)
     wrapped = ((cast(x, INT) - limits.min) & (limits.max - limits.min)) + limits.min
     if x.dtype.kind != "f" or not dtype.is_signed:
         return wrapped
     # What a float beyond 32 bits becomes depends on the processor, so torch is asked.
     above, below, nan = torch.tensor([1e10, -1e10, math.nan]).to(dtype).tolist()
-    return (x < 2.0**31).where((x < -(2.0**31)).where(below, wrapped), (x > 0).where(above, nan))
+    unless_too_high = (x < -(2.0**31)).where(below, wrapped)
+    return (x < 2.0**31).where(unless_too_high, (x > 0).where(above, nan))
 
 
 def _rounded(x: Value, dtype: torch.dtype) -> Value:

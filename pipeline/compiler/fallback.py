@@ -18,6 +18,8 @@ from hopline.program import ops
 from hopline.program.operations import Torch
 from hopline.program.value import Value, make
 
+_TRIED_FRAMES = 7
+
 
 @dataclass(frozen=True, eq=False)
 class TorchCall:
@@ -46,23 +48,28 @@ def _sample(value: Value, axis: int | None, steps: int) -> Tensor:
 
 
 def _is_per_frame(call: TorchCall, signals: list[Signal], axis: int) -> bool:
-    samples = [_sample(x.value, x.axis, 7) for x in signals]
-    frames = (
-        [
-            s if x.axis is None else s.narrow(x.axis, step, 1)
-            for x, s in zip(signals, samples, strict=True)
+    """Tries it on a few random frames, all at once and then one by one."""
+    samples = [_sample(x.value, x.axis, _TRIED_FRAMES) for x in signals]
+
+    def frame(step: int) -> list[Tensor]:
+        return [
+            sample if x.axis is None else sample.narrow(x.axis, step, 1)
+            for x, sample in zip(signals, samples, strict=True)
         ]
-        for step in range(7)
-    )
+
     try:
-        whole, apart = call(*samples), torch.cat([call(*frame) for frame in frames], axis)
-        return whole.shape == apart.shape and torch.allclose(whole, apart, 1e-4, 1e-6, True)
+        whole = call(*samples)
+        apart = torch.cat([call(*frame(step)) for step in range(_TRIED_FRAMES)], axis)
+        return whole.shape == apart.shape and torch.allclose(
+            whole, apart, rtol=1e-4, atol=1e-6, equal_nan=True
+        )
     except (RuntimeError, IndexError):
         return False
 
 
 def through_torch(op: Operation, args: dict[str, Any]) -> list[Signal]:
-    call = op.step.first
+    """It also refuses the calls that no rule could stream, each with its own reason."""
+    call = op.call.first
     if call.name == DATA_SHAPE:
         raise Refusal("gives a shape that depends on the data", "Use torch.where.")
     if not call.outputs:
@@ -82,9 +89,10 @@ def through_torch(op: Operation, args: dict[str, Any]) -> list[Signal]:
     template = map_leaves(lambda x: Signal if isinstance(x, Signal) else x, args)
     results = []
     for index, ref in enumerate(call.outputs):
-        run, shape, axis = TorchCall(str(call.operator), template, index), ref.shape, 0
+        run = TorchCall(str(call.operator), template, index)
+        shape, axis = ref.shape, 0
         if lead.time:
-            growing = op.step.output(index).growing
+            growing = op.call.output(index).growing
             if len(growing) != 1 or not _is_per_frame(run, signals, axis := growing[0]):
                 raise Refusal("has no streaming rule, and does not treat each frame apart")
             shape = ops.resized(shape, axis, lead.shape[lead.time.axis])

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from hopline.compiler import origins
 from hopline.compiler.tracing.calls import Ref
-from hopline.compiler.tracing.probes import Probes, Step
-from hopline.compiler.tracing.subject import Subject
+from hopline.compiler.tracing.probes import ProbedCall, Probes
+from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.errors import Blocker
 
 _BOUNDS = {"lt", "le", "gt", "ge", "eq", "ne", "clamp", "minimum", "maximum", "min", "max", "sign"}
@@ -28,82 +28,89 @@ _REMEDY = (
 )
 
 
-def traced_lengths(probes: Probes, steps: list[Step]) -> list[Blocker]:
-    """Static tensors of integers, which the trace can follow to the line that uses them."""
-    subject, blockers = probes.subject, []
-    inputs = list(zip(subject.examples, subject.axes, probes.ports("inputs"), strict=True))
-    lengths = {x.shape[axis] for x, axis, _ in inputs if axis is not None}
+def traced_lengths(probes: Probes, calls: list[ProbedCall]) -> list[Blocker]:
+    """Finds lengths among the static tensors of integers, by following them through the trace."""
+    model = probes.model
+    inputs = list(zip(model.examples, model.axes, probes.ports("inputs"), strict=True))
+    lengths = {example.shape[axis] for example, axis, _ in inputs if axis is not None}
+    blockers = []
     for example, axis, port in inputs:
-        if (
-            axis is None
-            and example.numel()
-            and not (example.is_floating_point() or example.is_complex())
-        ):
-            largest = int(example.max())
-            is_one_a_row = example.numel() == example.shape[:1].numel()
-            is_length = is_one_a_row and largest in lengths and largest >= _LEAST_TELLING_LENGTH
-            blockers += _uses(port.first, steps, is_length)[:1]
+        is_integer = not example.is_floating_point() and not example.is_complex()
+        if axis is not None or not is_integer or not example.numel():
+            continue
+        largest = int(example.max())
+        equals_length = largest in lengths and largest >= _LEAST_TELLING_LENGTH
+        if use := _use_as_length(port.first, calls, equals_length and _is_one_a_row(example)):
+            blockers.append(Blocker(use.first.label, use.first.site.source, _REASON, _REMEDY))
     return blockers
 
 
-def _uses(given: Ref, steps: list[Step], is_length: bool) -> list[Blocker]:
-    """Where it bounds positions. If the example is the signal's length, wherever it meets time."""
-    derived, with_positions, found = {given}, set[Ref](), []  # neither holds any of the signal
-    for step in steps:
-        call, args = step.first, origins.tensor_args(step)
+def _is_one_a_row(example: Tensor) -> bool:
+    return example.numel() == example.shape[:1].numel()
+
+
+def _use_as_length(given: Ref, calls: list[ProbedCall], equals_length: bool) -> ProbedCall | None:
+    """The first call that compares the input with positions, as `arange(n) < lengths` does.
+
+    If its example equals the signal's length, it is enough that it meets a tensor that grows.
+    """
+    derived = {given}  # made from it, and from nothing of the signal
+    with_positions: set[Ref] = set()  # those of them that positions went into as well
+    for call in calls:
+        args, outputs = origins.tensor_args(call), call.first.outputs
         data = [x.first for x in args if x.first.from_data]
-        if derived.isdisjoint(data) or call.name == "index" or not call.outputs:
+        if derived.isdisjoint(data) or call.name == "index" or not outputs:
             continue
         if derived.issuperset(data):
-            derived.update(call.outputs)
-            moving = (x for x in args if x.growing and not x.first.from_data)
-            if not with_positions.isdisjoint(data) or not all(
-                map(origins.repeats_one_step, moving)
-            ):
-                with_positions.update(call.outputs)
-        bounds_positions = call.name in _BOUNDS and call.outputs[0] in with_positions
-        if bounds_positions or (is_length and step.output().growing):
-            found.append(Blocker(call.label, call.site.source, _REASON, _REMEDY))
-    return found
+            derived.update(outputs)
+            growing = (x for x in args if x.growing and not x.first.from_data)
+            had_positions = not with_positions.isdisjoint(data)
+            if had_positions or not all(map(origins.repeats_one_step, growing)):
+                with_positions.update(outputs)
+        bounds_positions = call.name in _BOUNDS and outputs[0] in with_positions
+        if bounds_positions or (equals_length and call.output().growing):
+            return call
+    return None
 
 
-def tried_lengths(subject: Subject) -> list[Blocker]:
-    """Python's numbers, and durations, which only running the model shows.
+def tried_lengths(model: TracedModel) -> list[Blocker]:
+    """Finds lengths among Python numbers and durations, which only running the model shows.
 
     On a signal twice as long as the example, doubling a length changes the output from about where
     the example ends. Doubling a gain or a pitch changes it from the start.
     """
     blockers, outputs = [], None
-    for name, doubled in _with_one_doubled(subject):
+    for name, doubled in _with_one_doubled(model):
         # A model that fails on such an input has no such output to be held to.
         with contextlib.suppress(Exception):
-            outputs = outputs or subject.offline(subject.signals(2 * subject.units))
-            others = doubled.offline(doubled.signals(2 * subject.units))
-            short = subject.offline(subject.signals(subject.units))
+            outputs = outputs or model.offline(model.signals(2 * model.units))
+            others = doubled.offline(doubled.signals(2 * model.units))
+            short = model.offline(model.signals(model.units))
             if any(map(_differ_from_the_end_of, short, outputs, others)):
                 blockers.append(Blocker("the model", f"its input {name}", _REASON, _REMEDY))
     return blockers
 
 
-def _with_one_doubled(subject: Subject) -> Iterator[tuple[str, Subject]]:
-    if subject.units < _LEAST_TELLING_LENGTH:
+def _with_one_doubled(model: TracedModel) -> Iterator[tuple[str, TracedModel]]:
+    """For each input that could be a length, its name and the model with that input doubled."""
+    if model.units < _LEAST_TELLING_LENGTH:
         return
-    examples = iter(range(len(subject.examples)))
-    for place, (name, leaf) in enumerate(zip(subject.names, subject.leaves, strict=True)):
-        doubled = copy.copy(subject)
+    examples = iter(range(len(model.examples)))
+    for place, (name, leaf) in enumerate(zip(model.names, model.leaves, strict=True)):
+        doubled = copy.copy(model)
         if type(leaf) in (int, float):
-            doubled.leaves = [*subject.leaves[:place], 2 * leaf, *subject.leaves[place + 1 :]]
+            doubled.leaves = [*model.leaves[:place], 2 * leaf, *model.leaves[place + 1 :]]
             yield name, doubled
-        elif place in subject.places:
+        elif place in model.places:
             index = next(examples)
-            example = subject.examples[index]
-            is_one_a_row = example.numel() == example.shape[:1].numel()
-            if subject.axes[index] is None and example.is_floating_point() and is_one_a_row:
-                doubled.examples = [2 * x if x is example else x for x in subject.examples]
+            example = model.examples[index]
+            if model.axes[index] is None and example.is_floating_point() and _is_one_a_row(example):
+                doubled.examples = [2 * x if x is example else x for x in model.examples]
                 yield name, doubled
 
 
 def _differ_from_the_end_of(short: Tensor, long: Tensor, other: Tensor) -> bool:
+    """Whether `long` and `other` first differ at about the step where `short` ends."""
     grown = [axis for axis in range(long.ndim) if long.shape[axis] != short.shape[axis]]
     if len(grown) != 1 or long.shape != other.shape:
         return False

@@ -1,387 +1,262 @@
-"""One pass over the probes that applies a rule to each call, for one hop."""
+"""Lowering: one pass over the traced calls, which gives each tensor its `Signal`."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import torch
 
-from hopline.compiler import attention, axes, origins, relative
-from hopline.compiler.clock import Clock, Time
+from hopline.compiler import attention, dispatch, origins, relative
+from hopline.compiler.clock import Clock
 from hopline.compiler.dtypes import as_traced, held_as
-from hopline.compiler.fallback import through_torch
+from hopline.compiler.known_times import KnownTimes
 from hopline.compiler.length_inputs import traced_lengths
 from hopline.compiler.operation import Operation
 from hopline.compiler.options import Options
-from hopline.compiler.refusal import (
-    BY_POSITION,
-    WINDOWED,
-    FixedPlace,
-    NeedsLongerProbes,
-    Refusal,
-    Substitution,
-)
-from hopline.compiler.rules import COMPLEX_RULES, RULES, only_moves_values
-from hopline.compiler.signal import Complex, Signal
+from hopline.compiler.refusal import WINDOWED, FixedPlace, NeedsLongerProbes, Refusal, Substitution
+from hopline.compiler.signal import Complex, Signal, each_part
 from hopline.compiler.tracing.calls import Call, Ref, leaves, map_leaves
 from hopline.compiler.tracing.portable import portable
-from hopline.compiler.tracing.probes import Aligned, Probed, Probes, Step, Varying, same_values
+from hopline.compiler.tracing.probes import (
+    AlignedTraces,
+    ProbedCall,
+    ProbedTensor,
+    Probes,
+    Varying,
+    same_values,
+)
 from hopline.errors import Blocker
 from hopline.program import ops
-from hopline.program.streaming import Limit
-from hopline.program.value import DOUBLE, FLOAT, INT, DType, Value, constant, made_at
-
-# Their arguments each keep their own precision, whatever that of the first result.
-_OWN_TYPES = ("scan", "extend_to_longest")
+from hopline.program.value import DOUBLE, Value, constant, made_at
 
 
 class LastState:
     """What a recurrent layer holds after the whole signal. A stream has no such thing."""
 
 
+class _AfterBlocker(Exception):
+    """An argument comes from a call that was already refused."""
+
+
 class Lowering:
+    """Builds the values of a Program for one hop, by applying a rule to each call in turn.
+
+    It does not stop at a call that cannot stream. It notes a blocker and goes on, so that the user
+    learns of all of them at once. Each attempt of `Analysis` makes a new one.
+    """
+
     def __init__(
         self, probes: Probes, clock: Clock, options: Options, weights: dict[Ref, Any]
     ) -> None:
-        self.probes, self.clock, self.options = probes, clock, options
+        self.probes = probes
+        self.clock = clock
+        self.options = options
+        self.times = KnownTimes(clock, probes)
         self.blockers: list[Blocker] = []
         self.substitutions: dict[int, tuple[Substitution, Call]] = {}
+        """The calls that the next trace must replace, by the key of their site."""
         self.controls: dict[str, tuple[Value, float]] = {}
+        """For each live parameter, the Program's input and its first value."""
         self.marks: dict[str, tuple[Signal, ...]] = {}
-        self.limits: list[Limit] = []
+        """The signals that leave each node of a graph, for the plan's figures."""
         self.changed_since_version_1 = False
-        self._weights = weights  # shared between passes, so that weights are folded once
-        self._signals: dict[Ref, tuple[int, Any]] = {}
-        self._times: list[Time] = []
-        self._source = ""
-        self._into_scores = origins.steps_into_scores(probes)
-        self._is_rotary = False  # whether the step in hand is one of those
+        self._weights = weights  # shared between passes, so that each is converted once
+        self._signals: dict[Ref, tuple[int, Any]] = {}  # each with its turn in being bound
+        self._bindings = 0
+        self._calls_before_scores = origins.calls_before_scores(probes)
+        self._is_before_scores = False  # whether the call being lowered is one of those
 
-    def run(self, traces: Aligned, inputs: list[Any]) -> list[Any]:
-        for probed, signal in zip(traces.ports("inputs"), inputs, strict=True):
-            self._bind(probed, signal)
-        steps = _needed(traces)
-        if traces is self.probes:
-            self.blockers += traced_lengths(self.probes, steps)
-        for step in steps:
-            self._lower_or_note(step)
-        self._source = "the model's output"
+    def run(self, traces: AlignedTraces, inputs: list[Any]) -> list[Any]:
+        """Gives a signal for each output, or none if a blocker is in the way."""
+        for tensor, signal in zip(traces.ports("inputs"), inputs, strict=True):
+            self._bind(tensor, signal)
+        calls = _needed_calls(traces)
+        if traces is self.probes:  # and not the body of a scan
+            self.blockers += traced_lengths(self.probes, calls)
+        for call in calls:
+            self._lower_or_note(call)
+        source = self.clock.source = "the model's output"
         try:
-            return [self._signal(y, lambda y=y: y) for y in traces.ports("outputs")]  # type: ignore[misc]
+            return [self._signal(output) for output in traces.ports("outputs")]
         except Refusal as refusal:
-            self.blockers.append(Blocker("it", self._source, refusal.reason, refusal.remedy))
+            self.blockers.append(Blocker("it", source, refusal.reason, refusal.remedy))
         except _AfterBlocker:
             pass
         return []
 
-    def run_body(self, step: Step, inputs: list[Any]) -> list[Any]:
-        body = Aligned()
-        for units, call in step.calls.items():
+    def run_body(self, scan: ProbedCall, inputs: list[Any]) -> list[Any]:
+        """Lowers the function that a `hopline.scan` repeats."""
+        body = AlignedTraces()
+        for units, call in scan.by_length.items():
             assert call.body is not None
             body.add(units, call.body)
         return self.run(body, inputs)
 
-    def _bind(self, probed: Probed, signal: Any) -> None:
-        entry = (len(self._times), signal)
-        self._signals.update(dict.fromkeys(probed.refs.values(), entry))
+    def _bind(self, tensor: ProbedTensor, signal: Any) -> None:
+        self._bindings += 1
+        for ref in tensor.by_length.values():
+            self._signals[ref] = (self._bindings, signal)
         real = signal.real if isinstance(signal, Complex) else signal
         if isinstance(real, Signal) and real.time:
-            self._times.append(real.time)
-        elif self._times:
-            self._times.append(self._times[-1])
+            self.times.add(real.time)
 
-    def _lower_or_note(self, step: Step) -> None:
-        """After a blocker, stand-ins take its place, so that later ones are found too."""
-        call, results = step.first, None
-        self.clock.scope, self._source = call.site.module, call.site.source
-        self._is_rotary = step in self._into_scores
+    def _lower_or_note(self, call: ProbedCall) -> None:
+        site, label = call.first.site, call.first.label
+        self.clock.scope = site.module
+        self.clock.source = site.source
+        self._is_before_scores = call in self._calls_before_scores
+        results = None
         try:
-            with made_at(call.site.source):
-                results = self._lower(step, positional=False)
+            with made_at(site.source):
+                results = self._lower(call, positional=False)
         except Refusal as refusal:
-            self.blockers.append(
-                Blocker(call.label, call.site.source, refusal.reason, refusal.remedy)
-            )
+            self.blockers.append(Blocker(label, site.source, refusal.reason, refusal.remedy))
         except Substitution as substitution:
-            self.substitutions[call.site.key] = (substitution, call)
+            self.substitutions[site.key] = (substitution, call.first)
         except _AfterBlocker:
             pass
         except NeedsLongerProbes:
             if not self.blockers and not self.substitutions:
                 raise
-        for index in range(len(call.outputs)):
-            output = step.output(index)
+        for index in range(len(call.first.outputs)):
+            output = call.output(index)
             if results is None:
                 self._bind(output, self._stand_in(output))
-            else:
-                self._bind(output, results[index] if index < len(results) else LastState())
+            elif index < len(results):
+                self._bind(output, results[index])
+            else:  # a rule leaves out the results that only the end of the signal gives
+                self._bind(output, LastState())
 
-    def _stand_in(self, probed: Probed) -> Any:
-        shape, growing, time = probed.first.shape, probed.growing, None
+    def _stand_in(self, tensor: ProbedTensor) -> Signal | Complex | None:
+        """Takes the place of a refused call's result. None if we cannot tell its time."""
+        shape, dtype, growing = tensor.first.shape, tensor.first.dtype, tensor.growing
+        time = None
         if growing:
-            time = self.time_like(probed.sizes(growing[0])) if len(growing) == 1 else None
+            time = self.times.matching(tensor.sizes(growing[0])) if len(growing) == 1 else None
             if time is None:
                 return None
             time = time.but(axis=growing[0])
             shape = ops.resized(shape, time.axis, time.steps)
-        signal = Signal(ops.placeholder("input", "", shape, held_as(probed.first.dtype)), time)
-        return Complex(signal, signal) if probed.first.dtype.is_complex else signal
+        signal = Signal(ops.placeholder("input", "", shape, held_as(dtype)), time)
+        return Complex(signal, signal) if dtype.is_complex else signal
 
-    def _lower(self, step: Step, positional: bool) -> list[Any]:
-        op, traced = Operation(step, self), step.args
-
-        def resolve(name: str, index: int, x: Any) -> Any:
-            # Attention may probe longer, and must then see the new trace of its mask.
-            def current() -> Probed:
-                return list(leaves(step.args[name]))[index]  # type: ignore[no-any-return]
-
-            if name == "other" and relative.takes_table(step):
-                return attention.grid(current)
-            return self._signal(x, current) if isinstance(x, Probed) else x
-
-        args = {}
-        for name, tree in traced.items():
-            flat = iter([resolve(name, index, x) for index, x in enumerate(leaves(tree))])
-            args[name] = map_leaves(lambda _, flat=flat: next(flat), tree)  # type: ignore[misc]
+    def _lower(self, call: ProbedCall, positional: bool) -> list[Any]:
+        """A `positional` call works on positions in time, and on nothing from the input."""
+        args = {name: self._argument(call, name, traced) for name, traced in call.args.items()}
         if any(isinstance(x, LastState) for x in leaves(args)):
             raise Refusal(
                 "uses a recurrent layer's last state, which needs the whole signal", WINDOWED
             )
+        op = Operation(call, self)
         # Scores depend only on the differences of rotary angles, which float32 would lose within
         # hours. Everywhere else, positions are rounded just as the model rounds them.
-        in_full = positional and self._is_rotary and op.output.first.dtype == torch.float32
-        if in_full:
-            args = map_leaves(_exact_positions, args)
-        elif step.first.outputs and op.dtype.kind == "f" and step.first.name not in _OWN_TYPES:
-            args = map_leaves(lambda x: _per_part(lambda part: _floats_as(part, op.dtype), x), args)
-        try:
-            results = self._apply(op, args)
-        except Refusal as refusal:
-            if not self.clock.window or isinstance(refusal, axes.PaddedWindow):
-                raise
-            results = self._apply(op, map_leaves(self.whole_window, args))
-        results = results if isinstance(results, list) else [results]
-        return [
-            self._checked(y if in_full else _typed(y, step, index), step.output(index), positional)
-            for index, y in enumerate(results)
-        ]
+        in_float64 = positional and self._is_rotary_angle(op.output)
+        return dispatch.apply_rule(op, args, positional, in_float64)
 
-    def _apply(self, op: Operation, args: dict[str, Any]) -> Any:
-        name = op.step.first.name
-        is_complex = any(isinstance(x, Complex | complex) for x in leaves(args))
-        rule = (COMPLEX_RULES.get(name) if is_complex else None) or RULES.get(name)
-        varying = [key for key, x in args.items() if any(isinstance(v, Varying) for v in leaves(x))]
-        if varying and not (rule and rule.varying):
-            raise Refusal(
-                f"has an argument ({varying[0]}) that depends on the input's length",
-                "Use a constant there.",
-            )
-        if not (rule and rule.frames):
-            settle = axes.settled_unless_mirrored if rule and rule.moves else axes.settled
-            args = map_leaves(lambda x: _per_part(settle, x), args)
-        if attention.involves_pairs(op, args):
-            return attention.lower(op, args)
-        if is_complex and name not in COMPLEX_RULES:
-            if not (rule and rule.linear):
-                raise Refusal("has no rule for complex numbers", "Apply it to .real and .imag.")
-            return Complex(*(rule(op, _one_part(args, part)) for part in (0, 1)))
-        return rule(op, args) if rule else through_torch(op, args)
+    def _is_rotary_angle(self, positions: ProbedTensor) -> bool:
+        return self._is_before_scores and positions.first.dtype == torch.float32
 
-    def _checked(self, result: Any, traced: Probed, positional: bool) -> Any:
-        """Only if the rule's length is the real one at every probe."""
-        if isinstance(result, attention.Pairs | relative.Unshifted):
-            return result
-        real = result.real if isinstance(result, Complex) else result
-        for units, ref in traced.refs.items():
-            shape = real.shape
-            if time := real.time:
-                shape = ops.resized(shape, time.axis, time.outer * time.length(units))
-                if ref.shape[time.axis] < 2 and not self.clock.window and not positional:
-                    raise NeedsLongerProbes
-            if shape != ref.shape:
-                raise Refusal("gives a shape that does not follow its input step for step")
-        return result
+    def _argument(self, call: ProbedCall, name: str, traced: Any) -> Any:
+        """An argument with a signal in place of each tensor. It may be a list of them."""
 
-    def whole_window(self, x: Any) -> Any:
-        """Where a sliding-window model stops sharing work: this window's steps, as static."""
+        def look_again(index: int) -> ProbedTensor:
+            # Attention may take longer probes, and must then see its mask in those too.
+            tensor: ProbedTensor = list(leaves(call.args[name]))[index]
+            return tensor
 
-        def gather(part: Signal) -> Signal:
-            if not (time := part.time):
-                return part
-            window, hop = self.clock.window or 0, self.clock.hop
-            back = -(-(window - hop) // hop) * time.steps - time.delay
-            return Signal(part.span(back, time.length(window)))
+        resolved = []
+        for index, leaf in enumerate(leaves(traced)):
+            current = functools.partial(look_again, index)
+            if name == "other" and relative.takes_table(call):
+                resolved.append(attention.grid(current))
+            elif isinstance(leaf, ProbedTensor):
+                resolved.append(self._signal(leaf, current))
+            else:
+                resolved.append(leaf)
+        in_order = iter(resolved)
+        return map_leaves(lambda _: next(in_order), traced)
 
-        return _per_part(gather, x)
-
-    def _signal(self, probed: Probed, current: Callable[[], Probed]) -> Any:
-        known = [self._signals[ref] for ref in probed.refs.values() if ref in self._signals]
-        if known:  # a probe that skipped a trim refers to the earlier tensor
-            signal = max(known, key=lambda entry: entry[0])[1]
+    def _signal(
+        self, tensor: ProbedTensor, current: Callable[[], ProbedTensor] | None = None
+    ) -> Any:
+        """An earlier call's result, a weight, a mask, or something else that follows the length."""
+        refs = tensor.by_length.values()
+        if bound := [self._signals[ref] for ref in refs if ref in self._signals]:
+            # A probe that skipped a trim refers to the tensor before it, so we take the latest.
+            _, signal = max(bound, key=lambda entry: entry[0])
             if signal is None:
                 raise _AfterBlocker
             return signal
-        values = [ref.value for ref in probed.refs.values() if ref.value is not None]
+        values = [ref.value for ref in refs if ref.value is not None]
         if all(same_values(values[0], other) for other in values[1:]):
-            if probed.first not in self._weights:
-                self._weights[probed.first] = _constant(values[0])
-            return self._weights[probed.first]
-        if len(probed.growing) == 2:
-            return attention.grid(current)
-        self._bind(probed, signal := self._from_length(probed))
+            if tensor.first not in self._weights:
+                self._weights[tensor.first] = _constant(values[0])
+            return self._weights[tensor.first]
+        if len(tensor.growing) == 2:
+            return attention.grid(current or (lambda: tensor))
+        signal = self._from_length(tensor)
+        self._bind(tensor, signal)
         return signal
 
-    def _from_length(self, probed: Probed) -> Any:
-        """A tensor that depends on the input's length, but not on its values."""
-        if not origins.repeats_one_step(probed):
+    def _from_length(self, tensor: ProbedTensor) -> Any:
+        """For a tensor that depends on the input's length, but not on its values."""
+        if not origins.repeats_one_step(tensor):
             try:
-                return self._from_positions(probed)
+                return self._from_positions(tensor)
             except Refusal as refusal:
-                # No rule follows `arange(n) < n`, yet it is flat. The far probe checks that.
-                if isinstance(refusal, FixedPlace) or not origins.is_flat(probed):
+                # No rule can follow `arange(n) < n`, yet all its steps are the same. We take it
+                # as such, and the far probe checks that.
+                if isinstance(refusal, FixedPlace) or not origins.is_flat(tensor):
                     raise
-        longest = probed.refs[max(probed.refs)].value
+        longest = tensor.by_length[max(tensor.by_length)].value
         assert longest is not None
-        step = _constant(longest.narrow(probed.growing[0], 0, 1))
-        return _per_part(lambda part: self.spread_over_time(part, probed), step)
+        one_step = _constant(longest.narrow(tensor.growing[0], 0, 1))
+        return each_part(lambda part: self.times.repeated(part, tensor), one_step)
 
-    def _from_positions(self, probed: Probed) -> Any:
-        made = origins.maker(probed)
-        if made and made.first.name == "arange":
-            start, stride = made.args.get("start", 0), made.args.get("step", 1)
+    def _from_positions(self, tensor: ProbedTensor) -> Any:
+        """Follows the calls that made the tensor back to `arange`, which is the stream's clock."""
+        maker = origins.maker(tensor)
+        if maker and maker.name == "arange":
+            start, stride = maker.args.get("start", 0), maker.args.get("step", 1)
             if not isinstance(start, Varying) and not isinstance(stride, Varying):
-                time = self._time_of(probed)
+                time = self.times.of(tensor)
                 values = time.positions() * _exact(stride) + _exact(start)
-                if self._is_rotary and probed.first.dtype == torch.float32:
+                if self._is_rotary_angle(tensor):
                     return Signal(values.map("float64"), time)
-                return as_traced(Signal(values, time), probed.first.dtype)
-        if made and origins.tensor_args(made):
-            return self._lower(made, positional=True)[probed.first.index]
+                return as_traced(Signal(values, time), tensor.first.dtype)
+        if maker and origins.tensor_args(maker):
+            return self._lower(maker, positional=True)[tensor.first.index]
         raise Refusal(
             "uses a tensor whose values depend on the input's length, or on values that left torch",
             "Build positions with torch.arange, and keep the signal in tensors.",
         )
 
-    def time_like(self, sizes: dict[int, int], rate: Fraction | None = None) -> Time | None:
-        """The time of the latest signal whose lengths, give or take a constant, are these."""
-        candidates = list(dict.fromkeys((t.rate, t.length) for t in reversed(self._times)))
-        (short, low), (long, high) = min(sizes.items()), max(sizes.items())
-        matches = []
-        for known_rate, known in candidates:
-            scale, spare = divmod(high - low, max(known(long) - known(short), 1))
-            offset = low - scale * known(short)
-            length = known.then(scale, offset) if scale and not spare else None
-            fits = length and all(length(units) == size for units, size in sizes.items())
-            if length and fits and rate in (None, known_rate * scale):
-                matches.append(((scale != 1, offset != 0), known_rate * scale, length))
-        if not matches:
-            return None
-        _, rate, length = min(matches, key=lambda match: match[0])
-        return Time(self.clock, 0, rate, 0, length)
 
-    def _time_of(self, probed: Probed) -> Time:
-        axis = probed.growing[0]
-        time = self.time_like(probed.sizes(axis)) if len(probed.growing) == 1 else None
-        if time is None:
-            raise Refusal("uses a tensor whose length matches no signal's")
-        return time.but(axis=axis)
-
-    def spread_over_time(self, step: Signal, like: Probed) -> Signal:
-        """One step, repeated for as long as `like` lasts."""
-        axis = like.growing[0]
-        sizes = like.sizes(axis)
-        time = self.time_like(sizes)
-        if not time and max(sizes, key=sizes.__getitem__) == self.probes.far:
-            raise FixedPlace(
-                "uses a tensor that stops or starts growing at a fixed length", BY_POSITION
-            )
-        # Padding that only rounds a length up has no rate of its own, and needs none.
-        time = (time or self._times[0]).but(axis=axis, delay=0)
-        shape = ops.resized(like.first.shape, axis, time.steps)
-        return Signal(ops.broadcast(step.value, shape), time)
-
-    def table_over_time(self, table: Signal, like: Probed) -> Signal:
-        """Row t of a table at step t. Offline, a longer input would fail; so will the stream."""
-        time = self._time_of(like)
-        self.limit(time, table.shape[time.axis])
-        return Signal(ops.take(table.value, time.positions(), time.axis), time)
-
-    def limit(self, time: Time, steps: int) -> None:
-        """The stream must stop before a signal with this time is longer than `steps`."""
-        self.limits.append(Limit(time.length, steps, self._source))
-
-
-class _AfterBlocker(Exception):
-    """An argument comes from an operation that was already refused."""
-
-
-def _exact_positions(x: Any) -> Any:
-    counts = isinstance(x, Signal) and x.time and x.value.dtype == INT
-    return x.map(DOUBLE.name) if counts else x
+def _needed_calls(traces: AlignedTraces) -> list[ProbedCall]:
+    """Those that an output needs, marks, and those that hand a value to Python."""
+    wanted = {ref for trace in traces.traces.values() for ref in trace.outputs}
+    needed = []
+    for probed in reversed(traces.calls):
+        calls = list(probed.by_length.values())
+        is_wanted = any(ref in wanted for call in calls for ref in call.outputs)
+        if is_wanted or not probed.first.outputs or probed.name == "mark":
+            needed.append(probed)
+            # The body of a scan may read tensors that are not among the scan's own arguments.
+            in_bodies = [inner for call in calls if call.body for inner in call.body.calls]
+            for call in calls + in_bodies:
+                wanted.update(x for x in leaves(call.args) if isinstance(x, Ref))
+    return needed[::-1]
 
 
 def _exact(number: Any) -> Value:
     return constant(number, DOUBLE if isinstance(number, float) else None)
 
 
-def _floats_as(x: Signal, dtype: DType) -> Signal:
-    """An operation works in the precision of its result."""
-    return x.map(dtype.name) if x.value.dtype in (FLOAT, DOUBLE) and x.value.dtype != dtype else x
-
-
-def _typed(result: Any, step: Step, index: int) -> Any:
-    if isinstance(result, attention.Pairs | relative.Unshifted):
-        return result
-    dtype, is_exact = step.first.outputs[index].dtype, only_moves_values(step.first.name)
-    result = Complex.of(result) if dtype.is_complex else result
-    result = result.real if isinstance(result, Complex) and not dtype.is_complex else result
-    return _per_part(lambda part: as_traced(part, dtype, is_exact), result)
-
-
-def _needed(traces: Aligned) -> list[Step]:
-    """Those that an output needs, and those that hand a value to Python."""
-    wanted = {ref for trace in traces.traces.values() for ref in trace.outputs}
-    needed = []
-    for step in reversed(traces.steps):
-        calls = step.calls.values()
-        if (
-            not step.first.outputs
-            or step.first.name == "mark"
-            or any(ref in wanted for call in calls for ref in call.outputs)
-        ):
-            needed.append(step)
-            inside = (inner for call in calls if call.body for inner in call.body.calls)
-            wanted.update(
-                x for c in (*calls, *inside) for x in leaves(c.args) if isinstance(x, Ref)
-            )
-    return needed[::-1]
-
-
 def _constant(tensor: torch.Tensor) -> Signal | Complex:
-    array, dtype = (
-        np.array(portable(tensor).resolve_conj().resolve_neg().numpy()),
-        held_as(tensor.dtype),
-    )
+    array = np.array(portable(tensor).resolve_conj().resolve_neg().numpy())
+    dtype = held_as(tensor.dtype)
     real = Signal(constant(array.real, dtype))
     return Complex(real, Signal(constant(array.imag, dtype))) if tensor.is_complex() else real
-
-
-def _per_part(change: Callable[[Signal], Signal], x: Any) -> Any:
-    if isinstance(x, Complex):
-        return Complex(*map(change, x.parts))
-    return change(x) if isinstance(x, Signal) else x
-
-
-def _one_part(args: dict[str, Any], part: int) -> dict[str, Any]:
-    """The arguments of a linear operation on the real parts, or on the imaginary ones."""
-    operands = ("self", "other", "input", "tensors", "src", "value")
-
-    def pick(x: Any) -> Any:
-        if isinstance(x, Signal | Complex):
-            return Complex.of(x).parts[part]
-        return x if x is None else (complex(x).real, complex(x).imag)[part]
-
-    return {name: map_leaves(pick, x) if name in operands else x for name, x in args.items()}

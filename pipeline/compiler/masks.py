@@ -12,13 +12,16 @@ from hopline.compiler.refusal import Refusal
 from hopline.compiler.signal import Signal
 from hopline.program.value import Array, Value
 
-Reader = Callable[[int], Array]  # (..., queries, keys), at a probed length
+Reader = Callable[[int], Array]
+"""Gives a mask or a bias at a probed length, as (..., queries, keys)."""
 
 _SHUT = -1e4  # scores this low are masks: their softmax is exactly zero
 
 
 @dataclass(frozen=True)
 class Mask:
+    """An operation that hides keys from queries by their positions."""
+
     open_pairs: Reader
     is_finite: Callable[[int], bool]
     """Whether it only lowers scores, as -1e9 does, where minus infinity would remove them."""
@@ -32,6 +35,7 @@ def _number(x: Any) -> float | None:
 
 
 def _shuts(x: Any, normalised: bool) -> bool:
+    """Whether this value hides a pair: a very low score before the softmax, or a zero after it."""
     number = _number(x)
     return number is not None and (number == 0 if normalised else number <= _SHUT)
 
@@ -39,15 +43,15 @@ def _shuts(x: Any, normalised: bool) -> bool:
 def mask_of(
     name: str, args: dict[str, Any], grids: dict[str, Reader], normalised: bool
 ) -> list[Mask]:
-    """One, if this operation shuts pairs by where they are."""
+    """A list of one if this operation hides pairs by their positions, or else an empty one."""
     if not grids:
         return []
     read = next(iter(grids.values()))
     if name == "where" and "condition" in grids:
-        for branch, is_open in (("self", np.logical_not), ("other", np.asarray)):
-            if _shuts(args[branch], normalised):
-                is_finite = not normalised and _number(args[branch]) != -np.inf
-                return [Mask(lambda n: is_open(read(n)), lambda _: is_finite, normalised)]  # noqa: B023
+        if _shuts(args["self"], normalised):
+            return [_filling(lambda units: np.logical_not(read(units)), args["self"], normalised)]
+        if _shuts(args["other"], normalised):
+            return [_filling(read, args["other"], normalised)]
     elif name in ("add", "sub") and not normalised:
         sign = 1 if name == "add" else -1
 
@@ -60,6 +64,11 @@ def mask_of(
     return []
 
 
+def _filling(open_pairs: Reader, fill: Any, normalised: bool) -> Mask:
+    is_finite = not normalised and _number(fill) != -np.inf
+    return Mask(open_pairs, lambda _: is_finite, after_softmax=normalised)
+
+
 def masks_by_signal(name: str, args: dict[str, Any]) -> bool:
     """Whether this operation shuts pairs by what a signal holds, as a mask of silent keys does."""
     moving = [x for x in args.values() if isinstance(x, Signal) and not x.value.is_constant]
@@ -69,7 +78,7 @@ def masks_by_signal(name: str, args: dict[str, Any]) -> bool:
 
 
 def _holds_shut_scores(value: Value, depth: int = 6) -> bool:
-    """Whether it was lately made by choosing, or multiplying by, a number that shuts."""
+    """Whether one of its last few operations chose a masking number, or multiplied by one."""
     numbers = [x.array for x in value.args if x.is_constant and x.dtype.kind == "f"]
     if value.op.opcode in ("where", "mul") and any((abs(x) >= -_SHUT).any() for x in numbers):
         return True
@@ -95,7 +104,10 @@ def open_pairs(masks: Sequence[Mask], units: int) -> Array:
 
 
 def refuse_leaks(masks: Sequence[Mask], units: int, by_signal: bool) -> None:
-    """If every key of a query is merely lowered, its softmax spreads over the whole signal."""
+    """Refuses masks of a finite number, such as -1e9, that can hide all of a query's keys.
+
+    All its scores are then equally low, so its softmax spreads over the whole signal.
+    """
     if not any(mask.is_finite(units) for mask in masks):
         return
     before = [mask for mask in masks if not mask.after_softmax]

@@ -11,7 +11,7 @@ from hopline.compiler.clock import Clock, Time
 from hopline.compiler.dtypes import held_as
 from hopline.compiler.options import Options
 from hopline.compiler.refusal import NeedsLongerProbes, Refusal
-from hopline.compiler.tracing.probes import ModelFailed, Probed, Step
+from hopline.compiler.tracing.probes import ModelFailed, ProbedCall, ProbedTensor
 from hopline.program.length import Length
 from hopline.program.value import DType, Shape
 
@@ -21,9 +21,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Operation:
-    step: Step
+    """The first argument of every rule: the traced call, and the lowering that it is part of."""
+
+    call: ProbedCall
     lowering: Lowering
-    block: dict[int, int] | None = None  # inside attention: the sizes of the two time axes
+    block: dict[int, int] | None = None
+    """On attention's scores, the sizes that the two time axes have in one hop, by axis."""
+
+    @property
+    def name(self) -> str:
+        """ATen's, such as "conv1d". It tells a rule that serves several which one this is."""
+        return self.call.name
 
     @property
     def clock(self) -> Clock:
@@ -31,38 +39,41 @@ class Operation:
 
     @property
     def options(self) -> Options:
-        return self.lowering.options.of_module(self.step.first.site.module)
+        return self.lowering.options.of_module(self.call.first.site.module)
 
     def keeps_version_1(self) -> bool:
-        """For a rule to ask where it gives another delay or other state than it did then."""
+        """Whether to lower as Hopline 0.1.0 did, so that state which it saved can be loaded.
+
+        A rule asks this only where it now gives another delay or other state, since asking marks
+        the Program as changed.
+        """
         self.lowering.changed_since_version_1 = True
         return self.lowering.options.as_version_1
 
     @property
-    def output(self) -> Probed:
-        return self.step.output()
+    def output(self) -> ProbedTensor:
+        return self.call.output()
 
     @property
     def dtype(self) -> DType:
-        """What the output is held as."""
+        """The type that the Program holds the output in."""
         return held_as(self.output.first.dtype)
 
     @property
     def shape(self) -> Shape:
-        """Of the output. Its size along time means nothing."""
+        """The output's shape in the first probe. Its size along time means nothing."""
         block = self.block or {}
         return tuple(block.get(axis, size) for axis, size in enumerate(self.output.first.shape))
 
     @property
     def skipped_sometimes(self) -> bool:
-        return len(self.step.calls) < len(self.lowering.probes.traces) and self.step.first.name in (
-            "slice",
-            "pad",
-        )
+        """Whether this is a slice or a pad that the model makes only at some lengths."""
+        is_in_every_probe = len(self.call.by_length) >= len(self.lowering.probes.traces)
+        return self.name in ("slice", "pad") and not is_in_every_probe
 
     def traced(self, name: str) -> Any:
         """An argument as the probes saw it."""
-        return self.step.args[name]
+        return self.call.args[name]
 
     def output_time_axis(self) -> int:
         growing = self.output.growing
@@ -72,48 +83,57 @@ class Operation:
             raise Refusal("spreads time over two axes", "Cut time into frames of a fixed size.")
         return growing[0]
 
-    def surely_has(self, length: Length, rate: Fraction, axis: int, tread: int) -> bool:
-        """Whether the output has this length, as probes at two places in a stair must agree."""
+    def surely_has(self, length: Length, rate: Fraction, axis: int, stride: int) -> bool:
+        """Whether the probes show that the output has this length.
+
+        Probes that all end at the same place within a stride could agree with it by chance.
+        """
         sizes = self.output.sizes(axis)
-        places = {units * rate % tread for units in sizes}
+        places = {units * rate % stride for units in sizes}
         return len(places) > 1 and all(length(units) == size for units, size in sizes.items())
 
     def measured_length(self, given: Time, rate: Fraction | None = None) -> Length:
         """The output's length, where the model works it out in Python and the trace cannot say.
 
-        Such lengths are staircases. Probing finds one stair exactly, and the rate gives the rest.
+        `given` is the input's time, and `rate` the output's if that differs.
         """
-        probes, rate = self.lowering.probes, rate or given.rate
-
-        def sizes() -> dict[int, int]:
-            seen = self.output.sizes(given.axis)
-            return {n: seen.get(n, given.length(n)) for n in sorted(probes.traces)}
-
-        def fits(length: Length) -> bool:
-            return all(length(units) == size for units, size in sizes().items())
-
-        while probes.quantum == 1:
-            known = sizes()
-            rises = [(b - a, a, b) for a, b in itertools.pairwise(known) if known[b] > known[a]]
-            if not rises:
-                raise NeedsLongerProbes
-            gap, low, high = min(rises)
-            if gap == 1:
-                height = known[high] - known[low]
-                tread = height / rate
-                stairs = Length().then(
-                    tread.denominator, -high * tread.denominator, tread.numerator
-                )
-                if fits(length := stairs.then(height, known[high])):
-                    return length
-                break
-            try:
-                probes.probe_more((low + high) // 2)
-            except ModelFailed:
-                break
-        if match := self.lowering.time_like(sizes(), rate):
+        rate = rate or given.rate
+        if self.lowering.probes.quantum == 1 and (length := self._length_from_a_jump(given, rate)):
+            return length
+        if match := self.lowering.times.matching(self._output_sizes(given), rate):
             return match.length
         raise Refusal(
             "trims or pads by an amount that follows no regular pattern",
             "Pad to a multiple of a fixed size, and trim to the length of another tensor.",
         )
+
+    def _output_sizes(self, given: Time) -> dict[int, int]:
+        """By rising length. In a probe that skipped this call, the output is the input."""
+        seen = self.output.sizes(given.axis)
+        lengths = sorted(self.lowering.probes.traces)
+        return {units: seen.get(units, given.length(units)) for units in lengths}
+
+    def _length_from_a_jump(self, given: Time, rate: Fraction) -> Length | None:
+        """With padding to a multiple of some size, the output's length grows in jumps.
+
+        We find one jump by bisection, and the others follow from its height and the rate.
+        """
+        while True:
+            sizes = self._output_sizes(given)
+            rises = [(a, b) for a, b in itertools.pairwise(sizes) if sizes[b] > sizes[a]]
+            if not rises:
+                raise NeedsLongerProbes
+            before, after = min(rises, key=lambda rise: rise[1] - rise[0])
+            if after - before == 1:
+                break
+            try:
+                self.lowering.probes.probe_more((before + after) // 2)
+            except ModelFailed:
+                return None
+        height = sizes[after] - sizes[before]
+        spacing = height / rate  # in units
+        jumps_since = Length().then(
+            spacing.denominator, -after * spacing.denominator, spacing.numerator
+        )
+        length = jumps_since.then(height, sizes[after])
+        return length if all(length(units) == size for units, size in sizes.items()) else None

@@ -14,7 +14,7 @@ class Options:
     sliding: bool = False
     probe_steps: int | None = None
     as_version_1: bool = False
-    """Keep the delay and the state that a stream had then, to go on from state that it saved."""
+    """Keep the delay and the state that Hopline 0.1.0 gave, to go on from state that it saved."""
     by_node: Mapping[str, Options] = field(default_factory=dict)
     """Where a graph's nodes are compiled together, the options of each, by its name."""
 

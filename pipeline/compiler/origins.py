@@ -1,11 +1,15 @@
-"""Where a tensor comes from, if not from the input: what the probes show of it proves nothing."""
+"""Follows a tensor that does not come from the input back to how it was made.
+
+Its values in the probes are no proof of what it holds later: `arange(n) < 5000` is all true in
+every short probe.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from hopline.compiler.tracing.calls import Ref, leaves
-from hopline.compiler.tracing.probes import Aligned, Probed, Step
+from hopline.compiler.tracing.probes import AlignedTraces, ProbedCall, ProbedTensor
 
 _FILLS = {
     *("zeros", "ones", "full", "empty"),
@@ -15,75 +19,81 @@ _FILLS = {
 _COUNTING = {"arange", "add", "unsqueeze", "expand", "view", "reshape", "to", "clone", "repeat"}
 
 
-def maker(probed: Probed) -> Step | None:
+def maker(tensor: ProbedTensor) -> ProbedCall | None:
     """The call that made it, if every probe made it with the same operation."""
-    calls = {units: ref.call for units, ref in probed.refs.items() if ref.call}
-    is_one_call = len(calls) == len(probed.refs) and len({c.name for c in calls.values()}) == 1
-    return Step(calls) if is_one_call else None
+    calls = {units: ref.call for units, ref in tensor.by_length.items() if ref.call}
+    if len(calls) < len(tensor.by_length) or len({call.name for call in calls.values()}) > 1:
+        return None
+    return ProbedCall(calls)
 
 
-def tensor_args(step: Step) -> list[Probed]:
-    return [x for x in leaves(step.args) if isinstance(x, Probed)]
+def tensor_args(call: ProbedCall) -> list[ProbedTensor]:
+    return [x for x in leaves(call.args) if isinstance(x, ProbedTensor)]
 
 
-def _growing_ancestry(probed: Probed) -> Iterator[tuple[Probed, Step | None]]:
-    """It, and each tensor that it was made from whose size follows the input's length."""
-    seen, waiting = set[Ref](), [probed]
+def _growing_ancestors(start: ProbedTensor) -> Iterator[tuple[ProbedTensor, ProbedCall | None]]:
+    """The tensor and all that it was made from that grow with the input, each with its maker."""
+    seen: set[Ref] = set()
+    waiting = [start]
     while waiting:
-        if (tensor := waiting.pop()).first not in seen:
-            seen.add(tensor.first)
-            yield tensor, (step := maker(tensor))
-            if step and step.first.name not in _FILLS:  # which read only a shape
-                waiting += [x for x in tensor_args(step) if x.growing]
+        tensor = waiting.pop()
+        if tensor.first in seen:
+            continue
+        seen.add(tensor.first)
+        call = maker(tensor)
+        yield tensor, call
+        if call and call.name not in _FILLS:  # those read only a shape
+            waiting += [x for x in tensor_args(call) if x.growing]
 
 
-def is_flat(probed: Probed, axis: int | None = None) -> bool:
+def is_flat(tensor: ProbedTensor, axis: int | None = None) -> bool:
     """Whether every step of every probe is the same. Later steps may still differ."""
     if axis is None:
-        if len(probed.growing) != 1:
+        if len(tensor.growing) != 1:
             return False
-        axis = probed.growing[0]
-    values = [ref.value for ref in probed.refs.values() if ref.value is not None]
+        axis = tensor.growing[0]
+    values = [ref.value for ref in tensor.by_length.values() if ref.value is not None]
     step = max(values, key=lambda value: value.shape[axis]).narrow(axis, 0, 1)
     return all((value == step).all() for value in values)
 
 
-def repeats_one_step(probed: Probed) -> bool:
+def repeats_one_step(tensor: ProbedTensor) -> bool:
     """Whether it is the same at every step however long the signal is, as `zeros_like(x)` is."""
-    if not is_flat(probed):
+    return is_flat(tensor) and all(_stays_flat(*each) for each in _growing_ancestors(tensor))
+
+
+def _stays_flat(tensor: ProbedTensor, call: ProbedCall | None) -> bool:
+    """Whether the call gives a flat tensor at any length, if its growing arguments are flat."""
+    if call is None:
         return False
-    for tensor, step in _growing_ancestry(probed):
-        if step is None:
-            return False
-        name, sources = step.first.name, tensor_args(step)
-        if name in _FILLS:
-            continue
-        if not is_flat(tensor) or name == "slice_scatter":
-            return False
-        if any(source.growing for source in sources) or name in ("expand", "repeat"):
-            continue
-        # It is cut from a table, which may be flat only as far as the probes reach.
-        if name != "slice" or not is_flat(sources[0], tensor.growing[0]):
-            return False
-    return True
+    if call.name in _FILLS:
+        return True
+    if not is_flat(tensor) or call.name == "slice_scatter":
+        return False
+    sources = tensor_args(call)
+    if any(source.growing for source in sources) or call.name in ("expand", "repeat"):
+        return True
+    # It is cut from a table, which may be flat only as far as the probes reach.
+    return call.name == "slice" and is_flat(sources[0], tensor.growing[0])
 
 
-def counts_steps(probed: Probed) -> bool:
+def counts_steps(tensor: ProbedTensor) -> bool:
     """Whether it is the position itself, give or take a constant."""
-    ancestry = _growing_ancestry(probed)
-    return all(step and step.first.name in _COUNTING for _, step in ancestry)
+    return all(call and call.name in _COUNTING for _, call in _growing_ancestors(tensor))
 
 
-def steps_into_scores(traces: Aligned) -> set[Step]:
-    """Those between a projection and attention's scores, where rotary positions are applied."""
-    steps, wanted = set(), set[Ref]()
-    for step in reversed(traces.steps):
-        call = step.first
-        if call.name == "matmul" or call.name.startswith("conv"):
-            leads_there = call.name == "matmul" and len(step.output().growing) == 2
+def calls_before_scores(traces: AlignedTraces) -> set[ProbedCall]:
+    """The calls between a projection and attention's scores, where rotary positions are applied."""
+    found = set()
+    wanted: set[Ref] = set()
+    for call in reversed(traces.calls):
+        if call.name == "matmul":
+            leads_to_scores = len(call.output().growing) == 2  # any other is a projection
+        elif call.name.startswith("conv"):
+            leads_to_scores = False
         else:
-            leads_there = not wanted.isdisjoint(call.outputs)
-        if leads_there:
-            steps.add(step)
-            wanted.update(x for x in leaves(call.args) if isinstance(x, Ref))
-    return steps
+            leads_to_scores = not wanted.isdisjoint(call.first.outputs)
+        if leads_to_scores:
+            found.add(call)
+            wanted.update(x for x in leaves(call.first.args) if isinstance(x, Ref))
+    return found

@@ -29,6 +29,8 @@ class Substitution(Exception):
 
 
 class NeedsLargerHop(Exception):
+    """A stride does not divide the hop. Lowering starts again, with `factor` times the hop."""
+
     def __init__(self, factor: int) -> None:
         self.factor = factor
 

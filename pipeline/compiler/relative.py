@@ -18,18 +18,18 @@ from hopline.compiler.operation import Operation
 from hopline.compiler.rules.shape import RESHAPES
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.calls import Ref, map_leaves
-from hopline.compiler.tracing.probes import Step
+from hopline.compiler.tracing.probes import ProbedCall
 from hopline.program import ops
 from hopline.program.value import Array, constant, reshape
 
 SHIFTS = (*RESHAPES, "pad", "cat", "slice", "clone", "contiguous")
 
 
-def takes_table(step: Step) -> bool:
+def takes_table(call: ProbedCall) -> bool:
     """Whether this is queries times a table whose length follows the input's."""
-    if step.first.name != "matmul":
+    if call.name != "matmul":
         return False
-    queries, table = step.args.values()
+    queries, table = call.args.values()
     along_rows = queries.first.from_data and queries.growing == [len(queries.first.shape) - 2]
     along_columns = table.growing == [len(table.first.shape) - 1]
     return bool(along_rows and along_columns and not table.first.from_data)
@@ -37,26 +37,34 @@ def takes_table(step: Step) -> bool:
 
 @dataclass(frozen=True)
 class Unshifted:
-    """Each function takes a probed length."""
+    """Queries times the table of distances, while the model is still shifting that into place.
+
+    `table` and `picks` each take a probed length.
+    """
 
     query: Signal
     table: Callable[[int], Array]  # (..., features, distances)
-    picks: Callable[[int], torch.Tensor]  # the distance behind each element, as it now lies
+    picks: Callable[[int], torch.Tensor]  # for each element, the row of the table that it holds
 
     @staticmethod
     def of(op: Operation, query: Signal, table: Callable[[int], Array]) -> Unshifted:
         def picks(units: int) -> torch.Tensor:
-            shape = op.step.calls[units].outputs[0].shape
+            shape = op.call.by_length[units].outputs[0].shape
             return torch.arange(float(shape[-1])).expand(shape).contiguous()
 
         return Unshifted(query, table, picks)
 
     def moved(self, op: Operation) -> Unshifted:
+        """After one more call of the shift, which we replay on the picks."""
+
         def picks(units: int) -> torch.Tensor:
-            before, call = self.picks(units).contiguous(), op.step.calls.get(units)
+            before = self.picks(units).contiguous()
+            call = op.call.by_length.get(units)
 
             def argument(x: Any) -> Any:
-                return (before if x.from_data else x.value) if isinstance(x, Ref) else x
+                if not isinstance(x, Ref):
+                    return x
+                return before if x.from_data else x.value
 
             return call.operator(**map_leaves(argument, call.args)) if call else before
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -12,13 +12,18 @@ import numpy as np
 
 from hopline.compiler.clock import Time
 from hopline.compiler.refusal import WINDOWED, Refusal
+from hopline.compiler.rounding import round_up
 from hopline.program import ops
 from hopline.program.value import Operators, Shape, Value, constant, pointwise, reshape
 
 
 @dataclass(frozen=True, eq=False)
 class Signal(Operators):
-    """Without `time` it is static: a weight, or an input that has no time axis."""
+    """What rules take and give: one hop of a tensor, and its place in time.
+
+    Operators on signals first delays them to the same positions. A signal without a `time` is
+    static: a weight, or an input that has no time axis.
+    """
 
     value: Value
     time: Time | None = None
@@ -41,7 +46,7 @@ class Signal(Operators):
         return self.time.axis if self.time else None
 
     def time_along(self, axis: int) -> Time | None:
-        """The signal's time, if `axis` is that and nothing else."""
+        """The signal's time if it runs along `axis`. Refuses an axis that holds more than time."""
         if not self.time or self.time.axis != axis % self.ndim:
             return None
         if self.time.outer > 1:
@@ -58,7 +63,7 @@ class Signal(Operators):
         return Signal(value, self.time.but(axis=self.time.axis if axis is None else axis, blank=0))
 
     def rearranged(self, value: Value, axis: int) -> Signal:
-        """As `like`, for the same values in other places."""
+        """As `like`, for values that were only moved, so that zeros are still known as such."""
         return Signal(value, self.time and self.time.but(axis=axis))
 
     def permute(self, order: Sequence[int]) -> Signal:
@@ -69,25 +74,33 @@ class Signal(Operators):
         return self.permute(ops.moved_order(self.ndim, source, target))
 
     def regroup(self, axis: int, count: int, *sizes: int) -> Signal:
-        """Replace `count` axes from `axis` on, none of them time, with others."""
+        """Replaces `count` axes from `axis` on, none of them time, with axes of these sizes.
+
+        So `regroup(1, 0, 1)` adds an axis, and `regroup(1, 1)` removes one.
+        """
         shape = (*self.shape[:axis], *sizes, *self.shape[axis + count :])
         time_axis = self.axis or 0
         moved = time_axis + (len(sizes) - count if time_axis >= axis else 0)
         return self.rearranged(reshape(self.value, shape), moved)
 
+    def with_rank(self, rank: int) -> Signal:
+        """With axes of size one in front, as broadcasting adds them."""
+        return self.regroup(0, 0, *[1] * (rank - self.ndim))
+
     def reshape_around_time(self, before: Shape, after: Shape) -> Signal:
         """To `(*before, time, *after)`. Axes that join time from the right raise its rate."""
         time = self.time
         assert time is not None
-        outer, spare = divmod(math.prod(self.shape[: time.axis]) * time.outer, math.prod(before))
-        if spare:
+        leading = math.prod(self.shape[: time.axis]) * time.outer
+        outer, remainder = divmod(leading, math.prod(before))
+        if remainder:
             raise Refusal("cuts the signal into parts whose length depends on its own", WINDOWED)
         ratio = Fraction(math.prod(self.shape[time.axis + 1 :]), math.prod(after))
         time.require_multiple_of(ratio.denominator)
-        delay = time.delay + -time.delay % ratio.denominator
-        value = reshape(
-            self.delayed(delay).value, (*before, int(outer * time.steps * ratio), *after)
-        )
+        # Where time is cut into frames, each hop must start with a frame.
+        delay = round_up(time.delay, ratio.denominator)
+        steps = int(outer * time.steps * ratio)
+        value = reshape(self.delayed(delay).value, (*before, steps, *after))
         length = time.length.then(ratio.numerator, 0, ratio.denominator)
         rate, blank = time.rate * ratio, int(time.blank * ratio)
         return Signal(
@@ -107,7 +120,7 @@ class Signal(Operators):
         return self.like(ops.reduce(kind, self.value, axes))
 
     def span(self, back: int, count: int) -> Value:
-        """`count` steps, the first of them `back` before this hop's first."""
+        """`count` steps, from `back` steps before this hop. It keeps those as state."""
         time = self.time
         assert time is not None
         axis, value = time.axis, self.value
@@ -146,6 +159,8 @@ class Signal(Operators):
 
 @dataclass(frozen=True, eq=False)
 class Complex:
+    """A complex tensor as two signals, since a Program has only real numbers."""
+
     real: Signal
     imag: Signal
 
@@ -162,6 +177,17 @@ class Complex:
         return self.real, self.imag
 
 
+def parts_of(x: Signal | Complex) -> tuple[Signal, ...]:
+    return x.parts if isinstance(x, Complex) else (x,)
+
+
+def each_part(change: Callable[[Signal], Signal], x: Any) -> Any:
+    """Changes a signal, or both parts of a complex one. Anything else is returned as it is."""
+    if isinstance(x, Complex):
+        return Complex(change(x.real), change(x.imag))
+    return change(x) if isinstance(x, Signal) else x
+
+
 def static(data: Any) -> Signal:
     return data if isinstance(data, Signal) else Signal(constant(data))
 
@@ -169,7 +195,8 @@ def static(data: Any) -> Signal:
 def align(signals: Sequence[Signal], rank: int = 0) -> tuple[list[Value], Time | None]:
     """Bring signals to one rank, and delay each to the latest, so that their positions match."""
     rank = max([rank, *(x.ndim for x in signals)])
-    ranked = [x.regroup(0, 0, *[1] * (rank - x.ndim)) if x.ndim < rank else x for x in signals]
+    ranked = [x.with_rank(rank) if x.ndim < rank else x for x in signals]
+    # A uniform signal fits any time, so it sets the time only if there is no other.
     moving = [x for x in ranked if x.time and not x.is_uniform]
     times = [x.time for x in moving or ranked if x.time]
     if not times:

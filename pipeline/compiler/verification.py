@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hopline.compiler.analysis import Analysis
+from hopline.compiler.rounding import round_up
 from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import ModelFailed
 from hopline.errors import Blocker, NotStreamable
@@ -33,48 +34,53 @@ _SHORT_SIGNALS = (
 
 def offline(analysis: Analysis, inputs: list[Tensor], hop: int, substituted: bool) -> list[Array]:
     """The model's own outputs, or with `substituted` those that a stream must give."""
-    subject = analysis.subject
+    model = analysis.model
 
     def once(given: list[Tensor]) -> list[Tensor]:
         if substituted and analysis.substituted:
             results = analysis.probes.run([x.clone() for x in given], real_values=True)[1]
         else:
-            results = subject.offline(given)
+            results = model.offline(given)
         return [portable(y) for y, kept in zip(results, analysis.streamed, strict=True) if kept]
 
     if not analysis.options.sliding:
         return [y.resolve_conj().numpy() for y in once(inputs)]
-    moving = list(zip(inputs, subject.axes, subject.steps_per_unit, strict=True))
-    units = next(x.shape[axis] // steps for x, axis, steps in moving if axis is not None and steps)
-    windows = (
-        [x if a is None or not n else x.narrow(a, at * n, subject.units * n) for x, a, n in moving]
-        for at in range(0, units - subject.units + 1, hop)
-    )
-    return [torch.stack(column, -1).numpy() for column in zip(*map(once, windows), strict=True)]
+    timed = [
+        (index, axis, steps)
+        for index, (axis, steps) in enumerate(zip(model.axes, model.steps_per_unit, strict=True))
+        if axis is not None and steps
+    ]
+
+    def window(start: int) -> list[Tensor]:
+        cut = list(inputs)
+        for index, axis, steps in timed:
+            cut[index] = inputs[index].narrow(axis, start * steps, model.units * steps)
+        return cut
+
+    index, axis, steps = timed[0]
+    units = inputs[index].shape[axis] // steps
+    results = [once(window(start)) for start in range(0, units - model.units + 1, hop)]
+    return [torch.stack(column, -1).numpy() for column in zip(*results, strict=True)]
 
 
 def _offline_by_step(
     analysis: Analysis, inputs: list[Tensor], streaming: StreamingProgram, substituted: bool
 ) -> list[Array]:
-    outputs = zip(
-        offline(analysis, inputs, streaming.hop, substituted), streaming.outputs, strict=True
-    )
-    return [replay.by_step(y, port.axis or 0) for y, port in outputs]
+    outputs = offline(analysis, inputs, streaming.hop, substituted)
+    ports = streaming.outputs
+    return [replay.by_step(y, port.axis or 0) for y, port in zip(outputs, ports, strict=True)]
 
 
 def _probe_units(analysis: Analysis, streaming: StreamingProgram, hop: int) -> int:
-    """Longer than any probe that was traced, and no multiple of anything."""
+    """The length to check at: longer than any probe, and uneven, so that the last hop is short."""
     if analysis.options.sliding:
-        return analysis.subject.units + 4 * hop + hop // 2
-    as_given, quantum = (
-        min(analysis.subject.units, _LONGEST_FOR_THE_EXAMPLE),
-        analysis.probes.quantum,
-    )
+        return analysis.model.units + 4 * hop + hop // 2
+    as_given = min(analysis.model.units, _LONGEST_FOR_THE_EXAMPLE)
     units = max(analysis.probes.longest * 9 // 8, 2 * hop, as_given) + 5
     for limit in streaming.limits:
         while limit.length(units) > limit.steps:
             units = units * 9 // 10
-    return -(-units // quantum) * quantum
+    return round_up(units, analysis.probes.quantum)
 
 
 def verify(
@@ -88,16 +94,16 @@ def verify(
     `draw(units, seed)` gives the inputs, which by default are drawn from the example.
     They last at least two of the runner's hops, and two of `hop`.
     """
-    subject, probes = analysis.subject, analysis.probes
-    draw = draw or (lambda units, seed: [x.numpy() for x in subject.signals(units, seed)])
+    model, probes = analysis.model, analysis.probes
+    draw = draw or (lambda units, seed: [x.numpy() for x in model.signals(units, seed)])
     units = _probe_units(analysis, runner.streaming, max(runner.streaming.hop, hop))
     try:
         expected = _compare(analysis, runner, draw, units, _OUTSIDE_TORCH)
     except ModelFailed as failure:
         reason = f"cannot be checked: on {units} steps the model fails with '{failure.__cause__}'"
         raise NotStreamable([Blocker("it", "the model's output", reason, _OUTSIDE_TORCH)]) from None
-    # The step was made from the later probes, and the model may treat a shorter signal otherwise.
-    for units in {subject.units, analysis.shortest_probe}:
+    # The Program was made from the longer probes, and the model may have a branch for short inputs.
+    for units in {model.units, analysis.shortest_probe}:
         if units < min(probes.traces) and units % probes.quantum == 0:
             with contextlib.suppress(ModelFailed):  # then there is no offline output to give
                 _compare(analysis, runner, draw, units, _SHORT_SIGNALS)
@@ -131,17 +137,20 @@ def notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
             "a recurrent layer's last state is among the outputs: a stream gives None there"
         )
     if analysis.substituted:
-        subject = analysis.subject
-        probe = subject.signals(_probe_units(analysis, streaming, streaming.hop), seed=1)
-        trials = {"a signal whose level rises and falls": _swelling(probe, subject.axes)}
-        if not subject.is_silent:
-            trials["your example"] = subject.examples
+        model = analysis.model
+        probe = model.signals(_probe_units(analysis, streaming, streaming.hop), seed=1)
+        trials = {"a signal whose level rises and falls": _swelling(probe, model.axes)}
+        if not model.is_silent:
+            trials["your example"] = model.examples
         said += [f"on {name}, {_change(analysis, x, streaming)}" for name, x in trials.items()]
     return said
 
 
 def _swelling(inputs: list[Tensor], time_axes: list[int | None]) -> list[Tensor]:
-    """From 100 dB down, up to full level and down again: steady noise hides what a past holds."""
+    """From 100 dB down, up to full level and down again.
+
+    In steady noise every part is like the whole, so a stream that sees less would seem exact.
+    """
 
     def swell(x: Tensor, axis: int) -> Tensor:
         decibels = np.interp(np.linspace(0, 1, x.shape[axis]), [0, 0.3, 0.6, 1], [-100, 0, 0, -40])
@@ -155,9 +164,9 @@ def _swelling(inputs: list[Tensor], time_axes: list[int | None]) -> list[Tensor]
 
 
 def _change(analysis: Analysis, inputs: list[Tensor], streaming: StreamingProgram) -> str:
-    changed, original = (
-        _offline_by_step(analysis, inputs, streaming, substituted) for substituted in (True, False)
-    )
+    """Says in words how far the substitutions move the output."""
+    changed = _offline_by_step(analysis, inputs, streaming, substituted=True)
+    original = _offline_by_step(analysis, inputs, streaming, substituted=False)
     if [y.shape for y in changed] != [y.shape for y in original]:
         return "the output now has a step for each step of the signal"
     errors = max(map(replay.relative_errors, changed, original), key=np.max)

@@ -23,7 +23,8 @@ def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
     numbers: dict[int, float] = {}
     records: list[dict[str, set[float]]] = []
     for trace in itertools.islice(probes.traces.values(), 2):
-        records.append(record := defaultdict[str, set[float]](set))
+        record: dict[str, set[float]] = defaultdict(set)
+        records.append(record)
         for module, tensor in _held_tensors(trace):
             if id(tensor) not in numbers:
                 numbers[id(tensor)] = _summary(tensor)
@@ -35,12 +36,16 @@ def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
 
 def _held_tensors(trace: Trace) -> list[tuple[str, Tensor]]:
     """Those that no traced call made, each with the module that reads it."""
-    found, seen, calls = [], set[Call](), list(trace.calls)
+    found = []
+    seen: set[Call] = set()
+    calls = list(trace.calls)
     while calls:
-        if (call := calls.pop()) in seen:
+        call = calls.pop()
+        if call in seen:
             continue
         seen.add(call)
-        calls += call.body.calls if call.body else []
+        if call.body:
+            calls += call.body.calls
         for ref in (x for x in leaves(call.args) if isinstance(x, Ref)):
             if ref.call:
                 calls.append(ref.call)
@@ -50,7 +55,7 @@ def _held_tensors(trace: Trace) -> list[tuple[str, Tensor]]:
 
 
 def _summary(tensor: Tensor) -> float:
-    """The logarithm of its size, plus how far it points in one fixed direction."""
+    """The logarithm of its norm, plus its projection on one fixed, irregular pattern."""
     tensor = tensor.detach()
     values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     values = values.flatten().double().nan_to_num(0, 1, -1)

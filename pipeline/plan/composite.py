@@ -15,7 +15,7 @@ from hopline.backends import choice
 from hopline.compiler import verification
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.options import Options
-from hopline.compiler.tracing.subject import Subject
+from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.errors import HoplineError
 from hopline.graph.definition import Edge
 from hopline.graph.node import Specs, TensorNode
@@ -115,7 +115,7 @@ def _analyse(module: nn.Module, specs: Sequence[Spec], options: Options) -> Anal
         )
         for spec in specs
     )
-    return Analysis(Subject(module, example, -1), options)
+    return Analysis(TracedModel(module, example, -1), options)
 
 
 def check(analysis: Analysis, runner: Runner, hop: int) -> replay.Expected:
@@ -139,7 +139,7 @@ def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
     module = _module(node, inputs)
     analysis = _analyse(module, specs, Options(**node.compiler_options()))
     streaming, lead = analysis.lower(analysis.hop), specs[0]
-    layout = analysis.subject.output_layout
+    layout = analysis.model.output_layout
     names = (
         layout.context
         if layout.type is dict

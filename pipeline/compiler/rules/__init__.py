@@ -21,6 +21,8 @@ __all__ = ["COMPLEX_RULES", "RULES", "only_moves_values"]
 
 
 def only_moves_values(name: str) -> bool:
-    """Whether each of an operation's results is one of its inputs' values, as it was."""
+    """Whether each of an operation's results is an unchanged copy of one of its inputs' values."""
     families = (indexing.__name__, padding.__name__, shape.__name__)
-    return name in RULES and RULES[name].lower.__module__ in families and name != "col2im"
+    return (
+        name in RULES and RULES[name].lower.__module__ in families and name != "col2im"
+    )  # it adds

@@ -16,6 +16,7 @@ from hopline.program import ops
 
 
 def _power(z: Complex) -> Signal:
+    """The square of its magnitude."""
     return z.real * z.real + z.imag * z.imag
 
 
@@ -49,7 +50,7 @@ _UNARY: dict[str, Callable[[Complex], Signal | Complex]] = {
 
 @rule(*_UNARY, table=COMPLEX_RULES)
 def unary(op: Operation, z: Complex) -> Signal | Complex:
-    return _UNARY[op.step.first.name](z)
+    return _UNARY[op.name](z)
 
 
 @rule("complex")
@@ -65,8 +66,9 @@ def _product(times: Callable[[Any, Any], Signal], a: Any, b: Any) -> Complex:
         return Complex(times(a.real, b), times(a.imag, b))
     if not isinstance(a, Complex | complex):
         return Complex(times(a, b.real), times(a, b.imag))
-    (p, q), (r, s) = (a.real, a.imag), (b.real, b.imag)
-    return Complex(times(p, r) - times(q, s), times(p, s) + times(q, r))
+    real = times(a.real, b.real) - times(a.imag, b.imag)
+    imag = times(a.real, b.imag) + times(a.imag, b.real)
+    return Complex(real, imag)
 
 
 @rule("mul", table=COMPLEX_RULES)

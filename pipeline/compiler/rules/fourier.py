@@ -10,8 +10,9 @@ import numpy as np
 from hopline.compiler import axes
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import Refusal
+from hopline.compiler.rounding import ceil_div
 from hopline.compiler.rules.registry import COMPLEX_RULES, rule
-from hopline.compiler.signal import Complex, Signal, align
+from hopline.compiler.signal import Complex, Signal, align, parts_of
 from hopline.program import ops
 from hopline.program.value import Array, Value, constant, reshape
 
@@ -30,9 +31,11 @@ def _transform(parts: list[Value], n: int, turn: complex, count: int, outputs: i
     Step `columns * a + b` reaches term `p + rows * q` through a sum over a, then one over b.
     That is about 3 n^1.5 multiply-adds, in shapes that every backend runs at full speed.
     """
-    (frames, steps), dtype = parts[0].shape, parts[0].dtype
+    frames, steps = parts[0].shape
+    dtype = parts[0].dtype
     columns = max(size for size in range(1, math.isqrt(n) + 1) if n % size == 0)
-    rows, used = n // columns, -(-steps // columns)
+    rows = n // columns
+    used = ceil_div(steps, columns)  # the other rows would hold only padding
     grids = [
         reshape(ops.pad(x, 1, 0, used * columns - steps), (frames, used, columns)) for x in parts
     ]
@@ -41,7 +44,7 @@ def _transform(parts: list[Value], n: int, turn: complex, count: int, outputs: i
     first = first.T.reshape(2 * rows, -1)
     inner = ops.matmul(constant(first, dtype), ops.concat(grids, 1), exact=True)
     inner = ops.move_axis(reshape(inner, (frames, rows, 2 * columns)), 1, 0)
-    b, q = np.arange(columns)[:, None], np.arange(-(-count // rows))
+    b, q = np.arange(columns)[:, None], np.arange(ceil_div(count, rows))
     second = _as_real_map(np.exp(turn * (b * (p[:, None, None] + rows * q) % n) / n), 2, outputs)
     terms = ops.matmul(inner, constant(second.reshape(rows, 2 * columns, -1), dtype), exact=True)
     terms = ops.transpose(reshape(terms, (rows, frames, outputs, len(q))), [2, 1, 3, 0])
@@ -49,30 +52,37 @@ def _transform(parts: list[Value], n: int, turn: complex, count: int, outputs: i
     return [reshape(ops.narrow(terms, 0, part, 1), (frames, count)) for part in range(outputs)]
 
 
+def _normalisation(n: int, norm: str | None, inverse: bool) -> float:
+    if norm == "ortho":
+        return float(n**-0.5)
+    is_divided = not inverse if norm == "forward" else inverse
+    return 1 / n if is_divided else 1.0
+
+
 @rule(*_NAMES)
 @rule(*_NAMES, table=COMPLEX_RULES)
 def fourier(op: Operation, x: Signal | Complex, n: Any, dim: int, norm: str | None) -> Any:
-    name = op.step.first.name
-    given = [part.move_axis(dim, -1) for part in (x.parts if isinstance(x, Complex) else [x])]
+    name = op.name
+    given = [part.move_axis(dim, -1) for part in parts_of(x)]
     last, size = given[0].ndim - 1, given[0].shape[-1]
     if given[0].axis == last:
         raise Refusal(
             "transforms the whole signal", "Cut it into frames first, as torch.stft does."
         )
-    inverse, real_output = name in ("fft_ifft", "fft_irfft"), name == "fft_irfft"
+    inverse = name in ("fft_ifft", "fft_irfft")
+    real_output = name == "fft_irfft"
     n = n or (2 * (size - 1) if real_output else size)
     steps = min(size, n // 2 + 1 if real_output else n)
-    weights = np.full(
-        steps, {"ortho": n**-0.5, "forward": n ** -(not inverse)}.get(norm or "", n**-inverse)
-    )
+    weights = np.full(steps, _normalisation(n, norm, inverse))
     if real_output:
         weights[1 : (n + 1) // 2] *= 2  # each of these stands for its mirror image too
     values, time = align([axes.narrow(part, last, 0, steps) for part in given])
     scale = constant(weights, op.dtype)
     flat = [reshape(value * scale, (value.size // steps, steps)) for value in values]
     count = n // 2 + 1 if name == "fft_rfft" else n
-    terms = _transform(flat, n, math.tau * (1j if inverse else -1j), count, 2 - real_output)
-    if name == "fft_rfft":  # exactly +0, so that the angle of these two bins is never -pi
+    turn = math.tau * (1j if inverse else -1j)
+    terms = _transform(flat, n, turn, count, outputs=1 if real_output else 2)
+    if name == "fft_rfft":  # the first and last bins are real: with -0 their angle could be -pi
         has_phase = constant((np.arange(count) * 2) % n != 0)
         terms[1] = has_phase.where(terms[1], 0.0)
     shape = (*values[0].shape[:-1], count)

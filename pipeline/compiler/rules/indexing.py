@@ -26,31 +26,36 @@ _ONE_PLACE = FixedPlace(
 def _bounds(op: Operation, axis: int) -> list[tuple[int, int]]:
     """The steps that a slice leaves out before and after, at each length."""
     bounds = []
-    for call in op.step.calls.values():
+    for call in op.call.by_length.values():
         size = call.args["self"].shape[axis]
         start, stop, _ = slice(call.args["start"], call.args["end"]).indices(size)
         bounds.append((start, size - max(stop, start)))
     return bounds
 
 
+def _keeps_all(bounds: list[tuple[int, int]], step: int) -> bool:
+    return step == 1 and set(bounds) == {(0, 0)}
+
+
 @rule("slice", linear=True, varying=True)
 def slice_axis(op: Operation, x: Signal, dim: int, start: Any, end: Any, step: int) -> Signal:
     axis = dim % x.ndim
     bounds = _bounds(op, axis)
-    (before, after), starts = bounds[0], {before for before, _ in bounds}
+    before, after = bounds[0]
+    start_moves = any(other != before for other, _ in bounds)
     is_fixed = _is_fixed_place(op, start, end)
-    if not any(map(any, bounds)) and step == 1 and not is_fixed:
+    if _keeps_all(bounds, step) and not is_fixed:
         return x
     time = x.time_along(axis)
-    if time is None and op.output.growing == [axis] and not x.time and starts == {before}:
-        return op.lowering.table_over_time(axes.crop(x, axis, before), op.output)
+    if not x.time and op.output.growing == [axis] and not start_moves:  # as in table[: len(x)]
+        return op.lowering.times.rows_in_turn(axes.crop(x, axis, before), op.output)
     if time is None or op.clock.window:
         if len(set(bounds)) > 1:
             raise Refusal("takes a part whose size depends on the input's length")
         return axes.decimate(axes.crop(x, axis, before, after), axis, step)
     if is_fixed:
         raise _ONE_PLACE
-    if len(starts) > 1 or (before and op.skipped_sometimes):
+    if start_moves or (before and op.skipped_sometimes):
         raise MOVING_START
     if not isinstance(end, Varying) and not isinstance(start, Varying) and not op.skipped_sometimes:
         return axes.decimate(axes.crop(x, axis, before, after), axis, step)
@@ -82,22 +87,24 @@ def write_slice(op: Operation, x: Signal, src: Signal, dim: int, step: int) -> S
         raise FixedPlace("writes to a fixed part of the signal", BY_POSITION)
     bounds = _bounds(op, axis)
     start, after = bounds[0]
-    if not any(map(any, bounds)) and step == 1:
+    if _keeps_all(bounds, step):
         return src
     if not (time := x.time_along(axis)):
-        sources = np.arange(x.shape[axis])
-        sources[start : x.shape[axis] - after : step] = x.shape[axis] + np.arange(src.shape[axis])
+        size = x.shape[axis]
         if step == 1:
-            kept = axes.narrow(x, axis, 0, start), axes.crop(x, axis, x.shape[axis] - after)
-            return axes.concat([kept[0], src, kept[1]], axis)
+            head, tail = axes.narrow(x, axis, 0, start), axes.crop(x, axis, size - after)
+            return axes.concat([head, src, tail], axis)
+        sources = np.arange(size)
+        sources[start : size - after : step] = size + np.arange(src.shape[axis])
         both = axes.concat([x, src], axis)
         return both.like(ops.take(both.value, constant(sources), axis))
     if step != 1 or len({before for before, _ in bounds}) > 1 or not src.time:
         raise Refusal("writes to a part of the signal that is strided, or moves with its length")
     written = src.like(ops.broadcast(constant(True), src.shape))
-    mask, moved = (
-        axes.pad(each, axis, start, int(any(a for _, a in bounds))) for each in (written, src)
-    )
+    # Any padding at the end makes all later steps false, so one step of it is enough.
+    end_padding = 1 if any(left_out for _, left_out in bounds) else 0
+    mask = axes.pad(written, axis, start, end_padding)
+    moved = axes.pad(src, axis, start, end_padding)
     return axes.with_length(mask.where(moved, x), time.length)
 
 
@@ -144,10 +151,14 @@ def look_up(op: Operation, x: Signal, indices: list[Signal | None]) -> Signal:
     if index.time:
         positions = op.traced("indices")[axis]
         if not positions.first.from_data and origins.counts_steps(positions):
+            # A table that is read by position runs out, and the stream must stop before that.
             unused = x.shape[axis] - 1 - int(positions.first.value.max())
-            op.lowering.limit(index.time, positions.first.shape[index.time.axis] + unused)
+            op.clock.limit(index.time, positions.first.shape[index.time.axis] + unused)
         return index.like(value, axis + index.time.axis)
-    return x.like(value, (x.axis or 0) + (index.ndim - 1) * ((x.axis or 0) > axis))
+    time_axis = x.axis or 0
+    if time_axis > axis:  # the index's axes have replaced one axis before it
+        time_axis += index.ndim - 1
+    return x.like(value, time_axis)
 
 
 @rule("gather", linear=True)
@@ -158,8 +169,9 @@ def gather(op: Operation, x: Signal, dim: int, index: Signal) -> Signal:
     (table, picks), time = align([x, index])
     if not x.time and time and time.axis != axis:
         raise Refusal("reads a fixed table by position in time")
+    # We take from the flattened table. On every other axis, an element reads its own place.
     grids = np.indices(picks.shape, sparse=True)
     strides = np.cumprod([1, *table.shape[:0:-1]])[::-1]
-    rest = sum((g * s for a, (g, s) in enumerate(zip(grids, strides, strict=True)) if a != axis), 0)
+    rest = sum(grids[other] * strides[other] for other in range(picks.ndim) if other != axis)
     flat = reshape(table, (table.size,))
     return Signal(ops.take(flat, picks * int(strides[axis]) + constant(rest)), time)

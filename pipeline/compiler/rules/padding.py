@@ -33,18 +33,18 @@ def pad(op: Operation, x: Signal, pad: list[Any], mode: str, value: float | None
         time = x.time_along(axis) if before or after else None
         if isinstance(before, Varying) or (time and before and op.skipped_sometimes):
             raise MOVING_START
+        # The padding at the end may depend on the length, as when it rounds up to a multiple.
         measured = time and (isinstance(after, Varying) or op.skipped_sometimes)
         if time and mode == "circular" and not op.clock.window:
             raise Refusal("wraps the end of the signal round to its start", "Pad with zeros.")
         if time and measured:
             length = op.measured_length(time)
             # Measuring has probed the length that gets the most padding.
-            after = max(
-                0, *(length(n) - time.length(n) - before for n in op.lowering.probes.traces)
-            )
+            probed = op.lowering.probes.traces
+            after = max(0, *(length(units) - time.length(units) - before for units in probed))
         elif isinstance(after, Varying):
             raise Refusal("pads an axis that is not time by an amount that depends on the length")
-        x = _pad_axis(op, axes.settled(x), axis, before, after, mode, value or 0)
+        x = _pad_axis(op, axes.padding_filled(x), axis, before, after, mode, value or 0)
         if time and measured:
             x = axes.with_length(x, length)
     return x
@@ -58,7 +58,9 @@ def _pad_axis(
     if mode == "replicate":
         return axes.replicate(x, axis, before, after)
     if x.time_along(axis):
-        return axes.reflect(x, axis, before, after, before > 0 and op.keeps_version_1())
+        start_with_zeros = before > 0 and op.keeps_version_1()
+        return axes.reflect(x, axis, before, after, start_with_zeros)
+    # Padding the indices themselves shows where each value comes from, in any mode.
     index = F.pad(torch.arange(float(x.shape[axis]))[None], (before, after), mode)[0].long()
     return x.like(ops.take(x.value, constant(index.numpy()), axis))
 
@@ -69,14 +71,16 @@ def extend_in_time(op: Operation, pieces: list[Signal], axis: int) -> Signal:
     if len(moving) > 1:
         raise Refusal("puts one whole signal after another", WINDOWED)
     index = moving[0] if moving else next(i for i, x in enumerate(pieces) if x.time)
-    x, heads, tails = pieces[index], pieces[:index], pieces[index + 1 :]
+    x = pieces[index]
+    heads, tails = pieces[:index], pieces[index + 1 :]
     if any(head.time for head in heads):
         raise MOVING_START
     given = x.time
     assert given is not None
     if tails:
         values = [np.unique(t.value.array) if t.value.is_constant else [np.nan] for t in tails]
-        if len(fills := np.unique(np.concatenate(values))) > 1 or np.isnan(fills).any():
+        fills = np.unique(np.concatenate(values))
+        if len(fills) > 1 or np.isnan(fills).any():
             raise Refusal("appends steps that are not all one constant", "Use F.pad.")
         x = axes.pad(x, axis, 0, sum(tail.shape[axis] for tail in tails), *fills)
     if heads:

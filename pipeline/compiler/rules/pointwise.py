@@ -44,7 +44,7 @@ def _operand(x: Any, other: Any) -> Signal:
 
 def _as_stored(op: Operation, other: Any) -> Any:
     """Before torch adds a Python number to half precision, or compares it, it rounds the number."""
-    dtype = getattr(op.step.first.args["self"], "dtype", None)
+    dtype = getattr(op.call.first.args["self"], "dtype", None)
     is_rounded = dtype in HALVES and isinstance(other, int | float)
     return torch.tensor(other, dtype=dtype).item() if is_rounded else other
 
@@ -62,6 +62,7 @@ def _divmod(a: Signal, other: Any) -> tuple[Signal, Signal]:
     high = b.float().map("float64")  # so few bits that its product with `whole` is exact
     rest = a - whole * high - whole * (b - high)
     rounded_up = rest * b < 0
+    # Where the division rounded up to the next whole number, we take that one back.
     return whole - rounded_up, rounded_up.where(rest + b, rest)
 
 
@@ -77,11 +78,14 @@ def atan2(y: Signal, x: Signal) -> Signal:
 
 
 def power(x: Signal, exponent: Any) -> Signal:
+    """Whole and half powers from -4 to 8 become products, which are faster than `pow`."""
     if isinstance(exponent, Signal) or exponent * 2 not in range(-8, 17) or exponent == 0:
         return x.map("pow", exponent)
     if exponent < 0:
         return 1 / power(x, -exponent)
-    factors = [x] * int(exponent) + ([x.sqrt()] if exponent % 1 else [])
+    factors = [x] * int(exponent)
+    if exponent % 1:
+        factors.append(x.sqrt())
     return math.prod(factors[1:], start=factors[0])
 
 
@@ -138,7 +142,7 @@ _BINARY: dict[str, Callable[[Signal, Any], Signal]] = {
 
 @rule(*_UNARY)
 def unary(op: Operation, x: Signal) -> Signal:
-    name = op.step.first.name
+    name = op.name
     if name in ("sin", "cos") and x.value.dtype == DOUBLE and op.dtype == FLOAT:
         # A rotary angle. Once whole turns are off it, float32 is enough, and costs far less.
         x = (x - (x * (1 / math.tau)).map("round") * math.tau).float()
@@ -147,21 +151,25 @@ def unary(op: Operation, x: Signal) -> Signal:
 
 @rule(*_BINARY)
 def binary(op: Operation, x: Any, other: Any) -> Signal:
-    return _BINARY[op.step.first.name](_operand(x, other), _as_stored(op, other))
+    return _BINARY[op.name](_operand(x, other), _as_stored(op, other))
 
 
 @rule("mul")
 def multiply(op: Operation, x: Any, other: Any) -> Signal:
-    # A phase made from positions grows so large that skipping one rounding would be heard.
+    # A product is usually fused with the sum after it, which skips one rounding. A phase that is
+    # made from positions grows so large that this would be heard, so it is rounded as torch does.
     is_phase = op.dtype == FLOAT and not op.output.first.from_data
     return _operand(x, other).map("rounded_mul" if is_phase else "mul", other)
 
 
 @rule("add", "sub", "rsub", linear=True)
 def add(op: Operation, x: Any, other: Any, alpha: float = 1) -> Signal:
-    name, other = op.step.first.name, _as_stored(op, other)
-    x, other = (_operand(other, x), x) if name == "rsub" else (_operand(x, other), other)
-    return x + other * alpha if name == "add" else x - other * alpha  # type: ignore[no-any-return]
+    other = _as_stored(op, other)
+    if op.name == "rsub":
+        x, other = other, x
+    signal = _operand(x, other)
+    result: Signal = signal + other * alpha if op.name == "add" else signal - other * alpha
+    return result
 
 
 @rule("div")

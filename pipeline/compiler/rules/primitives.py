@@ -12,42 +12,39 @@ from hopline.compiler import axes
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import Refusal
 from hopline.compiler.rules.registry import COMPLEX_RULES, Function, rule
-from hopline.compiler.signal import Complex, Signal
+from hopline.compiler.signal import Complex, Signal, parts_of
 from hopline.primitives import polar_noise
 from hopline.program import ops
 from hopline.program.length import Length
 from hopline.program.value import FLOAT, Value, constant
 
 
-def _parts(x: Signal | Complex) -> tuple[Signal, ...]:
-    return x.parts if isinstance(x, Complex) else (x,)
-
-
 def _regrouped(like: list[Any], parts: list[Signal]) -> list[Signal | Complex]:
+    """Puts parts together again, as complex signals wherever `like` has one."""
     rest = iter(parts)
     return [Complex(next(rest), next(rest)) if isinstance(x, Complex) else next(rest) for x in like]
 
 
-def _both(*names: str) -> Callable[[Function], Function]:
+def _real_and_complex_rule(*names: str) -> Callable[[Function], Function]:
     return lambda lower: rule(*names)(rule(*names, table=COMPLEX_RULES)(lower))
 
 
-@_both("scan")
+@_real_and_complex_rule("scan")
 def scan(op: Operation, x: list[Any], state: list[Any], time_axis: int) -> list[Any]:
-    xs = [part.move_axis(time_axis, 0) for each in x for part in _parts(each)]
-    starts = [part for each in state for part in _parts(each)]
+    xs = [part.move_axis(time_axis, 0) for each in x for part in parts_of(each)]
+    starts = [part for each in state for part in parts_of(each)]
     if any(part.time for part in starts) or len({part.axis for part in xs}) > 1 or xs[0].axis:
         raise Refusal(
             "must run along time, from a state that does not depend on the signal",
             "Check time_axis, and start from constants.",
         )
-    emitted: list[Any] = []
+    emitted: list[Any] = []  # one turn's outputs, which show those that are complex
 
     def step(carried: list[Value], frames: list[Value]) -> tuple[list[Value], list[Value]]:
         given = _regrouped(state + x, [Signal(value) for value in carried + frames])
-        results = op.lowering.run_body(op.step, given)
+        results = op.lowering.run_body(op.call, given)
         emitted[:] = results[len(state) :]
-        values = [part.value for result in results for part in _parts(result)]
+        values = [part.value for result in results for part in parts_of(result)]
         if [new.shape for new in values[: len(carried)]] != [old.shape for old in carried]:
             raise Refusal("changes the shape of its state", "Start from a state of the full shape.")
         return values[: len(carried)], values[len(carried) :]
@@ -60,9 +57,9 @@ def scan(op: Operation, x: list[Any], state: list[Any], time_axis: int) -> list[
     return _regrouped(emitted, [y.move_axis(0, time_axis) for y in ys])
 
 
-@_both("noise")
+@_real_and_complex_rule("noise")
 def noise(op: Operation, like: Signal | Complex, time_axis: int, seed: int) -> Signal | Complex:
-    x = _parts(like)[0]
+    x = parts_of(like)[0]
     if not (time := x.time_along(time_axis)) or op.clock.window:
         raise Refusal("was given a time_axis that is not time", "Pass the axis that grows.")
     frame = ops.resized(x.shape, time.axis, 1)
@@ -73,9 +70,9 @@ def noise(op: Operation, like: Signal | Complex, time_axis: int, seed: int) -> S
     return Complex(*(x.like(radius * math.sqrt(0.5) * angle.map(f)) for f in ("cos", "sin")))
 
 
-@_both("control")
+@_real_and_complex_rule("control")
 def control(op: Operation, like: Signal | Complex, name: str, value: float) -> Signal:
-    x = _parts(like)[0]
+    x = parts_of(like)[0]
     if not (time := x.time_along(-1)):
         raise Refusal("needs a tensor with time on its last axis", "Pass one of the node's inputs.")
     controls = op.lowering.controls
@@ -83,19 +80,19 @@ def control(op: Operation, like: Signal | Complex, name: str, value: float) -> S
     return x.like(controls[name][0], 0)
 
 
-@_both("extend_to_longest")
+@_real_and_complex_rule("extend_to_longest")
 def extend_to_longest(op: Operation, signals: list[Any]) -> list[Any]:
-    parts = [part for each in signals for part in _parts(each)]
+    parts = [part for each in signals for part in parts_of(each)]
     lengths = [part.time.length for part in parts if part.time]
     longest = Length.extreme("max", *lengths)
-    if len(set(lengths)) > 1:
+    if len(set(lengths)) > 1:  # any padding at the end makes all later steps zero
         parts = [axes.with_length(axes.pad(part, part.ndim - 1, 0, 1), longest) for part in parts]
     return _regrouped(signals, parts)
 
 
-@_both("mark")
+@_real_and_complex_rule("mark")
 def mark(op: Operation, signal: Signal | Complex, name: str) -> Signal | Complex:
-    if not _parts(signal)[0].time_along(-1):
+    if not parts_of(signal)[0].time_along(-1):
         raise Refusal(f"finds that '{name}' does not have time on its last axis", "Transpose it.")
-    op.lowering.marks[name] = _parts(signal)
+    op.lowering.marks[name] = parts_of(signal)
     return signal

@@ -18,7 +18,8 @@ def matmul(a: Signal, b: Signal) -> Signal:
     if a.axis == a.ndim - 1 or b.axis == b.ndim - 2:
         raise Refusal("sums over the whole signal", WINDOWED)
     if (a.axis == a.ndim - 2 and not b.time) or (b.axis == b.ndim - 1 and not a.time):
-        value, moving = ops.matmul(a.value, b.value), a if a.time else b
+        moving = a if a.time else b  # the other is a matrix of weights
+        value = ops.matmul(a.value, b.value)
         return moving.like(value, (moving.axis or 0) + value.ndim - moving.ndim)
     (left, right), time = align([a, b])
     return Signal(ops.matmul(left, right), time)

@@ -14,6 +14,7 @@ from hopline.program import ops
 from hopline.program.value import Value, constant, reshape
 
 Cell = Callable[[Value, Value, list[Value]], list[Value]]
+"""Gives the next state, from the projected input, the projected hidden state, and the state."""
 
 
 def _gates(x: Value, count: int) -> list[Value]:
@@ -21,23 +22,25 @@ def _gates(x: Value, count: int) -> list[Value]:
     return [ops.narrow(x, 1, index * width, width) for index in range(count)]
 
 
-def _lstm(given: Value, recalled: Value, state: list[Value]) -> list[Value]:
-    admit, keep, candidate, release = _gates(recalled + given, 4)
-    cell = keep.map("sigmoid") * state[1] + admit.map("sigmoid") * candidate.map("tanh")
-    return [release.map("sigmoid") * cell.map("tanh"), cell]
+def _lstm(x: Value, h: Value, state: list[Value]) -> list[Value]:
+    input_gate, forget_gate, candidate, output_gate = _gates(h + x, 4)
+    kept = forget_gate.map("sigmoid") * state[1]
+    cell = kept + input_gate.map("sigmoid") * candidate.map("tanh")
+    return [output_gate.map("sigmoid") * cell.map("tanh"), cell]
 
 
-def _gru(given: Value, recalled: Value, state: list[Value]) -> list[Value]:
-    x, h = _gates(given, 3), _gates(recalled, 3)
-    candidate = (x[2] + (x[0] + h[0]).map("sigmoid") * h[2]).map("tanh")
-    return [candidate + (x[1] + h[1]).map("sigmoid") * (state[0] - candidate)]
+def _gru(x: Value, h: Value, state: list[Value]) -> list[Value]:
+    x_reset, x_update, x_new = _gates(x, 3)
+    h_reset, h_update, h_new = _gates(h, 3)
+    candidate = (x_new + (x_reset + h_reset).map("sigmoid") * h_new).map("tanh")
+    return [candidate + (x_update + h_update).map("sigmoid") * (state[0] - candidate)]
 
 
 _CELLS: dict[str, Cell] = {
     "lstm": _lstm,
     "gru": _gru,
-    "rnn_tanh": lambda given, recalled, _: [(recalled + given).map("tanh")],
-    "rnn_relu": lambda given, recalled, _: [(recalled + given).map("max", 0)],
+    "rnn_tanh": lambda x, h, _: [(h + x).map("tanh")],
+    "rnn_relu": lambda x, h, _: [(h + x).map("max", 0)],
 }
 
 
@@ -46,7 +49,8 @@ def _layer(
 ) -> tuple[Signal, list[Value]]:
     """One direction of one layer, over (sequence, batch, features). Also gives the last state."""
     from_input, from_hidden, *rest = (w.permute(range(w.ndim)[::-1]) for w in weights)
-    biases, projection = (rest[:2], rest[2:]) if has_biases else ([static(0.0)] * 2, rest)
+    biases = rest[:2] if has_biases else [static(0.0)] * 2
+    projection = rest[2:] if has_biases else rest  # only an LSTM with proj_size has one
 
     def step(state: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
         state = cell(inputs[0], ops.matmul(state[0], from_hidden.value) + biases[1].value, state)
@@ -55,7 +59,7 @@ def _layer(
         return state, state[:1]
 
     given = matmul(x, from_input) + biases[0]
-    if x.axis == 0:
+    if x.axis == 0:  # along time, where there is no last state
         return axes.recur(step, start, [given])[0], []
     last, (y,) = ops.scan(step, start, [given.value])
     return given.like(y), last
@@ -83,16 +87,18 @@ def recurrent(
     starts = hx if isinstance(hx, list) else [hx]
     if x.axis == 2 or any(start.time and not start.is_uniform for start in starts):
         raise Refusal("has time in its features or in its first state")
-    cell, directions = _CELLS[op.step.first.name], 1 + bidirectional
-    count, finals = len(params) // (num_layers * directions), []
+    cell = _CELLS[op.name]
+    directions = 2 if bidirectional else 1
+    count = len(params) // (num_layers * directions)  # weights for each direction of a layer
+    finals = []
     for layer in range(num_layers):
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
             start = [reshape(ops.narrow(s.value, 0, index, 1), s.shape[1:]) for s in starts]
-            order = _reversed if index % directions else lambda signal: signal
+            is_backward = index % directions == 1
             weights = params[index * count : (index + 1) * count]
-            y, last = _layer(cell, order(x), start, weights, has_biases)
-            outputs.append(order(y))
+            y, last = _layer(cell, _reversed(x) if is_backward else x, start, weights, has_biases)
+            outputs.append(_reversed(y) if is_backward else y)
             finals.append([reshape(state, (1, *state.shape)) for state in last])
         x = axes.concat(outputs, 2)
     last_states = [x.like(ops.concat(column, 0)) for column in zip(*finals, strict=True)]

@@ -25,10 +25,11 @@ _RUNNING = (
 
 
 def _axes(op: Operation, x: Signal, dim: Any, keepdim: bool) -> list[int]:
+    """The axes to reduce. Over time, that is refused, or replaced by a running statistic."""
     dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     over = sorted({axis % max(x.ndim, 1) for axis in dims}) if x.ndim else []
     if x.time and x.time.axis in over and not op.clock.window:
-        name = op.step.first.name
+        name = op.name
         has_running_form = name in ("mean", "var", "amax", "amin") or (
             name in ("max", "min") and dim is None
         )
@@ -64,8 +65,10 @@ def _running(name: str, over: list[int], time_axis: int) -> Substitution:
 
 
 def _finish(x: Signal, over: list[int], keepdim: bool) -> Signal:
-    for axis in [] if keepdim else reversed(over):
-        x = x.regroup(axis, 1)
+    """Removes the reduced axes, unless they are to be kept."""
+    if not keepdim:
+        for axis in reversed(over):
+            x = x.regroup(axis, 1)
     return x
 
 
@@ -79,7 +82,7 @@ _KINDS = {"sum": "sum", "amax": "max", "amin": "min", "any": "max", "all": "min"
 
 @rule(*_KINDS, linear=True)
 def reduce(op: Operation, x: Signal, dim: Any = None, keepdim: bool = False) -> Signal:
-    name, over = op.step.first.name, _axes(op, x, dim, keepdim)
+    name, over = op.name, _axes(op, x, dim, keepdim)
     x = x.map("bool") if name in ("any", "all") else x
     return _finish(x.reduce(_KINDS[name], over), over, keepdim)
 
@@ -109,17 +112,19 @@ def variance(
 def extreme(
     op: Operation, x: Signal, dim: Any = None, keepdim: bool = False, other: Any = None
 ) -> Any:
-    name = op.step.first.name
+    name = op.name
     if other is not None:
         return x.map(name, other)
     over = _axes(op, x, dim, keepdim)
-    best = x.reduce(name[-3:], over)
+    best = x.reduce(name.removeprefix("arg"), over)
     sizes = [size if axis in over else 1 for axis, size in enumerate(x.shape)]
     places = Signal(constant(np.arange(math.prod(sizes)).reshape(sizes)))
     is_best = x.map("eq", best) | ~x.map("eq", x)  # as in torch, a NaN wins
     first = is_best.where(places, math.prod(sizes) - 1).reduce("min", over)
-    results = [_finish(each, over, keepdim) for each in (best, first)]
-    return results[1] if name.startswith("arg") else results[: 1 if dim is None else 2]
+    values, indices = _finish(best, over, keepdim), _finish(first, over, keepdim)
+    if name.startswith("arg"):
+        return indices
+    return values if dim is None else [values, indices]
 
 
 SOFTMAXES = ("softmax", "_safe_softmax")
@@ -128,7 +133,8 @@ SOFTMAXES = ("softmax", "_safe_softmax")
 @rule(*SOFTMAXES)
 def softmax(op: Operation, x: Signal, dim: int) -> Signal:
     """Where every score is minus infinity, the plain one gives NaN and the safe one zeros."""
-    peak, is_safe = x.reduce("max", [dim]), op.step.first.name == "_safe_softmax"
+    is_safe = op.name == "_safe_softmax"
+    peak = x.reduce("max", [dim])
     if is_safe:
         peak = peak.map("max", float(np.finfo(x.value.dtype).min))
     weights = (x - peak).map("exp")
@@ -138,7 +144,7 @@ def softmax(op: Operation, x: Signal, dim: int) -> Signal:
 
 @rule("cumsum", "cumprod", "cummax", "cummin", linear=True)
 def cumulative(op: Operation, x: Signal, dim: int) -> Signal:
-    kind = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}[op.step.first.name[3:]]
+    kind = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}[op.name]
     if kind in ("add", "mul") and op.output.first.dtype in HALVES and x.axis == dim % x.ndim:
         raise Refusal(
             "accumulates in half precision, which each device rounds in its own way",
@@ -157,4 +163,5 @@ def cumulative(op: Operation, x: Signal, dim: int) -> Signal:
 
     if x.axis == 0:
         return axes.recur(step, start, [x])[0].move_axis(0, dim)
-    return x.like(ops.scan(step, start, [x.value])[1][0]).move_axis(0, dim)
+    _, (totals,) = ops.scan(step, start, [x.value])
+    return x.like(totals).move_axis(0, dim)

@@ -12,14 +12,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Rule:
-    """`lower(op, first_argument, **others)` gets the schema's arguments that it names."""
+    """How one operation streams, and what the lowering may leave to it.
+
+    `lower(op, first_argument, **others)` gets those arguments of the ATen schema that it names.
+    """
 
     lower: Callable[..., Any]
     parameters: tuple[str, ...]
-    linear: bool  # applies to the real and imaginary parts apart
-    varying: bool  # takes arguments that depend on the input's length
-    frames: bool  # reads windows of steps, and so can fill in padding without waiting
-    moves: bool  # only rearranges axes, and so can leave padding for a later rule to fill in
+    linear: bool
+    """Complex arguments can go through it part by part."""
+    varying: bool
+    """It takes arguments that depend on the input's length."""
+    frames: bool
+    """It reads windows of steps, and so fills in replicated or mirrored padding by itself."""
+    moves: bool
+    """It only rearranges axes, and so can leave mirrored padding to a later rule."""
 
     def __call__(self, op: Any, args: dict[str, Any]) -> Any:
         first, *rest = args
@@ -38,6 +45,8 @@ def rule(
     moves: bool = False,
     table: dict[str, Rule] = RULES,
 ) -> Callable[[Function], Function]:
+    """Registers a function as the rule for these ATen operations. `Rule` explains the flags."""
+
     def register(lower: Function) -> Function:
         parameters = tuple(inspect.signature(lower).parameters)[2:]
         table.update(dict.fromkeys(names, Rule(lower, parameters, linear, varying, frames, moves)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -35,9 +36,9 @@ def _linear_map(x: Signal, axis: int, apply: Callable[[torch.Tensor], torch.Tens
     unit_steps = torch.from_numpy(np.eye(x.shape[axis], dtype=_floats_for(x)))
     matrix = apply(unit_steps[None])[0].numpy()
     if ((matrix != 0).sum(0) > 2).any():
-        return matmul(x.move_axis(axis, -1), Signal(constant(matrix, matrix.dtype))).move_axis(
-            -1, axis
-        )
+        product = matmul(x.move_axis(axis, -1), Signal(constant(matrix, matrix.dtype)))
+        return product.move_axis(-1, axis)
+    # Each output mixes two inputs at most, so two look-ups cost less than the matrix.
     terms = []
     for rows in np.argsort(-abs(matrix), axis=0)[:2]:
         weights = matrix[rows, np.arange(len(rows))].reshape(-1, *[1] * (x.ndim - 1 - axis))
@@ -62,6 +63,7 @@ def _in_time(op: Operation, x: Signal, axis: int, mode: str, align_corners: bool
     if mode != "linear":
         copies = ops.broadcast(x.value, ops.resized(x.shape, axis + 1, int(factor)))
         return x.like(copies).merge_axes(axis)
+    # Each step gives `factor` new ones, each a blend of it and its two neighbours.
     offsets = (np.arange(int(factor)) + 0.5) / int(factor) - 0.5
     weights = np.stack([-offsets, 1 - abs(offsets), offsets]).clip(min=0)
     around = axes.unfold(axes.replicate(x.regroup(axis + 1, 1), axis, 1, 1), axis, 3, 1)
@@ -73,16 +75,18 @@ def _in_time(op: Operation, x: Signal, axis: int, mode: str, align_corners: bool
 def interpolate(
     op: Operation, x: Signal, scale_factors: Any = None, align_corners: bool = False
 ) -> Signal:
-    mode = _MODES[op.step.first.name]
+    mode = _MODES[op.name]
     for axis in range(2, x.ndim):
         if x.time_along(axis):
             x = _in_time(op, x, axis, mode, align_corners)
             continue
-        size, scale = (None, scale_factors[axis - 2]) if scale_factors else (op.shape[axis], None)
-
-        def stretch(rows: torch.Tensor, size: Any = size, scale: Any = scale) -> torch.Tensor:
-            return F.interpolate(rows, size, scale, mode, align_corners or None)
-
+        stretch = functools.partial(
+            F.interpolate,
+            size=None if scale_factors else op.shape[axis],
+            scale_factor=scale_factors[axis - 2] if scale_factors else None,
+            mode=mode,
+            align_corners=align_corners or None,
+        )
         x = _linear_map(x, axis, stretch)
     return x
 
@@ -91,8 +95,7 @@ def interpolate(
 def adaptive_average(op: Operation, x: Signal, output_size: list[Any]) -> Signal:
     for axis in range(x.ndim - len(output_size), x.ndim):
         if x.axis != axis:
-            size = op.shape[axis]
-            x = _linear_map(x, axis, lambda rows, size=size: F.adaptive_avg_pool1d(rows, size))  # type: ignore[misc]
+            x = _linear_map(x, axis, torch.nn.AdaptiveAvgPool1d(op.shape[axis]))
         elif op.traced("self").sizes(axis) != op.output.sizes(axis):
             raise Refusal("averages over the whole signal", WINDOWED)
     return x

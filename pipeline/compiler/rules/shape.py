@@ -24,10 +24,11 @@ def change_shape(op: Operation, x: Signal) -> Signal:
         return Signal(reshape(x.value, op.shape))
     axis = _axis_in_window(op, x.time.axis) if op.clock.window else op.output_time_axis()
     before, after = op.shape[:axis], op.shape[axis + 1 :]
-    around = (x.shape[: x.time.axis], x.shape[x.time.axis + 1 :])
-    if x.time.mirrored and [*map(math.prod, around)] == [math.prod(before), math.prod(after)]:
+    old_sizes = (math.prod(x.shape[: x.time.axis]), math.prod(x.shape[x.time.axis + 1 :]))
+    if x.time.mirrored and old_sizes == (math.prod(before), math.prod(after)):
+        # Time stays a whole axis, so its mirrored padding can still wait for a later rule.
         return x.rearranged(reshape(x.value, (*before, x.time.steps, *after)), axis)
-    return axes.settled(x).reshape_around_time(before, after)
+    return axes.padding_filled(x).reshape_around_time(before, after)
 
 
 def _axis_in_window(op: Operation, axis: int) -> int:
@@ -58,9 +59,9 @@ def transpose(op: Operation, x: Signal, dim0: int, dim1: int) -> Signal:
 @rule("expand", linear=True, varying=True)
 def expand(op: Operation, x: Signal) -> Signal:
     shape = op.shape
-    x = x.regroup(0, 0, *[1] * (len(shape) - x.ndim))
+    x = x.with_rank(len(shape))
     if x.time is None and op.output.growing and not op.block:
-        return op.lowering.spread_over_time(x, op.output)
+        return op.lowering.times.repeated(x, op.output)
     if x.time:
         if len(op.output.growing) > 1:
             raise Refusal("pairs every step with every other", WINDOWED)
@@ -70,7 +71,7 @@ def expand(op: Operation, x: Signal) -> Signal:
 
 @rule("repeat", linear=True, varying=True)
 def repeat(op: Operation, x: Signal, repeats: list[Any]) -> Signal:
-    x = x.regroup(0, 0, *[1] * (len(repeats) - x.ndim))
+    x = x.with_rank(len(repeats))
     for axis, count in enumerate(repeats):
         if isinstance(count, Varying) and (x.time or x.shape[axis] > 1):
             raise Refusal("repeats by a count that depends on the input's length")
@@ -105,9 +106,11 @@ def fold(
     padding: Any,
     stride: Any,
 ) -> Signal:
+    """`F.fold`, which is also the overlap-add of `istft`."""
     if set(dilation) != {1}:
         raise Refusal("with dilation is not supported")
-    lead, blocks = x.ndim - 2, []
+    lead = x.ndim - 2
+    blocks = []  # how many patches lie along each of the two axes, or 0 along time
     for size, kernel, edge, step in zip(output_size, kernel_size, padding, stride, strict=True):
         blocks.append(0 if isinstance(size, Varying) else (size + 2 * edge - kernel) // step + 1)
     x = x.regroup(lead, 1, x.shape[lead] // math.prod(kernel_size), *kernel_size)
@@ -117,6 +120,7 @@ def fold(
         x = x.reshape_around_time((*x.shape[:-1], blocks[0]), ())
     else:
         x = x.reshape_around_time(x.shape[:-1], (blocks[1],))
+    # To (..., channels, patches down, their height, patches across, their width).
     x = x.permute([*range(lead + 1), -2, -4, -1, -3])
     for axis, edge, step in zip((lead + 1, lead + 2), padding, stride, strict=True):
         x = axes.crop(axes.overlap_add(x, axis, step), axis, edge)

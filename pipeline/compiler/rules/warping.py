@@ -18,6 +18,7 @@ _ZEROS, _REFLECTION = 0, 2
 
 
 def _in_pixels(grid: Value, size: int, padding_mode: int, align_corners: bool) -> Value:
+    """From the grid's -1..1 to pixels."""
     extent, margin = (size - 1, 0.0) if align_corners else (size, 0.5)
     place = (grid + 1) * (extent / 2)
     if padding_mode == _REFLECTION and extent:
@@ -48,7 +49,7 @@ def grid_sample(
         pixels = ops.pad(pixels, axis, edge, edge or int(pixels.shape[axis] == 1))
     batch, height, width, channels = pixels.shape
     index: Any = constant(np.arange(batch).reshape(-1, 1, 1, 1) * (height * width))
-    shares = []
+    shares = []  # how far each place lies from its top left corner, across and then down
     for part, stride, room in ((0, 1, width), (1, width, height)):
         size = image.shape[3 - part]
         place = _in_pixels(ops.narrow(places, 3, part, 1), size, padding_mode, align_corners)
@@ -57,13 +58,13 @@ def grid_sample(
         corner = place.map("floor").map("min", room - 2)
         shares.append(place - corner)
         index = cast(corner, INT) * stride + index
-    table, rows = (
-        reshape(pixels, (pixels.size // channels, channels)),
-        batch * height * width - width - 1,
-    )
+    table = reshape(pixels, (pixels.size // channels, channels))
+    rows = batch * height * width - width - 1
     index = reshape(index, index.shape[:3])
-    a, b, c, d = (
-        ops.take(ops.narrow(table, 0, at, rows), index) for at in (0, 1, width, width + 1)
+    # All four corners are read with one index, each from a view of the table that starts later.
+    top_left, top_right, bottom_left, bottom_right = (
+        ops.take(ops.narrow(table, 0, start, rows), index) for start in (0, 1, width, width + 1)
     )
-    top, bottom = a + (b - a) * shares[0], c + (d - c) * shares[0]
+    top = top_left + (top_right - top_left) * shares[0]
+    bottom = bottom_left + (bottom_right - bottom_left) * shares[0]
     return Signal(ops.transpose(top + (bottom - top) * shares[1], [0, 3, 1, 2]), time)

@@ -33,11 +33,14 @@ class Ref:
 
     @property
     def from_data(self) -> bool:
+        """Whether it depends on the values of the model's inputs."""
         return self.value is None
 
 
 @dataclass(eq=False)
 class Call:
+    """One ATen operation in one trace."""
+
     name: str
     args: dict[str, Any]  # by the schema's names, with a Ref for each tensor
     site: Site
@@ -49,7 +52,10 @@ class Call:
 
 @dataclass(eq=False)
 class Trace:
-    """`calls` are those that depend on the inputs. The others are reached through their Refs."""
+    """One run of a function. `calls` are those that depend on its inputs, in order.
+
+    The other calls, which make weights and positions, are reached through their results' Refs.
+    """
 
     inputs: list[Ref]
     calls: list[Call] = field(default_factory=list)

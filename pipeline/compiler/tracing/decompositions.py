@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hopline.compiler.rounding import ceil_div
 from hopline.compiler.tracing.portable import HALVES
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
@@ -68,6 +69,7 @@ def _decomposes(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any
 
 
 def _variance(x: Tensor, *args: Any) -> Tensor:
+    """`args` are (dim, correction, keepdim), or only (unbiased,) for the whole tensor."""
     dim, correction, keepdim = args if len(args) == 3 else (None, args[0], False)
     return x.var(dim, correction=1 if correction is None else correction, keepdim=keepdim)
 
@@ -79,7 +81,7 @@ def _mean(x: Tensor, *args: Any) -> Tensor:
 @_decomposes("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes")
 def _split(x: Tensor, sizes: int | list[int], dim: int) -> list[Tensor]:
     if isinstance(sizes, int):  # the last part may end past the tensor, at a fixed place
-        sizes = [sizes] * max(-(-x.shape[dim] // sizes), 1)
+        sizes = [sizes] * max(ceil_div(x.shape[dim], sizes), 1)
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [torch.ops.aten.slice(x, dim, start, end) for start, end in bounds]
 
@@ -155,9 +157,8 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float,
 @_decomposes("rms_norm")
 def _rms_norm(x: Tensor, shape: list[int], weight: Any, eps: float | None) -> Tensor:
     power = (x * x).mean(list(range(-len(shape), 0)), keepdim=True)
-    return _affine(
-        x * (power + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt(), weight, None
-    )
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    return _affine(x * (power + eps).rsqrt(), weight, None)
 
 
 @_decomposes("group_norm")
@@ -167,6 +168,8 @@ def _group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, _: b
 
 
 def _channel_norm(first_axes: list[int]) -> Callable[..., Tensor]:
+    """Batch and instance norm differ only in whether their statistics span the batch axis."""
+
     def norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Tensor:
         from_input, _, eps, _ = rest
         if from_input:
@@ -212,7 +215,8 @@ def _taper(window: Tensor | None, size: int | None, n_fft: int) -> Tensor:
 @_decomposes("stft")
 def _stft(x: Tensor, n_fft: int, hop: int | None, size: Any, window: Any, *rest: Any) -> Tensor:
     if isinstance(rest[1], str):  # the overload that pads for itself
-        (centred, mode), rest = rest[:2], rest[2:]
+        centred, mode = rest[:2]
+        rest = rest[2:]
         if centred:
             x = F.pad(x.unsqueeze(-2), (n_fft // 2,) * 2, mode).squeeze(-2)
     normalised, one_sided, as_complex = rest[:3]
@@ -241,7 +245,11 @@ def _istft(z: Tensor, n_fft: int, hop: int | None, size: Any, window: Any, *rest
 
 
 def _for_each_head(x: Tensor, heads: int) -> Tensor:
-    """With the same calls as transformers, which does this itself once it has a mask to pass."""
+    """Repeats grouped keys or values for each head.
+
+    transformers does this itself at the lengths where it passes a mask. We make the same calls, so
+    that the traces at all lengths line up.
+    """
     *batch, groups, steps, width = x.shape
     if groups == heads:
         return x

@@ -14,10 +14,10 @@ from hopline import primitives
 from hopline.compiler.tracing.calls import leaves
 
 if TYPE_CHECKING:
-    from hopline.compiler.tracing.recorder import Recorder
+    from hopline.compiler.tracing.tracer import Tracer
 
 HALVES = (torch.float16, torch.bfloat16)
-# These read a tensor's values without an operation that the recorder would see.
+# These read a tensor's values without an operation that the tracer would see.
 _EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__"}
 _NUMBERS = {"__float__", "__int__", "__index__"}
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
@@ -32,23 +32,25 @@ def portable(tensor: Tensor) -> Tensor:
 class Portable(TorchFunctionMode):
     """Keeps a model on the CPU, whatever it asks for, and out of fused attention.
 
-    With a recorder, it also hands that Hopline's own operations, and what torch would hide.
+    Given a tracer, it also tells that of the calls which never reach ATen: Hopline's own
+    operations, and those that hand a tensor's values to Python.
     """
 
-    def __init__(self, recorder: Recorder | None = None) -> None:
+    def __init__(self, tracer: Tracer | None = None) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if self._recorder:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if self._tracer:
             if getattr(func, "__module__", "") == primitives.__name__:
-                return self._recorder.primitive(func, kwargs)
+                return self._tracer.primitive(func, kwargs)
             if name in _EXPORTS or name in _NUMBERS:
-                self._recorder.note_export("item" if name in _NUMBERS else name, args[:1])
+                self._tracer.note_export("item" if name in _NUMBERS else name, args[:1])
             elif name in _FROM_LISTS:
                 lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
-                self._recorder.note_export(name, lists)
+                self._tracer.note_export(name, lists)
             elif name in ("__getitem__", "__setitem__"):
                 args = (_sliced_in_full(args[0], args[1]), *args[1:])
         if func is Tensor.cuda:
@@ -89,7 +91,11 @@ def _by_axis(index: Any, ndim: int) -> Iterator[tuple[int, Any]]:
             return 0
         return entry.ndim if getattr(entry, "dtype", None) in (torch.bool, bool) else 1
 
-    entries, axis = index if isinstance(index, tuple) else (index,), 0
+    entries = index if isinstance(index, tuple) else (index,)
+    axis = 0
     for entry in entries:
         yield axis, entry
-        axis += ndim - sum(map(axes_taken, entries)) if entry is Ellipsis else axes_taken(entry)
+        if entry is Ellipsis:
+            axis += ndim - sum(map(axes_taken, entries))
+        else:
+            axis += axes_taken(entry)

@@ -1,4 +1,7 @@
-"""Traces at several lengths, lined up call by call. The axis that grows is time."""
+"""Traces of one model at several lengths, lined up call by call. The axis that grows is time.
+
+Lengths here count units: see `TracedModel`.
+"""
 
 from __future__ import annotations
 
@@ -14,122 +17,147 @@ from torch import Tensor
 
 from hopline.compiler.refusal import NeedsLongerProbes
 from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves
-from hopline.compiler.tracing.recorder import Recorder
 from hopline.compiler.tracing.shapes_only import MOST_STEPS, MOST_UNWRITTEN_VALUES, ShapesOnly
-from hopline.compiler.tracing.subject import Subject
+from hopline.compiler.tracing.traced_model import TracedModel
+from hopline.compiler.tracing.tracer import Tracer
 from hopline.errors import Blocker, NotStreamable
 
 
 class ModelFailed(Exception):
-    """The model itself raised, for inputs `units` long."""
+    """The model itself raised. The argument is the length of its input."""
 
 
-class StepsChanged(Exception):
-    """A new probe showed a call that the others skipped: lowering must start again."""
+class CallsChanged(Exception):
+    """A new probe showed a call that the others skipped, so lowering must start again."""
 
 
 @dataclass(frozen=True)
 class Varying:
-    """An argument that differs from length to length."""
+    """An argument that is no tensor, and differs from length to length."""
 
-    values: dict[int, Any]
+    by_length: dict[int, Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Probed:
-    """One tensor, at each length."""
+class ProbedTensor:
+    """One tensor of the model, as each probe saw it."""
 
-    refs: dict[int, Ref]
+    by_length: dict[int, Ref]
 
     @property
     def first(self) -> Ref:
-        return next(iter(self.refs.values()))
+        """Serves for what is the same in all probes, such as the dtype."""
+        return next(iter(self.by_length.values()))
 
     @property
     def growing(self) -> list[int]:
-        sizes = zip(*(ref.shape for ref in self.refs.values()), strict=True)
+        """The axes whose size follows the input's length."""
+        sizes = zip(*(ref.shape for ref in self.by_length.values()), strict=True)
         return [axis for axis, along in enumerate(sizes) if len(set(along)) > 1]
 
     def sizes(self, axis: int) -> dict[int, int]:
-        return {units: ref.shape[axis] for units, ref in self.refs.items()}
+        """The size of one axis, for each length."""
+        return {units: ref.shape[axis] for units, ref in self.by_length.items()}
 
 
 @dataclass(eq=False)
-class Step:
-    """One call, at each length. A pad, slice or copy may be missing where it would do nothing."""
+class ProbedCall:
+    """One call of the model, as each probe saw it.
 
-    calls: dict[int, Call]
+    A pad, a slice or a copy may be missing from the probes in which it would have done nothing.
+    """
+
+    by_length: dict[int, Call]
 
     @property
     def first(self) -> Call:
-        return next(iter(self.calls.values()))
+        """Serves for what is the same in all probes, such as the place in the source."""
+        return next(iter(self.by_length.values()))
+
+    @property
+    def name(self) -> str:
+        return self.first.name
 
     @property
     def args(self) -> dict[str, Any]:
-        """With a Probed for each tensor, and a Varying for what differs."""
-        given = {units: call.args for units, call in self.calls.items()}
+        """With a ProbedTensor for each tensor, and a Varying for anything else that differs."""
         return {
-            name: _merge({n: args[name] for n, args in given.items()}) for name in self.first.args
+            name: _merge({units: call.args[name] for units, call in self.by_length.items()})
+            for name in self.first.args
         }
 
-    def output(self, index: int = 0) -> Probed:
-        return Probed({units: call.outputs[index] for units, call in self.calls.items()})
+    def output(self, index: int = 0) -> ProbedTensor:
+        return ProbedTensor({units: call.outputs[index] for units, call in self.by_length.items()})
 
 
-def _merge(values: dict[int, Any]) -> Any:
-    first, *others = values.values()
+def _merge(by_length: dict[int, Any]) -> Any:
+    """Makes one argument of what each probe passed for it."""
+    first, *others = by_length.values()
     if isinstance(first, Ref):
-        return Probed(values)
+        return ProbedTensor(by_length)
     if isinstance(first, list) and all(len(other) == len(first) for other in others):
-        return [_merge({n: items[i] for n, items in values.items()}) for i in range(len(first))]
-    same = all(other == first or (other != other and first != first) for other in others)
-    return first if same else Varying(values)
+        return [
+            _merge({units: items[index] for units, items in by_length.items()})
+            for index in range(len(first))
+        ]
+    if all(other == first or (_is_nan(other) and _is_nan(first)) for other in others):
+        return first
+    return Varying(by_length)
+
+
+def _is_nan(number: Any) -> bool:
+    return bool(number != number)
 
 
 def _is_optional(call: Call) -> bool:
+    """Models and torch itself leave these out at lengths where they would change nothing."""
     return call.name in ("slice", "pad", "contiguous")
 
 
 def _same_call(a: Call, b: Call) -> bool:
-    if _is_optional(a):
+    if _is_optional(a):  # its name alone could match a neighbour that the other probe left out
         return a.site.key == b.site.key and a.args.get("dim") == b.args.get("dim")
     return a.name == b.name
 
 
 @dataclass(eq=False)
-class Aligned:
-    """Traces of one function."""
+class AlignedTraces:
+    """Traces of one function at several lengths, with the calls that correspond put together."""
 
     traces: dict[int, Trace] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
+    calls: list[ProbedCall] = field(default_factory=list)
 
-    def ports(self, side: str) -> list[Probed]:
+    def ports(self, side: str) -> list[ProbedTensor]:
+        """`side` is "inputs" or "outputs"."""
         columns = zip(*(getattr(trace, side) for trace in self.traces.values()), strict=True)
-        return [Probed(dict(zip(self.traces, refs, strict=True))) for refs in columns]
+        return [ProbedTensor(dict(zip(self.traces, refs, strict=True))) for refs in columns]
 
     def add(self, units: int, trace: Trace) -> None:
+        """Refuses a trace that makes other calls than the earlier ones did."""
         if not self.traces:
-            self.steps = [Step({units: call}) for call in trace.calls]
+            self.calls = [ProbedCall({units: call}) for call in trace.calls]
         else:
-            at = 0
+            position = 0
             for call in trace.calls:
-                at = self._place(units, call, at) + 1
-            if left := [step.first for step in self.steps[at:] if not _is_optional(step.first)]:
-                raise _diverged(left[0])
+                position = self._place(units, call, position) + 1
+            for unmatched in self.calls[position:]:
+                if not _is_optional(unmatched.first):
+                    raise _diverged(unmatched.first)
         self.traces[units] = trace
 
     def _place(self, units: int, call: Call, start: int) -> int:
-        for at in range(start, len(self.steps)):
-            known = self.steps[at].first
-            if _same_call(known, call):
-                _share_weights(self.steps[at], call)
-                self.steps[at].calls[units] = call
-                return at
-            if not _is_optional(known):
+        """Files the call with its match, looking from `start` on. Returns where that is."""
+        for position in range(start, len(self.calls)):
+            known = self.calls[position]
+            if _same_call(known.first, call):
+                _share_weights(known, call)
+                known.by_length[units] = call
+                return position
+            if not _is_optional(known.first):
                 break
         if not _is_optional(call):
             raise _diverged(call)
-        self.steps.insert(start, Step({units: call}))
+        self.calls.insert(start, ProbedCall({units: call}))
         return start
 
 
@@ -139,10 +167,10 @@ def _diverged(call: Call) -> NotStreamable:
     return NotStreamable([Blocker(call.label, call.site.source, reason, remedy)])
 
 
-def _share_weights(step: Step, call: Call) -> None:
-    """Each run computes its own copy of a derived weight. One is enough."""
-    earlier = (leaves(each.args) for each in itertools.islice(step.calls.values(), 2))
-    for new, old, *second in zip(leaves(call.args), *earlier, strict=False):
+def _share_weights(known: ProbedCall, call: Call) -> None:
+    """Saves memory: each probe computes its own copy of a derived weight, and one is enough."""
+    first_two = (leaves(each.args) for each in itertools.islice(known.by_length.values(), 2))
+    for new, old, *second in zip(leaves(call.args), *first_two, strict=False):
         if not isinstance(old, Ref) or not isinstance(new, Ref):
             continue
         if old.value is not None and new.value is not None and same_values(old.value, new.value):
@@ -156,78 +184,96 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     return a is b or (a.shape == b.shape and (a.is_set_to(b) or torch.equal(a, b)))
 
 
-class Probes(Aligned):
+class Probes(AlignedTraces):
+    """The aligned traces of the whole model, and the means to take more of them."""
+
     def __init__(
         self,
-        subject: Subject,
+        model: TracedModel,
         has_rule: Container[str],
         substitutions: Mapping[int, Callable[..., Any]],
     ) -> None:
         super().__init__()
-        self.subject, self._has_rule, self._substitutions = subject, has_rule, substitutions
-        self.quantum = 1  # the model takes only multiples of this length
-        self.far: int | None = None  # the length of the one probe that has shapes alone
+        self.model = model
+        self._has_rule = has_rule
+        self._substitutions = substitutions
+        self.quantum = 1
+        """The model takes only multiples of this length."""
+        self.far: int | None = None
+        """The length of the far probe, if there is one: see `with_far_probes`."""
         self.far_has_masks = False
 
     @property
     def longest(self) -> int:
-        """Of the lengths that the model was really run at."""
+        """The longest length that the model was really run at."""
         return max(units for units in self.traces if units != self.far)
 
     def run(
         self, inputs: list[Tensor], real_values: bool, shapes_only: ShapesOnly | None = None
     ) -> tuple[Trace, list[Tensor]]:
-        model, paths = self.subject.fresh()
-        recorder = Recorder(self._has_rule, paths, self._substitutions, shapes_only)
+        """Traces the model once, with the substitutions in place. Also gives its outputs."""
+        function, module_paths = self.model.fresh()
+        tracer = Tracer(self._has_rule, module_paths, self._substitutions, shapes_only)
         with torch.random.fork_rng([]):
-            return recorder.record(model, inputs, real_values)
+            return tracer.record(function, inputs, real_values)
 
     def probe(self, units: int) -> None:
-        if units not in self.traces:
-            try:
-                trace, _ = self.run(self.subject.signals(units), real_values=False)
-            except Exception as error:
-                raise ModelFailed(units) from error
-            self.add(units, trace)
+        if units in self.traces:
+            return
+        try:
+            trace, _ = self.run(self.model.signals(units), real_values=False)
+        except Exception as error:
+            raise ModelFailed(units) from error
+        self.add(units, trace)
 
     def with_far_probes(self, hop: int) -> Iterator[Probes]:
-        """These, with one for shapes alone that is as long as the model and the memory allow.
+        """These probes, plus a far one: as long as the model and the memory allow, for shapes only.
 
         Python can read the input's length, and no trace shows what it makes of it. Only a longer
         input does. If that probe had to skip attention's masks, a shorter one with them follows.
-        Each is valid until the next is asked for.
+        Each result is valid until the next is asked for.
         """
-        longest, period, skips_pairs = self.longest, math.lcm(hop, self.quantum), True
+        longest = self.longest
+        period = math.lcm(hop, self.quantum)
+        skips_pairs = True
         # A little under the limit, so that padding fits too.
-        units = min(MOST_STEPS * 15 // 16, MOST_UNWRITTEN_VALUES // self.subject.values_per_unit)
+        units = min(MOST_STEPS * 15 // 16, MOST_UNWRITTEN_VALUES // self.model.values_per_unit)
         while units > 2 * longest + period:
             units -= (units - longest) % period  # so that it rounds as the longest probe does
             shapes_only = ShapesOnly(self.traces[longest].computed_values, skips_pairs)
             try:
-                trace, _ = self.run(self.subject.unwritten(units), False, shapes_only)
+                trace, _ = self.run(self.model.unwritten(units), False, shapes_only)
             except Exception:  # too costly, or past a limit that the model has offline as well
                 shapes_only.free()
                 units //= 4
                 continue
-            probes = copy.copy(self)
-            probes.traces, probes.far = dict(self.traces), units
+            probes = self._copy()
+            probes.far = units
             probes.far_has_masks = not shapes_only.has_skipped_pairs
-            probes.steps = [Step(dict(step.calls)) for step in self.steps]
             probes.add(units, trace)
             yield probes
             shapes_only.free()
             if probes.far_has_masks:
                 return
-            units, skips_pairs = units // 4, False
+            units //= 4
+            skips_pairs = False
+
+    def _copy(self) -> Probes:
+        """To which a trace can be added without changing these."""
+        probes = copy.copy(self)
+        probes.traces = dict(self.traces)
+        probes.calls = [ProbedCall(dict(call.by_length)) for call in self.calls]
+        return probes
 
     def probe_more(self, units: int) -> None:
-        """As `probe`, from inside a rule."""
-        before = len(self.steps)
+        """As `probe`, for a rule to call. It raises if lowering has to start again."""
+        known_calls = len(self.calls)
         try:
             self.probe(units)
         except NotStreamable as error:
             if units < max(self.traces):
                 raise
-            raise NeedsLongerProbes from error  # the shorter ones took a short cut
-        if len(self.steps) != before:
-            raise StepsChanged
+            # The model may have a branch for short inputs, which the earlier probes all took.
+            raise NeedsLongerProbes from error
+        if len(self.calls) != known_calls:
+            raise CallsChanged

@@ -33,7 +33,8 @@ class ShapesOnly:
     """
 
     def __init__(self, computed: int, skips_pairs: bool) -> None:
-        self._allowance, self._skips_pairs = computed + _MOST_COMPUTED_VALUES, skips_pairs
+        self._allowance = computed + _MOST_COMPUTED_VALUES  # the values that may still be computed
+        self._skips_pairs = skips_pairs
         self.has_skipped_pairs = False
         self.constants: list[Ref] = []
 
@@ -47,7 +48,7 @@ class ShapesOnly:
         reads_pairs = any(map(self._is_skipped, _tensors((args, kwargs))))
         try:
             result = _shapes(func, given, kwargs)
-        except RuntimeError:  # it has no such form, or needs values, or really fails
+        except RuntimeError:  # it cannot run on the meta device, or it really fails
             if reads_pairs:
                 raise
             return func(*args, **kwargs)
@@ -63,7 +64,8 @@ class ShapesOnly:
             self.has_skipped_pairs = True
             return _each_tensor(_without_memory, result)
         values = sum(y.numel() for y in made)
-        self._allowance -= 0 if from_data else values
+        if not from_data:
+            self._allowance -= values
         steps = max((size for y in made for size in y.shape), default=0)
         if values > MOST_UNWRITTEN_VALUES or steps > MOST_STEPS or self._allowance < 0:
             raise TooLong

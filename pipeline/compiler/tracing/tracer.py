@@ -63,6 +63,8 @@ def _core_decompositions() -> Any:
 
 @dataclass
 class _View:
+    """How a view was made, so that it can be made again after a write to its parent."""
+
     parent: Tensor
     parent_ref: Ref  # the parent's version when the view was last recorded
     name: str
@@ -70,8 +72,12 @@ class _View:
     args: tuple[Any, ...]
 
 
-class Recorder(TorchDispatchMode):
-    """In inference mode ATen calls arrive whole, and are split only until one has a rule."""
+class Tracer(TorchDispatchMode):
+    """Sees each ATen call that a model makes, runs it, and notes it in a `Trace`.
+
+    In inference mode, torch hands us calls such as `lstm` whole. We decompose one only until its
+    parts have rules. A write in place is noted as a call that makes a new version of the tensor.
+    """
 
     def __init__(
         self,
@@ -81,16 +87,21 @@ class Recorder(TorchDispatchMode):
         shapes_only: ShapesOnly | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._has_rule, self._paths, self._substitutions = has_rule, paths, substitutions
+        self._has_rule = has_rule
+        self._paths = paths  # of the model's modules, by their ids
+        self._substitutions = substitutions
         self._shapes_only = shapes_only
-        self._refs: Any = WeakIdKeyDictionary()
+        self._refs: Any = WeakIdKeyDictionary()  # each tensor's present version
         self._views: Any = WeakIdKeyDictionary()
+        # By address, the Refs that keep a value there. They need a copy before it is written to.
         self._sharing: dict[int, list[Ref]] = defaultdict(list)
-        self._trace, self._label, self._paused = Trace([]), "", False
+        self._trace = Trace([])
+        self._label = ""  # the outermost operation now running, which is the one the user wrote
+        self._paused = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # which spares importing it: seconds
+        return False  # otherwise torch imports Dynamo, which takes seconds
 
     def record(
         self, run: Callable[..., list[Tensor]], inputs: list[Tensor], real_values: bool = False
@@ -101,8 +112,8 @@ class Recorder(TorchDispatchMode):
             return self._subtrace(run, inputs)
 
     def _subtrace(self, run: Callable[..., Any], inputs: list[Tensor]) -> tuple[Trace, Any]:
-        outer, trace = self._trace, Trace([self._bind(x, from_data=True) for x in inputs])
-        self._trace = trace
+        outer = self._trace
+        trace = self._trace = Trace([self._bind(x, from_data=True) for x in inputs])
         try:
             outputs = run(*inputs)
             trace.outputs = [self._ref(y) for y in leaves(outputs)]
@@ -128,6 +139,7 @@ class Recorder(TorchDispatchMode):
         return ref
 
     def _ref(self, tensor: Tensor) -> Ref:
+        """Its present version. A tensor that we have not seen is a weight."""
         view = self._views.get(tensor)
         if view and self._ref(view.parent) is not view.parent_ref:
             view.parent_ref = self._ref(view.parent)
@@ -136,7 +148,10 @@ class Recorder(TorchDispatchMode):
         return self._refs.get(tensor) or self._bind(tensor, from_data=False)
 
     def _site(self, name: str) -> Site:
-        source, module, stack = "", None, []
+        """Walks up Python's stack, to the nearest line of the user's and the nearest module."""
+        source = ""
+        module = None
+        stack = []
         frame: FrameType | None = sys._getframe(1)
         while frame and frame is not self._root:
             code = frame.f_code
@@ -147,15 +162,16 @@ class Recorder(TorchDispatchMode):
             if module is None and code.co_name == "_call_impl":
                 module = self._paths.get(id(frame.f_locals["self"]))
             frame = frame.f_back
-        layer = f"layer '{module}'" if module else ""
-        source = f"{source} ({layer})" if source and layer else source or layer or "the model"
-        return Site(source, module or "", hash((name, module, *stack)))
+        if module:
+            source = f"{source} (layer '{module}')" if source else f"layer '{module}'"
+        return Site(source or "the model", module or "", hash((name, module, *stack)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._paused:
             return self._run(func, args, kwargs or {}, from_data=True)
         kwargs = kwargs or {}
-        name, outer = func._schema.name.split("::")[1], self._label
+        name = func._schema.name.split("::")[1]
+        outer = self._label
         self._label = outer or name
         try:
             if name.endswith("_") and func._schema.is_mutable:
@@ -167,8 +183,9 @@ class Recorder(TorchDispatchMode):
     def _dispatch(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         named, site = _by_name(func, args, kwargs), self._site(name)
         tensors = [x for x in leaves(named) if isinstance(x, Tensor)]
-        from_data = any(self._ref(x).from_data for x in tensors[name in _CREATIONS :])
-        with self:
+        values_read = tensors[1:] if name in _CREATIONS else tensors
+        from_data = any(self._ref(x).from_data for x in values_read)
+        with self:  # so that the calls which replace this one are traced in turn
             if site.key in self._substitutions:
                 return self._substitutions[site.key](*named.values())
             if name == "to" and "other" in named:  # takes a dtype from it, not its values
@@ -224,11 +241,13 @@ class Recorder(TorchDispatchMode):
             ref = self._bind(tensor, from_data)
             ref.call, ref.index = call, index
             call.outputs.append(ref)
-            self._trace.computed_values += 0 if from_data else tensor.numel()
+            if not from_data:
+                self._trace.computed_values += tensor.numel()
         if from_data:
             self._trace.calls.append(call)
 
     def _mutate(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor:
+        """Traces `add_` as `add`, and then really runs it, since the model may hold other views."""
         target: Tensor = args[0]
         reshapes = torch.Tag.inplace_view in func.tags
         with self:
@@ -241,7 +260,7 @@ class Recorder(TorchDispatchMode):
         if reshapes and new is not None:
             self._views.pop(target, None)
             self._refs[target] = self._ref(new)
-        elif new is None:
+        elif new is None:  # it has no pure form, so we note the call itself
             named = _by_name(func, args, kwargs)
             from_data = any(self._ref(x).from_data for x in leaves(named) if isinstance(x, Tensor))
             new = self._run(torch.ops.aten.clone.default, (target,), {}, from_data)
@@ -261,7 +280,9 @@ class Recorder(TorchDispatchMode):
             self._assign(view.parent, new.reshape(view.parent.shape))
 
     def primitive(self, function: Callable[..., Any], args: dict[str, Any]) -> Any:
-        name, body = function.__name__, None
+        """Notes one of Hopline's own operations as a single call, whatever torch calls it makes."""
+        name = function.__name__
+        body = None
         if function is primitives.scan:
             body, result = self._scan_once(**args)
             flat = {key: list(leaves(args[key])) for key in ("x", "state")}
@@ -273,6 +294,8 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _scan_once(self, step: Any, state: Any, x: Any, time_axis: int) -> tuple[Trace, Any]:
+        """Traces the first turn, and repeats its output so that the result has the right shape."""
+
         def grouped(like: Any, tensors: Any) -> Any:
             return tensors[0] if isinstance(like, Tensor) else tuple(tensors)
 
@@ -300,6 +323,7 @@ def _shares_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def _without_mutation(name: str, args: Any, kwargs: Any) -> Tensor | None:
+    """What the target will hold, by the operation's pure form. None if it has none."""
     target: Tensor = args[0]
     if name in ("copy", "fill") and isinstance(args[1], Tensor):
         return args[1].expand(target.shape).clone()

@@ -38,8 +38,13 @@ def _is_steady(x: Tensor, axis: int) -> bool:
     return bool((x == x.narrow(axis, 0, 1)).all())
 
 
-class Subject:
-    """Lengths count *units*: the fewest steps of the inputs that last equally long."""
+class TracedModel:
+    """The user's model and its example, ready to be run on inputs of any length.
+
+    Inputs may have different rates, so lengths count *units*: the shortest time in which every
+    input has a whole number of steps. With audio of 4096 samples and 16 frames as the example, a
+    unit is 256 samples and one frame. With a single input, it is one step.
+    """
 
     def __init__(self, model: Callable[..., Any], example: Any, time_axis: Any) -> None:
         self._model = model = getattr(model, "_orig_mod", model)  # from under torch.compile
@@ -55,15 +60,18 @@ class Subject:
             for tensor in module.parameters(recurse=False)
         }
         self.arguments = example if isinstance(example, tuple | list | dict) else (example,)
+        # The arguments, flattened. Some leaves are tensors, and the others are passed as they are.
         self.leaves, self._layout = pytree.tree_flatten(self.arguments)
         self.names = [
             pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(self.arguments)
         ]
         self.places = [i for i, x in enumerate(self.leaves) if isinstance(x, Tensor | np.ndarray)]
+        # From here on, there is an entry for each tensor. A static one has None as its time axis.
         self.examples = [portable(torch.as_tensor(self.leaves[place])) for place in self.places]
         self.axes = self._time_axes(time_axis)
         sizes = [
-            None if a is None else x.shape[a] for x, a in zip(self.examples, self.axes, strict=True)
+            None if axis is None else example.shape[axis]
+            for example, axis in zip(self.examples, self.axes, strict=True)
         ]
         self.units = math.gcd(*(size for size in sizes if size is not None))
         if not self.units:
@@ -72,6 +80,7 @@ class Subject:
                 "Pass a tensor that the model accepts, and its time axis as time_axis."
             )
         self.steps_per_unit = [size and size // self.units for size in sizes]
+        # How the model nests its outputs. Each run of it sets these.
         self.output_layout: Any = None
         self.output_leaves: list[Any] = []
         if any(x.dtype in _SINGLE for x in self.examples) and self.failure_on_example():
@@ -102,14 +111,14 @@ class Subject:
                 f"time_axis has {len(time_axis)} entries, but the example has {len(names)}.\n"
                 "Give one for each input, with None for a static one."
             )
-        each = [
-            a
-            for a, n in zip(time_axis, names, strict=True)
-            for _ in pytree.tree_leaves(arguments[n])
+        by_leaf = [
+            axis
+            for axis, name in zip(time_axis, names, strict=True)
+            for _ in pytree.tree_leaves(arguments[name])
         ]
         axes = []
         for place, example in zip(self.places, self.examples, strict=True):
-            axis = each[place]
+            axis = by_leaf[place]
             if axis is not None and not -example.ndim <= axis < example.ndim:
                 raise HoplineError(
                     f"time_axis {axis} does not exist in an example of shape "
@@ -120,7 +129,7 @@ class Subject:
 
     @property
     def takes_samples(self) -> bool:
-        """Audio needs long probes to fill its strides. Frames and tokens need few."""
+        """Whether an input looks like audio, which needs longer probes than frames or tokens do."""
         return any(
             x.is_floating_point() and x.numel() < 8 * x.shape[axis]
             for x, axis in zip(self.examples, self.axes, strict=True)
@@ -172,8 +181,10 @@ class Subject:
                 if id(tensor) not in memo:
                     memo[id(tensor)] = portable(tensor).clone()
         model = copy.deepcopy(self._model, memo)
-        root = [module.eval() for module in _modules_in(model)[:1]]
-        paths = {id(module): path for top in root for path, module in top.named_modules()}
+        paths = {}
+        if modules := _modules_in(model):  # a plain function has none
+            root = modules[0].eval()
+            paths = {id(module): path for path, module in root.named_modules()}
 
         def run(*inputs: Tensor) -> list[Tensor]:
             given = list(self.leaves)

@@ -1,0 +1,124 @@
+"""Chooses the lengths to trace a model at, when all that we know of it is one example."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hopline.compiler.options import Options
+from hopline.compiler.refusal import WINDOWED
+from hopline.compiler.rounding import round_up
+from hopline.compiler.rules import COMPLEX_RULES, RULES
+from hopline.compiler.tracing.probes import ModelFailed, Probes
+from hopline.compiler.tracing.traced_model import TracedModel
+from hopline.errors import Blocker, HoplineError, NotStreamable
+
+_SHORTEST_PROBE, _LONGEST_PROBE = 16, 2**21
+_LONGEST_NEEDED = 2**16  # a model that fails on this much does not just want more
+_CHEAP_PROBE = 2**20  # values
+_LARGE_STEP = 2**14  # values: with steps this large, as frames of video are, probes start short
+# What torch says of an input that is shorter than a window, and what models' own checks say.
+_TOO_SHORT = re.compile(
+    r"kernel size|padding|too small|maximum size|out of (range|bounds)|0 elements|empty|negative"
+    r"|n_fft|short|at least|length|samples|frames",
+    re.IGNORECASE,
+)
+
+
+class Prober:
+    """Takes a first set of probes. It starts short, which is cheap, and goes longer as needed."""
+
+    def __init__(
+        self, model: TracedModel, options: Options, substitutions: Mapping[int, Callable[..., Any]]
+    ) -> None:
+        self._model = model
+        self._options = options
+        self._substitutions = substitutions
+        self.shortest = 0
+        """The shortest length that the model has taken, even if longer ones have replaced it."""
+        if sum(x.numel() for x in model.examples) > _LARGE_STEP * model.units:
+            self._least_length = 4
+        else:
+            enough = 4096 if model.takes_samples else 64
+            self._least_length = max(_SHORTEST_PROBE, min(model.units, enough))
+
+    def probe(self) -> Probes:
+        has_diverged = False
+        while True:
+            base = 2 ** math.ceil(math.log2(self._least_length))
+            try:
+                if probes := self._try_from(base):
+                    return probes
+            except NotStreamable:
+                # The traces differ. Some models have a branch for short inputs, so longer ones
+                # get one more try.
+                if has_diverged:
+                    raise
+                has_diverged = True
+            self._least_length = 4 * base
+
+    def probe_longer(self) -> Probes:
+        if self._least_length > _LONGEST_PROBE or self._options.sliding:
+            reason = "shrinks time to a step or two at any length"
+            raise NotStreamable([Blocker("it", "the model", reason, WINDOWED)]) from None
+        self._least_length *= 4
+        return self.probe()
+
+    def _try_from(self, base: int) -> Probes | None:
+        """None if the model has failed in a way that a longer input may mend."""
+        for quantum, lengths in self._lengths_to_try(base):
+            probes = Probes(self._model, {*RULES, *COMPLEX_RULES}, self._substitutions)
+            probes.quantum = quantum
+            try:
+                for units in lengths:
+                    probes.probe(units)
+                    self.shortest = min(self.shortest or units, units)
+            except ModelFailed as error:
+                failure = error
+            else:
+                return probes
+        if not self._may_take_longer(base, probes, failure):
+            raise explained(failure) from failure.__cause__
+        return None
+
+    def _lengths_to_try(self, base: int) -> list[tuple[int, list[int]]]:
+        """Sets of lengths, each with the number that they are all multiples of.
+
+        The first set lies on, just past and just short of a round number, so that any rounding in
+        the model shows. The second has multiples of the example, for a model that takes no others.
+        """
+        example = self._model.units
+        if self._options.sliding:
+            return [(example, [example])]
+        if base < _SHORTEST_PROBE:
+            sets = [(1, [base, base + 1, 2 * base - 1])]
+        else:
+            sets = [(1, [base, 2 * base + 1, 3 * base - 1, base * 3 // 2 + 6])]
+        if 3 * base >= example:
+            sets.append((example, [round_up(base, example) * count for count in (1, 2, 3)]))
+        if asked := self._options.probe_steps:
+            for quantum, lengths in sets:
+                lengths.append(round_up(asked, quantum))
+        return sets
+
+    def _may_take_longer(self, base: int, probes: Probes, failure: ModelFailed) -> bool:
+        """Whether a model that has raised may only want a longer input."""
+        if self._options.sliding:
+            return False
+        if 3 * base < self._model.units and not self._model.failure_on_example():
+            return True  # it takes the example, which is longer than what we tried
+        error = failure.__cause__
+        may_be_short = isinstance(error, AssertionError) or _TOO_SHORT.search(str(error))
+        is_cheap = base < _SHORTEST_PROBE or base * self._model.values_per_unit < _CHEAP_PROBE
+        return bool(may_be_short) and is_cheap and base <= _LONGEST_NEEDED and not probes.traces
+
+
+def explained(failure: ModelFailed) -> HoplineError:
+    cause = failure.__cause__
+    return HoplineError(
+        f"the model failed on an input of {failure.args[0]} steps: {type(cause).__name__}: "
+        f"{cause}\nCheck the example's shape and time_axis. For a model that takes only "
+        "windows of one length, pass sliding=True."
+    )
