@@ -23,7 +23,7 @@ _OTHER_FILES = {
         ("tokenizer.json", "merges.txt"),
     )
 }
-# A .hop file opens only with the weights that made it, so these do not follow their publishers.
+# A .hop file opens only with the weights that made it, so we stay at these commits.
 PINNED_REVISIONS = {
     "facebook/encodec_24khz": "c1dbe2ae3f1de713481a3b3e7c47f357092ee040",
     "kyutai/mimi": "89091b3e466eb6a9d11e537bf26b144f194978f7",
@@ -89,7 +89,9 @@ def _snapshot(model: str) -> Path:
     import huggingface_hub
 
     name, _, revision = model.partition("@")
-    revision, state = revision or PINNED_REVISIONS.get(name, "main"), "it is not in the cache"
+    revision = revision or PINNED_REVISIONS.get(name, "main")
+    state = "it is not in the cache"
+    # `snapshot_download` would ask the hub at every start, and follow a branch that has moved.
     config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
     if isinstance(config, str):
         # Other programs share the cache, and fetch only the files that they need.

@@ -19,6 +19,7 @@ def _cross(a: Sequence[Any], b: Sequence[Any]) -> list[Any]:
 
 
 def _in_frame(vector: Sequence[Any], quaternion: Sequence[Any]) -> list[Any]:
+    """The vector as a body with this orientation sees it."""
     *axis, w = quaternion
     twist = [2 * part for part in _cross(vector, axis)]
     return [v + w * t + c for v, t, c in zip(vector, twist, _cross(twist, axis), strict=True)]

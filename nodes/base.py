@@ -7,6 +7,8 @@ from hopline.graph.spec import Spec
 
 
 class BuiltIn(TensorNode):
+    """A tensor node that gives its specs without a trace, and whose compiled form is cached."""
+
     def output_specs(self, inputs: Specs) -> Spec | Specs:
         return next(iter(inputs.values()))
 
@@ -15,11 +17,11 @@ class BuiltIn(TensorNode):
 
 
 def widest(inputs: Specs) -> Spec:
-    """Of inputs that can be added step by step: mono spreads over any number of channels."""
+    """The spec of the inputs' sum. They must match, but mono goes with any number of channels."""
     first = next(iter(inputs.values()))
     lead = max(inputs.values(), key=lambda spec: spec.channels)
     for port, spec in inputs.items():
-        require(inputs, port, first.kind, first.rate * (first.framing[1] if first.framing else 1))
+        require(inputs, port, first.kind, first.sample_rate)
         if (
             spec.rate != lead.rate
             or spec.shape[1:] != lead.shape[1:]

@@ -76,22 +76,28 @@ class AlignPolarity(HostNode):
         self._block = np.zeros((channels, round(rate * _POLARITY_BLOCK_SECONDS)), FLOAT)
         self._filled = 0
         self._covariance = np.zeros((channels, channels))
-        self._signs, self._shifts = np.ones((channels, 1), FLOAT), np.zeros((channels, 1), FLOAT)
+        self._signs = np.ones((channels, 1), FLOAT)
+        self._shifts = np.zeros((channels, 1), FLOAT)
 
     def process(self, *chunks: Array) -> Array:
         (chunk,) = chunks
-        aligned, done, size = np.empty_like(chunk), 0, self._block.shape[1]
+        aligned = np.empty_like(chunk)
+        size = self._block.shape[1]
+        done = 0
+        # Signs change only between blocks, so the result does not depend on the chunks' sizes.
         while done < chunk.shape[1]:
             part = chunk[:, done : done + size - self._filled]
             count = part.shape[1]
             aligned[:, done : done + count] = part * self._signs + self._shifts
             self._block[:, self._filled : self._filled + count] = part
-            done, self._filled = done + count, (self._filled + count) % size
+            done += count
+            self._filled = (self._filled + count) % size
             if not self._filled:
                 self._choose_signs()
         return aligned
 
     def _choose_signs(self) -> None:
+        """Inverts each channel that has lately run against the sum of those that it resembles."""
         offsets = self._block.mean(1, dtype=float, keepdims=True)
         sound = self._block - offsets
         self._covariance *= 1 - _POLARITY_BLOCK_SECONDS / _POLARITY_MEMORY_SECONDS

@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from fractions import Fraction
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, Field
 
+from hopline import gpu
+from hopline.backends.onnx_session import open_session
 from hopline.errors import HoplineError
 from hopline.graph.node import HostNode, RelativePath, Specs, require, require_rgb
 from hopline.graph.spec import Spec
-from hopline.nodes import onnx_probing as probing
-from hopline.nodes.onnx_axes import LETTERS, Axes, exported_letters, stated_input, stated_output
-from hopline.nodes.onnx_file import OnnxFile, State
+from hopline.models.onnx import probing
+from hopline.models.onnx.axes import LETTERS, Axes, exported_letters, stated_input, stated_output
+from hopline.models.onnx.file import OnnxFile, State
 from hopline.nodes.weights import require_same_weights
 from hopline.program.value import Array
 from hopline.units import LOWEST_RATE, Rate, hertz
@@ -34,6 +37,26 @@ Layout = Annotated[str, AfterValidator(_layout)]
 Size = Annotated[int, Field(ge=0, le=2**24)]
 
 
+@functools.cache
+def _cuda_stream() -> Any:
+    import torch
+
+    return None if gpu.why_unusable() else torch.cuda.Stream()
+
+
+def _open(path: Path, provider: str) -> Any:
+    if not path.is_file():
+        raise HoplineError(f"{path} does not exist.\nPaths are relative to the graph's file.")
+    # On a stream that torch knows, all GPU work shares a context. 0 lets ONNX Runtime choose.
+    stream = _cuda_stream().cuda_stream if provider == "cuda" and _cuda_stream() else 0
+    try:
+        return open_session(str(path), provider, stream)
+    except HoplineError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base
+        raise HoplineError(f"{path} is not a usable ONNX model: {error}") from error
+
+
 class Fit(NamedTuple):
     """How the model takes one form of signal, and what it makes of it."""
 
@@ -41,7 +64,7 @@ class Fit(NamedTuple):
     made: Axes
     spec: Spec
     steps: int
-    """That come out for each hop."""
+    """The steps that come out for each hop."""
     delay: int
     """In output steps."""
     is_scaled: bool
@@ -95,6 +118,7 @@ class Onnx(HostNode):
     @functools.cached_property
     def _model(self) -> OnnxFile:
         return OnnxFile(
+            _open(self.path, self.provider),
             self.path,
             self.provider,
             input=self.input,
@@ -174,7 +198,8 @@ class Onnx(HostNode):
         steps = made.size("T")
         if self.out_layout and steps == given.size("T"):  # any context comes back too
             steps = self._hop
-        export, delay = self._model.export, Fraction((self.delay or 0) * steps, self._hop)
+        export = self._model.export
+        delay = Fraction((self.delay or 0) * steps, self._hop)
         if export and self.delay is None:
             delay = Fraction(export.out_delay)
         if delay.denominator > 1:
@@ -182,7 +207,8 @@ class Onnx(HostNode):
             raise HoplineError(
                 f"it gives {steps} step(s) a hop.\nMake delay a multiple of {multiple}."
             )
-        rate, frame = spec.rate * steps / self._hop, made.sizes("FHW")
+        rate = spec.rate * steps / self._hop
+        frame = made.sizes("FHW")
         shape = (spec.channels // given.size("C") * made.size("C"), *frame)
         same_parts = made.size("P") == given.size("P")
         if spec.kind == "video":
@@ -218,7 +244,7 @@ class Onnx(HostNode):
 
     def process(self, *chunks: Array) -> Array:
         if self._takes_video:
-            return self._film(chunks[0])
+            return self._process_frames(chunks[0])
         self._received += chunks[0].shape[-1]
         if chunks[0].shape[-1] % self._hop:  # only the last chunk is cut short
             self._mark_end()
@@ -242,25 +268,30 @@ class Onnx(HostNode):
                 state.update(self._model.on_device({"end": end}))
 
     def _output_steps(self, input_steps: int) -> int:
-        return -(-input_steps * self._fit.steps // self._hop)
+        return math.ceil(Fraction(input_steps * self._fit.steps, self._hop))
 
     def _advance(self, chunk: Array) -> Array:
-        hop, missing = self._hop, -chunk.shape[-1] % self._hop
+        """Runs the chunk, padded to whole hops, and gives the output within the signal."""
+        hop = self._hop
+        missing = -chunk.shape[-1] % hop
         count = chunk.shape[-1] + missing
         padding = np.zeros((*chunk.shape[:-1], missing), chunk.dtype)
         signal = np.concatenate([self._past, chunk, padding], -1)
-        self._past, groups = signal[..., count:], []
+        self._past = signal[..., count:]
+        groups = []
         for state, group in zip(self._states, np.split(signal, len(self._states)), strict=True):
             windows = (group[..., at : at + self.context + hop] for at in range(0, count, hop))
             groups.append(np.concatenate([self._call(state, window) for window in windows], -1))
+        # The position of the first of these steps. It is negative until the delay has passed.
         first = self._output_steps(self._made) - self._fit.delay
         self._made += count
         end = self._output_steps(self._received) - first
         return np.concatenate(groups)[..., max(-first, 0) : max(end, 0)]
 
-    def _film(self, chunk: Array) -> Array:
+    def _process_frames(self, chunk: Array) -> Array:
         """Frames are bytes, or floats in 0..1."""
-        has_bytes, frames = chunk.dtype == np.uint8, list[Array]()
+        has_bytes = chunk.dtype == np.uint8
+        frames: list[Array] = []
         for frame in np.moveaxis(chunk, -1, 0):
             given = frame * np.float32(1 / 255) if has_bytes else frame
             made = self._call(self._states[0], given[..., None])
@@ -290,7 +321,7 @@ class Onnx(HostNode):
 
 
 def _is_audio(taken: Spec, rate: Fraction) -> bool:
-    """Of single values at this rate. A score for each of a spectrum's frames is no sound."""
+    """Whether single values at this rate are sound. A score for each frame of a spectrum is not."""
     is_sample_rate = rate >= LOWEST_RATE and rate.denominator == 1
     return is_sample_rate and (taken.kind == "audio" or rate > taken.rate)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from hopline.graph.node import (
     require,
     require_rgb,
 )
+from hopline.graph.registry import load_object
 from hopline.graph.spec import Spec, unit_rate
 from hopline.nodes.weights import require_same_weights
 from hopline.program.value import Array
@@ -32,7 +35,7 @@ from hopline.units import Duration, Rate
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from hopline.nodes.adapter import Adapter
+    from hopline.models.user.layouts import Adapter
 
 
 def _module_or_name(module: Any, info: ValidationInfo) -> str | nn.Module:
@@ -49,12 +52,11 @@ def _module_or_name(module: Any, info: ValidationInfo) -> str | nn.Module:
 def checked_layout(letters: str) -> str:
     letters = letters.upper()
     is_video = bool(set(letters) & set("HW"))
-    known, needed = ("BCTHW", "BT") if is_video or letters == "BC" else ("BCFT", "T")
-    if (
-        not set(letters) & set(needed)
-        or len(set(letters)) < len(letters)
-        or set(letters) - set(known)
-    ):
+    if is_video or letters == "BC":  # a model of single pictures takes time as its batch
+        known, has_time = "BCTHW", "T" in letters or "B" in letters
+    else:
+        known, has_time = "BCFT", "T" in letters
+    if not has_time or len(set(letters)) < len(letters) or set(letters) - set(known):
         raise ValueError(
             "use T for time, with any of B (batch), C (channels) and F (bins), or H and W for video"
         )
@@ -64,6 +66,32 @@ def checked_layout(letters: str) -> str:
 ModuleOrName = Annotated[Any, AfterValidator(_module_or_name), WithJsonSchema({"type": "string"})]
 Layout = Annotated[str, AfterValidator(checked_layout)]
 Channels = Annotated[int, Field(ge=1)]
+
+
+def load_model(
+    reference: str | nn.Module, args: Mapping[str, Any], weights: Path | None
+) -> nn.Module:
+    """Ready for inference. `reference` is a module, or names one, or its class or factory."""
+    from torch import nn
+
+    from hopline.models.user.weights import for_inference, load_weights
+
+    found = load_object(reference) if isinstance(reference, str) else reference
+    try:
+        model = found if isinstance(found, nn.Module) else found(**args)
+    except Exception as error:
+        raise HoplineError(
+            f"making {reference} failed: {type(error).__name__}: {error}\nCheck its args."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise HoplineError(
+            f"{reference} gives a {type(model).__name__}.\nIt must give an nn.Module."
+        )
+    if weights is not None:
+        if model is found:  # other nodes may name the same object, with other weights
+            model = copy.deepcopy(model)
+        load_weights(model, weights)
+    return for_inference(model)
 
 
 def _noise(spec: Spec, steps: int, rng: np.random.Generator) -> Array:
@@ -80,6 +108,8 @@ def _examples(specs: list[Spec]) -> list[Tensor]:
 
 
 class UserModel(Node):
+    """The parameters that say which module to run, and how it lays out its tensors."""
+
     module: ModuleOrName
     """`net.py:Net` or `package.module:Net`: a class, or a function that returns the model."""
     args: dict[str, Any] | None = None
@@ -106,8 +136,6 @@ class UserModel(Node):
 
     @functools.cached_property
     def _model(self) -> nn.Module:
-        from hopline.nodes.adapter import load_model
-
         return load_model(self.module, self.args or {}, self.weights)
 
     def _channels(self, inputs: Specs) -> list[int]:
@@ -121,7 +149,7 @@ class UserModel(Node):
         return self.channels
 
     def _adapted(self, inputs: Specs) -> Adapter:
-        from hopline.nodes.adapter import Adapter
+        from hopline.models.user.layouts import Adapter
 
         if "H" in self.layout:
             raise HoplineError(f"layout {self.layout} is for video.\nConnect it to some.")
@@ -175,7 +203,7 @@ class Torch(UserModel, TensorNode):
             self._require_fit(inputs)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
-        from hopline.nodes.adapter import FrameAdapter
+        from hopline.models.user.layouts import FrameAdapter
 
         if next(iter(inputs.values())).kind != "video":
             adapter = self._adapted(inputs)
@@ -205,6 +233,7 @@ class Windowed(UserModel, HostNode):
     """How much neighbouring windows share: at most half. By default, a quarter."""
 
     def _sizes(self, inputs: Specs) -> tuple[int, int]:
+        """The window and the overlap, in steps."""
         rate = inputs["in"].rate
         overlap = self.window / 4 if self.overlap is None else self.overlap
         return round(self.window * rate), int(overlap * rate)
@@ -218,7 +247,8 @@ class Windowed(UserModel, HostNode):
 
     def output_specs(self, inputs: Specs) -> Spec:
         self._require_fit(inputs)
-        spec, (window, overlap) = inputs["in"], self._sizes(inputs)
+        spec = inputs["in"]
+        window, overlap = self._sizes(inputs)
         if not 2 <= window <= 60 * spec.rate or 2 * overlap > window:
             raise HoplineError(
                 "its sizes do not fit.\nKeep window under 60s, and overlap under half of it."
@@ -254,7 +284,8 @@ class Windowed(UserModel, HostNode):
         self._adapter = self._adapted(inputs)
         self._hop, self._overlap = self.hop_steps(inputs), self.delay_steps(inputs)
         self._past = np.zeros((*inputs["in"].shape, self._overlap), inputs["in"].dtype)
-        self._tail, self._position = self._past.copy(), -self._overlap
+        self._tail = self._past.copy()  # the end of the last window's result, still to fade out
+        self._position = -self._overlap  # where the next window starts
 
     def process(self, *chunks: Array) -> Array:
         fade = np.sin((np.arange(self._overlap) + 0.5) / max(self._overlap, 1) * np.pi / 2) ** 2
@@ -262,14 +293,13 @@ class Windowed(UserModel, HostNode):
         for start in range(0, chunks[0].shape[-1], self._hop):
             window = np.concatenate([self._past, chunks[0][..., start : start + self._hop]], -1)
             count = window.shape[-1] - self._overlap
-            result = self._run(
-                np.pad(window, [(0, 0)] * (window.ndim - 1) + [(0, self._hop - count)])
-            )
-            result[..., : self._overlap] = result[..., : self._overlap] * fade + self._tail * (
-                1 - fade
-            )
+            padding = [(0, 0)] * (window.ndim - 1) + [(0, self._hop - count)]  # for the last chunk
+            result = self._run(np.pad(window, padding))
+            head = result[..., : self._overlap]
+            head[:] = head * fade + self._tail * (1 - fade)
             ready.append(result[..., max(-self._position, 0) : count])
-            self._past, self._tail = window[..., count:], result[..., count : count + self._overlap]
+            self._past = window[..., count:]
+            self._tail = result[..., count : count + self._overlap]
             self._position += count
         return np.concatenate(ready, -1)
 

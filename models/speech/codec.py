@@ -23,6 +23,8 @@ _GUESSED_FRAMES, _FADE = 3, 0.3  # a longer loss fades by this much a frame, in 
 
 
 class _Block(nn.Module):
+    """A residual block that mixes each frame with the one `lag` frames before it."""
+
     def __init__(self, width: int, lag: int) -> None:
         super().__init__()
         self.lag, self.norm = lag, nn.LayerNorm(width)
@@ -75,11 +77,15 @@ class StoredCodecConfig(CodecConfig):
 
 
 class Codec(nn.Module):
+    """Codes each frame's Mel bands as a token for each stage, and makes sound of them again."""
+
     kind = "codec"
 
     def __init__(self, config: StoredCodecConfig) -> None:
         super().__init__()
-        self.config, self.mel, self.istft = config, LogMel(MEL_BANDS), Istft(WINDOW, HOP)
+        self.config = config
+        self.mel = LogMel(MEL_BANDS)
+        self.istft = Istft(WINDOW, HOP)
         self.coder = nn.ModuleDict(
             {
                 "encoder": _Network(MEL_BANDS, config.width, config.latent, (1, 2)),
@@ -93,9 +99,10 @@ class Codec(nn.Module):
         return x
 
     def bands(self, latent: Tensor, stages: Tensor) -> Tensor:
-        """`stages` counts those that came in each frame: how far the decoder can trust it."""
-        told = torch.cat([latent, (stages < 0.5).float(), 0.5 * (stages + 1).log()], -1)
-        log_mel: Tensor = self.coder["decoder"](told) * _SPREAD + _CENTRE
+        """Decodes to log-Mel bands. `stages` counts each frame's tokens, to say how exact it is."""
+        is_lost = (stages < 0.5).float()
+        features = torch.cat([latent, is_lost, 0.5 * (stages + 1).log()], -1)
+        log_mel: Tensor = self.coder["decoder"](features) * _SPREAD + _CENTRE
         return log_mel
 
     def encode(self, spectrum: Tensor) -> Tensor:

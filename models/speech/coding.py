@@ -19,7 +19,7 @@ _KEPT = 0.6  # of the level, for each frame that EnCodec or Mimi goes without
 
 
 class Encoder(nn.Module):
-    """`stages(like)` gives how many stages each frame may use."""
+    """Audio to tokens, by any of the codecs. `stages(like)` says how many each frame may use."""
 
     def __init__(self, model: Any, stages: Callable[[Tensor], Tensor], denoiser: FlowModel | None):
         super().__init__()
@@ -43,7 +43,7 @@ class Encoder(nn.Module):
 
 
 def _summed(quantiser: Any, tokens: Tensor) -> Tensor:
-    """As its own `decode`, but any stage of any frame may be missing."""
+    """As the quantiser's own `decode`, but any stage of any frame may be missing."""
     terms = [
         torch.where(stage[:, None] > UNUSED, layer.decode(stage.clamp(min=0)), 0)
         for layer, stage in zip(quantiser.layers, tokens.unbind(1), strict=False)
@@ -54,6 +54,8 @@ def _summed(quantiser: Any, tokens: Tensor) -> Tensor:
 
 
 class Decoder(nn.Module):
+    """Tokens to audio. For EnCodec and Mimi, a lost frame repeats the last one, more quietly."""
+
     def __init__(self, model: Any, hop: int) -> None:
         super().__init__()
         self.model, self.hop = model, hop
@@ -63,8 +65,9 @@ class Decoder(nn.Module):
             return self.model.decode(tokens.mT)
 
         def conceal(state: tuple[Tensor, Tensor], frame: Tensor) -> tuple[Any, Any]:
+            last_frame, level = state
             came = frame[:, :1] > UNUSED
-            state = torch.where(came, frame, state[0]), torch.where(came, 1, state[1] * _KEPT)
+            state = torch.where(came, frame, last_frame), torch.where(came, 1, level * _KEPT)
             return state, state
 
         start = (

@@ -14,6 +14,7 @@ from hopline.models.speech.configs import HOP, RATE, KeywordConfig, VoiceConfig
 from hopline.models.speech.layers import LogMel, with_past
 
 _BANDS = 40
+_DILATIONS = (1, 1, 2, 2, 4, 4)
 VOICE_LOOK_AHEAD = 2  # frames
 KEYWORD_FRAMES = 64
 _GAINS = [10 ** (decibels / 20) for decibels in (0, 30, 60, 90)]
@@ -24,6 +25,8 @@ _FAINT_WORD_DOUBT = 1.6  # makes 0.87 into 0.8, since an amplified breath can pa
 
 
 class VoiceDetector(nn.Module):
+    """An LSTM over how far each Mel band stands above its own recent average."""
+
     kind = "vad"
 
     def __init__(self, config: VoiceConfig | None = None) -> None:
@@ -39,7 +42,8 @@ class VoiceDetector(nn.Module):
         def average(
             state: tuple[Tensor, Tensor], now: Tensor
         ) -> tuple[tuple[Tensor, Tensor], Tensor]:
-            mean, count = state[0], 0.99 * state[1] + 1
+            mean, count = state
+            count = 0.99 * count + 1  # a true mean at first, and later one over about 100 frames
             mean = mean + (now - mean) / count
             return (mean, count), now - mean
 
@@ -50,6 +54,7 @@ class VoiceDetector(nn.Module):
         seen = torch.cat([with_past(excess, 1), bands - level, level * 0.3 + 2.5], -1)
         x = F.gelu(self.read(0.6 * seen))
         logits: Tensor = self.head(torch.cat([x, self.memory(x)[0]], -1))[..., 0]
+        # Each frame takes the verdict that the network gives a few frames later.
         return F.pad(logits, (-VOICE_LOOK_AHEAD, VOICE_LOOK_AHEAD), value=-20)
 
 
@@ -63,7 +68,9 @@ class KeywordSpotter(nn.Module):
 
     def __init__(self, config: KeywordConfig) -> None:
         super().__init__()
-        self.config, self.mel, width = config, LogMel(_BANDS), config.width
+        self.config = config
+        self.mel = LogMel(_BANDS)
+        width = config.width
         self.stem = nn.Sequential(
             nn.BatchNorm1d(2 * _BANDS),
             nn.Conv1d(2 * _BANDS, width, 3),
@@ -74,10 +81,10 @@ class KeywordSpotter(nn.Module):
             nn.Sequential(
                 nn.Conv1d(width, width, 3, dilation=gap, bias=False), nn.BatchNorm1d(width)
             )
-            for gap in (1, 1, 2, 2, 4, 4)
+            for gap in _DILATIONS
         )
         self.head = nn.Conv1d(width, len(config.words) + 1, 1)
-        self.pooled_frames = KEYWORD_FRAMES - 2 - 2 * 14
+        self.pooled_frames = KEYWORD_FRAMES - 2 - 2 * sum(_DILATIONS)  # what the convolutions leave
 
     def classify(self, bands: Tensor) -> Tensor:
         """Log-Mel (batch, bands, frames) to (batch, classes, frames - 63)."""
@@ -112,7 +119,8 @@ class Probabilities(nn.Module):
         audio = self.offset(audio)
         chances = _chances(self.model(audio))
         hops = audio.unfold(-1, HOP, HOP)
-        levels, gains = hops.square().mean(-1).sqrt(), audio.new_tensor(_GAINS)[:, None]
+        levels = hops.square().mean(-1).sqrt()
+        gains = audio.new_tensor(_GAINS)[:, None]
         # Sound that is too loud for a copy is turned down, or it would deafen it for seconds.
         is_too_loud = levels * gains[:-1] >= _LOUD_ENOUGH
         applied = torch.where(is_too_loud, _BACKGROUND / levels.clamp(min=_FAINTEST), gains[1:])

@@ -13,16 +13,17 @@ _TELLING_SECONDS = 2.5  # a shorter utterance is believed less than it claims, a
 
 @dataclass
 class LanguageFollower:
-    """A word or two tells little, so the languages just spoken have a head start.
+    """Chooses each utterance's language, with a preference for those that were just spoken.
 
-    The longer an utterance is, the less that head start matters.
+    A word or two tell little. The longer an utterance is, the less that preference matters.
     """
 
     recent_seconds: dict[str, float] = field(default_factory=dict)
 
     def choose(self, chances: Mapping[str, float], seconds: float) -> str:
         """Takes the chance of each language, by one utterance alone, and remembers it."""
-        recent, power = self.recent_seconds, seconds / _TELLING_SECONDS
+        recent = self.recent_seconds
+        power = seconds / _TELLING_SECONDS
         kept = math.exp(-seconds / _MEMORY_SECONDS)
         self.recent_seconds = {
             name: kept * recent.get(name, 0) + (1 - kept) * _MEMORY_SECONDS * chance

@@ -47,22 +47,27 @@ class _Decoding:
     """Feeds tokens to the decoder, a row for each utterance."""
 
     def __init__(self, model: Any, features: torch.Tensor) -> None:
-        self._model, self._cache = model, None
-        self._heard = model.model.encoder(features.to(model.device))
+        self._model = model
+        self._cache = None
+        self._encoded = model.model.encoder(features.to(model.device))
         self.room: int = model.config.max_target_positions
+        """How many more tokens the decoder can take."""
 
     def log_chances_after(self, tokens: list[list[int]]) -> torch.Tensor:
         result = self._model(
-            encoder_outputs=self._heard,
+            encoder_outputs=self._encoded,
             decoder_input_ids=torch.tensor(tokens, device=self._model.device),
             cache=self._cache,
             use_cache=True,
         )
-        self._cache, self.room = result.cache, self.room - len(tokens[0])
+        self._cache = result.cache
+        self.room -= len(tokens[0])
         return result.logits[:, -1].log_softmax(-1).cpu()  # type: ignore[no-any-return]
 
 
 class Whisper:
+    """Transcribes with greedy decoding, and guards against Whisper's loops and early stops."""
+
     def __init__(self, folder: Path, device: str) -> None:
         self._model = hub.load(folder, "WhisperForConditionalGeneration").to(device)
         self._precision = gpu.true_float32 if device == "cuda" else contextlib.nullcontext
@@ -91,7 +96,8 @@ class Whisper:
         """
         if attempt.is_silent:
             return ""
-        seconds, is_clean = len(samples) / RATE, attempt.has_ended and not attempt.loops
+        seconds = len(samples) / RATE
+        is_clean = attempt.has_ended and not attempt.loops
         is_sparse = len(attempt.tokens) < _FEWEST_TOKENS_A_SECOND * (seconds - _SPARE_SECONDS)
         if (is_clean and not is_sparse) or seconds < _SHORTEST_TO_HALVE_SECONDS:
             return without_loops(attempt.text)

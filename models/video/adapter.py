@@ -26,12 +26,15 @@ _BLACK = torch.tensor([16, 128, 128]) / 255
 
 
 def _mixed(frames: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
+    """A colour matrix, written as sums of planes so that it needs no change of layout."""
     planes = frames.unbind(0)
     rows = zip(matrix.tolist(), offset.tolist(), strict=True)
     return torch.stack([planes[0] * a + planes[1] * b + planes[2] * c + d for (a, b, c), d in rows])
 
 
 class OnFrames(nn.Module):
+    """Converts a graph's frames to a video model's layout and to YCbCr, and its result back."""
+
     def __init__(self, model: nn.Module, is_rgb: bool, **options: Any) -> None:
         super().__init__()
         self.model, self.is_rgb, self.options = model, is_rgb, options

@@ -30,7 +30,7 @@ def _noise_level(planes: Tensor) -> Tensor:
 
 
 def _softened(x: Tensor) -> Tensor:
-    """In units of the noise. Edges far above it need not be told apart."""
+    """Squashes values that are in units of the noise: all that lie far above it are just edges."""
     return x * (4 + x.square() * 0.06).rsqrt()
 
 
@@ -78,6 +78,7 @@ class VideoDenoiser(nn.Module):
             F.avg_pool2d(chroma_change, 2).abs() / chroma_noise,
         ]
         doubt = (2 * self.doubt(_softened(torch.cat(evidence, 1))) - 2).clamp(-7, 7).exp()
+        # `share` is the Kalman gain, and also how much of the noise's variance is left.
         unsure = share + motion.enlarged(doubt, 2)
         share = torch.where(follows, unsure / (unsure + 1), 1)
         luma = torch.where(follows, old_luma + change * motion.enlarged(share, 2), luma)
@@ -87,6 +88,7 @@ class VideoDenoiser(nn.Module):
         return (luma, rest, torch.ones_like(started)), (luma, rest, noises, follows.float())
 
     def _residue(self, seen: Tensor, follows: Tensor) -> Tensor:
+        """The U-Net: the noise that averaging has left. `follows` is 0 for a frame after a cut."""
         fine = F.relu(self.stem(seen))
         middle = self.down[0](fine)
         middle = middle + self.convs[0](F.relu(middle))
@@ -116,7 +118,7 @@ class VideoDenoiser(nn.Module):
         packed = torch.cat([F.pixel_unshuffle(luma, 2), chroma], 1)
         around = motion.smoothed(torch.cat([F.avg_pool2d(luma, 2), chroma], 1), (1, 1, 1))
         around = torch.cat([around[:, :1].expand(-1, 4, -1, -1), around[:, 1:]], 1)
-        left = noises * share.sqrt()
+        left = noises * share.sqrt()  # the level of the noise that remains
         seen = torch.cat([_softened((packed - around) / left), share], 1)
         clean = (packed - self._residue(seen, follows) * left).unflatten(0, (batch, -1))
         return F.pixel_shuffle(clean[:, :, :4], 2), clean[:, :, 4:]

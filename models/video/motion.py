@@ -42,9 +42,8 @@ def warp(frame: Tensor, flow: Tensor) -> Tensor:
     """Each pixel is taken from its own place plus `flow`: (x, y), in pixels."""
     height, width = frame.shape[-2:]
     across = (flow[:, 0] + torch.arange(width, device=flow.device)) * (2 / max(width - 1, 1))
-    down = (flow[:, 1] + torch.arange(height, device=flow.device)[:, None]) * (
-        2 / max(height - 1, 1)
-    )
+    rows = torch.arange(height, device=flow.device)[:, None]
+    down = (flow[:, 1] + rows) * (2 / max(height - 1, 1))
     grid = torch.stack([across - 1, down - 1], -1)
     return F.grid_sample(frame, grid, padding_mode="border", align_corners=True)
 
@@ -74,7 +73,7 @@ def estimate_flow(now: Tensor, before: Tensor, levels: int, damping: Tensor | fl
 
 
 def is_cut(now: Tensor, before: Tensor) -> Tensor:
-    """Of two small luma pictures: whether they differ by about as much as each varies."""
+    """Whether two small luma pictures differ by about as much as each varies within itself."""
 
     def size(x: Tensor) -> Tensor:
         return x.abs().mean((1, 2, 3), keepdim=True)

@@ -24,12 +24,15 @@ class UpscalerConfig:
 
 @dataclass(frozen=True)
 class Guidance:
-    """Each has a channel for each of a pixel's four quarters, but for `features`."""
+    """What all the flow's steps for one frame share. A pixel's four quarters are four channels."""
 
     base: Tensor
+    """The quarters as a learned linear filter gives them."""
     remembered: Tensor
+    """The detail that the last output, moved along the motion, has beyond `base`."""
     features: Tensor
     half: Tensor
+    """The input at half size, from which the next frame's motion is estimated."""
 
 
 class Upscaler(nn.Module):
@@ -53,7 +56,8 @@ class Upscaler(nn.Module):
         nn.init.zeros_(self.head.weight)
 
     def first_state(self, luma: Tensor) -> State:
-        batch, height, width = len(luma), *luma.shape[-2:]
+        batch = len(luma)
+        height, width = luma.shape[-2:]
         sizes = ((2 * height, 2 * width), (height // 2, width // 2), (1, 1))
         output, half, started = (luma.new_zeros(batch, 1, *size) for size in sizes)
         return output, half, started
@@ -73,7 +77,9 @@ class Upscaler(nn.Module):
         return Guidance(base, remembered - remembered.mean(1, keepdim=True), features, half)
 
     def predict_end(self, point: Tensor, time: float, guide: Guidance) -> Tensor:
-        offset, x = (point - guide.base) * time, guide.features
+        """Where the flow will end, seen from this point on its path."""
+        offset = (point - guide.base) * time
+        x = guide.features
         if time:  # at time 0 the offset is pure noise
             x = x + self.read_point(offset * _DETAIL) + self.read_time * time
         detail, trust = self.head(F.relu(self.generate(F.relu(x)))).split(4, 1)

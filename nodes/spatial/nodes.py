@@ -14,9 +14,9 @@ from hopline.errors import HoplineError
 from hopline.graph.node import HostNode, Live, Mismatch, RelativePath, Specs, require
 from hopline.graph.spec import Spec
 from hopline.models import poses
+from hopline.models.spatial.sofa import HeadResponses, direction_of
+from hopline.models.spatial.trajectory import Trajectory, pose_at, turned
 from hopline.nodes.spatial.propagation import Propagation, distance_of
-from hopline.nodes.spatial.sofa import HeadResponses, direction_of
-from hopline.nodes.spatial.trajectory import Trajectory, pose_at, turned
 from hopline.program.value import FLOAT, Array
 
 _BLOCK_SECONDS = Fraction(1, 400)
@@ -24,7 +24,7 @@ Degrees = Annotated[float, Field(ge=-36000, le=36000)]
 
 
 def _version(path: Path) -> tuple[int, ...]:
-    """A copy may keep the time of its last edit, but not that of its last change of status."""
+    """Changes with the file. A copy over it may keep its mtime, but never its ctime."""
     if not path.exists():
         return ()
     status = path.stat()
@@ -91,7 +91,7 @@ class Pose(HostNode):
             toward = direction_of(azimuth, self.live("elevation", count))
             pose = pose_at(toward * self.live("distance", count))
         if (yaw := self.live("yaw", count)).any():
-            pose[10:] = turned(pose[10:], 2, yaw)
+            pose[10:] = turned(pose[10:], 2, yaw)  # the listener's quaternion, about the z axis
         return pose.astype(FLOAT)
 
     def save(self) -> dict[str, Any]:
@@ -142,7 +142,8 @@ class Hrtf(Distance):
         return _heads(self.sofa, int(inputs["in"].rate), _version(self.sofa))
 
     def output_specs(self, inputs: Specs) -> Spec:
-        spec, _ = super().output_specs(inputs), self._read(inputs)
+        spec = super().output_specs(inputs)
+        self._read(inputs)  # so that a bad file is reported before the stream starts
         return spec.but(shape=(2,))
 
     def hop_steps(self, inputs: Specs) -> int:
@@ -151,9 +152,10 @@ class Hrtf(Distance):
     def open(self, inputs: Specs) -> None:
         self._heads, self._block = self._read(inputs), self.hop_steps(inputs)
         self._travel = Propagation(inputs["in"].rate, self._heads.radius)
+        # The input for overlap-save: a power of two that holds a block and a response.
         self._recent = np.zeros(2 ** (self._heads.taps + self._block - 2).bit_length())
         self._fade = np.arange(1, self._block + 1) / self._block
-        self._aim(np.zeros(3))
+        self._aim(np.zeros(3))  # no direction yet
 
     def _aim(self, direction: Array) -> None:
         self._direction = direction
@@ -168,6 +170,7 @@ class Hrtf(Distance):
         for start, direction in zip(starts, directions, strict=True):
             block = mono[start : start + self._block]
             self._recent = np.append(self._recent[len(block) :], block)
+            # In motion, we filter with the old response and the new, and fade between them.
             filters = [self._filter] if self._direction.any() else []
             if (direction != self._direction).any() or not filters:
                 self._aim(direction)

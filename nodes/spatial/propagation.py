@@ -13,7 +13,8 @@ from hopline.program.value import FLOAT, Array
 from hopline.runtime.queue import StepQueue
 
 FARTHEST = 343.0  # metres: a source beyond this still fades, but comes no later
-_REACH, _PHASES = 8, 1024
+_REACH = 8  # samples that the interpolation reads on each side
+_PHASES = 1024  # fractions of a sample that it has a filter for
 
 
 def distance_of(pose: Array) -> Array:
@@ -31,11 +32,12 @@ _FILTERS = _interpolators()
 
 
 class Propagation:
-    """A delay line that moves. It looks no further ahead than the newest sample."""
+    """A delay line whose length follows a distance. It adds no latency of its own."""
 
     def __init__(self, rate: int | Fraction, unit_distance: float) -> None:
         """At `unit_distance`, the level is unchanged."""
-        self._per_metre, self._unit = float(rate) / poses.SPEED_OF_SOUND, unit_distance
+        self._per_metre = float(rate) / poses.SPEED_OF_SOUND  # samples of delay
+        self._unit = unit_distance
         self.kept = math.ceil(FARTHEST * self._per_metre) + 2 * _REACH
         self.past = StepQueue((), FLOAT)
         self.past.put_zeros(self.kept)
@@ -43,6 +45,7 @@ class Propagation:
     def __call__(self, mono: Array, distance: Array) -> Array:
         distance = np.maximum(np.nan_to_num(distance), poses.NEAREST)
         self.past.put(mono)
+        # A shorter delay than the filter's reach would need samples that have not come.
         delay = np.maximum(np.minimum(distance, FARTHEST) * self._per_metre, _REACH)
         places = np.rint((self.kept - delay) * _PHASES).astype(int) + np.arange(len(mono)) * _PHASES
         starts, phases = np.divmod(places, _PHASES)

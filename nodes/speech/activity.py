@@ -87,40 +87,56 @@ class Vad(Listener):
         return max(math.ceil(self.shortest * inputs["in"].rate), 1)
 
     def open(self, inputs: Specs) -> None:
-        self._rate, self._lead = float(inputs["in"].rate), self.delay_steps(inputs)
+        # All but the rate count frames. Saved state holds them under these names.
+        self._rate = float(inputs["in"].rate)
+        self._lead = self.delay_steps(inputs)  # a sound must last this long
         self._pause = max(math.ceil(self.pause * inputs["in"].rate), 1)
-        self._position = self._run = self._heard_until = 0
-        self._began = -1  # while no one speaks
+        self._position = 0
+        self._run = 0  # the frames in a row, up to now, that were over the threshold
+        self._heard_until = 0  # where the last speech ended, or how far the present one has come
+        self._began = -1  # where the present speech began, or -1 while no one speaks
 
     def has_heard(self) -> bool:
         return self._heard_until > 0
 
     def _ending(self) -> list[Event]:
-        began, self._began = self._began, -1
-        return [Event("speech_end", began / self._rate, self._heard_until / self._rate)] * (
-            began >= 0
-        )
+        """Ends the present speech, if there is any."""
+        if self._began < 0:
+            return []
+        event = Event("speech_end", self._began / self._rate, self._heard_until / self._rate)
+        self._began = -1
+        return [event]
+
+    def _next_frame(self, chance: float, threshold: float) -> list[Event]:
+        follows_speech = self._position > 0 and self._heard_until == self._position
+        if self._run or follows_speech:
+            threshold = threshold * (2 / 3)
+        is_speech = chance > threshold
+        self._position += 1
+        self._run = self._run + 1 if is_speech else 0
+        is_long_enough = self._run >= self._lead
+        events = []
+        if self._began < 0 and is_long_enough:
+            self._began = self._position - self._run
+            seconds = self._began / self._rate
+            events.append(Event("speech_start", seconds, seconds))
+        # After a gap, a sound again has to last long enough before it extends the speech.
+        if self._began >= 0 and (is_long_enough or (is_speech and follows_speech)):
+            self._heard_until = self._position
+        elif self._position - self._run - self._heard_until >= self._pause:
+            events += self._ending()
+        return events
 
     def process(self, *chunks: Array) -> tuple[Array, Array]:
         (chances,) = chunks[0]
-        events, active = event_steps(len(chances)), np.zeros((1, len(chances)), FLOAT)
+        # `active` is moved `_lead` frames earlier, so that it covers the start of each word.
+        dropped = max(self._lead - self._position, 0)
+        events = event_steps(len(chances))
+        active = np.zeros((1, len(chances)), FLOAT)
         for index, threshold in enumerate(self.live("threshold", len(chances))):
-            is_going = self._run or self._heard_until == self._position > 0
-            is_speech = chances[index] > threshold * (2 / 3 if is_going else 1)
-            self._position, self._run = self._position + 1, self._run + 1 if is_speech else 0
-            if self._began < 0 and self._run >= self._lead:
-                self._began = self._position - self._run
-                began = self._began / self._rate
-                events[0, index] = [Event("speech_start", began, began)]
-            if self._began >= 0 and (
-                self._run >= self._lead or (is_speech and self._heard_until + 1 == self._position)
-            ):
-                self._heard_until = self._position
-            elif self._position - self._run - self._heard_until >= self._pause:
-                events[0, index] = self._ending() or None
+            events[0, index] = self._next_frame(chances[index], threshold) or None
             active[0, index] = self._began >= 0
-        early = max(self._lead - (self._position - len(chances)), 0)
-        return events, active[:, early:]
+        return events, active[:, dropped:]
 
     def flush(self) -> tuple[Array, Array]:
         active = np.full((1, min(self._lead, self._position)), self._began >= 0, FLOAT)
@@ -141,7 +157,8 @@ class Gate(HostNode):
 
     def open(self, inputs: Specs) -> None:
         self._frames_a_sample = inputs["active"].rate / inputs["in"].rate
-        self._audio, self._active = StepQueue(inputs["in"].shape, FLOAT), StepQueue((1,), FLOAT)
+        self._audio = StepQueue(inputs["in"].shape, FLOAT)  # it waits here for its frames
+        self._active = StepQueue((1,), FLOAT)
         self._recent = np.zeros(max(int(inputs["in"].rate) // 100, 1))
         self._made = self._first_frame = 0
 
@@ -157,15 +174,20 @@ class Gate(HostNode):
 
     def _gated(self, audio: Array) -> Array:
         up, down = self._frames_a_sample.as_integer_ratio()
-        frames = (self._made + np.arange(audio.shape[1] + 1)) * up // down - self._first_frame
-        wanted = np.append(self._recent, self._active.peek(len(self._active))[0, frames[:-1]])
-        sums, size = wanted.cumsum(), len(self._recent)
-        self._made, self._recent = self._made + audio.shape[1], wanted[-size:]
-        self._first_frame += self._active.take(int(frames[-1])).shape[1]
+        # The frame of each sample, and last that of the next chunk's first.
+        samples = self._made + np.arange(audio.shape[1] + 1)
+        frames = samples * up // down - self._first_frame
+        is_active = self._active.peek(len(self._active))[0, frames[:-1]]
+        # A moving average over 10 ms turns each switch into a fade.
+        size = len(self._recent)
+        with_recent = np.append(self._recent, is_active)
+        sums = with_recent.cumsum()
         floor = 10 ** (self.db / 20)
-        return np.asarray(
-            audio * (floor + (1 - floor) * (sums[size:] - sums[:-size]) / size), FLOAT
-        )
+        gains = floor + (1 - floor) * (sums[size:] - sums[:-size]) / size
+        self._recent = with_recent[-size:]
+        self._made += audio.shape[1]
+        self._first_frame += self._active.take(int(frames[-1])).shape[1]
+        return np.asarray(audio * gains, FLOAT)
 
     def save(self) -> dict[str, Any]:
         queues = {"audio": self._audio, "active": self._active}

@@ -30,12 +30,17 @@ from hopline.runtime.queue import StepQueue
 from hopline.units import Duration
 
 # In seconds.
-_MARGIN, _REMEMBERED, _LONGEST, _CUT_WITHIN = 0.25, 3, 24, 6
+_MARGIN = 0.25  # of sound around an utterance, which the recogniser gets too
+_REMEMBERED = 3  # of sound that is kept in silence, since a start is announced late
+_LONGEST = 24  # an utterance is cut here, to fit Whisper's window
+_CUT_WITHIN = 6  # at the quietest moment of this much before
 _MOST_WAITING = 600  # of speech, for one stream
 
 
 @dataclass(frozen=True)
 class _Asked:
+    """A stretch of speech that the recogniser has been given, and the text that it will return."""
+
     start: float
     end: float
     result: Future[str]
@@ -44,9 +49,10 @@ class _Asked:
         return [Event("final", self.start, self.end, self.result.result())]
 
     def later(self) -> Future[list[Event]]:
+        """The final events, for a reader who may wait for them."""
         events = Future[list[Event]]()
 
-        def settle(result: Future[str]) -> None:
+        def deliver(result: Future[str]) -> None:
             if result.cancelled():
                 events.set_result([])
             elif error := result.exception():
@@ -54,7 +60,7 @@ class _Asked:
             else:
                 events.set_result([event for event in self.final_events() if event.text])
 
-        self.result.add_done_callback(settle)
+        self.result.add_done_callback(deliver)
         return events
 
 
@@ -103,33 +109,37 @@ class Captions(Listener):
         # Only a device, or the other streams of a pool, cannot wait for the recogniser.
         can_wait = not (self.runs_live or self.runs_in_pool)
         self._backlog = Backlog(recogniser, _MOST_WAITING, waits_when_full=can_wait)
-        self._audio, self._first_sample = StepQueue((), FLOAT), 0
-        self._clock_rate, self._clock = inputs["speech"].rate, 0
-        self._began: float | None = None
-        self._finals, self._follower = deque[_Asked](), LanguageFollower()
+        self._audio = StepQueue((), FLOAT)
+        self._first_sample = 0  # the position of the oldest sample in `_audio`
+        self._clock = 0  # the steps that have come on the port `speech`
+        self._clock_rate = inputs["speech"].rate
+        self._began: float | None = None  # when the present utterance began
+        self._follower = LanguageFollower()
+        self._finals: deque[_Asked] = deque()
+        self._flushed: list[_Asked] = []  # the finals that were still due at the flush
+        self._has_given_text = False
         self._partial: _Asked | None = None
-        self._asked_until, self._last_words, self._settled = 0.0, list[str](), list[str]()
-        self._has_shown_partial = self._has_given_text = False
-        self._flushed = list[_Asked]()
+        self._asked_until = 0.0  # how far the last partial text reaches
+        self._last_words: list[str] = []
+        self._settled: list[str] = []
+        self._has_shown_partial = False
 
     def has_heard(self) -> bool:
         return self._has_given_text or any(asked.result.result() for asked in self._flushed)
 
-    def _ask(
-        self, start: float, end: float, is_final: bool, margins: tuple[float, float]
-    ) -> _Asked:
-        first, last = (
-            round(x * RATE) - self._first_sample for x in (start - margins[0], end + margins[1])
-        )
+    def _ask(self, start: float, end: float, is_final: bool, margin_after: float = 0) -> _Asked:
+        first = round((start - _MARGIN) * RATE) - self._first_sample
+        last = round((end + margin_after) * RATE) - self._first_sample
         samples = self._audio.peek(last)[max(first, 0) :].copy()
         language = self.setting("language")
-        if language == "auto":  # a partial text leaves no trace, since it may be dropped
+        if language == "auto":  # a partial text may be dropped, so it must not sway later choices
             language = self._follower if is_final else copy.copy(self._follower)
         seconds = end - start if is_final else 0  # a partial text never displaces a final one
         text = self._backlog.submit(Utterance(samples, language), seconds, is_optional=not is_final)
         return _Asked(start, end, text)
 
     def _finish(self, end: float, is_cut: bool = False) -> None:
+        """Asks for the present utterance's final text. If it `is_cut`, the next begins at once."""
         assert self._began is not None
         if self._backlog.is_full and not self._backlog.waits_when_full:
             warnings.warn(
@@ -138,14 +148,14 @@ class Captions(Listener):
                 2,
             )
         else:
-            self._finals.append(
-                self._ask(self._began, end, True, (_MARGIN, 0 if is_cut else _MARGIN))
-            )
+            margin = 0 if is_cut else _MARGIN
+            self._finals.append(self._ask(self._began, end, is_final=True, margin_after=margin))
         if self._partial:
             self._partial.result.cancel()
         if is_cut:  # so that the next utterance's margin does not repeat a word
             self._forget(round(end * RATE) - self._first_sample)
-        self._began, self._partial = end if is_cut else None, None
+        self._began = end if is_cut else None
+        self._partial = None
         self._last_words, self._settled = [], []
 
     def _forget(self, count: int) -> None:
@@ -170,7 +180,8 @@ class Captions(Listener):
             elif event.type == "speech_end" and self._began is not None:
                 self._cut_long_speech(min(event.end, heard_until))
                 self._finish(max(event.end, self._began))
-        self._clock += (count := chunks[1].shape[-1])
+        count = chunks[1].shape[-1]
+        self._clock += count
         now = min(float(self._clock / self._clock_rate), heard_until)
         self._cut_long_speech(now - _REMEMBERED)
         kept_from = now - _REMEMBERED if self._began is None else self._began - _MARGIN
@@ -198,7 +209,8 @@ class Captions(Listener):
             if not asked.result.cancelled() and (words := asked.result.result().split()):
                 events = [self._settle(words, asked)]
         if not self._partial and now >= max(self._asked_until, self._began) + self.partials:
-            self._partial, self._asked_until = self._ask(self._began, now, False, (_MARGIN, 0)), now
+            self._partial = self._ask(self._began, now, is_final=False)
+            self._asked_until = now
         return events
 
     def _settle(self, words: list[str], asked: _Asked) -> Event:
@@ -206,7 +218,8 @@ class Captions(Listener):
         pairs = zip(words[:-1], self._last_words, strict=False)
         agreed = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
         self._settled += words[len(self._settled) : agreed]
-        self._last_words, self._has_shown_partial = words, True
+        self._last_words = words
+        self._has_shown_partial = True
         text = " ".join(self._settled + words[len(self._settled) :])
         return Event("partial", asked.start, asked.end, text, settled=len(" ".join(self._settled)))
 

@@ -31,7 +31,10 @@ _OUR_LEAST_STAGES = 6
 
 @dataclass(frozen=True)
 class Description:
+    """What planning needs to know of a codec. It is read without loading the model, or torch."""
+
     kind: str
+    """`codec` for our own, `encodec` or `mimi`."""
     path: Path
     rate: int
     hop: int
@@ -65,6 +68,7 @@ class Description:
 
 @functools.lru_cache(8)
 def _from_hub(name: str, folder: Path, _changed: tuple[int, ...]) -> Description:
+    """`_changed` is only for the cache's key, so that new weights are read again."""
     config = hub.read_json(folder / "config.json")
     kind = config.get("model_type")
     if kind not in _CLASSES or config["audio_channels"] > 1 or config.get("normalize"):
@@ -82,9 +86,9 @@ def _from_hub(name: str, folder: Path, _changed: tuple[int, ...]) -> Description
 
 def _weights_digest(folder: Path) -> str:
     digests = [digest(path) for path in hub.weight_files(folder)]
-    return (
-        digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-    )
+    if len(digests) == 1:
+        return digests[0]
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def describe(model: str) -> Description:
@@ -130,7 +134,8 @@ class Encode(_Coding):
         return codec.tokens(spec.channels).but(speakers=spec.speakers)
 
     def fingerprint(self) -> str:
-        return self._codec.fingerprint() + digest(shipped_models()["denoise"]) * self.denoise
+        denoiser = digest(shipped_models()["denoise"]) if self.denoise else ""
+        return self._codec.fingerprint() + denoiser
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models import storage
@@ -149,7 +154,7 @@ class Decode(_Coding):
     """Tokens to audio, at the codec's own rate. It conceals frames that were lost."""
 
     def _codec(self, inputs: Specs) -> Description:
-        """Unless a revision is set, that which the tokens were made with."""
+        """Where `model` names no revision, we take the one that the tokens were made with."""
         made_by = inputs["in"].codebooks
         if made_by and re.fullmatch(re.escape(self.model) + "@[0-9a-f]{40}", made_by.model):
             return describe(made_by.model)
@@ -164,12 +169,8 @@ class Decode(_Coding):
         spec, codec = require(inputs, "in", "tokens"), self._codec(inputs)
         theirs, wanted = spec.codebooks, codec.tokens(spec.channels)
         assert theirs
-        if (theirs.digest, theirs.bits, spec.shape, spec.rate) != (
-            codec.books.digest,
-            codec.books.bits,
-            wanted.shape,
-            wanted.rate,
-        ):
+        same_books = (theirs.digest, theirs.bits) == (codec.books.digest, codec.books.bits)
+        if not same_books or (spec.shape, spec.rate) != (wanted.shape, wanted.rate):
             fix = f"Decode with the very model that encoded them:  --set model={theirs.model}"
             if theirs.model == self.model:  # a file that names no revision
                 fix += "@REVISION"

@@ -22,7 +22,10 @@ from hopline.nodes.speech.activity import Share, require_mono
 from hopline.nodes.weights import Weights
 from hopline.program.value import FLOAT, Array
 
-_SMOOTHING, _REST, _WORD = Fraction(1, 8), Fraction(3, 4), 1.0  # seconds
+# In seconds.
+_SMOOTHING = Fraction(1, 8)
+_REST = Fraction(3, 4)  # after each event, so that one word does not give several
+_WORD = 1.0  # how long a word is taken to last
 
 
 def _words(model: str) -> list[str]:
@@ -65,7 +68,8 @@ class Keywords(Listener):
         return Spec.events(spec.rate)
 
     def open(self, inputs: Specs) -> None:
-        rate, self._words = inputs["in"].rate, np.array(_words(self.model))
+        rate = inputs["in"].rate
+        self._words = np.array(_words(self.model))
         self._recent = np.zeros((len(self._words), math.ceil(_SMOOTHING * rate)), FLOAT)
         self._rate, self._rest = float(rate), math.ceil(_REST * rate)
         self._position = self._resting_until = 0
@@ -80,9 +84,11 @@ class Keywords(Listener):
         events, first = event_steps(count), self._position
         for index in np.flatnonzero(means.max(0) > self.live("threshold", count)).tolist():
             if first + index >= self._resting_until:
-                end, word = (first + index) / self._rate, str(self._words[means[:, index].argmax()])
+                end = (first + index) / self._rate
+                word = str(self._words[means[:, index].argmax()])
                 score = round(float(means[:, index].max()), 3)
                 events[0, index] = [Event("keyword", max(end - _WORD, 0), end, word, score)]
                 self._resting_until = first + index + self._rest
-        self._recent, self._position = chances[:, -size:], first + count
+        self._recent = chances[:, -size:]
+        self._position += count
         return events

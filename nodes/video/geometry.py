@@ -22,6 +22,8 @@ Offset = Annotated[int, Field(ge=0)]
 
 
 class _Converting(HostNode):
+    """A node that has FFmpeg convert each frame, and keeps no state."""
+
     takes_deep_video = True
 
     def open(self, inputs: Specs) -> None:
@@ -62,15 +64,15 @@ class Resize(_Converting, MovesPixels):
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = require(inputs, "in", "video")
-        (old_width, old_height), asked = spec.size, (self.width, self.height)
+        old_width, old_height = spec.size
+        asked = (self.width, self.height)
         if self.like:
             if inputs["like"].kind != "video":
                 raise HoplineError(f"'{self.like}' gives no video.\nName a node that does.")
             asked = inputs["like"].size
         scale = self.scale or (asked[0] or 0) / old_width or (asked[1] or 0) / old_height
-        width, height = (
-            n or max(round(old * scale), 1) for n, old in zip(asked, spec.size, strict=True)
-        )
+        width = asked[0] or max(round(old_width * scale), 1)
+        height = asked[1] or max(round(old_height * scale), 1)
         # Where the sides only round differently, the pixels stay as they were, or become square.
         aspect = spec.pixel_aspect * Fraction(old_width * height, old_height * width)
         rounding = Fraction(1, width) + Fraction(1, height)
@@ -154,11 +156,10 @@ class SideBySide(HostNode, MovesPixels):
                 fix = f"Add before it:  colour: {{type: colour, to: {first.colour}}}"
                 raise Mismatch(port, str(first.colour), str(spec.colour), fix)
         widths, heights = zip(*(spec.size for spec in inputs.values()), strict=True)
-        size: tuple[int, int] = (
-            (max(widths), sum(heights)) if self.vertical else (sum(widths), max(heights))
-        )
+        width = max(widths) if self.vertical else sum(widths)
+        height = sum(heights) if self.vertical else max(heights)
         is_deep = any(spec.dtype != "uint8" for spec in inputs.values())
-        return first.resized(*size).but(dtype="float32" if is_deep else "uint8")
+        return first.resized(width, height).but(dtype="float32" if is_deep else "uint8")
 
     def open(self, inputs: Specs) -> None:
         spec = self.output_specs(inputs)
@@ -175,7 +176,9 @@ class SideBySide(HostNode, MovesPixels):
 
     def _placed(self, chunks: list[Array], frames: Array) -> Array:
         """Writes the chunks into the frames."""
-        rows, at = frames if self.vertical else frames.swapaxes(1, 2), 0
+        # Side by side is one above another, with height and width swapped.
+        rows = frames if self.vertical else frames.swapaxes(1, 2)
+        at = 0
         for chunk in chunks:
             part = chunk if self.vertical else chunk.swapaxes(1, 2)
             margin = (rows.shape[2] - part.shape[2]) // 4 * 2

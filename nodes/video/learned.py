@@ -18,7 +18,10 @@ from hopline.nodes.weights import Weights
 
 
 class _Trained(BuiltIn):
+    """A node that runs one of our trained video models."""
+
     holds: ClassVar[str]
+    """The kind of model that its file must hold."""
     model: Weights
 
     def output_specs(self, inputs: Specs) -> Spec:

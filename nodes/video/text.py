@@ -49,6 +49,8 @@ def _ink(words: str, path: Path | None, size: int) -> Array:
 
 
 class _Lettering(HostNode, BlocksTransparency):
+    """A node that draws words onto frames."""
+
     takes_deep_video = True
     size: Annotated[int, Field(ge=6, le=512)] | None = None
     """The letters' height in pixels. By default, a twentieth of the frame's."""
@@ -59,8 +61,10 @@ class _Lettering(HostNode, BlocksTransparency):
         return self.size or max(spec.size[1] // 20, 10)
 
     def _write(self, frame: Array, words: str, at: str, spec: Spec) -> None:
-        (width, height), size = spec.size, self._size(spec)
-        ink, colour = _ink(words, self.font, size)[:height, :width], spec.colour or RGB
+        width, height = spec.size
+        size = self._size(spec)
+        colour = spec.colour or RGB
+        ink = _ink(words, self.font, size)[:height, :width]
         spare_y, spare_x = height - ink.shape[0], width - ink.shape[1]
         edge_y, edge_x = min(size // 2, spare_y), min(size // 2, spare_x)
         y = edge_y if at.startswith("top") else spare_y - edge_y
@@ -134,10 +138,18 @@ class Subtitles(_Lettering):
         return spec
 
     def open(self, inputs: Specs) -> None:
-        self._spec, self._clock_rate = inputs["in"], inputs["text"].rate
-        self._frames, self._cues = deque[Array](), deque[tuple[float, float, str]]()
-        self._made = self._clock = 0
-        self._known_until, self._newest, self._newest_at = 0.0, "", 0.0
+        self._spec = inputs["in"]
+        self._frames: deque[Array] = deque()  # those that wait for their text
+        self._made = 0  # frames
+        self._clock = 0  # the steps that have come on the port `text`
+        self._clock_rate = inputs["text"].rate
+        # On files: each cue's start, end and text, and the time up to which all cues have come.
+        self._cues: deque[tuple[float, float, str]] = deque()
+        self._known_until = 0.0
+        # Live: the newest text, and when it came.
+        self._newest = ""
+        self._newest_at = 0.0
+        # How many letters fit on a line. One is about half as wide as it is high.
         self._letters = max(int(1.9 * self._spec.size[0] / self._size(self._spec)) - 6, 8)
 
     def process(self, *chunks: Array) -> Array:
@@ -151,17 +163,18 @@ class Subtitles(_Lettering):
             else:
                 lines = textwrap.wrap(plain(event.text), self._letters)
                 self._newest, self._newest_at = "\n".join(lines[-2:]), time.monotonic()
+        if not self.runs_on_files:
+            return self._release(math.inf)
         clock = float(self._clock / self._clock_rate)
-        return self._release(
-            max(self._known_until, clock - _HELD_SECONDS) if self.runs_on_files else math.inf
-        )
+        return self._release(max(self._known_until, clock - _HELD_SECONDS))
 
     def flush(self) -> Array:
         return self._release(math.inf)
 
     def _words_at(self, seconds: float) -> str:
         if not self.runs_on_files:
-            return self._newest * (time.monotonic() < self._newest_at + _SHOWN_SECONDS)
+            is_recent = time.monotonic() < self._newest_at + _SHOWN_SECONDS
+            return self._newest if is_recent else ""
         while self._cues and self._cues[0][1] <= seconds:
             self._cues.popleft()
         return self._cues[0][2] if self._cues and self._cues[0][0] <= seconds else ""
@@ -169,7 +182,8 @@ class Subtitles(_Lettering):
     def _release(self, until: float) -> Array:
         ready = [np.empty((0, *self._spec.shape), self._spec.dtype)]
         while self._frames and (seconds := float(self._made / self._spec.rate)) < until:
-            frame, self._made = self._frames.popleft(), self._made + 1
+            frame = self._frames.popleft()
+            self._made += 1
             if words := self._words_at(seconds):
                 self._write(frame, words, "bottom", self._spec)
             ready.append(frame[None])

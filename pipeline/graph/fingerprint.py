@@ -33,7 +33,11 @@ class _Unknowable(Exception):
 
 
 def fingerprint_of(node: TensorNode) -> str | None:
-    """None if the node must be traced at every start."""
+    """A text that changes whenever the node's module could, for the compile cache's key.
+
+    For a user's node, it covers their code and the files that its parameters name. It is None if
+    we cannot be sure, and the node is then traced at every start.
+    """
     lineage = type(node).__mro__
     foreign = [cls for cls in lineage if not _is_ours(cls.__module__.partition(".")[0])]
     # A built-in node's fingerprint does not speak for what a subclass adds.
@@ -66,7 +70,10 @@ def _is_ours(package: str) -> bool:
 
 
 def _code_digest(cls: type) -> str | None:
-    """Of its file and all that this may import. None if the code that runs may not be theirs."""
+    """A digest of the class's file and all that this may import.
+
+    None if the code in memory may differ from those files.
+    """
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     if not file or not Path(file).is_file():  # as in a notebook
         return None
@@ -88,7 +95,9 @@ def _code_digest(cls: type) -> str | None:
 
 def _with_imports(roots: Sequence[Path], paths: Sequence[str]) -> list[Path]:
     """Imports are read from the source, since those inside `build` have not run yet."""
-    files, waiting, seen = set[Path](), list(roots), set[str]()
+    files: set[Path] = set()
+    seen: set[str] = set()
+    waiting = list(roots)
     while waiting:
         path = waiting.pop()
         if path in files:
@@ -138,7 +147,10 @@ def _names_used(tree: ast.AST) -> Iterator[str]:
 
 
 def _files_of(name: str, paths: Sequence[str], whole: bool = False) -> list[Path]:
-    """Of a top-level module or package. An installed one counts by the record of its version."""
+    """The files of a top-level module or package.
+
+    Unless `whole` is set, an installed package is stood for by the file that states its version.
+    """
     spec = PathFinder.find_spec(name, paths)
     if spec is None and not _is_ours(name):
         with contextlib.suppress(ValueError):  # for a module that no file made

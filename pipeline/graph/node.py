@@ -22,13 +22,14 @@ if TYPE_CHECKING:
 
 Specs: TypeAlias = dict[str, Spec]
 T = TypeVar("T")
+_CONVERTERS = {("audio", "spectrum"): "stft", ("spectrum", "audio"): "istft"}
 
 Live: TypeAlias = Annotated[T, Field(json_schema_extra={"live": True})]
 """Marks a node's parameter as one that can change while the stream runs."""
 
 
 def locate(path: str | Path, info: ValidationInfo) -> Path:
-    """Relative to the YAML file that gave it, or to the working folder after `--set`."""
+    """Makes a path absolute: from the folder of the file that gave it, or else the working one."""
     folder: Path = (info.context or {}).get(info.field_name, Path())
     return (folder / Path(path).expanduser()).absolute()
 
@@ -45,18 +46,18 @@ class Mismatch(HoplineError):
 
 
 def require(inputs: Specs, port: str, kind: str | None = None, rate: Any = None) -> Spec:
+    """The port's spec, if it has this kind and this sample rate."""
     spec = inputs[port]
     if kind and spec.kind != kind:
-        converter = {("audio", "spectrum"): "stft", ("spectrum", "audio"): "istft"}.get(
-            (spec.kind, kind)
-        )
-        fix = f"Add before it:  {converter}: {{type: {converter}}}" if converter else ""
-        raise Mismatch(port, kind, spec.kind, fix or f"Connect a node that gives {kind}.")
-    given = spec.rate * (spec.framing[1] if spec.framing else 1)
-    if rate and given != rate:
-        name, place = "narrow" if rate < given else "widen", "its stft" if spec.framing else "it"
+        fix = f"Connect a node that gives {kind}."
+        if converter := _CONVERTERS.get((spec.kind, kind)):
+            fix = f"Add before it:  {converter}: {{type: {converter}}}"
+        raise Mismatch(port, kind, spec.kind, fix)
+    if rate and spec.sample_rate != rate:
+        name = "narrow" if rate < spec.sample_rate else "widen"
+        place = "its stft" if spec.framing else "it"
         fix = f"Add before {place}:  {name}: {{type: resample, rate: {rate}}}"
-        raise Mismatch(port, hertz(rate), hertz(given), fix)
+        raise Mismatch(port, hertz(rate), hertz(spec.sample_rate), fix)
     return spec
 
 
@@ -69,6 +70,12 @@ def require_rgb(inputs: Specs, port: str) -> Spec:
 
 @dataclass_transform(kw_only_default=True)
 class Node:
+    """One box of a graph. To write your own, subclass `TensorNode` or `HostNode`.
+
+    Each subclass becomes a dataclass. Its annotated attributes are its parameters, which the graph
+    checks against their annotations, and their docstrings are its manual.
+    """
+
     input_ports: ClassVar[tuple[str, ...] | None] = ("in",)
     """The names of its input ports. None takes any number, as a list."""
     references: ClassVar[tuple[str, ...]] = ()
@@ -200,18 +207,20 @@ class HostNode(Node):
         vars(self).update({name: _restored(x, vars(self).get(name)) for name, x in saved.items()})
 
     def recover(self) -> None:
-        """Called when it has given NaN. By default, each spoilt array of `save` becomes zeros."""
+        """Called when it has given NaN. By default, non-finite arrays of `save` become zeros."""
         saved = self.save()
         arrays = {
             name: np.asarray(x)
             for name, x in saved.items()
             if isinstance(x, np.ndarray | np.floating | float)
         }
-        spoilt = {name: np.zeros_like(x) for name, x in arrays.items() if has_run_away([x])}
-        if spoilt and type(self).restore is HostNode.restore:
-            self.restore(spoilt)
-        elif spoilt:
-            self.restore({name: np.array(x) for name, x in (saved | spoilt).items()})
+        zeroed = {name: np.zeros_like(x) for name, x in arrays.items() if has_run_away([x])}
+        if not zeroed:
+            return
+        if type(self).restore is HostNode.restore:
+            self.restore(zeroed)
+        else:  # a `restore` of its own expects all that `save` gave
+            self.restore({name: np.array(x) for name, x in (saved | zeroed).items()})
 
 
 def _restored(array: Array, present: Any) -> Any:
@@ -229,10 +238,10 @@ class Source(Node):
 
     input_ports = ()
     kinds: ClassVar[tuple[str, ...]] = ("audio",)
-    """What it can take. The first that an input has is taken."""
+    """The kinds of signal that it can take. Of those that a file has, it takes the first."""
 
     def own_spec(self, channels: int) -> Spec | None:
-        """For an input whose rate is not the caller's to choose."""
+        """Overridden where the node sets the rate, and not the caller, as a codec does for tokens."""
         return None
 
 
@@ -259,7 +268,11 @@ class FeatureInput(Node):
 
 @dataclasses.dataclass(frozen=True)
 class Solver:
-    """How a node spends its compute. State under the module `scope` is kept for each call."""
+    """How a flow node spends its compute.
+
+    It calls its network once at each of `call_times`. That network is the submodule `scope`, and
+    has state of its own for each call.
+    """
 
     steps: int
     scope: str

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hopline import units
 from hopline.errors import HoplineError
-from hopline.units import LOWEST_RATE, frame_rate, hertz, sample_rate
+from hopline.units import LOWEST_RATE, hertz
 
 MOST_CHANNELS, LONGEST_SIDE = 64, 8192
 RGB = "rgb"
@@ -26,8 +27,8 @@ class Framing(NamedTuple):
     synthesis: int
 
     def __str__(self) -> str:
-        asymmetry = f", synthesis: {self.synthesis}" * (self.synthesis != self.window)
-        return f"window: {self.window}, hop: {self.hop}{asymmetry}"
+        text = f"window: {self.window}, hop: {self.hop}"
+        return text if self.synthesis == self.window else f"{text}, synthesis: {self.synthesis}"
 
 
 class Codebooks(NamedTuple):
@@ -43,8 +44,9 @@ class Codebooks(NamedTuple):
 
 @dataclass(frozen=True)
 class Spec:
-    """A chunk on the edge has shape `(*shape, steps)`. `shape[0]` counts channels.
+    """The kind, rate and shape of the signal on one edge of a graph.
 
+    A chunk of it has the shape `(*shape, steps)`, where `shape[0]` counts channels.
     Video is (3, height, width): bytes, or float32 in 0..1 where a file has more than 8 bits.
     Inside a tensor node's module, it is always floats in 0..1.
     """
@@ -77,7 +79,9 @@ class Spec:
             raise HoplineError(f"cannot take {channels} channels.\nGive 1 to {MOST_CHANNELS}.")
         speakers = None if speakers in _MONO_AND_STEREO else speakers
         try:
-            return Spec("audio", Fraction(sample_rate(rate)), (int(channels),), speakers=speakers)
+            return Spec(
+                "audio", Fraction(units.sample_rate(rate)), (int(channels),), speakers=speakers
+            )
         except ValueError as error:
             raise HoplineError(f"{error}.") from None
 
@@ -88,7 +92,7 @@ class Spec:
                 f"cannot take frames of {width}×{height}.\nKeep each side from 1 to {LONGEST_SIDE}."
             )
         try:
-            return Spec("video", frame_rate(rate), (3, height, width), "uint8", colour=colour)
+            return Spec("video", units.frame_rate(rate), (3, height, width), "uint8", colour=colour)
         except ValueError as error:
             raise HoplineError(f"{error}.") from None
 
@@ -106,6 +110,11 @@ class Spec:
     @property
     def channels(self) -> int:
         return self.shape[0]
+
+    @property
+    def sample_rate(self) -> Fraction:
+        """Its rate, or for the frames of an stft, the rate of the audio that they were cut from."""
+        return self.rate * self.framing.hop if self.framing else self.rate
 
     @property
     def size(self) -> tuple[int, int]:
@@ -127,13 +136,15 @@ class Spec:
         """All but the rate, in words."""
         if self.kind == "video":
             return "video {}×{} {}".format(*self.size, self.colour)
-        return self.kind + f" {'×'.join(map(str, self.shape))}" * (self.kind != "events")
+        if self.kind == "events":
+            return self.kind
+        return f"{self.kind} {'×'.join(map(str, self.shape))}"
 
     def __str__(self) -> str:
         return f"{self.form} at {hertz(self.rate)}"
 
 
 def unit_rate(specs: Sequence[Spec]) -> Fraction:
-    """Units a second: the fastest rate of which every input's is a multiple."""
+    """The fastest rate of which every input's is a multiple. The compiler calls its steps units."""
     numerators, denominators = zip(*(spec.rate.as_integer_ratio() for spec in specs), strict=True)
     return Fraction(math.gcd(*numerators), math.lcm(*denominators))

@@ -34,10 +34,11 @@ def is_installed(path: str | Path) -> bool:
 
 
 class Folder:
-    """The modules of one folder, as its files were when they were imported."""
+    """The private package for one folder. It remembers the sources, so that we notice an edit."""
 
     def __init__(self, package: str, paths: Sequence[str]) -> None:
-        self.package, self.paths = package, list(paths)
+        self.package = package
+        self.paths = list(paths)
         self.sources: dict[Path, bytes] = {}
         self.builtins = vars(builtins) | {"__import__": self._import}
         self._owns: dict[str, bool] = {}
@@ -68,6 +69,7 @@ class Folder:
                 self._owns.clear()
 
     def _provides(self, name: str) -> bool:
+        """Whether `import name` in one of this folder's files should get a file of this folder."""
         ours = PathFinder.find_spec(name, self.paths)
         if ours is None:
             return False
@@ -84,6 +86,7 @@ class Folder:
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
+        """Takes the place of `__import__` in this folder's modules."""
         private = None if level else self.private_name(name)
         if private is None:
             return builtins.__import__(name, globals, locals, fromlist, level)
@@ -98,6 +101,8 @@ class Folder:
 
 
 class _SourceLoader(SourceFileLoader):
+    """Loads a module of a folder, and gives it that folder's `__import__`."""
+
     def __init__(self, name: str, path: str, folder: Folder) -> None:
         super().__init__(name, path)
         self._folder = folder
@@ -113,6 +118,8 @@ class _SourceLoader(SourceFileLoader):
 
 
 class _AliasLoader(importlib.abc.Loader):
+    """Serves a private module under its plain name."""
+
     def __init__(self, private: str) -> None:
         self._private = private
 
@@ -164,7 +171,7 @@ def _current_folder(path: Path) -> Folder:
 
 
 def run_file(path: Path) -> ModuleType:
-    """Its module. It runs again only if it, or a neighbour that was imported, has changed."""
+    """Imports a file. It runs again only if it, or a neighbour that it imported, has changed."""
     with _lock:
         if _FINDER not in sys.meta_path:
             sys.meta_path.insert(0, _FINDER)

@@ -9,8 +9,8 @@ from scipy.spatial.transform import Rotation
 
 import hopline
 from hopline.models import poses
-from hopline.nodes.spatial.sofa import HeadResponses, direction_of
-from hopline.nodes.spatial.trajectory import Trajectory
+from hopline.models.spatial.sofa import HeadResponses, direction_of
+from hopline.models.spatial.trajectory import Trajectory
 from hopline.testing import check
 from hopline.tools.scoring.binaural import level_difference, time_difference
 

@@ -32,7 +32,7 @@ ELSEWHERE = {
     "test_user_models.py": "torch",
     "test_mastering.py": "highpass eq compressor loudness limiter",
     "test_codec.py": "encode decode",
-    "test_events.py": "speech_probability keyword_probability",
+    "speech/test_detectors.py": "speech_probability keyword_probability",
     "test_video_nodes.py": "optical_flow warp",
     "test_video_models.py": "upscale video_denoise",
     "test_flow_tasks.py": "magnitude spatial_flow",

@@ -1,7 +1,7 @@
 import h5py
 import numpy as np
 
-from hopline.nodes.spatial.sofa import direction_of
+from hopline.models.spatial.sofa import direction_of
 
 RATE = 48000
 

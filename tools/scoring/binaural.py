@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from hopline.api.graph import Graph
-from hopline.nodes.spatial.sofa import HeadResponses
+from hopline.models.spatial.sofa import HeadResponses
 from hopline.program.value import Array
 from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.case import Case

@@ -9,9 +9,9 @@ import numpy as np
 
 from hopline.errors import HoplineError
 from hopline.models.flow.tasks import config_for
+from hopline.models.spatial.sofa import HeadResponses
+from hopline.models.spatial.trajectory import Trajectory, pose_at
 from hopline.nodes.spatial.propagation import Propagation, distance_of
-from hopline.nodes.spatial.sofa import HeadResponses
-from hopline.nodes.spatial.trajectory import Trajectory, pose_at
 from hopline.tools.recordings import read_channels, read_mono
 from hopline.tools.train.data import Data
 from hopline.tools.train.excerpts import Recordings, Signal

@@ -13,12 +13,11 @@ from fractions import Fraction
 
 import numpy as np
 
+from hopline import Spec
 from hopline.errors import HoplineError
-from hopline.graph.spec import Spec
-from hopline.nodes.onnx_axes import Axes
-from hopline.nodes.onnx_file import CallFailed, OnnxFile
-from hopline.nodes.onnx_ports import Port
-from hopline.program.value import Array
+from hopline.models.onnx.axes import Axes
+from hopline.models.onnx.file import CallFailed, OnnxFile
+from hopline.models.onnx.ports import Port
 
 _TIME_NAME = re.compile(r"(?i)t|.*(time|seq|frame|sample|step|len).*")
 _PROBE_LEVELS = (0.01, 0.1, 0.5, 1.0)
@@ -27,7 +26,8 @@ _LONGEST_PROBE_SECONDS = 10
 
 def _placements(port: Port, signal: Sequence[tuple[str, int]]) -> list[Axes]:
     """Every way in which the signal's axes fit the port's by their sizes."""
-    signal, found = [(letter, size) for letter, size in signal if size > 1], []
+    signal = [(letter, size) for letter, size in signal if size > 1]
+    found = []
     for places in itertools.permutations(range(len(port.shape)), len(signal)):
         at = dict(zip(places, signal, strict=True))
         placed = [at.get(axis, ("B", 1)) for axis in range(len(port.shape))]
@@ -39,7 +39,10 @@ def _placements(port: Port, signal: Sequence[tuple[str, int]]) -> list[Axes]:
 
 
 def _has_signal_on_batch(model: OnnxFile, axes: Axes) -> bool:
-    """The items of a batch do not meet, so reversing them reverses the results."""
+    """Whether the model takes the first axis as a batch, although we put some of the signal there.
+
+    A batch's items do not affect each other, so reversing them would only reverse the results.
+    """
     if axes.letters[0] == "B" or len(axes.letters) == 1:
         return False
     signals = [axes.noise(seed) for seed in range(2)]
@@ -53,9 +56,11 @@ def _fitting_inputs(model: OnnxFile, spec: Spec, steps: int) -> list[Axes]:
     """The placements that the model runs on, less those that its names or results speak against."""
     port = model.input
     signal = [*(("F", size) for size in spec.shape[1:]), ("T", steps)]
-    signal += [("P", 2)] if "complex" in spec.dtype else []
+    if "complex" in spec.dtype:
+        signal.append(("P", 2))
     found = _placements(port, signal) or _placements(port, [("C", spec.channels), *signal])
-    found = [axes for axes in found if axes.letters.endswith("P")] or found  # as ONNX has it
+    # By ONNX's own convention, real and imaginary parts come last.
+    found = [axes for axes in found if axes.letters.endswith("P")] or found
     timed = [a for a in port.free_axes if _TIME_NAME.fullmatch(str(port.shape[a]))]
     if len(timed) == 1:
         found = [axes for axes in found if axes.letters[timed[0]] == "T"] or found
@@ -113,7 +118,7 @@ def _unknown_output(shape: tuple[int, ...]) -> HoplineError:
     )
 
 
-def _growth(model: OnnxFile, given: Axes, steps: int, shape: tuple[int, ...]) -> Array | None:
+def _growth(model: OnnxFile, given: Axes, steps: int, shape: tuple[int, ...]) -> np.ndarray | None:
     """What further steps add to each axis of the output. None if the model does not take them."""
     if "T" not in given.letters:
         return None
@@ -124,8 +129,8 @@ def _growth(model: OnnxFile, given: Axes, steps: int, shape: tuple[int, ...]) ->
     return np.subtract(longer.shape, shape) if longer.ndim == len(shape) else None
 
 
-def _onsets(model: OnnxFile, given: Axes, start: int, calls: int) -> Array | None:
-    """Along each axis of the output, the first place that hears of a change from step `start`."""
+def _onsets(model: OnnxFile, given: Axes, start: int, calls: int) -> np.ndarray | None:
+    """Where a change to the input from step `start` on first shows, along each output axis."""
     is_late = np.indices(given.shape, sparse=True)[given.letters.index("T")] >= start
     changed = np.array(False)
     for seed, level in enumerate(_PROBE_LEVELS):
@@ -142,10 +147,12 @@ def _staggered_axis(
     model: OnnxFile, given: Axes, hop: int, delay: int, shape: tuple[int, ...]
 ) -> int | None:
     """The time axis of an output of fixed size: along it, a later change shows later."""
-    context, calls = given.size("T") - hop, delay // hop + 2
+    context = given.size("T") - hop
+    calls = delay // hop + 2
     early, late = (_onsets(model, given, context + start, calls) for start in (0, hop // 2))
     if early is None or late is None:
         raise _unknown_output(shape)
+    # The change came half a hop later, so along time it shows about half the axis later.
     shifts = (late - early) % shape / shape
     match np.flatnonzero(shifts).tolist():
         case []:
@@ -156,12 +163,13 @@ def _staggered_axis(
 
 
 def _lettered(shape: tuple[int, ...], wide_letters: Sequence[str]) -> Axes:
+    """Gives the letters to the axes with more than one value, and B to the others."""
     letters = iter(wide_letters)
     return Axes("".join(next(letters) if size > 1 else "B" for size in shape), shape)
 
 
 def _letters_by_size(sizes: Sequence[int], known: Sequence[tuple[str, int]]) -> list[str] | None:
-    """The letters of `known`, if these are its axes in the same order, or in one that shows."""
+    """The letters of `known`, if these are its sizes: in the same order, or all different."""
     if list(sizes) == [size for _, size in known]:
         return [letter for letter, _ in known]
     letters = {size: letter for letter, size in known}
@@ -171,6 +179,7 @@ def _letters_by_size(sizes: Sequence[int], known: Sequence[tuple[str, int]]) -> 
 
 
 def _around_time(given: Axes, shape: tuple[int, ...], time: int) -> Axes:
+    """The output's axes, once we know which is time. The others are the input's, or features."""
     others = [size for axis, size in enumerate(shape) if size > 1 and axis != time]
     frame = [(letter, size) for letter, size in given.wide if letter != "T"]
     letters = _letters_by_size(others, frame) or "F" * len(others)
@@ -209,7 +218,7 @@ def find_output(
 def _require_seamless(
     model: OnnxFile, given: Axes, hop: int, time: int, most_hops: Fraction
 ) -> None:
-    """An offline model also runs on a hop, but misses all that lies beyond the edges of it."""
+    """Refuses an offline model. It would run on single hops, but miss the signal around each."""
     # Short signals come first: they show most such models, and attention is costly on long ones.
     longest = max(math.ceil(most_hops), 2)
     for hops in [*(count for count in (2, 32, 512) if count < longest), longest]:
@@ -229,7 +238,9 @@ def _require_seamless(
                 )
 
 
-def _hops_match_whole(model: OnnxFile, given: Axes, hop: int, time: int, signal: Array) -> bool:
+def _hops_match_whole(
+    model: OnnxFile, given: Axes, hop: int, time: int, signal: np.ndarray
+) -> bool:
     """Tries the first hops, which have most of the signal after them, and the last."""
     axis, window = given.letters.index("T"), np.arange(given.size("T"))
     hops = (signal.shape[axis] - len(window)) // hop + 1
@@ -248,7 +259,7 @@ def _hops_match_whole(model: OnnxFile, given: Axes, hop: int, time: int, signal:
 def _fixed_output(
     model: OnnxFile, given: Axes, hop: int, delay: int, shape: tuple[int, ...]
 ) -> Axes:
-    """Of a model that takes only one length."""
+    """The output's axes for a model that takes only one length, so that we cannot see time grow."""
     sizes = [size for size in shape if size > 1]
     one_hop = given.lasting(hop) if "T" in given.letters else given
     same_form = _letters_by_size(sizes, one_hop.wide)
@@ -313,5 +324,6 @@ def find_picture_output(given: Axes, shape: tuple[int, ...]) -> Axes:
                 return _lettered(shape, letters)
     batch = "B" if len(shape) > 1 and shape[0] == 1 else ""
     rank = len(shape) - len(batch)
-    letters = "FFC" if rank == 3 and orders[0] == "HWC" else ("C" + "F" * rank)[:rank]
-    return Axes(batch + letters, shape)
+    if rank == 3 and orders[0] == "HWC":
+        return Axes(batch + "FFC", shape)
+    return Axes(batch + "".join("F" if axis else "C" for axis in range(rank)), shape)

@@ -10,30 +10,29 @@ from typing import Any
 import numpy as np
 
 from hopline.errors import HoplineError
-from hopline.program.value import Array
 
 _NEIGHBOURS = 4
 _MOST_VALUES, _LONGEST = 2**27, 2**17
 _SPARE_TAPS = 64  # for a response to move into, when it is shifted to its neighbours' onset
 
 
-def direction_of(azimuth: Any, elevation: Any) -> Array:
+def direction_of(azimuth: Any, elevation: Any) -> np.ndarray:
     """Unit vectors, on the first axis, from degrees. Azimuth 90 is to the left."""
     turn, lift = np.broadcast_arrays(np.radians(azimuth), np.radians(elevation))
     return np.stack([np.cos(turn) * np.cos(lift), np.sin(turn) * np.cos(lift), np.sin(lift)])
 
 
-def _cartesian(positions: Any, kind: Any) -> Array:
+def _cartesian(positions: Any, kind: Any) -> np.ndarray:
     rows = np.asarray(positions, float).reshape(-1, 3)
     if "spherical" not in str(kind).lower():
         return rows
     return np.asarray((direction_of(rows[:, 0], rows[:, 1]) * rows[:, 2]).T)
 
 
-def _seen_by_listener(file: Any) -> Array:
-    """Some sets move the source, and others turn the head."""
+def _seen_by_listener(file: Any) -> np.ndarray:
+    """Each source's place relative to the head. Some sets move the source, others turn the head."""
 
-    def read(name: str, default: tuple[float, ...], typed_by: str = "") -> Array:
+    def read(name: str, default: tuple[float, ...], typed_by: str = "") -> np.ndarray:
         if name not in file:
             return np.array([default])
         return _cartesian(file[name], file[typed_by or name].attrs.get("Type", ""))
@@ -47,22 +46,24 @@ def _seen_by_listener(file: Any) -> Array:
     return np.stack(np.broadcast_arrays(*parts), 1)
 
 
-def _shifted(responses: Array, samples: Array, size: int) -> Array:
+def _shifted(responses: np.ndarray, samples: np.ndarray, size: int) -> np.ndarray:
+    """Each delayed by its number of samples, which may be a fraction."""
     slopes = np.exp(-2j * np.pi * np.fft.rfftfreq(size) * samples[..., None])
     return np.fft.irfft(np.fft.rfft(responses, size) * slopes, size)
 
 
-def _at_rate(responses: Array, rate: float, new_rate: int) -> Array:
+def _at_rate(responses: np.ndarray, rate: float, new_rate: int) -> np.ndarray:
     """The same filter, so the same gain at each frequency that both rates hold."""
     if rate == new_rate:
         return responses
     unit = round(rate) // math.gcd(round(rate), new_rate)
-    size = -(-2 * responses.shape[-1] // unit) * unit
+    # With room to ring, and in a length that is a whole number of samples at both rates.
+    size = math.ceil(2 * responses.shape[-1] / unit) * unit
     moved = np.fft.irfft(np.fft.rfft(responses, size), round(size * new_rate / rate))
     return moved[..., : math.ceil(responses.shape[-1] * new_rate / rate)]
 
 
-def _onsets(responses: Array) -> Array:
+def _onsets(responses: np.ndarray) -> np.ndarray:
     """Where each response's energy first builds up, to a fraction of a sample."""
     energy = np.square(responses[..., :4096]).cumsum(-1)
     goal = 0.1 * energy[..., -1:]
@@ -72,10 +73,12 @@ def _onsets(responses: Array) -> Array:
 
 @dataclass(frozen=True)
 class HeadResponses:
-    directions: Array  # (count, 3), unit vectors
-    responses: Array  # (count, 2, taps), left ear first
-    onsets: Array  # (count, 2)
-    radius: float
+    """The impulse responses at two ears, measured from directions all at one distance."""
+
+    directions: np.ndarray  # (count, 3), unit vectors
+    responses: np.ndarray  # (count, 2, taps), left ear first
+    onsets: np.ndarray  # (count, 2)
+    radius: float  # in metres
 
     @staticmethod
     def read(path: Path, rate: int) -> HeadResponses:
@@ -103,24 +106,27 @@ class HeadResponses:
         radii, counts = np.unique(distances.round(2), return_counts=True)
         shell = np.flatnonzero(abs(distances - radii[counts.argmax()]) < 0.03 * distances + 0.006)
         directions = places[shell] / np.maximum(distances[shell, None], 1e-9)
-        distinct = np.sort(np.unique(directions.round(5) + 0.0, axis=0, return_index=True)[1])
+        # Sets often repeat the poles. Adding zero turns -0 into 0, so that the two count as one.
+        _, firsts = np.unique(directions.round(5) + 0.0, axis=0, return_index=True)
+        distinct = np.sort(firsts)
         responses = _at_rate(responses[shell[distinct]], own_rate, rate)
         radius = float(np.median(distances[shell]))
         return HeadResponses(directions[distinct], responses, _onsets(responses), radius)
 
-    def only(self, kept: Array) -> HeadResponses:
+    def only(self, kept: np.ndarray) -> HeadResponses:
         return HeadResponses(
             self.directions[kept], self.responses[kept], self.onsets[kept], self.radius
         )
 
     @property
     def taps(self) -> int:
-        return 2 * -(-self.responses.shape[-1] // 2) + _SPARE_TAPS  # type: ignore[no-any-return]
+        """The length of what `toward` gives. It is even, for the real FFT."""
+        return 2 * math.ceil(int(self.responses.shape[-1]) / 2) + _SPARE_TAPS
 
-    def toward(self, direction: Array) -> Array:
+    def toward(self, direction: np.ndarray) -> np.ndarray:
         """(2, taps): the measured pair where there is one, and between them a smooth blend.
 
-        Neighbours are first moved to one onset, so that their sum has no comb in it.
+        Neighbours are first moved to one onset, so that their sum is not a comb filter.
         """
         gaps = np.linalg.norm(self.directions - direction, axis=1)
         order = np.argsort(gaps)

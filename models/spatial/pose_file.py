@@ -17,7 +17,6 @@ import numpy as np
 
 from hopline.errors import HoplineError, suggest
 from hopline.files import read_text
-from hopline.program.value import Array
 
 log = logging.getLogger("hopline")
 MOST_BYTES = 2**28
@@ -36,29 +35,36 @@ _POSE_WORDS = {"angle", "heading", "direction", "theta", "phi", "height", "radiu
 _POSE_WORDS |= {"pos", "rotation", "orientation", "quaternion", "head", "listener"}
 _LARGEST, _MOST_TITLE_LINES = 1e7, 50
 _COMMENT = re.compile(r"```|\s*#(?![\w/]+[!?]$|N/A$)")  # but not a spreadsheet's #VALUE!
+# A number with thousands separators, and one whose only mark could be that or a decimal mark.
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'’\s])\d{3}(?:\1\d{3})*(?P<fraction>(?!\1)[.,]\d+)?")
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 
 
 class Row(NamedTuple):
+    """One pose, as it was written."""
+
     where: str
     cells: Mapping[str, Any]
     """By heading."""
 
 
 def _column(heading: str) -> tuple[str, str]:
-    """Its name and its unit: `Listener Yaw (deg)` is listener_yaw."""
+    """The name and the unit in a heading: `Listener Yaw (deg)` gives listener_yaw and deg."""
     name, _, unit = heading.strip().lower().replace("[", "(").partition("(")
     name = re.sub(r"[\s_.-]+", "_", name.strip()).removeprefix("source_")
     return {"t": "time", "seconds": "time"}.get(name, name), unit.rstrip(")]").strip()
 
 
 def _used(headings: Collection[str]) -> list[str]:
+    """The columns of a pose that these headings name."""
     return [name for heading in headings if (name := _column(heading)[0]) in COLUMNS]
 
 
 def _heading_row(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
-    """Its index, separator and cells. Of the rows that name a time, it names most columns."""
+    """The index, separator and cells of the row of headings, which may follow a title.
+
+    Of the rows that name a time, we take the one that names the most columns.
+    """
     rows = [
         (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
         for index, line in enumerate(lines[:_MOST_TITLE_LINES])
@@ -74,11 +80,12 @@ def _heading_row(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]
 
 
 def _csv_rows(text: str, path: Path) -> tuple[list[Row], str]:
-    """Also the separator."""
+    """The rows under the headings, without comments and empty lines, and their separator."""
     lines = io.StringIO(text, newline=None).readlines()
     start, separator, headings = _heading_row(lines, path)
     if len(set(_used(headings))) < len(_used(headings)):
         raise HoplineError(f"{path}:{start + 1}: a heading comes twice.\nRemove one of them.")
+    # How many cells reach to the last column that we use, and to the last that has a heading.
     needed = 1 + max(index for index, heading in enumerate(headings) if _used([heading]))
     named = 1 + max(index for index, heading in enumerate(headings) if heading.strip())
     # A remark in the first column may well start with #.
@@ -148,11 +155,12 @@ def _is_number(cell: Any) -> bool:
 
 
 def _decimal_marks(texts: Collection[str]) -> set[str]:
-    """Those that some number proves, as 0,5 and 1.500,25 prove the comma."""
+    """The decimal marks that some number leaves no doubt of, as 0,5 and 1.500,25 do the comma."""
     marks = set()
     for text in texts:
-        grouped = _GROUPED.fullmatch(text)
-        marks |= set((grouped["fraction"] or "") if grouped else text) & set(".,")
+        if grouped := _GROUPED.fullmatch(text):
+            text = grouped["fraction"] or ""
+        marks |= set(text) & set(".,")
     return marks
 
 
@@ -211,8 +219,8 @@ def _numbers(row: Row, columns: Mapping[str, tuple[str, str]], marks: set[str]) 
     return numbers
 
 
-def read_columns(path: Path) -> dict[str, Array]:
-    """In seconds, metres and degrees."""
+def read_columns(path: Path) -> dict[str, np.ndarray]:
+    """The values of each column by its name, in seconds, metres and degrees."""
     text = read_text(path, MOST_BYTES, errors="replace")  # a remark may be in any encoding
     if path.suffix.lower() == ".json":
         rows, separator = _json_rows(text, path), ","

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hopline import Spec
 from hopline.errors import HoplineError
-from hopline.graph.spec import Spec
-from hopline.nodes.onnx_ports import Port
-from hopline.program.value import Array
+from hopline.models.onnx.ports import Port
 
 LETTERS = "BCFHWTP"  # in the order of a graph's own axes
 
@@ -28,6 +27,7 @@ class Axes:
     shape: tuple[int, ...]
 
     def size(self, letter: str) -> int:
+        """The values on all the axes with this letter together."""
         return math.prod(self.sizes(letter))
 
     def sizes(self, letters: str) -> tuple[int, ...]:
@@ -43,16 +43,17 @@ class Axes:
         return sorted(range(len(self.shape)), key=lambda axis: LETTERS.index(self.letters[axis]))
 
     def lasting(self, steps: int) -> Axes:
+        """With another size along time."""
         axis = self.letters.index("T")
         return Axes(self.letters, (*self.shape[:axis], steps, *self.shape[axis + 1 :]))
 
-    def to_model(self, signal: Array) -> Array:
+    def to_model(self, signal: np.ndarray) -> np.ndarray:
         """From (channels, ..., time)."""
         if signal.dtype.kind == "c":
             signal = np.stack([signal.real, signal.imag], -1)
         return signal.reshape(self.sizes(LETTERS)).transpose(np.argsort(self._order))
 
-    def from_model(self, result: Array) -> Array:
+    def from_model(self, result: np.ndarray) -> np.ndarray:
         """To (channels, ..., time)."""
         shape = (self.size("C"), *self.sizes("FHW"), self.size("T"), self.size("P"))
         parts = result.transpose(self._order).reshape(shape)
@@ -60,13 +61,16 @@ class Axes:
             parts = np.ascontiguousarray(parts).view(np.complex64)
         return parts[..., 0]
 
-    def noise(self, seed: int = 0, level: float = 0.1) -> Array:
+    def noise(self, seed: int = 0, level: float = 0.1) -> np.ndarray:
         """It is positive, since a model of magnitudes may take its logarithm."""
         return level * np.random.default_rng(seed).random(self.shape, np.float32)
 
 
 def stated_input(port: Port, letters: str, spec: Spec, steps: int) -> Axes:
-    """A letter that comes twice is split over its axes, and a free one takes what is left."""
+    """The axes of one call's input, where the user has given their letters.
+
+    A letter may stand for several axes. One whose size the file leaves free takes what is left.
+    """
     wanted = {"T": steps, "P": 2 if "complex" in spec.dtype else 1, "B": 1}
     if spec.kind == "video":
         wanted |= dict(zip("CHW", spec.shape, strict=True)) | {"F": 1}

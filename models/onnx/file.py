@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,12 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hopline import gpu
-from hopline.backends.onnx_session import open_session
 from hopline.errors import HoplineError, suggest
 from hopline.files import digest
-from hopline.nodes.onnx_ports import Port, pair_state, signal_input, signal_output
-from hopline.program.value import Array
+from hopline.models.onnx.ports import Port, pair_state, signal_input, signal_output
 
 State = dict[str, Any]
 """ONNX Runtime's values, on the provider's device, for every input but the signal."""
@@ -36,7 +32,9 @@ class Export(NamedTuple):
 
 
 class Trial(NamedTuple):
-    outputs: list[Array]
+    """What a few calls on a test signal gave."""
+
+    outputs: list[np.ndarray]
     state_shapes: dict[str, tuple[int, ...]]
 
     def equals(self, other: Trial) -> bool:
@@ -46,26 +44,6 @@ class Trial(NamedTuple):
         )
 
 
-@functools.cache
-def _cuda_stream() -> Any:
-    import torch
-
-    return None if gpu.why_unusable() else torch.cuda.Stream()
-
-
-def _open(path: Path, provider: str) -> Any:
-    if not path.is_file():
-        raise HoplineError(f"{path} does not exist.\nPaths are relative to the graph's file.")
-    # On a stream that torch knows, all GPU work shares a context. 0 lets ONNX Runtime choose.
-    stream = _cuda_stream().cuda_stream if provider == "cuda" and _cuda_stream() else 0
-    try:
-        return open_session(str(path), provider, stream)
-    except HoplineError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors share no base
-        raise HoplineError(f"{path} is not a usable ONNX model: {error}") from error
-
-
 def _require_known(names: Iterable[str | None], known: Mapping[str, Port]) -> None:
     for name in names:
         if name is not None and name not in known:
@@ -73,10 +51,15 @@ def _require_known(names: Iterable[str | None], known: Mapping[str, Port]) -> No
 
 
 class OnnxFile:
-    """It holds weights and no state, so all streams of a node share one."""
+    """A model, with each of its inputs known as the signal, as state or as a constant.
+
+    It holds weights and no state, so all streams of a node share one. The keyword arguments are
+    the `onnx` node's parameters.
+    """
 
     def __init__(
         self,
+        session: Any,
         path: Path,
         provider: str,
         *,
@@ -88,29 +71,35 @@ class OnnxFile:
         shapes: Mapping[str, Sequence[int]],
         scale: float,
     ) -> None:
+        self._session = session
+        self._provider = provider
+        self._folder = path.parent
         self._scale = scale
-        self._session, self._provider, self._folder = _open(path, provider), provider, path.parent
         # Exporters keep the weights of a large model beside it, under one of these names.
         parts = [Path(f"{path}{suffix}") for suffix in ("", ".data", "_data")]
         self.digest = " ".join(digest(part) for part in parts if part.is_file())
-        required = [Port.of(each) for each in self._session.get_inputs()]
-        optional = [Port.of(each) for each in self._session.get_overridable_initializers()]
+
+        required = [Port.of(each) for each in session.get_inputs()]
+        optional = [Port.of(each) for each in session.get_overridable_initializers()]
         self.inputs = {port.name: port for port in (*required, *optional)}
-        outputs = {each.name: Port.of(each) for each in self._session.get_outputs()}
+        outputs = {each.name: Port.of(each) for each in session.get_outputs()}
         _require_known([input, *state, *initial, *constants, *shapes], self.inputs)
         _require_known([output, *state.values()], outputs)
+
+        # A file from `hopline export` describes its own ports and state.
         description = self._description(path)
         recorded = [each for each in description.get("state", ()) if each["input"] not in constants]
         state = {each["input"]: each["output"] for each in recorded} | dict(state)
-        warmed = {each["input"]: np.full(each["shape"], each["initial"]) for each in recorded}
+        exported = {each["input"]: np.full(each["shape"], each["initial"]) for each in recorded}
+        if description:
+            input = input or description["inputs"][0]["name"]
+            output = output or description["outputs"][0]["name"]
 
+        # Among the ports that nobody has explained, we look for the signal, and then pair the rest.
         takes = [port for port in required if port.name not in (*state, *constants)]
         gives = [port for port in outputs.values() if port.name not in state.values()]
         if not takes:
             raise HoplineError("it has no input left for the signal.\nCheck state and constants.")
-        if description:
-            input = input or description["inputs"][0]["name"]
-            output = output or description["outputs"][0]["name"]
         declared = {*initial, *shapes}
         self.input = self.inputs[input] if input else signal_input(takes, gives, declared)
         takes = [port for port in takes if port != self.input]
@@ -125,8 +114,8 @@ class OnnxFile:
         self._fetched = [*dict.fromkeys([self.output.name, *self.feeds.values()])]
         self.export = self._export(description) if description else None
 
-        self._guessed: list[str] = []
-        values = dict.fromkeys(self.feeds, 0) | warmed | dict(initial) | dict(constants)
+        self._guessed: list[str] = []  # the inputs with a free axis, which we start at size one
+        values = dict.fromkeys(self.feeds, 0) | exported | dict(initial) | dict(constants)
         self._first = {
             name: self._first_value(self.inputs[name], value, shapes.get(name))
             for name, value in values.items()
@@ -148,7 +137,7 @@ class OnnxFile:
         taken, given = ports[self.input.name], ports[self.output.name]
         return Export(taken["rate"], taken["hop"], given["hop"], given["delay"])
 
-    def _first_value(self, port: Port, value: Any, shape: Sequence[int] | None) -> Array:
+    def _first_value(self, port: Port, value: Any, shape: Sequence[int] | None) -> np.ndarray:
         if isinstance(value, str):
             value = np.load(self._folder / value, allow_pickle=False)
         with np.errstate(invalid="ignore"):
@@ -162,7 +151,7 @@ class OnnxFile:
             if shape is None:
                 shape = [size if isinstance(size, int) else 1 for size in port.shape]
                 if port.free_axes:
-                    self._guessed.append(port.name)  # `require_known_sizes` checks the ones
+                    self._guessed.append(port.name)  # for `require_known_sizes` to check
             return np.full(shape, array)
         if shape is not None and array.shape != tuple(shape):
             raise HoplineError(
@@ -171,7 +160,7 @@ class OnnxFile:
             )
         return array
 
-    def on_device(self, arrays: Mapping[str, Array]) -> State:
+    def on_device(self, arrays: Mapping[str, np.ndarray]) -> State:
         from onnxruntime import OrtValue
 
         return {name: OrtValue.ortvalue_from_numpy(x, self._provider) for name, x in arrays.items()}
@@ -179,12 +168,13 @@ class OnnxFile:
     def start(self) -> State:
         return self.on_device(self._first)
 
-    def call(self, state: State, signal: Array) -> Array:
+    def call(self, state: State, signal: np.ndarray) -> np.ndarray:
         """Updates `state`. Each call allocates it anew, so it may change its shape.
 
         `signal` has a full scale of 1, and the result has the model's own.
         """
-        binding, signal = self._session.io_binding(), signal * self._scale
+        binding = self._session.io_binding()
+        signal = signal * self._scale
         if np.issubdtype(self.input.dtype, np.integer) and signal.dtype.kind == "f":
             limits = np.iinfo(self.input.dtype)
             signal = signal.round().clip(limits.min, limits.max)
@@ -206,14 +196,16 @@ class OnnxFile:
         state.update({name: results[source] for name, source in self.feeds.items()})
         return np.array(results[self.output.name].numpy(), np.float32)
 
-    def trial(self, signals: Iterable[Array], first: Mapping[str, Array] | None = None) -> Trial:
+    def trial(
+        self, signals: Iterable[np.ndarray], first: Mapping[str, np.ndarray] | None = None
+    ) -> Trial:
         """Calls it on each signal in turn, from its first state with the changes in `first`."""
         state = self.on_device({**self._first, **(first or {})})
         outputs = [self.call(state, signal) for signal in signals]
         return Trial(outputs, {name: tuple(value.shape()) for name, value in state.items()})
 
-    def require_known_sizes(self, signal: Array) -> None:
-        """Refuses a free axis of state or of a constant, unless starting it at one is no guess."""
+    def require_known_sizes(self, signal: np.ndarray) -> None:
+        """Refuses a free axis of state or of a constant, unless size one proves to be right."""
         for name in self._guessed:
             port = self.inputs[name]
             unknown = [axis for axis in port.free_axes if "batch" not in str(port.shape[axis])]
@@ -230,7 +222,7 @@ class OnnxFile:
                     f"the {problem}. Started at 1, it comes back as {returned}.\n{fix}"
                 )
 
-    def _needs_no_size(self, name: str, axis: int, signal: Array, at_one: Trial) -> bool:
+    def _needs_no_size(self, name: str, axis: int, signal: np.ndarray, at_one: Trial) -> bool:
         """True if the axis is a batch, or if the result is the same at another size."""
         returned = at_one.state_shapes[name][axis]
         resized = self._first[name].repeat(2 if returned == 1 else returned, axis)

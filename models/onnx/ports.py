@@ -75,7 +75,7 @@ def _same_stem(taken: Port, given: Port) -> bool:
     return bool(taken.stem) and taken.stem == given.stem
 
 
-def _same_but_for_a_mark(taken: Port, given: Port) -> bool:
+def _same_but_for_a_suffix(taken: Port, given: Port) -> bool:
     """As h0 and hn, state and stateN, or r1i and r1o."""
     before = {taken.stem, re.sub(r"[0i]$", "", taken.stem)}
     after = {given.stem, re.sub(r"[1no]$", "", given.stem)}
@@ -103,7 +103,7 @@ def _pairs_by_name(inputs: Collection[Port], outputs: Collection[Port]) -> dict[
     pairs |= _sole_matches(
         [port for port in inputs if port not in pairs],
         [port for port in outputs if port not in pairs.values()],
-        _same_but_for_a_mark,
+        _same_but_for_a_suffix,
     )
     return {taken: given for taken, given in pairs.items() if _may_feed(taken, given)}
 
@@ -111,7 +111,7 @@ def _pairs_by_name(inputs: Collection[Port], outputs: Collection[Port]) -> dict[
 def _may_feed(taken: Port, given: Port) -> bool:
     # input_lengths and output_lengths describe the signal, but new_processed_lens is state.
     is_length = re.search(r"len(gth)?s?$", taken.stem) and not given.is_named_as_state
-    # An output whose shape the file leaves out shows no axes.
+    # A file may leave out an output's shape, and then we cannot compare it.
     return not is_length and (not given.shape or _same_form(taken, given))
 
 
@@ -152,10 +152,10 @@ def signal_input(
     """`declared` are the inputs that the user gave a first value or shape, as only state has."""
     paired = _state_pairs(inputs, outputs, declared)
     # A name such as audio_in outweighs being paired, since audio_out goes with it.
-    scores = {
-        port: 2 * port.is_named_as_signal - port.is_named_as_state - (port in paired)
-        for port in [port for port in inputs if port.name not in declared] or inputs
-    }
+    scores = {}
+    for port in [port for port in inputs if port.name not in declared] or inputs:
+        signs_of_state = [port.is_named_as_state, port in paired]
+        scores[port] = (2 if port.is_named_as_signal else 0) - sum(signs_of_state)
     return _likeliest_signal(scores, "input")
 
 
@@ -164,12 +164,13 @@ def signal_output(
 ) -> Port:
     """`signal` is the input that takes the signal, and `others` are those still to be fed."""
     state = _state_pairs(others, outputs, declared).values()
-    scores = {
-        port: 2 * (port.is_named_as_signal or _same_stem(signal, port))
-        # Transformers call their main output last_hidden_state, so the name needs a taker.
-        - (port.is_named_as_state and any(_same_form(taken, port) for taken in others))
-        for port in [port for port in outputs if port not in state] or outputs
-    }
+    scores = {}
+    for port in [port for port in outputs if port not in state] or outputs:
+        scores[port] = 2 if port.is_named_as_signal or _same_stem(signal, port) else 0
+        # Transformers call their main output last_hidden_state. So a name like that counts against
+        # an output only if there is an input that it could feed.
+        if port.is_named_as_state and any(_same_form(taken, port) for taken in others):
+            scores[port] -= 1
     return _likeliest_signal(scores, "output")
 
 

@@ -1,0 +1,1 @@
+"""Other people's streaming ONNX models: which ports and axes mean what, and how to call them."""

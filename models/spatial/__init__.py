@@ -1,0 +1,1 @@
+"""What places a sound: measured head responses, and poses over time."""

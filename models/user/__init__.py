@@ -1,0 +1,1 @@
+"""A user's own PyTorch module: its weights, and the layout of its tensors."""

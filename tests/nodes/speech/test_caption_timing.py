@@ -1,0 +1,188 @@
+"""When texts come, and where subtitles stand, with a recogniser that the test controls."""
+
+import itertools
+import socket
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import hopline
+from hopline.nodes.speech import captions
+from hopline.nodes.speech.recogniser import Recogniser, Utterance
+from hopline.tools import LiveRun
+
+from support.programs import encode, ffmpeg
+from support.speech import TINY, in_chunks, placed
+from support.video import frames, run
+
+
+class Scripted:
+    """A recogniser that waits to be let go, and says a word for each half second."""
+
+    def __init__(self):
+        self.batches, self.going = [], threading.Event()
+
+    def transcribe(self, utterances, languages):
+        self.batches.append([len(x) / 16000 for x in utterances])
+        self.going.wait()
+        turn = len(self.batches)
+        return [
+            " ".join(f"w{n}" for n in range(len(x) // 8000)) + f" guess{turn}" for x in utterances
+        ]
+
+
+@pytest.fixture
+def scripted(whisper, monkeypatch):
+    recogniser = Recogniser(model := Scripted())
+    monkeypatch.setattr(captions, "recogniser_for", lambda *_: recogniser)
+    yield model
+    model.going.set()
+    recogniser.close()
+
+
+def test_partial_text_settles_and_one_final_text_follows(scripted, phrase):
+    scripted.going.set()
+    with hopline.load("captions", **TINY, pause="800ms").open(16000) as stream:
+        events = [
+            event
+            for part in np.array_split(placed(phrase, 1), 100)
+            for event in (time.sleep(0.004) or stream.push(part))
+        ] + stream.flush()
+    *partials, final = events
+    assert (
+        len(partials) >= 3 and {e.type for e in partials} == {"partial"} and final.type == "final"
+    )
+    for before, after in itertools.pairwise(partials):
+        assert (
+            after.settled > before.settled
+            and after.text.startswith(before.text[: before.settled])
+            and "guess" not in after.text[: after.settled]
+        )
+
+
+def test_a_stuck_recogniser_never_holds_up_the_audio_and_then_takes_a_batch(scripted, phrase):
+    x = placed(phrase, 1)
+    with hopline.load("denoise-captions", **TINY).open_pool(3, 16000, realtime=False) as pool:
+        streams = [pool.open() for _ in range(3)]
+        made = [pool.push(streams, [part] * 3) for part in np.array_split(x, 20)]
+        assert sum(len(each[0]["output"]) for each in made) > len(x) - 600
+        leaving = threading.Thread(target=lambda: made.append([streams[0].flush()]))
+        leaving.start()
+        time.sleep(0.2)
+        assert (
+            leaving.is_alive() and len(streams[1].push(x[:4096])["output"]) == 4096
+        )  # while that one waits for its text
+        scripted.going.set()
+        leaving.join()
+    assert [e.type for each in made for e in each[0]["text"]] == ["final"] * (
+        len(made[-1][0]["text"])
+    )
+    assert (
+        len(scripted.batches[1]) >= 3 and len(scripted.batches) == 2
+    )  # no partial text was worked on after the first
+
+
+def test_partial_texts_are_dropped_while_a_final_one_waits():
+    recogniser = Recogniser(model := Scripted())
+    first = recogniser.submit(Utterance(np.zeros(8000), "en"), is_optional=True)
+    while not model.batches:
+        time.sleep(0.001)
+    partial, final = (
+        recogniser.submit(Utterance(np.zeros(16000), "en"), is_optional)
+        for is_optional in (True, False)
+    )
+    model.going.set()
+    assert (
+        final.result() == "w0 w1 guess2" and first.result() == "w0 guess1" and partial.cancelled()
+    )
+    recogniser.close()
+
+
+def test_speech_without_a_pause_is_cut_to_fit_and_memory_stays_flat(scripted, phrase):
+    scripted.going.set()
+    with hopline.load("captions", **TINY, partials=0, pause="5s").open(16000) as stream:
+        events, held = [], []
+        for _ in range(20):
+            events += stream.push(phrase)
+            held.append(len(stream.feed.host_nodes[-1]._audio) / 16000)
+        events += stream.flush()
+    assert max(held) < 30 > max(max(batch) for batch in scripted.batches)
+    assert [e.start for e in events[1:]] == [e.end for e in events[:-1]] and events[
+        -1
+    ].end > 19.9 * len(phrase) / 16000
+
+
+def test_a_lone_stream_waits_for_the_recogniser_and_loses_nothing(scripted, phrase, monkeypatch):
+    monkeypatch.setattr(captions, "_MOST_WAITING", 1)
+    graph, x = hopline.load("captions", **TINY, partials=0, pause="800ms"), placed(phrase, 1, 2, 2)
+    pool = graph.open_pool(2, 16000, realtime=False)
+    with pool, pytest.warns(hopline.HoplineWarning, match="minutes behind"):
+        pool.open().push(x)
+    threading.Timer(0.5, scripted.going.set).start()
+    assert [event.type for event in in_chunks(graph, x)] == ["final"] * 3
+
+
+def test_speech_that_gives_no_text_is_reported(scripted, phrase, tmp_path):
+    source = encode(tmp_path / "talk.wav", placed(phrase, 1)[:40000], 16000)
+    scripted.going.set()
+    run(hopline.load("captions", **TINY), source, tmp_path / "words.txt")
+    scripted.transcribe = lambda utterances, _: [""] * len(utterances)
+    with pytest.warns(hopline.HoplineWarning, match="has sound, but no speech was found"):
+        run(hopline.load("captions", **TINY), source, tmp_path / "none.txt")
+
+
+@pytest.fixture
+def talk(phrase, tmp_path):
+    sound = encode(tmp_path / "talk.wav", placed(phrase[:32000], 1), 16000)
+    ffmpeg(
+        "-f",
+        "lavfi",
+        "-i",
+        "color=gray:s=160x120:r=10:d=4",
+        "-i",
+        sound,
+        "-c:v",
+        "ffv1",
+        "-c:a",
+        "flac",
+        path := tmp_path / "talk.mkv",
+    )
+    return path
+
+
+def lettered(path):
+    return np.flatnonzero(frames(path, "gray").max((1, 2, 3)) > 200)
+
+
+def test_text_stands_over_the_frames_in_which_it_is_said(scripted, talk, tmp_path):
+    scripted.going.set()
+    target = run(hopline.load("subtitle", **TINY), talk, tmp_path / "out.mkv")
+    assert (
+        len(frames(target)) == 40
+        and 9 <= lettered(target)[0] <= 12
+        and 27 <= lettered(target)[-1] <= 31
+    )
+
+
+@pytest.mark.loopback
+def test_live_text_crosses_from_the_sound_to_the_pictures(scripted, talk, tmp_path):
+    scripted.going.set()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def send():
+            with server.accept()[0] as connection:
+                for piece in np.array_split(np.frombuffer(talk.read_bytes(), "u1"), 40):
+                    connection.sendall(piece.tobytes())
+                    time.sleep(0.1)
+
+        (graph := hopline.load("subtitle", **TINY)).plan(
+            {"sound": 16000, "picture": 10}, size=(160, 120)
+        )
+        threading.Thread(target=send).start()
+        with LiveRun(
+            graph, f"tcp://127.0.0.1:{server.getsockname()[1]}", str(tmp_path / "out.mkv")
+        ) as live:
+            live.wait()
+    assert lettered(tmp_path / "out.mkv")[0] > 15 and live.report()["video"]["frames"] == 40
