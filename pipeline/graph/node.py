@@ -241,7 +241,7 @@ class Source(Node):
     """The kinds of signal that it can take. Of those that a file has, it takes the first."""
 
     def own_spec(self, channels: int) -> Spec | None:
-        """Overridden where the node sets the rate, and not the caller, as a codec does for tokens."""
+        """Overridden where the node sets the rate instead of the caller, as with tokens."""
         return None
 
 
