@@ -138,7 +138,7 @@ class Hrtf(Distance):
 
     def _read(self, inputs: Specs) -> HeadResponses:
         if not self.sofa:
-            raise HoplineError("it needs head-related responses.\nAdd:  --set sofa=FILE.sofa")
+            raise HoplineError("it needs head-related responses.\nAdd the setting sofa=FILE.sofa")
         return _heads(self.sofa, int(inputs["in"].rate), _version(self.sofa))
 
     def output_specs(self, inputs: Specs) -> Spec:

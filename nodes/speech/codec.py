@@ -171,7 +171,7 @@ class Decode(_Coding):
         assert theirs
         same_books = (theirs.digest, theirs.bits) == (codec.books.digest, codec.books.bits)
         if not same_books or (spec.shape, spec.rate) != (wanted.shape, wanted.rate):
-            fix = f"Decode with the very model that encoded them:  --set model={theirs.model}"
+            fix = f"Decode with the model that encoded them, by the setting model={theirs.model}"
             if theirs.model == self.model:  # a file that names no revision
                 fix += "@REVISION"
             raise Mismatch("in", f"tokens of {codec.books}", f"those of {theirs}", fix)

@@ -14,6 +14,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from pydantic_core import PydanticSerializationError
+
 from hopline.files import digest
 from hopline.graph import registry, user_code
 from hopline.graph.named_files import TooManyFiles, files_in
@@ -60,7 +62,7 @@ def _holds_objects(node: TensorNode) -> bool:
     """Parameters enter the cache's key as text, which says little of an array or a module."""
     try:
         registry.adapter(type(node)).dump_python(node, mode="json", warnings=False)
-    except ValueError:
+    except PydanticSerializationError:
         return True
     return False
 

@@ -45,14 +45,13 @@ def node_class(name: str, folder: Path = Path()) -> type[Node]:
     """`name` is a registered type, or `file.py:Class`."""
     if ":" in name:
         found = load_object(name, folder)
-    elif reference := _built_in().get(name.lower()):
-        found = pkgutil.resolve_name(reference)
-    elif reference := _plug_ins().get(name.lower()):
+    elif reference := _built_in().get(name.lower()) or _plug_ins().get(name.lower()):
         try:
             found = pkgutil.resolve_name(reference)
-        except Exception as error:
+        except Exception as error:  # a plug-in may be broken, or a library that it needs missing
             raise HoplineError(
-                f"the plug-in for '{name}' ({reference}) failed to load: {error}\nReinstall it."
+                f"the node type '{name}' ({reference}) failed to load: {error}\n"
+                "Reinstall the package that it comes from."
             ) from error
     else:
         raise HoplineError(

@@ -179,7 +179,7 @@ def test_any_damage_is_survived_or_refused(stream_file):
 
 
 def test_another_models_stream_or_a_newer_format_is_refused(stream_file, tmp_path):
-    with pytest.raises(hopline.HoplineError, match="--set model=example"):
+    with pytest.raises(hopline.HoplineError, match="the setting model=example"):
         run("decode", GOLDEN, tmp_path / "a.wav")
     stream_file.write_bytes(b"HOPL\x02" + stream_file.read_bytes()[5:])
     with pytest.raises(hopline.HoplineError, match="Upgrade Hopline"):
@@ -256,7 +256,7 @@ def test_a_file_still_decodes_after_its_model_has_changed_on_the_hub(tmp_path, m
     bare = stored(
         "old.hop", spec.but(codebooks=spec.codebooks._replace(model="our/codec", digest=weights))
     )
-    with pytest.raises(hopline.HoplineError, match="--set model=our/codec@REVISION"):
+    with pytest.raises(hopline.HoplineError, match="the setting model=our/codec@REVISION"):
         decoded(bare)
     monkeypatch.setitem(hub.PINNED_REVISIONS, "our/codec", old)
     assert np.array_equal(decoded(bare), wanted)

@@ -89,7 +89,7 @@ def test_what_is_no_sofa_file_is_refused(tmp_path):
     for given, words in (
         (text, "cannot be read"),
         (tmp_path / "none.sofa", "does not exist"),
-        (None, "--set sofa="),
+        (None, "the setting sofa="),
     ):
         with pytest.raises(hopline.HoplineError, match=words):
             hopline.load("hrtf", sofa=given).plan()

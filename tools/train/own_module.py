@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from hopline.errors import HoplineError
 from hopline.models.flow.tasks import WINDOW
 from hopline.models.spectral import Istft, Stft
-from hopline.nodes.adapter import Adapter, load_model
-from hopline.nodes.user_model import checked_layout
+from hopline.models.user.layouts import Adapter
+from hopline.nodes.user_model import checked_layout, load_model
 from hopline.tools.train.data import Data
 from hopline.tools.train.losses import SoundLoss, Weights
 from hopline.tools.train.recipes import Pace, Recipe

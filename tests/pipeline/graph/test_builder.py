@@ -270,3 +270,10 @@ def test_what_is_only_in_memory_is_refused():
         for graph in (around(part), around(around(part))):
             with pytest.raises(hopline.HoplineError, match=rf"test_builder.py:\d+: .*{words}"):
                 graph.to_yaml()
+
+
+@pytest.mark.parametrize("name", ["binaural", "codec", "podcast", "upscale", "vocode"])
+def test_the_parameters_of_shipped_graphs_do_not_keep_them_from_the_cache(name):
+    nodes = [each.node for each in hopline.load(name).definition.nodes.values()]
+    compiled = [node for node in nodes if isinstance(node, hopline.TensorNode)]
+    assert compiled and None not in map(fingerprint_of, compiled)
