@@ -58,9 +58,9 @@ class RegionStage:
 
     def start(self, slot: int) -> None:
         streaming, ramps = self.runner.streaming, {}
-        for control in streaming.controls:
+        for control, value in self._region.control_values(streaming).items():
             rate = self._region.rate * streaming.program.inputs[control].size / streaming.hop
-            ramps[control] = Ramp(self._plan.control_value(control), math.ceil(rate * RAMP_SECONDS))
+            ramps[control] = Ramp(value, math.ceil(rate * RAMP_SECONDS))
         self.runner.start(slot, ramps=ramps)
 
     def stop(self, slot: int) -> None:

@@ -219,11 +219,6 @@ class Plan:
         """How long an output must wait, to be played in step with the latest one."""
         return max(self.latency.wait - self.latency_of(output).wait, Fraction(0))
 
-    def control_value(self, name: str) -> float:
-        """What the live parameter `node.parameter` starts at."""
-        node, _, parameter = name.rpartition(".")
-        return float(getattr(self.nodes[node].node, parameter))
-
     def backend_of(self, region: Region, slots: int = 1) -> choice.Choice:
         return choice.choose(self.backend, region.lowered(self.hop), slots)
 

@@ -113,6 +113,9 @@ class Region:
         # refuse the backend, we compare it with the module itself, on other noise.
         from hopline.plan import composite
 
+        # The module has this start's live values, and a cached Program those of an earlier one.
+        controls = self.control_values(runner.streaming)
+        runner = Runner(dataclasses.replace(runner.streaming, controls=controls), runner.executor)
         try:
             composite.check(self._analysed(), runner, 0)
         except NotStreamable as error:
@@ -220,6 +223,14 @@ class Region:
                         )
                 if self.state_bytes(streaming, bound.name) > MOST_STATE_BYTES:
                     raise HoplineError(TOO_MUCH_STATE)
+
+    def control_values(self, streaming: StreamingProgram) -> dict[str, float]:
+        """What each live parameter of the Program starts at, by `node.parameter`."""
+        nodes, values = {bound.name: bound.node for bound in self.nodes}, {}
+        for control in streaming.controls:
+            node, _, parameter = control.rpartition(".")
+            values[control] = float(getattr(nodes[node], parameter))
+        return values
 
     @staticmethod
     def state_bytes(streaming: StreamingProgram, node: str) -> int:

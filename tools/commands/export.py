@@ -40,7 +40,7 @@ def export(
     heaviest = max(plan.regions, key=lambda each: each.lowered(plan.hop).program.multiply_adds)
     chosen = plan.regions[region - 1] if region else heaviest
     streaming = chosen.lowered(plan.hop)
-    controls = {name: plan.control_value(name) for name in streaming.controls}
+    controls = chosen.control_values(streaming)
     OutputFile(output, force).write(exported(streaming, chosen.rate, controls))
     inside = [bound.name for bound in chosen.nodes]
     outside = [

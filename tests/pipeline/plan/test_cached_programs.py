@@ -1,7 +1,9 @@
 import hopline
 from hopline.engine.engine import Engine
+from hopline.runtime.replay import Expected
 
-from support.graphs import graph_file
+from support.graphs import graph_file, noise
+from support.streams import assert_close
 
 
 def test_programs_that_were_cached_under_other_live_values_pass_their_check(tmp_path):
@@ -14,3 +16,13 @@ def test_programs_that_were_cached_under_other_live_values_pass_their_check(tmp_
     Engine(plan(-60))
     Engine(plan(-40), whole_files=True)
     Engine(plan(-20), slots=2, whole_files=True)
+
+
+def test_after_a_near_tie_a_cached_program_is_compared_at_this_start_s_values(
+    tmp_path, monkeypatch
+):
+    path = graph_file(tmp_path, "tied: {type: gain}")
+    hopline.load(path, **{"tied.db": -20}).plan(8000)
+    monkeypatch.setattr(Expected, "mismatch", lambda *_: "differs")
+    with hopline.load(path).open(8000) as stream:
+        assert_close(stream.push(x := noise(99)), x)
