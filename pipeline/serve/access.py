@@ -25,10 +25,12 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
-    def __init__(self, app: ASGIApp, how: Settings) -> None:
-        self._app, self._token = app, how.token
-        self._hosts = {host.lower() for host in how.hosts}
-        self._origins = {origin.lower().rstrip("/") for origin in how.origins}
+    """Middleware that answers a request which is not allowed, before any route sees it."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._token = app, settings.token
+        self._hosts = {host.lower() for host in settings.hosts}
+        self._origins = {origin.lower().rstrip("/") for origin in settings.origins}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and (problem := self._problem(HTTPConnection(scope))):
@@ -40,9 +42,11 @@ class Access:
         """A name that the server does not know may be another site's, rebound to this address."""
         with contextlib.suppress(ValueError):
             name = urlsplit(f"//{host}").hostname or ""
-            if "@" in host or is_loopback(name) or name in self._hosts:
-                return "@" not in host
-            ipaddress.ip_address(name)
+            if "@" in host:
+                return False
+            if is_loopback(name) or name in self._hosts:
+                return True
+            ipaddress.ip_address(name)  # raises for a name. An address cannot be rebound
             return bool(self._token)
         return False
 

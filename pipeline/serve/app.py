@@ -34,7 +34,7 @@ _HEADERS = {
 
 def create_app(service: Service, **options: Any) -> FastAPI:
     app = FastAPI(openapi_url=None, **options)
-    app.add_middleware(Access, how=service.how)
+    app.add_middleware(Access, settings=service.settings)
     files = {x.name: (x, _TYPES[x.suffix]) for x in _STUDIO.iterdir() if x.suffix in _TYPES}
 
     @app.websocket("/v1/stream")
@@ -63,14 +63,14 @@ def create_app(service: Service, **options: Any) -> FastAPI:
             "status": service.status,
             "kinds": service.kinds,
             "rates": [form.rate for form in service.prepared if not form.size],
-            "channels": service.how.channels,
-            "sizes": service.how.sizes if "video" in service.kinds else [],
+            "channels": service.settings.channels,
+            "sizes": service.settings.sizes if "video" in service.kinds else [],
         }
 
     @app.get("/v1/graph.svg")
     async def drawing(request: Request) -> Response:
         try:
-            form, _ = messages.read_query(request.query_params, service.kinds, service.how)
+            form, _ = messages.read_query(request.query_params, service.kinds, service.settings)
             batcher = await service.batcher_for(form)
         except Refusal as refusal:
             return Response(str(refusal), 400, _HEADERS, "text/plain")

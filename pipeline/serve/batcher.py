@@ -1,4 +1,4 @@
-"""Steps all the calls of one form in batches, those that keep real time first."""
+"""Steps all the callers of one form in batches, those that keep real time first."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from hopline.engine.worker import Function, Worker, call_each
 from hopline.errors import HoplineError, PoolFull, RunError
 from hopline.program.value import Array
 from hopline.serve import wire
-from hopline.serve.call import Call, Ending, Packet, Setting
+from hopline.serve.caller import Caller, Ending, Packet, Setting
 from hopline.serve.limits import Close, Refusal
 from hopline.serve.metrics import Metrics
 from hopline.serve.offer import Offer
 
 log = logging.getLogger("hopline")
 Result = TypeVar("Result")
-Batch = dict[Call, list[Packet | Setting | Ending]]
-_SLICE_SECONDS = 0.0006  # of compute that one call gets in a turn
+Batch = dict[Caller, list[Packet | Setting | Ending]]
+_SLICE_SECONDS = 0.0006  # of compute that one caller gets in a turn
 
 
 def _failure(error: Exception) -> Refusal:
@@ -36,7 +36,7 @@ def _failure(error: Exception) -> Refusal:
 
 
 class Batcher:
-    """Runs one engine for the server: from each call's inbox, through a feed, to its outbox."""
+    """Runs one engine for the server: from each caller's inbox, through a feed, to its outbox."""
 
     def __init__(self, engine: Engine, offer: Offer, metrics: Metrics) -> None:
         self.engine, self.offer, self._metrics = engine, offer, metrics
@@ -44,15 +44,15 @@ class Batcher:
         ((self._input, self.spec),) = engine.plan.inputs.items()
         self.rate = float(self.spec.rate)
         self.slice_steps = math.ceil(max(self.hop, min(_SLICE_SECONDS / offer.load, 1)) * self.rate)
-        self.calls: set[Call] = set()
+        self.callers: set[Caller] = set()
         # Handing a light graph to a thread would cost more than its step.
         self._worker = Worker[Function, Any]("server", call_each) if offer.is_heavy else None
         self.joining = 0
-        self._ready, self._woken = dict[Call, None](), asyncio.Event()
+        self._ready, self._woken = dict[Caller, None](), asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     def __len__(self) -> int:
-        return len(self.calls) + self.joining
+        return len(self.callers) + self.joining
 
     async def _do(self, work: Callable[..., Result], *arguments: Any) -> Result:
         if not self._worker:
@@ -61,10 +61,10 @@ class Batcher:
         result: Result = await asyncio.wrap_future(job)
         return result
 
-    async def open(self, form: str) -> Call:
+    async def open(self, wire_format: str) -> Caller:
         self.joining += 1
         try:
-            call = Call(await self._do(Feed, self.engine), form, self.rate, self._wake)
+            caller = Caller(await self._do(Feed, self.engine), wire_format, self.rate, self._wake)
         except PoolFull:
             raise Refusal(Close.TRY_LATER, "full", "the server is full. Try later.") from None
         except HoplineError as error:
@@ -75,15 +75,15 @@ class Batcher:
 
         def wake_for_slow_node() -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed: the server is ending
-                loop.call_soon_threadsafe(self._wake, call)
+                loop.call_soon_threadsafe(self._wake, caller)
 
-        call.feed.supervise_slow_nodes(on_done=wake_for_slow_node)
-        self.calls.add(call)
-        return call
+        caller.feed.supervise_slow_nodes(on_done=wake_for_slow_node)
+        self.callers.add(caller)
+        return caller
 
-    def _wake(self, call: Call) -> None:
-        if call in self.calls:
-            self._ready[call] = None
+    def _wake(self, caller: Caller) -> None:
+        if caller in self.callers:
+            self._ready[caller] = None
             self._woken.set()
 
     async def _run(self) -> None:
@@ -96,46 +96,46 @@ class Batcher:
             except Exception as error:  # of the backend, so no one stream is to blame
                 results = dict.fromkeys(batch, _failure(error))
             now = time.monotonic()
-            for call, result in results.items():
-                await self._deliver(call, batch[call], result)
-                self._count(call, batch[call], now if call in on_time else None)
+            for caller, result in results.items():
+                await self._deliver(caller, batch[caller], result)
+                self._count(caller, batch[caller], now if caller in on_time else None)
             await asyncio.sleep(0)
             if len(on_time) < len(batch):  # let all that came meanwhile reach its inbox
                 await asyncio.sleep(0)
 
-    def _must_wait(self, call: Call) -> bool:
+    def _must_wait(self, caller: Caller) -> bool:
         """Whether it has to sit out until its slow node has done more."""
-        if call.is_dropped:
-            call.feed.cancel_work()
-        if call.is_dropped or (call.inbox and isinstance(call.inbox[0], Ending)):
-            return call.feed.is_busy  # a flush or a close would hold up all the others
+        if caller.is_dropped:
+            caller.feed.cancel_work()
+        if caller.is_dropped or (caller.inbox and isinstance(caller.inbox[0], Ending)):
+            return caller.feed.is_busy  # a flush or a close would hold up all the others
         # Only a live source cannot wait. Any other is read more slowly, and so loses nothing.
-        return call.has_run_ahead and call.feed.is_backlogged
+        return caller.has_run_ahead and caller.feed.is_backlogged
 
-    def _next_batch(self) -> tuple[Batch, set[Call]]:
-        """Every call that keeps real time, and in turn one of those that run ahead of it."""
-        for call in [call for call in self._ready if self._must_wait(call)]:
-            del self._ready[call]  # until its slow node wakes it
+    def _next_batch(self) -> tuple[Batch, set[Caller]]:
+        """Every caller that keeps real time, and in turn one of those that run ahead of it."""
+        for caller in [caller for caller in self._ready if self._must_wait(caller)]:
+            del self._ready[caller]  # until its slow node wakes it
         now = time.monotonic()
-        on_time = {call for call in self._ready if call.is_dropped or call.is_on_time(now)}
-        ahead = next((call for call in self._ready if call not in on_time), None)
+        on_time = {caller for caller in self._ready if caller.is_dropped or caller.is_on_time(now)}
+        ahead = next((caller for caller in self._ready if caller not in on_time), None)
         batch: Batch = {}
-        for call in [*on_time, *([ahead] if ahead else [])]:
-            batch[call] = call.take(self.slice_steps)
-            del self._ready[call]
-            if call.inbox:
-                self._ready[call] = None
+        for caller in [*on_time, *([ahead] if ahead else [])]:
+            batch[caller] = caller.take(self.slice_steps)
+            del self._ready[caller]
+            if caller.inbox:
+                self._ready[caller] = None
         if self._ready:
             self._woken.set()
         return batch, on_time
 
-    def _step(self, batch: Batch) -> dict[Call, list[Any] | Refusal]:
-        results: dict[Call, list[Any] | Refusal] = {}
-        for call, items in batch.items():
+    def _step(self, batch: Batch) -> dict[Caller, list[Any] | Refusal]:
+        results: dict[Caller, list[Any] | Refusal] = {}
+        for caller, items in batch.items():
             try:
-                self._queue(call, items)
+                self._queue(caller, items)
             except Refusal as refusal:
-                results[call] = refusal
+                results[caller] = refusal
         stepping = {c.feed.slot: c for c in batch if c not in results and not c.is_dropped}
         while True:
             try:
@@ -145,74 +145,76 @@ class Batcher:
                 if error.slot is None:
                     raise
                 results[stepping.pop(error.slot)] = _failure(error)
-        for call in stepping.values():
+        for caller in stepping.values():
             try:
-                is_last = any(isinstance(item, Ending) for item in batch[call])
-                ready = call.feed.flush() if is_last else call.feed.take()
-                results[call] = self._messages(call, ready)
+                is_last = any(isinstance(item, Ending) for item in batch[caller])
+                ready = caller.feed.flush() if is_last else caller.feed.take()
+                results[caller] = self._messages(caller, ready)
             except RunError as error:
-                results[call] = _failure(error)
-        return {call: results.get(call, []) for call in batch}
+                results[caller] = _failure(error)
+        return {caller: results.get(caller, []) for caller in batch}
 
-    def _queue(self, call: Call, items: list[Packet | Setting | Ending]) -> None:
+    def _queue(self, caller: Caller, items: list[Packet | Setting | Ending]) -> None:
         try:
             for item in items:
                 if isinstance(item, Setting):
-                    call.feed.controls.store(item.checked)
+                    caller.feed.controls.store(item.checked)
                 elif isinstance(item, Packet):
                     steps = (
                         np.zeros((*self.spec.shape, item.steps), self.spec.dtype)
                         if item.data is None
-                        else wire.decode(item.data, call.format, self.spec)
+                        else wire.decode(item.data, caller.wire_format, self.spec)
                     )
-                    call.feed.put({self._input: steps})
+                    caller.feed.put({self._input: steps})
         except Refusal:
             raise
         except HoplineError:
             problem = "the samples are far over full scale, which is 1. Check the URL's format."
             raise Refusal(Close.BAD_DATA, "bad_data", problem) from None
 
-    def _messages(self, call: Call, ready: dict[str, Array]) -> list[Any]:
+    def _messages(self, caller: Caller, ready: dict[str, Array]) -> list[Any]:
         messages: list[Any] = []
         for name, spec in self.engine.output_specs.items():
             if spec.kind != "events":
-                messages[:0] = wire.encode(ready[name], call.format, spec)
+                messages[:0] = wire.encode(ready[name], caller.wire_format, spec)
             elif any(ready[name].flat):
                 messages.append(ready[name])
         return messages
 
     async def _deliver(
-        self, call: Call, items: list[Packet | Setting | Ending], result: list[Any] | Refusal
+        self, caller: Caller, items: list[Packet | Setting | Ending], result: list[Any] | Refusal
     ) -> None:
         if isinstance(result, Refusal):
-            call.drop(result)
+            caller.drop(result)
         else:
             for message in result:
-                call.send(message)
+                caller.send(message)
         ending = next((item for item in items if isinstance(item, Ending)), None)
-        if ending or call.is_dropped:
-            self._metrics.bad_samples.inc(call.feed.bad_samples)
+        if ending or caller.is_dropped:
+            self._metrics.bad_samples.inc(caller.feed.bad_samples)
             try:
-                await self._do(call.feed.close)
+                await self._do(caller.feed.close)
             except Exception as error:
                 log.warning("A node failed to close: %s", error)
-            self.calls.discard(call)
-            self._ready.pop(call, None)
-            call.send(ending)
-            call.is_released.set()
+            self.callers.discard(caller)
+            self._ready.pop(caller, None)
+            caller.send(ending)
+            caller.is_released.set()
 
-    def _count(self, call: Call, items: list[Packet | Setting | Ending], now: float | None) -> None:
+    def _count(
+        self, caller: Caller, items: list[Packet | Setting | Ending], now: float | None
+    ) -> None:
         """A hop's time runs from the arrival of its last packet. Only real time has deadlines."""
-        hops = int(call.steps / self.rate / self.hop + 1e-6) - call.hops
+        hops = int(caller.steps / self.rate / self.hop + 1e-6) - caller.hops
         first = next((item for item in items if isinstance(item, Packet)), None)
         if hops and first:
-            call.hops += hops
+            caller.hops += hops
             self._metrics.hops.inc(hops)
             if now is not None:
-                call.hop_times.append(seconds := now - first.arrived)
+                caller.hop_times.append(seconds := now - first.arrived)
                 self._metrics.hop_seconds.observe(seconds)
                 if seconds > self.hop:
-                    call.late_hops += 1
+                    caller.late_hops += 1
                     self._metrics.late_hops.inc()
 
     def close(self) -> None:
@@ -220,5 +222,5 @@ class Batcher:
         if self._worker:
             self._worker.close()
         with contextlib.ExitStack() as closing:
-            for call in self.calls:
-                closing.callback(call.feed.close)
+            for caller in self.callers:
+                closing.callback(caller.feed.close)

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import logging
 import time
+from concurrent.futures import Future
 from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -16,7 +17,7 @@ from hopline.errors import HoplineError
 from hopline.events import events_in
 from hopline.serve import limits, messages, wire
 from hopline.serve.batcher import Batcher
-from hopline.serve.call import Call, Ending, Packet, Setting
+from hopline.serve.caller import Caller, Ending, Packet, Setting
 from hopline.serve.limits import Close, Refusal
 from hopline.serve.service import Service
 
@@ -29,13 +30,15 @@ async def attend(socket: WebSocket, service: Service) -> None:
     with contextlib.suppress(*_GONE):
         await socket.accept()
         try:
-            form, wire_format = messages.read_query(socket.query_params, service.kinds, service.how)
-            batcher, call = await service.admit(form, wire_format)
+            form, wire_format = messages.read_query(
+                socket.query_params, service.kinds, service.settings
+            )
+            batcher, caller = await service.admit(form, wire_format)
         except Refusal as refusal:
             reason = refusal.reason
             await _close(socket, refusal)
         else:
-            reason = await _Connection(socket, batcher, call, service.how.idle_seconds).run()
+            reason = await _Connection(socket, batcher, caller, service.settings.idle_seconds).run()
     service.metrics.closed.labels(reason).inc()
 
 
@@ -44,13 +47,13 @@ async def _close(socket: WebSocket, refusal: Refusal) -> None:
     await socket.close(refusal.code, refusal.close_reason())
 
 
-def _ready(batcher: Batcher, call: Call) -> dict[str, Any]:
+def _ready(batcher: Batcher, caller: Caller) -> dict[str, Any]:
     def described(spec: Any) -> dict[str, Any]:
         if spec.kind == "audio":
             return {"rate": int(spec.rate), "channels": spec.channels}
         return {"rate": float(spec.rate), "width": spec.size[0], "height": spec.size[1]}
 
-    engine, controls = batcher.engine, call.feed.controls
+    engine, controls = batcher.engine, caller.feed.controls
     media = [name for name, spec in engine.output_specs.items() if spec.kind != "events"]
     parameters = {}
     for name in controls.names:
@@ -60,10 +63,10 @@ def _ready(batcher: Batcher, call: Call) -> dict[str, Any]:
     return {
         "type": "ready",
         **described(batcher.spec),
-        "format": call.format,
+        "format": caller.wire_format,
         "output": described(engine.output_specs[media[0]]) if media else None,
         "events": len(media) < len(engine.output_specs),
-        "delay": call.feed.delays[media[0]] if media else 0,
+        "delay": caller.feed.delays[media[0]] if media else 0,
         "hop_ms": round(batcher.hop * 1000, 3),
         "latency_ms": engine.plan.latency.as_milliseconds(),
         "parameters": parameters,
@@ -71,56 +74,62 @@ def _ready(batcher: Batcher, call: Call) -> dict[str, Any]:
 
 
 class _Connection:
-    def __init__(self, socket: WebSocket, batcher: Batcher, call: Call, idle: float) -> None:
-        self._socket, self._batcher, self._call, self._idle = socket, batcher, call, idle
+    """Reads an admitted client's messages into its inbox, and writes its outbox to the socket."""
+
+    def __init__(self, socket: WebSocket, batcher: Batcher, caller: Caller, idle: float) -> None:
+        self._socket, self._batcher, self._caller, self._idle = socket, batcher, caller, idle
         self._heard_at, self._allowance = time.monotonic(), float(limits.MESSAGE_BURST)
-        self._step_bytes = wire.SAMPLE_BYTES.get(call.format, 0) * batcher.spec.channels
-        self._odd_bytes, self._reason = b"", "vanished"
+        self._step_bytes = wire.SAMPLE_BYTES.get(caller.wire_format, 0) * batcher.spec.channels
+        self._partial_sample, self._reason = b"", "vanished"
 
     async def run(self) -> str:
         """Returns why it ended."""
-        call = self._call
-        call.send(_ready(self._batcher, call))
-        tasks = [asyncio.create_task(each) for each in (self._write(), self._read(), self._watch())]
+        caller = self._caller
+        caller.send(_ready(self._batcher, caller))
+        tasks = [
+            asyncio.create_task(each)
+            for each in (self._write(), self._read(), self._end_when_idle())
+        ]
         try:
-            await call.is_released.wait()
+            await caller.is_released.wait()
             await asyncio.wait(
                 tasks[:2], timeout=limits.LINGER_SECONDS, return_when="FIRST_COMPLETED"
             )
         finally:
-            call.drop()
+            caller.drop()
             for task in tasks:
                 task.cancel()
         return self._reason
 
-    async def _watch(self) -> None:
-        while (left := self._heard_at + self._idle - time.monotonic()) > 0 or self._call.inbox:
+    async def _end_when_idle(self) -> None:
+        while (left := self._heard_at + self._idle - time.monotonic()) > 0 or self._caller.inbox:
             await asyncio.sleep(max(left, 0.1))
         problem = f"nothing came for {self._idle:g} s. Send something sooner, or connect again."
-        self._call.put(Ending(Refusal(Close.REFUSED, "idle", problem)))
+        self._caller.put(Ending(Refusal(Close.REFUSED, "idle", problem)))
 
     async def _read(self) -> None:
-        call = self._call
+        caller = self._caller
         try:
             while (message := await self._socket.receive())["type"] == "websocket.receive":
                 try:
-                    if not call.is_ending:
+                    if not caller.is_ending:
                         self._take(message.get("bytes"), message.get("text") or "")
                 except Refusal as refusal:
-                    call.put(Ending(refusal))
+                    caller.put(Ending(refusal))
                 except HoplineError as error:
                     problem = limits.for_clients(error)
-                    call.send({"type": "error", "reason": "bad_message", "message": problem})
+                    caller.send({"type": "error", "reason": "bad_message", "message": problem})
                 await asyncio.sleep(0)  # or one client's burst would hold up all the others
-                await call.has_room.wait()
+                await caller.has_room.wait()
             if message.get("code") == Close.TOO_LARGE and self._reason == "vanished":
                 self._reason = "too_large"
         except _GONE:
             pass
         finally:
-            call.drop()
+            caller.drop()
 
     def _pay(self, weight: float, now: float) -> None:
+        """Limits the rate of messages: each spends from an allowance, which time refills."""
         earned = (now - self._heard_at) * limits.MESSAGES_A_SECOND
         self._allowance = min(self._allowance + earned - weight, limits.MESSAGE_BURST)
         self._heard_at = now
@@ -135,77 +144,79 @@ class _Connection:
             self._obey(messages.read_text(text), now)
         elif not self._step_bytes:
             self._pay(0, now)
-            self._call.put(Packet(data, 1, now))
+            self._caller.put(Packet(data, 1, now))
         elif len(data) > limits.MESSAGE_BYTES:
             problem = f"a message is over {limits.MESSAGE_BYTES >> 20} MiB. Send shorter packets."
             raise Refusal(Close.TOO_LARGE, "too_large", problem)
         else:
-            joined, size = memoryview(self._odd_bytes + data), self._step_bytes
+            joined, size = memoryview(self._partial_sample + data), self._step_bytes
             steps = len(joined) // size
             self._pay(1 - steps / self._batcher.rate * limits.MESSAGES_A_SECOND, now)
-            self._odd_bytes = bytes(joined[steps * size :])
+            self._partial_sample = bytes(joined[steps * size :])
             self._put_in_slices(joined, steps, now)
 
     def _put_in_slices(self, data: memoryview | None, steps: int, now: float) -> None:
         most, size = self._batcher.slice_steps, self._step_bytes
         for start in range(0, steps, most):
             count = min(steps - start, most)
-            self._call.put(Packet(data and data[start * size :][: count * size], count, now))
+            part = None if data is None else data[start * size : (start + count) * size]
+            self._caller.put(Packet(part, count, now))
 
     def _obey(self, message: dict[str, Any], now: float) -> None:
-        call = self._call
+        caller = self._caller
         if message["type"] == "end":
-            call.put(Ending())
+            caller.put(Ending())
         elif message["type"] == "set":
             name = message["name"][:200]
-            call.put(Setting(call.feed.controls.checked(name, message["value"])))
+            caller.put(Setting(caller.feed.controls.checked(name, message["value"])))
         elif message["type"] == "gap":
-            most = int(limits.GAP_SECONDS * self._batcher.rate) * bool(self._step_bytes)
+            is_audio = self._batcher.spec.kind == "audio"
+            most = int(limits.GAP_SECONDS * self._batcher.rate) if is_audio else 0
             if not 0 <= message["samples"] <= most:
                 raise HoplineError(f"a gap may have 0 to {most} samples. Send several.")
             self._put_in_slices(None, message["samples"], now)
         else:
-            times = [round(seconds * 1000, 3) for seconds in call.hop_times]
-            call.hop_times.clear()
+            times = [round(seconds * 1000, 3) for seconds in caller.hop_times]
+            caller.hop_times.clear()
             counts = {
-                "hops": call.hops,
-                "late_hops": call.late_hops,
-                "bad_samples": call.feed.bad_samples,
-                "slow_node_drops": call.feed.slow_node_drops,
+                "hops": caller.hops,
+                "late_hops": caller.late_hops,
+                "bad_samples": caller.feed.bad_samples,
+                "slow_node_drops": caller.feed.slow_node_drops,
             }
-            call.send({"type": "stats", **counts, "hop_ms": times})
+            caller.send({"type": "stats", **counts, "hop_ms": times})
 
     async def _write(self) -> None:
-        call, socket = self._call, self._socket
+        caller, socket = self._caller, self._socket
         try:
-            while not isinstance(message := await call.outbox.get(), Ending):
+            while not isinstance(message := await caller.outbox.get(), Ending):
                 if isinstance(message, bytes):
                     await socket.send_bytes(message)
                 elif isinstance(message, dict):
                     await socket.send_text(json.dumps(message))
                 else:
                     await self._send_events(message)
-                call.unread_bytes -= call.weight(message)
+                caller.unread_bytes -= caller.weight(message)
             if message.refusal:
                 self._reason = message.refusal.reason
                 await _close(socket, message.refusal)
-            elif not call.is_dropped:
+            elif not caller.is_dropped:
                 self._reason = "end"
                 await socket.send_text(json.dumps({"type": "end"}))
                 await socket.close(Close.DONE)
         except _GONE:
             pass
         finally:
-            call.drop()
+            caller.drop()
 
     async def _send_events(self, steps: Any) -> None:
         waiting = [each for held in filter(None, steps.flat) for each in held]
         try:
-            for future in (each for each in waiting if hasattr(each, "add_done_callback")):
+            for future in (each for each in waiting if isinstance(each, Future)):
                 await asyncio.wrap_future(future)
         except Exception as error:
             log.warning("A stream failed: %s", error)
-            self._call.drop(Refusal(Close.FAILED, "failed", "the graph failed on this stream."))
+            self._caller.drop(Refusal(Close.FAILED, "failed", "the graph failed on this stream."))
             return
         for event in events_in(steps):
             fields = {k: x for k, x in dataclasses.asdict(event).items() if x is not None}

@@ -17,7 +17,7 @@ WAITING_STREAMS = 64  # beyond the slots: those that wait for their form to be c
 REQUEST_SECONDS = 10  # for a connection to send a whole request
 LINGER_SECONDS = 120  # for a client that has lost its slot to read what is left
 GAP_SECONDS = 60
-# Each second that passes, and each second of sound, pays for this many messages.
+# Each second that passes, and each second of audio, pays for this many messages.
 MESSAGES_A_SECOND, MESSAGE_BURST, TEXT_WEIGHT = 500, 20_000, 5
 RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96000)
 CHANNELS = 8

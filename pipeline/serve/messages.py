@@ -37,24 +37,32 @@ def _number(query: Mapping[str, str], key: str, allowed: Iterable[int], default:
     return number
 
 
-def read_query(query: Mapping[str, str], kinds: Iterable[str], how: Settings) -> tuple[Form, str]:
+def read_query(
+    query: Mapping[str, str], kinds: Iterable[str], settings: Settings
+) -> tuple[Form, str]:
     """The stream's form, and the format of its binary messages."""
-    for key in (key for key in query if key not in _QUERY):
-        raise _bad_query(f"the URL may not set '{key[:40]}'. {suggest(key[:40], _QUERY)}")
+    if unknown := [key[:40] for key in query if key not in _QUERY]:
+        raise _bad_query(f"the URL may not set '{unknown[0]}'. {suggest(unknown[0], _QUERY)}")
     kind = "video" if "width" in query or "height" in query else "audio"
     if kind not in kinds:
         fix = "Give rate and channels." if kind == "video" else "Give width and height."
         raise _bad_query(f"this graph takes no {kind}. {fix}")
-    form = query.get("format", wire.FORMATS[kind][0])[:20].lower()
-    if form not in wire.FORMATS[kind]:
-        raise _bad_query(f"there is no format '{form}'. {suggest(form, wire.FORMATS[kind])}")
+    wire_format = query.get("format", wire.FORMATS[kind][0])[:20].lower()
+    if wire_format not in wire.FORMATS[kind]:
+        raise _bad_query(
+            f"there is no format '{wire_format}'. {suggest(wire_format, wire.FORMATS[kind])}"
+        )
     if kind == "audio":
-        rate = _number(query, "rate", (*limits.RATES, *how.rates))
-        channels = _number(query, "channels", (*range(1, limits.CHANNELS + 1), how.channels), "1")
-        return Form(kind, rate, channels), form
-    width = _number(query, "width", (width for width, _ in how.sizes))
-    height = _number(query, "height", (height for other, height in how.sizes if other == width))
-    return Form(kind, limits.FRAME_RATE, size=(width, height)), form
+        rate = _number(query, "rate", (*limits.RATES, *settings.rates))
+        channels = _number(
+            query, "channels", (*range(1, limits.CHANNELS + 1), settings.channels), "1"
+        )
+        return Form(kind, rate, channels), wire_format
+    width = _number(query, "width", (width for width, _ in settings.sizes))
+    height = _number(
+        query, "height", (height for other, height in settings.sizes if other == width)
+    )
+    return Form(kind, limits.FRAME_RATE, size=(width, height)), wire_format
 
 
 def read_text(text: str) -> dict[str, Any]:

@@ -8,6 +8,8 @@ _BUCKETS = (0.0005, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.25, 1)
 
 
 class Metrics:
+    """One server's counters and gauges, in a Prometheus registry of its own."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -24,19 +24,23 @@ _PACKET_SECONDS, _SOCKET_SECONDS = 0.02, 0.00022  # the usual packet, and its wa
 
 @dataclass(frozen=True)
 class Offer:
+    """What serving one form of stream was measured to cost."""
+
     load: float
     """The share of real time that one stream's steps take."""
     is_heavy: bool
+    """Whether a hop takes too long to run on the event loop."""
     drawing: str
+    """The plan as SVG, for the studio."""
 
     @property
     def share(self) -> float:
-        """With its socket."""
+        """`load`, and the share that the stream's socket takes."""
         return self.load + _SOCKET_SECONDS / _PACKET_SECONDS
 
 
 def sources_by_kind(graph: Graph) -> dict[str, str]:
-    """Refuses a graph that does not fit one stream of sound, or one of pictures."""
+    """Refuses a graph that does not fit one stream of audio, or one of video."""
     ports = [(kind, port) for port in graph.inputs for kind in graph.kinds(port)]
     kinds = {kind for port in graph.outputs for kind in graph.kinds(port)}
     if len(dict(ports)) < len(ports) or not kinds | {*dict(ports)} <= {"audio", "video", "events"}:
@@ -63,8 +67,8 @@ def plan_for(graph: Graph, form: Form, backend: str) -> Plan:
     return plan
 
 
-def engine_for(plan: Plan, form: Form, how: Settings) -> Engine:
-    return Engine(plan, how.slots or _MOST_SLOTS[form.kind], live=bool(plan.slow_outputs))
+def engine_for(plan: Plan, form: Form, settings: Settings) -> Engine:
+    return Engine(plan, settings.slots or _MOST_SLOTS[form.kind], live=bool(plan.slow_outputs))
 
 
 def measure(engine: Engine) -> Offer:
@@ -77,9 +81,9 @@ def measure(engine: Engine) -> Offer:
     return Offer(load, is_heavy, draw(engine.plan, alone))
 
 
-def compile_and_measure(how: Settings, form: Form) -> Offer:
+def compile_and_measure(settings: Settings, form: Form) -> Offer:
     """Fills the compile cache. It runs in a process of its own, and so makes no stream late."""
     if hasattr(os, "nice"):
         os.nice(10)
-    plan = plan_for(how.recipe.graph(), form, how.recipe.backend)
-    return measure(engine_for(plan, form, how))
+    plan = plan_for(settings.recipe.graph(), form, settings.recipe.backend)
+    return measure(engine_for(plan, form, settings))

@@ -33,6 +33,8 @@ def _weight(message: Message) -> int:
 
 
 class Receipts:
+    """Middleware for a replica. It tells the proxy how much input has been taken in."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -138,6 +140,8 @@ class _PacedSocket:
 
 
 class Pacing:
+    """Middleware for the proxy. It reads each socket only a little ahead of the receipts."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

@@ -25,11 +25,11 @@ _CALLBACK_VARIABLE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
 _CALLBACK = f"{ray_pacing.__name__}.{ray_pacing.proxy_middlewares.__name__}"
 
 
-def _replica_app(how: Settings) -> Any:
+def _replica_app(settings: Settings) -> Any:
     from hopline.serve.app import create_app
     from hopline.serve.service import Service
 
-    service = Service(how)
+    service = Service(settings)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: Any) -> AsyncIterator[None]:
@@ -43,21 +43,21 @@ def _replica_app(how: Settings) -> Any:
     return app
 
 
-def deployment(how: Settings, replicas: int) -> Any:
+def deployment(settings: Settings, replicas: int) -> Any:
     from ray import serve
 
     @serve.deployment(
         name="hopline",
         num_replicas=replicas,
-        max_ongoing_requests=(how.slots or 64) + _SPARE_REQUESTS,
+        max_ongoing_requests=(settings.slots or 64) + _SPARE_REQUESTS,
         max_queued_requests=_SPARE_REQUESTS,  # by default, the proxy queues without end
-        graceful_shutdown_timeout_s=how.drain_seconds,
+        graceful_shutdown_timeout_s=settings.drain_seconds,
         graceful_shutdown_wait_loop_s=0.5,
         # The default router fills the replica beside the proxy first, and so would get refusals.
         request_router_config={"request_router_class": _ROUTER},
         logging_config={"enable_access_log": False},  # a URL may hold the token
     )
-    @serve.ingress(lambda: _replica_app(how))
+    @serve.ingress(lambda: _replica_app(settings))
     class Replica:
         pass
 
@@ -93,9 +93,9 @@ def _start_serve(ray: Any, host: str, port: int) -> None:
         )
 
 
-def serve_on_ray(how: Settings, ray_address: str, replicas: int, host: str, port: int) -> None:
+def serve_on_ray(settings: Settings, ray_address: str, replicas: int, host: str, port: int) -> None:
     """Runs until it is stopped, and then takes the deployment down."""
-    how = dataclasses.replace(how, recipe=how.recipe.portable())
+    settings = dataclasses.replace(settings, recipe=settings.recipe.portable())
     with cluster.connected(ray_address) as ray:
         from ray import serve
 
@@ -106,7 +106,7 @@ def serve_on_ray(how: Settings, ray_address: str, replicas: int, host: str, port
             _start_serve(ray, host, port)
             stop = threading.Event()
             try:
-                serve.run(deployment(how, replicas), name=name)
+                serve.run(deployment(settings, replicas), name=name)
                 signal.signal(signal.SIGTERM, lambda *_: stop.set())
                 signal.signal(signal.SIGINT, lambda *_: stop.set())
                 log.info("Ready, with %d replica(s). Open %s", replicas, address(host, port))

@@ -47,7 +47,7 @@ class _HttpProtocol(H11Protocol):
             self._await_request()
 
     def _should_upgrade(self) -> bool:
-        """As a plain request, it gets uvicorn's 503."""
+        """Over the limit, a WebSocket stays a plain request, which uvicorn answers with 503."""
         return not self._is_over_limit() and super()._should_upgrade()
 
     def on_response_complete(self) -> None:
@@ -76,7 +76,10 @@ class _SocketProtocol(WebSocketsSansIOProtocol):
             super().data_received(data)
 
     def send_receive_event_to_app(self) -> None:
-        """uvicorn stops reading after every message, which costs two system calls."""
+        """uvicorn stops reading after every message, which costs two system calls.
+
+        While few messages wait, we prevent that by telling it that reading has stopped already.
+        """
         reads_on = not self.read_paused and self.queue.qsize() < _QUEUED_MESSAGES
         self.read_paused |= reads_on
         super().send_receive_event_to_app()
@@ -150,15 +153,15 @@ def _on_signals(stop: asyncio.Event, hurry: asyncio.Event) -> None:
         signal.signal(number, handle)
 
 
-async def _serve(how: Settings, host: str, port: int) -> None:
-    service, stop, hurry = Service(how), asyncio.Event(), asyncio.Event()
-    frame_bytes = max(3 * width * height for width, height in how.sizes)
+async def _serve(settings: Settings, host: str, port: int) -> None:
+    service, stop, hurry = Service(settings), asyncio.Event(), asyncio.Event()
+    frame_bytes = max(3 * width * height for width, height in settings.sizes)
     config = uvicorn.Config(
         create_app(service), http=_HttpProtocol, ws=_SocketProtocol,
         ws_max_size=max(limits.MESSAGE_BYTES, frame_bytes),
         ws_per_message_deflate=False, ws_ping_interval=_PING_SECONDS, ws_ping_timeout=None,
         lifespan="off", log_level="critical", server_header=False, proxy_headers=False,
-        limit_concurrency=_most_connections(how.slots or 0), timeout_graceful_shutdown=2,
+        limit_concurrency=_most_connections(settings.slots or 0), timeout_graceful_shutdown=2,
     )  # fmt: skip
     server, listener = _Server(config), _listen(host, port)
     _on_signals(stop, hurry)
@@ -174,7 +177,7 @@ async def _serve(how: Settings, host: str, port: int) -> None:
             log.info("Ready, with room for %d stream(s). Open %s", service.slots, url)
             await stopping
             log.info("Draining %d stream(s).", service.streams)
-            await service.drain(how.drain_seconds, hurry)
+            await service.drain(settings.drain_seconds, hurry)
             if server.server_state.tasks:  # the last output is on its way
                 await asyncio.wait(server.server_state.tasks, timeout=0.5 if hurry.is_set() else 5)
     finally:
@@ -183,6 +186,6 @@ async def _serve(how: Settings, host: str, port: int) -> None:
         service.close()
 
 
-def serve(how: Settings, host: str, port: int) -> None:
+def serve(settings: Settings, host: str, port: int) -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
-    asyncio.run(_serve(how, host, port))
+    asyncio.run(_serve(settings, host, port))

@@ -1,4 +1,4 @@
-"""Decides who is let in, keeps a pool for each form of stream, and drains them."""
+"""Decides who is let in, keeps an engine for each form of stream, and drains them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hopline.graph.node import TensorNode
 from hopline.run.processes import WorkerProcess
 from hopline.serve import limits, offer
 from hopline.serve.batcher import Batcher
-from hopline.serve.call import Call, Ending
+from hopline.serve.caller import Caller, Ending
 from hopline.serve.limits import Close, Refusal
 from hopline.serve.metrics import Metrics
 from hopline.serve.offer import Offer
@@ -26,8 +26,10 @@ _FLUSH_SECONDS = 5
 
 
 class Service:
-    def __init__(self, how: Settings) -> None:
-        self.how, self.graph, self.metrics = how, how.recipe.graph(), Metrics()
+    """The server without its sockets: a batcher for each form of stream, and who may join one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.graph, self.metrics = settings, settings.recipe.graph(), Metrics()
         self.kinds = [*offer.sources_by_kind(self.graph)]
         self.batchers: dict[Form, Batcher] = {}
         self.prepared: list[Form] = []
@@ -47,9 +49,9 @@ class Service:
         return sum(map(len, self.batchers.values()))
 
     def _room_for(self, batcher: Batcher) -> int:
-        """One stream is always let in: there is no one for it to make late."""
-        if self.how.slots:
-            return self.how.slots - self.streams
+        """How many more streams it could take. A first stream always fits: it delays no other."""
+        if self.settings.slots:
+            return self.settings.slots - self.streams
         used = sum(len(each) * each.offer.share for each in self.batchers.values())
         fitting = max(int((_USABLE - used) / batcher.offer.share), not self.streams)
         return min(fitting, batcher.engine.capacity - len(batcher))
@@ -68,15 +70,15 @@ class Service:
 
     async def start(self) -> None:
         """Compiles the forms that were asked for, or else the usual ones that the graph takes."""
-        how = self.how
-        forms = [Form("audio", rate, how.channels) for rate in how.rates or _USUAL_RATES]
-        forms += [Form("video", limits.FRAME_RATE, size=size) for size in how.sizes[:1]]
+        settings = self.settings
+        forms = [Form("audio", rate, settings.channels) for rate in settings.rates or _USUAL_RATES]
+        forms += [Form("video", limits.FRAME_RATE, size=size) for size in settings.sizes[:1]]
         for form in (form for form in forms if form.kind in self.kinds):
             try:
                 self._keep(form, *await asyncio.to_thread(self._build, form, None))
                 self.prepared.append(form)
             except HoplineError as error:
-                if how.rates:
+                if settings.rates:
                     raise
                 self._unfit[form] = str(error)
         if not self.prepared:
@@ -84,13 +86,13 @@ class Service:
         for form, problem in self._unfit.items():
             log.info("Not serving %s: %s", form, problem.partition("\n")[0])
         fitting = max(int(_USABLE / each.offer.share) for each in self.batchers.values())
-        if how.slots and how.slots > max(fitting, 1):
+        if settings.slots and settings.slots > max(fitting, 1):
             log.warning("warning: only about %d streams keep up here. Lower --slots.", fitting)
         self._is_open.set()
 
     def _build(self, form: Form, measured: Offer | None) -> tuple[Engine, Offer]:
-        plan = offer.plan_for(self.graph, form, self.how.recipe.backend)
-        engine = offer.engine_for(plan, form, self.how)
+        plan = offer.plan_for(self.graph, form, self.settings.recipe.backend)
+        engine = offer.engine_for(plan, form, self.settings)
         return engine, measured or offer.measure(engine)
 
     def _keep(self, form: Form, engine: Engine, measured: Offer) -> None:
@@ -101,7 +103,7 @@ class Service:
 
     async def _compile_elsewhere(self, form: Form) -> Offer:
         with WorkerProcess() as process:
-            job = process.submit(offer.compile_and_measure, self.how, form)
+            job = process.submit(offer.compile_and_measure, self.settings, form)
             try:
                 return await asyncio.wrap_future(job)
             except HoplineError:
@@ -146,9 +148,9 @@ class Service:
             problem = f"the server is full, with {self.streams} stream(s). Try later."
             raise Refusal(Close.TRY_LATER, "full", problem)
 
-    async def admit(self, form: Form, wire_format: str) -> tuple[Batcher, Call]:
+    async def admit(self, form: Form, wire_format: str) -> tuple[Batcher, Caller]:
         self._require_room(None)
-        if self._waiting >= (self.how.slots or 0) + limits.WAITING_STREAMS:
+        if self._waiting >= (self.settings.slots or 0) + limits.WAITING_STREAMS:
             problem = f"{self._waiting} streams are waiting for the server to compile. Try later."
             raise Refusal(Close.TRY_LATER, "busy", problem)
         self._waiting += 1
@@ -167,14 +169,14 @@ class Service:
         """Lets streams finish. Those that are left get all their output, and are then closed."""
         self.is_draining = True
         for batcher in self.batchers.values():
-            for call in batcher.calls:
-                call.send({"type": "draining", "seconds": seconds})
+            for caller in batcher.callers:
+                caller.send({"type": "draining", "seconds": seconds})
         waits = [asyncio.create_task(each) for each in (self._emptied(), hurry.wait())]
         await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         why = Refusal(Close.DRAINED, "drained", "the server is shutting down. Connect again.")
         for batcher in self.batchers.values():
-            for call in batcher.calls:
-                call.put(Ending(why))
+            for caller in batcher.callers:
+                caller.put(Ending(why))
         await asyncio.wait(waits[:1], timeout=_FLUSH_SECONDS)
         for each in waits:
             each.cancel()

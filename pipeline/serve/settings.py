@@ -9,7 +9,7 @@ from hopline.run.recipe import Recipe
 
 
 class Form(NamedTuple):
-    """What a stream brings. Those of one form share a pool."""
+    """What a stream carries. Streams of one form share an engine, and step as a batch."""
 
     kind: str
     rate: int

@@ -32,49 +32,51 @@ def _g711(law: str) -> tuple[Array, Array]:
     return (levels / 32768).astype(np.float32), nearest.astype(np.uint8)
 
 
-def samples_from(data: bytes | memoryview, form: str, channels: int) -> Array:
+def samples_from(data: bytes | memoryview, wire_format: str, channels: int) -> Array:
     """Float32 (channels, n), from interleaved little-endian samples."""
-    if form == "f32":
+    if wire_format == "f32":
         flat = np.frombuffer(data, "<f4")
-    elif form == "s16":
+    elif wire_format == "s16":
         flat = np.frombuffer(data, "<i2") * np.float32(1 / 32768)
     else:
-        flat = _g711(form)[0][np.frombuffer(data, np.uint8)]
+        flat = _g711(wire_format)[0][np.frombuffer(data, np.uint8)]
     return flat.reshape(-1, channels).T
 
 
-def bytes_from(samples: Array, form: str) -> bytes:
-    if form == "f32":
+def bytes_from(samples: Array, wire_format: str) -> bytes:
+    if wire_format == "f32":
         return samples.T.astype("<f4", copy=False).tobytes()
     whole = np.rint(samples.T.clip(-1, 32767 / 32768) * 32768).astype("<i2")
-    codes: Array = whole if form == "s16" else _g711(form)[1][whole.astype(int) + 32768]
+    codes: Array = (
+        whole if wire_format == "s16" else _g711(wire_format)[1][whole.astype(int) + 32768]
+    )
     return codes.tobytes()
 
 
-def _bad_frame(problem: str, spec: Spec, form: str) -> Refusal:
-    fix = "Send one {}×{} frame in each message, as {}.".format(*spec.size, form)
+def _bad_frame(problem: str, spec: Spec, wire_format: str) -> Refusal:
+    fix = "Send one {}×{} frame in each message, as {}.".format(*spec.size, wire_format)
     return Refusal(Close.BAD_DATA, "bad_data", f"a frame {problem}. {fix}")
 
 
-def _frame_from(data: bytes | memoryview, form: str, spec: Spec) -> Array:
+def _frame_from(data: bytes | memoryview, wire_format: str, spec: Spec) -> Array:
     width, height = spec.size
-    if form == "rgb":
+    if wire_format == "rgb":
         if len(data) != 3 * width * height:
-            raise _bad_frame(f"has {len(data)} bytes", spec, form)
+            raise _bad_frame(f"has {len(data)} bytes", spec, wire_format)
         return np.frombuffer(data, np.uint8).reshape(height, width, 3)
     from PIL import Image
 
     try:
         image = Image.open(io.BytesIO(data), formats=["JPEG"])
         if image.size != spec.size:  # known before a pixel is decoded
-            raise _bad_frame("is {}×{}".format(*image.size), spec, form)
+            raise _bad_frame("is {}×{}".format(*image.size), spec, wire_format)
         return np.asarray(image.convert("RGB"))
     except (OSError, ValueError, Image.DecompressionBombError):
-        raise _bad_frame("cannot be decoded", spec, form) from None
+        raise _bad_frame("cannot be decoded", spec, wire_format) from None
 
 
-def _frame_bytes(frame: Array, form: str) -> bytes:
-    if form == "rgb":
+def _frame_bytes(frame: Array, wire_format: str) -> bytes:
+    if wire_format == "rgb":
         return frame.tobytes()
     from PIL import Image
 
@@ -82,14 +84,14 @@ def _frame_bytes(frame: Array, form: str) -> bytes:
     return content.getvalue()
 
 
-def decode(data: bytes | memoryview, form: str, spec: Spec) -> Array:
+def decode(data: bytes | memoryview, wire_format: str, spec: Spec) -> Array:
     """As the engine takes them: time last."""
     if spec.kind == "audio":
-        return samples_from(data, form, spec.channels)
-    return _frame_from(data, form, spec).transpose(2, 0, 1)[..., None]
+        return samples_from(data, wire_format, spec.channels)
+    return _frame_from(data, wire_format, spec).transpose(2, 0, 1)[..., None]
 
 
-def encode(steps: Array, form: str, spec: Spec) -> list[bytes]:
+def encode(steps: Array, wire_format: str, spec: Spec) -> list[bytes]:
     if spec.kind == "audio":
-        return [bytes_from(steps, form)] if steps.size else []
-    return [_frame_bytes(frame, form) for frame in steps.transpose(3, 1, 2, 0)]
+        return [bytes_from(steps, wire_format)] if steps.size else []
+    return [_frame_bytes(frame, wire_format) for frame in steps.transpose(3, 1, 2, 0)]

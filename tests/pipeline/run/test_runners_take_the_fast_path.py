@@ -9,7 +9,7 @@ import pytest
 import hopline
 from hopline.run.files import run_files
 from hopline.serve.batcher import Batcher
-from hopline.serve.call import Ending, Packet
+from hopline.serve.caller import Ending, Packet
 from hopline.serve.metrics import Metrics
 from hopline.serve.offer import Offer
 from hopline.tools.bench.room import Room
@@ -44,13 +44,13 @@ def on_the_server(graph, x, folder):
     async def serve():
         engine = hopline.Engine(graph.plan_at(8000, 1, "native"), slots=2)
         batcher = Batcher(engine, Offer(0.01, False, ""), Metrics())
-        calls = [await batcher.open("f32") for _ in range(2)]
-        for call in calls:
+        callers = [await batcher.open("f32") for _ in range(2)]
+        for caller in callers:
             for packet in x.reshape(-1, 100):  # which is no whole number of hops
-                call.put(Packet(packet.tobytes(), len(packet), time.monotonic()))
-            call.put(Ending())
-        for call in calls:
-            await call.is_released.wait()
+                caller.put(Packet(packet.tobytes(), len(packet), time.monotonic()))
+            caller.put(Ending())
+        for caller in callers:
+            await caller.is_released.wait()
         batcher.close()
 
     asyncio.run(serve())

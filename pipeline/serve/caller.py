@@ -17,6 +17,8 @@ _KEPT_TIMES = 256
 
 
 class Packet(NamedTuple):
+    """Input as it came over the wire."""
+
     data: bytes | memoryview | None
     """None for a gap."""
     steps: int
@@ -24,20 +26,24 @@ class Packet(NamedTuple):
 
 
 class Setting(NamedTuple):
+    """A new value for a live parameter, which waits its turn among the packets."""
+
     checked: dict[str, Any]
 
 
 class Ending(NamedTuple):
-    """Flushes the stream. A refusal says why, where the client did not ask."""
+    """Flushes the stream. If the server is the one that ends it, `refusal` says why."""
 
     refusal: Refusal | None = None
 
 
-class Call:
+class Caller:
     """What a connection and its batcher share. The first fills `inbox`, the other `outbox`."""
 
-    def __init__(self, feed: Feed, form: str, rate: float, wake: Callable[[Call], None]) -> None:
-        self.feed, self.format, self._rate, self._wake = feed, form, rate, wake
+    def __init__(
+        self, feed: Feed, wire_format: str, rate: float, wake: Callable[[Caller], None]
+    ) -> None:
+        self.feed, self.wire_format, self._rate, self._wake = feed, wire_format, rate, wake
         self.inbox = deque[Packet | Setting | Ending]()
         self.outbox = asyncio.Queue[Any]()
         """Bytes, dicts, steps of events, and at last an `Ending`."""
