@@ -138,7 +138,7 @@ def read(key: str) -> bytes | None:
 def write(key: str, content: bytes) -> None:
     if path := _entry_path(key):
         write_file(path, _seal(path.name, content) + content)
-        evict(path.parent)
+        evict()
 
 
 def write_file(path: Path, content: bytes | memoryview) -> None:
@@ -153,11 +153,13 @@ def mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def evict(root: Path) -> None:
+def evict() -> None:
     """Deletes the files that were used longest ago, until the rest fit the limit.
 
     Arrays that are in use stay, and do not count. So a model of any size never evicts itself.
     """
+    if (root := _private_folder()) is None:
+        return
     files, abandoned_before = [], time.time() - _ABANDONED_SECONDS
     for path in root.glob("*"):
         with contextlib.suppress(OSError):  # here and below: another process may be evicting too

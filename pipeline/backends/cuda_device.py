@@ -68,6 +68,8 @@ def _own_resources() -> _Resources:
 
 
 class CudaDevice(Device):
+    """The current CUDA card. Each queue is a stream, and captured work is a CUDA graph."""
+
     name, depth = "cuda", 2
 
     def __init__(self) -> None:

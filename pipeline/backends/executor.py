@@ -13,8 +13,9 @@ from hopline.program.value import Array
 
 
 class Executor(ABC):
-    """Write `inputs` and `active` in place, call `step`, read `outputs`.
+    """A Program that is ready to run on one backend, with buffers and state for some slots.
 
+    For each hop, write `inputs` and `active` in place, call `step`, and read `outputs`.
     Each array has a leading slot axis and a fixed address. A slot that is not active keeps its
     state, and its outputs mean nothing.
     """

@@ -19,7 +19,6 @@ import numpy as np
 from hopline import cache, gpu
 from hopline.backends.executor import Executor
 from hopline.errors import HoplineWarning
-from hopline.program.length import UNKNOWN_END
 from hopline.program.program import Program, walk_with_turns
 from hopline.program.streaming import StreamingProgram, input_name
 from hopline.program.value import Array
@@ -39,6 +38,8 @@ Start = Callable[[str, Program, int], Executor]
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """Whether `auto` takes the GPU for a Program, and the reason that `hopline plan` shows."""
+
     takes_gpu: bool
     why: str
 
@@ -118,11 +119,11 @@ def _race(
     """Steps both on the same noise. Returns the GPU's error, if there was output to compare, and
     each one's time for a hop of all slots.
     """
-    lead_in = streaming.preroll + max(-(-port.delay // port.steps) for port in streaming.outputs)
+    lead_in = streaming.hops_before_output
     # A GPU has other code for a pool that is partly empty, so the last hops use ever fewer slots.
     counts = [on_cpu.slots] * (lead_in + _TIMED_HOPS)
     counts += [on_cpu.slots >> halvings for halvings in range(1, on_cpu.slots.bit_length())]
-    for name, value in {"end": UNKNOWN_END, **streaming.controls}.items():
+    for name, value in streaming.steady_inputs.items():
         on_cpu.inputs[name][:] = value
     rng, cpu_times, gpu_times = np.random.default_rng(0), [], []
     differences, peaks = np.zeros((2, len(on_cpu.outputs)))

@@ -16,7 +16,7 @@ from hopline.program.value import Array
 
 
 class OnnxExecutor(Executor):
-    """State ping-pongs between two sets of buffers, so it is never copied."""
+    """The `onnx` backend. State alternates between two sets of buffers, so it is never copied."""
 
     def __init__(self, program: Program, slots: int) -> None:
         from onnxruntime import OrtValue

@@ -48,8 +48,10 @@ def open_session(model: bytes | str, provider: str = "cpu", stream: int = 0) -> 
 
 @functools.cache
 def _flushing_session() -> Any:
-    """ONNX Runtime has an option against denormals, but it changes the thread that opens the first
-    session for good, the user's own arithmetic included, and it reaches no other thread.
+    """The class of a session that takes denormal numbers as zero while it runs.
+
+    ONNX Runtime has an option for that. But it changes the thread that opens the first session for
+    good, the user's own arithmetic included, and it reaches no other thread.
     """
     with denormals.flushed():  # compiles it now, not in the first hop
         pass
@@ -64,7 +66,7 @@ def _flushing_session() -> Any:
 
 @functools.cache
 def _load_cuda_libraries() -> list[str]:
-    """Those that pip installed are found only in this way. Returns what failed to load."""
+    """CUDA libraries from pip are found only if they are preloaded. Returns those that failed."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         runtime("cuda").preload_dlls()
     return [line for line in printed.getvalue().splitlines() if line.startswith("Failed")]

@@ -16,7 +16,7 @@ from hopline.program.streaming import output_name
 
 
 class OnnxStaticExecutor(StaticExecutor):
-    """State ping-pongs with the buffers, so it is never copied."""
+    """The `onnx-cuda` backend. State alternates with the buffers, so it is never copied."""
 
     def __init__(self, program: Program, slots: int, device: Device, stream: int = 0) -> None:
         """`stream` is the address of the CUDA stream that the device computes on."""

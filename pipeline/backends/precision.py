@@ -6,7 +6,6 @@ import numpy as np
 
 from hopline.backends import choice
 from hopline.backends.executor import Executor
-from hopline.program.length import UNKNOWN_END
 from hopline.program.streaming import StreamingProgram, input_name
 from hopline.program.value import Array
 
@@ -14,10 +13,11 @@ _HOPS = 16
 
 
 def _on_noise(streaming: StreamingProgram, backend: str) -> list[Array]:
+    """Each output for the same noise on any backend. Tokens and masks stay zero."""
     executor, rng = choice.start(backend, streaming.program), np.random.default_rng(0)
-    for name, value in {"end": UNKNOWN_END, **streaming.controls}.items():
+    for name, value in streaming.steady_inputs.items():
         executor.inputs[name][:] = value
-    lead_in = streaming.preroll + max(-(-y.delay // y.steps) for y in streaming.outputs)
+    lead_in = streaming.hops_before_output
     hops = []
     for _ in range(lead_in + _HOPS):
         for buffer in (executor.inputs[input_name(i)] for i in range(len(streaming.inputs))):

@@ -7,7 +7,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +24,10 @@ _MOST_SIZES = 4
 
 
 class Device:
-    """Three queues: upload, compute and download. On the CPU, work is done as it is queued."""
+    """Where a `StaticExecutor` runs its work, through three queues: upload, compute and download.
+
+    This one is the CPU, where work is done as it is queued.
+    """
 
     name, depth = "cpu", 1
 
@@ -91,6 +93,7 @@ class StaticExecutor(Executor):
         self.inputs = dict(zip(program.inputs, inputs, strict=True))
         self.outputs = [y.numpy() for y in packings[1].views(blocks[1])]
         self.active[:] = True
+        # Below, [turn] picks one of the two sets, and then [0] its inputs or [1] its outputs.
         self._host = [block.numpy() for block in blocks]
         self._pinned = [[device.host_memory(p.size) for p in packings] for _ in range(2)]
         self._staged = [[self._zeros((p.size,), torch.uint8) for p in packings] for _ in range(2)]
@@ -114,7 +117,7 @@ class StaticExecutor(Executor):
     def submit(self) -> None:
         turn, device = self._turn, self._device
         (pinned_in, pinned_out), (staged_in, staged_out) = self._pinned[turn], self._staged[turn]
-        used = self.slots - int(self.active[::-1].argmax())
+        used = self.slots - int(self.active[::-1].argmax())  # up to the last active slot
         step = self._steps[min(size for size in self._steps if size >= used)][turn]
         pinned_in.numpy()[:] = self._host[0]
         device.enqueue("upload", lambda: staged_in.copy_(pinned_in, True), None, ("in", turn))
@@ -138,26 +141,33 @@ class StaticExecutor(Executor):
         self.submit()
         self.collect()
 
-    def _between_steps(self, work: Callable[[dict[str, Tensor]], Any]) -> None:
+    def _between_steps(self, work: Callable[[dict[str, Tensor]], None]) -> None:
         self._device.enqueue("compute", lambda: work(self._states[self._turn]), None, "state")
         self._device.wait("state")
 
     def read_state(self, slot: int) -> dict[str, Array]:
         found: dict[str, Array] = {}
-        self._between_steps(
-            lambda state: found.update(
-                {n: np.array(s[slot].cpu().numpy()) for n, s in state.items()}
-            )
-        )
+
+        def read(state: dict[str, Tensor]) -> None:
+            for name, piece in state.items():
+                found[name] = np.array(piece[slot].cpu().numpy())
+
+        self._between_steps(read)
         return found
 
     def write_state(self, slot: int, state: Mapping[str, Array]) -> None:
-        self._between_steps(
-            lambda kept: [s[slot].copy_(torch.tensor(state[name])) for name, s in kept.items()]
-        )
+        def write(kept: dict[str, Tensor]) -> None:
+            for name, piece in kept.items():
+                piece[slot].copy_(torch.tensor(state[name]))
+
+        self._between_steps(write)
 
     def reset(self, slot: int) -> None:
-        self._between_steps(lambda state: [piece[slot].zero_() for piece in state.values()])
+        def clear(state: dict[str, Tensor]) -> None:
+            for piece in state.values():
+                piece[slot].zero_()
+
+        self._between_steps(clear)
 
 
 class TorchExecutor(StaticExecutor):

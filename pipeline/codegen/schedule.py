@@ -139,7 +139,8 @@ class _Scheduler:
             case op.Pointwise() | op.Cast():
                 return self._pointwise(value)
             case op.Reshape(shape):
-                return self._reshape(self._expressions[args[0]], args[0].shape, shape, args[0])
+                (x,) = args
+                return self._reshape(self._expressions[x], x.shape, shape, x.source)
             case op.Transpose(order):
                 return _restrided(self._expressions[args[0]], lambda old: (old[a] for a in order))
             case op.Slice():
@@ -216,7 +217,7 @@ class _Scheduler:
         args = tuple(operands[arg] for arg in value.args)
         return Apply(value.op.opcode, args, value.dtype, value.source)
 
-    def _reshape(self, expression: Expression, old: Shape, new: Shape, of: Value) -> Expression:
+    def _reshape(self, expression: Expression, old: Shape, new: Shape, source: str) -> Expression:
         """It is a view where strides can express it. Otherwise the expression is stored first."""
 
         def fits(strides: Shape) -> bool:
@@ -226,8 +227,9 @@ class _Scheduler:
         is_view = all(fits(read.strides) for read in reads(expression))
         if not is_view or (regroups and fold_in(expression)):
             order = memory_order(expression, old, self._target)
-            into = _allocate(old, of.dtype, order if fits(dense_strides(old, order)) else None)
-            self._add_nest(into, expression, old, of.source)
+            keeps_order = fits(dense_strides(old, order))
+            into = _allocate(old, expression.dtype, order if keeps_order else None)
+            self._add_nest(into, expression, old, source)
             expression = into
         return _restrided(expression, lambda strides: reshaped_strides(strides, old, new) or ())
 
@@ -291,7 +293,7 @@ class _Scheduler:
         filters = replace(filters, strides=by_output, inner=by_weight[1:])
         sums = _sum_of_products(signal, filters, weight.shape[1:], value.source)
         grouped = resized(value.shape, 1, conv.groups, outputs)
-        return self._reshape(sums, grouped, value.shape, value)
+        return self._reshape(sums, grouped, value.shape, value.source)
 
     def _history(self, value: Value, history: op.History) -> Read:
         (x,), axis, steps = value.args, history.axis, history.steps

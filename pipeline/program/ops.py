@@ -66,8 +66,8 @@ def move_axis(x: Value, source: int, target: int) -> Value:
     return transpose(x, moved_order(x.ndim, source, target))
 
 
-def narrow(x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
-    return x if count == x.shape[axis] else make(Slice(axis, start, count, step), x)
+def narrow(x: Value, axis: int, start: int, count: int, stride: int = 1) -> Value:
+    return x if count == x.shape[axis] else make(Slice(axis, start, count, stride), x)
 
 
 def broadcast(x: Value, shape: Shape) -> Value:
@@ -100,9 +100,9 @@ def take(table: Value, index: Value, axis: int = 0) -> Value:
     return transpose(taken, [*before, *range(index.ndim), *range(before.stop, taken.ndim)])
 
 
-def windows(x: Value, axis: int, size: int, step: int, dilation: int = 1) -> Value:
+def windows(x: Value, axis: int, size: int, stride: int, dilation: int = 1) -> Value:
     """`Tensor.unfold`: each window's steps go on a new last axis."""
-    starts = np.arange(0, x.shape[axis] - (size - 1) * dilation, step)
+    starts = np.arange(0, x.shape[axis] - (size - 1) * dilation, stride)
     index = constant(starts[:, None] + np.arange(size) * dilation)
     return move_axis(take(x, index, axis), axis + 1, -1)
 
@@ -137,8 +137,8 @@ def _conv_by_product(op: Conv, x: Value, weight: Value) -> Value:
     """Backends convolve only float32, so float64 multiplies the weights with unfolded windows."""
     shape, _ = op.result((x, weight))
     batch, groups, space = x.shape[0], op.groups, range(2, x.ndim)
-    for axis, taps, step, gap in zip(space, weight.shape[2:], op.stride, op.dilation, strict=True):
-        x = windows(x, axis, taps, step, gap)
+    for axis, stride, dilation in zip(space, op.stride, op.dilation, strict=True):
+        x = windows(x, axis, weight.shape[axis], stride, dilation)
     x = transpose(x, [0, 1, *range(space.stop, x.ndim), *space])
     terms = weight.size // weight.shape[0]
     patches = reshape(x, (batch, groups, terms, x.size // (batch * groups * terms)))

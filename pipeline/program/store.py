@@ -46,9 +46,8 @@ def shared(content: Array) -> Array:
     """The same bytes, from the store. Every process that has made them then maps one file."""
     if not _belongs_in_store(content):
         return content
-    digest, stored = _put(content)
-    if path := cache.array_path(digest):
-        cache.evict(path.parent)
+    _, stored = _put(content)
+    cache.evict()
     return stored
 
 

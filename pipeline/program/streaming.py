@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from hopline.program.length import Length
+from hopline.program.length import UNKNOWN_END, Length
 from hopline.program.program import Program
 from hopline.program.value import DType, Shape
 
@@ -66,6 +66,16 @@ class StreamingProgram:
 
     None if a correction has never changed them for this model.
     """
+
+    @property
+    def hops_before_output(self) -> int:
+        """How many hops must run before every output has reached the signal's start."""
+        return self.preroll + max(-(-port.delay // port.steps) for port in self.outputs)
+
+    @property
+    def steady_inputs(self) -> dict[str, float]:
+        """The inputs that are no signals, while the signal goes on and no parameter moves."""
+        return {"end": UNKNOWN_END, **self.controls}
 
     @property
     def is_stateless(self) -> bool:

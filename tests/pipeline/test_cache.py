@@ -36,9 +36,10 @@ def test_an_edit_to_a_node_changes_the_digest_even_while_a_process_runs(tmp_path
     assert len({original, while_running, afterwards}) == 3
 
 
-def test_only_an_abandoned_draft_is_deleted(tmp_path):
+def test_only_an_abandoned_draft_is_deleted(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOPLINE_CACHE", str(tmp_path))
     old, recent = (tmp_path / f".{'a' * 56}.{digit * 8}.part" for digit in "01")
     old.touch(), recent.touch()
     os.utime(old, (time.time() - 2 * 24 * 3600,) * 2)
-    cache.evict(tmp_path)
+    cache.evict()
     assert list(tmp_path.iterdir()) == [recent]

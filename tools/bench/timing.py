@@ -10,7 +10,6 @@ import numpy as np
 from hopline.backends import choice
 from hopline.backends.executor import Executor
 from hopline.errors import RunError
-from hopline.program.length import UNKNOWN_END
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
 
@@ -19,7 +18,7 @@ Contender = Callable[[Array], Array]
 
 def stepping(streaming: StreamingProgram, backend: str | Executor) -> Contender:
     executor = choice.start(backend, streaming.program) if isinstance(backend, str) else backend
-    for name, value in {"end": UNKNOWN_END, **streaming.controls}.items():
+    for name, value in streaming.steady_inputs.items():
         executor.inputs[name][:] = value
     given, result = executor.inputs["input0"][0], executor.outputs[0][0]
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +55,11 @@ def literal(number: Any, scalar: str, lanes: int = 0) -> Register:
 
 
 class Function:
-    """The body of one function. `declarations` gathers the intrinsics that it calls."""
+    """The body of one LLVM function, as it is being written.
+
+    Each method appends instructions to `lines`, and returns the register that holds their result.
+    `declarations` gathers the intrinsics that it calls.
+    """
 
     def __init__(self, declarations: set[str]) -> None:
         self.lines = ["entry:"]
@@ -107,6 +112,7 @@ class Function:
         return self.emit(f"getelementptr i8, {pointer}, {self.binary('mul', offset, size)}", "ptr")
 
     def load(self, pointer: Register, dtype: DType, lanes: int = 0, stride: int = 1) -> Register:
+        """`stride` is in elements, between lanes. At 0, one value fills them all."""
         scalar = SCALAR_TYPES[dtype.name]
         if lanes and stride == 0:
             return self.shuffle(self.load(pointer, dtype, 1), [0] * lanes)
@@ -143,6 +149,7 @@ class Function:
         head = len(self.lines)
         after = body(current[0], current[1:]) or []
         following = [self.binary("add nuw nsw", current[0], 1), *after]
+        # The phis open the loop's block, but their values are known only now.
         self.lines[head:head] = [
             f"{x.text} = phi {x.type} [{a.text}, %{before}], [{b.text}, %{self._block}]"
             for x, a, b in zip(current, first, following, strict=True)
@@ -151,6 +158,16 @@ class Function:
         self.lines.append(f"br {more}, label %{label}, label {done}")
         self.start_block(done[1:])
         return after
+
+    @contextmanager
+    def when(self, condition: Register) -> Iterator[None]:
+        """What is written inside this runs only if the condition holds."""
+        then, after = self.name()[1:], self.name()[1:]
+        self.lines.append(f"br {condition}, label %{then}, label %{after}")
+        self.start_block(then)
+        yield
+        self.lines.append(f"br label %{after}")
+        self.start_block(after)
 
     def start_block(self, label: str) -> None:
         self.lines.append(f"{label}:")

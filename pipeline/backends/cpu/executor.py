@@ -43,7 +43,8 @@ class CpuExecutor(Executor):
         self._urgent_step = compiled.code.step_holding_gil if is_brief else self._step
 
     def step(self) -> None:
-        (self._urgent_step if this_thread.is_real_time else self._step)(self._address)
+        step = self._urgent_step if this_thread.is_real_time else self._step
+        step(self._address)
 
     def hop_loop(self, loudest: float) -> CpuHopLoop:
         brief_hops = _BRIEF_MULTIPLY_ADDS // max(self.program.multiply_adds, 1)
@@ -53,6 +54,7 @@ class CpuExecutor(Executor):
         self._state[slot] = 0
 
     def _view(self, slot: int, name: str) -> Array:
+        """The whole buffer of a piece of state. That of a history holds more than its steps."""
         piece, address = self._compiled.state[name], self._compiled.state_addresses[name]
         buffer = piece.read.buffer
         strides = [stride * buffer.dtype.itemsize for stride in piece.read.strides]
@@ -63,7 +65,8 @@ class CpuExecutor(Executor):
         piece = self._compiled.state[name]
         assert piece.axis is not None
         end = piece.newest + (piece.ring.position(counter) if piece.ring else 0)
-        return np.arange(end - self.program.state[name][0][piece.axis], end)
+        shape, _ = self.program.state[name]
+        return np.arange(end - shape[piece.axis], end)
 
     def read_state(self, slot: int) -> dict[str, Array]:
         state = {}

@@ -21,23 +21,11 @@ _FIELDS = ("step", "table", "active", "input", "output", "given", "made")
 _COUNTS = ("inputs", "outputs", "hop", "count")
 
 
-def _when(f: Function, condition: Register, body: Callable[[], object]) -> None:
-    then, after = f.name()[1:], f.name()[1:]
-    f.lines.append(f"br {condition}, label %{then}, label %{after}")
-    f.start_block(then)
-    body()
-    f.lines.append(f"br label %{after}")
-    f.start_block(after)
-
-
 def _copy_function(declared: set[str]) -> str:
-    """Sets `%flag` if any value is NaN or over `%limit`."""
+    """Copies `%count` floats, and sets `%flag` if any is NaN or has a magnitude over `%limit`."""
     f, count, limit = Function(declared), Register("%count", "i64"), Register("%limit", "float")
     vectors = f.binary("udiv", count, _LANES)
-    parts = [
-        (_LANES, vectors, 0),
-        (1, f.binary("urem", count, _LANES), f.binary("mul", vectors, _LANES)),
-    ]
+    left_over, in_vectors = f.binary("urem", count, _LANES), f.binary("mul", vectors, _LANES)
 
     def copy(lanes: int, turns: Register, start: Register | int) -> None:
         to, source = (f.advance(Register(name, "ptr"), start, 4) for name in ("%to", "%from"))
@@ -50,15 +38,19 @@ def _copy_function(declared: set[str]) -> str:
 
         (bad,) = f.loop(turns, turn, [literal(0, "i1", lanes)])
         mask = f.emit(f"bitcast {bad} to i{lanes}", f"i{lanes}")
-        _when(f, f.binary("icmp ne", mask, 0), lambda: f.lines.append("store i32 1, ptr %flag"))
+        with f.when(f.binary("icmp ne", mask, 0)):
+            f.lines.append("store i32 1, ptr %flag")
 
-    for part in parts:
-        _when(f, f.binary("icmp ne", part[1], 0), functools.partial(copy, *part))  # type: ignore[arg-type]
+    with f.when(f.binary("icmp ne", vectors, 0)):
+        copy(_LANES, vectors, 0)
+    with f.when(f.binary("icmp ne", left_over, 0)):
+        copy(1, left_over, in_vectors)
     head = "define internal void @copy(ptr %to, ptr %from, i64 %count, float %limit, ptr %flag) {"
     return "\n".join([head, *f.lines, "ret void", "}"])
 
 
 def _loop_function(declared: set[str], loudest: float) -> str:
+    """What `HopLoop._run` does, with the same results."""
     f, kinds = Function(declared), dict.fromkeys(_FIELDS, "ptr") | dict.fromkeys(_COUNTS, "i64")
     flag = f.emit("alloca i32", "ptr")
     f.store(flag, literal(0, "i32"))
@@ -74,34 +66,41 @@ def _loop_function(declared: set[str], loudest: float) -> str:
         )
 
     def return_if_flagged(status: Register) -> None:
-        def leave() -> None:
+        with f.when(f.binary("icmp ne", f.emit(f"load i32, {flag}", "i32"), 0)):
             f.store(at["active"], literal(0, "i8"))
             f.lines.append(f"ret {status}")
-            f.start_block(f.name()[1:])
-
-        _when(f, f.binary("icmp ne", f.emit(f"load i32, {flag}", "i32"), 0), leave)
+            f.start_block(f.name()[1:])  # nothing may follow a `ret` in its block
 
     def one_hop(index: Register | int, _: list[Register]) -> None:
         start = f.binary("mul", hop, index)
         left = f.binary("sub", count, start)
         size = f.select(f.binary("icmp ult", left, hop), left, hop)
 
-        def rows(port: str, chunk: str, row: Register | int) -> tuple[Register, Register]:
-            place = f.binary("add", f.binary("mul", count, row), start)
-            return f.advance(at[port], f.binary("mul", hop, row), 4), f.advance(at[chunk], place, 4)
+        def places(port: str, chunk: str, channel: Register | int) -> tuple[Register, Register]:
+            """Where a channel of this hop lies in the executor's array, and in the chunk."""
+            place = f.binary("add", f.binary("mul", count, channel), start)
+            in_port = f.advance(at[port], f.binary("mul", hop, channel), 4)
+            return in_port, f.advance(at[chunk], place, 4)
 
-        f.loop(at["inputs"], lambda row, _: copy(*rows("input", "given", row), size, loudest))
+        def copy_in(channel: Register | int, _: list[Register]) -> None:
+            in_port, in_chunk = places("input", "given", channel)
+            copy(in_port, in_chunk, size, loudest)
+
+        def copy_out(channel: Register | int, _: list[Register]) -> None:
+            in_port, in_chunk = places("output", "made", channel)
+            copy(in_chunk, in_port, size, float(np.finfo(FLOAT).max))
+
+        f.loop(at["inputs"], copy_in)
         f.lines.append(f"call void {at['step'].text}({at['table']})")
-        largest = float(np.finfo(FLOAT).max)
-        f.loop(
-            at["outputs"], lambda row, _: copy(*rows("output", "made", row)[::-1], size, largest)
-        )
+        f.loop(at["outputs"], copy_out)
         return_if_flagged(f.binary("add", start, size))
 
+    # Copying the chunk onto itself screens all of it before any state changes.
     copy(at["given"], at["given"], f.binary("mul", at["inputs"], count), loudest)
     return_if_flagged(literal(REFUSED, "i64"))
     f.store(at["active"], literal(1, "i8"))
-    f.loop(f.binary("udiv", f.binary("add", f.binary("sub", count, 1), hop), hop), one_hop)
+    hops_rounded_up = f.binary("udiv", f.binary("add", f.binary("sub", count, 1), hop), hop)
+    f.loop(hops_rounded_up, one_hop)
     f.store(at["active"], literal(0, "i8"))
     return "\n".join(["define i64 @step(ptr %job) nounwind {", *f.lines, "ret i64 0", "}"])
 
@@ -114,8 +113,9 @@ def _machine_code(loudest: float) -> MachineCode:
 
 
 class CpuHopLoop(HopLoop):
-    """`step` and `table` are the addresses of the executor's step and of its argument.
+    """A `HopLoop` that stays in machine code from a chunk's first hop to its last.
 
+    `step` and `table` are the addresses of the executor's step and of its argument.
     On a real-time thread, chunks of up to `brief_hops` keep the GIL, as brief steps do.
     """
 

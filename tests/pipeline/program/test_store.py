@@ -86,7 +86,7 @@ def test_what_was_used_longest_ago_goes_first(folder, monkeypatch):
     without_building("first")
     stored("third", 3)
     gc.collect()
-    cache.evict(folder)
+    cache.evict()
     without_building("first"), without_building("third")
     assert store.cached("second", lambda: "evicted")[0] == "evicted"
     assert (folder / "notes.array").exists()
@@ -96,7 +96,7 @@ def test_what_was_used_longest_ago_goes_first(folder, monkeypatch):
 def test_an_array_that_another_process_uses_stays(folder):
     held = stored("key", 1)
     (path,) = folder.glob("*.array")
-    script = "from hopline import cache; cache._MOST_BYTES = 0; cache.evict(cache.folder())"
+    script = "from hopline import cache; cache._MOST_BYTES = 0; cache.evict()"
     subprocess.run([sys.executable, "-c", script], check=True)
     assert path.exists()
     del held
@@ -150,3 +150,23 @@ def test_a_graph_s_hops_share_their_weights_and_outlive_the_cache(folder, tmp_pa
             path.unlink()
         found = np.concatenate([stream.push(x), stream.flush()], -1)
     np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_a_graph_whose_weights_pass_the_limit_compiles_only_once():
+    script = """if True:
+        import sys, numpy as np, hopline
+        from hopline import cache
+
+        cache._MOST_BYTES = int(sys.argv[1])
+        graph = hopline.load("keywords")
+        graph.open(16000).close()
+        graph.process(np.zeros(16000, "f"), 16000)
+        files = [(path.suffix, path.stat().st_size) for path in cache.folder().iterdir()]
+        print(sum(size for suffix, size in files if suffix == ".array"), "torch" in sys.modules)
+    """
+    limit = 10**6
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script, str(limit)], text=True).split()
+        for _ in range(2)
+    )
+    assert int(first[0]) > limit and (first[1], second[1]) == ("True", "False")
