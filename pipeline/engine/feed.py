@@ -177,12 +177,12 @@ class Feed(Closing):
 
     def bypass_queues(self, chunk: Array) -> Array | None:
         """The output for a chunk of whole hops, or None if it has to go through the queues."""
-        if not self._can_bypass or self._waiting.size or self._ready.size:
-            return None
         # `with self._lock` would add a tenth to a light graph's push, and a lone feed needs none.
         if self._shares_engine:
             self._lock.acquire()
         try:
+            if not self._can_bypass or self._waiting.size or self._ready.size:
+                return None
             fast_path = self._runner.fast_path
             made = fast_path.push_chunk(self._region_state, chunk)
             if made is not None:
