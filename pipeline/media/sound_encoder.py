@@ -108,8 +108,8 @@ class SoundEncoder:
             why = "is lossless, and has" if _is_lossless(name) else "takes"
             raise HoplineError(f"{name} {why} no bit rate.\nRemove the bit_rate option.")
         sample_format, encoder = _depth_and_encoder(like, name, to)
-        self._is_lossy = not _is_lossless(name)
-        self._stored, self._bits = _STORED_AS["f32" if self._is_lossy else sample_format]
+        self.is_lossy = not _is_lossless(name)
+        self._stored, self._bits = _STORED_AS["f32" if self.is_lossy else sample_format]
         speakers = spec.speakers
         if not speakers and like and like.spec.channels == spec.channels:
             speakers = like.spec.speakers
@@ -127,7 +127,7 @@ class SoundEncoder:
         self.stream = container.add_stream(encoder, nearest)
         context = self.stream.codec_context
         context.layout, context.options = self._layout, dict(self._options)
-        if not self._is_lossy:
+        if not self.is_lossy:
             context.format = f"{self._stored}p" if name == "alac" else self._stored  # p: planar
             return
         context.bit_rate = asked_rate or _bit_rate(name, nearest, spec.channels, like)
@@ -145,7 +145,7 @@ class SoundEncoder:
             return []
         is_wide = self._stored in ("dbl", "s32")
         samples = np.ascontiguousarray(item.data[self._order].T, np.float64 if is_wide else None)
-        if self._bits or self._is_lossy:
+        if self._bits or self.is_lossy:
             self._overload.count(samples, item.seconds + Fraction(count, self._rate))
             samples = samples.clip(-1, 1) if self._bits else samples.clip(-2, 2)
         if self._bits:

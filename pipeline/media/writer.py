@@ -16,6 +16,7 @@ import av
 from hopline.errors import HoplineError, RunError
 from hopline.graph.spec import Spec
 from hopline.media import exact_length, pixel_shape, targets
+from hopline.media.codec_trial import CodecTrial
 from hopline.media.containers import open_container
 from hopline.media.decoders import Decoder
 from hopline.media.formats import FORMATS, Destination, Encoding, format_of
@@ -87,6 +88,8 @@ class MediaWriter:
     """Encodes sound and pictures into one container, and copies other tracks beside them."""
 
     _container: Any = None
+    codec_trial: CodecTrial | None = None
+    """Only where the graph's sound goes through a lossy codec."""
     _muxer: Any = None
     """What takes the packets: the container itself, or for a URL a `Sender`."""
 
@@ -186,7 +189,9 @@ class MediaWriter:
         if like and self._keeps_codec_in_another_format(kind, like):
             to = dataclasses.replace(to, is_like_input=True)
         if spec.kind == "audio":
-            self._encoders[kind] = SoundEncoder(self._container, to, spec, like)
+            self._encoders[kind] = encoder = SoundEncoder(self._container, to, spec, like)
+            if kind == "audio" and encoder.is_lossy:
+                self.codec_trial = CodecTrial(to, spec, like)
         else:
             is_unchanged = kind in self._unchanged
             self._encoders[kind] = PictureEncoder(self._container, to, spec, like, is_unchanged)

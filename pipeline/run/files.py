@@ -56,7 +56,7 @@ def run_files(
             undo.pop_all()
         measuring_began = time.perf_counter()
         if normalising and normalising.nodes():
-            normalising.measure(sources, how, backend, on_progress)
+            normalising.measure(sources, how, outputs, backend, on_progress)
             plan = inputs.plan(backend, normalising.nodes())
         measuring_seconds = time.perf_counter() - measuring_began
         feed = closing.enter_context(Feed(Engine(plan, whole_files=not is_piped)))

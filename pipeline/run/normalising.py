@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
+import numpy as np
+
 from hopline.api.graph import Graph
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
@@ -15,9 +17,13 @@ from hopline.errors import HoplineWarning
 from hopline.graph.definition import Declared, Definition, Edge
 from hopline.graph.node import Node, Sink
 from hopline.graph.roles import LimitsPeaks, Normaliser
+from hopline.graph.spec import Spec
+from hopline.media.codec_trial import CodecTrial
+from hopline.program.value import Array
 from hopline.run.file_items import Progress, read_in_step, steps_of
 from hopline.run.inputs import InputOptions, Inputs
 from hopline.run.meter import LoudnessMeter
+from hopline.run.outputs import Outputs
 
 _MOST_PASSES = 8
 _LEAST_GAIN = -60
@@ -25,6 +31,41 @@ _LEAST_GAIN = -60
 _CLOSE_DB = 0.5
 _LEAST_SLOPE = 0.1  # LU for each dB of gain, under heavy limiting
 _LONG_SECONDS = 60  # from here on, the gain at the start hardly counts in the whole
+_EXCERPT_SECONDS, _AUDIBLE_PEAK = 60, 0.01  # of the sound that a lossy codec is tried on
+
+
+class _Reading:
+    """What one pass hears of one tap."""
+
+    def __init__(self, node: Normaliser, spec: Spec, trial: CodecTrial | None) -> None:
+        self._node, self._spec, self._trial = node, spec, trial
+        self.meter = self._meter_for(spec)
+        self._excerpt: list[Array] = []
+        self._room = _EXCERPT_SECONDS * spec.rate if trial else 0
+
+    def _meter_for(self, spec: Spec) -> LoudnessMeter:
+        return LoudnessMeter(int(spec.rate), self._node.weights_of_channels(spec))
+
+    def add(self, samples: Array) -> None:
+        self.meter.add(samples)
+        if self._room > 0 and abs(samples).max(initial=0) > _AUDIBLE_PEAK:
+            self._excerpt.append(samples.clip(-1, 1))
+            self._room -= samples.shape[1]
+
+    def loudness_as_written(self) -> float | None:
+        """A lossy codec takes some away: MP3 and Opus, half a unit or more at usual bit rates."""
+        lufs = self.meter.integrated()
+        if lufs is None or not self._trial or not self._excerpt:
+            return lufs
+        excerpt = np.concatenate(self._excerpt, 1)
+        before = self._loudness_of(excerpt, self._spec)
+        after = self._loudness_of(*self._trial.decoded(excerpt))
+        return lufs if before is None or after is None else lufs + after - before
+
+    def _loudness_of(self, samples: Array, spec: Spec) -> float | None:
+        meter = self._meter_for(spec)
+        meter.add(samples)
+        return meter.integrated()
 
 
 class _Search:
@@ -45,14 +86,14 @@ class _Search:
             )
             self.measured_edge = Edge(next(limiters, name))
 
-    def update(self, meter: LoudnessMeter) -> bool:
+    def update(self, reading: _Reading) -> bool:
         """Returns whether the new gain needs no further pass."""
         if self.node.on_files == "exact":
-            return self._approach(meter.integrated())
-        if (opening := meter.opening()) is None:
+            return self._approach(reading.loudness_as_written())
+        if (opening := reading.meter.opening()) is None:
             return True
         change = self._move_to(self.node.lufs - opening)
-        return abs(change) <= _CLOSE_DB or meter.seconds >= _LONG_SECONDS
+        return abs(change) <= _CLOSE_DB or reading.meter.seconds >= _LONG_SECONDS
 
     def _approach(self, lufs: float | None) -> bool:
         if lufs is None:
@@ -86,18 +127,22 @@ class Normalising:
         return {each.name: each.node.with_measured_gain(each.gain) for each in self._searches}
 
     def measure(
-        self, sources: Mapping[str, str], how: InputOptions, backend: str, on_progress: Progress
+        self,
+        sources: Mapping[str, str],
+        how: InputOptions,
+        outputs: Outputs,
+        backend: str,
+        on_progress: Progress,
     ) -> None:
-        if not self._searches:
-            return
+        """Reads the sources until the gains are found. Nothing is written to `outputs`."""
         graph = self._tapped_graph()
         sources = {port: sources[port] for port in graph.inputs}
         for _ in range(_MOST_PASSES):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", HoplineWarning)  # the run itself will give them
                 report = functools.partial(on_progress, "Measuring")
-                meters = self._one_pass(graph, sources, how, backend, report)
-            settled = [each.update(meters[each.tap]) for each in self._searches]
+                readings = self._one_pass(graph, sources, how, outputs, backend, report)
+                settled = [each.update(readings[each.tap]) for each in self._searches]
             if all(settled):
                 break
         for each in self._searches:
@@ -127,24 +172,27 @@ class Normalising:
         graph: Graph,
         sources: Mapping[str, str],
         how: InputOptions,
+        outputs: Outputs,
         backend: str,
         on_progress: Callable[[float, float | None], None],
-    ) -> dict[str, LoudnessMeter]:
+    ) -> dict[str, _Reading]:
         with ExitStack() as closing:
             inputs = Inputs(graph, sources, {}, how, closing)
             engine = Engine(inputs.plan(backend, self.nodes()), whole_files=True)
             feed = closing.enter_context(Feed(engine))
-            meters = {}
-            for each in self._searches:
-                spec = engine.output_specs[each.tap]
-                meters[each.tap] = LoudnessMeter(
-                    int(spec.rate), each.node.weights_of_channels(spec)
+            readings = {
+                each.tap: _Reading(
+                    each.node,
+                    engine.output_specs[each.tap],
+                    outputs.codec_trial_for(each.measured_edge.node),
                 )
+                for each in self._searches
+            }
             for port, item in read_in_step(inputs, steady=True):
                 if port is not None:
                     for tap, made in feed.push({port: steps_of(item)}, refuse_loud=False).items():
-                        meters[tap].add(made)
+                        readings[tap].add(made)
                     on_progress(float(item.seconds), inputs.seconds)
             for tap, made in feed.flush().items():
-                meters[tap].add(made)
-        return meters
+                readings[tap].add(made)
+        return readings

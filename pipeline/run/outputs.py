@@ -17,6 +17,7 @@ from hopline.graph.spec import Spec
 from hopline.media import targets
 from hopline.media.arrays import ArrayWriter
 from hopline.media.bitstream import BitstreamWriter
+from hopline.media.codec_trial import CodecTrial
 from hopline.media.formats import Destination, Encoding
 from hopline.media.network import Unreachable
 from hopline.media.reader import MediaReader
@@ -113,6 +114,13 @@ class Outputs:
         """From now on, no failure removes them."""
         for file in filter(None, (writer.file for writer in self.writers.values())):
             file.is_kept = True
+
+    def codec_trial_for(self, node: str) -> CodecTrial | None:
+        """If just one output takes this node's sound, and its codec is lossy."""
+        sinks = self._plan.outputs.items()
+        ports = [port for port, sink in sinks if sink.sources["in"].node == node]
+        writer = self.writers[self.targets[ports[0]]] if len(ports) == 1 else None
+        return writer.codec_trial if isinstance(writer, MediaWriter) else None
 
     def _open(self, target: str, specs: dict[str, Spec]) -> Writer:
         for kind, spec in specs.items():

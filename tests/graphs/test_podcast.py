@@ -60,7 +60,6 @@ def test_a_file_lands_on_its_loudness_under_its_peak(rate, channels, seconds, ga
     x = gain * np.tile(np.resize(read_mono(CLIP, rate), int(seconds * rate)), (channels, 1))
     source = as_file(tmp_path / "a.wav", x, rate)
     loudness, peak = meter(run(hopline.load("podcast", lufs=lufs), source, tmp_path / "b.wav"))
-    print("LANDS", loudness, peak)
     assert loudness == pytest.approx(lufs, abs=0.5) and peak <= -1.4
 
 
@@ -69,7 +68,6 @@ def test_so_does_a_lossy_file(name, bit_rate, tmp_path):
     source = as_file(tmp_path / "a.wav", np.tile(read_mono(CLIP, 44100), (2, 2)), 44100)
     hopline_command("run", "podcast", "-i", source, "-o", tmp_path / name, "--bit-rate", bit_rate)
     loudness, peak = meter(tmp_path / name)
-    print("LANDS", loudness, peak)
     assert loudness == pytest.approx(-16, abs=0.5) and peak < -1
 
 
@@ -113,7 +111,6 @@ def test_speakers_14_db_apart_leave_within_3_lu(first, second, seconds, levels, 
     talk = np.stack([turns(first, levels[0]), turns(second, levels[1])], 1)
     heard = finished(talk.ravel() + noise(talk.size, level=1e-3)).reshape(talk.shape)
     one, other = (meter(as_file(tmp_path / "one.wav", heard[:, n].ravel()))[0] for n in (0, 1))
-    print("APART", one, other)
     assert abs(one - other) <= 3
 
 
@@ -123,5 +120,4 @@ def test_noise_is_not_turned_up_before_speech_or_in_a_pause(voice, finished):
     lead_in, speech, early, late = (
         decibels(y[start * RATE : end * RATE]) for start, end in ((5, 10), (12, 20), (21, 23), (32, 34))
     )  # fmt: skip
-    print("PAUSE", lead_in, speech, early, late)
     assert max(lead_in, early) < speech - 30 and late < early + 1

@@ -41,7 +41,7 @@ def test_the_demo_replaces_only_what_it_wrote(command, tmp_path, monkeypatch):
         else:
             (folder / name).write_bytes(b"the only copy")
         mine = contents(folder)
-        with pytest.raises(hopline.HoplineError, match=r"exists.*\n.*force=True"):
+        with pytest.raises(hopline.HoplineError, match=r"exists.*\n.*--force"):
             demo(seed)
         assert contents(folder) == mine
         assert demo(seed + 10, "--force")[name] != mine[name]
