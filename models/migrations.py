@@ -7,25 +7,10 @@ were stored with an earlier one go on with that one.
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hopline.models.header import shipped_models
 
-
-class FormerModel(NamedTuple):
-    file: str
-    """Where its weights lie today, in the folder of shipped models."""
-    steps: int | None = None
-    """Its default solver steps, if they have changed."""
-
-
-_MODELS_IN_VERSION_1 = {
-    "denoise": FormerModel("denoise-16k.safetensors", steps=1),
-    # These change the level or the tone of speech, so they have no name. Only state reaches them.
-    "denoise-fast": FormerModel("version1/denoise-fast.safetensors"),
-    "dereverb": FormerModel("version1/dereverb.safetensors"),
-    "postfilter": FormerModel("version1/postfilter.safetensors"),
-}
 _NAMES_IN_VERSION_1 = {"denoise": "denoise-16k"}
 
 # The other tasks of version 1 had FlowConfig's default rate and frames.
@@ -37,13 +22,11 @@ def name_in_version_1(name: str) -> str:
     return _NAMES_IN_VERSION_1.get(name, name)
 
 
-def model_in_version_1(path: str) -> tuple[str, FormerModel] | None:
-    """The path and defaults that a shipped model had, or None if nothing about it has changed."""
-    shipped = shipped_models()
-    for name, former in _MODELS_IN_VERSION_1.items():
-        if shipped[name] == Path(path):
-            return str(shipped[name].parent / former.file), former
-    return None
+def weights_in_version_1(path: str) -> str:
+    """For a shipped model that has changed, the file that it was. It has no name of its own."""
+    former = Path(path).parent / "version1" / Path(path).name
+    is_shipped = Path(path) in shipped_models().values()
+    return str(former) if is_shipped and former.exists() else path
 
 
 def with_framing(header: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -17,10 +16,9 @@ from hopline.graph.node import Degradable, Live, Mismatch, Node, Solver, Specs, 
 from hopline.graph.spec import Framing, Spec
 from hopline.models.flow.solvers import SOLVERS, Schedule, Tableau
 from hopline.models.flow.tasks import BINS, MEL_BANDS, TASKS, FlowConfig, Task
-from hopline.models.migrations import model_in_version_1
 from hopline.nodes.spatial.nodes import require_poses
 from hopline.nodes.spectral import framing
-from hopline.nodes.weights import Weights, flow_config
+from hopline.nodes.weights import Weights, flow_config, with_weights_of_version_1
 
 _FEATURES = {"magnitudes": (BINS + 1, "magnitude"), "mel": (MEL_BANDS, "mel")}
 
@@ -90,13 +88,7 @@ class _Generator(Degradable):
         return digest(self.model)
 
     def as_in_version_1(self) -> Node:
-        if not (found := model_in_version_1(self.model)):
-            return self
-        path, former = found
-        steps = former.steps if self.steps is None else self.steps
-        node = dataclasses.replace(self, model=path, steps=steps)
-        node.name = self.name
-        return node
+        return with_weights_of_version_1(self, "model")
 
     def solver_plan(self) -> Solver:
         plan = self._schedule

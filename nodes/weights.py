@@ -15,7 +15,7 @@ from hopline.graph.node import Node, Specs, locate
 from hopline.models.flow.tasks import FlowConfig
 from hopline.models.header import read_header, shipped_models
 from hopline.models.hub import is_hub_name
-from hopline.models.migrations import model_in_version_1
+from hopline.models.migrations import weights_in_version_1
 
 
 def _weights_file(model: str, info: ValidationInfo) -> str:
@@ -40,6 +40,16 @@ def flow_config(path: str) -> FlowConfig:
         ) from error
 
 
+def with_weights_of_version_1(node: Node, parameter: str) -> Node:
+    """`node`, or a copy in which the shipped model that `parameter` names is the former one."""
+    path = getattr(node, parameter)
+    if (former := weights_in_version_1(path)) == path:
+        return node
+    changed = dataclasses.replace(node, **{parameter: former})
+    changed.name = node.name
+    return changed
+
+
 class PreparesForModel(Node):
     """A node before a flow model, which can take its numbers from that model's header."""
 
@@ -57,11 +67,7 @@ class PreparesForModel(Node):
         return repr(self._header)
 
     def as_in_version_1(self) -> Node:
-        if not (self.for_model and (former := model_in_version_1(self.for_model))):
-            return self
-        node = dataclasses.replace(self, for_model=former[0])
-        node.name = self.name
-        return node
+        return with_weights_of_version_1(self, "for_model") if self.for_model else self
 
 
 def _any_model(model: str, info: ValidationInfo) -> str:

@@ -20,6 +20,9 @@ from hopline.tokens import UNUSED
 
 _CENTRE, _SPREAD = -8.0, 2.0  # of log-Mel values
 _GUESSED_FRAMES, _FADE = 3, 0.3  # a longer loss fades by this much a frame, in nepers
+# Frames with made-up phases partly cancel each other, which costs 1.7 dB. The encoder makes up for
+# it, so that stored bitstreams decode as they always did.
+_MAKE_UP = 10 ** (1.7 / 20)
 
 
 class _Block(nn.Module):
@@ -107,7 +110,7 @@ class Codec(nn.Module):
 
     def encode(self, spectrum: Tensor) -> Tensor:
         """Complex (batch, frames, bins) to tokens of (batch, frames, stages)."""
-        tokens: Tensor = self.quantiser(self.latent(self.mel.of_spectrum(spectrum)))
+        tokens: Tensor = self.quantiser(self.latent(self.mel.of_spectrum(spectrum * _MAKE_UP)))
         return tokens
 
     def decode(self, tokens: Tensor) -> Tensor:

@@ -16,14 +16,14 @@ from pydantic import Field
 
 from hopline.errors import HoplineError
 from hopline.files import digest
-from hopline.graph.node import Live, Mismatch, Source, Specs, require
+from hopline.graph.node import Live, Mismatch, Node, Source, Specs, require
 from hopline.graph.spec import Codebooks, Spec
 from hopline.models import hub
 from hopline.models.header import read_header, shipped_models
 from hopline.models.speech.configs import HOP, RATE
 from hopline.nodes.base import BuiltIn
 from hopline.nodes.resample import Resample
-from hopline.nodes.weights import AnyModel
+from hopline.nodes.weights import AnyModel, Weights, flow_config, with_weights_of_version_1
 
 _CLASSES = {"encodec": "EncodecModel", "mimi": "MimiModel"}
 _OUR_LEAST_STAGES = 6
@@ -118,6 +118,8 @@ class Encode(_Coding):
     """Kilobits a second for each channel, rounded down to whole stages: 3 to 12 for `codec`."""
     denoise: bool = False
     """Remove noise from the same frames first, which adds no latency. For Hopline's codec."""
+    denoiser: Weights = "denoise"
+    """The model for that: a shipped one, or a file that `hopline train denoise` wrote."""
 
     @functools.cached_property
     def _codec(self) -> Description:
@@ -131,11 +133,16 @@ class Encode(_Coding):
             raise HoplineError(f"its model has no {self.kbps:g} kbit/s.\nGive {low:g} to {high:g}.")
         if self.denoise and codec.kind != "codec":
             raise HoplineError("this model has no frames to denoise.\nPut `denoise` before it.")
+        config = flow_config(self.denoiser).without_top_band() if self.denoise else None
+        if config and (config.family, config.rate, config.hop) != ("restorer", RATE, HOP):
+            raise HoplineError("its denoiser does not take the codec's frames.\nUse `denoise`.")
         return codec.tokens(spec.channels).but(speakers=spec.speakers)
 
     def fingerprint(self) -> str:
-        denoiser = digest(shipped_models()["denoise"]) if self.denoise else ""
-        return self._codec.fingerprint() + denoiser
+        return self._codec.fingerprint() + (digest(self.denoiser) if self.denoise else "")
+
+    def as_in_version_1(self) -> Node:
+        return with_weights_of_version_1(self, "denoiser") if self.denoise else self
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models import storage
@@ -146,7 +153,7 @@ class Encode(_Coding):
         def stages(like: Any) -> Any:
             return (self.live("kbps", like) / codec.stage_kbps + 1e-3).clamp(min=codec.least_stages)
 
-        denoiser = storage.load(shipped_models()["denoise"]) if self.denoise else None
+        denoiser = storage.load(Path(self.denoiser), "flow") if self.denoise else None
         return Encoder(codec.load(), stages, denoiser)
 
 

@@ -175,9 +175,10 @@ TASKS: dict[str, Task | FlowTask] = {
     "postfilter": FlowTask(
         config_for("postfilter"),
         _through_a_codec,
-        Weights(magnitude=6, envelope=0.8, audible=0.2, octaves=0.3),
-        Recipe(_SPEECH, _paces(predictor=(900, 2.5e-3), polish=(60, 2e-4), flow=(120, 3e-3))),
+        Weights(magnitude=4, envelope=0.8, adapted=0.6, octaves=0.25),
+        Recipe(_SPEECH, _paces(predictor=(900, 2.5e-3), polish=(600, 2e-3), flow=(80, 3e-3))),
         starts_from="denoise-16k",
+        first_weights=Weights(magnitude=6, envelope=0.8, audible=0.2, octaves=0.3),
     ),
     "widen": FlowTask(
         config_for("widen"),
