@@ -117,8 +117,8 @@ _CONFIGS = {
         rate=48000, window=1536, hop=768, synthesis=1536, overview=192, top_bands=20, steps=0
     ),
     "denoise-16k": FlowConfig(steps=0),
-    "denoise-fast": FlowConfig("denoise-fast", hop=64, synthesis=128),
-    "dereverb": FlowConfig("dereverb", most_gain=2.0),
+    "denoise-fast": FlowConfig("denoise-fast", hop=64, synthesis=128, steps=0),
+    "dereverb": FlowConfig("dereverb", most_gain=2.0, steps=0),
     "postfilter": FlowConfig("postfilter"),
     "widen": FlowConfig("widen"),
     "rephase": replace(_REPHASER, task="rephase"),

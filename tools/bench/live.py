@@ -98,8 +98,7 @@ def _case(name: str, seconds: float) -> dict[str, Any]:
 
 
 def run(seconds: float = 600) -> Rows:
-    hopline.load("denoise", steps=0).plan(RATE)  # compile now, while nothing is being timed
-    hopline.load("denoise").plan(RATE)
+    hopline.load("denoise").plan(RATE)  # compile now, while nothing is being timed
     rows = []
     for name in _CASES[1:]:  # a bare loop runs at the same time as each, on the same machine
         with ThreadPoolExecutor() as both:

@@ -71,7 +71,7 @@ class _Examples:
         if kind < 0.3:
             voice = self._speech.excerpt(rng, length)
         elif kind < 0.96:
-            said = self._said[rng.integers(len(self._said))]
+            said = self._said[int(rng.integers(len(self._said)))]
             times = (np.arange(length) - RATE / 2) * rng.uniform(0.85, 1.15) + RATE / 2
             places = (times + rng.uniform(-0.12, 0.12) * RATE).clip(0, RATE - 1.01)
             whole, part = places.astype(int), places % 1

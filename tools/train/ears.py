@@ -112,7 +112,7 @@ class RecordedPairs:
 
     def batch(self, rng: np.random.Generator, size: int) -> list[Signal]:
         def clip() -> tuple[Signal, ...]:
-            mono, ears, poses = self._takes[rng.integers(len(self._takes))]
+            mono, ears, poses = self._takes[int(rng.integers(len(self._takes)))]
             frame = rng.integers((len(mono) - self._length) // _HOP)
             span = slice(frame * _HOP, frame * _HOP + self._length)
             return mono[span], ears[:, span], poses[frame:][: self._length // _HOP + 1]

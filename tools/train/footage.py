@@ -49,7 +49,7 @@ class Footage:
         self._runs = runs
 
     def _crop(self, rng: np.random.Generator, frames: int, side: int) -> Array:
-        run = self._runs[rng.integers(len(self._runs))]
+        run = self._runs[int(rng.integers(len(self._runs)))]
         pace = rng.choice([0, 1, 1, 1, 1, -1])
         turn = (rng.integers(2 * _RUN) + pace * np.arange(frames)) % (2 * _RUN - 2)
         times = np.minimum(turn, 2 * _RUN - 2 - turn)  # to and fro, for as long as is wanted

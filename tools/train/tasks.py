@@ -132,7 +132,7 @@ TASKS: dict[str, Task | FlowTask] = {
         Recipe(
             _SPEECH_AND_NOISE,
             _paces(
-                predictor=(10000, 2e-3), polish=(200, 1e-4), flow=(200, 2e-3), top_band=(1200, 6e-3)
+                predictor=(7000, 2e-3), polish=(100, 1e-4), flow=(100, 2e-3), top_band=(1200, 6e-3)
             ),
             frames=192,
             may_use=("rooms",),
@@ -176,7 +176,7 @@ TASKS: dict[str, Task | FlowTask] = {
         config_for("postfilter"),
         _through_a_codec,
         Weights(magnitude=4, envelope=0.8, adapted=0.6, octaves=0.25),
-        Recipe(_SPEECH, _paces(predictor=(900, 2.5e-3), polish=(600, 2e-3), flow=(80, 3e-3))),
+        Recipe(_SPEECH, _paces(predictor=(900, 2.5e-3), polish=(600, 2e-3), flow=(60, 3e-3))),
         starts_from="denoise-16k",
         first_weights=Weights(magnitude=6, envelope=0.8, audible=0.2, octaves=0.3),
     ),

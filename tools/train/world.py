@@ -119,7 +119,7 @@ class World(Mixer):
 
     def _white(self, rng: np.random.Generator) -> Spectrum:
         parts = rng.standard_normal(2 * len(self._hertz), dtype=np.float32)
-        return parts.view(np.complex64)  # type: ignore[return-value]
+        return parts.view(np.complex64)
 
     def _babble(self, rng: np.random.Generator) -> Spectrum:
         """The fewer the voices, the farther away they are: a near voice is no noise."""
@@ -189,4 +189,4 @@ class FullBandWorld(World):
 
 
 def _normalised(spectrum: Spectrum) -> Spectrum:
-    return spectrum / (np.linalg.norm(spectrum) + 1e-12)
+    return spectrum / (float(np.linalg.norm(spectrum)) + 1e-12)

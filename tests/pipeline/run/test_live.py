@@ -319,7 +319,7 @@ def test_keys_and_python_change_live_parameters(loop):
         ) as process:
             os.close(theirs)
             for awaited, typed in (
-                ("run +[23] s.*solver steps 1", b"b\t--"),
+                ("run +[23] s.*solver steps 0", b"b\t--"),
                 ("run +[5-9] s.*gain -2 +bypass off", b"q"),
             ):
                 shown = ""
