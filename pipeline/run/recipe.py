@@ -8,14 +8,14 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import inspect
-import os
-from collections.abc import Iterator
+import secrets
 from pathlib import Path
 from typing import Any
 
 from hopline.api.graph import Graph
 from hopline.files import digest as file_digest
 from hopline.graph import builder, reader
+from hopline.graph.named_files import TooManyFiles, files_in
 from hopline.graph.node import Node, TensorNode
 
 
@@ -44,12 +44,15 @@ class Recipe:
         parts: list[object] = [importlib.metadata.version("hopline"), self.backend, definition.hop]
         for each in definition.nodes.values():
             node = each.node
-            values = {name: getattr(node, name) for name in node.__dataclass_fields__}
-            files = {name: [*_files_in(value)] for name, value in values.items()}
-            # A file counts by its content, wherever it lies.
-            settings = {name: _content(files[name], x) for name, x in values.items()}
-            parts += [each.name, each.type, each.sources, settings, _content(_code_of(node), "")]
-            parts += [node.fingerprint()] if isinstance(node, TensorNode) else []
+            try:
+                settings = {name: _content(value) for name, value in _parameters(node).items()}
+            except TooManyFiles:  # we cannot tell whether they have changed, so we assume so
+                return secrets.token_hex(32)
+            code = [file_digest(path) for path in _code_of(node)]
+            # Receipts store this digest, so the form of these parts must stay as it is.
+            parts += [each.name, each.type, each.sources, settings, [*code, ""] if code else ""]
+            if isinstance(node, TensorNode):
+                parts.append(node.fingerprint())
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -58,19 +61,33 @@ def files_of(graph: Graph) -> set[Path]:
     definition = graph.definition
     files = {definition.path}
     for each in definition.nodes.values():
-        settings = (getattr(each.node, name) for name in each.node.__dataclass_fields__)
-        files |= {path for value in settings for path in _files_in(value)}
+        for value in _parameters(each.node).values():
+            files.update(_code_named_by(value))
+            # A node may write into a folder that it is given, and so may the user.
+            if not (isinstance(value, Path) and value.is_dir()):
+                with contextlib.suppress(TooManyFiles):
+                    files.update(files_in(value))
         files |= {Path(each.where.rpartition(":")[0]), *_code_of(each.node)}
     return files
 
 
-def _content(files: list[Path], value: Any) -> object:
-    if not files:
+def _parameters(node: Node) -> dict[str, Any]:
+    return {name: getattr(node, name) for name in node.__dataclass_fields__}
+
+
+def _content(value: Any) -> object:
+    """A parameter, with each file that it names counted by its content, wherever that lies."""
+    code, files = _code_named_by(value), files_in(value)
+    digests = [file_digest(path) for path in (*files, *code)]
+    if not digests:
         return value
     if not isinstance(value, str | Path):
-        return [*map(file_digest, files), value]
-    name_in_code = str(value).rpartition(":")[2] if files[0].suffix == ".py" else ""
-    return [*map(file_digest, files), name_in_code]
+        return [*digests, value]
+    if code:
+        return [*digests, str(value).rpartition(":")[2]]
+    # In a folder, the files' names matter too. A single file's comes out empty.
+    names = "/".join(name for path in files for name in path.relative_to(value).parts)
+    return [*digests, names]
 
 
 def _with_neighbours(source: str | Path | None) -> list[Path]:
@@ -87,20 +104,15 @@ def _code_of(node: Node) -> list[Path]:
     return _with_neighbours(inspect.getsourcefile(type(node)))
 
 
-def _files_in(value: Any) -> Iterator[Path]:
-    if isinstance(value, dict | list | tuple):  # the arguments of the user's model
-        for each in value.values() if isinstance(value, dict) else value:
-            is_name = isinstance(each, str) and os.path.isfile(each)  # noqa: PTH113 (never raises)
-            yield from [Path(each)] if is_name else _files_in(each)
-    if not isinstance(value, str | Path):
-        return
-    path, (module, _, name) = Path(value), str(value).rpartition(":")
+def _code_named_by(value: Any) -> list[Path]:
+    """For a parameter such as `net.py:Net` or `package.module:Net`, at any depth."""
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [path for item in items for path in _code_named_by(item)]
+    module, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
     with contextlib.suppress(OSError, ImportError, ValueError):
         if module.endswith(".py"):
-            yield from _with_neighbours(module)
-        elif path.is_absolute() and path.is_file():
-            yield path
-        elif path.is_absolute() and isinstance(value, str):
-            yield from (each for each in sorted(path.glob("*")) if each.is_file())
-        elif name.isidentifier() and module and (spec := importlib.util.find_spec(module)):
-            yield from _with_neighbours(spec.origin)
+            return _with_neighbours(module)
+        if module and name.isidentifier() and (spec := importlib.util.find_spec(module)):
+            return _with_neighbours(spec.origin)
+    return []

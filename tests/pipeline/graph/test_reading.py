@@ -33,7 +33,7 @@ MISTAKES = {
     "a: {type: gain}\nb: {type: gain, from: input}": r":4: nothing reads node 'a'",
     "a: {type: istft}": r":4: node 'a' needs spectrum, but 'input' gives audio.\nAdd before it:  stft",
     "a: {type: stft}": r":5: node 'output' needs audio, but 'a' gives spectrum",
-    "a: {type: stft}\nflow: {type: flow}\nb: {type: istft}": (
+    "a: {type: stft}\nflow: {type: flow, model: dereverb}\nb: {type: istft}": (
         r":5: node 'flow' needs 16000 Hz, but 'a' gives 48000 Hz.\n"
         r"Add before its stft:  narrow: {type: resample, rate: 16000}"
     ),
