@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,14 @@ from hopline.runtime.saved_state import SavedState
 from hopline.runtime.slot_state import SlotState
 
 Chunks = Mapping[str, Array]
+
+
+class CheckedChunks(NamedTuple):
+    """Chunks that a feed has accepted, but not yet queued."""
+
+    by_port: Chunks
+    bad_values: int
+    """How many NaN or infinite values were replaced by zeros."""
 
 
 class Feed(Closing):
@@ -106,6 +114,10 @@ class Feed(Closing):
 
         `refuse_loud` refuses audio that is far over full scale, as 16-bit values in floats are.
         """
+        self.put_checked(self.checked(chunks, refuse_loud))
+
+    def checked(self, chunks: Chunks, refuse_loud: bool = True) -> CheckedChunks:
+        """Raises what `put` would, and changes nothing. `put_checked` queues the result."""
         self.require_open()
         specs, clean, bad = self.engine.plan.inputs, {}, 0
         for name, chunk in chunks.items():
@@ -114,11 +126,14 @@ class Feed(Closing):
             require_fit(chunk, specs[name], name)
             clean[name], count = screened(chunk, refuse_loud and specs[name].kind == "audio")
             bad += count
-        if bad and not self._bad_inputs:
-            warnings.warn("the input holds NaN or infinity, taken as zeros", HoplineWarning, 4)
-        self._bad_inputs += bad
+        return CheckedChunks(clean, bad)
+
+    def put_checked(self, chunks: CheckedChunks) -> None:
+        if chunks.bad_values and not self._bad_inputs:
+            warnings.warn("the input holds NaN or infinity, taken as zeros", HoplineWarning, 5)
+        self._bad_inputs += chunks.bad_values
         with self._lock:
-            for name, chunk in clean.items():
+            for name, chunk in chunks.by_port.items():
                 self.engine.put(self.slot, self._edges[name], chunk)
                 self._queued[name] += chunk.shape[-1]
 
@@ -217,7 +232,8 @@ class Feed(Closing):
     def bypass_together(cls, engine: Engine, feeds: Sequence[Feed], hops: Any) -> dict[int, Array]:
         """Step one hop for each feed as a batch, given one array of (feeds, channels, hop).
 
-        Returns the outputs by row. A row that is missing has to go through the queues.
+        Returns the outputs by row. A row that is missing has to go through the queues. If any row
+        would be refused there, this raises before it steps the others.
         """
         if not _is_one_region(engine) or not isinstance(hops, np.ndarray) or hops.dtype != FLOAT:
             return {}
@@ -225,6 +241,9 @@ class Feed(Closing):
         if hops.shape[1:] != fast_path.hop_shape:
             return {}
         is_clean, hop = (abs(hops).max((1, 2)) <= LOUDEST).tolist(), hops.shape[-1]
+        for row, feed in enumerate(feeds):
+            if not is_clean[row] or feed.status != "open":
+                feed.checked(dict.fromkeys(engine.plan.inputs, hops[row]))
         with engine.lock:
             states = {
                 row: state
@@ -245,6 +264,8 @@ class Feed(Closing):
         on_done: Callable[[], None] | None = None,
     ) -> None:
         """Say how to treat the nodes that run on a worker. The callbacks come on any thread.
+
+        They must not call the engine or a feed, which may be waiting for the thread they are on.
 
         Args:
             on_failure: hears of a failure at once. The engine raises it only when it next runs.
@@ -274,6 +295,13 @@ class Feed(Closing):
         for work in self._slow_work:
             work.backlog.cancel()
 
+    def _finish_slow_work(self) -> None:
+        """Wait for the chunks that are on a worker, and pass on what they gave."""
+        while any(work.chunks or work.backlog.is_busy for work in self._slow_work):
+            for work in self._slow_work:
+                work.backlog.wait()
+            self.engine.run([self.slot])
+
     # Saved state, which `Stream` turns into bytes and back.
 
     def snapshot(self, strict: bool = True) -> dict[str, Array]:
@@ -283,6 +311,7 @@ class Feed(Closing):
         for spec in self.engine.plan.inputs.values():
             form += [int(spec.rate), spec.channels]
         with self._lock:
+            self._finish_slow_work()
             saved: dict[str, Any] = {"form": form, "silence": list(self._silence.values())}
             saved |= {f"output/{name}": queue.peek() for name, queue in self._outputs.items()}
             saved |= {f"received/{name}": count for name, count in self.received.items()}

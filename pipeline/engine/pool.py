@@ -88,7 +88,7 @@ class Pool(Closing):
         """`queue` a chunk to each stream, `step`, and `take` from each.
 
         It is far cheaper for many streams if `chunks` is one float32 array of (streams, channels,
-        samples), with exactly a hop for each.
+        samples), with exactly a hop for each. If one chunk is refused, no stream takes its own.
         """
         distinct = set(streams)
         if not len(chunks) == len(streams) == len(distinct):
@@ -104,8 +104,9 @@ class Pool(Closing):
             results = Feed.bypass_together(self._engine, [x.feed for x in streams], chunks)
             if len(results) < len(streams):
                 rest = [row for row in range(len(streams)) if row not in results]
-                for row in rest:
-                    streams[row].queue(chunks[row])
+                checked = {row: streams[row].checked(chunks[row]) for row in rest}
+                for row, chunk in checked.items():
+                    streams[row].feed.put_checked(chunk)
                 self.step()
                 results |= {row: streams[row].take() for row in rest}
             return [results[row] for row in range(len(streams))]

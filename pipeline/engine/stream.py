@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hopline.engine.engine import Engine
-from hopline.engine.feed import Feed
+from hopline.engine.feed import CheckedChunks, Feed
 from hopline.engine.samples import as_chunks, as_given
 from hopline.errors import HoplineError
 from hopline.runtime import saved_state
@@ -48,8 +48,12 @@ class Stream(Closing):
 
     def queue(self, samples: Any) -> None:
         """Add samples without stepping. A pool's `step` then takes all its streams at once."""
+        self.feed.put_checked(self.checked(samples))
+
+    def checked(self, samples: Any) -> CheckedChunks:
+        """The samples as the feed takes them. Raises what `queue` would, and queues nothing."""
         chunks, self._is_flat = as_chunks(samples, self.feed.engine.plan.inputs)
-        self.feed.put(chunks)
+        return self.feed.checked(chunks)
 
     def take(self) -> Any:
         """Return the output that is ready."""

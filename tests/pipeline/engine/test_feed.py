@@ -1,5 +1,7 @@
 """The interface that runners are written against."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -56,3 +58,30 @@ def test_a_chunk_that_does_not_fit_is_refused_and_nothing_is_taken(chunks, messa
 def test_specs_must_name_the_inputs(graph):
     with pytest.raises(hopline.HoplineError, match=r"Give them for \['input'\]"):
         graph.plan_for({"microphone": STEREO["input"]})
+
+
+class SlowRunningSum(hopline.HostNode):
+    slow = True
+
+    def open(self, inputs):
+        self.total = 0.0
+
+    def process(self, chunk):
+        time.sleep(0.02)
+        sums = self.total + chunk.cumsum(-1)
+        self.total = float(sums[0, -1])
+        return sums
+
+
+def test_state_that_is_saved_live_holds_the_chunks_that_slow_nodes_were_working_on():
+    build, x = hopline.GraphBuilder(), noise(1, 300) / 10
+    first = build.add(SlowRunningSum, build.add("audio_in"))
+    build.add("audio_out", build.add(SlowRunningSum, first))
+    plan = build.build().plan_at(8000, 1, "auto")
+    saver, loader = (hopline.Stream(hopline.Feed(hopline.Engine(plan, live=True))) for _ in "ab")
+    with saver, loader:
+        parts = [saver.push(x[:, :100]), saver.push(x[:, 100:200])]
+        loader.push(noise(1, 50))  # still on the worker when the state replaces it
+        loader.load_state(saver.save_state())
+        parts += [loader.push(x[:, 200:]), loader.flush()]
+    assert_close(np.concatenate(parts, -1), x.cumsum(-1).cumsum(-1))

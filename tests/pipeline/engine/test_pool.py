@@ -90,3 +90,17 @@ def test_whole_hops_in_one_array_give_what_each_stream_would_alone(backend):
             pool.push(alone, hops[0])
     for ours, solo in zip(together, apart, strict=True):
         assert_close(ours, solo)
+
+
+@pytest.mark.parametrize("together", [np.stack, list])
+@pytest.mark.parametrize("mistake", ["far over full scale", "closed"])
+def test_a_refused_push_takes_nothing_from_the_other_streams(mistake, together, tmp_path):
+    graph, hop = load(tmp_path, "a: {type: gain, db: -6}"), noise(1, 160)
+    with graph.open_pool(2, 8000, realtime=False) as pool:
+        good, bad = streams = [pool.open(), pool.open()]
+        pool.push(streams, together([hop, hop]))
+        if mistake == "closed":
+            bad.close()
+        with pytest.raises(hopline.HoplineError, match=r"closed|full scale"):
+            pool.push(streams, together([hop, hop if mistake == "closed" else hop * 32768]))
+        assert good.feed.received == {"input": 160}
