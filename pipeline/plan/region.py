@@ -100,7 +100,8 @@ class Region:
         if key := streaming.program.key:
             libraries = [getattr(sys.modules.get(x), "__version__", None) for x in _RUNTIMES]
             where = (backend, executor.slots, platform.node(), libraries)
-            cache.cached(f"verified {key} {where}", verify)
+            # The Program's key alone would outlast a change to the backend's own code.
+            cache.cached(f"verified {key} {cache.code_digest()} {where}", verify)
         else:
             verify()
         self._verified.add(trial)

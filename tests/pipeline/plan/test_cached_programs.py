@@ -1,4 +1,5 @@
 import hopline
+from hopline import cache
 from hopline.engine.engine import Engine
 from hopline.runtime.replay import Expected
 
@@ -26,3 +27,14 @@ def test_after_a_near_tie_a_cached_program_is_compared_at_this_start_s_values(
     monkeypatch.setattr(Expected, "mismatch", lambda *_: "differs")
     with hopline.load(path).open(8000) as stream:
         assert_close(stream.push(x := noise(99)), x)
+
+
+def test_a_backend_is_checked_again_after_an_upgrade_that_leaves_the_program_the_same(
+    tmp_path, monkeypatch
+):
+    path, checks = graph_file(tmp_path, "upgraded: {type: gain}"), []
+    monkeypatch.setattr(Expected, "mismatch", lambda *_: checks.append(cache.code_digest()))
+    for release in ("old", "old", "new"):
+        monkeypatch.setattr(cache, "code_digest", lambda name=release: f"{tmp_path} {name}")
+        Engine(hopline.load(path).plan_at(8000, 1, "auto"))
+    assert checks == [f"{tmp_path} old", f"{tmp_path} new"]
