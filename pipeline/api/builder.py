@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hopline.api.graph import Graph
 from hopline.graph import builder, reader, registry
 from hopline.graph.node import Node
@@ -80,8 +82,8 @@ class GraphBuilder:
         """Adds a node that reads `inputs`. Inputs may also be given by the names of their ports.
 
         `what` is the name of a type, a graph to include, a node or its class, or a module, which
-        becomes a `torch` node. A module is copied as it is now. By default, a node is named after
-        its type.
+        becomes a `torch` node. Modules, tensors and arrays are copied as they are now. By default,
+        a node is named after its type.
         """
         where = _caller()
         if name in self._outline.nodes:
@@ -153,19 +155,26 @@ def _is_module(value: object) -> bool:
 
 
 def _snapshot(value: Any, where: str) -> Any:
-    """A graph compiles when it is first opened, and again for each new rate.
+    """Copies the modules, tensors and arrays in a value.
 
-    Without a copy, it would mix weights from different moments of the caller's training, and it
-    would move the caller's module to the CPU.
+    A graph compiles when it is first opened, and again for each new rate. Without a copy, it
+    would mix weights from different moments of the caller's training, and it would move the
+    caller's module to the CPU.
     """
     if type(value) is dict:
         return {key: _snapshot(item, where) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_snapshot(item, where) for item in value)
-    if not _is_module(value):
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if "torch" not in sys.modules:
         return value
     import torch
 
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if not isinstance(value, torch.nn.Module):
+        return value
     # deepcopy refuses tensors that autograd computed, such as the weights under weight_norm.
     computed = {
         id(tensor): tensor.detach().clone()

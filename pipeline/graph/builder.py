@@ -14,7 +14,7 @@ from hopline.errors import HoplineError, suggest
 from hopline.graph import reader, registry
 from hopline.graph.definition import Declared, Definition, Edge, build_node
 from hopline.graph.document import MOST_VALUES
-from hopline.graph.node import Node, Sink, Source
+from hopline.graph.node import Node, Sink, Source, TensorNode
 from hopline.graph.outline import INCLUDE, OPTIONS, Given, NodeOutline, Outline, Parameter, error_at
 from hopline.graph.reader import MOST_INCLUDE_DEPTH
 
@@ -229,6 +229,8 @@ class _Scope:
                 params[key.lower()] = params.pop(key)
         made = build_node(cls, full_name, params, node.where)
         vars(made).update(node.attributes)
+        if node.attributes and isinstance(made, TensorNode):
+            made.holds_attributes = True
         for key, given in params.items():
             for alias in given.aliases:
                 self._build.definition.aliases.setdefault(alias, []).append((full_name, key))

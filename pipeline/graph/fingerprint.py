@@ -59,7 +59,9 @@ def fingerprint_of(node: TensorNode) -> str | None:
 
 
 def _holds_objects(node: TensorNode) -> bool:
-    """Parameters enter the cache's key as text, which says little of an array or a module."""
+    """The cache's key has only parameters, as text, which says little of an array or a module."""
+    if node.holds_attributes:
+        return True
     try:
         registry.adapter(type(node)).dump_python(node, mode="json", warnings=False)
     except PydanticSerializationError:

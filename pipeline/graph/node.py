@@ -118,6 +118,9 @@ class Node:
 class TensorNode(Node):
     """A node that is an offline module. The compiler streams it, fused with its neighbours."""
 
+    holds_attributes = False
+    """Set by the builder, for an object that came with more than its parameters."""
+
     def build(self, inputs: Specs) -> Callable[..., Any]:
         """The module: a whole signal in for each input port, time last; one out for each output."""
         raise NotImplementedError(f"{type(self).__name__} must define build()")

@@ -13,6 +13,7 @@ from torch import nn
 import hopline
 from hopline.graph import document, reader
 from hopline.graph.fingerprint import fingerprint_of
+from hopline.graph.registry import load_object
 from hopline.nodes.levels import Delay, Gain
 
 from support.graphs import graph_file, noise
@@ -32,8 +33,29 @@ class Weighted(hopline.TensorNode):
     def build(self, inputs):
         return lambda x: x * torch.tensor(self.weights)
 
+
+CACHED_NODES = """
+import hopline, numpy, torch
+
+class Held(hopline.TensorNode):
+    weights: numpy.ndarray | None = None
+
+    def build(self, inputs):
+        factor = self.factor if self.weights is None else torch.tensor(self.weights)
+        return lambda x: x * factor
+
     def fingerprint(self):
         return ""
+"""
+
+
+@pytest.fixture
+def held(tmp_path):
+    """A node class in a file of its own, whose compiled form is therefore cached."""
+    (tmp_path / "held.py").write_text(CACHED_NODES)
+    cls = load_object("held.py:Held", tmp_path)
+    assert fingerprint_of(cls()) is not None
+    return cls
 
 
 class Difference(nn.Module):
@@ -130,10 +152,21 @@ def test_a_node_object_keeps_what_it_was_given_and_is_not_changed():
         around(node, by=4)
 
 
-def test_a_node_whose_parameter_is_an_array_runs_and_is_never_cached():
-    graph, x = around(Weighted(weights=np.float32([[2], [3]]))), noise(2, 50)
+def test_a_node_whose_parameter_is_an_array_runs_and_is_never_cached(held):
+    weights, x = np.float32([[2], [3]]), noise(2, 50)
+    graph = around(held(weights=weights))
+    weights[:] = 5
     assert_close(graph.process(x, 8000), x * [[2], [3]])
-    assert fingerprint_of(graph.definition.nodes["weighted"].node) is None
+    assert fingerprint_of(graph.definition.nodes["held"].node) is None
+
+
+def test_a_node_object_with_more_than_its_parameters_is_never_cached(held):
+    node, x = held(), noise(1, 50)
+    node.factor = torch.tensor(2.0)
+    twice = around(node)
+    node.factor += 1
+    assert_close(twice.process(x, 8000), 2 * x)
+    assert_close(around(node).process(x, 8000), 3 * x)
 
 
 MISTAKES = {
