@@ -211,8 +211,18 @@ class _Writer:
         args = [self._of(arg) for arg in value.args]
         if function == "where":
             return self._select(value.dtype, *args)
+        if function == "copysign":
+            return self._copysign(value.dtype, *args)
         prefix = "Bitwise" if function in ("and", "or", "xor") and value.dtype == INT else ""
         return self._node(prefix + OPERATORS[function], *args)
+
+    def _copysign(self, dtype: DType, magnitude: str, sign: str) -> str:
+        """Opset 18 cannot read a float's bits, so a NaN in `sign` counts as positive."""
+        zero, one, minus_one = (self._array(np.array(number, dtype)) for number in (0, 1, -1))
+        # The reciprocal of -0 is -inf, so this sum is below zero for -0 too.
+        never_zero = self._node("Add", sign, self._node("Div", one, sign))
+        factor = self._node("Where", self._node("Less", never_zero, zero), minus_one, one)
+        return self._node("Mul", self._node("Abs", magnitude), factor)
 
     def _sliced(self, name: str, axis: int, start: int, count: int, stride: int = 1) -> str:
         bounds = (start, start + count * stride, axis + 1, stride)

@@ -27,6 +27,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
     "neg": torch.neg,
     "abs": torch.abs,
+    "copysign": torch.copysign,
     "sqrt": torch.sqrt,
     "floor": torch.floor,
     "round": torch.round,

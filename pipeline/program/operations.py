@@ -60,6 +60,7 @@ POINTWISE: dict[str, PointwiseFunction] = {
     "min": PointwiseFunction(np.minimum, 2, Operands.NUMBERS),
     "neg": PointwiseFunction(np.negative, 1, Operands.NUMBERS),
     "abs": PointwiseFunction(np.abs, 1, Operands.NUMBERS),
+    "copysign": PointwiseFunction(np.copysign, 2, Operands.FLOATS),
     "sqrt": PointwiseFunction(np.sqrt, 1, Operands.FLOATS),
     "floor": PointwiseFunction(np.floor, 1, Operands.NUMBERS),
     "round": PointwiseFunction(np.rint, 1, Operands.NUMBERS),

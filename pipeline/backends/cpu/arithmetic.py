@@ -98,6 +98,13 @@ def _abs(x: Vector) -> Vector:
     return x.intrinsic("fabs") if x.register.is_float else _max(x, -x)
 
 
+def _copysign(magnitude: Vector, sign: Vector) -> Vector:
+    """A float's sign bit is also that of the integer with the same bits, so -0 is negative too."""
+    bits = sign.convert("bitcast", "i32" if sign.register.scalar == "float" else "i64")
+    size = _abs(magnitude)
+    return (bits < 0).where(-size, size)
+
+
 def _quotient(a: Vector, b: Vector) -> Vector:
     # Dividing by 0, or the lowest integer by -1, would stop the process.
     traps = (b + 1).instruction("icmp ule", 1)
@@ -205,6 +212,7 @@ KERNELS: dict[str, Callable[..., Vector]] = {
     "min": _min,
     "neg": lambda x: x * -1,
     "abs": _abs,
+    "copysign": _copysign,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "floor": lambda x: x.intrinsic("floor"),
     "round": lambda x: x.intrinsic("roundeven"),

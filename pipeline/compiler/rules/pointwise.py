@@ -135,6 +135,7 @@ _BINARY: dict[str, Callable[[Signal, Any], Signal]] = {
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "fmod": _fmod,
+    "copysign": _primitive("copysign"),
     "hypot": lambda a, b: (a * a + b * b).sqrt(),
     "atan2": atan2,
 }

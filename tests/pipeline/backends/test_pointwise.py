@@ -72,3 +72,14 @@ def test_a_native_function_is_accurate_and_keeps_its_special_values(name):
     near_zeros = 1e-7 if name in ("sin", "cos") else 0
     found, wanted = computed(name, operands, "native"), by_numpy(name, operands)
     np.testing.assert_allclose(found, wanted, rtol=5e-6, atol=near_zeros)
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_copysign_reads_and_writes_the_sign_of_zero_and_infinity(dtype, backend):
+    sizes = np.array([0, np.finfo(dtype).tiny, 1.5, np.finfo(dtype).max, np.inf], dtype)
+    special = np.concatenate([sizes, -sizes])
+    operands = [grid.ravel() for grid in np.meshgrid(special, special)]
+    found, wanted = computed("copysign", operands, backend), np.copysign(*operands)
+    np.testing.assert_array_equal(found, wanted)
+    np.testing.assert_array_equal(np.signbit(found), np.signbit(wanted))
