@@ -164,7 +164,7 @@ def test_a_pool_gives_the_cpus_output_on_a_good_card_and_when_the_card_is_full(c
     wanted = streamed(graph, x, 16000, backend="native")
 
     def pooled():
-        with graph.open_pool(16, 16000, realtime=False) as pool:
+        with graph.open_pool(32, 16000, realtime=False) as pool:
             stream = pool.open()
             return np.concatenate([stream.push(x), stream.flush()])
 
