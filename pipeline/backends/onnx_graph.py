@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from hopline.backends.signed_zeros import values_whose_zero_is_signed
 from hopline.errors import HoplineError
 from hopline.program import operations as op
 from hopline.program.program import Program
@@ -72,6 +73,7 @@ class _Writer:
         self._constants: dict[tuple[Value, Shape], str] = {}
         self._fresh: dict[str, str] = {}
         self._numbers = itertools.count()
+        self._signed = values_whose_zero_is_signed(program)
 
     def model(self, pausable: bool) -> onnx.ModelProto:
         program = self._program
@@ -84,11 +86,12 @@ class _Writer:
         ]
         if pausable:
             inputs.append(self._info("active", (), BOOL))
+        signed_state = {value.name for value in self._signed if value.state_shape is not None}
         for name, (shape, dtype) in program.state.items():
             (old, new), fresh = state_names(name), self._fresh[name]
             if pausable:
                 active = self._reshaped("active", (self._slots, *[1] * len(shape)))
-                fresh = self._select(dtype, active, fresh, old)
+                fresh = self._select(dtype, active, fresh, old, keeps_sign=name in signed_state)
             inputs.append(self._info(old, shape, dtype))
             outputs.append(self._named(new, fresh, shape, dtype))
         graph = helper.make_graph(self._nodes, "hopline", inputs, outputs, self._initialisers)
@@ -196,7 +199,13 @@ class _Writer:
     def _converted(self, name: str, dtype: DType) -> str:
         return self._node("Cast", name, to=helper.np_dtype_to_tensor_dtype(dtype))
 
-    def _select(self, dtype: DType, mask: str, *choices: str) -> str:
+    def _select(self, dtype: DType, mask: str, *choices: str, keeps_sign: bool) -> str:
+        if keeps_sign:
+            # ONNX Runtime's Where turns a -0 of its first choice into 0. So each choice goes
+            # second, beside ones, and the two are multiplied. It would optimise a Not away.
+            one, inverse = self._array(dtype.type(1)), self._node("Xor", mask, self._array(True))
+            chosen = self._node("Where", inverse, one, choices[0])
+            return self._node("Mul", chosen, self._node("Where", mask, one, choices[1]))
         if dtype != BOOL:
             return self._node("Where", mask, *choices)
         numbers = (self._converted(choice, INT) for choice in choices)
@@ -210,7 +219,7 @@ class _Writer:
             return self._node("Relu", self._of(value.args[0]))  # which fuses into a product
         args = [self._of(arg) for arg in value.args]
         if function == "where":
-            return self._select(value.dtype, *args)
+            return self._select(value.dtype, *args, keeps_sign=value in self._signed)
         if function == "copysign":
             return self._copysign(value.dtype, *args)
         prefix = "Bitwise" if function in ("and", "or", "xor") and value.dtype == INT else ""

@@ -55,6 +55,10 @@ def one_pole(x):
     return hopline.scan(lambda s, now: (0.9 * s + now, s - now), x.new_ones(1, 4), x)
 
 
+def sign_carried_in_a_zero(x):
+    return hopline.scan(lambda s, now: (now.trunc(), now.copysign(s)), x.new_ones(1, 4), x)
+
+
 def pad_to_multiple(conv, up, x):
     length = x.shape[-1]
     if length % 4:
@@ -164,6 +168,8 @@ CASES = {
     "copysign of integers": lambda: lambda x: (x * 4).long().copysign(x[:, :1].long()),
     "copysign of zeros": lambda: lambda x: x.copysign(x.round()) + 2 * x.copysign(x.ceil()),
     "complex": lambda: complex_arithmetic,
+    "sign of a chosen zero": lambda: lambda x: x.copysign(x.trunc()) + torch.atan2(x.trunc(), x),
+    "sign of a zero in a scan": lambda: sign_carried_in_a_zero,
     "scan": lambda: one_pole,
     "noise": lambda: lambda x: x[..., 3:] + hopline.noise(x[..., 3:], seed=5),
     "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 3)),
