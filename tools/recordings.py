@@ -14,12 +14,12 @@ from hopline.program.value import Array
 
 
 def read_mono(path: Path, rate: int) -> Array:
-    channels, own_rate = _read(path)
+    channels, own_rate = read_whole(path)
     return resampled(channels.mean(0), own_rate, rate)
 
 
 def read_channels(path: Path, rate: int) -> Array:
-    channels, own_rate = _read(path)
+    channels, own_rate = read_whole(path)
     return np.stack([resampled(channel, own_rate, rate) for channel in channels])
 
 
@@ -37,7 +37,8 @@ def resampled(signal: Array, rate: int, new_rate: int) -> Array:
     return np.append(head, node.flush())  # type: ignore[arg-type]
 
 
-def _read(path: Path) -> tuple[Array, int]:
+def read_whole(path: Path) -> tuple[Array, int]:
+    """(channels, n) at the file's own rate, and that rate."""
     with closing(MediaReader(str(path))) as reader:
         spec = reader.decode_sound()
         blocks = [item.data for item in reader.items()]

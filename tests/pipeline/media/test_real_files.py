@@ -13,9 +13,8 @@ import numpy as np
 import pytest
 
 import hopline
-from hopline.media.reader import _whole
 from hopline.run.files import run_files
-from hopline.tools.recordings import read_channels
+from hopline.tools.recordings import read_channels, read_whole
 
 from support.graphs import noise, tone
 from support.programs import DATA, decode, encode, ffmpeg, hopline_command, needs_data
@@ -78,7 +77,7 @@ def test_files_from_encoders_editors_and_phones(name, graph, tmp_path):
     if before["sound"]:
         for key in ("sample_rate", "channels", "channel_layout"):
             assert after["sound"].get(key) == before["sound"].get(key, after["sound"].get(key))
-        (given, rate), (made, _) = _whole(source), _whole(target)
+        (given, rate), (made, _) = read_whole(source), read_whole(target)
         assert abs(made.shape[1] - given.shape[1]) <= (rate // 100 if before["video"] else 0)
         by_ffmpeg = decode(source, len(given))
         assert abs(given.shape[1] - by_ffmpeg.shape[1]) <= 2112  # the command keeps AAC's padding

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import hopline
-from hopline.media.reader import _whole
 from hopline.run.files import run_files
+from hopline.tools.recordings import read_whole
 
 from support.graphs import load, noise, tone
 from support.programs import decode, encode, ffmpeg
@@ -123,7 +123,7 @@ def clipped_recording(rate):
 )
 def test_a_hot_lossy_master_is_never_refused(suffix, options, gain, tmp_path):
     source = encode(tmp_path / f"in.{suffix}", clipped_recording(48000), 48000, *options.split())
-    assert np.abs(_whole(source)[0]).max() > 2
+    assert np.abs(read_whole(source)[0]).max() > 2
     for graph, name in (("copy", "out.wav"), (gain, f"out.{suffix}")):
         with pytest.warns(hopline.HoplineWarning, match="samples clipped"):
             run(graph, source, tmp_path / name)
@@ -226,7 +226,7 @@ def test_a_recorder_s_unnamed_tracks_get_no_positions_and_no_bass_channel(tmp_pa
     content[40:44] = bytes(4)  # the mask of speakers
     source.write_bytes(content)
     assert "channel_layout" not in sound_of(run("copy", source, tmp_path / "out.wav"))
-    heard = _whole(run("copy", source, tmp_path / "out.opus"))[0]
+    heard = read_whole(run("copy", source, tmp_path / "out.opus"))[0]
     np.testing.assert_allclose(heard.std(1), x.std(1), rtol=0.1)
     with pytest.raises(hopline.HoplineError, match="name no layout"):
         run("copy", source, tmp_path / "out.m4a")
@@ -282,7 +282,7 @@ def test_a_wave64_is_exact_and_an_output_that_could_not_be_read_is_refused(tmp_p
 @pytest.mark.parametrize("rate", [16000, 44100, 48000])
 def test_opus_shorter_than_a_packet_keeps_its_sound_in_place(rate, tmp_path):
     source = encode(tmp_path / "in.wav", tone(1000, rate, 0.01), rate)
-    heard = _whole(run("copy", source, tmp_path / "out.webm"))[0][0]
+    heard = read_whole(run("copy", source, tmp_path / "out.webm"))[0][0]
     assert np.corrcoef(heard, tone(1000, 48000, 0.01))[0, 1] > 0.9
 
 
@@ -321,8 +321,8 @@ def test_vorbis_keeps_its_time_and_its_length(suffix, tmp_path):
     given, made = (
         decode(path, 2) for path in (source, run("copy", source, tmp_path / f"out.{suffix}"))
     )
-    assert made[0].argmax() == given[0].argmax() and made.shape[1] == _whole(source)[0].shape[1]
-    assert not _whole(run("copy", source, tmp_path / f"empty.{suffix}", seconds=0))[0].size
+    assert made[0].argmax() == given[0].argmax() and made.shape[1] == read_whole(source)[0].shape[1]
+    assert not read_whole(run("copy", source, tmp_path / f"empty.{suffix}", seconds=0))[0].size
 
 
 def test_a_format_of_one_track_takes_only_the_graph_s(two_languages, gain, tmp_path):
