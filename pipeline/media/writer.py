@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
+import os
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -67,6 +68,23 @@ def writing(name: str) -> Iterator[None]:
         raise RunError(f"cannot write {name}: {error.strerror}.") from error
 
 
+@contextlib.contextmanager
+def _keeping_priority() -> Iterator[None]:
+    """Under root, SVT-AV1 gives the thread that opens it the highest real-time priority.
+
+    Every later thread and process would inherit that, and could starve the machine.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != policy:
+            os.sched_setscheduler(0, policy, parameters)
+
+
 def destination(
     target: str, has_video: bool, like: MediaReader | None, encoding: Encoding, is_live: bool
 ) -> Destination:
@@ -124,8 +142,9 @@ class MediaWriter:
         self._is_empty, self._muxed_bytes = True, 0
         try:
             self._open(target, specs, network or Network())
-            self._add_tracks(specs, copied)
-            self._muxer.start_encoding()
+            with _keeping_priority():
+                self._add_tracks(specs, copied)
+                self._muxer.start_encoding()
         except BaseException as error:
             self.discard()
             if not isinstance(error, av.FFmpegError | ValueError | OSError):

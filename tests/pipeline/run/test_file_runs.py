@@ -1,4 +1,5 @@
 import fcntl
+import os
 import signal
 import struct
 import subprocess
@@ -14,6 +15,7 @@ from hopline.run.files import run_files
 from support.graphs import graph_file, noise
 from support.programs import HOPLINE, encode
 from support.streams import assert_close
+from support.video import make, run
 
 MIXED = """
 version: 1
@@ -36,6 +38,15 @@ def test_a_shorter_input_goes_on_as_silence(lengths, tmp_path):
     assert_close(np.load(tmp_path / "out.npy")[0], wanted)
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_getscheduler"), reason="needs Linux")
+def test_writing_av1_leaves_the_callers_priority_alone(tmp_path):
+    before, source = os.sched_getscheduler(0), make(tmp_path / "a.mp4", "testsrc2=s=64x64:d=0.2")
+    video = "input: {type: video_in}, output: {type: video_out}"
+    (graph := tmp_path / "video.yaml").write_text(f"version: 1\nnodes: {{{video}}}")
+    run(hopline.load(graph), source, tmp_path / "b.mkv", codec=["av1"])
+    assert os.sched_getscheduler(0) == before
+
+
 def wait_until_stalled(pipe):
     """Until it holds something, and no more comes."""
     before, now = -1, 0
@@ -51,11 +62,11 @@ def test_a_signal_ends_a_run_whose_reader_has_stalled(stop, seconds, tmp_path):
     source = encode(tmp_path / "in.wav", noise(seconds * 16000), 16000)
     before = set(tmp_path.iterdir())
     command = [*HOPLINE, "run", graph, "-i", source, "-o", "piped=-", "-o", "kept=out.wav"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as run:
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as process:
         try:
-            wait_until_stalled(run.stdout)
-            run.send_signal(stop)
-            assert run.wait(10) > 0
+            wait_until_stalled(process.stdout)
+            process.send_signal(stop)
+            assert process.wait(10) > 0
         finally:
-            run.kill()
+            process.kill()
     assert set(tmp_path.iterdir()) == before
