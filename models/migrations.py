@@ -11,15 +11,15 @@ from typing import Any
 
 from hopline.models.header import shipped_models
 
-_NAMES_IN_VERSION_1 = {"denoise": "denoise-16k"}
+_TASKS_IN_VERSION_1 = {"denoise": "denoise-16k"}
 
 # The other tasks of version 1 had FlowConfig's default rate and frames.
 _FRAMING_IN_VERSION_1 = {"denoise-fast": {"hop": 64, "synthesis": 128}, "binaural": {"rate": 48000}}
 
 
-def name_in_version_1(name: str) -> str:
-    """Today's name for the model, or the training task, that `name` stood for."""
-    return _NAMES_IN_VERSION_1.get(name, name)
+def task_in_version_1(name: str) -> str:
+    """Today's name for the training task that `name` stood for."""
+    return _TASKS_IN_VERSION_1.get(name, name)
 
 
 def weights_in_version_1(path: str) -> str:

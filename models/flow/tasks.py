@@ -119,7 +119,7 @@ _CONFIGS = {
     "denoise-16k": FlowConfig(steps=0),
     "denoise-fast": FlowConfig("denoise-fast", hop=64, synthesis=128, steps=0),
     "dereverb": FlowConfig("dereverb", most_gain=2.0, steps=0),
-    "postfilter": FlowConfig("postfilter"),
+    "postfilter": FlowConfig("postfilter", steps=0),
     "widen": FlowConfig("widen"),
     "rephase": replace(_REPHASER, task="rephase"),
     "vocode": replace(_REPHASER, task="vocode"),

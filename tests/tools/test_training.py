@@ -380,6 +380,13 @@ class Mask(nn.Module):
         return spectrum * self.gains(spectrum.abs()).sigmoid()
 
 
+class PartlyFrozen(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv1d(1, 4, 1, bias=False), nn.Conv1d(4, 1, 1, bias=False))
+        nn.init.ones_(self[0].weight).requires_grad_(False)
+        nn.init.ones_(self[1].weight)
+
+
 class Shortens(nn.Conv1d):
     def __init__(self):
         super().__init__(1, 1, 9)
@@ -403,6 +410,14 @@ def test_your_own_module_learns_and_runs_in_the_graph_written_for_it(
         errors.append(np.linalg.norm(cleaned - speech))
     assert errors[1] < errors[0]
     assert not list((tmp_path / "out").glob("*.decoded"))
+
+
+def test_weights_that_you_froze_stay_as_they_are(command, tmp_path):
+    (tmp_path / "net.py").write_text(OWN_MODULES)
+    own = ("--module", f"{tmp_path}/net.py:PartlyFrozen", "--steps", 2, *BRIEFLY)
+    command("train", "widen", "--speech", "speech", *own, "-o", path := tmp_path / "a.safetensors")
+    weights = load_file(path)
+    assert (weights["0.weight"] == 1).all() and (weights["1.weight"] != 1).all()
 
 
 def test_a_module_that_does_not_fit_is_told_why(command, tmp_path):

@@ -13,7 +13,7 @@ from hopline.media.output_file import OutputFile
 from hopline.models import storage
 from hopline.models.flow.factoring import factor
 from hopline.models.header import shipped_models
-from hopline.models.migrations import name_in_version_1
+from hopline.models.migrations import task_in_version_1, weights_in_version_1
 from hopline.tools import console
 from hopline.tools.train import tableau
 from hopline.tools.train.checkpoints import began_in_version_1, checkpoint_path
@@ -59,15 +59,13 @@ class Request:
         return Run(data, self.start, output, recipe.batch, self.device, self.seed, self.force)
 
 
-def _meaning(name: str, output: Path) -> str:
-    """What the name of a task or a shipped model meant when the run for `output` began."""
-    return name_in_version_1(name) if began_in_version_1(checkpoint_path(output)) else name
-
-
-def _load(name: str, kind: str | None) -> Any:
+def _load(name: str, kind: str | None, output: Path | None = None) -> Any:
+    """The model that `name` meant when the run for `output` began."""
     path = shipped_models().get(name, Path(name))
     if not path.is_file():
         raise HoplineError(f"there is no model '{name}'.\n{suggest(name, shipped_models())}")
+    if output and began_in_version_1(checkpoint_path(output)):
+        path = Path(weights_in_version_1(str(path)))
     return storage.load(path, kind)
 
 
@@ -75,7 +73,7 @@ def _load_flow(request: Request, suffix: str = "") -> tuple[Any, FlowTask, Path]
     """The flow model that a job starts from, its task, and the job's output."""
     start = request.start or ""
     output = request.output or Path(f"{graph_of(_load(start, 'flow'))}{suffix}.safetensors")
-    model = _load(_meaning(start, output), "flow")
+    model = _load(start, "flow", output)
     task = TASKS[task_of(model)]
     assert isinstance(task, FlowTask)
     return model, task, output
@@ -92,15 +90,14 @@ def train_task(name: str, size: str, backbone: str, steps: StageSteps, request: 
         raise HoplineError(f"there is no task '{name}'.\n{suggest(name, [*TASKS, 'solver'])}")
     output = request.output or Path(f"{name}.safetensors")
     if request.start:
-        model = _load(_meaning(request.start, output), None)
+        model = _load(request.start, None, output)
         if name not in (graph_of(model), own := task_of(model)):
             raise HoplineError(f"{request.start} is a model for {own}.\nRun:  hopline train {own}")
         task, identity = TASKS[own], f"{name} --from {request.start}"
     else:
-        task, identity = (
-            TASKS[_meaning(name, output)],
-            f"{name} --size {size} --backbone {backbone}",
-        )
+        is_old = began_in_version_1(checkpoint_path(output))
+        task = TASKS[task_in_version_1(name) if is_old else name]
+        identity = f"{name} --size {size} --backbone {backbone}"
     recipe = request.recipe(task.recipe, steps)
     data = request.data(output, name, recipe)
     if not request.start:

@@ -34,7 +34,9 @@ class Weights:
     level: float = 0
     """Of each whole clip, and of its quarters of the band."""
     octaves: float = 0
-    """Each octave's power over the whole clip, in dB. It keeps level and tone as they were."""
+    """The octaves' power up to 5.7 kHz over the whole clip, in dB. It keeps level and tone."""
+    top_octave: float = 0
+    """The same above 5.7 kHz. A model that must invent that band does better with little of it."""
 
 
 class SoundLoss(nn.Module):
@@ -74,8 +76,8 @@ class SoundLoss(nn.Module):
             a, b = (each[..., :256].unflatten(-1, (4, -1)).sum((1, 3)) for each in powers)
             return (a.sum(1) / b.sum(1)).log().abs().mean() + 0.3 * (a / b).log().abs().mean()  # type: ignore[no-any-return]
 
-        def octaves() -> Tensor:
-            made, whole = (each.mean(1) @ self.octaves + 1e-3 for each in powers)
+        def octaves(bands: Tensor) -> Tensor:
+            made, whole = (each.mean(1) @ bands + 1e-3 for each in powers)
             return (10 * (made / whole).log10()).abs().mean()
 
         terms = {
@@ -89,7 +91,8 @@ class SoundLoss(nn.Module):
             "adapted": lambda: self.audible.adapted(*(self._hann_power(x) for x in (audio, clean))),
             "upper_log": upper_log,
             "level": level,
-            "octaves": octaves,
+            "octaves": lambda: octaves(self.octaves[:, :-1]),
+            "top_octave": lambda: octaves(self.octaves[:, -1:]),
         }
         used = [weight * terms[name]() for name, weight in vars(weights).items() if weight]
         return torch.stack(used).sum()

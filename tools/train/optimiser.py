@@ -29,7 +29,7 @@ class Optimiser:
         }
         self._momentum = {name: torch.zeros_like(w) for name, w in self._matrices.items()}
         others = [weight for name, weight in named.items() if name not in self._matrices]
-        self._adam = torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0)
+        self._adam = torch.optim.AdamW([{"params": others}], betas=(0.9, 0.98), weight_decay=0)
         self._module, self._weight_decay = module, weight_decay
 
     @torch.no_grad()

@@ -152,7 +152,7 @@ TASKS: dict[str, Task | FlowTask] = {
     "denoise-fast": FlowTask(
         config_for("denoise-fast"),
         _in_noise,
-        replace(_KEEPING_SPEECH, lost=3, octaves=0.02),
+        replace(_KEEPING_SPEECH, lost=3, octaves=0.017, top_octave=0.003),
         Recipe(
             _SPEECH_AND_NOISE,
             _paces(predictor=(100, 1.5e-3), polish=(900, 1e-3), flow=(150, 2e-3)),
@@ -164,7 +164,7 @@ TASKS: dict[str, Task | FlowTask] = {
     "dereverb": FlowTask(
         config_for("dereverb"),
         _in_rooms,
-        Weights(magnitude=8, envelope=1.5, audible=0.2, octaves=0.15),
+        Weights(magnitude=8, envelope=1.5, audible=0.2, octaves=0.13, top_octave=0.02),
         Recipe(
             _SPEECH,
             _paces(predictor=(500, 3e-3), polish=(1500, 2e-3), flow=(400, 4e-3)),
@@ -175,10 +175,12 @@ TASKS: dict[str, Task | FlowTask] = {
     "postfilter": FlowTask(
         config_for("postfilter"),
         _through_a_codec,
-        Weights(magnitude=4, envelope=0.8, adapted=0.6, octaves=0.25),
-        Recipe(_SPEECH, _paces(predictor=(900, 2.5e-3), polish=(600, 2e-3), flow=(60, 3e-3))),
+        Weights(magnitude=3, envelope=0.6, adapted=0.9, octaves=0.15, top_octave=0.004),
+        Recipe(_SPEECH, _paces(predictor=(900, 2.5e-3), polish=(900, 2e-3), flow=(60, 3e-3))),
         starts_from="denoise-16k",
-        first_weights=Weights(magnitude=6, envelope=0.8, audible=0.2, octaves=0.3),
+        first_weights=Weights(
+            magnitude=6, envelope=0.8, audible=0.2, octaves=0.26, top_octave=0.04
+        ),
     ),
     "widen": FlowTask(
         config_for("widen"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import ctypes
+import math
 import os
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -77,7 +78,7 @@ def tune_process() -> None:
 
 
 def _average_gradients(module: nn.Module) -> None:
-    parameters = list(module.parameters())
+    parameters = [each for each in module.parameters() if each.requires_grad]
     for parameter in (each for each in parameters if each.grad is None):
         parameter.grad = torch.zeros_like(parameter)
     gradients = [each.grad for each in parameters if each.grad is not None]
@@ -118,6 +119,7 @@ class Trainer:
         self._rank = distributed.get_rank() if distributed.is_initialized() else 0
         self.done = {stage.name: 0 for stage in stages}
         self._optimisers = {stage.trained: Optimiser(stage.trained) for stage in stages}
+        self._frozen = {each for each in model.parameters() if not each.requires_grad}
         self._best: Best | None = None
         self._began_in_version_1 = False
 
@@ -126,7 +128,8 @@ class Trainer:
             self._resume(checkpoint)
         for stage in self.stages:
             self.model.requires_grad_(False)
-            stage.trained.requires_grad_(True)
+            for parameter in stage.trained.parameters():
+                parameter.requires_grad_(parameter not in self._frozen)
             while self.done[stage.name] < stage.steps:
                 loss = self._step(stage)
                 step = self.done[stage.name]
@@ -168,7 +171,7 @@ class Trainer:
             distributed.all_reduce(mean)
             mean /= distributed.get_world_size()
         loss, best = mean.item(), self._best
-        if best is None or best.stage != stage.name or loss < best.loss:
+        if loss < (best.loss if best and best.stage == stage.name else math.inf):
             self._best = Best(stage.name, step, loss, copy.deepcopy(self.model.state_dict()))
         self._say(f"{stage.name} step {step}, validation loss {loss:.4f}")
 
