@@ -12,7 +12,10 @@ from __future__ import annotations
 import ast
 import re
 
-_LONG = "allow_loss bit_rate ca_file codec force format quality reconnect report slack start"
+_LONG = (
+    "allow_loss bit_rate ca_file codec force format host port quality rate reconnect report slack "
+    "slots start"
+)
 _FLAGS = {name: f"--{name.replace('_', '-')}" for name in _LONG.split()}
 _FLAGS |= {"input": "-i", "output": "-o"}
 _NAME = "|".join(_FLAGS)

@@ -16,7 +16,7 @@ from hopline.plan.parts import fed_by
 from hopline.plan.plan import Plan
 from hopline.serve.settings import Form, Settings
 
-_MOST_SLOTS = {"audio": 64, "video": 4}  # unless --slots says otherwise
+_MOST_SLOTS = {"audio": 64, "video": 4}  # unless the settings say otherwise
 _BATCH, _TRIALS = 8, 8
 _HEAVY_SECONDS = 0.003  # a hop: from here on, stepping would hold up the sockets
 _PACKET_SECONDS, _SOCKET_SECONDS = 0.02, 0.00022  # the usual packet, and its way in and out

@@ -84,7 +84,7 @@ def _start_serve(ray: Any, host: str, port: int) -> None:
     if ((bound := client.http_config).host, bound.port) != (host, port):
         raise HoplineError(
             f"Ray Serve already listens on {bound.host}:{bound.port}.\n"
-            "Give that --host and --port, or run `serve shutdown`."
+            "Give those as the host option and the port option, or run `serve shutdown`."
         )
     if ray.get(client._controller.__ray_call__.remote(_proxy_callback)) != _CALLBACK:
         raise HoplineError(

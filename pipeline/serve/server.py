@@ -128,7 +128,8 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise HoplineError(
-            f"cannot listen on {host}:{port}: {error.strerror}.\nChoose another --port or --host."
+            f"cannot listen on {host}:{port}: {error.strerror}.\n"
+            "Change the port option or the host option."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     limits.end_when_peer_vanishes(listener)  # its connections inherit this

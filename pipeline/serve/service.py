@@ -82,12 +82,16 @@ class Service:
                     raise
                 self._unfit[form] = str(error)
         if not self.prepared:
-            raise HoplineError(f"{next(iter(self._unfit.values()))}\nOr serve it with --rate.")
+            raise HoplineError(
+                f"{next(iter(self._unfit.values()))}\nOr serve it with the rate option."
+            )
         for form, problem in self._unfit.items():
             log.info("Not serving %s: %s", form, problem.partition("\n")[0])
         fitting = max(int(_USABLE / each.offer.share) for each in self.batchers.values())
         if settings.slots and settings.slots > max(fitting, 1):
-            log.warning("warning: only about %d streams keep up here. Lower --slots.", fitting)
+            log.warning(
+                "warning: only about %d streams keep up here. Lower the slots option.", fitting
+            )
         self._is_open.set()
 
     def _build(self, form: Form, measured: Offer | None) -> tuple[Engine, Offer]:

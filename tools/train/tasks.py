@@ -164,13 +164,16 @@ TASKS: dict[str, Task | FlowTask] = {
     "dereverb": FlowTask(
         config_for("dereverb"),
         _in_rooms,
-        Weights(magnitude=8, envelope=1.5, audible=0.2, octaves=0.13, top_octave=0.02),
+        Weights(magnitude=4, envelope=1.5, adapted=0.8, octaves=0.09, top_octave=0.015),
         Recipe(
             _SPEECH,
-            _paces(predictor=(500, 3e-3), polish=(1500, 2e-3), flow=(400, 4e-3)),
+            _paces(predictor=(2900, 2e-3), polish=(500, 1.5e-3), flow=(40, 3e-3)),
             may_use=("rooms",),
         ),
         starts_from="denoise-16k",
+        first_weights=Weights(
+            magnitude=8, envelope=1.5, audible=0.2, octaves=0.13, top_octave=0.02
+        ),
     ),
     "postfilter": FlowTask(
         config_for("postfilter"),
