@@ -11,6 +11,8 @@ from typing import Any
 from safetensors.torch import load_file, save
 
 from hopline.errors import HoplineError
+from hopline.models.echo.canceller import EchoCanceller
+from hopline.models.echo.config import SuppressorConfig
 from hopline.models.flow.factoring import factor
 from hopline.models.flow.model import FlowModel
 from hopline.models.flow.rephaser import Rephaser
@@ -42,6 +44,7 @@ _MAKERS: dict[str, Callable[[dict[str, Any]], Any]] = {
             StoredCodecConfig(**fields), vocoder=FlowConfig.from_json(fields["vocoder"])
         )
     ),
+    "cancel-echo": lambda fields: EchoCanceller(SuppressorConfig(**fields)),
     "vad": lambda fields: VoiceDetector(VoiceConfig(**fields)),
     "keywords": lambda fields: KeywordSpotter(KeywordConfig((*fields["words"],), fields["width"])),
     "upscale": lambda fields: Upscaler(UpscalerConfig(**fields)),

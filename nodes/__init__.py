@@ -6,6 +6,7 @@ TYPES = {
     "audio_in": "hopline.nodes.ports:AudioIn",
     "audio_out": "hopline.nodes.ports:AudioOut",
     "bypass": "hopline.nodes.levels:Bypass",
+    "cancel_echo": "hopline.nodes.echo:CancelEcho",
     "captions": "hopline.nodes.speech.captions:Captions",
     "codec_rate": "hopline.nodes.speech.codec:CodecRate",
     "colour": "hopline.nodes.video.geometry:Colour",

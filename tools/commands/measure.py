@@ -32,7 +32,8 @@ def evaluate(
         ),
     ] = None,
     rooms: Annotated[
-        Path | None, typer.Option(help="dereverb: impulse responses. Every third is used.")
+        Path | None,
+        typer.Option(help="dereverb, cancel-echo: impulse responses. Every third is used."),
     ] = None,
     sofa: Annotated[
         Path | None, typer.Option(help="binaural: a SOFA file. Every seventh direction is used.")
@@ -40,8 +41,12 @@ def evaluate(
     words: Annotated[
         Path | None, typer.Option(help="keywords: recordings. Every fifth speaker is used.")
     ] = None,
+    calls: Annotated[
+        Path | None, typer.Option(help="cancel-echo: recorded calls, as NAME_mic and NAME_lpb.")
+    ] = None,
     peer: Annotated[
-        list[str] | None, typer.Option(help="Score this too, in the same run: deepfilternet.")
+        list[str] | None,
+        typer.Option(help="Score this too, in the same run: deepfilternet or webrtc."),
     ] = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="Leave out DNSMOS and word errors, which are slow.")
@@ -74,6 +79,7 @@ def evaluate(
             white_noise_db=white_noise,
             peers=peer or (),
             quick=quick,
+            calls=calls,
         )
         cases = page.with_few_samples(bar.track(each, description="Scoring"))
     means = scoring.means(cases)

@@ -9,7 +9,7 @@ from hopline.api.graph import Graph
 from hopline.errors import HoplineError
 from hopline.models.header import read_header
 from hopline.nodes.speech.captions import Captions
-from hopline.tools.scoring import binaural, events, speech, video
+from hopline.tools.scoring import binaural, echo, events, speech, video
 from hopline.tools.scoring.case import Case, as_rows, means
 
 __all__ = ["Case", "as_rows", "cases", "means"]
@@ -39,8 +39,15 @@ def cases(
     white_noise_db: float | None = None,
     peers: Sequence[str] = (),
     quick: bool = True,
+    calls: Path | None = None,
 ) -> Iterator[Case]:
     """The graph's task decides how it is scored. The arguments are those of `hopline eval`."""
+    if set(graph.inputs) == {"near", "far"} and len(graph.outputs) == 1:
+        if noisy or sofa or words or white_noise_db is not None:
+            raise HoplineError(f"an echo canceller does not take these options.\n{echo.OPTIONS}")
+        return echo.cases(graph, clean, rooms, calls, peers, backend)
+    if calls:
+        raise HoplineError("this graph has no inputs `near` and `far`.\nLeave out --calls.")
     if len(graph.inputs) > 1 or len(graph.outputs) > 1:
         raise HoplineError("this graph has several inputs or outputs.\nScore one with one of each.")
     task, is_video = _task(graph), graph.kinds(graph.inputs[0]) == ("video",)

@@ -8,6 +8,8 @@ from typing import Any
 
 from hopline.errors import HoplineError
 from hopline.models import storage
+from hopline.models.echo.canceller import EchoCanceller
+from hopline.models.echo.config import SuppressorConfig
 from hopline.models.flow.model import FlowModel
 from hopline.models.flow.tasks import FlowConfig, config_for, full_size
 from hopline.models.header import shipped_models
@@ -21,6 +23,7 @@ from hopline.tools.train.codec_stages import codec_stages
 from hopline.tools.train.data import Data
 from hopline.tools.train.detector_stages import keyword_stages, voice_stages
 from hopline.tools.train.ears import binaural_pairs
+from hopline.tools.train.echo_stages import echo_stages
 from hopline.tools.train.flow_stages import Examples, FlowLosses
 from hopline.tools.train.losses import Weights
 from hopline.tools.train.mixer import Mixer
@@ -226,6 +229,17 @@ TASKS: dict[str, Task | FlowTask] = {
         _new_codec,
         codec_stages,
         Recipe(_SPEECH, _paces(predictor=(3000, 2e-3)), batch=16, frames=48),
+    ),
+    "cancel-echo": Task(
+        lambda _: EchoCanceller(SuppressorConfig()),
+        echo_stages,
+        Recipe(
+            _SPEECH_AND_NOISE,
+            _paces(suppressor=(2600, 6e-3)),
+            batch=32,
+            frames=96,
+            may_use=("rooms",),
+        ),
     ),
     "vad": Task(
         lambda _: VoiceDetector(),

@@ -1,0 +1,1 @@
+"""Acoustic echo cancellation: a delay estimator, an adaptive filter and a trained suppressor."""

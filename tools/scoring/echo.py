@@ -1,0 +1,141 @@
+"""An echo canceller, on simulated calls or recorded ones."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hopline.api.graph import Graph
+from hopline.errors import HoplineError, suggest
+from hopline.extras import require_extra
+from hopline.models.echo.config import RATE
+from hopline.program.value import Array
+from hopline.tools.recordings import read_mono
+from hopline.tools.scoring.case import Case
+from hopline.tools.scoring.opinion import aecmos
+from hopline.tools.train.calls import Calls, Talk
+from hopline.tools.train.corpus import audio_files, read_folder
+from hopline.tools.train.excerpts import Recordings
+from hopline.tools.train.rooms import split_rooms
+
+Canceller = Callable[[Array, Array], Array]
+"""From the microphone's signal and the loudspeaker's, to the first without the echo."""
+
+OPTIONS = "Give --calls FOLDER, or else --clean FOLDER and perhaps --rooms FOLDER."
+_SIMULATED: dict[Talk, int] = {"far": 20, "double": 30, "near": 10}
+_SIMULATED_SAMPLES = 10 * RATE
+_SEED = 2  # training and validation use 0 and 1
+_TALK_IN_NAME: dict[str, Talk] = {"doubletalk": "double", "farend": "far", "nearend": "near"}
+# AECMOS's score for echo means nothing without an echo, nor its other score without a voice.
+_METRICS: dict[Talk, dict[str, str]] = {
+    "far": {"aecmos_echo": "far_echo"},
+    "double": {"aecmos_echo": "double_echo", "aecmos_other": "double_voice"},
+    "near": {"aecmos_other": "near_voice"},
+}
+_WEBRTC_BLOCK = RATE // 100
+_WEBRTC_DELAY = 128  # samples
+
+
+class Recording(NamedTuple):
+    name: str
+    talk: Talk
+    near: Array
+    far: Array
+
+
+def webrtc(near: Array, far: Array) -> Array:
+    """WebRTC's canceller (AEC3), with its noise suppression and gain control off."""
+    require_extra("peers", "comparing with WebRTC", "livekit")
+    from livekit import rtc
+
+    def frames(signal: Array) -> Iterator[rtc.AudioFrame]:
+        padded = np.pad(signal, (0, _WEBRTC_BLOCK + -len(signal) % _WEBRTC_BLOCK))
+        for block in (padded.clip(-1, 1) * 32767).round().reshape(-1, _WEBRTC_BLOCK):
+            yield rtc.AudioFrame(block.astype(np.int16).tobytes(), RATE, 1, _WEBRTC_BLOCK)
+
+    canceller, blocks = rtc.AudioProcessingModule(echo_cancellation=True), []
+    for heard, played in zip(frames(near), frames(far), strict=True):
+        canceller.process_reverse_stream(played)
+        canceller.process_stream(heard)
+        blocks.append(np.array(heard.data, np.float32) / 32767)
+    return np.concatenate(blocks)[_WEBRTC_DELAY:][: len(near)]
+
+
+_PEERS: dict[str, Canceller] = {"webrtc": webrtc}
+
+
+def simulated_calls(speech: Path, rooms: Path | None) -> Iterator[Recording]:
+    # Joined, so that the two ends of a call do not start on the same word of a short recording.
+    voices = Recordings([[np.concatenate(read_folder(speech, RATE))]], RATE)
+    responses = read_folder(rooms, RATE) if rooms else []
+    calls = Calls(voices, None, split_rooms(responses)[1] or responses, _SIMULATED_SAMPLES)
+    talks = [talk for talk, count in _SIMULATED.items() for _ in range(count)]
+    for index, talk in enumerate(talks):
+        call = calls.call(np.random.default_rng([_SEED, index]), talk)
+        yield Recording(f"{index + 1}, {talk} talk", talk, call.near, call.far)
+
+
+def recorded_calls(folder: Path) -> Iterator[Recording]:
+    """Files are named as those of Microsoft's AEC Challenge are."""
+    files = {path.with_suffix(""): path for path in audio_files(folder)}
+    microphones = [path for path in files.values() if path.stem.endswith("_mic")]
+    if not microphones:
+        raise HoplineError(
+            f"there are no calls in {folder}.\n"
+            "Name each pair as in take_doubletalk_mic.wav and take_doubletalk_lpb.wav."
+        )
+    for path in microphones:
+        name = path.stem.removesuffix("_mic")
+        if not (loudspeaker := files.get(path.with_name(f"{name}_lpb"))):
+            raise HoplineError(f"{path} has no partner.\nAdd what was played, as {name}_lpb.wav.")
+        talks = [talk for word, talk in _TALK_IN_NAME.items() if word in name]
+        if len(talks) != 1:
+            raise HoplineError(
+                f"the name of {path} does not say who talks.\n"
+                f"Put one of these words in it: {', '.join(_TALK_IN_NAME)}."
+            )
+        near, far = read_mono(path, RATE), read_mono(loudspeaker, RATE)
+        length = min(len(near), len(far))
+        if length < RATE:
+            raise HoplineError(f"{path} or its partner is under a second long.\nTake them out.")
+        yield Recording(name, talks[0], near[:length], far[:length])
+
+
+def _streamed(graph: Graph, backend: str, near: Array, far: Array) -> Array:
+    with graph.open(RATE, backend=backend) as stream:
+        return np.concatenate([stream.push({"near": near, "far": far}), stream.flush()], -1)
+
+
+def cases(
+    graph: Graph,
+    clean: Path | None,
+    rooms: Path | None,
+    calls: Path | None,
+    peers: Sequence[str],
+    backend: str,
+) -> Iterator[Case]:
+    if calls and not (clean or rooms):
+        recordings = recorded_calls(calls)
+    elif clean and not calls:
+        recordings = simulated_calls(clean, rooms)
+    else:
+        raise HoplineError(f"calls are either recorded or simulated.\n{OPTIONS}")
+    cancellers: dict[str, Canceller] = {}
+    for name in peers:
+        if name not in _PEERS:
+            raise HoplineError(
+                f"there is no peer '{name}' for this graph.\n{suggest(name, _PEERS)}"
+            )
+        cancellers[name] = _PEERS[name]
+    cancellers["output"] = functools.partial(_streamed, graph, backend)
+    for name, talk, near, far in recordings:
+        versions = {"input": near} | {key: cancel(near, far) for key, cancel in cancellers.items()}
+        scores = {}
+        for version, heard in versions.items():
+            opinion = aecmos(far, near, heard, RATE, talk)
+            scores[version] = {metric: opinion[key] for key, metric in _METRICS[talk].items()}
+        yield Case(name, scores, {"far": far} | versions, RATE)
