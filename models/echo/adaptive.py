@@ -69,7 +69,8 @@ def _emphasised(signal: Tensor) -> Tensor:
 
 def _block_spectrum(block: Tensor) -> Tensor:
     """As overlap-save needs it: in the second half of a window. An offset (DC) is left out."""
-    return torch.fft.rfft(F.pad(block - block.mean(-1, keepdim=True), (HOP, 0)))
+    spectrum: Tensor = torch.fft.rfft(F.pad(block - block.mean(-1, keepdim=True), (HOP, 0)))
+    return spectrum
 
 
 class AdaptiveFilter(nn.Module):
