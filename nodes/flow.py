@@ -57,7 +57,9 @@ class _Generator(Degradable):
             if self.solver == "learned":
                 raise HoplineError(f"its learned solver takes {calls} steps.\nRemove `steps`.")
             solver = "euler"
-        steps = config.steps if self.steps is None else self.steps
+        # To name a solver is to ask for the flow, even of a model that leaves it out by default.
+        usual_steps = config.steps if self.solver == "auto" else max(config.steps, 1)
+        steps = usual_steps if self.steps is None else self.steps
         tableau = SOLVERS[solver] if isinstance(solver, str) else solver
         return Schedule(tableau, steps, skip, config.temperature)
 

@@ -72,6 +72,7 @@ def run_files(
             if port is not None:
                 on_progress(name, float(item.seconds), inputs.seconds)
         run.finish()
+        on_progress(name, 1, 1)
         return run.report(measuring_seconds + time.perf_counter() - began)
 
 

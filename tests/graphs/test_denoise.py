@@ -25,7 +25,7 @@ def during(seconds, x, rate):
     return x[..., int(seconds.start * rate) : int(seconds.stop * rate)]
 
 
-@pytest.mark.parametrize(("rate", "most_ms"), [(16000, 32), (44100, 36), (48000, 36)])
+@pytest.mark.parametrize(("rate", "most_ms"), [(16000, 32), (44100, 36), (48000, 32)])
 def test_its_latency_and_its_exactness(rate, most_ms, denoise):
     assert denoise.plan(rate)["latency_ms"]["algorithmic"] <= most_ms
     assert "within" in check(denoise, rate=rate)["offline"]
@@ -93,7 +93,19 @@ def test_it_works_as_well_after_ten_minutes_of_silence(denoise):
     assert si_sdr(denoise.process(x, 16000), y[quiet:]) > 18
 
 
-def test_the_band_above_8_khz_is_kept_under_speech(denoise):
+def test_hiss_above_8_khz_goes_even_while_someone_speaks(denoise):
+    """A model that stops at 8 kHz can only scale the band above, so its sibilants keep their hiss."""
+    speech = denoise.process(read_mono(CLIP, 48000), 48000)
+    x = speech + noise(len(speech), level=0.1 * speech.std())
+
+    def hiss_left(graph):
+        return decibels(abs(np.fft.rfft(graph.process(x, 48000))[len(x) // 4 :]))
+
+    assert hiss_left(denoise) < hiss_left(hopline.load("denoise", model="denoise-16k")) - 3
+
+
+def test_a_16_khz_model_keeps_the_band_above_it_under_speech():
+    denoise = hopline.load("denoise", model="denoise-16k")
     speech = denoise.process(read_mono(CLIP, 48000), 48000)
     x = speech + tone(12000, 48000, len(speech) / 48000 + 1, 0.01)[: len(speech)]
     before, after = (

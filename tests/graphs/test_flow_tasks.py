@@ -24,7 +24,8 @@ OTHERS = [name for name in TASKS if name != "denoise"]
 
 @pytest.fixture(scope="module")
 def speech():
-    return hopline.load("denoise").process(read_mono(CLIP, 16000)[8000:40000], 16000)
+    denoise = hopline.load("denoise", model="denoise-16k", steps=1)
+    return denoise.process(read_mono(CLIP, 16000)[8000:40000], 16000)
 
 
 def means(name, clean=SPEECH, settings=None, **sources):
@@ -120,7 +121,6 @@ def test_features_come_from_python_or_a_file(name, node, speech, tmp_path):
     ("graph", "settings", "words"),
     [
         ("denoise", {"model": "vocode"}, "mel: {type: mel}"),
-        ("denoise", {"model": "denoise-fast"}, "window: 512, hop: 64, synthesis: 128"),
         ("denoise", {"model": "binaural"}, "Use a `spatial_flow` node"),
         ("denoise", {"solver": "learned"}, "hopline train solver"),
         ("rephase", {"solver": "learned", "steps": 3}, "takes 10 steps"),
@@ -130,6 +130,14 @@ def test_features_come_from_python_or_a_file(name, node, speech, tmp_path):
 def test_a_model_or_solver_that_does_not_fit_is_named(graph, settings, words):
     with pytest.raises(hopline.HoplineError, match=words):
         hopline.load(graph, **settings).plan(16000)
+
+
+def test_frames_that_do_not_fit_the_model_are_told_the_right_ones(tmp_path):
+    graph = load(
+        tmp_path, "a: {type: stft}\nb: {type: flow, model: denoise-fast}\nc: {type: istft}"
+    )
+    with pytest.raises(hopline.HoplineError, match="window: 512, hop: 64, synthesis: 128"):
+        graph.plan(16000)
 
 
 def test_a_tableau_in_the_graph_is_the_solver_that_it_spells():

@@ -164,7 +164,7 @@ def test_plan_shows_every_node_and_the_sum():
         "#1",
     ]
     latency = json.loads(hopline_command("plan", "denoise", "--json").stdout)["latency_ms"]
-    assert (latency["algorithmic"], latency["total"]) == (35.75, 39.75)
+    assert (latency["algorithmic"], latency["total"]) == (32.0, 36.0)
 
 
 def test_the_catalogues():
