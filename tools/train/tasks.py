@@ -167,7 +167,7 @@ TASKS: dict[str, Task | FlowTask] = {
     "dereverb": FlowTask(
         config_for("dereverb"),
         _in_rooms,
-        Weights(magnitude=4, envelope=1.5, adapted=0.8, octaves=0.09, top_octave=0.015),
+        Weights(magnitude=4, envelope=1.5, adapted=0.8, octaves=0.22, top_octave=0.02),
         Recipe(
             _SPEECH,
             _paces(predictor=(2900, 2e-3), polish=(500, 1.5e-3), flow=(40, 3e-3)),
