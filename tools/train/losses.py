@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -80,7 +81,7 @@ class SoundLoss(nn.Module):
             made, whole = (each.mean(1) @ bands + 1e-3 for each in powers)
             return (10 * (made / whole).log10()).abs().mean()
 
-        terms = {
+        terms: dict[str, Callable[[], Tensor]] = {
             "magnitude": lambda: magnitudes(*powers),
             "complex": lambda: power(compress(heard, EXPONENT) - compress(wanted, EXPONENT)).mean(),
             "lost": lost,

@@ -135,7 +135,7 @@ TASKS: dict[str, Task | FlowTask] = {
         Recipe(
             _SPEECH_AND_NOISE,
             _paces(
-                predictor=(7000, 2e-3), polish=(100, 1e-4), flow=(100, 2e-3), top_band=(1200, 6e-3)
+                predictor=(7000, 2e-3), polish=(100, 1e-4), flow=(100, 2e-3), top_band=(1400, 6e-3)
             ),
             frames=192,
             may_use=("rooms",),
@@ -170,7 +170,7 @@ TASKS: dict[str, Task | FlowTask] = {
         Weights(magnitude=4, envelope=1.5, adapted=0.8, octaves=0.22, top_octave=0.02),
         Recipe(
             _SPEECH,
-            _paces(predictor=(2900, 2e-3), polish=(500, 1.5e-3), flow=(40, 3e-3)),
+            _paces(predictor=(2900, 2e-3), polish=(900, 1.5e-3), flow=(40, 3e-3)),
             may_use=("rooms",),
         ),
         starts_from="denoise-16k",
