@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from importlib import resources
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -18,8 +18,8 @@ from hopline.errors import HoplineError
 from hopline.extras import require_extra
 from hopline.program.value import Array
 from hopline.tools.recordings import resampled
+from hopline.tools.train.calls import Talk
 
-Talk = Literal["far", "near", "double"]
 """Who speaks in a recording of a call: only the far end, only the near end, or both."""
 
 _RATE = 16000

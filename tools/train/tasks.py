@@ -182,7 +182,7 @@ TASKS: dict[str, Task | FlowTask] = {
         config_for("postfilter"),
         _through_a_codec,
         Weights(magnitude=3, envelope=0.6, adapted=0.9, octaves=0.15, top_octave=0.004),
-        Recipe(_SPEECH, _paces(predictor=(900, 2.5e-3), polish=(900, 2e-3), flow=(60, 3e-3))),
+        Recipe(_SPEECH, _paces(predictor=(900, 2.5e-3), polish=(1200, 2e-3), flow=(60, 3e-3))),
         starts_from="denoise-16k",
         first_weights=Weights(
             magnitude=6, envelope=0.8, audible=0.2, octaves=0.26, top_octave=0.04
