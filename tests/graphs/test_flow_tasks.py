@@ -14,7 +14,7 @@ from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 from hopline.tools.scoring import binaural
 
-from support.graphs import decibels, load, noise, streamed
+from support.graphs import decibels, fixed_denoiser, load, noise, streamed
 from support.programs import DATA, decode, hopline_command, needs_data
 from support.streams import assert_close
 
@@ -24,8 +24,7 @@ OTHERS = [name for name in TASKS if name != "denoise"]
 
 @pytest.fixture(scope="module")
 def speech():
-    denoise = hopline.load("denoise", model="denoise-16k", steps=1)
-    return denoise.process(read_mono(CLIP, 16000)[8000:40000], 16000)
+    return fixed_denoiser().process(read_mono(CLIP, 16000)[8000:40000], 16000)
 
 
 def means(name, clean=SPEECH, settings=None, **sources):

@@ -8,7 +8,7 @@ from hopline.run.meter import LoudnessMeter
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
-from support.graphs import decibels, load, noise, tone
+from support.graphs import decibels, fixed_denoiser, load, noise, tone
 from support.programs import DATA, decode, encode, hopline_command, meter, needs_data
 from support.video import run
 
@@ -22,7 +22,7 @@ def as_file(path, x, rate=RATE):
 @pytest.fixture(scope="module")
 def voice():
     """20 seconds, at an RMS level of 1."""
-    x = np.resize(hopline.load("denoise").process(read_mono(CLIP, RATE), RATE), 20 * RATE)
+    x = np.resize(fixed_denoiser().process(read_mono(CLIP, RATE), RATE), 20 * RATE)
     return x / x.std()
 
 

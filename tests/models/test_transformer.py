@@ -49,7 +49,7 @@ def test_a_foreign_or_newer_weights_file_is_refused(tmp_path, monkeypatch):
     with pytest.raises(hopline.HoplineError, match="not a Hopline weights file"):
         storage.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", 2)
+        patch.setattr(storage, "FORMAT_VERSION", storage.FORMAT_VERSION + 1)
         path.write_bytes(storage.serialise(storage.flow_model(FlowConfig())))
     with pytest.raises(hopline.HoplineError, match="Upgrade Hopline"):
         storage.load(path)

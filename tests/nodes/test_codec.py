@@ -15,13 +15,14 @@ from hopline.media.bitstream import BitstreamReader, BitstreamWriter
 from hopline.media.timeline import Timed
 from hopline.models import hub, storage
 from hopline.models.header import shipped_models
+from hopline.models.speech.codec import _MAKE_UP
 from hopline.nodes.speech.codec import describe
 from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.measures import si_sdr
 
-from support.graphs import decibels, streamed
+from support.graphs import decibels, fixed_denoiser, streamed
 from support.programs import HOPLINE, decode, encode, hopline_command, needs_data
 from support.published import encodec, mimi
 from support.streams import assert_close
@@ -32,7 +33,7 @@ GOLDEN = Path(__file__).with_name("tokens-1.hop")
 
 @pytest.fixture(scope="module")
 def speech():
-    return hopline.load("denoise").process(read_mono(CLIP, 16000)[4000:52123], 16000)
+    return fixed_denoiser().process(read_mono(CLIP, 16000)[4000:52123], 16000)
 
 
 @pytest.fixture
@@ -152,7 +153,9 @@ def test_a_damaged_packet_is_lost_and_the_rest_keep_their_time(stream_file):
 
 
 def test_a_short_loss_is_bridged_and_a_long_one_fades(speech):
-    tokens, decoder = hopline.load("encode").process(speech, 16000), hopline.load("decode")
+    """It checks one frame, so its tokens are kept free of the encoder's make-up gain."""
+    tokens = hopline.load("encode").process(speech / _MAKE_UP, 16000)
+    decoder = hopline.load("decode")
     whole = decoder.process(tokens, 16000)
     at = int(np.convolve(np.square(speech[:20000:256]), np.ones(6), "valid").argmax()) + 2
     tokens[:, at : at + 2] = tokens[:, 100:150] = -1

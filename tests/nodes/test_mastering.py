@@ -7,7 +7,7 @@ from hopline.testing import check
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
-from support.graphs import decibels, load, noise, streamed, tone
+from support.graphs import decibels, fixed_denoiser, load, noise, streamed, tone
 from support.programs import decode, encode, ffmpeg, hopline_command, meter
 from support.streams import assert_close
 from support.video import frames, make, run, tracks
@@ -85,7 +85,7 @@ def test_loudness_holds_its_gain_through_a_long_pause(tmp_path):
 @pytest.fixture(scope="module")
 def voice():
     """20 seconds, at an RMS level of 1."""
-    x = np.resize(hopline.load("denoise").process(read_mono(CLIP, 16000), 16000), 20 * 16000)
+    x = np.resize(fixed_denoiser().process(read_mono(CLIP, 16000), 16000), 20 * 16000)
     return x / x.std()
 
 

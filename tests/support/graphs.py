@@ -22,6 +22,11 @@ def load(folder, nodes, head="", **settings):
     return hopline.load(graph_file(folder, nodes, head=head), **settings)
 
 
+def fixed_denoiser():
+    """For making test speech, which should not change whenever `denoise` gets a better model."""
+    return hopline.load("denoise", model="denoise-16k", steps=1)
+
+
 def noise(*shape, seed=0, level=0.1):
     return level * np.random.default_rng(seed).standard_normal(shape, np.float32)
 

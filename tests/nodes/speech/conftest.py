@@ -8,12 +8,13 @@ from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.events import trimmed
 
+from support.graphs import fixed_denoiser
 from support.speech import TINY
 
 
 @pytest.fixture(scope="module")
 def phrase():
-    return trimmed(hopline.load("denoise").process(read_mono(CLIP, 16000), 16000))
+    return trimmed(fixed_denoiser().process(read_mono(CLIP, 16000), 16000))
 
 
 @pytest.fixture(scope="module")
