@@ -141,13 +141,13 @@ def mean_scores(graph, clean, noisy=None):
 @pytest.mark.long
 def test_quality_on_voicebank(denoise):
     scores = mean_scores(denoise, DATA / "voicebank/clean", DATA / "voicebank/noisy")
-    assert scores["pesq"] >= 2.15 and scores["stoi"] >= 0.88 and scores["si_sdr"] >= 13
+    assert scores["pesq"] >= 2.22 and scores["stoi"] >= 0.885 and scores["si_sdr"] >= 13
 
 
 @needs_data
 @pytest.mark.long
 def test_clean_speech_stays_clean(denoise):
-    assert mean_scores(denoise, DATA / "speech/test")["pesq"] >= 4.0
+    assert mean_scores(denoise, DATA / "speech/test")["pesq"] >= 4.3
 
 
 @needs_data

@@ -131,16 +131,25 @@ TASKS: dict[str, Task | FlowTask] = {
     "denoise": FlowTask(
         config_for("denoise"),
         _in_the_world,
-        _KEEPING_SPEECH,
+        replace(
+            _KEEPING_SPEECH,
+            magnitude=5,
+            lost=4,
+            snr=0.012,
+            envelope=1.2,
+            audible=0.3,
+            top_octave=0.006,
+        ),
         Recipe(
             _SPEECH_AND_NOISE,
             _paces(
-                predictor=(7000, 2e-3), polish=(100, 1e-4), flow=(100, 2e-3), top_band=(1400, 6e-3)
+                predictor=(7000, 2e-3), polish=(840, 4e-4), flow=(100, 2e-3), top_band=(1400, 6e-3)
             ),
             frames=192,
             may_use=("rooms",),
         ),
         starts_from="denoise-16k",
+        first_weights=_KEEPING_SPEECH,
     ),
     "denoise-16k": FlowTask(
         config_for("denoise-16k"),
