@@ -211,8 +211,12 @@ def test_a_graph_that_cannot_keep_up_is_refused_with_a_setting_that_fits(monkeyp
         hopline.HoplineError,
         match=r"over the 36 ms budget.\n.*steps=0  or  the setting latency=43ms",
     ):
-        calibrate(Engine(hopline.load("denoise", latency="36ms").plan_at(16000, 1, "native")))
-    assert calibrate(Engine(hopline.load("denoise").plan_at(16000, 1, "native"))).costs == {
+        calibrate(
+            Engine(hopline.load("denoise", steps=1, latency="36ms").plan_at(16000, 1, "native"))
+        )
+    assert calibrate(
+        Engine(hopline.load("denoise", steps=1).plan_at(16000, 1, "native"))
+    ).costs == {
         1: 0.007,
         0: 0.002,
     }

@@ -159,7 +159,7 @@ def test_the_switch_shows_the_webcam_or_a_file_before_and_after(tmp_path):
 
 
 def test_plan_draws_each_node_with_its_delay_cost_and_backend():
-    drawing = ElementTree.fromstring(hopline_command("plan", "denoise", "--svg").stdout)
+    drawing = ElementTree.fromstring(hopline_command("plan", "dereverb", "--svg").stdout)
     words = [text.text or "" for text in drawing.iter("{http://www.w3.org/2000/svg}text")]
     _, backend, figures = words[words.index("flow") + 1 :][:3]
     assert (
