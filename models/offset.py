@@ -11,6 +11,8 @@ import hopline
 _MEMORY_SECONDS = 0.5
 _HARMLESS_SHARE = 0.003  # of the sound's power: an offset 25 dB under the sound is left in
 _SLOWEST_SWING_SECONDS = 0.012  # half a period of the lowest notes
+# With more, a short first hop lets a plain offset through. With less, a low tone looks like one.
+_MOST_DOUBT = 6
 _JUMP_SECONDS, _JUMP_DEVIATIONS = 0.016, 5
 
 
@@ -65,7 +67,8 @@ class OffsetRemover(nn.Module):
         mean = hop_mean - (1 - share) * change
         variance = (1 - share) * (variance + share * change.square()) + share * hop_variance
         # The mean of a short stretch of sound is not zero either, so at first it takes more.
-        harmless = variance * (_HARMLESS_SHARE + (_SLOWEST_SWING_SECONDS / seconds).square())
+        doubt = (_SLOWEST_SWING_SECONDS / seconds).square().clamp(max=_MOST_DOUBT)
+        harmless = variance * (_HARMLESS_SHARE + doubt)
         offset = mean * (mean.square() / (harmless + 1e-30) - 1).clamp(0, 1)
         return (seconds, mean, variance, offset), (
             torch.where(is_first, offset, last_offset),
