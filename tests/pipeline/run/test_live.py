@@ -113,14 +113,14 @@ def test_the_far_end_hears_the_file_run_of_the_same_input(loop):
     assert matching_share(wanted, channels[1]) > 0.9
     assert "feedback" in said
     assert re.search(
-        r"Latency: \S+ device in \+ 35.8 algorithmic \+ \S+ buffering \+ \S+ compute \+ \S+ device out = ",
+        r"Latency: \S+ device in \+ 32.0 algorithmic \+ \S+ buffering \+ \S+ compute \+ \S+ device out = ",
         said,
     )
     with Path("run.json").open() as report, Path("trace.json").open() as trace:
         figures, events = json.load(report), json.load(trace)["traceEvents"]
     assert figures["hops"] == len(captured) // 768 and {"late_hops", "dropouts"} < set(figures)
     assert 0 < figures["hop_ms"]["p50"] <= figures["hop_ms"]["p99"] <= figures["hop_ms"]["max"]
-    assert 35.75 < figures["latency_ms"]["total"] <= 48
+    assert 32 < figures["latency_ms"]["total"] <= 48
     assert {"step", "d/flow"} < {event["name"] for event in events if event["ph"] == "X"}
 
 
