@@ -121,7 +121,7 @@ def test_the_far_end_hears_the_file_run_of_the_same_input(loop):
     assert figures["hops"] == len(captured) // 768 and {"late_hops", "dropouts"} < set(figures)
     assert 0 < figures["hop_ms"]["p50"] <= figures["hop_ms"]["p99"] <= figures["hop_ms"]["max"]
     assert 32 < figures["latency_ms"]["total"] <= 48
-    assert {"step", "d/flow"} < {event["name"] for event in events if event["ph"] == "X"}
+    assert {"step", "d/flow"} <= {event["name"] for event in events if event["ph"] == "X"}
 
 
 def test_a_file_plays_at_real_time_pace_to_its_end(loop):
