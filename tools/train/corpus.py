@@ -59,6 +59,12 @@ def read_folder(folder: Path, rate: int) -> list[Array]:
     return audible
 
 
+def listing_digest(folder: Path, files: list[Path]) -> str:
+    """Of the files' contents and their names inside the folder, wherever that lies."""
+    listing = [(path.relative_to(folder).as_posix(), digest(path)) for path in files]
+    return hashlib.sha256(repr(listing).encode()).hexdigest()
+
+
 def open_recordings(folder: Path, rate: int, store: Path, least_rate: int = 0) -> Recordings:
     """Decodes the folder into one file in `store`, unless a stopped run has left it there.
 
@@ -66,8 +72,7 @@ def open_recordings(folder: Path, rate: int, store: Path, least_rate: int = 0) -
     the result may have no source at all.
     """
     files = audio_files(folder)
-    listing = [(path.relative_to(folder).as_posix(), digest(path)) for path in files]
-    name = hashlib.sha256(repr((listing, rate, least_rate)).encode()).hexdigest()[:16]
+    name = f"{listing_digest(folder, files)[:16]}-{rate}-{least_rate}"
     samples, index = store / f"{name}.samples", store / f"{name}.npy"
     if not index.exists():
         store.mkdir(exist_ok=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,8 +9,13 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from hopline.errors import HoplineError
-from hopline.files import digest
-from hopline.tools.train.corpus import audio_files, open_recordings, read_folder, video_files
+from hopline.tools.train.corpus import (
+    audio_files,
+    listing_digest,
+    open_recordings,
+    read_folder,
+    video_files,
+)
 from hopline.tools.train.excerpts import HOLD_OUT_EVERY, Recordings, Signal, split_items
 from hopline.tools.train.recipes import Recipe
 from hopline.tools.train.rooms import split_rooms
@@ -93,12 +97,10 @@ class Data:
 
     def digests(self) -> dict[str, str]:
         """By option. A folder may move, but the names inside it set the order and the labels."""
-        digests = {}
-        for option, files in self.files().items():
-            root = self.paths[option]
-            listing = [(path.relative_to(root).as_posix(), digest(path)) for path in files]
-            digests[f"--{option}"] = hashlib.sha256(repr(listing).encode()).hexdigest()
-        return digests
+        return {
+            f"--{option}": listing_digest(self.paths[option], files)
+            for option, files in self.files().items()
+        }
 
     def require(self, task: str, recipe: Recipe) -> None:
         # Recorded pairs stand in for everything that pairs would be rendered from.
