@@ -128,9 +128,13 @@ def test_a_hop_is_one_launch_and_one_wait_and_transfers_overlap(denoise, pretend
 
 
 def test_the_pretend_gpu_shows_a_missing_wait(denoise, pretend):
-    x, _ = noise(20 * 256), pretend(heeds_events=False)
+    x, _ = noise(20 * 256), pretend()
+    expected = streamed(denoise, x, 16000)
+    # A backend is verified only on its first run, which would refuse the faulty GPU at once.
+    assert_close(streamed(denoise, x, 16000, backend="onnx"), expected)
+    pretend(heeds_events=False)
     with pytest.raises(AssertionError):
-        assert_close(streamed(denoise, x, 16000, backend="onnx"), streamed(denoise, x, 16000))
+        assert_close(streamed(denoise, x, 16000, backend="onnx"), expected)
 
 
 @pytest.mark.parametrize("executor", [TorchExecutor, OnnxStaticExecutor])

@@ -121,6 +121,16 @@ class Stuck(hopline.HostNode):
 """
 
 
+def unread_by_peer(connection):
+    """The bytes that wait in Linux's receive buffer at the other end, which can grow to 32 MiB."""
+    ports = [f"{port:04X}" for _, port in (connection.getpeername(), connection.getsockname())]
+    for line in Path("/proc/net/tcp").read_text().splitlines()[1:]:
+        _, local, remote, _, queues, *_ = line.split()
+        if [local[-4:], remote[-4:]] == ports:
+            return int(queues.partition(":")[2], 16)
+    raise AssertionError("the connection has gone")
+
+
 def test_a_fast_sender_is_slowed_and_loses_nothing(cluster, tmp_path):
     address, environment = cluster
     (tmp_path / "stuck.py").write_text(STUCK)
@@ -145,10 +155,10 @@ def test_a_fast_sender_is_slowed_and_loses_nothing(cluster, tmp_path):
             (tmp_path / "hold").touch()
             threading.Thread(target=send_all, daemon=True).start()
             wait_until(has_stalled)
-            stalled_at = len(sent)
+            read_by_proxy = len(sent) - unread_by_peer(stream.socket) / len(packet)
             (tmp_path / "hold").unlink()
             data, _, close = read_to_end(stream)
-        assert stalled_at < 14 and close.code == 1000 and b"".join(data) == 14 * packet
+        assert read_by_proxy < 13 and close.code == 1000 and b"".join(data) == 14 * packet
         server.process.terminate()
         assert server.process.wait(120) == 0
     logs = [
