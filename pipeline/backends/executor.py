@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from hopline.backends.hop_loop import HopLoop
+from hopline.backends.stopwatch import Stopwatch
 from hopline.program.program import Program
 from hopline.program.value import Array
 
@@ -22,6 +23,8 @@ class Executor(ABC):
 
     depth = 1
     """How many steps may be submitted before the first is collected."""
+    stopwatch: Stopwatch | None = None
+    """None if the backend cannot tell which part of a step takes the time."""
 
     def __init__(self, program: Program, slots: int) -> None:
         self.program, self.slots = program, slots

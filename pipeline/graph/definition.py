@@ -62,6 +62,8 @@ class Definition:
     """The graph as it was written, with its settings worked in."""
     includes: dict[Given, Path] = field(default_factory=dict)
     """The file that the `path` of each include led to."""
+    forwarded: dict[str, dict[str, Edge]] = field(default_factory=dict)
+    """For each include, and each input of an included graph, what its ports stand for."""
 
     def as_in_version_1(self) -> Definition:
         """Itself, unless a node's default model has changed since version 1 of saved state."""

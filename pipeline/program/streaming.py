@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import NamedTuple
 
 from hopline.program.length import UNKNOWN_END, Length
 from hopline.program.program import Program
@@ -33,6 +35,13 @@ class Limit:
     source: str
 
 
+class AddedDelay(NamedTuple):
+    """How much of a signal's delay one place in the model adds."""
+
+    source: str
+    units: Fraction
+
+
 @dataclass(frozen=True)
 class Mark:
     """A named signal inside a Program, such as a node's output in a fused region."""
@@ -40,6 +49,7 @@ class Mark:
     steps: int
     delay: int
     multiply_adds: int  # that it needs, beyond those of the marks before it
+    added_delays: tuple[AddedDelay, ...] = ()  # all the way from the Program's input
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from hopline.backends.cpu.module import module_text
 from hopline.codegen.loops import Schedule, StateLayout
 from hopline.codegen.memory import ALIGNMENT, lay_out
 from hopline.codegen.passes import tiled_schedule
+from hopline.codegen.sections import sections_of
 from hopline.codegen.target import Target
 from hopline.program import store
 from hopline.program.passes import quantised
@@ -42,6 +43,7 @@ class _Built:
     state_bytes: int  # of one slot
     state: dict[str, StateLayout]
     state_addresses: dict[str, int]
+    sections: list[dict[str, float]]  # as a `Stopwatch` takes them
 
 
 def _build(program: Program, target: Target, precision: str) -> _Built:
@@ -54,6 +56,7 @@ def _build(program: Program, target: Target, precision: str) -> _Built:
         layout.state_bytes,
         schedule.state,
         {name: layout.addresses[piece.read.buffer] for name, piece in schedule.state.items()},
+        [section.shares for section in sections_of(schedule)],
     )
 
 
@@ -77,6 +80,7 @@ class Compiled:
         self.code = machine.MachineCode(built.object_code)
         self.scratch_bytes, self.state_bytes = built.scratch_bytes, built.state_bytes
         self.state, self.state_addresses = built.state, built.state_addresses
+        self.sections = built.sections
 
 
 _known: weakref.WeakKeyDictionary[Program, dict[tuple[Target, str], Compiled]]

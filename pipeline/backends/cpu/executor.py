@@ -11,6 +11,7 @@ from hopline.backends.cpu.hop_loop import CpuHopLoop
 from hopline.backends.cpu.machine import host_target
 from hopline.backends.cpu.module import AREAS
 from hopline.backends.executor import Executor
+from hopline.backends.stopwatch import Stopwatch
 from hopline.codegen.target import Target
 from hopline.program.program import COUNTER, Program
 from hopline.program.value import Array
@@ -30,11 +31,13 @@ class CpuExecutor(Executor):
         super().__init__(program, slots)
         self._compiled = compiled = compile_program(program, target or host_target(), precision)
         self._state = aligned(slots * compiled.state_bytes).reshape(slots, compiled.state_bytes)
+        self.stopwatch = Stopwatch(compiled.sections)
         self._areas = {
             "active": self.active,
             "weights": compiled.weights,
             "scratch": aligned(compiled.scratch_bytes),
             "state": self._state,
+            "stopwatch": self.stopwatch.memory,
         }
         arrays = [*(self._areas[name] for name in AREAS), *self.inputs.values(), *self.outputs]
         self._table = np.array([slots, *(array.ctypes.data for array in arrays)], np.uint64)

@@ -2,6 +2,7 @@
 
 `step` takes one table of 64-bit words: the number of slots, the address of each of `AREAS`, and
 then the address of each port. It runs the schedule for each active slot in turn.
+While its stopwatch is running, it also reads the processor's counter after each section.
 """
 
 from __future__ import annotations
@@ -10,14 +11,16 @@ from collections.abc import Iterable
 
 from hopline.backends.cpu.assembly import Function, Register
 from hopline.backends.cpu.kernel import kernel_text
+from hopline.backends.stopwatch import FIRST_SECTION, IS_RUNNING, LAST_READING
 from hopline.codegen.expressions import Read, RingCursor
 from hopline.codegen.loops import LoopNest, Repeat, Schedule, Statement
 from hopline.codegen.memory import Layout
+from hopline.codegen.sections import sections_of
 from hopline.codegen.target import Target
 from hopline.program.program import COUNTER
 from hopline.program.value import BOOL, INT
 
-AREAS = ("active", "weights", "scratch", "state")
+AREAS = ("active", "weights", "scratch", "state", "stopwatch")
 FLUSH_DENORMALS = 0x8040  # in x86's MXCSR; decaying state would otherwise slow to a crawl
 
 
@@ -55,9 +58,31 @@ class _SlotWriter:
     def write(self) -> str:
         if counter := self._schedule.state.get(COUNTER):
             self._hops = self._f.load(self._pointer(counter.read), INT)
-        self._run(self._schedule.body)
+        is_timed = self._f.binary("icmp ne", self._f.load(self._stopwatch_word(IS_RUNNING), INT), 0)
+        with self._f.when(is_timed):
+            self._read_counter()
+        for word, section in enumerate(sections_of(self._schedule), FIRST_SECTION):
+            self._run(section.statements)
+            with self._f.when(is_timed):
+                self._add_ticks(self._stopwatch_word(word))
         head = "define internal void @slot(ptr %table, i64 %slot) nounwind {"
         return "\n".join([head, *self._f.lines, "ret void", "}"])
+
+    def _stopwatch_word(self, index: int) -> Register:
+        return self._f.advance(self._areas["stopwatch"], index, INT.itemsize)
+
+    def _read_counter(self) -> Register:
+        self._declarations.add("declare i64 @llvm.readcyclecounter()")
+        now = self._f.emit("call i64 @llvm.readcyclecounter()", "i64")
+        self._f.store(self._stopwatch_word(LAST_READING), now)
+        return now
+
+    def _add_ticks(self, total: Register) -> None:
+        """Those since the counter was last read."""
+        f = self._f
+        before = f.load(self._stopwatch_word(LAST_READING), INT)
+        ticks = f.binary("sub", self._read_counter(), before)
+        f.store(total, f.binary("add", f.load(total, INT), ticks))
 
     def _run(self, statements: Iterable[Statement]) -> None:
         for statement in statements:
