@@ -175,5 +175,6 @@ def _marks(lowering: Lowering) -> dict[str, Mark]:
         own = set(in_order(part.value for part in parts)) - counted
         counted |= own
         if time := parts[0].time:
-            marks[name] = Mark(time.steps, time.delay, multiply_adds(own))
+            delays = lowering.delays.of(parts[0])
+            marks[name] = Mark(time.steps, time.delay, multiply_adds(own), delays)
     return marks

@@ -11,6 +11,7 @@ import torch
 
 from hopline.compiler import attention, dispatch, origins, relative
 from hopline.compiler.clock import Clock
+from hopline.compiler.delays import DelayLedger
 from hopline.compiler.dtypes import as_traced, held_as
 from hopline.compiler.known_times import KnownTimes
 from hopline.compiler.length_inputs import traced_lengths
@@ -62,6 +63,7 @@ class Lowering:
         """For each live parameter, the Program's input and its first value."""
         self.marks: dict[str, tuple[Signal, ...]] = {}
         """The signals that leave each node of a graph, for the plan's figures."""
+        self.delays = DelayLedger()
         self.changed_since_version_1 = False
         self._weights = weights  # shared between passes, so that each is converted once
         self._signals: dict[Ref, tuple[int, Any]] = {}  # each with its turn in being bound
@@ -154,7 +156,9 @@ class Lowering:
         # Scores depend only on the differences of rotary angles, which float32 would lose within
         # hours. Everywhere else, positions are rounded just as the model rounds them.
         in_float64 = positional and self._is_rotary_angle(op.output)
-        return dispatch.apply_rule(op, args, positional, in_float64)
+        results = dispatch.apply_rule(op, args, positional, in_float64)
+        self.delays.note(call.first.site, args, results)
+        return results
 
     def _is_rotary_angle(self, positions: ProbedTensor) -> bool:
         return self._is_before_scores and positions.first.dtype == torch.float32
