@@ -19,6 +19,15 @@ def shipped_models() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.safetensors"))}
 
 
+def has_header(path: Path) -> bool:
+    """False for any other file, and for one that cannot be read: its loader will say why."""
+    try:
+        with safe_open(path, "np") as file:
+            return "hopline" in (file.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
+
+
 def read_header(path: Path, kind: str | None = None) -> tuple[str, dict[str, Any]]:
     """The kind of model, which must be `kind` if that is given, and its configuration."""
     try:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 MEL_FLOOR = 1e-5  # added to each band before its logarithm
+_NEWTON_STEPS = 6
 
 
 def root_hann(size: int) -> Tensor:
@@ -84,12 +85,27 @@ class Istft(nn.Module):
 
 
 def power(spectrum: Tensor) -> Tensor:
+    """Of a complex spectrum, or of its magnitudes."""
+    if not spectrum.is_complex():
+        return spectrum.square()
     return spectrum.real.square() + spectrum.imag.square()
 
 
 def compress(spectrum: Tensor, exponent: float, floor: float = 1e-7) -> Tensor:
     """Raise magnitudes to `exponent`, keeping phase. `floor` sits above rounding noise."""
     return spectrum * (power(spectrum) + floor) ** ((exponent - 1) / 2)
+
+
+def expand(compressed: Tensor, exponent: float, floor: float = 1e-7) -> Tensor:
+    """The inverse of `compress`, near its floor too, for an exponent from 0.1 to 1."""
+    target = power(compressed)
+    # We need the spectrum's power plus the floor, which has no closed form. Far above the floor
+    # the first guess is right already, and near it Newton's method closes in from below.
+    total = target.clamp(min=floor**exponent) ** (1 / exponent)
+    for _ in range(_NEWTON_STEPS):
+        error = total - floor - target * total ** (1 - exponent)
+        total = total - error / (exponent + (1 - exponent) * floor / total)
+    return compressed * total ** ((1 - exponent) / 2)
 
 
 def mel_filters(rate: float, window: int, bands: int, low_hz: float, high_hz: float) -> Tensor:

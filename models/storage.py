@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save
+from torch import nn
 
 from hopline.errors import HoplineError
 from hopline.models.echo.canceller import EchoCanceller
@@ -18,7 +19,7 @@ from hopline.models.flow.model import FlowModel
 from hopline.models.flow.rephaser import Rephaser
 from hopline.models.flow.restorer import Restorer
 from hopline.models.flow.spatialiser import Spatialiser
-from hopline.models.flow.tasks import FlowConfig
+from hopline.models.flow.tasks import FlowConfig, VelocityConfig
 from hopline.models.header import FORMAT_VERSION, read_header
 from hopline.models.speech.codec import Codec, StoredCodecConfig
 from hopline.models.speech.configs import KeywordConfig, VoiceConfig
@@ -53,9 +54,18 @@ _MAKERS: dict[str, Callable[[dict[str, Any]], Any]] = {
 
 
 def serialise(model: Any) -> bytes:
-    header = {"version": FORMAT_VERSION, "model": model.kind}
-    header["config"] = dataclasses.asdict(model.config)
-    tensors = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
+    return _serialised(model, model.kind, model.config)
+
+
+def serialise_velocity(network: nn.Module, config: VelocityConfig) -> bytes:
+    """For the `weights` of a `flow` node."""
+    return _serialised(network, config.kind, config)
+
+
+def _serialised(model: nn.Module, kind: str, config: Any) -> bytes:
+    header = {"version": FORMAT_VERSION, "model": kind, "config": dataclasses.asdict(config)}
+    # Copies, since safetensors refuses tied weights that share their memory.
+    tensors = {name: x.cpu().contiguous().clone() for name, x in model.state_dict().items()}
     return save(tensors, {"hopline": json.dumps(header)})
 
 

@@ -15,9 +15,11 @@ from hopline.files import digest
 from hopline.graph.node import Degradable, Live, Mismatch, Node, Solver, Specs, require
 from hopline.graph.spec import Framing, Spec
 from hopline.models.flow.solvers import SOLVERS, Schedule, Tableau
-from hopline.models.flow.tasks import BINS, MEL_BANDS, TASKS, FlowConfig, Task
+from hopline.models.flow.tasks import BINS, MEL_BANDS, TASKS, FlowConfig, Task, VelocityConfig
+from hopline.models.header import shipped_models
 from hopline.nodes.spatial.nodes import require_poses
 from hopline.nodes.spectral import framing
+from hopline.nodes.velocity import RunsVelocity
 from hopline.nodes.weights import Weights, flow_config, with_weights_of_version_1
 
 _FEATURES = {"magnitudes": (BINS + 1, "magnitude"), "mel": (MEL_BANDS, "mel")}
@@ -44,8 +46,13 @@ class _Generator(Degradable):
         return TASKS[self._config.task]
 
     @property
+    def _solver_config(self) -> FlowConfig | VelocityConfig:
+        """Where the solver's defaults come from."""
+        return self._config
+
+    @property
     def _schedule(self) -> Schedule:
-        config = self._config
+        config = self._solver_config
         solver = config.solver if self.solver == "auto" else self.solver
         skip = config.skip if self.skip is None else self.skip
         if solver == "learned":
@@ -64,21 +71,21 @@ class _Generator(Degradable):
         return Schedule(tableau, steps, skip, config.temperature)
 
     def _require_frames(self, inputs: Specs) -> Spec:
-        task = self._task
+        task, port = self._task, next(iter(inputs))
         if task.family not in self.families:
             other = "spatial_flow" if task.family == "spatialiser" else "flow"
             raise HoplineError(f"its model is for {self._config.task}.\nUse a `{other}` node.")
         size, maker = _FEATURES.get(task.takes, (BINS + 1, "stft"))
         kind = "spectrum" if task.takes == "spectrum" else "features"
-        if inputs["in"].kind != kind or (kind == "features" and inputs["in"].shape[1:] != (size,)):
+        if inputs[port].kind != kind or (kind == "features" and inputs[port].shape[1:] != (size,)):
             fix = f"Add before it:  {maker}: {{type: {maker}}}"
-            raise Mismatch("in", f"{task.takes} of {size} values", inputs["in"].form, fix)
-        given = framing(inputs, kind)
-        config = self._config.for_input_at(inputs["in"].rate * given.hop)
-        spec = require(inputs, "in", kind, config.rate)
+            raise Mismatch(port, f"{task.takes} of {size} values", inputs[port].form, fix)
+        given = framing(inputs, kind, port)
+        config = self._config.for_input_at(inputs[port].rate * given.hop)
+        spec = require(inputs, port, kind, config.rate)
         wanted = Framing(config.window, config.hop, config.synthesis)
         if given != wanted:
-            raise Mismatch("in", f"frames of {wanted}", str(given), f"Give the stft:  {wanted}")
+            raise Mismatch(port, f"frames of {wanted}", str(given), f"Give the stft:  {wanted}")
         return spec.but(kind="spectrum", shape=(spec.channels, config.bins), dtype="complex64")
 
     def _load(self) -> Any:
@@ -86,32 +93,38 @@ class _Generator(Degradable):
 
         return storage.load(Path(self.model))
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> str | None:
         return digest(self.model)
 
     def as_in_version_1(self) -> Node:
         return with_weights_of_version_1(self, "model")
 
+    @property
+    def _is_learned(self) -> bool:
+        return self._schedule.tableau is self._solver_config.learned
+
     def solver_plan(self) -> Solver:
         plan = self._schedule
-        steps = len(plan.call_times) if plan.tableau == self._config.learned else plan.steps
+        steps = len(plan.call_times) if self._is_learned else plan.steps
         return Solver(steps, "model.flow", plan.call_times)
 
     def with_steps(self, steps: int) -> Degradable:
         node = copy.copy(self)
         node.steps = steps
-        if self._schedule.tableau == self._config.learned:  # it has no shorter form
+        if self._is_learned:  # it has no shorter form
             node.solver = "euler"
         return node
 
 
-class Flow(_Generator):
-    """Makes a clean spectrum from a damaged one, from its magnitudes or from its Mel bands.
+class Flow(RunsVelocity, _Generator):
+    """Generates a signal by flow matching, with one of Hopline's models or your own network.
 
-    Port `out` is that spectrum. A model that repairs a spectrum also has port `gain`: what each
-    frame's highest bins were given.
+    A `model` makes a clean spectrum from a damaged one, from its magnitudes or from its Mel bands.
+    One that repairs a spectrum also has port `gain`: what each frame's highest bins were given.
+    A `velocity` network takes any number of inputs of any kind. It runs your Python.
     """
 
+    input_ports = None
     families = ("restorer", "rephaser")
     model: Weights = "denoise"
     """A shipped model, or a file that `hopline train` wrote."""
@@ -120,11 +133,44 @@ class Flow(_Generator):
     link: bool = True
     """Give all channels one gain, for a steady stereo image, if the model only takes away."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.velocity is None:
+            return
+        if self.model not in (Flow.model, str(shipped_models()[Flow.model])):
+            raise ValueError("give `model` or `velocity`, not both. A network's file is `weights`")
+        if self.strength != 1 or not self.link:
+            raise ValueError("`strength` and `link` go with `model`. Remove them")
+        if self.steps == 0:
+            raise ValueError("a `velocity` network needs at least 1 step")
+
+    @property
+    def _solver_config(self) -> FlowConfig | VelocityConfig:
+        return self._config if self.velocity is None else self._velocity_config
+
+    def fingerprint(self) -> str | None:
+        return super().fingerprint() if self.velocity is None else None
+
+    def as_in_version_1(self) -> Node:
+        return super().as_in_version_1() if self.velocity is None else self
+
+    def solver_plan(self) -> Solver:
+        plan = super().solver_plan()
+        if self.velocity is None:
+            return plan
+        return Solver(plan.steps, "solver", plan.call_times)
+
     @property
     def _links(self) -> bool:
         return self.link and self._task.fills_from == BINS
 
     def output_specs(self, inputs: Specs) -> Specs:
+        if self.velocity is not None:
+            return {"out": self._velocity_spec(inputs, self._schedule)}
+        if len(inputs) > 1:
+            raise HoplineError(
+                f"its model takes 1 input, but it has {len(inputs)}.\nWrite `from: NODE`."
+            )
         spec, _ = self._require_frames(inputs), self._schedule
         if self._task.family == "rephaser":
             if self.strength != 1:
@@ -136,6 +182,8 @@ class Flow(_Generator):
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models.flow.enhancer import Enhancer, TimeLast
 
+        if self.velocity is not None:
+            return self._velocity_module(inputs, self._schedule)
         if self._task.family == "rephaser":
             return TimeLast(self._load(), self._schedule)
         return Enhancer(

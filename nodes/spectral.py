@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def framing(inputs: Specs, kind: str = "spectrum") -> Framing:
-    spec = require(inputs, "in", kind)
+def framing(inputs: Specs, kind: str = "spectrum", port: str = "in") -> Framing:
+    spec = require(inputs, port, kind)
     if spec.framing is None:
-        raise Mismatch("in", "frames that an stft made", str(spec), "Connect it after an `stft`.")
+        raise Mismatch(port, "frames that an stft made", str(spec), "Connect it after an `stft`.")
     return spec.framing
 
 
@@ -92,6 +92,35 @@ class Magnitude(BuiltIn):
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         return abs
+
+
+class _Companding(BuiltIn):
+    exponent: Annotated[float, Field(ge=0.1, le=1)] = 0.5
+    """The power that compression raises magnitudes to. Give both nodes the same."""
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        return require(inputs, "in", None if inputs["in"].kind == "features" else "spectrum")
+
+
+class CompressSpectrum(_Companding):
+    """Raises a spectrum's magnitudes to a power and keeps its phase, so that quiet bins count.
+
+    It gives z (|z|² + 1e-7) ^ ((exponent - 1) / 2). It also takes magnitudes.
+    """
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models.spectral import compress
+
+        return lambda spectrum: compress(spectrum, self.exponent)
+
+
+class ExpandSpectrum(_Companding):
+    """The inverse of `compress_spectrum`."""
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models.spectral import expand
+
+        return lambda spectrum: expand(spectrum, self.exponent)
 
 
 class Mel(BuiltIn):

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import hopline
-from hopline.models.flow.solvers import Schedule, solve
+from hopline.models.flow.generator import Generator
+from hopline.models.flow.solvers import Schedule
 from hopline.models.flow.tasks import BINS, EXPONENT, TASKS, FlowConfig
 from hopline.models.spectral import compress
 
@@ -108,13 +109,10 @@ class FlowModel(nn.Module):
         return restored
 
     def solve(self, given: Given, noise: Tensor, schedule: Schedule) -> Tensor:
+        generator = Generator(self.flow, schedule, predicts="end", batch_axis=None)
         condition = self.flow.condition(given)
-
-        def predict_end(point: Tensor, time: float) -> Tensor:
-            end: Tensor = self.flow(point, point.real.new_full((1,), time), condition)
-            return end
-
-        return solve(predict_end, self.start(given, noise * schedule.temperature), schedule)
+        end: Tensor = generator(self.start(given, noise * schedule.temperature), condition)
+        return end
 
     def forward(self, *inputs: Tensor, schedule: Schedule | None = None) -> Tensor:
         given, schedule = self.prepare(*inputs), schedule or self.config.schedule

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _END = 1 - 1e-6
+
+Prediction = Literal["velocity", "end"]
+"""What a network gives: the flow's velocity, or where the straight path through a point ends."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,12 @@ class Tableau:
             raise ValueError("its weights must sum to 1")
         if not all(0 <= sum(row) <= 1 + 1e-6 for row in self.rows):
             raise ValueError("each row must sum to a time from 0 to 1")
+
+    @staticmethod
+    def from_json(fields: dict[str, Any] | None) -> Tableau | None:
+        if not fields:
+            return None
+        return Tableau(tuple(map(tuple, fields["rows"])), tuple(fields["weights"]))
 
 
 SOLVERS = {
@@ -54,8 +63,13 @@ class Schedule:
         )
 
 
-def solve(predict_end: Callable[[Tensor, float], Tensor], start: Tensor, plan: Schedule) -> Tensor:
-    """`predict_end(point, time)` says where the straight path through that point ends."""
+def solve(
+    predict: Callable[[Tensor, float], Tensor],
+    start: Tensor,
+    plan: Schedule,
+    predicts: Prediction = "end",
+) -> Tensor:
+    """The point at time 1. `predict` takes a point on the path, and its time."""
     size = (1 - plan.skip) / plan.steps
 
     def advance(point: Tensor, weights: Sequence[float], slopes: list[Tensor]) -> Tensor:
@@ -69,10 +83,12 @@ def solve(predict_end: Callable[[Tensor, float], Tensor], start: Tensor, plan: S
         slopes: list[Tensor] = []
         for row in plan.tableau.rows:
             stage, time = advance(point, row, slopes), next(times)
-            end = predict_end(stage, time)
-            # At time 1 no path is left to give a slope, so it is taken from the step's start.
-            slopes.append(
-                (end - stage) * (1 / (1 - time)) if time < _END else (end - point) * (1 / size)
-            )
+            prediction = predict(stage, time)
+            if predicts == "velocity":
+                slopes.append(prediction)
+            elif time < _END:
+                slopes.append((prediction - stage) * (1 / (1 - time)))
+            else:  # no path is left to give a slope, so it is taken from the step's start
+                slopes.append((prediction - point) * (1 / size))
         point = advance(point, plan.tableau.weights, slopes)
     return point

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
+from hopline.errors import HoplineError
 from hopline.models.flow.solvers import SOLVERS, Schedule, Tableau
+from hopline.models.header import has_header, read_header
 from hopline.models.migrations import with_framing
 
 WINDOW, BINS, MEL_BANDS = 512, 256, 80  # the Nyquist bin is dropped
@@ -71,9 +74,8 @@ class FlowConfig:
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> FlowConfig:
-        learned = fields.get("learned")
-        tableau = learned and Tableau(tuple(map(tuple, learned["rows"])), (*learned["weights"],))
-        return replace(FlowConfig(**with_framing(fields)), learned=tableau)
+        learned = Tableau.from_json(fields.get("learned"))
+        return replace(FlowConfig(**with_framing(fields)), learned=learned)
 
     @property
     def family(self) -> str:
@@ -109,6 +111,35 @@ class FlowConfig:
         if self.solver == "learned" and self.learned:
             return self.schedule_of(self.learned, 1)
         return self.schedule_of(SOLVERS[self.solver], self.steps)
+
+
+@dataclass(frozen=True)
+class VelocityConfig:
+    """What a weights file may say about a user's velocity network, whose code is elsewhere."""
+
+    kind: ClassVar[str] = "velocity"
+    temperature: ClassVar[float] = 1.0
+
+    rank: int = 0  # the components that each factored convolution keeps; 0 if none is factored
+    solver: str = "euler"
+    steps: int = 4
+    skip: float = 0.0
+    learned: Tableau | None = None
+
+    @staticmethod
+    def of(weights: Path | None) -> VelocityConfig:
+        """The defaults, unless Hopline wrote the file."""
+        if weights is None or not has_header(weights):
+            return VelocityConfig()
+        fields = read_header(weights, VelocityConfig.kind)[1]
+        try:
+            learned = Tableau.from_json(fields.get("learned"))
+            return replace(VelocityConfig(**fields), learned=learned)
+        except (KeyError, TypeError, ValueError) as error:
+            raise HoplineError(
+                f"{weights} has a header that this version cannot read: {error}\n"
+                "Upgrade Hopline, or train it again."
+            ) from error
 
 
 _REPHASER = FlowConfig(flow_channels=32, sigma=0.8, steps=10, temperature=0.3)
