@@ -8,13 +8,17 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+from torch import Tensor
+
+from hopline import progress
 from hopline.compiler import ports, probing
 from hopline.compiler.clock import Clock
 from hopline.compiler.length_inputs import tried_lengths
 from hopline.compiler.lowering import LastState, Lowering
 from hopline.compiler.options import Options
-from hopline.compiler.refusal import NeedsLargerHop, NeedsLongerProbes
-from hopline.compiler.tracing.calls import Ref
+from hopline.compiler.refusal import NeedsLargerHop, NeedsLongerProbes, Substitution
+from hopline.compiler.tracing.calls import Call, Ref
+from hopline.compiler.tracing.far_probes import with_far_probes
 from hopline.compiler.tracing.probes import CallsChanged, ModelFailed
 from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.compiler.weights import weight_records
@@ -22,6 +26,8 @@ from hopline.errors import Blocker, NotStreamable
 from hopline.program.program import Program, multiply_adds
 from hopline.program.streaming import Mark, StreamingProgram
 from hopline.program.value import Value, in_order
+
+_MOST_LISTED = 3
 
 
 class Analysis:
@@ -36,11 +42,12 @@ class Analysis:
         self.options = options
         self.hop = 1
         """The shortest hop that the model allows, in units."""
-        self.notes: list[str] = []
-        """For the user: which operations their options have replaced."""
         self.streamed: list[bool] = []
         """For each of the model's outputs, whether a stream gives it."""
         self._substitutions: dict[int, Callable[..., Any]] = {}
+        self._replaced: list[tuple[Substitution, Call]] = []
+        self._approximations: dict[int, tuple[Substitution, Call]] = {}
+        self._last: tuple[Lowering, StreamingProgram] | None = None  # at the shortest hop
         self._weights: dict[Ref, Any] = {}
         self._head_start = Fraction(0)  # as the last lowering found it: see `Clock`
         self._structure: object = None  # of the Program, to tell whether a new probe changes it
@@ -57,7 +64,22 @@ class Analysis:
     @property
     def substituted(self) -> bool:
         """Whether the stream differs from the model on purpose, as with `max_context`."""
-        return bool(self._substitutions)
+        return bool(self._substitutions or self._approximations)
+
+    @property
+    def notes(self) -> list[str]:
+        """For the user: which operations their options have replaced."""
+        places: dict[str, dict[str, None]] = {}
+        for substitution, call in (*self._replaced, *self._approximations.values()):
+            if substitution.note:
+                places.setdefault(f"{call.label} {substitution.note}", {})[call.site.source] = None
+        return [f"{_listed(list(sources))}: {note}" for note, sources in places.items()]
+
+    def substituted_outputs(self, inputs: list[Tensor]) -> list[Tensor]:
+        """What the model gives offline with those operations replaced, as a stream must."""
+        replacements = {key: each.replacement for key, (each, _) in self._approximations.items()}
+        copies = [x.clone() for x in inputs]
+        return self.probes.run(copies, real_values=True, also_substituted=replacements)[1]
 
     @property
     def shortest_probe(self) -> int:
@@ -68,8 +90,10 @@ class Analysis:
 
         Each ("input", index) or ("output", index) in `as_bytes` moves its 0..1 as 0..255.
         """
+        known = self._last if hop == self.hop and not as_bytes else None
         while True:
-            lowering, streaming = self._lower_once(hop, as_bytes)
+            lowering, streaming = known or self._lower_once(hop, as_bytes)
+            known = None
             if streaming is None:
                 raise NotStreamable(lowering.blockers)
             if lowering.clock.head_start <= streaming.preroll * hop:
@@ -78,6 +102,7 @@ class Analysis:
 
     def _lower_until_stable(self) -> None:
         while True:
+            known_probes = len(self.probes.traces)
             try:
                 lowering, streaming = self._lower_once(self.hop)
             except NeedsLargerHop as need:
@@ -95,19 +120,22 @@ class Analysis:
         if streaming is None:
             raise NotStreamable(lowering.blockers)
         self._head_start = lowering.clock.head_start
+        self._approximations = lowering.approximations
+        # A probe that a rule took midway was not held against the calls before that one.
+        self._last = (lowering, streaming) if len(self.probes.traces) == known_probes else None
         operations = [(x.op.opcode, x.shape) for x in streaming.program.walk()]
         self._structure = (streaming.outputs, operations)
 
     def _trace_with_substitutions(self, lowering: Lowering) -> None:
         for key, (substitution, call) in lowering.substitutions.items():
             self._substitutions[key] = substitution.replacement
-            self.notes.append(f"{call.site.source}: {call.label} {substitution.note}")
+            self._replaced.append((substitution, call))
         self.probes = self._prober.probe()
 
     def _try_far_probes(self) -> None:
         """Lowers again with each very long probe, which we keep only if it changes the Program."""
         near, structure = self.probes, self._structure
-        for far in near.with_far_probes(self.hop):
+        for far in with_far_probes(near, self.hop):
             self.probes = far
             self._lower_until_stable()
             if self.probes is not far:  # the model was probed anew
@@ -121,6 +149,7 @@ class Analysis:
         self, hop: int, as_bytes: Container[tuple[str, int]] = ()
     ) -> tuple[Lowering, StreamingProgram | None]:
         """There is no Program if the lowering found blockers or substitutions."""
+        progress.report("deriving the stream")
         window = self.model.units if self.options.sliding else None
         clock = Clock(hop, math.ceil(self._head_start / hop), window)
         lowering = Lowering(self.probes, clock, self.options, self._weights)
@@ -165,6 +194,12 @@ class Analysis:
             _marks(lowering),
             as_version_1=self._as_version_1,
         )
+
+
+def _listed(sources: list[str]) -> str:
+    """A deep model has the same operation in every layer."""
+    rest = len(sources) - _MOST_LISTED
+    return ", ".join(sources[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _marks(lowering: Lowering) -> dict[str, Mark]:

@@ -23,15 +23,18 @@ from hopline.compiler.masks import Mask, Reader
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
 from hopline.compiler.relative import SHIFTS, Unshifted, takes_table
+from hopline.compiler.rounding import round_up
 from hopline.compiler.rules import RULES, only_moves_values, pointwise, reduction, shape
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.calls import leaves, map_leaves
+from hopline.compiler.tracing.far_probes import Growth
 from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import ProbedTensor
 from hopline.program import ops
 from hopline.program.value import Array, reshape
 
 _LONGEST_SEARCH = 2048  # frames to probe for a window that the shorter probes did not reach
+_FIRST_SEARCH = 512  # a trace costs the same at any length, so we try a long one at once
 _RESHAPING_RULES = (shape.change_shape, shape.expand, shape.permute, shape.transpose)
 
 
@@ -61,6 +64,8 @@ class AttentionScores:
     normalised: bool = False
     """Whether the softmax has been applied."""
     masked_by_signal: bool = False
+    is_limited: bool = False
+    """Whether `max_context` has added a mask."""
 
 
 def grid(tensor: Callable[[], ProbedTensor]) -> Grid:
@@ -194,6 +199,7 @@ def _on_every_pair(op: Operation, args: dict[str, Any]) -> AttentionScores:
         grids=(*(read for each in given for read in each.grids), *grids.values()),
         normalised=normalised,
         masked_by_signal=was_masked_by_signal or masks.masks_by_signal(op.name, args),
+        is_limited=any(each.is_limited for each in given),
     )
 
 
@@ -228,7 +234,8 @@ def _bounded_pattern(op: Operation, scores: AttentionScores) -> Pattern | None:
     while scores.masks:
         units = probes.far if probes.far and probes.far_has_masks else probes.longest
         allowed = masks.open_pairs(scores.masks, units)
-        pattern = find_pattern(allowed, [read(units) for read in scores.grids], units)
+        grids = [read(units) for read in scores.grids]
+        pattern = find_pattern(allowed, grids, units, options.sinks)
         if pattern.is_bounded:
             # `max_context` also cuts a window that is longer than it. Otherwise the result would
             # depend on whether the probes happened to be long enough to find that window.
@@ -237,16 +244,25 @@ def _bounded_pattern(op: Operation, scores: AttentionScores) -> Pattern | None:
             if scores.normalised:
                 masks.refuse_leaks(scores.masks, units, scores.masked_by_signal)
             return pattern
-        longest = _LONGEST_SEARCH if pattern.sees_end else options.max_context or _LONGEST_SEARCH
+        context = options.max_context and options.max_context + options.sinks
+        longest = _LONGEST_SEARCH if pattern.sees_end else context or _LONGEST_SEARCH
         if not pattern.sees_start:
             longest *= 4  # there is a window, and it must repeat a few times to show its period
-        if options.probe_steps or len(allowed) > longest or probes.far:
+        is_told_how_far = options.probe_steps and not scores.is_limited
+        if is_told_how_far or len(allowed) > longest or probes.far:
             if pattern.sees_end:
                 break
-            if not pattern.sees_start:
+            if not pattern.sees_start or scores.is_limited:
                 raise Refusal("has a mask or bias that does not repeat along time")
             return None
-        probes.probe_more(2 * units)
+        if context and not pattern.sees_end and len(allowed) <= context:
+            farther = units * (context * 9 // 8 + 8) // len(allowed)
+        else:
+            farther = min(
+                units * _FIRST_SEARCH // len(allowed), Growth(probes).longest_with_masks()
+            )
+            farther = max(farther, 2 * units)
+        probes.probe_more(round_up(farther, probes.quantum))
     raise Refusal(
         "lets each step attend to the end of the signal",
         "Mask it to a window or to chunks, or run the model in a `windowed` node.",
@@ -257,7 +273,8 @@ def _softmax(op: Operation, scores: AttentionScores, axis: int) -> AttentionScor
     if axis != scores.axes[1]:
         raise Refusal("normalises over queries, not keys", "Compute scores as queries @ keys.mT.")
     if _bounded_pattern(op, scores) is None:
-        raise _limit_context(op, scores.axes)
+        scores = _limited(op, scores)
+        _bounded_pattern(op, scores)
 
     def build(band: Band) -> Signal:
         block = band.built(scores.build)
@@ -267,14 +284,40 @@ def _softmax(op: Operation, scores: AttentionScores, axis: int) -> AttentionScor
     return replace(scores, build=build, normalised=True)
 
 
-def _limit_context(op: Operation, score_axes: tuple[int, int]) -> Refusal | Substitution:
-    """For attention to the whole past: a softmax that sees less, if the user has allowed that."""
+def _limited(op: Operation, scores: AttentionScores) -> AttentionScores:
+    """For attention to the whole past: scores that see less, if the user has allowed that."""
     context, sinks = op.options.max_context, op.options.sinks
     if context is None:
-        return Refusal(
+        raise Refusal(
             "attends to the whole past, so its cache would grow without end",
             "Pass max_context= to keep that many steps, and sinks= to keep the first few too.",
         )
+    op.lowering.approximations[op.call.first.site.key] = (
+        _limited_softmax(op, scores.axes, context, sinks),
+        op.call.first,
+    )
+
+    def kept(units: int) -> Array:
+        size = op.call.by_length[units].outputs[0].shape[scores.axes[0]]
+        too_old = np.tri(size, k=-context, dtype=bool)
+        too_old[:, :sinks] = False
+        return ~too_old
+
+    def build(band: Band) -> Signal:
+        block = band.built(scores.build)
+        other_axes = [axis for axis in range(block.ndim) if axis not in scores.axes]
+        is_kept = Signal(band.of_grid(kept(band.units))).with_rank(block.ndim)
+        is_kept = is_kept.permute(np.argsort([*other_axes, *scores.axes]).tolist())
+        return is_kept.where(block, -math.inf)
+
+    mask = Mask(kept, is_finite=lambda _: False)
+    return replace(scores, build=build, masks=(*scores.masks, mask), is_limited=True)
+
+
+def _limited_softmax(
+    op: Operation, score_axes: tuple[int, int], context: int, sinks: int
+) -> Substitution:
+    """The same limit for the offline model, against which the stream is verified."""
     softmax = torch.ops.aten._safe_softmax if op.name == "_safe_softmax" else torch.softmax
 
     def limited(scores: Tensor, dim: int, *_: Any) -> Tensor:
@@ -299,6 +342,8 @@ def _attend(op: Operation, weights: AttentionScores, values: Signal, keys_last: 
     pattern = _bounded_pattern(op, weights)
     assert pattern is not None
     band = Band(pattern, weights.queries, (*weights.keys, values))
+    probes, frames = op.lowering.probes, pattern.sinks + pattern.behind + 2 * pattern.period
+    probes.attention_reach = max(probes.attention_reach, math.ceil(frames / band.time.rate))
     # A weight of zero does not silence a NaN, so values outside the signal are zeroed too.
     cached_values = band.of_keys(axes.filled_outside(values, 0))
     result = ops.matmul(band.built(weights.build).value, cached_values)

@@ -52,13 +52,13 @@ class Pattern:
         return (int(seen[0]), int(seen[-1])) if seen.size else (query, query)
 
 
-def find_pattern(allowed: Array, grids: Sequence[Array], units: int) -> Pattern:
+def find_pattern(allowed: Array, grids: Sequence[Array], units: int, asked_sinks: int) -> Pattern:
     """It is bounded only if the rows that touch neither end of the signal hold three periods."""
     size = len(allowed)
     if allowed.shape != (size, size):
         raise Refusal("has queries and keys of different lengths")
     sinks = int(allowed[-1].argmin())
-    window = allowed[:, sinks:] if sinks <= _MOST_SINKS else allowed
+    window = allowed[:, sinks:] if sinks <= max(_MOST_SINKS, asked_sinks) else allowed
     sees_start, sees_end = bool(window[-1, 0]), bool(allowed[0, -1])
     if not sees_start and not sees_end:
         inner_rows = np.flatnonzero(~window[:, 0] & ~window[:, -1] & window.any(1))
@@ -79,7 +79,8 @@ def _repeats(allowed: Array, grids: Sequence[Array], sinks: int, period: int) ->
     if not np.array_equal(seen[few], allowed[late][few]) or not np.array_equal(seen, allowed[late]):
         return False
     return all(
-        np.allclose(grid[early][..., seen], grid[late][..., seen], rtol=1e-5, atol=1e-6)
+        np.array_equal(grid[early], grid[late])
+        or np.allclose(grid[early][..., seen], grid[late][..., seen], rtol=1e-5, atol=1e-6)
         for grid in grids
     )
 

@@ -59,6 +59,8 @@ class Lowering:
         self.blockers: list[Blocker] = []
         self.substitutions: dict[int, tuple[Substitution, Call]] = {}
         """The calls that the next trace must replace, by the key of their site."""
+        self.approximations: dict[int, tuple[Substitution, Call]] = {}
+        """Those that a rule has replaced itself, so that only the offline model still must."""
         self.controls: dict[str, tuple[Value, float]] = {}
         """For each live parameter, the Program's input and its first value."""
         self.marks: dict[str, tuple[Signal, ...]] = {}

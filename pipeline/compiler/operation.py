@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
@@ -11,6 +13,7 @@ from hopline.compiler.clock import Clock, Time
 from hopline.compiler.dtypes import held_as
 from hopline.compiler.options import Options
 from hopline.compiler.refusal import NeedsLongerProbes, Refusal
+from hopline.compiler.rounding import round_up
 from hopline.compiler.tracing.probes import ModelFailed, ProbedCall, ProbedTensor
 from hopline.program.length import Length
 from hopline.program.value import DType, Shape
@@ -113,11 +116,24 @@ class Operation:
         lengths = sorted(self.lowering.probes.traces)
         return {units: seen.get(units, given.length(units)) for units in lengths}
 
+    def _likely_jumps(self, given: Time, rate: Fraction) -> Iterator[int]:
+        """Lengths on both sides of a round number, which is where padding usually jumps.
+
+        A multiple of all the model's strides serves each of its layers, so it comes first.
+        """
+        probes = self.lowering.probes
+        shortest, *_ = sizes = self._output_sizes(given)
+        height = math.gcd(*(size - sizes[shortest] for size in sizes.values()))
+        for multiple in (probes.total_stride, (height / rate).numerator):
+            if 0 < multiple <= probes.longest:
+                yield from (round_up(shortest, multiple), round_up(shortest, multiple) + 1)
+
     def _length_from_a_jump(self, given: Time, rate: Fraction) -> Length | None:
         """With padding to a multiple of some size, the output's length grows in jumps.
 
-        We find one jump by bisection, and the others follow from its height and the rate.
+        We find one jump by trying lengths, and the others follow from its height and the rate.
         """
+        guesses = self._likely_jumps(given, rate)
         while True:
             sizes = self._output_sizes(given)
             rises = [(a, b) for a, b in itertools.pairwise(sizes) if sizes[b] > sizes[a]]
@@ -127,7 +143,7 @@ class Operation:
             if after - before == 1:
                 break
             try:
-                self.lowering.probes.probe_more((before + after) // 2)
+                self.lowering.probes.probe_more(next(guesses, (before + after) // 2))
             except ModelFailed:
                 return None
         height = sizes[after] - sizes[before]

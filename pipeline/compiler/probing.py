@@ -78,6 +78,7 @@ class Prober:
             except ModelFailed as error:
                 failure = error
             else:
+                probes.longest_at_first = probes.longest
                 return probes
         if not self._may_take_longer(base, probes, failure):
             raise explained(failure) from failure.__cause__

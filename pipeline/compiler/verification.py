@@ -9,19 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hopline import progress
 from hopline.compiler.analysis import Analysis
-from hopline.compiler.rounding import round_up
+from hopline.compiler.rounding import ceil_div, round_up
 from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import ModelFailed
 from hopline.errors import Blocker, NotStreamable
+from hopline.program.operations import History
+from hopline.program.program import Program
 from hopline.program.streaming import StreamingProgram
-from hopline.program.value import BYTE, Array
+from hopline.program.value import BYTE, Array, Value
 from hopline.runtime import replay
 from hopline.runtime.runner import Runner
 
 Draw = Callable[[int, int], list[Array]]
 
 _LONGEST_FOR_THE_EXAMPLE = 1024
+_MOST_CHEAP_VALUES = 2**23  # of input
 _OUTSIDE_TORCH = (
     "The model may work on the signal outside torch, or change beyond the probes' length "
     "(raise probe_steps). If neither, this is a fault in Hopline: please report it."
@@ -38,7 +42,7 @@ def offline(analysis: Analysis, inputs: list[Tensor], hop: int, substituted: boo
 
     def once(given: list[Tensor]) -> list[Tensor]:
         if substituted and analysis.substituted:
-            results = analysis.probes.run([x.clone() for x in given], real_values=True)[1]
+            results = analysis.substituted_outputs(given)
         else:
             results = model.offline(given)
         return [portable(y) for y, kept in zip(results, analysis.streamed, strict=True) if kept]
@@ -72,15 +76,37 @@ def _offline_by_step(
 
 
 def _probe_units(analysis: Analysis, streaming: StreamingProgram, hop: int) -> int:
-    """The length to check at: longer than any probe, and uneven, so that the last hop is short."""
+    """The length to check at. It is uneven, so that the last hop is short.
+
+    It is longer than the first probes, and than any attention reaches back. Large pictures cost too
+    much for that, and get only as many steps as it takes to fill and use all state.
+    """
+    model, probes = analysis.model, analysis.probes
     if analysis.options.sliding:
-        return analysis.model.units + 4 * hop + hop // 2
-    as_given = min(analysis.model.units, _LONGEST_FOR_THE_EXAMPLE)
-    units = max(analysis.probes.longest * 9 // 8, 2 * hop, as_given) + 5
+        return model.units + 4 * hop + hop // 2
+    as_given = min(model.units, _LONGEST_FOR_THE_EXAMPLE)
+    units = max(probes.longest_at_first * 9 // 8, as_given) + 5
+    if units * model.values_per_unit > _MOST_CHEAP_VALUES:
+        hops = _hops_remembered(streaming.program) + streaming.hops_before_output + 2
+        units = min(units, hops * streaming.hop + streaming.hop // 2)
+    if probes.attention_reach:
+        lag = streaming.hops_before_output * streaming.hop
+        units = max(units, probes.attention_reach + lag + 2 * analysis.hop + 5)
+    units = max(units, 2 * hop + min(hop - 1, 5))
     for limit in streaming.limits:
         while limit.length(units) > limit.steps:
             units = units * 9 // 10
     return round_up(units, analysis.probes.quantum)
+
+
+def _hops_remembered(program: Program) -> int:
+    """The receptive field: how many hops back the histories on any one path reach together."""
+    hops: dict[Value, int] = {}
+    for value in program.values:
+        hops[value] = max((hops[arg] for arg in value.args), default=0)
+        if isinstance(value.op, History):
+            hops[value] += ceil_div(value.op.steps, value.args[0].shape[value.op.axis])
+    return max(hops.values())
 
 
 def verify(
@@ -115,6 +141,7 @@ def _compare(
 ) -> replay.Expected:
     # Rounding can flip a quantiser at a near-tie. With other noise, only a fault recurs.
     for seed in (1, 2, 3):
+        progress.report(f"checking {units} steps against the model")
         inputs = draw(units, seed)
         given = [
             torch.from_numpy(x) / 255 if port.dtype == BYTE else torch.from_numpy(x)
@@ -131,12 +158,13 @@ def _compare(
 
 def notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
     """What the user should know: what each of their options has replaced, and what that changes."""
-    said = list(dict.fromkeys(analysis.notes))
+    said = analysis.notes
     if not all(analysis.streamed):
         said.append(
             "a recurrent layer's last state is among the outputs: a stream gives None there"
         )
     if analysis.substituted:
+        progress.report("measuring what your options change")
         model = analysis.model
         probe = model.signals(_probe_units(analysis, streaming, streaming.hop), seed=1)
         trials = {"a signal whose level rises and falls": _swelling(probe, model.axes)}

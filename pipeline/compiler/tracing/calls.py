@@ -63,17 +63,24 @@ class Trace:
     computed_values: int = 0  # by the calls that do not depend on the inputs
 
 
+_SEQUENCES = (list, tuple)
+
+
 def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, dict | list | tuple):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
+    if isinstance(tree, dict):
+        tree = tree.values()
+    elif not isinstance(tree, _SEQUENCES):
+        tree = (tree,)
+    for branch in tree:
+        if isinstance(branch, (dict, list, tuple)):
             yield from leaves(branch)
-    else:
-        yield tree
+        else:
+            yield branch
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
         return {name: map_leaves(change, branch) for name, branch in tree.items()}
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, _SEQUENCES):
         return [map_leaves(change, branch) for branch in tree]
     return change(tree)

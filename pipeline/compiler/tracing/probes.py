@@ -6,18 +6,20 @@ Lengths here count units: see `TracedModel`.
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hopline import progress
 from hopline.compiler.refusal import NeedsLongerProbes
 from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves
-from hopline.compiler.tracing.shapes_only import MOST_STEPS, MOST_UNWRITTEN_VALUES, ShapesOnly
+from hopline.compiler.tracing.shapes_only import ShapesOnly
 from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.compiler.tracing.tracer import Tracer
 from hopline.errors import Blocker, NotStreamable
@@ -49,7 +51,7 @@ class ProbedTensor:
         """Serves for what is the same in all probes, such as the dtype."""
         return next(iter(self.by_length.values()))
 
-    @property
+    @functools.cached_property
     def growing(self) -> list[int]:
         """The axes whose size follows the input's length."""
         sizes = zip(*(ref.shape for ref in self.by_length.values()), strict=True)
@@ -68,6 +70,7 @@ class ProbedCall:
     """
 
     by_length: dict[int, Call]
+    _merged: tuple[int, dict[str, Any]] | None = None  # `args`, and for how many probes
 
     @property
     def first(self) -> Call:
@@ -81,10 +84,14 @@ class ProbedCall:
     @property
     def args(self) -> dict[str, Any]:
         """With a ProbedTensor for each tensor, and a Varying for anything else that differs."""
-        return {
-            name: _merge({units: call.args[name] for units, call in self.by_length.items()})
-            for name in self.first.args
-        }
+        if self._merged is None or self._merged[0] != len(self.by_length):
+            calls = self.by_length.items()
+            args = {
+                name: _merge({units: call.args[name] for units, call in calls})
+                for name in self.first.args
+            }
+            self._merged = len(self.by_length), args
+        return self._merged[1]
 
     def output(self, index: int = 0) -> ProbedTensor:
         return ProbedTensor({units: call.outputs[index] for units, call in self.by_length.items()})
@@ -200,70 +207,72 @@ class Probes(AlignedTraces):
         self.quantum = 1
         """The model takes only multiples of this length."""
         self.far: int | None = None
-        """The length of the far probe, if there is one: see `with_far_probes`."""
+        """The length of the far probe, if there is one: see far_probes.py."""
         self.far_has_masks = False
+        self.longest_at_first = 0
+        """The longest length before any rule asked for more."""
+        self.attention_reach = 0
+        """The length from which on all attention has left the start of the signal behind."""
 
     @property
     def longest(self) -> int:
-        """The longest length that the model was really run at."""
+        """The longest length but for the far probe's."""
         return max(units for units in self.traces if units != self.far)
 
     def run(
-        self, inputs: list[Tensor], real_values: bool, shapes_only: ShapesOnly | None = None
+        self,
+        inputs: list[Tensor],
+        real_values: bool,
+        shapes_only: ShapesOnly | None = None,
+        also_substituted: Mapping[int, Callable[..., Any]] | None = None,
     ) -> tuple[Trace, list[Tensor]]:
         """Traces the model once, with the substitutions in place. Also gives its outputs."""
         function, module_paths = self.model.fresh()
-        tracer = Tracer(self._has_rule, module_paths, self._substitutions, shapes_only)
+        substitutions = {**self._substitutions, **(also_substituted or {})}
+        tracer = Tracer(self._has_rule, module_paths, substitutions, shapes_only)
         with torch.random.fork_rng([]):
             return tracer.record(function, inputs, real_values)
+
+    def trace(self, units: int) -> Trace:
+        """For shapes alone, unless the model looks at values, or fails and may do so for that."""
+        progress.report(f"tracing {units} steps")
+        inputs, shapes_only = self.model.signals(units), ShapesOnly()
+        try:
+            trace, _ = self.run(inputs, False, shapes_only)
+            if not shapes_only.has_skipped or all(call.outputs for call in trace.calls):
+                return trace
+        except Exception:
+            if not shapes_only.has_skipped:
+                raise
+        return self.run(self.model.signals(units), False)[0]
 
     def probe(self, units: int) -> None:
         if units in self.traces:
             return
         try:
-            trace, _ = self.run(self.model.signals(units), real_values=False)
+            trace = self.trace(units)
         except Exception as error:
             raise ModelFailed(units) from error
         self.add(units, trace)
 
-    def with_far_probes(self, hop: int) -> Iterator[Probes]:
-        """These probes, plus a far one: as long as the model and the memory allow, for shapes only.
-
-        Python can read the input's length, and no trace shows what it makes of it. Only a longer
-        input does. If that probe had to skip attention's masks, a shorter one with them follows.
-        Each result is valid until the next is asked for.
-        """
-        longest = self.longest
-        period = math.lcm(hop, self.quantum)
-        skips_pairs = True
-        # A little under the limit, so that padding fits too.
-        units = min(MOST_STEPS * 15 // 16, MOST_UNWRITTEN_VALUES // self.model.values_per_unit)
-        while units > 2 * longest + period:
-            units -= (units - longest) % period  # so that it rounds as the longest probe does
-            shapes_only = ShapesOnly(self.traces[longest].computed_values, skips_pairs)
-            try:
-                trace, _ = self.run(self.model.unwritten(units), False, shapes_only)
-            except Exception:  # too costly, or past a limit that the model has offline as well
-                shapes_only.free()
-                units //= 4
-                continue
-            probes = self._copy()
-            probes.far = units
-            probes.far_has_masks = not shapes_only.has_skipped_pairs
-            probes.add(units, trace)
-            yield probes
-            shapes_only.free()
-            if probes.far_has_masks:
-                return
-            units //= 4
-            skips_pairs = False
-
-    def _copy(self) -> Probes:
+    def copy(self) -> Probes:
         """To which a trace can be added without changing these."""
         probes = copy.copy(self)
         probes.traces = dict(self.traces)
         probes.calls = [ProbedCall(dict(call.by_length)) for call in self.calls]
         return probes
+
+    @property
+    def total_stride(self) -> int:
+        """The product of the strides along the deepest path, on whichever axes they lie."""
+        strides: dict[Ref, int] = {}
+        for call in next(iter(self.traces.values())).calls:
+            before = (strides.get(x, 1) for x in leaves(call.args) if isinstance(x, Ref))
+            is_transposed = "transpose" in call.name or call.args.get("transposed")
+            own = None if is_transposed else call.args.get("stride", call.args.get("step"))
+            stride = math.lcm(*before) * math.lcm(*(x for x in leaves(own) if type(x) is int and x))
+            strides.update(dict.fromkeys(call.outputs, stride))
+        return math.lcm(*strides.values())
 
     def probe_more(self, units: int) -> None:
         """As `probe`, for a rule to call. It raises if lowering has to start again."""

@@ -6,6 +6,7 @@ import copy
 import functools
 import os
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +18,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hopline import primitives
 from hopline.compiler.tracing import portable
@@ -40,6 +40,7 @@ _LIBRARIES = (
     primitives.__file__,
     copy.__file__,
 )
+_OWN_FILES = {__file__, portable.__file__}
 _ALIASES = {"alias", "detach", "lift_fresh", "resolve_conj", "resolve_neg"}
 # They read only the shape and dtype of their first argument.
 _CREATIONS = {
@@ -72,6 +73,21 @@ class _View:
     args: tuple[Any, ...]
 
 
+class _ByTensor:
+    """What we note of each tensor, while it lives. torch's own weak dictionary is much slower."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Tensor], Any]] = {}
+
+    def get(self, tensor: Tensor) -> Any:
+        entry = self._entries.get(id(tensor))
+        return entry and entry[1]
+
+    def __setitem__(self, tensor: Tensor, note: Any) -> None:
+        forget = functools.partial(self._entries.pop, id(tensor))
+        self._entries[id(tensor)] = weakref.ref(tensor, forget), note
+
+
 class Tracer(TorchDispatchMode):
     """Sees each ATen call that a model makes, runs it, and notes it in a `Trace`.
 
@@ -91,8 +107,8 @@ class Tracer(TorchDispatchMode):
         self._paths = paths  # of the model's modules, by their ids
         self._substitutions = substitutions
         self._shapes_only = shapes_only
-        self._refs: Any = WeakIdKeyDictionary()  # each tensor's present version
-        self._views: Any = WeakIdKeyDictionary()
+        self._refs = _ByTensor()  # each tensor's present version
+        self._views = _ByTensor()
         # By address, the Refs that keep a value there. They need a copy before it is written to.
         self._sharing: dict[int, list[Ref]] = defaultdict(list)
         self._trace = Trace([])
@@ -155,7 +171,7 @@ class Tracer(TorchDispatchMode):
         frame: FrameType | None = sys._getframe(1)
         while frame and frame is not self._root:
             code = frame.f_code
-            if code.co_filename not in (__file__, portable.__file__):
+            if code.co_filename not in _OWN_FILES:
                 stack.append((code, frame.f_lasti))
             if not source and not code.co_filename.startswith(_LIBRARIES):
                 source = f"{code.co_filename}:{frame.f_lineno}"
@@ -258,7 +274,7 @@ class Tracer(TorchDispatchMode):
             ref.value = self._run(torch.ops.aten.clone.default, (ref.value,), {}, from_data=False)
         self._run(func, args, kwargs, new is not None and self._ref(new).from_data)
         if reshapes and new is not None:
-            self._views.pop(target, None)
+            self._views[target] = None
             self._refs[target] = self._ref(new)
         elif new is None:  # it has no pure form, so we note the call itself
             named = _by_name(func, args, kwargs)
@@ -312,10 +328,13 @@ class Tracer(TorchDispatchMode):
 
 
 def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    return {
-        arg.name: args[index] if index < len(args) else kwargs.get(arg.name, arg.default_value)
-        for index, arg in enumerate(func._schema.arguments)
-    }
+    defaults = _defaults(func)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+@functools.cache
+def _defaults(func: Any) -> dict[str, Any]:
+    return {arg.name: arg.default_value for arg in func._schema.arguments}
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
