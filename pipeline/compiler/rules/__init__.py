@@ -5,6 +5,7 @@ from hopline.compiler.rules import (  # noqa: F401
     convolution,
     fourier,
     indexing,
+    linear_algebra,
     padding,
     pointwise,
     primitives,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from hopline.compiler import axes
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import Refusal
-from hopline.compiler.rules.registry import COMPLEX_RULES, Function, rule
+from hopline.compiler.rules.registry import real_and_complex_rule
 from hopline.compiler.signal import Complex, Signal, parts_of
 from hopline.primitives import polar_noise
 from hopline.program import ops
@@ -25,11 +24,7 @@ def _regrouped(like: list[Any], parts: list[Signal]) -> list[Signal | Complex]:
     return [Complex(next(rest), next(rest)) if isinstance(x, Complex) else next(rest) for x in like]
 
 
-def _real_and_complex_rule(*names: str) -> Callable[[Function], Function]:
-    return lambda lower: rule(*names)(rule(*names, table=COMPLEX_RULES)(lower))
-
-
-@_real_and_complex_rule("scan")
+@real_and_complex_rule("scan")
 def scan(op: Operation, x: list[Any], state: list[Any], time_axis: int) -> list[Any]:
     xs = [part.move_axis(time_axis, 0) for each in x for part in parts_of(each)]
     starts = [part for each in state for part in parts_of(each)]
@@ -57,7 +52,7 @@ def scan(op: Operation, x: list[Any], state: list[Any], time_axis: int) -> list[
     return _regrouped(emitted, [y.move_axis(0, time_axis) for y in ys])
 
 
-@_real_and_complex_rule("noise")
+@real_and_complex_rule("noise")
 def noise(op: Operation, like: Signal | Complex, time_axis: int, seed: int) -> Signal | Complex:
     x = parts_of(like)[0]
     if not (time := x.time_along(time_axis)) or op.clock.window:
@@ -70,7 +65,7 @@ def noise(op: Operation, like: Signal | Complex, time_axis: int, seed: int) -> S
     return Complex(*(x.like(radius * math.sqrt(0.5) * angle.map(f)) for f in ("cos", "sin")))
 
 
-@_real_and_complex_rule("control")
+@real_and_complex_rule("control")
 def control(op: Operation, like: Signal | Complex, name: str, value: float) -> Signal:
     x = parts_of(like)[0]
     if not (time := x.time_along(-1)):
@@ -80,7 +75,7 @@ def control(op: Operation, like: Signal | Complex, name: str, value: float) -> S
     return x.like(controls[name][0], 0)
 
 
-@_real_and_complex_rule("extend_to_longest")
+@real_and_complex_rule("extend_to_longest")
 def extend_to_longest(op: Operation, signals: list[Any]) -> list[Any]:
     parts = [part for each in signals for part in parts_of(each)]
     lengths = [part.time.length for part in parts if part.time]
@@ -90,7 +85,7 @@ def extend_to_longest(op: Operation, signals: list[Any]) -> list[Any]:
     return _regrouped(signals, parts)
 
 
-@_real_and_complex_rule("mark")
+@real_and_complex_rule("mark")
 def mark(op: Operation, signal: Signal | Complex, name: str) -> Signal | Complex:
     if not parts_of(signal)[0].time_along(-1):
         raise Refusal(f"finds that '{name}' does not have time on its last axis", "Transpose it.")

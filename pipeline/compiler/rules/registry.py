@@ -53,3 +53,8 @@ def rule(
         return lower
 
     return register
+
+
+def real_and_complex_rule(*names: str) -> Callable[[Function], Function]:
+    """For a rule that takes `Complex` arguments as well as real ones."""
+    return lambda lower: rule(*names)(rule(*names, table=COMPLEX_RULES)(lower))

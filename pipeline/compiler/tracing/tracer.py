@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from hopline import primitives
 from hopline.compiler.tracing import portable
@@ -50,6 +51,7 @@ _CREATIONS = {
 _WRITE_BACK: dict[str, Callable[..., Tensor]] = {
     "slice": torch.slice_scatter,
     "select": torch.select_scatter,
+    "diagonal": torch.diagonal_scatter,
     "transpose": lambda _, new, a, b: new.transpose(a, b),
     "permute": lambda _, new, order: new.movedim(tuple(range(new.ndim)), tuple(order)),
     "real": lambda old, new: torch.complex(new, old.imag),
@@ -220,6 +222,10 @@ class Tracer(TorchDispatchMode):
         if self._has_data_shape(name, func, tensors):
             self._note(Call(DATA_SHAPE, {}, site, self._label), None, from_data=True)
         result = self._run(func, args, kwargs, from_data)
+        if name.startswith(
+            "linalg_solve"
+        ):  # it may give a conjugate view, but not for shapes alone
+            result = tree_map(Tensor.resolve_conj, result)
         if tensors and result is tensors[0]:
             return result
         if name in _ALIASES:
