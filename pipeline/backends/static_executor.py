@@ -179,9 +179,11 @@ class TorchExecutor(StaticExecutor):
         """`options` may hold fp16 or bf16, and compile."""
         with device.building():
             super().__init__(program, slots, device)
-            self._capture_steps(
-                TorchStep(program, slots, device.name, options), "compile" in options
-            )
+            step = TorchStep(program, slots, device.name, options)
+            # On a GPU, or once torch has compiled it, Python does not see the parts of a step.
+            if device.name == "cpu" and "compile" not in options:
+                self.stopwatch = step.stopwatch
+            self._capture_steps(step, "compile" in options)
 
     def _capture_steps(self, step: TorchStep, fuses: bool) -> None:
         # Compiling takes long, so it is done for one size alone.

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hopline.backends.stopwatch import ValueStopwatch
 from hopline.program import operations as op
 from hopline.program.program import Program
 from hopline.program.value import DType, Value
@@ -82,6 +83,7 @@ class TorchStep:
             if arg.is_constant
         }
         self._work = [value for value in program.values if value.op.arity != 0]
+        self.stopwatch = ValueStopwatch(self._work)
         self._histories = {x: x.op for x in self._work if isinstance(x.op, op.History)}
         # Each tensor is dropped after its last use, so that its memory can serve another.
         kept = {*program.outputs, *program.updates.values(), *self._histories}
@@ -100,7 +102,7 @@ class TorchStep:
                 known[value] = inputs[value.name]
             elif isinstance(value.op, op.State):
                 known[value] = state[value.name]
-        for value in self._work:
+        for value in self.stopwatch.values():
             self._run([value], known)
             for arg in self._finished[value]:
                 del known[arg]
