@@ -6,8 +6,9 @@ import copy
 import functools
 import hashlib
 import math
+import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,14 +39,25 @@ if TYPE_CHECKING:
     from hopline.models.user.layouts import Adapter
 
 
-def _module_or_name(module: Any, info: ValidationInfo) -> str | nn.Module:
+def names_a_file(reference: str) -> bool:
+    """Whether this is a saved model, and not the name of something in Python code."""
+    where, _, name = reference.rpartition(":")
+    is_in_code = bool(where) and name.replace(".", "_").isidentifier()
+    return not is_in_code and Path(reference).suffix not in ("", ".py")
+
+
+def _module_or_name(module: Any, info: ValidationInfo) -> str | Path | nn.Module:
+    if isinstance(module, Path) or (isinstance(module, str) and names_a_file(module)):
+        return locate(module, info)
     if isinstance(module, str):
         where, _, name = module.rpartition(":")
         return f"{locate(where, info)}:{name}" if where.endswith(".py") else module
     from torch import nn
 
     if not isinstance(module, nn.Module):
-        raise ValueError("write net.py:Net or package.module:Net, or give an nn.Module")
+        raise ValueError(
+            "write net.py:Net or package.module:Net, name a file, or give an nn.Module"
+        )
     return module
 
 
@@ -58,24 +70,49 @@ def checked_layout(letters: str) -> str:
         known, has_time = "BCFT", "T" in letters
     if not has_time or len(set(letters)) < len(letters) or set(letters) - set(known):
         raise ValueError(
-            "use T for time, with any of B (batch), C (channels) and F (bins), or H and W for video"
+            "use T for time, with any of B (batch), C (channels) and F (bins), or H and W for "
+            "video. out_layout may also have S (sources)"
         )
     return letters
 
 
+def _checked_out_layout(letters: str) -> str:
+    checked_layout(letters.upper().replace("S", "", 1))
+    return letters.upper()
+
+
+def _checked_sources(names: list[str]) -> list[str]:
+    is_plain = all(re.fullmatch(r"[\w-]+", name) for name in names)
+    if not is_plain or len({*names, "out"}) <= len(names):
+        raise ValueError("give each a name of its own, of letters, digits, _ and -, and not `out`")
+    return names
+
+
 ModuleOrName = Annotated[Any, AfterValidator(_module_or_name), WithJsonSchema({"type": "string"})]
 Layout = Annotated[str, AfterValidator(checked_layout)]
+OutLayout = Annotated[str, AfterValidator(_checked_out_layout)]
 Channels = Annotated[int, Field(ge=1)]
+# One for all inputs, or a list with one for each.
+Layouts = Layout | list[Layout]
+ChannelCounts = Channels | list[Channels]
+Rates = Rate | list[Rate | None] | None
 
 
 def load_model(
-    reference: str | nn.Module, args: Mapping[str, Any], weights: Path | None
+    reference: str | Path | nn.Module, args: Mapping[str, Any], weights: Path | None
 ) -> nn.Module:
-    """Ready for inference. `reference` is a module, or names one, or its class or factory."""
+    """Ready for inference. `reference` is a module or its file, or names one or what makes one."""
     from torch import nn
 
+    from hopline.compiler import importers
     from hopline.models.user.weights import for_inference, load_weights
 
+    if isinstance(reference, Path):
+        if args or weights:
+            raise HoplineError(
+                f"{reference} is a whole model, so it takes no args or weights.\nRemove them."
+            )
+        return importers.load_model(reference)
     found = load_object(reference) if isinstance(reference, str) else reference
     try:
         model = found if isinstance(found, nn.Module) else found(**args)
@@ -91,11 +128,27 @@ def load_model(
         if model is found:  # other nodes may name the same object, with other weights
             model = copy.deepcopy(model)
         load_weights(model, weights)
-    return for_inference(model)
+    return for_inference(importers.as_module(model))
 
 
 def _noise(spec: Spec, steps: int, rng: np.random.Generator) -> Array:
     return (0.1 * rng.standard_normal((*spec.shape, steps))).astype(spec.dtype)
+
+
+def _is_picture(spec: Spec) -> bool:
+    """Video, or features that keep its height and width."""
+    return len(spec.shape) == 3
+
+
+def _for_each(inputs: Specs, parameter: str, value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        return [value] * len(inputs)
+    if len(value) != len(inputs):
+        raise HoplineError(
+            f"it has {len(inputs)} input(s), but {parameter} lists {len(value)}.\n"
+            "Give one for each."
+        )
+    return value
 
 
 def _examples(specs: list[Spec]) -> list[Tensor]:
@@ -111,58 +164,99 @@ class UserModel(Node):
     """The parameters that say which module to run, and how it lays out its tensors."""
 
     module: ModuleOrName
-    """`net.py:Net` or `package.module:Net`: a class, or a function that returns the model."""
+    """`net.py:Net` or `package.module:Net`: a class, or a function that returns the model.
+    Or a saved model: ONNX, `.pt2` or TorchScript."""
+    inputs: list[str] | None = None
+    """The tensors of an ONNX file at which to start, by name. By default, its own inputs."""
+    outputs: list[str] | None = None
+    """The tensors of an ONNX file at which to end."""
     args: dict[str, Any] | None = None
     """Keyword arguments to make it with."""
     weights: RelativePath | None = None
     """A safetensors file or a PyTorch checkpoint. Every weight must match."""
-    rate: Rate | None = None
-    """The sample rate that it was trained at. Any other is refused."""
-    layout: Layout = "BCT"
-    """The axes of its input: batch, channels, bins (F) and time. Without F, bins go on C.
+    rate: Rates = None
+    """The sample rate that it was trained at, or a list with one or null for each input.
+    Any other is refused."""
+    layout: Layouts = "BCT"
+    """The axes of its input, or a list with those of each: batch, channels, bins (F) and time.
+    Without F, bins go on C.
 
     Video has BCHW for a model of single pictures, which is its default, or BCTHW or BTCHW."""
-    out_layout: Layout | None = None
-    """The axes of its output, where they differ."""
-    channels: Channels | list[Channels] = 1
+    out_layout: OutLayout | list[OutLayout] | dict[int | str, OutLayout] | None = None
+    """The axes of its results, where they differ from the first input's: one for all, a list, or
+    a dict by their names. S is an axis of sources."""
+    channels: ChannelCounts = 1
     """The channels that it takes at once, or a list of them for its inputs.
     A mono model runs once for each."""
     output: int | str = 0
-    """Which result to take, if it returns a tuple or a dict."""
+    """The result that the node's bare name stands for, if it returns a tuple or a dict."""
+    sources: Annotated[list[str], AfterValidator(_checked_sources)] | None = None
+    """A port's name for each place on the axis S. By default they are numbered from 0."""
 
     def __post_init__(self) -> None:
         if self.args and not isinstance(self.module, str):
             raise ValueError("its module is already made, so it takes no `args`")
+        if self.weights and isinstance(self.module, Path):
+            raise ValueError("its file is a whole model, so it takes no `weights`")
+        if (self.inputs or self.outputs) and not isinstance(self.module, Path):
+            raise ValueError(
+                "`inputs` and `outputs` cut an ONNX file. To pick a result, use `output`"
+            )
 
     @functools.cached_property
     def _model(self) -> nn.Module:
+        if isinstance(self.module, Path):
+            from hopline.compiler import importers
+
+            return importers.load_model(self.module, self.inputs, self.outputs)
         return load_model(self.module, self.args or {}, self.weights)
 
-    def _channels(self, inputs: Specs) -> list[int]:
-        if isinstance(self.channels, int):
-            return [self.channels] * len(inputs)
-        if len(self.channels) != len(inputs):
-            raise HoplineError(
-                f"it has {len(inputs)} input(s), but channels lists {len(self.channels)}.\n"
-                "Give a number for each."
-            )
-        return self.channels
+    def input_layouts(self, inputs: Specs) -> list[str]:
+        """The layout that each input is given in."""
+        layouts = _for_each(inputs, "layout", self.layout)
+        if self.layout == "BCT":
+            layouts = ["BCHW" if _is_picture(spec) else "BCT" for spec in inputs.values()]
+        several = "Give a list, with a layout for each input." if len(inputs) > 1 else ""
+        for layout, spec in zip(layouts, inputs.values(), strict=True):
+            if _is_picture(spec) and not set(layout) >= set("CHW"):
+                fix = f"Use BCHW, BCTHW or BTCHW. {several}".strip()
+                raise HoplineError(f"layout {layout} does not fit video.\n{fix}")
+            if not _is_picture(spec) and not set("T") <= set(layout) <= set("BCFT"):
+                fix = several or "Connect it to some."
+                raise HoplineError(f"layout {layout} is for video.\n{fix}")
+        return layouts
 
-    def _adapted(self, inputs: Specs) -> Adapter:
+    def _adapted(self, inputs: Specs, ports: tuple[str, ...] = ("out",)) -> Adapter:
         from hopline.models.user.layouts import Adapter
 
-        if "H" in self.layout:
-            raise HoplineError(f"layout {self.layout} is for video.\nConnect it to some.")
-        channels = self._channels(inputs)
-        return Adapter(self._model, self.layout, self.out_layout, channels, self.output)
+        written = self.out_layout
+        return Adapter(
+            self._model,
+            self.input_layouts(inputs),
+            dict(enumerate(written)) if isinstance(written, list) else written,
+            _for_each(inputs, "channels", self.channels),
+            self.output,
+            self.sources or (),
+            ports,
+        )
 
     def _require_fit(self, inputs: Specs) -> None:
-        channels = dict(zip(inputs, self._channels(inputs), strict=True))
-        for port, spec in inputs.items():
-            require(inputs, port, rate=self.rate)
+        rates = _for_each(inputs, "rate", self.rate)
+        for index, (port, spec) in enumerate(inputs.items()):
+            # One rate is that of the sound, and says nothing of the poses that come with it.
+            is_meant = isinstance(self.rate, list) or spec.kind == "audio" or spec.framing
             if spec.kind == "video":
-                fix = "Video needs a `torch` node whose inputs are all video."
-                raise Mismatch(port, "audio or frames of it", "video", fix)
+                require_rgb(inputs, port)
+            elif is_meant or index == 0:
+                require(inputs, port, rate=rates[index])
+        self.input_layouts(inputs)
+        self._require_groups(inputs)
+
+    def _require_groups(self, given: Specs) -> None:
+        """Each input's channels must fill one batch of the same size, or else a single item."""
+        channels = dict(zip(given, _for_each(given, "channels", self.channels), strict=True))
+        inputs = {port: spec for port, spec in given.items() if not _is_picture(spec)}
+        for port, spec in inputs.items():
             if spec.channels % channels[port]:
                 fix = "Match them with `merge`, `split` or `downmix`."
                 raise Mismatch(port, f"{channels[port]} channels", str(spec.channels), fix)
@@ -173,7 +267,7 @@ class UserModel(Node):
             for port, spec in inputs.items()
         )
         if len(set(groups.values()) - ({1} if has_channels else set())) > 1:
-            counts = [spec.channels for spec in inputs.values()]
+            counts = [spec.channels for spec in given.values()]
             raise HoplineError(
                 f"its inputs have {counts} channels or values, so they fill batches of "
                 f"{list(groups.values())}.\nSay how many of each the model takes at once, as in  "
@@ -182,7 +276,10 @@ class UserModel(Node):
 
 
 class Torch(UserModel, TensorNode):
-    """Streams your own offline module, exactly. Video comes as RGB in 0..1. It runs your Python."""
+    """Streams your own offline module, exactly. Video comes as RGB in 0..1. It runs your Python.
+
+    Each member of a tuple or a dict that it returns is an output port, and so is each source.
+    """
 
     input_ports = None
     max_context: Annotated[int, Field(ge=1, le=2**20)] | None = None
@@ -194,27 +291,27 @@ class Torch(UserModel, TensorNode):
     probe_steps: Annotated[int, Field(ge=1, le=2**24)] | None = None
     """Trace at this length too, to reach past a long attention window."""
 
+    ports_read = tuple[str, ...](["out"])
+
+    def giving(self, ports: Collection[str]) -> Torch:
+        """Only these results leave the module, so that no other can keep it from streaming."""
+        in_order = tuple(sorted(ports, key=lambda port: (port != "out", port)))
+        if in_order == self.ports_read:
+            return self
+        node = copy.copy(self)
+        node.ports_read = in_order
+        return node
+
     def output_specs(self, inputs: Specs) -> None:
         """Only checks the inputs. The planner traces the module to find its outputs."""
-        if next(iter(inputs.values())).kind == "video":
-            for port in inputs:
-                require_rgb(inputs, port)
-        else:
-            self._require_fit(inputs)
+        self._require_fit(inputs)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
-        from hopline.models.user.layouts import FrameAdapter
-
-        if next(iter(inputs.values())).kind != "video":
-            adapter = self._adapted(inputs)
-            has_batch = [spec.channels for spec in inputs.values()] != adapter.channels
-            if len(inputs) > 1 and has_batch and adapter.is_batched:
-                adapter.keep_batch_only_if_exact(_examples(list(inputs.values())))
-            return adapter
-        layout = "BCHW" if self.layout == "BCT" else self.layout
-        if not set(layout) >= set("CHW"):
-            raise HoplineError(f"layout {layout} does not fit video.\nUse BCHW, BCTHW or BTCHW.")
-        return FrameAdapter(self._model, layout, self.out_layout, self.output)
+        adapter = self._adapted(inputs, self.ports_read)
+        has_batch = [spec.channels for spec in inputs.values()] != adapter.channels
+        if len(inputs) > 1 and has_batch and adapter.is_batched:
+            adapter.keep_batch_only_if_exact(_examples(list(inputs.values())))
+        return adapter
 
     def compiler_options(self) -> dict[str, Any]:
         names = ("max_context", "sinks", "running_stats", "probe_steps")
@@ -246,8 +343,10 @@ class Windowed(UserModel, HostNode):
         return self._sizes(inputs)[1]
 
     def output_specs(self, inputs: Specs) -> Spec:
-        self._require_fit(inputs)
         spec = inputs["in"]
+        if spec.kind == "video":
+            raise Mismatch("in", "audio or frames of it", "video", "Use a `torch` node.")
+        self._require_fit(inputs)
         window, overlap = self._sizes(inputs)
         if not 2 <= window <= 60 * spec.rate or 2 * overlap > window:
             raise HoplineError(

@@ -49,7 +49,22 @@ def check(outline: Outline) -> Definition:
             raise error_at(
                 outline.where, f"the graph has no {name}.\nAdd one, or its like for video."
             )
-    return build.definition
+    return with_ports_read(build.definition)
+
+
+def with_ports_read(definition: Definition) -> Definition:
+    """A copy in which each tensor node knows which of its outputs the graph reads."""
+    read: dict[str, set[str]] = {}
+    for declared in definition.nodes.values():
+        for edge in (*declared.sources.values(), *declared.references.values()):
+            read.setdefault(edge.node, set()).add(edge.port or "out")
+    nodes = {
+        name: replace(each, node=each.node.giving(read[name]))
+        if isinstance(each.node, TensorNode) and name in read
+        else each
+        for name, each in definition.nodes.items()
+    }
+    return replace(definition, nodes=nodes)
 
 
 def check_options(outline: Outline) -> None:
@@ -93,14 +108,28 @@ def _duration(key: str, given: Given) -> Fraction:
         raise error_at(given.where, f"{key}: {error}.") from None
 
 
+def _with_entry(whole: Any, path: Sequence[str], entry: Given, name: str) -> Any:
+    """A copy of a dict or a list with one entry set, at any depth, as `args.width` asks."""
+    if not path:
+        return entry.value
+    key, *rest = path
+    if isinstance(whole, list | tuple) and key.isdecimal() and int(key) < len(whole):
+        items = list(whole)
+        items[int(key)] = _with_entry(items[int(key)], rest, entry, f"{name}.{key}")
+        return items
+    if key and (whole is None or isinstance(whole, dict)):
+        entries = whole or {}
+        return {**entries, key: _with_entry(entries.get(key), rest, entry, f"{name}.{key}")}
+    shown = repr(whole)[:100]
+    raise error_at(entry.where, f"{name} is {shown}, which has no entry '{key}'.\nSet all of it.")
+
+
 class _Build:
     """The definition that is being made, and what a graph shares with those that it includes."""
 
     def __init__(self, outline: Outline) -> None:
         self.definition = Definition(outline.path, outline.description, outline=outline)
-        # An include, and an input of an included graph, are no nodes of the definition.
-        # Each only forwards, by port, to the edges that really make its outputs.
-        self.forwarded: dict[str, dict[str, Edge]] = {}
+        self.forwarded = self.definition.forwarded
         self._files: dict[Path, Outline] = {}
         self._values = 0
         self._set_options(outline.options)
@@ -225,8 +254,15 @@ class _Scope:
         cls, full_name = node_class(node), self._prefix + node.name
         known = registry.parameters(cls)
         for key in list(params):
-            if key not in known and key.lower() not in params:  # as in `dB: -6`
-                params[key.lower()] = params.pop(key)
+            name, dot, path = key.partition(".")
+            respelt = name.lower() + dot + path
+            if name not in known and respelt not in params:  # as in `dB: -6`
+                params[respelt] = params.pop(key)
+        for key in [key for key in params if "." in key and key.partition(".")[0] in known]:
+            (name, *path), entry = key.split("."), params.pop(key)
+            whole = params.get(name) or Given(known[name].get("default"), "", entry.folder)
+            value = _with_entry(whole.value, path, entry, name)
+            params[name] = replace(whole, value=value, where=entry.where)
         made = build_node(cls, full_name, params, node.where)
         vars(made).update(node.attributes)
         if node.attributes and isinstance(made, TensorNode):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
@@ -134,6 +134,10 @@ class TensorNode(Node):
         from hopline.primitives import control
 
         return control(like, f"{self.name}.{parameter}", float(getattr(self, parameter)))
+
+    def giving(self, ports: Collection[str]) -> TensorNode:
+        """Itself, or a copy that makes only these outputs. `out` stands for its bare name."""
+        return self
 
     def compiler_options(self) -> dict[str, Any]:
         """Any of `streamify`'s max_context, sinks, running_stats and probe_steps."""

@@ -134,11 +134,21 @@ def check_on_torch(
     return check(analysis, runner, hop), verification.notes(analysis, streaming)
 
 
+def _most_alike(inputs: Sequence[Spec], rate: Fraction, is_picture: bool) -> Spec:
+    """The input that an output takes its kind, its framing and its colours from."""
+
+    def likeness(spec: Spec) -> tuple[bool, ...]:
+        is_sound = spec.kind == "audio" or spec.framing is not None
+        return (spec.kind == "video") == is_picture, spec.rate == rate, is_sound
+
+    return max(inputs, key=likeness)
+
+
 def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
     specs = [spec for port, spec in inputs.items() if port not in node.references]
     module = _module(node, inputs)
     analysis = _analyse(module, specs, Options(**node.compiler_options()))
-    streaming, lead = analysis.lower(analysis.hop), specs[0]
+    streaming = analysis.lower(analysis.hop)
     layout = analysis.model.output_layout
     names = (
         layout.context
@@ -153,6 +163,7 @@ def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
                 "Transpose it, or set its layout."
             )
         rate = unit_rate(specs) * port.steps / streaming.hop
+        lead = _most_alike(specs, rate, is_picture=len(port.shape) == 4)
         is_audio = (
             len(port.shape) == 2 and (lead.kind == "audio" or rate > lead.rate) and rate >= 1000
         )

@@ -1,0 +1,102 @@
+"""Finds the tensors that a graph reads in whatever a user's module returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from hopline.errors import HoplineError, suggest
+
+
+@dataclass(frozen=True)
+class Results:
+    """How a module's results are named and laid out. The `torch` node describes each setting."""
+
+    usual_layout: str
+    layouts: Mapping[int | str, str]
+    """For the results that do not have the usual one."""
+    output: int | str
+    sources: Sequence[str]
+
+    def at_port(self, result: Any, port: str) -> tuple[Tensor, str]:
+        """The tensor for an output port, and its layout, which no longer has a sources axis."""
+        main = result if isinstance(result, Tensor) else self._tensor(result, str(self.output))[0]
+        is_source = port in self.sources or (port.isdecimal() and not self.sources)
+        if port == "out":
+            tensor, source = main, ""
+        elif is_source and "S" in self._layout_of(result, main):
+            tensor, source = main, port
+        else:
+            tensor, source = self._tensor(result, port)
+        layout = self._layout_of(result, tensor)
+        if tensor.ndim != len(layout):
+            which = "its output" if tensor is main else f"its result '{port}'"
+            raise HoplineError(
+                f"{which} has {tensor.ndim} axes, not those of {layout}. Set out_layout."
+            )
+        if "S" in layout:
+            axis = layout.index("S")
+            index = self._source_number(source, tensor.shape[axis])
+            return tensor.select(axis, index), layout.replace("S", "")
+        if source:
+            raise HoplineError(
+                f"it has no output '{port}': its model gives one tensor there.\n"
+                "If an axis of that holds sources, call it S in out_layout."
+            )
+        if self.sources and tensor is main:
+            raise HoplineError(
+                f"it names sources, but {layout} has no axis for them.\nAdd S to out_layout."
+            )
+        return tensor, layout
+
+    def _layout_of(self, result: Any, tensor: Tensor) -> str:
+        named = ((_follow(result, str(path))[0], x) for path, x in self.layouts.items())
+        return next((layout for member, layout in named if member is tensor), self.usual_layout)
+
+    def _tensor(self, result: Any, path: str) -> tuple[Tensor, str]:
+        found, rest = _follow(result, path)
+        if not isinstance(found, Tensor):
+            inside = [f"{path}.{name}" for name in _members(found)]
+            fix = f"Name one of {', '.join(inside)}." if inside else "Name another result."
+            raise HoplineError(f"its result '{path}' is a {type(found).__name__}.\n{fix}")
+        return found, rest
+
+    def _source_number(self, source: str, count: int) -> int:
+        names = list(self.sources) or [str(number) for number in range(count)]
+        if len(names) != count:
+            raise HoplineError(
+                f"its model gives {count} sources, but it names {len(names)}.\nName each one."
+            )
+        if source and source not in names:
+            raise HoplineError(f"it has no source '{source}'.\n{suggest(source, names)}")
+        return names.index(source) if source else 0
+
+
+def _members(result: Any) -> dict[str, Any]:
+    """By their names, or by their places if they have none."""
+    if isinstance(result, Mapping):
+        return {str(key): member for key, member in result.items()}
+    if isinstance(result, tuple | list):
+        names = getattr(result, "_fields", map(str, range(len(result))))
+        return dict(zip(names, result, strict=True))
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return {}
+
+
+def _follow(result: Any, path: str) -> tuple[Any, str]:
+    """Goes down a path such as `stems.1` until it meets a tensor. Also gives the path's rest."""
+    while path and not isinstance(result, Tensor):
+        members = _members(result)
+        name, _, path = (path, "", "") if path in members else path.partition(".")
+        if name.removeprefix("-").isdecimal() and -len(members) <= int(name) < len(members):
+            result = list(members.values())[int(name)]
+        elif name in members:
+            result = members[name]
+        else:
+            raise HoplineError(f"its model gives no result '{name}'.\n{suggest(name, members)}")
+    return result, path
