@@ -8,16 +8,19 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from hopline.environment import with_variable
 from hopline.errors import HoplineError, suggest
-from hopline.graph.spec import Spec
+from hopline.graph.spec import MOST_CHANNELS, Spec
 from hopline.live.rings import Capture, Playback
 from hopline.media import pulse
 from hopline.program.value import Array
 
 DEFAULT_BLOCK_SECONDS = 0.005
-# These ALSA devices offer dozens of channels, whatever is behind them.
-_SOUND_SERVERS = ("pulse", "default")
+_SOUND_SERVERS = ("pulse", "default", "pipewire")
+# An ALSA device that is no sound card offers this many channels or more, whatever is behind it.
+_ANY_NUMBER_OF_CHANNELS = 32
 
 
 def portaudio() -> Any:
@@ -76,6 +79,7 @@ class Device:
         self.error: BaseException | None = None
         """What stopped it, if that was its callback. PortAudio would only print it."""
         self._stream: Any = None
+        self._with_stream = contextlib.ExitStack()  # what has to last as long as the stream
 
     def _start(self, channels: int, callback: Any, block_seconds: float) -> None:
         library = portaudio()
@@ -114,10 +118,11 @@ class Device:
     def release(self) -> threading.Thread:
         """Closes it on another thread, since a device that has gone may never answer."""
         stream, self._stream = self._stream, None
+        with_stream = self._with_stream.pop_all()
 
         def close() -> None:
-            if stream:
-                with contextlib.suppress(portaudio().PortAudioError):
+            with with_stream, contextlib.suppress(portaudio().PortAudioError):
+                if stream:
                     stream.stop()
                     stream.close()
 
@@ -132,38 +137,56 @@ def close_all(devices: Sequence[Device], patience: float) -> None:
         closing.join(max(until - time.monotonic(), 0))
 
 
-def _server_source(target: str) -> str | None:
+def _server_source(target: str) -> pulse.Source | None:
     """The sound server's source that a target names, if it names one. Numbers are PortAudio's."""
     kind, _, name = target.partition(":")
     if kind == "monitor":
-        return pulse.monitor_of(name)
-    return name if name and not name.isdigit() and pulse.source_channels(name) else None
+        return pulse.find_source(pulse.monitor_of(name))
+    return pulse.find_source(name) if name and not name.isdigit() else None
 
 
 class Microphone(Device):
-    """Takes one channel if `channel` (from 1) names it, or else the device's first two."""
+    """Takes all the device's channels, or those that `channel` names, counted from 1."""
 
     side = "input"
 
-    def __init__(self, target: str, rate: int | None = None, channel: int | None = None) -> None:
+    def __init__(
+        self, target: str, rate: int | None = None, channel: int | Sequence[int] | None = None
+    ) -> None:
         self._source = source = _server_source(target)
         super().__init__("pulse" if source else target.partition(":")[2], rate)
-        source_channels = pulse.source_channels(source) if self.name in _SOUND_SERVERS else None
-        self.name = source or self.name
+        if source:
+            self.name = source.name
+        elif self.name in _SOUND_SERVERS:
+            source = pulse.find_source()
+            if source and source.would_be_remixed:
+                self._source, self._wanted = source, "pulse"
         self.is_monitor = self.name.endswith(".monitor")
-        if self.is_monitor:
-            channel = None  # the choice is meant for the microphone beside it
-        self.own_channels = min(source_channels or self.own_channels, self.own_channels)
-        if channel is not None and not 1 <= channel <= self.own_channels:
-            raise HoplineError(
-                f"'{self.name}' has no channel {channel}.\nChoose from 1 to {self.own_channels}."
-            )
-        count = min(self.own_channels, 2)
-        self._taken = slice(0, count) if channel is None else slice(channel - 1, channel)
+        if source:
+            self.own_channels = min(len(source.positions), self.own_channels)
+        # A choice of channels is meant for the microphone beside a monitor.
+        if channel is None or self.is_monitor:
+            count = self.own_channels if source or self._knows_its_channels() else 2
+            channel = range(1, min(count, MOST_CHANNELS) + 1)
+        self._taken = self._indices(channel if isinstance(channel, Sequence) else [channel])
+        self.spec = Spec.audio(self.rate, len(self._taken))
         # Asked for fewer channels than its source has, a sound server mixes them.
-        self._opened = self.own_channels if source_channels else max(channel or 0, count)
-        self.spec = Spec.audio(self.rate, self._taken.stop - self._taken.start)
+        least = max(int(self._taken.max()) + 1, min(self.own_channels, 2))
+        self._opened = self.own_channels if source else least
         self.ring = Capture(self.rate, self.spec.channels)
+
+    def _knows_its_channels(self) -> bool:
+        is_alsa = portaudio().query_hostapis(self._info["hostapi"])["name"] == "ALSA"
+        return not is_alsa or "(hw:" in self.name or self.own_channels < _ANY_NUMBER_OF_CHANNELS
+
+    def _indices(self, channels: Sequence[int]) -> Array:
+        for channel in channels:
+            if channel not in range(1, self.own_channels + 1):
+                raise HoplineError(
+                    f"'{self.name}' has no channel {channel!r}.\n"
+                    f"Choose from 1 to {self.own_channels}."
+                )
+        return np.array(channels, int) - 1
 
     def start(self, block_seconds: float) -> None:
         def callback(block: Array, _frames: int, _time: Any, status: Any) -> None:
@@ -171,8 +194,12 @@ class Microphone(Device):
             self.ring.write(block[:, self._taken])
 
         with contextlib.ExitStack() as opening:
-            if self._source:  # PortAudio has no other way to choose among the server's sources
-                opening.enter_context(with_variable("PULSE_SOURCE", self._source))
+            if self._source:
+                name = self._source.name
+                if self._source.would_be_remixed:
+                    name = self._with_stream.enter_context(pulse.unmixed(self._source))
+                # PortAudio has no other way to choose among the server's sources.
+                opening.enter_context(with_variable("PULSE_SOURCE", name))
             self._start(self._opened, callback, block_seconds)
 
 

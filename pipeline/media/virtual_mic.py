@@ -6,32 +6,13 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 from hopline.environment import with_variable
 from hopline.errors import HoplineError
-from hopline.media.pulse import pactl
+from hopline.media import pulse
 
 SOURCE, _SINK = "hopline_mic", "hopline_feed"
-
-
-def _unload(module: str) -> None:
-    with suppress(HoplineError):  # the server has gone, and the module with it
-        pactl("unload-module", module)
-
-
-def _remove_leftovers() -> None:
-    """Of a run that was killed. One that is still running keeps its microphone."""
-    for line in reversed(pactl("list", "short", "modules").splitlines()):
-        if "hopline.pid=" in line:
-            owner = int(line.split("hopline.pid=")[1].split("'")[0])
-            with suppress(ProcessLookupError):
-                with suppress(PermissionError):
-                    os.kill(owner, 0)
-                raise HoplineError(
-                    f"process {owner} already has the virtual microphone.\nStop that one first."
-                )
-            _unload(line.split()[0])
 
 
 @contextmanager
@@ -47,7 +28,10 @@ def virtual_microphone(rate: int, channels: int) -> Iterator[None]:
         raise HoplineError(
             "virtual-mic needs pactl.\nInstall pulseaudio-utils and libasound2-plugins."
         )
-    _remove_leftovers()
+    if owners := pulse.remove_leftovers("hopline.pid"):
+        raise HoplineError(
+            f"process {owners[0]} already has the virtual microphone.\nStop that one first."
+        )
     owner = f"hopline.pid={os.getpid()}"
     modules = (
         ("module-null-sink", f"sink_name={_SINK}", f"rate={rate}", f"channels={channels}",
@@ -57,6 +41,6 @@ def virtual_microphone(rate: int, channels: int) -> Iterator[None]:
     )  # fmt: skip
     with ExitStack() as undo:
         for module in modules:
-            undo.callback(_unload, pactl("load-module", *module).strip())
+            undo.enter_context(pulse.loaded(*module))
         undo.enter_context(with_variable("PULSE_SINK", _SINK))
         yield

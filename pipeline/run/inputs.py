@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -30,7 +30,7 @@ class InputOptions:
     track: int | None = None
     start: float = 0
     rate: int | None = None
-    channel: int | None = None
+    channel: int | Sequence[int] | None = None
     size: tuple[int, int] | None = None
     network: Network = field(default_factory=Network)
     duration: float | None = None

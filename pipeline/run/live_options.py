@@ -24,7 +24,7 @@ class LiveOptions:
     start: float = 0
     duration: float | None = None
     rate: int | None = None
-    channel: int | None = None
+    channel: int | Sequence[int] | None = None
     track: int | None = None
     size: tuple[int, int] | None = None
     block: float = DEFAULT_BLOCK_SECONDS

@@ -71,6 +71,13 @@ def parse_settings(settings: Sequence[str] | None) -> dict[str, Any]:
     return values
 
 
+def channel_numbers(text: str) -> list[int]:
+    numbers = [number.strip() for number in text.split(",")]
+    if not all(number.isdecimal() for number in numbers):
+        raise ValueError("count channels from 1, and write them as 2 or as 1,2")
+    return [int(number) for number in numbers]
+
+
 def parse_size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"\s*(\d{1,6})\s*[x×]\s*(\d{1,6})\s*", text.lower())):
         raise HoplineError(f"cannot read --size {text}.\nWrite it as 640x360.")

@@ -65,7 +65,7 @@ def run(
     ] = None,
     trace: Annotated[Path | None, typer.Option(help="Live: write a Perfetto trace here.")] = None,
     channel: Annotated[
-        int | None, typer.Option(help="Live: take this microphone channel, from 1.")
+        str | None, typer.Option(help="Live: take only these microphone channels, as 2 or 1,2.")
     ] = None,
     rate: Annotated[
         str | None, typer.Option(help="Live: open devices at this rate, not their own.")
@@ -118,7 +118,7 @@ def run(
         OutputFile(path, force).discard()
     live_only = {
         "trace": bool(trace) or None,
-        "channel": channel,
+        "channel": options.parsed(options.channel_numbers, "--channel", channel),
         "rate": options.parsed(units.sample_rate, "--rate", rate),
         "size": options.parse_size(size) if size else None,
         "timeout": timeout,
