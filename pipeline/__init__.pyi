@@ -23,3 +23,4 @@ from .graph.node import TensorNode as TensorNode
 from .graph.spec import Spec as Spec
 from .primitives import noise as noise
 from .primitives import scan as scan
+from .run.taps import Tap as Tap

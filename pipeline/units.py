@@ -91,6 +91,10 @@ def milliseconds(time: Fraction | float) -> str:
     return f"{round(float(time) * 1000, 2):g} ms"
 
 
+def compute_time(seconds: float) -> str:
+    return f"{seconds * 1000:.2f} ms" if seconds >= 0.001 else f"{seconds * 1e6:.0f} µs"
+
+
 Rate = Annotated[int, BeforeValidator(sample_rate)]
 IN_HERTZ, IN_DECIBELS = BeforeValidator(_frequency), BeforeValidator(_decibels)
 FrameRate = Annotated[Fraction, BeforeValidator(frame_rate)]

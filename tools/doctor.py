@@ -17,7 +17,7 @@ from hopline import cache, gpu
 from hopline.backends import choice
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.extras import install_command, installed_builds
-from hopline.live.realtime import promote_this_thread
+from hopline.live.realtime import promoted
 from hopline.media import camera, devices
 from hopline.program import ops
 from hopline.program.program import Program
@@ -73,7 +73,12 @@ def _packages() -> str:
 
 def _priority() -> str:
     granted: list[bool] = []
-    trial = threading.Thread(target=lambda: granted.append(promote_this_thread()))
+
+    def ask() -> None:
+        with promoted() as is_granted:
+            granted.append(is_granted)
+
+    trial = threading.Thread(target=ask)
     trial.start()
     trial.join()
     if not granted[0]:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
+from hopline.media.spectrogram import RANGE_DB, coloured
 from hopline.program.value import Array
 
-_WINDOW, _COLUMNS, _RANGE_DB, _GAP = 640, 1000, 70, 8
-_COLOURS = np.array([(6, 6, 20), (60, 20, 110), (180, 50, 110), (250, 140, 60), (255, 250, 200)])
+_WINDOW, _COLUMNS, _GAP = 640, 1000, 8
 
 
 def _decibels(signal: Array) -> Array:
@@ -32,11 +32,8 @@ def encoded(pixels: Array, kind: str = "png") -> bytes:
 def spectrograms(signals: Sequence[Array]) -> list[Array]:
     """On one scale: time runs right, and frequency up."""
     panels = [_decibels(signal) for signal in signals]
-    top, stops = max(panel.max() for panel in panels), np.linspace(-_RANGE_DB, 0, len(_COLOURS))
-    return [
-        np.stack([np.interp(panel - top, stops, part) for part in _COLOURS.T], -1)
-        for panel in panels
-    ]
+    top = max(panel.max() for panel in panels)
+    return [coloured(1 + (panel - top) / RANGE_DB) for panel in panels]
 
 
 def stacked(pictures: Sequence[Array]) -> Array:

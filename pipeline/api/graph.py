@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hopline.engine.engine import Engine
+from hopline.api import drawing
+from hopline.engine.engine import Engine, Listener
 from hopline.engine.feed import Feed
+from hopline.engine.measured_plan import MeasuredPlan
 from hopline.engine.pool import Pool
 from hopline.engine.samples import as_channels_first, as_chunks, as_frames, as_given
 from hopline.engine.stream import Stream
@@ -49,6 +52,10 @@ class Graph:
         self._sources = self.inputs
         self.inputs = (definition.entry,) if definition.entry else self.inputs
         self.outputs = tuple(each.name for each in nodes if isinstance(each.node, Sink))
+
+    def _repr_svg_(self) -> str:
+        """What a notebook shows. It needs no input, and compiles nothing."""
+        return drawing.draw_definition(self.definition)
 
     def _by_input(self, given: Any, what: str) -> dict[str, Any]:
         if not isinstance(given, Mapping):
@@ -124,31 +131,43 @@ class Graph:
         nodes = checked_nodes(self.definition, self._specs_at(rate, channels, size))
         return {name: nodes[name].outputs["out"] for name in self.outputs}
 
-    def plan_for(self, specs: Mapping[str, Spec], backend: str = "auto") -> Plan:
+    def plan_for(
+        self, specs: Mapping[str, Spec], backend: str = "auto", taps: Sequence[str] = ()
+    ) -> Plan:
         """The plan for inputs of these specs, by name. An `Engine` runs it."""
         if set(specs) != set(self._sources):
             raise HoplineError(
                 f"specs are given for {list(specs)}.\nGive them for {list(self._sources)}."
             )
         ordered = {name: specs[name] for name in self._sources}
-        key = (*ordered.values(), backend)
+        key = (*ordered.values(), backend, *taps)
         if key not in self._plans:
-            self._plans[key] = Plan(self.definition, ordered, backend)
+            self._plans[key] = Plan(self.definition, ordered, backend, taps=taps)
         return self._plans[key]
 
-    def plan_at(self, rate: Any, channels: Any, backend: str, size: Any = None) -> Plan:
+    def plan_at(
+        self, rate: Any, channels: Any, backend: str, size: Any = None, taps: Sequence[str] = ()
+    ) -> Plan:
         """`plan_for`, with the inputs described as `open` takes them."""
-        return self.plan_for(self._specs_at(rate, channels, size), backend)
+        return self.plan_for(self._specs_at(rate, channels, size), backend, taps)
 
-    def plan_at_own_rate(self, channels: int, backend: str) -> Plan:
+    def plan_at_own_rate(self, channels: int, backend: str, taps: Sequence[str] = ()) -> Plan:
         """For features that come with no rate: at the one that the graph makes them at."""
-        return self.plan_at(self._rate_of_features(Spec.audio(48000, channels)), channels, backend)
+        rate = self._rate_of_features(Spec.audio(48000, channels))
+        return self.plan_at(rate, channels, backend, taps=taps)
 
     def plan(
-        self, rate: Any = 48000, channels: Any = 1, *, size: Any = None, backend: str = "auto"
+        self,
+        rate: Any = 48000,
+        channels: Any = 1,
+        *,
+        size: Any = None,
+        backend: str = "auto",
+        measure: bool = False,
     ) -> dict[str, Any]:
-        """What `hopline plan --json` prints."""
-        return self.plan_at(rate, channels, backend, size).as_json()
+        """What `hopline plan --json` prints. Only with `measure` are the nodes run and timed."""
+        plan = self.plan_at(rate, channels, backend, size)
+        return (MeasuredPlan(plan) if measure else plan).as_json()
 
     def open(
         self,
@@ -158,11 +177,12 @@ class Graph:
         size: Any = None,
         backend: str = "auto",
         constant: bool = False,
+        taps: Sequence[Listener] = (),
     ) -> Stream:
         """Start a stream. With `constant`, each push returns as many samples as it was given."""
-        plan = self.plan_at(rate, channels, backend, size)
+        plan = self.plan_at(rate, channels, backend, size, _nodes_of(taps))
         plan.check_budget(live=True)
-        return Stream(Feed(Engine(plan), constant))
+        return Stream(_tapped(Feed(Engine(plan), constant), taps))
 
     def open_pool(
         self,
@@ -179,7 +199,9 @@ class Graph:
         plan.check_budget(live=realtime)
         return Pool(Engine(plan, slots), realtime)
 
-    def process(self, samples: Any, rate: Any, *, backend: str = "auto") -> Any:
+    def process(
+        self, samples: Any, rate: Any, *, backend: str = "auto", taps: Sequence[Listener] = ()
+    ) -> Any:
         """Run whole arrays through, as `open`, `push` and `flush` would."""
         if len(self.inputs) > 1 and not isinstance(samples, Mapping):
             raise HoplineError(
@@ -195,13 +217,13 @@ class Graph:
                 counts[name] = len(x) if np.ndim(x) > 2 else 1
             else:
                 counts[name] = len(as_channels_first(x, None))
-        plan = self.plan_at(rate, counts, backend, sizes)
+        plan = self.plan_at(rate, counts, backend, sizes, _nodes_of(taps))
         plan.check_budget(live=False)
         chunks, is_flat = as_chunks(given, plan.inputs)
         rates = {name: spec.rate for name, spec in plan.inputs.items()}
         seconds = max(x.shape[-1] / rates[name] for name, x in chunks.items())
         engine, parts = Engine(plan, whole_files=True), []
-        with Feed(engine) as feed:
+        with _tapped(Feed(engine), taps) as feed:
             for start in range(math.ceil(seconds)):  # a second at a time keeps the queues short
                 second = {
                     name: x[..., int(start * rates[name]) : int((start + 1) * rates[name])]
@@ -211,3 +233,20 @@ class Graph:
             parts.append(feed.flush())
         whole = {name: np.concatenate([x[name] for x in parts], -1) for name in self.outputs}
         return as_given(whole, engine.output_specs, is_flat)
+
+
+def _nodes_of(taps: Sequence[Listener]) -> list[str]:
+    if not isinstance(taps, list | tuple) or not all(hasattr(tap, "node") for tap in taps):
+        raise HoplineError(
+            'taps must be a list of Tap objects.\nPass taps=[hopline.Tap("stft", "spectrum.png")].'
+        )
+    return [tap.node for tap in taps]
+
+
+def _tapped(feed: Feed, taps: Sequence[Listener]) -> Feed:
+    with ExitStack() as undo:
+        undo.enter_context(feed)
+        for tap in taps:
+            feed.engine.listen(feed.slot, tap)
+        undo.pop_all()
+    return feed

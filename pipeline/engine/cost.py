@@ -12,10 +12,13 @@ import numpy as np
 
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
+from hopline.engine.timed_feed import TimedFeed, TimedPush, joint_name
+from hopline.plan.region import Region
 from hopline.program.value import Array
 
 _WARM_UP = 4
 _LONGEST_PAUSE = 0.02  # seconds: the caches are cold by then
+_LONGEST_SECONDS, _FEWEST_HOPS = 3.0, 3  # a slow graph is measured on fewer hops
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,14 @@ class Cost:
     median: float
     high: float  # nine hops in ten take less
     heaviest: str  # the node that takes most of it
-    stages: Mapping[str, float] = field(default_factory=dict)  # means, by each one's heaviest node
+    mean: float = 0.0
+    nodes: Mapping[str, float] = field(default_factory=dict)  # means
+    workers: Mapping[str, float] = field(default_factory=dict)  # of slow nodes, beside the hop
+
+
+def seconds_of_region(region: Region, seconds: Mapping[str, float]) -> float:
+    names = {joint_name(region), *(bound.name for bound in region.nodes)}
+    return sum(seconds.get(name, 0.0) for name in names)
 
 
 def noise(engine: Engine) -> dict[str, Array]:
@@ -70,22 +80,37 @@ def batch_seconds(engine: Engine, count: int, trials: int, as_pool: bool) -> lis
     return times
 
 
-def measure(engine: Engine, hops: int = 24) -> Cost:
-    """What a hop of one signal costs, when hops come in real time."""
-    chunks, times = noise(engine), []
-    with Feed(engine) as feed:
+def measure(engine: Engine, hops: int = 24, rounds: int = 1) -> Cost:
+    """What a hop of one signal costs, when hops come in real time.
+
+    Each round runs the same signal from its start, and the quickest run of each hop counts. That
+    leaves out what other programs took, and keeps a hop that is slow every time.
+    """
+    until = time.perf_counter() + _LONGEST_SECONDS
+    pushes, workers = _timed_hops(engine, hops, until)
+    for _ in range(rounds - 1):
+        if time.perf_counter() < until:
+            for index, push in enumerate(_timed_hops(engine, len(pushes), until)[0]):
+                pushes[index] = min(pushes[index], push, key=lambda each: each.seconds)
+    times = [push.seconds for push in pushes]
+    names = dict.fromkeys(name for push in pushes for name in push.nodes)
+    nodes = {name: sum(push.nodes.get(name, 0) for push in pushes) / len(pushes) for name in names}
+    median, high = np.percentile(times, [50, 90])
+    heaviest = max(nodes, key=nodes.__getitem__)
+    return Cost(float(median), float(high), heaviest, float(np.mean(times)), nodes, workers)
+
+
+def _timed_hops(
+    engine: Engine, hops: int, until: float
+) -> tuple[list[TimedPush], dict[str, float]]:
+    """Also gives the seconds for a hop that each slow node took on its worker."""
+    chunks, pushes = noise(engine), list[TimedPush]()
+    with TimedFeed(engine) as feed:
         for _ in range(_WARM_UP):
             feed.push(chunks)
-        before = list(engine.seconds)
-        for _ in range(hops):
-            began = time.perf_counter()
+        while len(pushes) < hops and (len(pushes) < _FEWEST_HOPS or time.perf_counter() < until):
             feed.push(chunks)
-            times.append(time.perf_counter() - began)
-            _wait_out_hop(engine, times[-1])
-    spent = np.subtract(engine.seconds, before)
-    heaviest = (
-        engine.stages[spent.argmax()].name if engine.stages else next(iter(engine.output_specs))
-    )
-    median, high = np.percentile(times, [50, 90])
-    stages = {stage.name: x / hops for stage, x in zip(engine.stages, spent, strict=True)}
-    return Cost(float(median), float(high), heaviest, stages)
+            pushes.append(feed.latest)
+            _wait_out_hop(engine, feed.latest.seconds)
+    count = _WARM_UP + len(pushes)
+    return pushes, {node: seconds / count for node, seconds in feed.worker_seconds.items()}

@@ -6,9 +6,10 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
+from typing import NamedTuple, Protocol
 
 from hopline.engine.host_stage import HostStage, RunMode, queue_for
 from hopline.engine.region_stage import RegionStage
@@ -16,6 +17,7 @@ from hopline.engine.slow_stage import SlowStage
 from hopline.errors import HoplineError, PoolFull
 from hopline.graph.definition import Edge
 from hopline.graph.node import HostNode
+from hopline.graph.spec import Spec
 from hopline.plan.plan import Plan
 from hopline.plan.region import Region
 from hopline.program.value import Array
@@ -23,7 +25,34 @@ from hopline.runtime.queue import StepQueue
 from hopline.runtime.saved_state import named_under
 
 MOST_SLOTS, MOST_POOL_BYTES = 65536, 2**36
+TYPICAL_CHUNK = Fraction(1, 100)  # seconds
 Stage = RegionStage | HostStage
+
+
+class Lap(NamedTuple):
+    """One stage's turn in a run of the engine."""
+
+    stage: Stage
+    began: float
+    ended: float
+    has_worked: bool
+    """False if it only found that it has to wait for more input."""
+
+
+class Listener(Protocol):
+    """Hears all that passes along one edge. `hopline.Tap` is one."""
+
+    @property
+    def node(self) -> str:
+        """Its edge, by the name that the plan's `taps` has for it."""
+
+    def open(self, spec: Spec) -> None: ...
+
+    def put(self, steps: Array) -> None:
+        """The array is only lent, so it must be copied to be kept."""
+
+    def close(self) -> None:
+        """Called once, when the signal has ended or its feed is closed."""
 
 
 class Engine:
@@ -54,15 +83,16 @@ class Engine:
                 kind = SlowStage if live and stage.node.slow else HostStage
                 self.stages.append(kind(stage, mode))
         self.regions = [stage for stage in self.stages if isinstance(stage, RegionStage)]
-        self.seconds = [0.0] * len(self.stages)
-        """The time spent in each stage so far."""
-        self._readers: dict[int, dict[Edge, list[StepQueue]]] = {}  # by slot
+        self.laps: list[Lap] | None = None
+        """While this is a list, each run adds the times of its stages to it."""
+        self._readers: dict[int, dict[Edge, list[StepQueue | Listener]]] = {}  # by slot
+        self._listening: dict[int, ExitStack] = {}  # by slot. Each closes the slot's listeners
 
     @property
     def hop(self) -> Fraction:
         """In seconds: the graph's longest, or a typical chunk where every node takes any."""
         steps = (1 / spec.rate for spec in self.plan.inputs.values())
-        return self.plan.latency.hop or max(Fraction(1, 100), *steps)
+        return self.plan.latency.hop or max(TYPICAL_CHUNK, *steps)
 
     def wait_in_steps(self, output: str) -> int:
         """The most steps by which this output lags the input.
@@ -83,8 +113,8 @@ class Engine:
             self._run(list(self._readers) if slots is None else slots, is_ending=False)
 
     def _run(self, slots: Sequence[int], is_ending: bool) -> None:
-        for index, stage in enumerate(self.stages):
-            began = time.perf_counter()
+        stages = self.stages if self.laps is None else self._timed(self.laps, slots, is_ending)
+        for stage in stages:
             if is_ending:
                 for slot in slots:
                     stage.finish(slot)
@@ -93,7 +123,32 @@ class Engine:
                 for edge, queue in zip(stage.outputs, stage.slots[slot].outputs, strict=True):
                     if queue.size:
                         self.put(slot, edge, queue.take())
-            self.seconds[index] += time.perf_counter() - began
+
+    def _timed(self, laps: list[Lap], slots: Sequence[int], is_ending: bool) -> Iterator[Stage]:
+        """Each stage, with a lap that lasts until the next one is asked for."""
+
+        def waiting(stage: Stage) -> int:
+            return sum([queue.size for slot in slots for queue in stage.slots[slot].inputs])
+
+        began = time.perf_counter()
+        for stage in self.stages:
+            before = waiting(stage)
+            yield stage
+            has_worked, ended = is_ending or waiting(stage) < before, time.perf_counter()
+            laps.append(Lap(stage, began, ended, has_worked))
+            began = ended
+
+    def listen(self, slot: int, listener: Listener) -> None:
+        """From now on it hears its edge in this slot. The plan must have been made with its tap."""
+        edge = self.plan.taps[listener.node]
+        listener.open(self.plan.spec(edge))
+        with self.lock:
+            self._listening.setdefault(slot, ExitStack()).callback(listener.close)
+            self._readers[slot].setdefault(edge, []).append(listener)
+
+    def _close_listeners(self, slot: int) -> None:
+        if listening := self._listening.pop(slot, None):
+            listening.close()
 
     # The methods below are for `Feed`, which holds the lock around each.
 
@@ -125,11 +180,13 @@ class Engine:
     def finish(self, slot: int) -> None:
         """End the slot's signal, and run every stage to its end."""
         self._run([slot], is_ending=True)
+        self._close_listeners(slot)
 
     def stop(self, slot: int) -> None:
         """Every node is closed, even if one fails to."""
         del self._readers[slot]
         with ExitStack() as closing:
+            closing.callback(self._close_listeners, slot)
             for stage in self.stages:
                 closing.callback(stage.stop, slot)
 

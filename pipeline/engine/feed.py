@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -95,10 +94,8 @@ class Feed(Closing):
     def push(self, chunks: Chunks, refuse_loud: bool = True) -> dict[str, Array]:
         """`put` the chunks, run the engine for this feed alone, and `take` the output."""
         if self._can_bypass and len(chunks) == 1 and np.ndim(chunks.get(self._input, 0)) == 2:
-            began = time.perf_counter()
             made = self.bypass_queues(np.asarray(chunks[self._input]))
             if made is not None:
-                self.engine.seconds[0] += time.perf_counter() - began
                 return {self._output: made}
         return self.push_through_queues(chunks, refuse_loud)
 
@@ -346,10 +343,11 @@ class Feed(Closing):
 
 
 def _is_one_region(engine: Engine) -> bool:
-    """Whether the graph is a single region from one audio input to one audio output."""
+    """Whether the graph is a single region from one audio input to one audio output, untapped."""
     ports = [*engine.plan.inputs.values(), *engine.output_specs.values()]
     return (
         len(engine.stages) == len(engine.regions) == 1
         and [spec.kind for spec in ports] == ["audio", "audio"]
         and engine.regions[0].runner.fast_path.takes_chunks
+        and not engine.plan.taps
     )

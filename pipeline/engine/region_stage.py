@@ -54,7 +54,11 @@ class RegionStage:
             region.nodes,
             key=lambda bound: sum(streaming.marks[str(x)].multiply_adds for x in bound.edges),
         )
-        self.name = self._heaviest.name
+
+    @property
+    def executors(self) -> list[Executor]:
+        """One for each form that is prepared."""
+        return [form.executor for form in self._forms.values()]
 
     def start(self, slot: int) -> None:
         streaming, ramps = self.runner.streaming, {}

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hopline.engine.failures import node_failure
 from hopline.engine.host_stage import HostSlotState, HostStage, RunMode
@@ -16,6 +17,14 @@ from hopline.engine.worker import Backlog, Function, Worker, call_each, wait_for
 from hopline.errors import RunError
 from hopline.plan.bound import BoundNode
 from hopline.program.value import Array
+
+
+class WorkerCall(NamedTuple):
+    """When a slow node was called on its worker, and for how long."""
+
+    node: str
+    began: float
+    seconds: float
 
 
 @dataclass
@@ -28,6 +37,7 @@ class SlowWork:
     error: BaseException | None = None
     on_failure: Callable[[RunError], None] | None = None
     on_done: Callable[[], None] | None = None
+    on_timed: Callable[[WorkerCall], None] | None = None
 
 
 class SlowStage(HostStage):
@@ -68,6 +78,7 @@ class SlowStage(HostStage):
         """Runs on the worker."""
         if work.error:  # a node that has failed is not called again
             raise work.error
+        began = time.perf_counter()
         try:
             # The result is copied, since a node may reuse its memory in its next call.
             return copy.deepcopy(method(*chunks))
@@ -76,6 +87,9 @@ class SlowStage(HostStage):
             if work.on_failure:
                 work.on_failure(node_failure(self._bound, error))
             raise
+        finally:
+            if work.on_timed:
+                work.on_timed(WorkerCall(self.name, began, time.perf_counter() - began))
 
     def _process(self, state: HostSlotState, chunks: list[Array]) -> None:
         work, steps = self.work[state.slot], chunks[0].shape[-1]

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from hopline.engine import cost
 from hopline.engine.engine import Engine
 from hopline.errors import HoplineError
+from hopline.graph.definition import Definition
 from hopline.graph.node import Degradable
 from hopline.plan.plan import Plan
 from hopline.units import milliseconds
 
 _USABLE = 0.8  # of a hop: the rest is for catching up
 _HEADROOM = 1.5
+_LONGEST_OFFERED_HOP_MS = 250
 
 
 @dataclass(frozen=True)
@@ -37,55 +40,101 @@ def _measure(engine: Engine, steps: int) -> cost.Cost:
     return cost.measure(engine)
 
 
+def _spare(plan: Plan) -> float:
+    """The seconds that the budget leaves for compute."""
+    budget = plan.definition.budget
+    return math.inf if budget is None else float(budget - plan.budgeted.wait)
+
+
+def keeps_up(engine: Engine, measured: cost.Cost) -> bool:
+    return measured.high <= _USABLE * engine.hop
+
+
+def _fits(engine: Engine, measured: cost.Cost) -> bool:
+    """Video need not keep up, since a live run then drops frames."""
+    is_within_budget = measured.high <= _spare(engine.plan)
+    return is_within_budget and (engine.plan.takes_video or keeps_up(engine, measured))
+
+
 def calibrate(engine: Engine) -> Allowance:
     """Also compiles every form of the graph that overload may fall back to."""
     plan = engine.plan
     plan.check_budget(live=False)
     most = max((region.steps for region in engine.regions), default=0)
-    spare = (
-        math.inf
-        if plan.definition.budget is None
-        else float(plan.definition.budget - plan.latency.wait)
-    )
-
-    def fits(measured: cost.Cost) -> bool:
-        return measured.high <= min(_USABLE * engine.hop, spare)
-
     full = _measure(engine, most)
-    if not fits(full):
+    if not _fits(engine, full):
         full = _measure(engine, most)  # once more, in case something else had the machine
-    if not fits(full):
-        fitting = next((steps for steps in _fewer(most)[1:] if fits(_measure(engine, steps))), None)
-        raise _refusal(plan, full, float(engine.hop), fitting)
+    require_fit(engine, full)
     lighter = _fewer(most)[1:] if plan.definition.overload == "degrade" else []
     costs = {most: full.median} | {steps: _measure(engine, steps).median for steps in lighter}
     for region in engine.regions:
         region.use(most)
-    return Allowance(min(_HEADROOM * full.high, spare), costs)
+    return Allowance(min(_HEADROOM * full.high, _spare(plan)), costs)
 
 
-def _refusal(plan: Plan, measured: cost.Cost, hop: float, fitting: int | None) -> HoplineError:
-    keeps_up, wait = measured.high <= _USABLE * hop, float(plan.latency.wait)
-    solvers = [name for name, bound in plan.nodes.items() if isinstance(bound.node, Degradable)]
-    fixes = []
-    if fitting is not None:
-        fixes.append(" and ".join(f"the setting {name}.steps={fitting}" for name in solvers))
-    if keeps_up:
-        needed = math.ceil((wait + _HEADROOM * measured.high) * 1000)
-        fixes.append(f"the setting latency={needed}ms")
-        budget = milliseconds(plan.definition.budget or 0)
-        problem = f"with {milliseconds(wait)} of waiting, that is over the {budget} budget"
+def require_fit(engine: Engine, measured: cost.Cost) -> None:
+    """Refuses a graph that costs too much. It offers only settings that were measured to fit."""
+    if _fits(engine, measured):
+        return
+    plan = engine.plan
+    fixes = _fewer_steps_that_fit(engine)
+    if plan.takes_video or keeps_up(engine, measured):
+        fixes.append(_budget_setting(plan, measured))
+        wait, budget = milliseconds(plan.budgeted.wait), milliseconds(plan.definition.budget or 0)
+        problem = f"with {wait} of waiting, that is over the {budget} budget"
     else:
-        problem = f"a new one comes every {milliseconds(hop)}"
-    fix = (
-        f"This would fit:  {'  or  '.join(fixes)}"
-        if fixes
-        else (
-            "Use a lighter model or a faster backend. If its cost is mostly overhead, "
-            f"try the setting hop={math.ceil(2 * max(measured.high, hop) * 1000)}ms."
-        )
+        fixes = fixes or _longer_hop_that_fits(plan, measured)
+        problem = f"a new one comes every {milliseconds(engine.hop)}"
+    where, heaviest = blame(plan.definition, measured.heaviest)
+    fix = f"Make {heaviest} lighter, or use a faster backend or machine."
+    if fixes:
+        fix = f"This would fit:  {'  or  '.join(fixes)}"
+    raise HoplineError(
+        f"{where}: a hop takes {milliseconds(measured.high)} on this machine, "
+        f"most of it in {heaviest}, and {problem}.\n{fix}"
     )
-    return HoplineError(
-        f"{plan.nodes[measured.heaviest].where}: a hop takes {milliseconds(measured.high)} on this "
-        f"machine, most of it in node '{measured.heaviest}', and {problem}.\n{fix}"
+
+
+def blame(definition: Definition, timed_name: str) -> tuple[str, str]:
+    """The file and line of what a `TimedFeed` has timed under this name, and the words for it."""
+    first, *others = timed_name.split("+")  # a region that was timed as a whole has several
+    names = ", ".join(f"'{name}'" for name in (first, *others))
+    return definition.nodes[first].where, f"nodes {names}" if others else f"node {names}"
+
+
+def _budget_setting(plan: Plan, measured: cost.Cost) -> str:
+    compute = max(_HEADROOM * measured.high, plan.budgeted.compute)
+    return f"the setting latency={math.ceil((plan.budgeted.wait + compute) * 1000)}ms"
+
+
+def _fewer_steps_that_fit(engine: Engine) -> list[str]:
+    """The one fix of this kind, or none."""
+    solvers = {
+        name: bound.node.solver_plan().steps
+        for name, bound in engine.plan.nodes.items()
+        if isinstance(bound.node, Degradable)
+    }
+    for steps in _fewer(max(solvers.values(), default=0))[1:]:
+        if _fits(engine, _measure(engine, steps)):
+            names = (name for name, own in solvers.items() if own > steps)
+            return [" and ".join(f"the setting {name}.steps={steps}" for name in names)]
+    return []
+
+
+def _longer_hop_that_fits(plan: Plan, measured: cost.Cost) -> list[str]:
+    """It helps where a hop's time goes into reading weights, and not into arithmetic."""
+    hop_ms = math.ceil(2 * measured.high * 1000)
+    has_region_to_blame = any(
+        bound.name in measured.heaviest.split("+") for x in plan.regions for bound in x.nodes
     )
+    if hop_ms > _LONGEST_OFFERED_HOP_MS or not has_region_to_blame:
+        return []
+    definition = replace(plan.definition, hop=Fraction(hop_ms, 1000))
+    engine = Engine(Plan(definition, plan.given, plan.backend), live=True)
+    longer = cost.measure(engine)
+    if not keeps_up(engine, longer):
+        return []
+    settings = [f"the setting hop={hop_ms}ms"]
+    if max(longer.high, engine.plan.budgeted.compute) > _spare(engine.plan):
+        settings.append(_budget_setting(engine.plan, longer))
+    return [" and ".join(settings)]

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
 _BINS_PER_DOUBLING = 32  # percentiles are good to 2%
-_MOST_EVENTS = 1_000_000
 
 
 @dataclass
@@ -48,26 +45,3 @@ class Statistics:
 
         seconds = {"p50": percentile(0.5), "p99": percentile(0.99), "max": self.slowest}
         return {name: round(value * 1000, 3) for name, value in seconds.items()}
-
-
-class Trace:
-    """The latest events, in the Trace Event format that Perfetto opens."""
-
-    def __init__(self) -> None:
-        self._events = deque[tuple[str, float, float | None]](maxlen=_MOST_EVENTS)
-
-    def add(self, name: str, start: float, seconds: float | None = None) -> None:
-        self._events.append((name, start, seconds))
-
-    def as_json(self) -> dict[str, Any]:
-        origin = min((start for _, start, _ in self._events), default=0)
-        events = [
-            {"name": name, "ts": round((start - origin) * 1e6, 1), "pid": 1, "tid": 1}
-            | (
-                {"ph": "i", "s": "t"}
-                if seconds is None
-                else {"ph": "X", "dur": round(seconds * 1e6, 1)}
-            )
-            for name, start, seconds in self._events
-        ]
-        return {"traceEvents": events, "displayTimeUnit": "ms"}

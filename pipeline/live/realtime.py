@@ -13,7 +13,7 @@ from hopline.threads import this_thread
 # A thread that wants the GIL waits this long for a busy one, each time. Python's default is 5 ms.
 # Much shorter, and the busy one takes it back so soon that a hop is spent on handing it over.
 _SWITCH_SECONDS = 0.00007
-_PRIORITY = 10
+_PRIORITY, _TIME_CRITICAL = 10, 15  # on Linux, and on Windows
 
 
 @contextmanager
@@ -30,22 +30,29 @@ def quiet_interpreter() -> Iterator[None]:
         gc.unfreeze()
 
 
-def promote_this_thread() -> bool:
-    """Returns whether the system granted real-time priority."""
-    this_thread.is_real_time = True
+@contextmanager
+def promoted() -> Iterator[bool]:
+    """Makes this thread a real-time one. Gives whether the system granted the priority."""
+    try:
+        yield _set_real_time(True)
+    finally:
+        _set_real_time(False)
+
+
+def _set_real_time(is_on: bool) -> bool:
+    this_thread.is_real_time = is_on
     if torch := sys.modules.get("torch"):
-        torch.set_flush_denormal(True)  # the other backends do so themselves
+        torch.set_flush_denormal(is_on)  # the other backends do so themselves
     if sys.platform == "win32":
         import ctypes
 
-        kernel, time_critical = ctypes.windll.kernel32, 15
-        return bool(
-            kernel.SetThreadPriority(ctypes.c_void_p(kernel.GetCurrentThread()), time_critical)
-        )
+        kernel, priority = ctypes.windll.kernel32, _TIME_CRITICAL if is_on else 0
+        return bool(kernel.SetThreadPriority(ctypes.c_void_p(kernel.GetCurrentThread()), priority))
     if sys.platform != "linux":
         return False
+    policy, priority = (os.SCHED_FIFO, _PRIORITY) if is_on else (os.SCHED_OTHER, 0)
     try:
-        os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(_PRIORITY))
+        os.sched_setscheduler(0, policy | os.SCHED_RESET_ON_FORK, os.sched_param(priority))
     except PermissionError:
         return False
     return True

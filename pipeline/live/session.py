@@ -11,9 +11,10 @@ import numpy as np
 
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
+from hopline.engine.timed_feed import Profile
 from hopline.errors import HoplineError, RunError
 from hopline.live.budget import Allowance
-from hopline.live.figures import Statistics, Trace
+from hopline.live.figures import Statistics
 from hopline.live.follower import Follower
 from hopline.live.governor import Governor
 from hopline.live.rings import Capture, Playback
@@ -53,6 +54,7 @@ class Session:
         seconds: float | None = None,
         least_latency: float = 0,
         clock: Callable[[], float] = time.perf_counter,
+        profile: Profile | None = None,
     ) -> None:
         """`capture` is the master's ring. If it is `clocked`, it is a device's. Any other waits
         until the speaker wants more. `followers` has each of the graph's other inputs, by port.
@@ -81,14 +83,14 @@ class Session:
             self.speaker = Speaker(
                 playback[1], capture if clocked else None, spec, inside, slack, least_latency
             )
-        self.feed = Feed(engine)
+        self.feed = profile.feed(engine) if profile else Feed(engine)
         self.limit = (
             min(allowance.compute + self.speaker.slack, self._hop) if self.speaker else self._hop
         )
         """Seconds of compute beyond which a hop risks being late."""
         self.governor = Governor(allowance.costs, self.limit)
         self.figures = Statistics()
-        self.trace: Trace | None = None
+        self._trace = profile.trace if profile else None
         self._piece = np.zeros((math.ceil(self._hop * capture.rate), capture.channels), np.float32)
         self.consumed = self._first = capture.position if clocked else 0
         self._last = math.inf if seconds is None else self._first + round(seconds * capture.rate)
@@ -188,15 +190,12 @@ class Session:
         if self.followers:
             chunks |= self._read_followers(count / self.capture.rate)
         self.consumed += count
-        before = list(self.engine.seconds) if self.trace else []
         self._deliver(self.feed.push(chunks, refuse_loud=False))
         peak = float(abs(piece).max())
         self.figures.input_peak = max(self.figures.input_peak, peak)
         self.figures.heard_anything |= peak > 0
         now = self._clock()
         self._busy += now - began
-        if self.trace:
-            self._note(self.trace, began, now, before)
         if self.seconds - self.figures.lost_seconds >= (self.figures.hops + 0.9999) * self._hop:
             self._end_hop(now)
 
@@ -208,12 +207,6 @@ class Session:
             if follower.is_late and not was_late:
                 self._gap(f"input '{port}' was late")
         return chunks
-
-    def _note(self, trace: Trace, began: float, now: float, before: list[float]) -> None:
-        trace.add("step", began, now - began)
-        for stage, was, total in zip(self.engine.stages, before, self.engine.seconds, strict=True):
-            trace.add(stage.name, began, total - was)
-            began += total - was
 
     def _deliver(self, ready: Mapping[str, Array]) -> None:
         if (watched := ready[self._watched]).size:
@@ -238,14 +231,14 @@ class Session:
         if self.governor.steps != steps:
             for region in self.engine.regions:
                 region.use(self.governor.steps)
-            if self.trace:
-                self.trace.add(f"{self.governor.steps} solver steps", now)
+            if self._trace:
+                self._trace.add("audio", f"{self.governor.steps} solver steps", now)
 
     def _gap(self, cause: str) -> None:
         self.figures.dropouts += not self._in_gap
         self._in_gap = True
-        if self.trace:
-            self.trace.add(cause, self._clock())
+        if self._trace:
+            self._trace.add("audio", cause, self._clock())
         if self._policy == "fail":
             raise RunError(
                 f"{cause} at {self.seconds:.2f} s, and the overload policy is `fail`.\n"

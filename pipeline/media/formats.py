@@ -219,6 +219,8 @@ class Destination:
     """Whether it is the same kind of file as the input, and so keeps the input's codecs."""
     is_live: bool = False
     is_network: bool = False
+    wants_floats: bool = False
+    """Whether sound that has no input to take its depth from is stored as floats, not 16 bits."""
 
     def codecs(self, kind: str) -> list[str]:
         """The one that the user asked for, or else all that the format takes."""

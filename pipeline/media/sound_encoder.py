@@ -65,7 +65,8 @@ def _chosen_codec(to: Destination, spec: Spec, like: SoundDecoder | None) -> str
 
 def _depth_and_encoder(like: SoundDecoder | None, codec: str, to: Destination) -> tuple[str, str]:
     """The nearest sample format to the input's that the codec and its container can hold."""
-    given, container = like.sample_format if like else "s16", to.form.container
+    default, container = "f32" if to.wants_floats else "s16", to.form.container
+    given = like.sample_format if like else default
     if codec == "pcm" and like and to.is_like_input and to.form.can_copy(like.codec):
         is_plain = like.codec.removeprefix("pcm_").removesuffix("le").removesuffix("be") == given
         if is_plain:

@@ -90,6 +90,11 @@ class Latency:
         rebuffering = max(timing.longest_wait - timing.hop - timing.delay, _ZERO)
         return Latency(timing.hop, timing.delay, rebuffering, timing.hop / 4)
 
+    def without_frame(self, frame: Fraction) -> Latency:
+        """A frame of video arrives all at once, so nothing waits while it lasts."""
+        hop = max(self.hop - frame, _ZERO)
+        return replace(self, hop=hop, compute=hop / 4)
+
     @property
     def algorithmic(self) -> Fraction:
         return self.hop + self.delay

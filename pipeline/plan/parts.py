@@ -69,7 +69,9 @@ def by_kind(plan: Plan) -> dict[str, Plan]:
                 pictures[bridge] = Declared(bridge, "events_in", Source(), each.where, {}, {})
                 sources[port], given[bridge] = Edge(bridge), spec
         pictures[name] = replace(each, sources=sources)
+    picture_taps = [name for name, edge in plan.taps.items() if edge.node in filmed]
+    sound_taps = [name for name in plan.taps if name not in picture_taps]
     return {
-        "audio": Plan(_with_nodes(definition, sound), heard, plan.backend),
-        "video": Plan(_with_nodes(definition, pictures), given, plan.backend),
+        "audio": Plan(_with_nodes(definition, sound), heard, plan.backend, taps=sound_taps),
+        "video": Plan(_with_nodes(definition, pictures), given, plan.backend, taps=picture_taps),
     }

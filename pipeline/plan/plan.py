@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -19,6 +19,8 @@ from hopline.plan.bound import BoundNode, bind, entered_at
 from hopline.plan.fusion import fuse
 from hopline.plan.latency import Latency, Timing
 from hopline.plan.region import Region
+from hopline.plan.taps import tapped_edges
+from hopline.program.sources import node_in
 from hopline.program.streaming import StreamingProgram
 from hopline.units import milliseconds
 
@@ -44,6 +46,8 @@ class NodePlan:
     multiply_adds: int
     backend: str
     region: int | None
+    added_delay_ms: dict[str, float]
+    """The places in its model that add to the delay, as `file:line (layer 'path')`."""
 
 
 def checked_nodes(definition: Definition, inputs: Mapping[str, Spec]) -> dict[str, BoundNode]:
@@ -92,16 +96,25 @@ class Plan:
         inputs: Mapping[str, Spec],
         backend: str,
         as_version_1: bool = False,
+        taps: Iterable[str] = (),
     ) -> None:
-        """`as_version_1` is for going on from state of that version: see `in_form`."""
+        """`as_version_1` is for going on from state of that version: see `in_form`.
+
+        `taps` name the edges that an engine must be able to show, though they lie inside a region.
+        """
         choice.require_usable(backend)
         self._current_definition = definition
         definition = definition.as_in_version_1() if as_version_1 else definition
         self.definition, self.backend = definition, backend
-        self._given, self.as_version_1 = inputs, as_version_1
+        self.given, self.as_version_1 = inputs, as_version_1
         self.nodes, self.hop = checked_nodes(definition, inputs), _least_hop(definition)
         self.stages = fuse(self.nodes, as_version_1)
         self.regions = [stage for stage in self.stages if isinstance(stage, Region)]
+        self.taps = tapped_edges(definition, self.nodes, taps)
+        for edge in self.taps.values():
+            home = self._home_of(edge.node)
+            if home is not None and edge not in self.regions[home].outputs:
+                self.regions[home].outputs.append(edge)
         self.inputs = {
             name: b.outputs["out"] for name, b in self.nodes.items() if isinstance(b.node, Source)
         }
@@ -125,6 +138,10 @@ class Plan:
             if name not in self.slow_outputs and sink.outputs["out"].kind != "events"
         ]
         self.latency = self.latency_of(*(played or self.outputs))
+        self.takes_video = any(spec.kind == "video" for spec in self.inputs.values())
+        self.budgeted_by_track = self._budgeted_by_track(played or [*self.outputs])
+        self.budgeted = max(self.budgeted_by_track.values(), key=lambda each: each.total)
+        """The latency that the graph's budget bounds."""
         self._errors = [
             precision.precision_error(region.lowered(self.hop), self.backend_of(region).name)
             for region in self.regions
@@ -140,6 +157,25 @@ class Plan:
             notes.append(precision.describe(precision_error))
         for note in notes:
             warnings.warn(f"{region.nodes[0].where}: {note}", HoplineWarning, stacklevel=6)
+
+    def _home_of(self, node: str) -> int | None:
+        """The index of the region that holds it."""
+        homes = (i for i, x in enumerate(self.regions) if any(b.name == node for b in x.nodes))
+        return next(homes, None)
+
+    def _budgeted_by_track(self, outputs: list[str]) -> dict[str, Latency]:
+        """Of the outputs that are made from video, and of all others, which count as audio."""
+        frames = {}
+        for name in outputs:
+            specs = (spec for bound in self._upstream(name) for spec in bound.outputs.values())
+            if lengths := [1 / spec.rate for spec in specs if spec.kind == "video"]:
+                frames[name] = max(lengths)
+        latencies = {}
+        if others := [name for name in outputs if name not in frames]:
+            latencies["audio"] = self.latency_of(*others)
+        if frames:
+            latencies["video"] = self.latency_of(*frames).without_frame(min(frames.values()))
+        return latencies
 
     def _upstream(self, node: str) -> list[BoundNode]:
         """This node, and all whose signals reach it."""
@@ -172,7 +208,7 @@ class Plan:
             forms.add(self.as_version_1)
         if forms <= {as_version_1}:
             return self
-        return Plan(definition, self._given, self.backend, as_version_1)
+        return Plan(definition, self.given, self.backend, as_version_1, self.taps)
 
     def _time_region(self, region: Region) -> None:
         streaming = region.lowered(self.hop)
@@ -233,37 +269,51 @@ class Plan:
         return region.lowered(max(FILE_HOP, self.hop))
 
     def check_budget(self, live: bool) -> None:
-        """Files have no deadline, so only their algorithmic latency counts."""
-        budget = self.definition.budget
-        needed = self.latency.total if live else self.latency.algorithmic
-        if budget is not None and needed > budget:
+        """Files have no deadline, so only their algorithmic latency counts. It measures nothing."""
+        budget, latency = self.definition.budget, self.budgeted
+        if budget is not None and (latency.total if live else latency.algorithmic) > budget:
             raise HoplineError(
                 f"{self.definition.budget_where}: the latency budget is {milliseconds(budget)}, "
-                f"but the graph needs {self.latency.sum(live)}.\n"
-                f"Set `latency: {math.ceil(self.latency.total * 1000)}ms`, or shorten the hop and "
-                f"look-ahead of '{self._slowest_node()}'."
+                f"but the graph needs {latency.sum(live)}.\n"
+                f"Set `latency: {math.ceil(latency.total * 1000)}ms`, or shorten "
+                f"{self._longest_wait()}."
             )
 
-    def _slowest_node(self) -> str:
-        def added_wait(bound: BoundNode) -> Fraction:
+    def _longest_wait(self) -> str:
+        """What adds most to the latency, in words."""
+        waits, words = {}, "the hop and look-ahead of {}"
+        for bound in (bound for bound in self.nodes.values() if not bound.left_out):
             before = max((self._timings[edge].delay for edge in bound.sources.values()), default=0)
-            edge = bound.edges[0]
-            one_step = 1 / bound.outputs[edge.port].rate
-            return self._timings[edge].delay - before + one_step
+            look_ahead = self.delay_of(bound.name) - before
+            waits[words.format(f"'{bound.name}'")] = look_ahead + self._own_hop(bound)
+        for region in self.regions:
+            streaming = region.lowered(self.hop)
+            least = streaming.smallest_hop / region.rate
+            # A stride inside a model sets the hop too, though no edge shows it.
+            if not region.takes_video and all(self._own_hop(b) < least for b in region.nodes):
+                working = [row for row in map(self._row, region.nodes) if row.multiply_adds]
+                names = " or ".join(f"'{each.name}'" for each in working or region.nodes)
+                waits[f"the stride inside {names}"] = least
+            if self.definition.hop and not streaming.is_stateless and self.hop > least:
+                waits["the graph's `hop`"] = self.hop
+        return max(waits, key=waits.__getitem__)
 
-        return max(
-            (bound for bound in self.nodes.values() if not bound.left_out), key=added_wait
-        ).name
+    def _own_hop(self, bound: BoundNode) -> Fraction:
+        """The least signal that a node works on at once, in seconds. A frame of video is none."""
+        spec = next(iter(bound.outputs.values()))
+        hop = Fraction(0) if spec.kind == "video" else 1 / spec.rate
+        if isinstance(bound.node, HostNode) and (steps := bound.node.hop_steps(bound.inputs)) > 1:
+            return max(hop, steps / bound.source_specs[0].rate)
+        return hop
 
     def rows(self) -> list[NodePlan]:
-        homes = {
-            bound.name: index for index, region in enumerate(self.regions) for bound in region.nodes
-        }
-        return [self._row(bound, homes.get(bound.name)) for bound in self.nodes.values()]
+        return [self._row(bound) for bound in self.nodes.values()]
 
-    def _row(self, bound: BoundNode, home: int | None) -> NodePlan:
+    def _row(self, bound: BoundNode) -> NodePlan:
+        home = self._home_of(bound.name)
         spec, hop, state, work = self.spec(bound.edges[0]), None, 0, 0
         backend = "left out" if bound.left_out else "host"
+        added: dict[str, float] = {}
         if home is not None:
             region = self.regions[home]
             streaming, backend = region.lowered(self.hop), self.backend_of(region).name
@@ -271,17 +321,22 @@ class Plan:
             hop = None if streaming.is_stateless else marks[0].steps
             state = region.state_bytes(streaming, bound.name)
             work = sum(mark.multiply_adds for mark in marks)
+            latest = max(marks, key=lambda mark: mark.delay / mark.steps)
+            for source, units in latest.added_delays:
+                if node_in(source) == bound.name:
+                    added[source] = added.get(source, 0) + float(units / region.rate * 1000)
         elif isinstance(bound.node, HostNode) and not bound.left_out:
             steps = bound.node.hop_steps(bound.inputs) * spec.rate / bound.source_specs[0].rate
             hop = int(steps) if bound.node.hop_steps(bound.inputs) > 1 else None
             state = bound.node.state_bytes(bound.inputs)
         return NodePlan(
             bound.name, bound.type, spec.kind, spec.shape, float(spec.rate), hop, spec.delay,
-            state, work, backend, home,
+            state, work, backend, home, added,
         )  # fmt: skip
 
-    def as_json(self) -> dict[str, Any]:
-        budget = self.definition.budget
+    def as_json(self, measured: Latency | None = None) -> dict[str, Any]:
+        """`measured` takes the place of `budgeted`, in which compute is only assumed."""
+        budget, bounded = self.definition.budget, (measured or self.budgeted).as_milliseconds()
         regions = []
         for region, error in zip(self.regions, self._errors, strict=True):
             chosen, names = self.backend_of(region), [bound.name for bound in region.nodes]
@@ -295,5 +350,6 @@ class Plan:
             "regions": regions,
             "held_ms": {name: round(float(self.held_for(name) * 1000), 4) for name in self.outputs},
             "latency_ms": self.latency.as_milliseconds()
+            | {"compute": bounded["compute"], "total": bounded["total"]}
             | {"budget": budget and float(budget * 1000)},
         }

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from hopline.api.graph import Graph
+from hopline.engine import cost
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
+from hopline.engine.timed_feed import Profile, TimedFeed
 from hopline.engine.worker import Function, Worker, call_each
+from hopline.live.realtime import promoted, quiet_interpreter
 from hopline.media.bitstream import BitstreamReader, BitstreamWriter
 from hopline.media.formats import Encoding
 from hopline.media.targets import PIPE
 from hopline.media.timeline import Timed
+from hopline.plan.plan import Plan
 from hopline.program.value import Array
 from hopline.run.file_items import Progress, read_ahead, read_in_step, steps_of
 from hopline.run.inputs import InputOptions, Inputs
 from hopline.run.normalising import Normalising
-from hopline.run.outputs import Outputs, Stamps, keeps_frame_times
+from hopline.run.outputs import Outputs, keeps_frame_times
+from hopline.run.pacing import Pacer
+from hopline.run.stamps import Stamps
+from hopline.run.taps import TapTarget
 from hopline.run.unheard import UnheardSound
 from hopline.run.write_behind import WriteBehind
 
@@ -37,35 +44,52 @@ def run_files(
     encoding: Encoding | None = None,
     start: float = 0,
     on_progress: Progress = lambda *_: None,
+    taps: Sequence[TapTarget] = (),
+    profile: Profile | None = None,
+    realtime: bool = False,
 ) -> dict[str, Any]:
-    """Returns the run's report. Outputs appear only if it succeeds."""
+    """Returns the run's report. Outputs appear only if it succeeds.
+
+    With a `profile`, the nodes are timed. With `realtime`, the run is paced as if it were live,
+    and its report says how many hops were late.
+    """
     encoding = encoding or Encoding()
     how = InputOptions(track, start, duration=seconds, allowed_losses=encoding.allowed_losses)
     reads_plain_files = all(x != PIPE and Path(x).is_file() for x in sources.values())
     is_piped = PIPE in (*sources.values(), *targets.values())
     # What cannot be read twice cannot be measured first, so there the loudness nodes follow.
-    normalising = Normalising(graph) if reads_plain_files else None
+    normalising = Normalising(graph) if reads_plain_files and not realtime else None
+    tapped = [tap.node for tap in taps]
     with ExitStack() as closing:
         inputs = Inputs(graph, sources, targets, how, closing)
-        plan = inputs.plan(backend, normalising.nodes() if normalising else {})
+        plan = inputs.plan(backend, normalising.nodes() if normalising else {}, tapped)
         plan.check_budget(live=False)
         with ExitStack() as undo:
-            outputs = Outputs(plan, targets, inputs, force, encoding, undo)
+            outputs = Outputs(plan, targets, inputs, force, encoding, undo, taps)
             writing = WriteBehind(outputs.writers)
             closing.callback(writing.close)
             undo.pop_all()
         measuring_began = time.perf_counter()
         if normalising and normalising.nodes():
             normalising.measure(sources, how, outputs, backend, on_progress)
-            plan = inputs.plan(backend, normalising.nodes())
+            plan = inputs.plan(backend, normalising.nodes(), tapped)
         measuring_seconds = time.perf_counter() - measuring_began
-        feed = closing.enter_context(Feed(Engine(plan, whole_files=not is_piped)))
+        feed: Feed
+        if realtime:
+            feed = _feed_as_if_live(plan, profile or Profile(), closing)
+            pacer = Pacer(feed)
+        else:
+            engine, pacer = Engine(plan, whole_files=not is_piped), None
+            feed = closing.enter_context(profile.feed(engine) if profile else Feed(engine))
+        outputs.connect_taps(feed, writing.write)
         run = _FileRun(inputs, feed, outputs, writing)
         began, items = time.perf_counter(), read_in_step(inputs, not run.keeps_frame_times)
         if reads_plain_files and not is_piped:
             decoder = Worker[Function, Any]("decode", call_each)
             closing.callback(decoder.close)
             items = read_ahead(items, decoder)
+        if pacer:
+            items = pacer.paced(items)
         name = Path(inputs.first.name).name
         for port, item in items:
             run.push(port, item)
@@ -73,7 +97,19 @@ def run_files(
                 on_progress(name, float(item.seconds), inputs.seconds)
         run.finish()
         on_progress(name, 1, 1)
-        return run.report(measuring_seconds + time.perf_counter() - began)
+        figures = run.report(measuring_seconds + time.perf_counter() - began)
+        return figures | (profile.report() if profile else {}) | (pacer.report() if pacer else {})
+
+
+def _feed_as_if_live(plan: Plan, profile: Profile, closing: ExitStack) -> TimedFeed:
+    """Warmed up, and on a thread with a live run's priority. Slow nodes drop nothing."""
+    engine = Engine(plan, live=True)
+    cost.measure(engine, hops=1)
+    feed = closing.enter_context(profile.feed(engine))
+    feed.supervise_slow_nodes(wait_when_full=True)
+    closing.enter_context(quiet_interpreter())
+    closing.enter_context(promoted())
+    return feed
 
 
 class _FileRun:

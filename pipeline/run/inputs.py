@@ -140,7 +140,9 @@ class Inputs:
         )
         return reader
 
-    def plan(self, backend: str, stand_ins: Mapping[str, Node] | None = None) -> Plan:
+    def plan(
+        self, backend: str, stand_ins: Mapping[str, Node] | None = None, taps: Sequence[str] = ()
+    ) -> Plan:
         """`stand_ins` take the places of the graph's nodes of those names."""
         graph, source = self.graph, self.first
         if stand_ins:
@@ -150,10 +152,10 @@ class Inputs:
             }
             graph = Graph(replace(graph.definition, nodes=nodes))
         if not graph.definition.entry:
-            plan = graph.plan_for({name: self.specs[name] for name in graph.inputs}, backend)
+            plan = graph.plan_for({name: self.specs[name] for name in graph.inputs}, backend, taps)
             refuse_bytes_only_nodes(plan)
             return plan
-        plan = graph.plan_at_own_rate(source.channels, backend)
+        plan = graph.plan_at_own_rate(source.channels, backend, taps)
         self.sources, self.specs = {graph.inputs[0]: source}, dict(plan.inputs)
         source.expect(plan.inputs[graph.inputs[0]])
         return plan

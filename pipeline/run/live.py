@@ -42,6 +42,7 @@ class LiveRun(Closing):
         chosen = LiveOptions(**options)
         sources, self.sinks = bind(graph, input, "input"), bind(graph, output, "output")
         _require_live_targets(graph, sources, self.sinks)
+        refuse_clashes(graph, sources, self.sinks.values(), [tap.file for tap in chosen.taps])
         self._threads = Threads()
         with ExitStack() as closing, ExitStack() as undo:
             inputs = Inputs(graph, sources, self.sinks, chosen.for_inputs(), closing)
@@ -77,9 +78,9 @@ class LiveRun(Closing):
 
     def _subject_of(self, target: str) -> str:
         """A node may work out its events on another thread, and then fails where they are read."""
-        sink = next(self.plan.outputs[port] for port, t in self.sinks.items() if t == target)
-        if sink.outputs["out"].kind == "events":
-            return f"node '{sink.sources['in'].node}'"
+        for sink in (self.plan.outputs[port] for port, t in self.sinks.items() if t == target):
+            if sink.outputs["out"].kind == "events":
+                return f"node '{sink.sources['in'].node}'"
         return f"writing {targets.shown(target)}"
 
     def _supply(self, source: Camera | MediaReader) -> None:
@@ -150,11 +151,19 @@ class LiveRun(Closing):
                 "latency_ms": {"total": video["latency_ms"]},
             }
             figures = (figures or alone) | {"video": video}
+        if self._rig.profile:
+            figures |= self._rig.profile.report()
         readers = (each for each in self._readers if isinstance(each, MediaReader))
         return figures | {
             "reconnections": sum(reader.demuxer.reconnections for reader in readers),
             "regions": self.plan.as_json()["regions"],
         }
+
+    def trace(self) -> dict[str, Any]:
+        """The run's events so far, as the JSON that Perfetto opens."""
+        if not (self._rig.profile and self._rig.profile.trace):
+            raise HoplineError("this run keeps no trace.\nStart it with trace=True.")
+        return self._rig.profile.trace.as_json()
 
     def close(self, within: float | None = None) -> None:
         """Drain the graph, let the speaker finish, and keep every recording.
@@ -201,4 +210,3 @@ def _require_live_targets(
             "a live run reads only sound and pictures.\n"
             "Write to - instead, and play that pipe with the `copy` graph."
         )
-    refuse_clashes(graph, sources, sinks.values())

@@ -11,6 +11,7 @@ from hopline.media.formats import Encoding
 from hopline.media.network import Network
 from hopline.media.targets import DEFAULT_TIMEOUT
 from hopline.run.inputs import InputOptions
+from hopline.run.taps import TapTarget, parse_taps
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,14 @@ class LiveOptions:
     bit_rate: int | None = None
     allow_loss: Sequence[str] = ()
     force: bool = False
+    tap: Sequence[str] = ()
     trace: bool = False
+    time_nodes: bool = False
+    """Add each node's time to the report. `trace` does so too."""
+
+    @property
+    def taps(self) -> list[TapTarget]:
+        return parse_taps(_names(self.tap))
 
     def for_inputs(self) -> InputOptions:
         return InputOptions(

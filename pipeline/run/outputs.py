@@ -1,17 +1,14 @@
-"""Opens the files and streams that a run writes, and gives each step its time."""
+"""Opens the files and streams that a run writes."""
 
 from __future__ import annotations
 
+import functools
 import logging
-import math
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from fractions import Fraction
 
-import numpy as np
-
+from hopline.engine.feed import Feed
 from hopline.errors import HoplineError
 from hopline.graph.spec import Spec
 from hopline.media import targets
@@ -26,9 +23,9 @@ from hopline.media.tracks import other_tracks
 from hopline.media.transcripts import TranscriptWriter
 from hopline.media.writer import MediaWriter, Writer, destination
 from hopline.plan.plan import Plan
-from hopline.program.value import Array
 from hopline.run import transparency
 from hopline.run.inputs import Inputs
+from hopline.run.taps import Forwarder, TapTarget, open_tap_file
 
 log = logging.getLogger("hopline")
 _RETRY_SECONDS = 0.5
@@ -71,7 +68,7 @@ class _Reconnecting:
 
 
 class Outputs:
-    """The open writer of each output port that goes to a file, a pipe or a URL.
+    """The open writer of each output port that goes to a file, a pipe or a URL, and of each tap.
 
     A sound port and a picture port that name one target share its writer.
     """
@@ -84,6 +81,7 @@ class Outputs:
         force: bool,
         encoding: Encoding,
         closing: ExitStack,
+        taps: Sequence[TapTarget] = (),
     ) -> None:
         self._inputs, self._force, self._encoding = inputs, force, encoding
         self._plan, self._is_live, self._network = plan, inputs.is_live, inputs.options.network
@@ -109,6 +107,17 @@ class Outputs:
         for target, specs in tracks.items():
             self.writers[target] = self._open(target, specs)
             closing.callback(self.writers[target].discard)
+        self._taps = taps
+        for tap in taps:
+            spec = plan.spec(plan.taps[tap.node])
+            self.writers[tap.file] = open_tap_file(tap, spec, force, self._is_live)
+            closing.callback(self.writers[tap.file].discard)
+
+    def connect_taps(self, feed: Feed, write: Callable[[str, Timed], None]) -> None:
+        """Those on this feed's edges. `write` takes each item with the file that it is for."""
+        for node, file in self._taps:
+            if node in feed.engine.plan.taps:
+                feed.engine.listen(feed.slot, Forwarder(node, functools.partial(write, file)))
 
     def keep_recordings(self) -> None:
         """From now on, no failure removes them."""
@@ -204,25 +213,3 @@ def keeps_frame_times(plan: Plan) -> bool:
         not is_lettered
         and len(rates) == sum(spec.kind == "video" for spec in plan.inputs.values()) == 1
     )
-
-
-class Stamps:
-    """One output's steps, as timed items."""
-
-    def __init__(self, spec: Spec, start: Fraction = Fraction(0)) -> None:
-        self.spec, self.next = spec, start
-        self.frame_times = deque[Fraction]()
-        """Those of the frames that have gone in, where the output's are to be the same."""
-
-    def up_to(self, seconds: Fraction, steps: Array) -> Array:
-        return steps[..., : max(math.ceil((seconds - self.next) * self.spec.rate - 1e-3), 0)]
-
-    def __call__(self, steps: Array) -> Iterator[Timed]:
-        """An item for each frame of video, or one for all the steps of any other kind."""
-        spec = self.spec
-        if not steps.size:
-            return
-        for data in np.moveaxis(steps, -1, 0) if spec.kind == "video" else [steps]:
-            seconds = self.frame_times.popleft() if self.frame_times else self.next
-            self.next = seconds + (1 if spec.kind == "video" else steps.shape[-1]) / spec.rate
-            yield Timed(spec.kind, data, seconds)

@@ -15,6 +15,7 @@ from typing import Any
 from hopline.engine import cost
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
+from hopline.engine.timed_feed import Profile
 from hopline.errors import RunError
 from hopline.live.figures import Statistics
 from hopline.media import targets
@@ -23,7 +24,8 @@ from hopline.media.reader import MediaReader
 from hopline.media.timeline import Timed
 from hopline.plan.plan import Plan
 from hopline.program.value import Array
-from hopline.run.outputs import Stamps, keeps_frame_times
+from hopline.run.outputs import keeps_frame_times
+from hopline.run.stamps import Stamps
 
 _MOST_WAITING = 48
 _HEADROOM = 1.5
@@ -39,13 +41,15 @@ class Pictures:
         source: Camera | MediaReader,
         sinks: Collection[str],
         stopping: threading.Event,
+        profile: Profile | None,
     ) -> None:
         self.plan, self._stopping = plan, stopping
         engine = Engine(plan, live=True)
         self.compute = _HEADROOM * cost.measure(engine, hops=3).high
         self.latency = float(plan.latency.delay) + self.compute
         """Seconds from a frame's arrival to its result."""
-        self.feed, self._told = Feed(engine), deque[tuple[str, Array]]()
+        self.feed = profile.feed(engine) if profile else Feed(engine)
+        self._trace, self._told = profile.trace if profile else None, deque[tuple[str, Array]]()
         self._port = next(port for port, spec in plan.inputs.items() if spec.kind == "video")
         self._arrives_live = isinstance(source, Camera) or source.demuxer.is_network
         # A camera cannot be slowed down, so a graph that is too slow for it has to drop frames.
@@ -83,6 +87,8 @@ class Pictures:
     def _drop(self) -> None:
         self._waiting.popleft()
         self.dropped += 1
+        if self._trace:
+            self._trace.add("video", "a frame was dropped", time.perf_counter())
 
     def _next(self, playhead: Callable[[], float]) -> Timed | None:
         with self._changed:

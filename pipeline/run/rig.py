@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from hopline.engine.feed import Feed
+from hopline.engine.timed_feed import Profile
 from hopline.errors import HoplineError
 from hopline.media import targets
 from hopline.media.camera import Camera
@@ -45,12 +46,15 @@ class Rig:
     ) -> None:
         self.inputs, self._sinks, self._options, self._threads = inputs, sinks, options, threads
         self._closing, self._undo = closing, undo
-        self.plan = plan = inputs.plan(options.backend)
+        self.plan = plan = inputs.plan(options.backend, taps=[tap.node for tap in options.taps])
+        self.profile = Profile(options.trace) if options.trace or options.time_nodes else None
         parts = by_kind(plan)
         _require_fitting_devices(plan, sinks)
         closing.enter_context(threads.watching_nodes(plan))
         files = {port: target for port, target in sinks.items() if not targets.device_kind(target)}
-        self.outputs = Outputs(plan, files, inputs, options.force, options.for_encoders(), undo)
+        self.outputs = Outputs(
+            plan, files, inputs, options.force, options.for_encoders(), undo, options.taps
+        )
         self.recorders = {
             target: Recorder(target, writer, threads)
             for target, writer in self.outputs.writers.items()
@@ -71,6 +75,7 @@ class Rig:
     def _adopt(self, part: Plan, feed: Feed) -> None:
         self._undo.callback(feed.close)
         self.feeds.append(feed)
+        self.outputs.connect_taps(feed, lambda file, item: self.recorders[file](item))
         sinks = [self._sinks[port] for port in part.outputs if port in self._sinks]
         can_wait = all(isinstance(each, MediaReader) for each in self._sources_of(part).values())
         is_patient = can_wait and not any(map(targets.is_live, sinks))
@@ -79,7 +84,7 @@ class Rig:
     def _open_pictures(self, part: Plan) -> Pictures:
         (source,) = self._sources_of(part).values()
         sinks = {port: self._sinks[port] for port in part.outputs}
-        pictures = Pictures(part, source, sinks.values(), self._threads.stopping)
+        pictures = Pictures(part, source, sinks.values(), self._threads.stopping, self.profile)
         self._adopt(part, pictures.feed)
         for port, sink in part.outputs.items():
             if targets.is_window(sinks[port]):
@@ -104,7 +109,7 @@ class Rig:
             least_latency = self.pictures.latency  # so that the sound keeps time with the window
         sound = Sound(
             part, self._sources_of(part), self._sinks, writes, self._options, least_latency,
-            self._threads.stopping, self._closing,
+            self._threads.stopping, self._closing, self.profile,
         )  # fmt: skip
         self._adopt(part, sound.session.feed)
         return sound

@@ -13,11 +13,11 @@ from fractions import Fraction
 from typing import Any
 
 from hopline.engine.engine import Engine
+from hopline.engine.timed_feed import Profile
 from hopline.errors import HoplineWarning
 from hopline.graph.spec import Spec
 from hopline.live import realtime
 from hopline.live.budget import calibrate
-from hopline.live.figures import Trace
 from hopline.live.session import Session
 from hopline.media import targets
 from hopline.media.devices import Loudspeaker, Microphone
@@ -27,8 +27,8 @@ from hopline.plan.plan import Plan
 from hopline.program.value import Array
 from hopline.run import sound_inputs
 from hopline.run.live_options import LiveOptions
-from hopline.run.outputs import Stamps
 from hopline.run.sound_devices import SoundDevices
+from hopline.run.stamps import Stamps
 
 _ZEROS_SECONDS = 2.0
 
@@ -46,6 +46,7 @@ class Sound:
         least_latency: float,
         stopping: threading.Event,
         closing: ExitStack,
+        profile: Profile | None,
     ) -> None:
         """`least_latency` is that of the pictures which the sound is to be played with."""
         self._stop, self._wakes = stopping, queue.SimpleQueue[None]()
@@ -90,8 +91,8 @@ class Sound:
             slack=slack,
             seconds=options.duration,
             least_latency=least_latency - sum(self._device_latencies()),
+            profile=profile,
         )
-        self.session.trace = Trace() if options.trace else None
         pacing = self.microphone or self._loudspeaker
         (pacing.ring if pacing else self.session.capture).wake = lambda: self._wakes.put(None)
 
@@ -124,13 +125,14 @@ class Sound:
         return heard - self.session.first_second + float(self._start)
 
     def run(self) -> None:
-        self._promoted, session = realtime.promote_this_thread(), self.session
-        while not self._stop.is_set() and not session.is_done:
-            with contextlib.suppress(queue.Empty):
-                self._wakes.get(timeout=0.05)
-            if self._wakes.empty():
-                session.pump()
-        session.finish(self._records_a_stream)
+        session = self.session
+        with realtime.promoted() as self._promoted:
+            while not self._stop.is_set() and not session.is_done:
+                with contextlib.suppress(queue.Empty):
+                    self._wakes.get(timeout=0.05)
+                if self._wakes.empty():
+                    session.pump()
+            session.finish(self._records_a_stream)
 
     def watch_devices(self) -> None:
         session = self.session

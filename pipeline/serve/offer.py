@@ -6,11 +6,11 @@ import math
 import os
 from dataclasses import dataclass
 
+from hopline.api.drawing import draw_plan
 from hopline.api.graph import Graph
 from hopline.engine import cost
 from hopline.engine.engine import Engine
 from hopline.errors import HoplineError
-from hopline.export.drawing import draw
 from hopline.graph.spec import Spec
 from hopline.plan.parts import fed_by
 from hopline.plan.plan import Plan
@@ -78,7 +78,7 @@ def measure(engine: Engine) -> Offer:
     # The quickest trial counts, since the others may have shared the core.
     seconds = min(cost.batch_seconds(engine, count, _TRIALS, as_pool=False))
     load = seconds / count / float(engine.hop)
-    return Offer(load, is_heavy, draw(engine.plan, alone))
+    return Offer(load, is_heavy, draw_plan(engine.plan, alone.nodes))
 
 
 def compile_and_measure(settings: Settings, form: Form) -> Offer:

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import resource
 import shutil
 import signal
@@ -139,32 +140,15 @@ def test_a_terminal_gets_a_progress_bar(folder):
 
 def test_plan_shows_every_node_and_the_sum():
     lines = hopline_command("plan", "denoise", "--rate", "16k").stdout.splitlines()
-    assert lines[0].split() == [
-        "node",
-        "type",
-        "gives",
-        "rate",
-        "Hz",
-        "hop",
-        "delay",
-        "state",
-        "backend",
-    ]
-    assert lines[6].split() == [
-        "istft",
-        "istft",
-        "audio",
-        "1",
-        "16000",
-        "256",
-        "256",
-        "1.0",
-        "KiB",
-        "native",
-        "#1",
-    ]
-    latency = json.loads(hopline_command("plan", "denoise", "--json").stdout)["latency_ms"]
-    assert (latency["algorithmic"], latency["total"]) == (32.0, 36.0)
+    shown = [" ".join(line.split()) for line in lines]
+    assert shown[0] == "node type gives rate Hz hop delay state backend time"
+    assert re.fullmatch(r"istft istft audio 1 16000 256 256 1.0 KiB native #1 \S+ [µm]s", shown[6])
+    plan = json.loads(hopline_command("plan", "denoise", "--json").stdout)
+    latency = plan["latency_ms"]
+    assert (
+        latency["algorithmic"] == 32 and latency["compute"] == plan["hop_ms"]["audio"]["mean"] > 0
+    )
+    assert latency["total"] == pytest.approx(32 + latency["compute"], abs=1e-3)
 
 
 def test_the_catalogues():

@@ -32,6 +32,7 @@ def demo(
 ) -> None:
     """Clean a bundled clip of noisy speech. It needs no network and no sound device."""
     from hopline.api.graph import load
+    from hopline.engine.measured_plan import MeasuredPlan
     from hopline.media.output_file import OutputFile
     from hopline.run.files import run_files
     from hopline.tools.picture import spectrograms, stacked
@@ -57,7 +58,7 @@ def demo(
         _refuse_to_replace_others(folder, files)
     for name, content in files.items():
         OutputFile(folder / name, force=True).write(content)
-    show_plan(plan)
+    show_plan(plan, MeasuredPlan(plan))
     before, after, picture = (folder / name for name in files)
     console.show(
         f"\nCleaned {report['seconds']:.1f} s of speech at {report['speed']:.0f}× real time.\n"

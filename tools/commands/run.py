@@ -63,7 +63,19 @@ def run(
     report: Annotated[
         Path | None, typer.Option(help="Write the run's figures here, as JSON.")
     ] = None,
-    trace: Annotated[Path | None, typer.Option(help="Live: write a Perfetto trace here.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="Write each node's times here, for Perfetto.")
+    ] = None,
+    tap: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NODE=FILE", help="Also write this node's output: audio, .npy or .png."
+        ),
+    ] = None,
+    realtime: Annotated[
+        bool,
+        typer.Option("--realtime", help="Files: run as if live, and fail if the budget is missed."),
+    ] = False,
     channel: Annotated[
         str | None, typer.Option(help="Live: take only these microphone channels, as 2 or 1,2.")
     ] = None,
@@ -92,6 +104,7 @@ def run(
 ) -> None:
     """Run a graph on files, folders, pipes, devices or network streams."""
     from hopline import units
+    from hopline.engine.timed_feed import Profile
     from hopline.media import targets
     from hopline.media.formats import Encoding
     from hopline.media.output_file import OutputFile
@@ -100,15 +113,21 @@ def run(
     from hopline.run.folders.jobs import is_folder
     from hopline.run.folders.work import Order
     from hopline.run.recipe import Recipe
+    from hopline.run.taps import parse_taps
     from hopline.tools.commands import run_offline
     from hopline.tools.commands.reports import save_json
 
     loaded = options.load_graph(graph, settings)
     sources, sinks = bind(loaded, inputs, "input"), bind(loaded, outputs, "output")
+    taps = parse_taps(tap or ())
     records = [str(path) for path in (report, trace) if path]
     is_batch = any(map(is_folder, sources.values()))
-    refuse_clashes(loaded, sources, () if is_batch else sinks.values(), records)
-    if not is_batch:
+    tap_files = [each.file for each in taps]
+    refuse_clashes(loaded, sources, () if is_batch else sinks.values(), records + tap_files)
+    if is_batch:
+        for_one_file = {"trace": trace, "tap": tap or None, "realtime": realtime or None}
+        _refuse(for_one_file, "is for single files.\nRemove it, or give -i one of them.")
+    else:
         for_folders = {"format": formats or None, "jobs": jobs, "ray": ray or None}
         _refuse(for_folders, "is for folders.\nRemove it, or give -i a folder.")
     codecs = tuple(name.lower() for name in codec or ())
@@ -117,7 +136,6 @@ def run(
     for path in records:
         OutputFile(path, force).discard()
     live_only = {
-        "trace": bool(trace) or None,
         "channel": options.parsed(options.channel_numbers, "--channel", channel),
         "rate": options.parsed(units.sample_rate, "--rate", rate),
         "size": options.parse_size(size) if size else None,
@@ -131,11 +149,13 @@ def run(
         from hopline.run.live import LiveRun
         from hopline.tools.commands.run_live import attend
 
+        _refuse({"realtime": realtime or None}, "is for files, and this run is live.\nRemove it.")
         exits.had_live_run.set()
         live = LiveRun(
             loaded, sources, sinks, backend=backend, start=start, duration=duration, track=track,
             codec=codecs, quality=quality, bit_rate=bits, allow_loss=encoding.allowed_losses,
-            force=force, **{name: value for name, value in live_only.items() if value is not None},
+            force=force, tap=tap or (), trace=bool(trace), time_nodes=bool(report),
+            **{name: value for name, value in live_only.items() if value is not None},
         )  # fmt: skip
         attend(live, report, trace)
         return
@@ -147,9 +167,14 @@ def run(
         save_json(report, figures)
         run_offline.sum_up_folder(figures)
     else:
-        figures = run_offline.on_files(loaded, sources, sinks, order)
+        profile = Profile(keeps_trace=bool(trace)) if records else None
+        figures = run_offline.on_files(loaded, sources, sinks, order, taps, profile, realtime)
         save_json(report, figures)
+        if profile and profile.trace:
+            save_json(trace, profile.trace.as_json())
         run_offline.sum_up_files(figures, sinks)
+        if realtime:
+            run_offline.sum_up_realtime(loaded, figures)
 
 
 def _refuse(values: dict[str, Any], reason: str) -> None:

@@ -25,8 +25,8 @@ def attend(live: LiveRun, report: Path | None, trace: Path | None) -> None:
     finally:
         figures = live.report()
         save_json(report, figures)
-        events = live.sound and live.sound.session.trace
-        save_json(trace, events.as_json() if events else {"traceEvents": []})
+        if trace:
+            save_json(trace, live.trace())
     counts = []
     if live.sound:
         counts.append("{hops} hops, {late_hops} late, {dropouts} dropouts".format(**figures))

@@ -6,21 +6,30 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hopline.api.graph import Graph
+from hopline.engine.timed_feed import Profile
 from hopline.errors import RunError
+from hopline.live.budget import blame
 from hopline.media.targets import TERMINAL
 from hopline.run.files import run_files
 from hopline.run.folders.run import run_batch
 from hopline.run.folders.work import Order, Outcome
+from hopline.run.taps import TapTarget
 from hopline.tools import console
 
 
 def on_files(
-    graph: Graph, sources: Mapping[str, str], sinks: Mapping[str, str], order: Order
+    graph: Graph,
+    sources: Mapping[str, str],
+    sinks: Mapping[str, str],
+    order: Order,
+    taps: Sequence[TapTarget],
+    profile: Profile | None,
+    realtime: bool,
 ) -> dict[str, Any]:
     with console.progress() as show:
         return run_files(
             graph, sources, sinks, order.recipe.backend, order.force, order.seconds, order.track,
-            order.encoding, order.start, show,
+            order.encoding, order.start, show, taps, profile, realtime,
         )  # fmt: skip
 
 
@@ -33,6 +42,28 @@ def sum_up_files(figures: Mapping[str, Any], sinks: Mapping[str, str]) -> None:
     if figures["damaged"]:
         speed += ", from a damaged input"
     console.say(f"Wrote {', '.join(written)}: {figures['seconds']:.1f} s at {speed}.")
+
+
+def sum_up_realtime(graph: Graph, figures: Mapping[str, Any]) -> None:
+    """Raises if the run has missed its budget."""
+    budget, problems = graph.definition.budget, []
+    for kind, track in figures["realtime"].items():
+        hops = f"{track['hops']} {'frames' if kind == 'video' else 'hops'}"
+        allowed = f"{track['allowed_latency_ms']:g} ms"
+        limit = f"a budget of {allowed}" if budget else f"the {allowed} in which it keeps up"
+        latency = f"The latency reached {track['worst_latency_ms']:g} ms, against {limit}."
+        if track["late_hops"]:
+            problems.append(f"{track['late_hops']} of {hops} were late. {latency}")
+        elif not track["keeps_up"]:
+            problems.append(f"Its {hops} took longer than they last, so it falls behind.")
+        else:
+            console.say(f"All {hops} were in time. {latency}")
+            continue
+        if track["slowest_node"]:
+            where, node = blame(graph.definition, track["slowest_node"])
+            problems.append(f"{where}: most of the time went into {node}.")
+    if problems:
+        raise RunError("\n".join([*problems, "`hopline plan` shows what each node takes."]))
 
 
 def on_folder(
