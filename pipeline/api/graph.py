@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from hopline.api import drawing
-from hopline.engine.engine import Engine, Listener
+from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
+from hopline.engine.listening import Listener
 from hopline.engine.measured_plan import MeasuredPlan
 from hopline.engine.pool import Pool
 from hopline.engine.samples import as_channels_first, as_chunks, as_frames, as_given

@@ -9,15 +9,15 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from hopline.engine.host_stage import HostStage, RunMode, queue_for
+from hopline.engine.listening import Duration, Listener, Reader, Trimmed
 from hopline.engine.region_stage import RegionStage
 from hopline.engine.slow_stage import SlowStage
 from hopline.errors import HoplineError, PoolFull
 from hopline.graph.definition import Edge
 from hopline.graph.node import HostNode
-from hopline.graph.spec import Spec
 from hopline.plan.plan import Plan
 from hopline.plan.region import Region
 from hopline.program.value import Array
@@ -37,22 +37,6 @@ class Lap(NamedTuple):
     ended: float
     has_worked: bool
     """False if it only found that it has to wait for more input."""
-
-
-class Listener(Protocol):
-    """Hears all that passes along one edge. `hopline.Tap` is one."""
-
-    @property
-    def node(self) -> str:
-        """Its edge, by the name that the plan's `taps` has for it."""
-
-    def open(self, spec: Spec) -> None: ...
-
-    def put(self, steps: Array) -> None:
-        """The array is only lent, so it must be copied to be kept."""
-
-    def close(self) -> None:
-        """Called once, when the signal has ended or its feed is closed."""
 
 
 class Engine:
@@ -85,7 +69,7 @@ class Engine:
         self.regions = [stage for stage in self.stages if isinstance(stage, RegionStage)]
         self.laps: list[Lap] | None = None
         """While this is a list, each run adds the times of its stages to it."""
-        self._readers: dict[int, dict[Edge, list[StepQueue | Listener]]] = {}  # by slot
+        self._readers: dict[int, dict[Edge, list[Reader]]] = {}  # by slot
         self._listening: dict[int, ExitStack] = {}  # by slot. Each closes the slot's listeners
 
     @property
@@ -141,10 +125,17 @@ class Engine:
     def listen(self, slot: int, listener: Listener) -> None:
         """From now on it hears its edge in this slot. The plan must have been made with its tap."""
         edge = self.plan.taps[listener.node]
-        listener.open(self.plan.spec(edge))
+        listener.open(spec := self.plan.spec(edge))
         with self.lock:
             self._listening.setdefault(slot, ExitStack()).callback(listener.close)
-            self._readers[slot].setdefault(edge, []).append(listener)
+            readers = self._readers[slot]
+            inputs = {n: Duration(x) for n, x in self.plan.inputs.items() if x.kind != "video"}
+            if spec.kind == "audio" and inputs:
+                for name, duration in inputs.items():
+                    readers.setdefault(Edge(name, "out"), []).append(duration)
+                readers.setdefault(edge, []).append(Trimmed(listener, spec, [*inputs.values()]))
+            else:
+                readers.setdefault(edge, []).append(listener)
 
     def _close_listeners(self, slot: int) -> None:
         if listening := self._listening.pop(slot, None):
