@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -52,12 +52,14 @@ def check(outline: Outline) -> Definition:
     return with_ports_read(build.definition)
 
 
-def with_ports_read(definition: Definition) -> Definition:
+def with_ports_read(definition: Definition, also_read: Iterable[Edge] = ()) -> Definition:
     """A copy in which each tensor node knows which of its outputs the graph reads."""
-    read: dict[str, set[str]] = {}
+    edges = list(also_read)
     for declared in definition.nodes.values():
-        for edge in (*declared.sources.values(), *declared.references.values()):
-            read.setdefault(edge.node, set()).add(edge.port or "out")
+        edges += [*declared.sources.values(), *declared.references.values()]
+    read: dict[str, set[str]] = {}
+    for edge in edges:
+        read.setdefault(edge.node, set()).add(edge.port or "out")
     nodes = {
         name: replace(each, node=each.node.giving(read[name]))
         if isinstance(each.node, TensorNode) and name in read

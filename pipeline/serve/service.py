@@ -6,10 +6,10 @@ import asyncio
 import logging
 
 from hopline.engine.engine import Engine
+from hopline.engine.processes import WorkerProcess
 from hopline.errors import HoplineError
 from hopline.graph.fingerprint import fingerprint_of
 from hopline.graph.node import TensorNode
-from hopline.run.processes import WorkerProcess
 from hopline.serve import limits, offer
 from hopline.serve.batcher import Batcher
 from hopline.serve.caller import Caller, Ending

@@ -9,10 +9,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import loky
 
+from hopline.engine.processes import WorkerProcess
 from hopline.run.folders import work
 from hopline.run.folders.jobs import Job
 from hopline.run.folders.work import Order, Outcome
-from hopline.run.processes import WorkerProcess
 
 
 def run_here(order: Order, jobs: Sequence[Job], processes: int | None) -> Generator[Outcome]:

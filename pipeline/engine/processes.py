@@ -1,4 +1,4 @@
-"""Calls functions in another process, for folder runs and for the server's compiler."""
+"""Calls functions in another process: for folder runs, the server's compiler and new weights."""
 
 from __future__ import annotations
 
