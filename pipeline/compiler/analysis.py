@@ -16,7 +16,7 @@ from hopline.compiler.clock import Clock
 from hopline.compiler.length_inputs import tried_lengths
 from hopline.compiler.lowering import LastState, Lowering
 from hopline.compiler.options import Options
-from hopline.compiler.refusal import NeedsLargerHop, NeedsLongerProbes, Substitution
+from hopline.compiler.refusal import ManyTurns, NeedsLargerHop, NeedsLongerProbes, Substitution
 from hopline.compiler.tracing.calls import Call, Ref
 from hopline.compiler.tracing.far_probes import with_far_probes
 from hopline.compiler.tracing.probes import CallsChanged, ModelFailed
@@ -58,7 +58,11 @@ class Analysis:
         if not options.sliding:
             if blockers := tried_lengths(model):
                 raise NotStreamable(blockers)
-            self._try_far_probes()
+            try:
+                self._try_far_probes()
+            except ManyTurns as loop:
+                self.probes = self._prober.probe_turns(loop)
+                self._lower_until_stable()
         self._weight_records = weight_records(self.probes)
 
     @property

@@ -17,7 +17,7 @@ from hopline.program import ops
 from hopline.program.value import DOUBLE, FLOAT, INT, DType
 
 # Their arguments each keep their own precision, whatever that of the first result.
-_OWN_TYPES = ("scan", "extend_to_longest")
+_OWN_TYPES = ("scan", "loop", "extend_to_longest")
 # The arguments that hold a linear operation's values. The others say where they go.
 _OPERANDS = ("self", "other", "input", "tensors", "src", "value")
 

@@ -17,9 +17,17 @@ from hopline.compiler.known_times import KnownTimes
 from hopline.compiler.length_inputs import traced_lengths
 from hopline.compiler.operation import Operation
 from hopline.compiler.options import Options
-from hopline.compiler.refusal import WINDOWED, FixedPlace, NeedsLongerProbes, Refusal, Substitution
+from hopline.compiler.refusal import (
+    NEEDS_LAST_STATE,
+    AfterBlocker,
+    FixedPlace,
+    NeedsLongerProbes,
+    Refusal,
+    Substitution,
+)
+from hopline.compiler.short_turn import ShortTurn
 from hopline.compiler.signal import Complex, Signal, each_part
-from hopline.compiler.tracing.calls import Call, Ref, leaves, map_leaves
+from hopline.compiler.tracing.calls import Call, Ref, leaves, map_leaves, same_values
 from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import (
     AlignedTraces,
@@ -27,19 +35,16 @@ from hopline.compiler.tracing.probes import (
     ProbedTensor,
     Probes,
     Varying,
-    same_values,
 )
 from hopline.errors import Blocker
 from hopline.program import ops
 from hopline.program.value import DOUBLE, Value, constant, made_at
 
+_MOST_IN_A_BLOCK = 2**18  # values of the input
+
 
 class LastState:
     """What a recurrent layer holds after the whole signal. A stream has no such thing."""
-
-
-class _AfterBlocker(Exception):
-    """An argument comes from a call that was already refused."""
 
 
 class Lowering:
@@ -70,6 +75,7 @@ class Lowering:
         self._weights = weights  # shared between passes, so that each is converted once
         self._signals: dict[Ref, tuple[int, Any]] = {}  # each with its turn in being bound
         self._bindings = 0
+        self._short_turn: ShortTurn | None = None  # while a loop's body is being lowered
         self._calls_before_scores = origins.calls_before_scores(probes)
         self._is_before_scores = False  # whether the call being lowered is one of those
 
@@ -87,17 +93,25 @@ class Lowering:
             return [self._signal(output) for output in traces.ports("outputs")]
         except Refusal as refusal:
             self.blockers.append(Blocker("it", source, refusal.reason, refusal.remedy))
-        except _AfterBlocker:
+        except AfterBlocker:
             pass
         return []
 
-    def run_body(self, scan: ProbedCall, inputs: list[Any]) -> list[Any]:
-        """Lowers the function that a `hopline.scan` repeats."""
+    def run_body(
+        self, scan: ProbedCall, inputs: list[Any], short_turn: ShortTurn | None = None
+    ) -> list[Any]:
+        """Lowers the function that a loop or a `hopline.scan` repeats."""
         body = AlignedTraces()
         for units, call in scan.by_length.items():
             assert call.body is not None
             body.add(units, call.body)
-        return self.run(body, inputs)
+        clock = self.clock
+        outer = (self._short_turn, clock.scope, clock.source)
+        self._short_turn = short_turn
+        try:
+            return self.run(body, inputs)
+        finally:
+            self._short_turn, clock.scope, clock.source = outer
 
     def _bind(self, tensor: ProbedTensor, signal: Any) -> None:
         self._bindings += 1
@@ -117,10 +131,12 @@ class Lowering:
             with made_at(site.source):
                 results = self._lower(call, positional=False)
         except Refusal as refusal:
+            if isinstance(refusal, FixedPlace) and self._may_be_first_block(call):
+                raise NeedsLongerProbes from None
             self.blockers.append(Blocker(label, site.source, refusal.reason, refusal.remedy))
         except Substitution as substitution:
             self.substitutions[site.key] = (substitution, call.first)
-        except _AfterBlocker:
+        except AfterBlocker:
             pass
         except NeedsLongerProbes:
             if not self.blockers and not self.substitutions:
@@ -133,6 +149,16 @@ class Lowering:
                 self._bind(output, results[index])
             else:  # a rule leaves out the results that only the end of the signal gives
                 self._bind(output, LastState())
+
+    def _may_be_first_block(self, call: ProbedCall) -> bool:
+        """Whether a slice that outlasts every probe may be a loop's first block."""
+        units, longest = max(call.by_length.items())
+        if call.name != "slice" or self.blockers or self._calls_before_scores or self.probes.far:
+            return False
+        end, size = longest.args["end"], longest.args["self"].shape[longest.args["dim"]]
+        if not isinstance(end, int) or end < size:
+            return False
+        return bool(end / size * units * self.probes.model.values_per_unit < _MOST_IN_A_BLOCK)
 
     def _stand_in(self, tensor: ProbedTensor) -> Signal | Complex | None:
         """Takes the place of a refused call's result. None if we cannot tell its time."""
@@ -151,14 +177,16 @@ class Lowering:
         """A `positional` call works on positions in time, and on nothing from the input."""
         args = {name: self._argument(call, name, traced) for name, traced in call.args.items()}
         if any(isinstance(x, LastState) for x in leaves(args)):
-            raise Refusal(
-                "uses a recurrent layer's last state, which needs the whole signal", WINDOWED
-            )
+            raise NEEDS_LAST_STATE
         op = Operation(call, self)
         # Scores depend only on the differences of rotary angles, which float32 would lose within
         # hours. Everywhere else, positions are rounded just as the model rounds them.
         in_float64 = positional and self._is_rotary_angle(op.output)
-        results = dispatch.apply_rule(op, args, positional, in_float64)
+
+        def lower(given: dict[str, Any]) -> list[Any]:
+            return dispatch.apply_rule(op, given, positional, in_float64)
+
+        results = self._short_turn.lowered(op, args, lower) if self._short_turn else lower(args)
         self.delays.note(call.first.site, args, results)
         return results
 
@@ -194,7 +222,7 @@ class Lowering:
             # A probe that skipped a trim refers to the tensor before it, so we take the latest.
             _, signal = max(bound, key=lambda entry: entry[0])
             if signal is None:
-                raise _AfterBlocker
+                raise AfterBlocker
             return signal
         values = [ref.value for ref in refs if ref.value is not None]
         if all(same_values(values[0], other) for other in values[1:]):

@@ -30,6 +30,8 @@ class Operation:
     lowering: Lowering
     block: dict[int, int] | None = None
     """On attention's scores, the sizes that the two time axes have in one hop, by axis."""
+    output_index: int = 0
+    """Which of the call's results `output` is."""
 
     @property
     def name(self) -> str:
@@ -55,7 +57,7 @@ class Operation:
 
     @property
     def output(self) -> ProbedTensor:
-        return self.call.output()
+        return self.call.output(self.output_index)
 
     @property
     def dtype(self) -> DType:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hopline.compiler.options import Options
-from hopline.compiler.refusal import WINDOWED
+from hopline.compiler.refusal import WINDOWED, ManyTurns, NeedsLongerProbes
 from hopline.compiler.rounding import round_up
 from hopline.compiler.rules import COMPLEX_RULES, RULES
+from hopline.compiler.tracing.loops.refusals import LoopRefused
+from hopline.compiler.tracing.loops.sites import TurnLimit
 from hopline.compiler.tracing.probes import ModelFailed, Probes
 from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.errors import Blocker, HoplineError, NotStreamable
@@ -19,6 +21,8 @@ _SHORTEST_PROBE, _LONGEST_PROBE = 16, 2**21
 _LONGEST_NEEDED = 2**16  # a model that fails on this much does not just want more
 _CHEAP_PROBE = 2**20  # values
 _LARGE_STEP = 2**14  # values: with steps this large, as frames of video are, probes start short
+_MANY_TURNS, _ENOUGH_TURNS = 40, 8  # of a loop over time, in the shortest probe
+_LARGEST_TURN = 2**22  # values of the input
 # What torch says of an input that is shorter than a window, and what models' own checks say.
 _TOO_SHORT = re.compile(
     r"kernel size|padding|too small|maximum size|out of (range|bounds)|0 elements|empty|negative"
@@ -38,6 +42,7 @@ class Prober:
         self._substitutions = substitutions
         self.shortest = 0
         """The shortest length that the model has taken, even if longer ones have replaced it."""
+        self._may_shorten = not options.sliding
         if sum(x.numel() for x in model.examples) > _LARGE_STEP * model.units:
             self._least_length = 4
         else:
@@ -51,6 +56,17 @@ class Prober:
             try:
                 if probes := self._try_from(base):
                     return probes
+            except ManyTurns as loop:
+                usual = self._least_length
+                if (probes := self.probe_turns(loop)).loops.found:
+                    return probes
+                self._least_length = usual  # the loop runs along another axis
+                continue
+            except NeedsLongerProbes:  # a loop took too few turns to show what they share
+                self._least_length = 2 * base
+                continue
+            except LoopRefused:
+                raise
             except NotStreamable:
                 # The traces differ. Some models have a branch for short inputs, so longer ones
                 # get one more try.
@@ -58,6 +74,16 @@ class Prober:
                     raise
                 has_diverged = True
             self._least_length = 4 * base
+
+    def probe_turns(self, loop: ManyTurns) -> Probes:
+        """Probes that last a few turns of this loop."""
+        self._may_shorten = False
+        units = loop.units_a_turn
+        if units > _SHORTEST_PROBE and units * self._model.values_per_unit > _LARGEST_TURN:
+            reason = f"loops over blocks of about {units:.0f} steps, too long to trace"
+            raise NotStreamable([Blocker("it", "the model", reason, "Use shorter blocks.")])
+        self._least_length = max(round(_ENOUGH_TURNS * units), _SHORTEST_PROBE)
+        return self.probe()
 
     def probe_longer(self) -> Probes:
         if self._least_length > _LONGEST_PROBE or self._options.sliding:
@@ -73,7 +99,8 @@ class Prober:
             probes.quantum = quantum
             try:
                 for units in lengths:
-                    probes.probe(units)
+                    is_watched = self._may_shorten and units == base
+                    probes.probe(units, TurnLimit(units, _MANY_TURNS) if is_watched else None)
                     self.shortest = min(self.shortest or units, units)
             except ModelFailed as error:
                 failure = error

@@ -17,6 +17,19 @@ class Refusal(Exception):
         self.reason, self.remedy = reason, remedy
 
 
+LEFT_TORCH = Refusal(
+    "hands values to Python, where they have left torch and may steer a branch",
+    "Keep the signal in tensors, and branch with torch.where.",
+)
+NEEDS_LAST_STATE = Refusal(
+    "uses a recurrent layer's last state, which needs the whole signal", WINDOWED
+)
+
+
+class AfterBlocker(Exception):
+    """An argument comes from a call that was already refused."""
+
+
 class FixedPlace(Refusal):
     """The operation treats the steps before some fixed position otherwise than those after it."""
 
@@ -37,3 +50,10 @@ class NeedsLargerHop(Exception):
 
 class NeedsLongerProbes(Exception):
     """The probes are too short to show which axis is time."""
+
+
+class ManyTurns(Exception):
+    """The model seems to loop over time, so its probes should last only a few turns."""
+
+    def __init__(self, units_a_turn: float) -> None:
+        self.units_a_turn = units_a_turn

@@ -181,6 +181,12 @@ def parts_of(x: Signal | Complex) -> tuple[Signal, ...]:
     return x.parts if isinstance(x, Complex) else (x,)
 
 
+def regrouped(like: list[Any], parts: list[Signal]) -> list[Signal | Complex]:
+    """Puts parts together again, as complex signals wherever `like` has one."""
+    rest = iter(parts)
+    return [Complex(next(rest), next(rest)) if isinstance(x, Complex) else next(rest) for x in like]
+
+
 def each_part(change: Callable[[Signal], Signal], x: Any) -> Any:
     """Changes a signal, or both parts of a complex one. Anything else is returned as it is."""
     if isinstance(x, Complex):

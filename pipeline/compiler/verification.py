@@ -122,6 +122,9 @@ def verify(
     """
     model, probes = analysis.model, analysis.probes
     draw = draw or (lambda units, seed: [x.numpy() for x in model.signals(units, seed)])
+    for units, remedy in probes.loops.lengths_to_check(model.units).items():
+        with contextlib.suppress(ModelFailed):  # then there is no offline output to give
+            _compare(analysis, runner, draw, round_up(units, probes.quantum), remedy)
     units = _probe_units(analysis, runner.streaming, max(runner.streaming.hop, hop))
     try:
         expected = _compare(analysis, runner, draw, units, _OUTSIDE_TORCH)

@@ -6,6 +6,7 @@ from hopline.compiler.rules import (  # noqa: F401
     fourier,
     indexing,
     linear_algebra,
+    loops,
     padding,
     pointwise,
     primitives,

@@ -9,19 +9,13 @@ import numpy as np
 
 from hopline.compiler import axes
 from hopline.compiler.operation import Operation
-from hopline.compiler.refusal import Refusal
+from hopline.compiler.refusal import AfterBlocker, Refusal
 from hopline.compiler.rules.registry import real_and_complex_rule
-from hopline.compiler.signal import Complex, Signal, parts_of
+from hopline.compiler.signal import Complex, Signal, parts_of, regrouped
 from hopline.primitives import polar_noise
 from hopline.program import ops
 from hopline.program.length import Length
 from hopline.program.value import FLOAT, Value, constant
-
-
-def _regrouped(like: list[Any], parts: list[Signal]) -> list[Signal | Complex]:
-    """Puts parts together again, as complex signals wherever `like` has one."""
-    rest = iter(parts)
-    return [Complex(next(rest), next(rest)) if isinstance(x, Complex) else next(rest) for x in like]
 
 
 @real_and_complex_rule("scan")
@@ -36,8 +30,10 @@ def scan(op: Operation, x: list[Any], state: list[Any], time_axis: int) -> list[
     emitted: list[Any] = []  # one turn's outputs, which show those that are complex
 
     def step(carried: list[Value], frames: list[Value]) -> tuple[list[Value], list[Value]]:
-        given = _regrouped(state + x, [Signal(value) for value in carried + frames])
+        given = regrouped(state + x, [Signal(value) for value in carried + frames])
         results = op.lowering.run_body(op.call, given)
+        if not results:  # a call in the body was refused, and has said why
+            raise AfterBlocker
         emitted[:] = results[len(state) :]
         values = [part.value for result in results for part in parts_of(result)]
         if [new.shape for new in values[: len(carried)]] != [old.shape for old in carried]:
@@ -49,7 +45,7 @@ def scan(op: Operation, x: list[Any], state: list[Any], time_axis: int) -> list[
         ys = axes.recur(step, start, xs)
     else:
         ys = [Signal(y) for y in ops.scan(step, start, [part.value for part in xs])[1]]
-    return _regrouped(emitted, [y.move_axis(0, time_axis) for y in ys])
+    return regrouped(emitted, [y.move_axis(0, time_axis) for y in ys])
 
 
 @real_and_complex_rule("noise")
@@ -82,7 +78,7 @@ def extend_to_longest(op: Operation, signals: list[Any]) -> list[Any]:
     longest = Length.extreme("max", *lengths)
     if len(set(lengths)) > 1:  # any padding at the end makes all later steps zero
         parts = [axes.with_length(axes.pad(part, part.ndim - 1, 0, 1), longest) for part in parts]
-    return _regrouped(signals, parts)
+    return regrouped(signals, parts)
 
 
 @real_and_complex_rule("mark")

@@ -9,7 +9,7 @@ from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import WINDOWED, Refusal
 from hopline.compiler.rules.products import matmul
 from hopline.compiler.rules.registry import rule
-from hopline.compiler.signal import Signal, static
+from hopline.compiler.signal import Signal, align, static
 from hopline.program import ops
 from hopline.program.value import Value, constant, reshape
 
@@ -85,8 +85,12 @@ def recurrent(
     if x.axis == 0 and bidirectional:
         raise Refusal("is bidirectional, so it needs the whole signal", WINDOWED)
     starts = hx if isinstance(hx, list) else [hx]
-    if x.axis == 2 or any(start.time and not start.is_uniform for start in starts):
-        raise Refusal("has time in its features or in its first state")
+    moving = [start for start in starts if start.time and not start.is_uniform]
+    if x.axis == 2 or any(start.axis != 1 or x.axis != 1 for start in moving):
+        raise Refusal("takes the whole signal as its features, or as its first state", WINDOWED)
+    if moving:  # it runs within each block of steps, and each block has its own first state
+        values, time = align([x, *starts])
+        x, *starts = (Signal(value, time) for value in values)
     cell = _CELLS[op.name]
     directions = 2 if bidirectional else 1
     count = len(params) // (num_layers * directions)  # weights for each direction of a layer

@@ -10,6 +10,11 @@ import torch
 
 # Calls that no operation makes. They mark where the input's values become known to Python.
 EXPORT, DATA_SHAPE = "export", "data shape"
+# They read only the shape and dtype of their first argument.
+CREATIONS = {
+    *(f"{kind}_like" for kind in ("zeros", "ones", "full", "empty", "rand", "randn")),
+    *(f"new_{kind}" for kind in ("zeros", "ones", "full", "empty")),
+}
 
 
 @dataclass(frozen=True)
@@ -84,3 +89,23 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, _SEQUENCES):
         return [map_leaves(change, branch) for branch in tree]
     return change(tree)
+
+
+def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or (a.shape == b.shape and (a.is_set_to(b) or torch.equal(a, b)))
+
+
+def tensors_read(call: Call) -> list[Ref]:
+    """The body of a scan may read tensors that are not among the scan's own arguments."""
+    inner = call.body.calls if call.body else []
+    return [x for each in (call, *inner) for x in leaves(each.args) if isinstance(x, Ref)]
+
+
+def needed_calls(trace: Trace) -> list[Call]:
+    """Those that an output needs, marks, and those that hand a value to Python."""
+    wanted, needed = set(trace.outputs), []
+    for call in reversed(trace.calls):
+        if not wanted.isdisjoint(call.outputs) or not call.outputs or call.name == "mark":
+            needed.append(call)
+            wanted.update(tensors_read(call))
+    return needed[::-1]

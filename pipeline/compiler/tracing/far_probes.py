@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from hopline.compiler.refusal import ManyTurns
 from hopline.compiler.tracing import shapes_only
 from hopline.compiler.tracing.calls import Ref, leaves
+from hopline.compiler.tracing.loops.sites import TurnLimit
 from hopline.compiler.tracing.probes import Probes
 from hopline.compiler.tracing.shapes_only import FarShapesOnly
 
@@ -91,17 +93,26 @@ def _corresponding(probes: Probes) -> Iterator[tuple[Ref, Ref]]:
 def with_far_probes(near: Probes, hop: int) -> Iterator[Probes]:
     """The probes, plus a far one. If that had to skip attention's masks, one with them follows.
 
-    Each result is valid until the next is asked for.
+    Each result is valid until the next is asked for. A model that loops over time gets none,
+    since Python would really take every turn.
     """
+    if near.loops.found:
+        return
     growth, longest = Growth(near), near.longest
+    calls = near.traces[longest].calls
+    calls_made = len(calls) + sum(len(call.body.calls) for call in calls if call.body)
     period = math.lcm(hop, near.quantum)
     tries = ((growth.longest_without_masks(), True), (growth.longest_with_masks(), False))
     for units, skips_pairs in tries:
         while units > 2 * longest + period:
             units -= (units - longest) % period  # so that it rounds as the longest probe does
             stand_in = FarShapesOnly(near.traces[longest].computed_values, skips_pairs)
+            limit = TurnLimit(units, calls_made + 1)
             try:
-                trace, _ = near.run(near.model.unwritten(units), False, stand_in)
+                trace, _ = near.run(near.model.unwritten(units), False, stand_in, turn_limit=limit)
+            except ManyTurns:  # of a loop whose first turn outlasts the near probes
+                stand_in.free()
+                raise
             except Exception:  # too costly, or past a limit that the model has offline as well
                 stand_in.free()
                 units //= 4

@@ -17,8 +17,10 @@ import torch
 from torch import Tensor
 
 from hopline import progress
-from hopline.compiler.refusal import NeedsLongerProbes
-from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves
+from hopline.compiler.refusal import ManyTurns, NeedsLongerProbes
+from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves, same_values
+from hopline.compiler.tracing.loops.rolling import TimeLoops
+from hopline.compiler.tracing.loops.sites import TurnLimit
 from hopline.compiler.tracing.shapes_only import ShapesOnly
 from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.compiler.tracing.tracer import Tracer
@@ -170,7 +172,7 @@ class AlignedTraces:
 
 def _diverged(call: Call) -> NotStreamable:
     reason = "runs, or not, depending on the input's length or values"
-    remedy = "Write a loop over time with hopline.scan, and a branch with torch.where."
+    remedy = "Branch with torch.where. In a loop over time, read a fixed number of steps a turn."
     return NotStreamable([Blocker(call.label, call.site.source, reason, remedy)])
 
 
@@ -185,10 +187,6 @@ def _share_weights(known: ProbedCall, call: Call) -> None:
             # How it was made matters only if it grows, and the first two probes show that.
             if second and second[0].value is old.value:
                 new.call = None
-
-
-def same_values(a: Tensor, b: Tensor) -> bool:
-    return a is b or (a.shape == b.shape and (a.is_set_to(b) or torch.equal(a, b)))
 
 
 class Probes(AlignedTraces):
@@ -213,6 +211,7 @@ class Probes(AlignedTraces):
         """The longest length before any rule asked for more."""
         self.attention_reach = 0
         """The length from which on all attention has left the start of the signal behind."""
+        self.loops = TimeLoops(model.axes)
 
     @property
     def longest(self) -> int:
@@ -225,35 +224,42 @@ class Probes(AlignedTraces):
         real_values: bool,
         shapes_only: ShapesOnly | None = None,
         also_substituted: Mapping[int, Callable[..., Any]] | None = None,
+        turn_limit: TurnLimit | None = None,
     ) -> tuple[Trace, list[Tensor]]:
         """Traces the model once, with the substitutions in place. Also gives its outputs."""
         function, module_paths = self.model.fresh()
         substitutions = {**self._substitutions, **(also_substituted or {})}
-        tracer = Tracer(self._has_rule, module_paths, substitutions, shapes_only)
+        tracer = Tracer(self._has_rule, module_paths, substitutions, shapes_only, turn_limit)
         with torch.random.fork_rng([]):
             return tracer.record(function, inputs, real_values)
 
-    def trace(self, units: int) -> Trace:
+    def trace(self, units: int, turn_limit: TurnLimit | None = None) -> Trace:
         """For shapes alone, unless the model looks at values, or fails and may do so for that."""
         progress.report(f"tracing {units} steps")
         inputs, shapes_only = self.model.signals(units), ShapesOnly()
         try:
-            trace, _ = self.run(inputs, False, shapes_only)
+            trace, _ = self.run(inputs, False, shapes_only, turn_limit=turn_limit)
             if not shapes_only.has_skipped or all(call.outputs for call in trace.calls):
                 return trace
-        except Exception:
-            if not shapes_only.has_skipped:
+        except Exception as error:
+            if isinstance(error, ManyTurns) or not shapes_only.has_skipped:
                 raise
-        return self.run(self.model.signals(units), False)[0]
+        return self.run(self.model.signals(units), False, turn_limit=turn_limit)[0]
 
-    def probe(self, units: int) -> None:
+    def probe(self, units: int, turn_limit: TurnLimit | None = None) -> None:
         if units in self.traces:
             return
         try:
-            trace = self.trace(units)
+            trace = self.trace(units, turn_limit)
+        except ManyTurns:
+            raise
         except Exception as error:
             raise ModelFailed(units) from error
-        self.add(units, trace)
+        rolled = self.loops.rolled(units, trace)
+        if len(rolled) > 1:  # it has shown a loop, so the earlier traces have changed too
+            self.traces = {}
+        for length, each in rolled.items():
+            self.add(length, each)
 
     def copy(self) -> Probes:
         """To which a trace can be added without changing these."""

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_map
 from hopline import primitives
 from hopline.compiler.tracing import portable
 from hopline.compiler.tracing.calls import (
+    CREATIONS,
     DATA_SHAPE,
     EXPORT,
     Call,
@@ -33,6 +34,7 @@ from hopline.compiler.tracing.calls import (
     map_leaves,
 )
 from hopline.compiler.tracing.decompositions import DECOMPOSITIONS, decomposed
+from hopline.compiler.tracing.loops.sites import TurnLimit
 from hopline.compiler.tracing.shapes_only import ShapesOnly
 
 _LIBRARIES = (
@@ -43,11 +45,6 @@ _LIBRARIES = (
 )
 _OWN_FILES = {__file__, portable.__file__}
 _ALIASES = {"alias", "detach", "lift_fresh", "resolve_conj", "resolve_neg"}
-# They read only the shape and dtype of their first argument.
-_CREATIONS = {
-    *(f"{kind}_like" for kind in ("zeros", "ones", "full", "empty", "rand", "randn")),
-    *(f"new_{kind}" for kind in ("zeros", "ones", "full", "empty")),
-}
 _WRITE_BACK: dict[str, Callable[..., Tensor]] = {
     "slice": torch.slice_scatter,
     "select": torch.select_scatter,
@@ -103,12 +100,14 @@ class Tracer(TorchDispatchMode):
         paths: Mapping[int, str],
         substitutions: Mapping[int, Callable[..., Any]],
         shapes_only: ShapesOnly | None = None,
+        turn_limit: TurnLimit | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._has_rule = has_rule
         self._paths = paths  # of the model's modules, by their ids
         self._substitutions = substitutions
         self._shapes_only = shapes_only
+        self._turn_limit = turn_limit
         self._refs = _ByTensor()  # each tensor's present version
         self._views = _ByTensor()
         # By address, the Refs that keep a value there. They need a copy before it is written to.
@@ -201,7 +200,7 @@ class Tracer(TorchDispatchMode):
     def _dispatch(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         named, site = _by_name(func, args, kwargs), self._site(name)
         tensors = [x for x in leaves(named) if isinstance(x, Tensor)]
-        values_read = tensors[1:] if name in _CREATIONS else tensors
+        values_read = tensors[1:] if name in CREATIONS else tensors
         from_data = any(self._ref(x).from_data for x in values_read)
         with self:  # so that the calls which replace this one are traced in turn
             if site.key in self._substitutions:
@@ -267,6 +266,8 @@ class Tracer(TorchDispatchMode):
                 self._trace.computed_values += tensor.numel()
         if from_data:
             self._trace.calls.append(call)
+            if self._turn_limit:
+                self._turn_limit.count(call)
 
     def _mutate(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor:
         """Traces `add_` as `add`, and then really runs it, since the model may hold other views."""
@@ -298,6 +299,8 @@ class Tracer(TorchDispatchMode):
             self._refs[target] = self._ref(new)
         elif view.name in _WRITE_BACK:
             self._assign(view.parent, _WRITE_BACK[view.name](view.parent, new, *view.args))
+        elif view.name in _ALIASES:
+            self._assign(view.parent, new)
         else:
             self._assign(view.parent, new.reshape(view.parent.shape))
 

@@ -148,7 +148,7 @@ def test_every_blocker_is_listed_with_its_line_and_a_remedy():
     [
         (nn.GroupNorm(1, 2), "running_stats=True"),
         (nn.InstanceNorm1d(2), "running_stats=True"),
-        (lambda x: torch.stack(x.unbind(-1), -1), "hopline.scan"),
+        (lambda x: torch.stack(x.unbind(-1)[::-1], -1), "backwards"),
         (lambda x: torch.fft.irfft(torch.fft.rfft(x)), "transforms the whole signal"),
         (lambda x: x[..., -1:], "sliding=True"),
         (lambda x: x * torch.linspace(0, 1, x.shape[-1]), "depend on the input's length"),
