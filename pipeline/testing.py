@@ -13,11 +13,11 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from hopline import gpu
 from hopline.api.graph import Graph
 from hopline.api.streamify import streamify
+from hopline.compiler.tracing.results import flattened
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.errors import HoplineError
@@ -91,9 +91,10 @@ class _Module:
         return traced.signals(self.length, seed)[0].movedim(self._axis, -1).numpy()
 
     def _time_last(self, outputs: Any) -> list[Array]:
-        flat = [y for y in pytree.tree_leaves(outputs) if y is not None]
+        flat = [y for y in flattened(outputs)[0] if y is not None]
         return [
-            np.moveaxis(y, port.axis or 0, -1) for y, port in zip(flat, self._ports, strict=True)
+            y.reshape(*port.shape[:-1], -1) if port.is_final else np.moveaxis(y, port.axis or 0, -1)
+            for y, port in zip(flat, self._ports, strict=True)
         ]
 
     def offline(self, x: Array) -> list[Array]:
@@ -113,6 +114,8 @@ class _Module:
         )
 
     def delay(self, run: _Run) -> tuple[bool, str]:
+        if self._ports[0].is_final:
+            return True, "not checked, since its one result comes at the end"
         given, counts = [each for each in run.released if each[0] % self.hop == 0][-1]
         measured = [
             given // self.hop * port.steps - n for port, n in zip(self._ports, counts, strict=True)

@@ -27,7 +27,7 @@ def operations_page() -> str:
     for name, rule in (*RULES.items(), *COMPLEX_RULES.items()):
         families[inspect.getdoc(inspect.getmodule(rule.lower)) or ""].add(name)
     families["Written in terms of those above"] = set(DECOMPOSITIONS)
-    internal = {"control", "last state", "extend_to_longest", "mark"}
+    internal = {"control", "last state", "extend_to_longest", "fft_filter", "mark", "seeded_noise"}
     lines = [_NOTE, _OPERATIONS, "| Family | Operations |", "|---|---|"]
     for family, names in families.items():
         listed = (f"`{name}`" for name in sorted(names - internal) if not name.startswith("_"))

@@ -36,6 +36,7 @@ class ModelStream:
         self._compiled = _guarded(streaming, executor)
         traced = analysis.model
         self._arguments = traced.arguments
+        self._implied, self._names = traced.implied, traced.names
         self._examples = [x.numpy() for x in traced.examples]
         self._example_dtypes = {x.dtype for x in traced.examples}
         self._layout, self._returned = traced.output_layout, traced.output_leaves
@@ -43,7 +44,9 @@ class ModelStream:
         self._like: Any = _arrays(traced.arguments)[0]
         outputs = zip(analysis.probes.ports("outputs"), analysis.streamed, strict=True)
         self._dtypes = [output.first.dtype for output, is_streamed in outputs if is_streamed]
+        self._is_final = streaming.outputs[0].is_final
         gives_one_tensor = self._layout.is_leaf() and self._dtypes == [torch.float32]
+        gives_one_tensor &= not self._is_final
         self._hop_shape = self._compiled.fast_path.hop_shape if gives_one_tensor else None
         self.reset()
 
@@ -53,10 +56,24 @@ class ModelStream:
         delays = [port.delay for port in self.runner.streaming.outputs]
         return delays[0] if len(delays) == 1 else self._structured(delays)
 
+    @property
+    def latest(self) -> Any:
+        """For a model whose head reads the last step: its result for the signal so far.
+
+        It is None until the first hop has given one.
+        """
+        if not self._is_final:
+            raise HoplineError(
+                "this model gives steps in time, so it has no single latest result.\n"
+                "Use what each call returns."
+            )
+        return self._returning(self._latest) if self._latest else None
+
     def reset(self, seed: int = 0) -> None:
         """Start a new signal. `seed` is added to that of each `hopline.noise`."""
         self.runner = self._compiled
         self._state = self.runner.start(0, seed)
+        self._latest: list[Array] = []
         for index, port in enumerate(self.runner.streaming.inputs):
             if port.axis is None:
                 self.runner.set_static(0, index, self._examples[index])
@@ -117,6 +134,7 @@ class ModelStream:
         runner.restore(0, arrays)
         self.runner, self._state = runner, runner.slots[0]
         self._state.bad_values = 0
+        self._latest = []
 
     def _in_version_1(self) -> Runner:
         options = replace(self.analysis.options, as_version_1=True)
@@ -131,6 +149,8 @@ class ModelStream:
             return {0: chunks[0]}
         if len(chunks) == 1 and isinstance(chunks[0], dict) and isinstance(self._arguments, dict):
             named, chunks = chunks[0], ()
+        if self._implied:
+            chunks, named = self._without_implied(chunks, named)
         self._refuse_new_constants(chunks, named)
         if named and isinstance(self._arguments, dict):
             found = {}
@@ -150,6 +170,27 @@ class ModelStream:
                 "Pass a chunk for each input that runs in time."
             )
         return found
+
+    def _without_implied(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """Lengths and masks may be left out. Those that are passed must say "no padding"."""
+        by_name = bool(named) and isinstance(self._arguments, dict)
+        with_paths, layout = pytree.tree_flatten_with_path(named if by_name else (chunks, named))
+        names = [pytree.keystr(path) for path, _ in with_paths] if by_name else self._names
+        if len(names) != len(with_paths):
+            return chunks, named
+        given = {name: leaf for name, (_, leaf) in zip(names, with_paths, strict=True)}
+        for place, implied in self._implied.items():
+            name, chunk = self._names[place], given.get(self._names[implied.signal])
+            if given.get(name) is None or not _is_array(chunk):
+                continue
+            if not implied.allows(given[name], chunk):
+                raise HoplineError(
+                    f"input {name} says that part of this chunk is padding, but a stream is one "
+                    "whole signal.\nCut the padding off, and call flush() where the signal ends."
+                )
+            given[name] = None
+        rest = pytree.tree_unflatten(list(given.values()), layout)
+        return (chunks, rest) if by_name else rest
 
     def _refuse_new_constants(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> None:
         """What is no tensor in the example was compiled in, and so cannot change."""
@@ -185,13 +226,28 @@ class ModelStream:
 
     def _advance(self) -> Any:
         self.runner.run()
-        results = []
-        ports = self.runner.streaming.outputs
-        for queue, port, dtype in zip(self._state.outputs, ports, self._dtypes, strict=True):
-            array = queue.take()
-            if port.axis != array.ndim - 1:
-                array = np.moveaxis(array, -1, port.axis or 0)
-            results.append(self._as_given(array.copy(), dtype))
+        arrays = [queue.take() for queue in self._state.outputs]
+        if self._is_final:
+            return self._returning(self._final(arrays))
+        for index, port in enumerate(self.runner.streaming.outputs):
+            if port.axis != arrays[index].ndim - 1:
+                arrays[index] = np.moveaxis(arrays[index], -1, port.axis or 0)
+        return self._returning(arrays)
+
+    def _final(self, answers: list[Array]) -> list[Array]:
+        """The offline output is the last answer. Until the flush gives that, results are empty."""
+        if answers[0].shape[-1]:
+            self._latest = [each[..., -1].copy() for each in answers]
+            if self._state.end is not None:
+                return self._latest
+        time_axis = next(port.axis for port in self.runner.streaming.inputs if port.steps)
+        return [_emptied(each, time_axis or 0) for each in answers]
+
+    def _returning(self, arrays: list[Array]) -> Any:
+        results = [
+            self._as_given(array.copy(), dtype)
+            for array, dtype in zip(arrays, self._dtypes, strict=True)
+        ]
         return results[0] if self._layout.is_leaf() else self._structured(results)
 
     def _as_given(self, array: Array, dtype: torch.dtype) -> Any:
@@ -213,6 +269,14 @@ class ModelStream:
 
 def _guarded(streaming: StreamingProgram, executor: Executor) -> Runner:
     return Runner(streaming, executor, Guard("the model", [False] * len(streaming.outputs)))
+
+
+def _emptied(answers: Array, time_axis: int) -> Array:
+    """No answer, to be joined with one along the axis of time if that is left, or the last axis."""
+    shape = list(answers.shape[:-1]) or [1]
+    is_left = time_axis < len(shape) and shape[time_axis] == 1
+    shape[time_axis if is_left else -1] = 0
+    return np.empty(shape, answers.dtype)
 
 
 def _is_array(x: Any) -> bool:

@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from hopline.api.model_stream import ModelStream
 from hopline.backends import choice, precision
 from hopline.backends.executor import Executor
 from hopline.compiler import verification
 from hopline.compiler.analysis import Analysis
+from hopline.compiler.importers import TensorNames, as_module
+from hopline.compiler.length_inputs import with_whole_signals
 from hopline.compiler.options import Options
+from hopline.compiler.rounding import ceil_div
+from hopline.compiler.tracing.results import NoSuchOutput, Output
 from hopline.compiler.tracing.traced_model import TracedModel
-from hopline.errors import HoplineError, HoplineWarning
+from hopline.errors import HoplineError, HoplineWarning, NotStreamable
 from hopline.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
 
 
 def streamify(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | str | os.PathLike[str] | ExportedProgram,
     example: Any,
     time_axis: Any = -1,
     hop: int | None = None,
     backend: str = "auto",
     *,
+    output: Output | None = None,
+    inputs: TensorNames = None,
+    outputs: TensorNames = None,
     max_context: int | None = None,
     sinks: int = 0,
     running_stats: bool = False,
@@ -33,11 +45,14 @@ def streamify(
     """Derive the streaming form of `model`, and check it against the model before returning.
 
     Args:
-        model: a module, one of its methods, or a function. It is left as it was.
+        model: a module, one of its methods, a function, an ExportedProgram, or the path of an
+            .onnx, .pt2 or TorchScript file. It is left as it was.
         example: an input that it accepts; a tuple for several, or a dict for keyword arguments.
         time_axis: the axis of time in each input, or None for a static one.
         hop: the steps of the first input that one call of the program takes. Default: the least.
         backend: auto, native, onnx, onnx-cuda, torch or cuda; also as cuda+fp16+compile.
+        output: the one of the model's results to stream, by position or name; or a list of them.
+        inputs, outputs: the names of the tensors between which to cut a part out of an .onnx file.
         max_context: the steps that unbounded causal attention keeps.
         sinks: the first steps that such attention keeps as well.
         running_stats: replace statistics of the whole signal with those of the signal so far.
@@ -50,10 +65,10 @@ def streamify(
     choice.require_usable(backend)
     if (max_context is not None and max_context < 1) or sinks < 0 or (sinks and not max_context):
         raise HoplineError("max_context must be at least 1, and sinks needs max_context.")
-    traced = TracedModel(model, example, time_axis)
-    per_unit = next(steps for steps in traced.steps_per_unit if steps)
-    probe_units = probe_steps and -(-probe_steps // per_unit)
-    analysis = Analysis(traced, Options(max_context, sinks, running_stats, sliding, probe_units))
+    traced = TracedModel(as_module(model, inputs, outputs), example, time_axis, output)
+    options = Options(max_context, sinks, running_stats, sliding, final_outputs=True)
+    analysis = _analysed(traced, options, probe_steps)
+    per_unit = _steps_per_unit(analysis.model)
     least = analysis.hop * per_unit
     if hop is not None and (hop < 1 or hop % least):
         raise HoplineError(
@@ -68,6 +83,10 @@ def streamify(
     chosen = choice.choose(backend, streaming)
     chosen, executor = choice.start_chosen(chosen, streaming.program, 1, verify)
     notes = verification.notes(analysis, streaming)
+    notes += [
+        f"its input {analysis.model.names[place]} is taken to say that the signal has no padding"
+        for place in analysis.model.implied
+    ]
     if chosen.is_fallback:
         notes.append(f"it runs on torch: {chosen.why}")
     if (error := precision.precision_error(streaming, chosen.name)) is not None:
@@ -75,3 +94,22 @@ def streamify(
     if notes:
         warnings.warn("; ".join(notes), HoplineWarning, stacklevel=2)
     return ModelStream(analysis, streaming, executor, chosen.name)
+
+
+def _steps_per_unit(model: TracedModel) -> int:
+    return next(steps for steps in model.steps_per_unit if steps)
+
+
+def _analysed(given: TracedModel, options: Options, probe_steps: int | None) -> Analysis:
+    """A model that does not stream as it is may do so once it is told its signals' lengths."""
+    errors: list[HoplineError] = []
+    for model in (given, *with_whole_signals(given)):
+        probe_units = probe_steps and ceil_div(probe_steps, _steps_per_unit(model))
+        try:
+            return Analysis(model, replace(options, probe_steps=probe_units))
+        except HoplineError as error:
+            if isinstance(error.__cause__, NoSuchOutput):  # and so no fault of the model's
+                raise error.__cause__ from None
+            errors.append(error)
+    # A later refusal names what still blocks. A later failure may only come from a wrong guess.
+    raise next((error for error in reversed(errors) if isinstance(error, NotStreamable)), errors[0])

@@ -16,14 +16,13 @@ from hopline.program.program import MIRROR
 from hopline.program.value import Value, constant, reshape
 
 
-class PaddedWindow(Refusal):
-    """A sliding-window model pads along time."""
+def _require_no_window(time: Time) -> None:
+    """Each window of a sliding-window model has its own edges, so windows cannot share padding.
 
-    def __init__(self) -> None:
-        super().__init__(
-            "pads each window in time, so overlapping windows cannot share their work",
-            "Train it without padding in time.",
-        )
+    The user never sees this refusal: it makes the rule run again, on one whole window.
+    """
+    if time.clock.window:
+        raise Refusal("pads each window in time")
 
 
 def crop(x: Signal, axis: int, start: int, drop: int = 0) -> Signal:
@@ -76,8 +75,7 @@ def pad(x: Signal, axis: int, before: int, after: int, fill: float = 0) -> Signa
     if not (time := x.time_along(axis)):
         padded = ops.pad(x.value, axis, before, after, fill)
         return x.like(padded) if fill else x.rearranged(padded, x.axis or 0)
-    if time.clock.window:
-        raise PaddedWindow
+    _require_no_window(time)
     x = filled_outside(padding_filled(x), fill, before > 0, after > 0)
     return _shifted(x, before, after, blank=0 if fill else before + time.blank)
 
@@ -94,17 +92,16 @@ def replicate(x: Signal, axis: int, before: int, after: int) -> Signal:
     if not (time := x.time_along(axis)):
         index = np.arange(-before, x.shape[axis] + after)
         return x.like(ops.take(x.value, constant(index), axis))
-    if time.clock.window:
-        raise PaddedWindow
+    _require_no_window(time)
     x = crop(padding_filled(x), axis, max(-before, 0), max(-after, 0))
     before, after = max(before, 0), max(after, 0)
     x = x.like(x.value)  # zeros at its start are copied too, so they are no longer blank
     if after:
-        x = _hold_last(x)
+        x = hold_last(x)
     return _shifted(x, before, after, blank=before, replicated=before)
 
 
-def _hold_last(x: Signal) -> Signal:
+def hold_last(x: Signal) -> Signal:
     """Every step after its end repeats the last one."""
     assert x.time is not None
     x = x.delayed(x.time.least_delay_to_see_end)
@@ -118,20 +115,21 @@ def _hold_last(x: Signal) -> Signal:
     return x.like(x.along_time(positions < time.end).where(x.value, last))
 
 
-def reflect(x: Signal, axis: int, before: int, after: int, start_with_zeros: bool) -> Signal:
+def reflect(
+    x: Signal, before: int, after: int, mirrors_edge: bool, start_with_zeros: bool
+) -> Signal:
     """Along time. The mirror image at the start is filled in by whatever reads it: see `frames`.
 
     `start_with_zeros` is for a stream that goes on from saved state. It is past its start, so it
     needs neither that image nor the wait for it.
     """
     assert x.time is not None
-    if x.time.clock.window:
-        raise PaddedWindow
+    _require_no_window(x.time)
     if before < 0 or after < 0:
         raise Refusal(
             "reflects one end of the signal and trims the other", "Trim in a second step."
         )
-    x = _mirror_end(padding_filled(x), after) if after else padding_filled(x)
+    x = _mirror_end(padding_filled(x), after, mirrors_edge) if after else padding_filled(x)
     assert x.time is not None
     if start_with_zeros:
         blank = before + x.time.blank
@@ -139,10 +137,10 @@ def reflect(x: Signal, axis: int, before: int, after: int, start_with_zeros: boo
     if not after and x.time.delay >= x.time.least_delay_to_see_end:
         # torch refuses a signal that is shorter than its padding. Codecs extend it with zeros.
         x = filled_outside(x, 0, before=False)
-    return _shifted(x, before, after, blank=before, mirrored=before)
+    return _shifted(x, before, after, blank=before, mirrored=before, mirrors_edge=mirrors_edge)
 
 
-def _mirror_end(x: Signal, count: int) -> Signal:
+def _mirror_end(x: Signal, count: int, mirrors_edge: bool) -> Signal:
     """The `count` steps after its end become the reflection of those before."""
     assert x.time is not None
     x = x.delayed(x.time.least_delay_to_see_end)
@@ -150,7 +148,8 @@ def _mirror_end(x: Signal, count: int) -> Signal:
     assert time is not None
     back, positions = 2 * count, time.positions()
     recent = ops.history(x.value, time.axis, back, time.clock.state_name(MIRROR))
-    sources = 2 * (time.end - 1) - positions - ops.narrow(time.positions(back), 0, 0, 1)
+    first = ops.narrow(time.positions(back), 0, 0, 1)
+    sources = 2 * (time.end - 1) + int(mirrors_edge) - positions - first
     image = ops.take(recent, sources, time.axis)
     return Signal(x.along_time(positions < time.end).where(x.value, image), time)
 
@@ -188,7 +187,7 @@ def frames(x: Signal, axis: int, span: int, stride: int) -> tuple[Value, Time | 
     value = x.span(back, count + reach - span)
     if time.mirrored:
         positions = ops.narrow(time.positions(back), 0, 0, count)
-        sources = 2 * time.mirrored - positions - ops.narrow(positions, 0, 0, 1)
+        sources = 2 * time.mirrored - time.mirrors_edge - positions - ops.narrow(positions, 0, 0, 1)
         image = ops.take(value, sources, axis)
         value = ops.narrow(value, axis, 0, count)
         value = x.along_time(positions < time.mirrored).where(image, value)

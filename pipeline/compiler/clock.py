@@ -38,6 +38,8 @@ class Clock:
         self.updates: dict[Value, Value] = {self.counter: self.counter + 1}
         """For each state, its value at the next hop."""
         self.limits: list[Limit] = []
+        self.last_steps: list[Time] = []
+        """The times of the signals whose last step a head reads."""
         self.head_start = Fraction(0)
         """How many units before the input the earliest signal starts."""
         self.scope = ""
@@ -85,6 +87,8 @@ class Time:
     """The first positions that are still to be filled with copies of the one after them."""
     mirrored: int = 0
     """The first positions that are still to be filled with the reflection of those after them."""
+    mirrors_edge: bool = False
+    """Whether that reflection repeats the signal's first step, as NumPy's symmetric mode does."""
 
     def __post_init__(self) -> None:
         if (denominator := (self.rate * self.clock.hop).denominator) > 1:

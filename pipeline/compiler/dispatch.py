@@ -32,8 +32,8 @@ def apply_rule(
         args = map_leaves(lambda x: _floats_as(x, op.dtype), args)
     try:
         results = _run_rule(op, args)
-    except Refusal as refusal:
-        if not op.clock.window or isinstance(refusal, axes.PaddedWindow):
+    except Refusal:
+        if not op.clock.window:
             raise
         # From here on, a sliding-window model cannot share work between its windows. Each hop
         # then works on one whole window, which has no time axis and so suits any rule.

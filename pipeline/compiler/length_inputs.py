@@ -1,7 +1,7 @@
 """Finds an input that holds the signal's length, as in `forward(x, lengths)`.
 
 Offline it is the length of the whole signal. A stream does not know that, and its caller would
-pass the length of each chunk.
+pass the length of each chunk. So it cannot stay an input, and the model must be given the true one.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hopline.compiler import origins
+from hopline.compiler.tracing import implied
 from hopline.compiler.tracing.calls import Ref
 from hopline.compiler.tracing.probes import ProbedCall, Probes
 from hopline.compiler.tracing.traced_model import TracedModel
@@ -23,9 +24,33 @@ _BOUNDS = {"lt", "le", "gt", "ge", "eq", "ne", "clamp", "minimum", "maximum", "m
 _LEAST_TELLING_LENGTH = 8  # a smaller number may equal the example's length by chance
 _REASON = "takes a static input for the signal's length, which a stream does not know"
 _REMEDY = (
-    "A stream has no padding to mask. Wrap the model so that it takes the signal alone, and passes "
-    "torch.full((len(x),), x.shape[-1]) as the length. Pass any other mask as an input in time."
+    "A stream has no padding to mask. In the example, give every row the signal's whole length in "
+    "steps, or wrap the model so that it takes the signal alone. Pass any other mask as an input "
+    "in time."
 )
+
+
+def with_whole_signals(model: TracedModel) -> Iterator[TracedModel]:
+    """The model again, with the inputs that say "no padding" in the example taken for just that.
+
+    A speaker's number or a gain of 1 may look the same by chance. So these are only for a model
+    that does not stream as it is, and the likeliest come first: those that equal a length.
+    """
+    tensors = dict(zip(model.places, model.examples, strict=True))
+    found: dict[int, implied.Implied] = {}
+    for signal, example, axis in zip(model.places, model.examples, model.axes, strict=True):
+        if axis is None or signal in found or example.shape[axis] < 2:
+            continue
+        for place, leaf in enumerate(model.leaves):
+            each = implied.candidate(tensors.get(place, leaf), signal, example, axis)
+            is_followed = place == signal or any(place == other.signal for other in found.values())
+            if each and not is_followed:
+                found.setdefault(place, each)
+    counts = {place: each for place, each in found.items() if each.kind == "count"}
+    if counts:
+        yield model.implying(counts)
+    if len(found) > len(counts):
+        yield model.implying(found)
 
 
 def traced_lengths(probes: Probes, calls: list[ProbedCall]) -> list[Blocker]:

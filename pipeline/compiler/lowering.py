@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from hopline.compiler import attention, dispatch, origins, relative
+from hopline.compiler import attention, dispatch, length_masks, origins, relative
 from hopline.compiler.clock import Clock
 from hopline.compiler.delays import DelayLedger
 from hopline.compiler.dtypes import as_traced, held_as
+from hopline.compiler.fft_filters import with_filters
 from hopline.compiler.known_times import KnownTimes
 from hopline.compiler.length_inputs import traced_lengths
 from hopline.compiler.operation import Operation
@@ -44,7 +45,7 @@ _MOST_IN_A_BLOCK = 2**18  # values of the input
 
 
 class LastState:
-    """What a recurrent layer holds after the whole signal. A stream has no such thing."""
+    """What only the whole signal gives, such as a recurrent layer's last state, or a loss."""
 
 
 class Lowering:
@@ -83,14 +84,16 @@ class Lowering:
         """Gives a signal for each output, or none if a blocker is in the way."""
         for tensor, signal in zip(traces.ports("inputs"), inputs, strict=True):
             self._bind(tensor, signal)
-        calls = _needed_calls(traces)
-        if traces is self.probes:  # and not the body of a scan
+        outputs, is_whole_model = traces.ports("outputs"), traces is self.probes  # or a scan's body
+        wanted = _without_side_outputs(outputs) if is_whole_model else outputs
+        calls = _needed_calls(traces, wanted)
+        if is_whole_model:
             self.blockers += traced_lengths(self.probes, calls)
         for call in calls:
             self._lower_or_note(call)
         source = self.clock.source = "the model's output"
         try:
-            return [self._signal(output) for output in traces.ports("outputs")]
+            return [self._signal(y) if y in wanted else LastState() for y in outputs]
         except Refusal as refusal:
             self.blockers.append(Blocker("it", source, refusal.reason, refusal.remedy))
         except AfterBlocker:
@@ -240,10 +243,13 @@ class Lowering:
         if not origins.repeats_one_step(tensor):
             try:
                 return self._from_positions(tensor)
-            except Refusal as refusal:
-                # No rule can follow `arange(n) < n`, yet all its steps are the same. We take it
-                # as such, and the far probe checks that.
-                if isinstance(refusal, FixedPlace) or not origins.is_flat(tensor):
+            except FixedPlace:
+                raise
+            except Refusal:
+                # No rule can follow `arange(n) < n`, so we read it. The far probe checks that.
+                if mask := length_masks.hiding_the_end(tensor, self.probes, self.times, _constant):
+                    return mask
+                if not origins.is_flat(tensor):
                     raise
         longest = tensor.by_length[max(tensor.by_length)].value
         assert longest is not None
@@ -269,11 +275,16 @@ class Lowering:
         )
 
 
-def _needed_calls(traces: AlignedTraces) -> list[ProbedCall]:
+def _without_side_outputs(outputs: list[ProbedTensor]) -> list[ProbedTensor]:
+    """Those that run along time, if any does: not a loss, a length or attention's weights."""
+    return [y for y in outputs if len(y.growing) == 1] or outputs
+
+
+def _needed_calls(traces: AlignedTraces, outputs: list[ProbedTensor]) -> list[ProbedCall]:
     """Those that an output needs, marks, and those that hand a value to Python."""
-    wanted = {ref for trace in traces.traces.values() for ref in trace.outputs}
+    wanted = {ref for output in outputs for ref in output.by_length.values()}
     needed = []
-    for probed in reversed(traces.calls):
+    for probed in reversed(with_filters(traces.calls)):
         calls = list(probed.by_length.values())
         is_wanted = any(ref in wanted for call in calls for ref in call.outputs)
         if is_wanted or not probed.first.outputs or probed.name == "mark":

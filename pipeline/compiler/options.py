@@ -13,6 +13,8 @@ class Options:
     running_stats: bool = False
     sliding: bool = False
     probe_steps: int | None = None
+    final_outputs: bool = False
+    """Allow a head that reads the last step. A graph's edges cannot carry its one result."""
     as_version_1: bool = False
     """Keep the delay and the state that Hopline 0.1.0 gave, to go on from state that it saved."""
     by_node: Mapping[str, Options] = field(default_factory=dict)

@@ -97,3 +97,25 @@ def calls_before_scores(traces: AlignedTraces) -> set[ProbedCall]:
             found.add(call)
             wanted.update(x for x in leaves(call.first.args) if isinstance(x, Ref))
     return found
+
+
+def followers(traces: AlignedTraces, tensor: ProbedTensor) -> list[ProbedCall]:
+    """The calls that read a tensor, or what is made from it, up to the first whose results grow."""
+    reached, found = set(tensor.by_length.values()), []
+    for call in traces.calls:
+        if call.first.outputs and _reads(call, reached):
+            found.append(call)
+            if not call.output().growing:
+                reached.update(ref for each in call.by_length.values() for ref in each.outputs)
+    return found
+
+
+def is_read(traces: AlignedTraces, tensor: ProbedTensor) -> bool:
+    """Whether a call takes it, or the model returns it."""
+    refs = set(tensor.by_length.values())
+    is_returned = any(output.first in refs for output in traces.ports("outputs"))
+    return is_returned or any(_reads(call, refs) for call in traces.calls)
+
+
+def _reads(call: ProbedCall, refs: set[Ref]) -> bool:
+    return any(isinstance(x, Ref) and x in refs for x in leaves(call.first.args))

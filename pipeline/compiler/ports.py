@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hopline.compiler import axes
+from hopline.compiler import axes, last_step
 from hopline.compiler.clock import Clock, Time
 from hopline.compiler.dtypes import held_as
 from hopline.compiler.rounding import ceil_div
@@ -66,6 +66,10 @@ def model_output(result: Any, clock: Clock) -> Output | None:
     parts = [axes.padding_filled(part) for part in parts_of(result)]
     if clock.window:
         parts = _one_step_a_window(parts, clock, clock.window)
+    is_final = bool(clock.last_steps)
+    if is_final:
+        answers = last_step.time_of_answers(clock, parts[0].ndim)
+        parts = [Signal(reshape(part.value, (*part.shape, 1)), answers) for part in parts]
     signal = parts[0]
     if isinstance(result, Complex):
         signal = axes.concat([part.regroup(part.ndim, 0, 1) for part in parts], signal.ndim)
@@ -79,7 +83,7 @@ def model_output(result: Any, clock: Clock) -> Output | None:
     shape, dtype = signal.shape, signal.value.dtype
     if isinstance(result, Complex):
         shape, dtype = shape[:-1], _complex_of(dtype)
-    return Output(Port(shape, dtype, time.axis, time.delay, time.length), signal.value)
+    return Output(Port(shape, dtype, time.axis, time.delay, time.length, is_final), signal.value)
 
 
 def _one_step_a_window(parts: list[Signal], clock: Clock, window: int) -> list[Signal]:

@@ -72,7 +72,10 @@ def _offline_by_step(
 ) -> list[Array]:
     outputs = offline(analysis, inputs, streaming.hop, substituted)
     ports = streaming.outputs
-    return [replay.by_step(y, port.axis or 0) for y, port in zip(outputs, ports, strict=True)]
+    return [
+        replay.by_step(y[..., None] if port.is_final else y, port.axis or 0)
+        for y, port in zip(outputs, ports, strict=True)
+    ]
 
 
 def _probe_units(analysis: Analysis, streaming: StreamingProgram, hop: int) -> int:
@@ -164,7 +167,8 @@ def notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
     said = analysis.notes
     if not all(analysis.streamed):
         said.append(
-            "a recurrent layer's last state is among the outputs: a stream gives None there"
+            "a stream gives None for outputs that do not run along time, such as a loss or a "
+            "recurrent layer's last state"
         )
     if analysis.substituted:
         progress.report("measuring what your options change")

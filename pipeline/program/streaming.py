@@ -20,6 +20,8 @@ class Port:
     axis: int | None  # of time; None for a static input
     delay: int = 0
     length: Length = field(default_factory=Length)
+    is_final: bool = False
+    """Each step is the result for the signal so far, so only the last is the offline one."""
 
     @property
     def steps(self) -> int:

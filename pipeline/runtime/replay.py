@@ -58,7 +58,8 @@ def streamed(runner: Runner, inputs: Sequence[Array], slot: int = 0) -> list[Arr
     runner.finish(slot)
     runner.run()
     runner.stop(slot)
-    return [by_step(queue.take(), -1) for queue in state.outputs]
+    outputs = zip(state.outputs, runner.streaming.outputs, strict=True)
+    return [by_step(queue.take(), -1)[-1 if port.is_final else 0 :] for queue, port in outputs]
 
 
 def by_step(signal: Array, time_axis: int) -> Array:

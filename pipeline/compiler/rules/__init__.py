@@ -11,6 +11,7 @@ from hopline.compiler.rules import (  # noqa: F401
     pointwise,
     primitives,
     products,
+    random_numbers,
     recurrence,
     reduction,
     resampling,

@@ -1,4 +1,4 @@
-"""Fourier transforms within a frame"""
+"""Fourier transforms within a frame, and filters that are applied by one long transform"""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _transform(parts: list[Value], n: int, turn: complex, count: int, outputs: i
     return [reshape(ops.narrow(terms, 0, part, 1), (frames, count)) for part in range(outputs)]
 
 
-def _normalisation(n: int, norm: str | None, inverse: bool) -> float:
+def normalisation(n: int, norm: str | None, inverse: bool) -> float:
     if norm == "ortho":
         return float(n**-0.5)
     is_divided = not inverse if norm == "forward" else inverse
@@ -73,7 +73,7 @@ def fourier(op: Operation, x: Signal | Complex, n: Any, dim: int, norm: str | No
     real_output = name == "fft_irfft"
     n = n or (2 * (size - 1) if real_output else size)
     steps = min(size, n // 2 + 1 if real_output else n)
-    weights = np.full(steps, _normalisation(n, norm, inverse))
+    weights = np.full(steps, normalisation(n, norm, inverse))
     if real_output:
         weights[1 : (n + 1) // 2] *= 2  # each of these stands for its mirror image too
     values, time = align([axes.narrow(part, last, 0, steps) for part in given])
@@ -88,3 +88,49 @@ def fourier(op: Operation, x: Signal | Complex, n: Any, dim: int, norm: str | No
     shape = (*values[0].shape[:-1], count)
     results = [Signal(reshape(term, shape), time).move_axis(-1, dim) for term in terms]
     return results[0] if real_output else Complex(*results)
+
+
+@rule("fft_filter", varying=True)
+def filter_by_transform(
+    op: Operation,
+    x: Signal,
+    taps: Signal,
+    signal_axis: int,
+    taps_axis: int,
+    axis: int,
+    signal_shape: list[int],
+    taps_shape: list[int],
+    start: Any,
+    gain: Any,
+    correlates: bool,
+    is_exact: Any,
+) -> Signal:
+    """The call that `fft_filters.py` makes. The two shapes leave out `axis`, which is time."""
+    time = x.time_along(signal_axis)
+    assert time is not None
+    kept = op.lowering.times.matching(op.output.sizes(axis), time.rate)
+    if (
+        is_exact is not True
+        or not kept
+        or not isinstance(start, int)
+        or not isinstance(gain, float)
+    ):
+        raise Refusal(
+            "filters in a way that depends on the size of the transform",
+            "Make that size at least the signal's length plus the filter's, and cut the result to "
+            "the signal's length.",
+        )
+    count, shape = taps.shape[taps_axis], np.broadcast_shapes(signal_shape, taps_shape)
+    channels = math.prod(shape)
+    weights = reshape(ops.move_axis(taps.value, taps_axis, -1), (*taps_shape, count)) * gain
+    if not correlates:
+        weights = ops.take(weights, constant(range(count)[::-1]), weights.ndim - 1)
+    weights = reshape(ops.broadcast(weights, (*shape, count)), (channels, 1, count))
+
+    x = x.move_axis(signal_axis, -1).regroup(0, x.ndim - 1, *signal_shape).with_rank(len(shape) + 1)
+    x = x.like(ops.broadcast(x.value, (*shape, time.steps))).regroup(0, len(shape), 1, channels)
+    # Any padding at the end makes all later steps zero.
+    x = axes.pad(x, 2, (0 if correlates else count - 1) - start, 1)
+    steps, filtered = axes.frames(x, 2, count, 1)
+    y = Signal(ops.conv(steps, weights, (1,), (1,), channels), filtered)
+    return axes.with_length(y, kept.length).regroup(0, 2, *shape).move_axis(-1, axis)

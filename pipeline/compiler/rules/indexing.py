@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hopline.compiler import axes, origins
+from hopline.compiler import axes, last_step, origins
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import BY_POSITION, WINDOWED, FixedPlace, Refusal
 from hopline.compiler.rules.padding import MOVING_START
@@ -53,6 +53,8 @@ def slice_axis(op: Operation, x: Signal, dim: int, start: Any, end: Any, step: i
         if len(set(bounds)) > 1:
             raise Refusal("takes a part whose size depends on the input's length")
         return axes.decimate(axes.crop(x, axis, before, after), axis, step)
+    if _keeps_last_step(op, axis, bounds) and last_step.leads_to_head(op):
+        return last_step.read(x)
     if is_fixed:
         raise _ONE_PLACE
     if start_moves or (before and op.skipped_sometimes):
@@ -63,6 +65,10 @@ def slice_axis(op: Operation, x: Signal, dim: int, start: Any, end: Any, step: i
     return axes.with_length(x, op.measured_length(time, time.rate / step))
 
 
+def _keeps_last_step(op: Operation, axis: int, bounds: list[tuple[int, int]]) -> bool:
+    return bounds == [(size - 1, 0) for size in op.traced("self").sizes(axis).values()]
+
+
 def _is_fixed_place(op: Operation, start: Any, end: Any) -> bool:
     """Whether a slice keeps at most so many steps, at the start or the end of the signal."""
     grows = op.traced("self").growing == [op.traced("dim") % len(op.shape)]
@@ -70,11 +76,16 @@ def _is_fixed_place(op: Operation, start: Any, end: Any) -> bool:
     return grows and (stops or (isinstance(start, int) and start < 0))
 
 
-@rule("select", linear=True)
-def select(op: Operation, x: Signal, dim: int, index: int) -> Signal:
+@rule("select", linear=True, varying=True)
+def select(op: Operation, x: Signal, dim: int, index: int | Varying) -> Signal:
     axis = dim % x.ndim
+    last = {units: size - 1 for units, size in op.traced("self").sizes(axis).items()}
+    if x.time_along(axis) and index in (-1, Varying(last)) and last_step.leads_to_head(op):
+        return last_step.read(x).regroup(axis, 1)
     if x.axis == axis:
         raise _ONE_PLACE
+    if isinstance(index, Varying):
+        raise Refusal("picks a part that depends on the input's length", "Use a constant there.")
     return axes.narrow(x, axis, index % x.shape[axis], 1).regroup(axis, 1)
 
 
@@ -82,6 +93,8 @@ def select(op: Operation, x: Signal, dim: int, index: int) -> Signal:
 def write_slice(op: Operation, x: Signal, src: Signal, dim: int, step: int) -> Signal:
     axis = dim % x.ndim
     first, last = op.traced("start"), op.traced("end")
+    if isinstance(first, Varying) and set(op.traced("src").sizes(axis).values()) == {0}:
+        return x  # as in `x[..., length:] = 0`, where a whole signal has nothing
     starts_past_probes = x.axis == axis and isinstance(first, int) and not op.traced("src").growing
     if starts_past_probes or _is_fixed_place(op, first, last):
         raise FixedPlace("writes to a fixed part of the signal", BY_POSITION)

@@ -25,6 +25,8 @@ MOVING_START = Refusal(
 
 @rule("pad", linear=True, varying=True, frames=True)
 def pad(op: Operation, x: Signal, pad: list[Any], mode: str, value: float | None) -> Signal:
+    if isinstance(value, Varying) or isinstance(mode, Varying):
+        raise Refusal("pads with values that depend on the input's length", "Use a constant there.")
     pairs = enumerate(zip(pad[::2], pad[1::2], strict=True))
     amounts = {x.ndim - 1 - index: pair for index, pair in pairs}
     # Time goes last, so that the next layer can fill in copied steps without waiting twice.
@@ -42,12 +44,21 @@ def pad(op: Operation, x: Signal, pad: list[Any], mode: str, value: float | None
             # Measuring has probed the length that gets the most padding.
             probed = op.lowering.probes.traces
             after = max(0, *(length(units) - time.length(units) - before for units in probed))
+        elif isinstance(after, Varying) and not x.time and mode == "constant":
+            x = _as_first_steps(op, axes.pad(x, axis, before, 1, value or 0))
+            continue
         elif isinstance(after, Varying):
             raise Refusal("pads an axis that is not time by an amount that depends on the length")
         x = _pad_axis(op, axes.padding_filled(x), axis, before, after, mode, value or 0)
         if time and measured:
             x = axes.with_length(x, length)
     return x
+
+
+def _as_first_steps(op: Operation, table: Signal) -> Signal:
+    """A static tensor that is padded to a signal's length. Its last row is the padding."""
+    time = op.lowering.times.of(op.output)
+    return Signal(ops.take(table.value, time.positions(), time.axis), time)
 
 
 def _pad_axis(
@@ -59,7 +70,10 @@ def _pad_axis(
         return axes.replicate(x, axis, before, after)
     if x.time_along(axis):
         start_with_zeros = before > 0 and op.keeps_version_1()
-        return axes.reflect(x, axis, before, after, start_with_zeros)
+        return axes.reflect(x, before, after, mode == "symmetric", start_with_zeros)
+    if mode == "symmetric":  # torch has no such mode, but models build it by hand
+        sources = np.pad(np.arange(x.shape[axis]), (before, after), "symmetric")
+        return x.like(ops.take(x.value, constant(sources), axis))
     # Padding the indices themselves shows where each value comes from, in any mode.
     index = F.pad(torch.arange(float(x.shape[axis]))[None], (before, after), mode)[0].long()
     return x.like(ops.take(x.value, constant(index.numpy()), axis))

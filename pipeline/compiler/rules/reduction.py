@@ -6,22 +6,15 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from hopline.compiler import axes
+from hopline.compiler import axes, running_statistics
 from hopline.compiler.operation import Operation
-from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
+from hopline.compiler.refusal import Refusal
 from hopline.compiler.rules.registry import rule
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.portable import HALVES
 from hopline.program import ops
 from hopline.program.value import DOUBLE, INT, Value, cast, constant
-
-_RUNNING = (
-    "Pass running_stats=True to use the signal so far instead (the error is measured), "
-    "or use a norm over each frame."
-)
 
 
 def _axes(op: Operation, x: Signal, dim: Any, keepdim: bool) -> list[int]:
@@ -29,39 +22,8 @@ def _axes(op: Operation, x: Signal, dim: Any, keepdim: bool) -> list[int]:
     dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     over = sorted({axis % max(x.ndim, 1) for axis in dims}) if x.ndim else []
     if x.time and x.time.axis in over and not op.clock.window:
-        name = op.name
-        has_running_form = name in ("mean", "var", "amax", "amin") or (
-            name in ("max", "min") and dim is None
-        )
-        if not has_running_form or x.time.outer > 1 or not (keepdim or len(over) == x.ndim):
-            raise Refusal("needs the whole signal", WINDOWED)
-        if not op.options.running_stats:
-            raise Refusal("takes a statistic of the whole signal", _RUNNING)
-        raise _running(name, over, x.time.axis)
+        running_statistics.replace(op, x.time, over, keepdim)
     return over
-
-
-def _running(name: str, over: list[int], time_axis: int) -> Substitution:
-    others = [axis for axis in over if axis != time_axis]
-
-    def mean_so_far(x: Tensor) -> Tensor:
-        return (x.mean(others, keepdim=True) if others else x).cumsum(time_axis) / count(x)
-
-    def count(x: Tensor) -> Tensor:
-        steps = torch.arange(1, x.shape[time_axis] + 1).float()
-        return steps.reshape(-1, *[1] * (x.ndim - 1 - time_axis))
-
-    def statistic(x: Tensor, *_: Any) -> Tensor:
-        if name == "mean":
-            return mean_so_far(x)
-        if name == "var":  # the mean is trusted more as steps arrive, so the first is not 0 / 0
-            shrunk = mean_so_far(x).square() * (1 - 1 / count(x))
-            return (mean_so_far(x * x) - shrunk).clamp(min=1e-12)
-        sign = 1 if name.endswith("max") else -1
-        x = x * sign
-        return (x.amax(others, keepdim=True) if others else x).cummax(time_axis).values * sign
-
-    return Substitution(statistic, "now uses the signal so far, not the whole of it")
 
 
 def _finish(x: Signal, over: list[int], keepdim: bool) -> Signal:

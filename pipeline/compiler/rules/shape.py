@@ -12,10 +12,9 @@ from hopline.compiler.rules.padding import extend_in_time
 from hopline.compiler.rules.registry import rule
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.probes import Varying
+from hopline.compiler.tracing.spellings import RESHAPES as RESHAPES
 from hopline.program import ops
 from hopline.program.value import reshape
-
-RESHAPES = ("reshape", "view", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
 
 
 @rule(*RESHAPES, linear=True, varying=True, moves=True)

@@ -1,6 +1,7 @@
 """Operations written in terms of simpler ones, so that they need no rule of their own.
 
-Each takes the positional arguments of its ATen schema, defaults filled in.
+Each takes the positional arguments of its ATen schema, defaults filled in. One that returns
+NotImplemented leaves the call as it is.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hopline.compiler.rounding import ceil_div
+from hopline.compiler.tracing import transforms, whole_batches
 from hopline.compiler.tracing.portable import HALVES
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
@@ -45,6 +47,11 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "std": lambda x, *a: _variance(x, *a).sqrt(),
     "var_mean": lambda x, *a: (_variance(x, *a), _mean(x, *a)),
     "std_mean": lambda x, *a: (_variance(x, *a).sqrt(), _mean(x, *a)),
+    "uniform": lambda x, low, high, _: torch.rand(x.shape, dtype=x.dtype) * (high - low) + low,
+    "normal_functional": lambda x, mean, std, _: torch.randn(x.shape, dtype=x.dtype) * std + mean,
+    "exponential": lambda x, rate, _: torch.rand(x.shape).clamp(min=2**-24).log() / -rate,
+    **transforms.DECOMPOSITIONS,
+    **whole_batches.DECOMPOSITIONS,
 }
 
 
@@ -84,6 +91,62 @@ def _split(x: Tensor, sizes: int | list[int], dim: int) -> list[Tensor]:
         sizes = [sizes] * max(ceil_div(x.shape[dim], sizes), 1)
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [torch.ops.aten.slice(x, dim, start, end) for start, end in bounds]
+
+
+@_decomposes("as_strided")
+def _strided(x: Tensor, sizes: list[int], strides: list[int], offset: int | None) -> Any:
+    """Where it cuts one axis into frames, or only trims and reorders the axes."""
+    start = 0 if offset is None else offset - int(x.storage_offset())
+    if start < 0 or not x.numel():
+        return NotImplemented
+    # From the widest stride down, each axis of `x` takes the new axes that stay within it.
+    waiting = sorted(range(len(sizes)), key=lambda new: (-strides[new], new))
+    waiting = [new for new in waiting if sizes[new] != 1 and strides[new]]
+    y, made = x, {}  # for each new axis, the axis of `y` that it has become
+    for axis in sorted(range(x.ndim), key=lambda axis: -x.stride(axis)):
+        unit = x.stride(axis)
+        if x.shape[axis] == 1 or not unit:
+            continue
+        first, start = divmod(start, unit)
+        own = [new for new in waiting if strides[new] % unit == 0]
+        waiting = [new for new in waiting if new not in own]
+        reach = first + 1 + sum((sizes[new] - 1) * strides[new] // unit for new in own)
+        if len(own) > 2 or reach > x.shape[axis]:
+            return NotImplemented
+        y = torch.ops.aten.slice(y, axis, first)
+        if len(own) == 2:
+            hop, gap = (strides[new] // unit for new in own)
+            y = y.unfold(axis, (sizes[own[1]] - 1) * gap + 1, hop)[..., ::gap]
+            made[own[1]] = y.ndim - 1
+        elif own:
+            y = torch.ops.aten.slice(y, axis, 0, None, strides[own[0]] // unit)
+        if y.shape[axis] != (count := sizes[own[0]] if own else 1):
+            y = torch.ops.aten.slice(y, axis, 0, count)
+        made |= dict.fromkeys(own[:1], axis)
+    if waiting or start:
+        return NotImplemented
+    order = [made[new] for new in sorted(made)]
+    y = y.permute(*order, *(axis for axis in range(y.ndim) if axis not in order))
+    return y.reshape([size if new in made else 1 for new, size in enumerate(sizes)]).expand(sizes)
+
+
+@_decomposes("index_put")
+def _fill_where(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> Any:
+    """`x[mask] = number`."""
+    *skipped, mask = indices
+    is_one_mask = all(index is None for index in skipped) and mask.dtype == torch.bool
+    if not is_one_mask or values.ndim or accumulate:
+        return NotImplemented
+    spread = (..., *[None] * (x.ndim - len(skipped) - mask.ndim))
+    return torch.where(mask[spread], values.to(x.dtype), x)
+
+
+@_decomposes("bernoulli")
+def _bernoulli(chance: Tensor, *rest: Any) -> Any:
+    """Not the overload with a fixed chance: that is dropout, which was left on by mistake."""
+    return (
+        (torch.rand(chance.shape) < chance).to(chance.dtype) if len(rest) == 1 else NotImplemented
+    )
 
 
 @_decomposes("addmm", "baddbmm")
@@ -183,6 +246,14 @@ def _channel_norm(first_axes: list[int]) -> Callable[..., Tensor]:
 
 
 DECOMPOSITIONS |= {"batch_norm": _channel_norm([0]), "instance_norm": _channel_norm([])}
+
+
+@_decomposes("_native_batch_norm_legit_no_training")
+def _exported_batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Its other two results serve only training."""
+    *weights, momentum, eps = rest
+    y = DECOMPOSITIONS["batch_norm"](x, *weights, False, momentum, eps, False)
+    return y, torch.empty(0), torch.empty(0)
 
 
 @_decomposes("pixel_shuffle")

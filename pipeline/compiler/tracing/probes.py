@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves, same_values
 from hopline.compiler.tracing.loops.rolling import TimeLoops
 from hopline.compiler.tracing.loops.sites import TurnLimit
 from hopline.compiler.tracing.shapes_only import ShapesOnly
+from hopline.compiler.tracing.spellings import in_one_form
 from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.compiler.tracing.tracer import Tracer
 from hopline.errors import Blocker, NotStreamable
@@ -260,6 +261,9 @@ class Probes(AlignedTraces):
             self.traces = {}
         for length, each in rolled.items():
             self.add(length, each)
+
+    def add(self, units: int, trace: Trace) -> None:
+        super().add(units, replace(trace, calls=in_one_form(trace.calls)))
 
     def copy(self) -> Probes:
         """To which a trace can be added without changing these."""

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from hopline.compiler.tracing import results, seeded_noise
+from hopline.compiler.tracing.implied import Implied
 from hopline.compiler.tracing.portable import Portable, portable
 from hopline.errors import HoplineError
 from hopline.threads import one_thread
@@ -46,7 +48,15 @@ class TracedModel:
     unit is 256 samples and one frame. With a single input, it is one step.
     """
 
-    def __init__(self, model: Callable[..., Any], example: Any, time_axis: Any) -> None:
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        example: Any,
+        time_axis: Any,
+        output: results.Output | None = None,
+    ) -> None:
+        self.output = output
+        """The part of the model's result to keep. None keeps all of it."""
         self._model = model = getattr(model, "_orig_mod", model)  # from under torch.compile
         for module in _modules_in(model):
             if ".quantized." in type(module).__module__:
@@ -69,23 +79,45 @@ class TracedModel:
         # From here on, there is an entry for each tensor. A static one has None as its time axis.
         self.examples = [portable(torch.as_tensor(self.leaves[place])) for place in self.places]
         self.axes = self._time_axes(time_axis)
-        sizes = [
-            None if axis is None else example.shape[axis]
-            for example, axis in zip(self.examples, self.axes, strict=True)
-        ]
-        self.units = math.gcd(*(size for size in sizes if size is not None))
+        self.implied: dict[int, Implied] = {}
+        """By place, the leaves that follow from a signal's length: see `implying`."""
         if not self.units:
             raise HoplineError(
                 "the example has no steps in time.\n"
                 "Pass a tensor that the model accepts, and its time axis as time_axis."
             )
-        self.steps_per_unit = [size and size // self.units for size in sizes]
         # How the model nests its outputs. Each run of it sets these.
         self.output_layout: Any = None
         self.output_leaves: list[Any] = []
         if any(x.dtype in _SINGLE for x in self.examples) and self.failure_on_example():
             # NumPy's arrays are float64 unless told otherwise, and most models are not.
             self.examples = [x.to(_SINGLE.get(x.dtype, x.dtype)) for x in self.examples]
+
+    @property
+    def _sizes(self) -> list[int | None]:
+        examples = zip(self.examples, self.axes, strict=True)
+        return [None if axis is None else example.shape[axis] for example, axis in examples]
+
+    @property
+    def units(self) -> int:
+        """The example's length."""
+        return math.gcd(*(size for size in self._sizes if size is not None))
+
+    @property
+    def steps_per_unit(self) -> list[int | None]:
+        return [size and size // self.units for size in self._sizes]
+
+    def implying(self, implied: dict[int, Implied]) -> TracedModel:
+        """A copy that has no inputs at these places, and works out what the model gets there."""
+        model = copy.copy(self)
+        model.implied = implied
+        model.leaves = [None if place in implied else x for place, x in enumerate(self.leaves)]
+        model.arguments = pytree.tree_unflatten(model.leaves, self._layout)
+        kept = [index for index, place in enumerate(self.places) if place not in implied]
+        model.places = [self.places[index] for index in kept]
+        model.examples = [self.examples[index] for index in kept]
+        model.axes = [self.axes[index] for index in kept]
+        return model
 
     def offline(self, inputs: list[Tensor]) -> list[Tensor]:
         """The model's own outputs."""
@@ -190,10 +222,14 @@ class TracedModel:
             given = list(self.leaves)
             for place, tensor in zip(self.places, inputs, strict=True):
                 given[place] = tensor
+            for place, implied in self.implied.items():
+                given[place] = implied.value(given)
             arguments = pytree.tree_unflatten(given, self._layout)
-            with one_thread():
+            with one_thread(), seeded_noise.counting_draws():
                 result = model(**arguments) if isinstance(arguments, dict) else model(*arguments)
-            flat, self.output_layout = pytree.tree_flatten(result)
+            if self.output is not None:
+                result = results.picked(result, self.output)
+            flat, self.output_layout = results.flattened(result)
             self.output_leaves = [Tensor if isinstance(y, Tensor) else None for y in flat]
             return [y for y in flat if isinstance(y, Tensor)]
 

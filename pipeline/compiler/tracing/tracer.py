@@ -201,7 +201,7 @@ class Tracer(TorchDispatchMode):
         named, site = _by_name(func, args, kwargs), self._site(name)
         tensors = [x for x in leaves(named) if isinstance(x, Tensor)]
         values_read = tensors[1:] if name in CREATIONS else tensors
-        from_data = any(self._ref(x).from_data for x in values_read)
+        from_data = _is_random(func) or any(self._ref(x).from_data for x in values_read)
         with self:  # so that the calls which replace this one are traced in turn
             if site.key in self._substitutions:
                 return self._substitutions[site.key](*named.values())
@@ -210,7 +210,9 @@ class Tracer(TorchDispatchMode):
             if name == "where" and len(named) == 1:  # another operation under the same name
                 return args[0].nonzero().unbind(1)
             if name in DECOMPOSITIONS:
-                return decomposed(name, list(named.values()))
+                result = decomposed(name, list(named.values()))
+                if result is not NotImplemented:
+                    return result
             if name not in self._has_rule and name not in _ALIASES:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -256,8 +258,6 @@ class Tracer(TorchDispatchMode):
 
     def _note(self, call: Call, result: Any, from_data: bool) -> None:
         call.args = map_leaves(lambda x: self._ref(x) if isinstance(x, Tensor) else x, call.args)
-        if torch.Tag.nondeterministic_seeded in getattr(call.operator, "tags", ()):
-            from_data = True  # so that it is seen, and refused, rather than frozen
         for index, tensor in enumerate(y for y in leaves(result) if isinstance(y, Tensor)):
             ref = self._bind(tensor, from_data)
             ref.call, ref.index = call, index
@@ -270,7 +270,7 @@ class Tracer(TorchDispatchMode):
                 self._turn_limit.count(call)
 
     def _mutate(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor:
-        """Traces `add_` as `add`, and then really runs it, since the model may hold other views."""
+        """Traces `add_` as `add`, then really writes it, since the model may hold other views."""
         target: Tensor = args[0]
         reshapes = torch.Tag.inplace_view in func.tags
         with self:
@@ -279,13 +279,18 @@ class Tracer(TorchDispatchMode):
                 self._assign(target, new.to(target.dtype))
         for ref in self._sharing.pop(target.untyped_storage().data_ptr(), ()):
             ref.value = self._run(torch.ops.aten.clone.default, (ref.value,), {}, from_data=False)
-        self._run(func, args, kwargs, new is not None and self._ref(new).from_data)
+        from_data = new is not None and self._ref(new).from_data
+        if new is None or reshapes:
+            self._run(func, args, kwargs, from_data)
+        else:  # to run the call again would pass by a substitution, or draw other random numbers
+            self._run(torch.ops.aten.copy_.default, (target, new), {}, from_data)
         if reshapes and new is not None:
             self._views[target] = None
             self._refs[target] = self._ref(new)
         elif new is None:  # it has no pure form, so we note the call itself
             named = _by_name(func, args, kwargs)
-            from_data = any(self._ref(x).from_data for x in leaves(named) if isinstance(x, Tensor))
+            tensors = (x for x in leaves(named) if isinstance(x, Tensor))
+            from_data = _is_random(func) or any(self._ref(x).from_data for x in tensors)
             new = self._run(torch.ops.aten.clone.default, (target,), {}, from_data)
             self._note(Call(name, named, self._site(name), self._label, func), new, from_data)
             with self:
@@ -346,6 +351,11 @@ def _defaults(func: Any) -> dict[str, Any]:
     return {arg.name: arg.default_value for arg in func._schema.arguments}
 
 
+def _is_random(func: Any) -> bool:
+    """Such a call counts as reading the input, so that it is lowered rather than frozen."""
+    return torch.Tag.nondeterministic_seeded in func.tags
+
+
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() != 0
 
@@ -357,5 +367,5 @@ def _without_mutation(name: str, args: Any, kwargs: Any) -> Tensor | None:
         return args[1].expand(target.shape).clone()
     if name in ("zero", "fill"):
         return torch.full_like(target, args[1] if name == "fill" else 0)
-    pure = getattr(torch.ops.aten, name, None)
-    return pure(*args, **kwargs) if pure and name not in ("normal", "uniform") else None
+    pure = getattr(torch.ops.aten, "normal_functional" if name == "normal" else name, None)
+    return pure(*args, **kwargs) if pure else None

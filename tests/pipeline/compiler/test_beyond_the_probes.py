@@ -146,17 +146,15 @@ def padding_masked(conv, x, lengths):
 @pytest.mark.parametrize(
     ("model", "lengths"),
     [
-        (Net(padding_masked, nn.Conv1d(2, 2, 3)), torch.tensor([64])),
         (Net(padding_masked, nn.Conv1d(2, 2, 3)), torch.tensor([50])),
         (lambda x, n: x[..., ::2] * ((n + 1) // 2 - seconds(x[..., ::2]) > 0), torch.tensor(9)),
-        (lambda x, n: x / n.sqrt(), torch.tensor([64])),
-        (lambda x, n: x * (torch.arange(x.shape[-1]) < n), torch.tensor([[[64]]])),
-        (lambda x, n: x * (torch.arange(x.shape[-1]) < n), 64),
-        (lambda x, n: x * (torch.arange(x.shape[-1]) < torch.tensor(n)), [64]),
+        (lambda x, n: x * (torch.arange(x.shape[-1]) < n), torch.tensor([[[60]]])),
+        (lambda x, n: x * (torch.arange(x.shape[-1]) < n), 60),
+        (lambda x, n: x * (torch.arange(x.shape[-1]) < torch.tensor(n)), [60]),
         (lambda x, duration: x * (seconds(x) < duration), torch.tensor([0.004])),
     ],
 )
-def test_an_input_that_holds_the_length_is_refused(model, lengths):
+def test_an_input_that_holds_another_length_than_the_examples_is_refused(model, lengths):
     with pytest.raises(hopline.NotStreamable, match="static input for the signal's length"):
         hopline.streamify(model, (EXAMPLE, lengths), (-1, None))
 

@@ -137,7 +137,6 @@ def test_every_blocker_is_listed_with_its_line_and_a_remedy():
         ("mean", 3),
         ("is_nonzero", 3),
         ("flip", 5),
-        ("randn_like", 5),
         ("div", 5),
     }
     assert all(__file__ in blocker.source and blocker.remedy for blocker in caught.value.blockers)
@@ -150,7 +149,7 @@ def test_every_blocker_is_listed_with_its_line_and_a_remedy():
         (nn.InstanceNorm1d(2), "running_stats=True"),
         (lambda x: torch.stack(x.unbind(-1)[::-1], -1), "backwards"),
         (lambda x: torch.fft.irfft(torch.fft.rfft(x)), "transforms the whole signal"),
-        (lambda x: x[..., -1:], "sliding=True"),
+        (lambda x: x[..., -2:], "sliding=True"),
         (lambda x: x * torch.linspace(0, 1, x.shape[-1]), "depend on the input's length"),
         (lambda x: x + torch.from_numpy(x.numpy()[..., ::-1].copy()), "left torch"),
         (lambda x: x.roll(1, -1), "wraps the end"),
@@ -217,8 +216,8 @@ def test_overlapping_windows_share_their_work_unless_a_layer_pads():
     stream = hopline.streamify(classifier(HEADS["pool"]()), torch.zeros(1, 3, 101), sliding=True)
     whole_window = 97 * 16 * 15 + 20 * 16 * 144
     assert stream.runner.streaming.program.multiply_adds < whole_window / 15
-    with pytest.raises(hopline.NotStreamable, match=r"layer '0'.*pads each window"):
-        hopline.streamify(classifier(HEADS["pool"](), 2), torch.zeros(1, 3, 101), sliding=True)
+    padded = hopline.streamify(classifier(HEADS["pool"](), 2), torch.zeros(1, 3, 101), sliding=True)
+    assert padded.runner.streaming.program.multiply_adds >= whole_window
 
 
 def test_bad_use_is_told_its_fix():
