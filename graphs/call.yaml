@@ -1,5 +1,6 @@
 version: 1
 description: Cleans the sound and the picture of a call, and keeps them in step.
+latency: 150ms
 params:
   strength: 1.0
   gain: 0

@@ -1,5 +1,6 @@
 version: 1
 description: Writes down speech as it is spoken, with Whisper.
+latency: 144ms  # until speech is detected. Whisper's text follows when it is ready
 params:
   model: openai/whisper-base
   language: auto

@@ -1,5 +1,6 @@
 version: 1
 description: Encodes and decodes speech, so that you hear what the codec does.
+latency: 224ms  # EnCodec and Mimi fit too. The default model waits under 40 ms
 params:
   kbps: 3
   denoise: false

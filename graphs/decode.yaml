@@ -1,5 +1,6 @@
 version: 1
 description: Turns a .hop bitstream back into speech, and conceals what was lost.
+latency: 160ms  # EnCodec and Mimi fit too. The default model waits under 40 ms
 params:
   model: codec
 nodes:

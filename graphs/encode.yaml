@@ -1,5 +1,6 @@
 version: 1
 description: Compresses speech to a .hop bitstream, at 3 to 12 kbit/s.
+latency: 160ms  # EnCodec and Mimi fit too. The default model waits under 40 ms
 params:
   kbps: 3
   denoise: false

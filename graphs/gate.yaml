@@ -1,5 +1,6 @@
 version: 1
 description: Mutes all but speech.
+latency: 144ms
 params:
   threshold: 0.5
   pause: 400ms

@@ -1,5 +1,6 @@
 version: 1
 description: Places a sound around a listener on headphones, exactly, by a SOFA file of yours.
+latency: 16ms
 params:
   sofa: null
   trajectory: null

@@ -1,5 +1,6 @@
 version: 1
 description: Spots the words yes, no, up, down, left, right, on, off, stop and go.
+latency: 48ms
 params:
   threshold: 0.8
   model: keywords

@@ -1,5 +1,6 @@
 version: 1
 description: Evens out the speakers of a recording, and finishes it at -16 LUFS and under -1 dBTP.
+latency: 64ms
 params:
   strength: 0.95
   lufs: -16

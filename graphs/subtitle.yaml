@@ -1,5 +1,6 @@
 version: 1
 description: Writes speech over its own video.
+latency: 250ms  # Whisper's text follows when it is ready
 params:
   model: openai/whisper-base
   language: auto

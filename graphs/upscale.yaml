@@ -1,5 +1,6 @@
 version: 1
 description: Doubles the width and height of video, from past frames only.
+latency: 150ms
 params:
   model: upscale
   steps: 1

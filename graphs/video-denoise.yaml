@@ -1,5 +1,6 @@
 version: 1
 description: Removes the noise of a dim camera from video.
+latency: 150ms
 params:
   model: video-denoise
 nodes:

@@ -40,7 +40,7 @@ class Pool(Closing):
         slots, plan = self._engine.capacity, self._engine.plan
         allowed = self._engine.hop
         if plan.definition.budget is not None:
-            allowed = min(allowed, plan.definition.budget - plan.latency.wait)
+            allowed = min(allowed, plan.definition.budget - plan.budgeted.wait)
         one, full = self._usual_seconds(1), self._usual_seconds(slots)
         if full <= _USABLE * allowed:
             return
