@@ -15,6 +15,7 @@ from hopline.tools.commands import (
     catalogue,
     check,
     demo,
+    demo_mic,
     export,
     measure,
     plan,
@@ -34,7 +35,6 @@ app = typer.Typer(
 )
 _COMMANDS: dict[str, Any] = {
     "run": run.run,
-    "demo": demo.demo,
     "serve": serve.serve,
     "plan": plan.plan,
     "check": check.check,
@@ -50,6 +50,9 @@ _COMMANDS: dict[str, Any] = {
 }
 for _name, _command in _COMMANDS.items():
     app.command(_name)(_command)
+_demos = typer.Typer(callback=demo.demo, invoke_without_command=True)
+_demos.command("mic")(demo_mic.mic)
+app.add_typer(_demos, name="demo")
 
 
 def _print_version(asked: bool) -> None:

@@ -18,7 +18,7 @@ from hopline.media import pulse
 from hopline.program.value import Array
 
 DEFAULT_BLOCK_SECONDS = 0.005
-_SOUND_SERVERS = ("pulse", "default", "pipewire")
+SOUND_SERVERS = ("pulse", "default", "pipewire")
 # An ALSA device that is no sound card offers this many channels or more, whatever is behind it.
 _ANY_NUMBER_OF_CHANNELS = 32
 
@@ -157,7 +157,7 @@ class Microphone(Device):
         super().__init__("pulse" if source else target.partition(":")[2], rate)
         if source:
             self.name = source.name
-        elif self.name in _SOUND_SERVERS:
+        elif self.name in SOUND_SERVERS:
             source = pulse.find_source()
             if source and source.would_be_remixed:
                 self._source, self._wanted = source, "pulse"

@@ -25,12 +25,18 @@ _SOUNDS, _PICTURE = ("before.wav", "after.wav"), "spectrogram.png"
 
 
 def demo(
+    context: typer.Context,
     folder: Annotated[Path, typer.Option("-o", "--output", help="Where to write.")] = Path(
         "hopline-demo"
     ),
     force: options.Force = False,
 ) -> None:
-    """Clean a bundled clip of noisy speech. It needs no network and no sound device."""
+    """Clean a bundled clip of noisy speech. `hopline demo mic` cleans your own voice.
+
+    The clip needs no network and no sound device.
+    """
+    if context.invoked_subcommand:
+        return
     from hopline.api.graph import load
     from hopline.engine.measured_plan import MeasuredPlan
     from hopline.media.output_file import OutputFile
@@ -62,7 +68,8 @@ def demo(
     before, after, picture = (folder / name for name in files)
     console.show(
         f"\nCleaned {report['seconds']:.1f} s of speech at {report['speed']:.0f}× real time.\n"
-        f"Listen to {before} and {after}. {picture} shows the one above the other."
+        f"Listen to {before} and {after}. {picture} shows the one above the other.\n"
+        "With a microphone, try `hopline demo mic`."
     )
 
 
