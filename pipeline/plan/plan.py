@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -19,7 +19,7 @@ from hopline.plan.bound import BoundNode, bind, entered_at
 from hopline.plan.fusion import fuse
 from hopline.plan.latency import Latency, Timing
 from hopline.plan.region import Region
-from hopline.plan.taps import tapped_edges
+from hopline.plan.taps import tapped_edges, with_tapped_ports
 from hopline.program.sources import node_in
 from hopline.program.streaming import StreamingProgram
 from hopline.units import milliseconds
@@ -96,14 +96,14 @@ class Plan:
         inputs: Mapping[str, Spec],
         backend: str,
         as_version_1: bool = False,
-        taps: Iterable[str] = (),
+        taps: Collection[str] = (),
     ) -> None:
         """`as_version_1` is for going on from state of that version: see `in_form`.
 
         `taps` name the edges that an engine must be able to show, though they lie inside a region.
         """
         choice.require_usable(backend)
-        self._current_definition = definition
+        self._current_definition = definition = with_tapped_ports(definition, taps)
         definition = definition.as_in_version_1() if as_version_1 else definition
         self.definition, self.backend = definition, backend
         self.given, self.as_version_1 = inputs, as_version_1

@@ -5,9 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from hopline.errors import HoplineError, suggest
+from hopline.graph.builder import with_ports_read
 from hopline.graph.definition import Definition, Edge
 from hopline.graph.node import Sink
 from hopline.plan.bound import BoundNode
+
+
+def with_tapped_ports(definition: Definition, names: Iterable[str]) -> Definition:
+    """A module's result leaves it only if something reads it, and a tap may be all that does."""
+    ports = [Edge(*name.split(".", 1)) for name in names if "." in name]
+    return with_ports_read(definition, ports) if ports else definition
 
 
 def tapped_edges(

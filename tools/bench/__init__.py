@@ -20,6 +20,7 @@ SUITES = {
     "pool": "pooled 16 kHz `denoise` streams on one thread, paced at real time",
     "serve": "live `denoise` clients over the loopback, while others send garbage and drop",
     "tasks": "each shipped audio graph on one thread, a hop at a time, paced at real time",
+    "nodes": "the times that `hopline plan` gives for the nodes, beside that of an untimed hop",
     "video": "H.264 files to H.264 files, on every core",
     "speech": "captions paced at real time on every core",
     "captions_hour": "the memory of `captions` over an hour of audio",

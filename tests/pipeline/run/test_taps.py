@@ -56,6 +56,19 @@ def test_a_graph_that_would_pass_the_queues_by_is_tapped_too(tmp_path):
     assert_close(tap.array, LOUDER * x)
 
 
+def test_a_result_that_only_a_tap_reads(tmp_path):
+    (tmp_path / "two.py").write_text(
+        "import torch\nclass Two(torch.nn.Module):\n"
+        "    def forward(self, x): return {'clean': x / 2, 'mask': x.sigmoid()}\n"
+    )
+    nodes = "net: {type: torch, module: 'two.py:Two'}\nout: {type: audio_out, from: net.clean}"
+    graph, tap, x = load(tmp_path, nodes), hopline.Tap("net.mask"), noise(1, 100)
+    assert_close(graph.process(x, RATE, taps=[tap]), x / 2)
+    assert_close(tap.array, 1 / (1 + np.exp(-x)))
+    with pytest.raises(hopline.HoplineError, match="'mask'"):
+        graph.process(x, RATE, taps=[hopline.Tap("net.maks")])
+
+
 def test_the_command_writes_audio_arrays_and_pictures(path):
     encode("in.wav", x := tone(1000, RATE, 0.5), RATE, "-c:a", "pcm_f32le")
     taps = ("inner/loud=loud.wav", "inner/stft=frames.npy", "inner/stft=stft.png", "input=in.png")
