@@ -42,3 +42,10 @@ def pytest_runtest_setup(item):
 def programs_hear_ctrl_c():
     """A shell starts background jobs with Ctrl-C ignored, and our programs would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def short_loop_searches(monkeypatch):
+    """Looking for turns that change late, or for a long pattern, takes seconds for each model."""
+    monkeypatch.setattr("hopline.compiler.tracing.loops.rolling._CALLS_TO_CHECK", 2**11)
+    monkeypatch.setattr("hopline.compiler.tracing.loops.rolling._MOST_CALLS_TO_RETRY", 0)

@@ -13,6 +13,7 @@ from hopline.backends import choice, precision
 from hopline.backends.executor import Executor
 from hopline.compiler import verification
 from hopline.compiler.analysis import Analysis
+from hopline.compiler.explicit_state import with_state
 from hopline.compiler.importers import TensorNames, as_module
 from hopline.compiler.length_inputs import with_whole_signals
 from hopline.compiler.options import Options
@@ -36,6 +37,7 @@ def streamify(
     output: Output | None = None,
     inputs: TensorNames = None,
     outputs: TensorNames = None,
+    state: Any = None,
     max_context: int | None = None,
     sinks: int = 0,
     running_stats: bool = False,
@@ -53,6 +55,8 @@ def streamify(
         backend: auto, native, onnx, onnx-cuda, torch or cuda; also as cuda+fp16+compile.
         output: the one of the model's results to stream, by position or name; or a list of them.
         inputs, outputs: the names of the tensors between which to cut a part out of an .onnx file.
+        state: the first state of a model that is called as `y, h = model(x, h)`. The stream
+            carries it from one block to the next, where a block is as long as `example`.
         max_context: the steps that unbounded causal attention keeps.
         sinks: the first steps that such attention keeps as well.
         running_stats: replace statistics of the whole signal with those of the signal so far.
@@ -65,7 +69,10 @@ def streamify(
     choice.require_usable(backend)
     if (max_context is not None and max_context < 1) or sinks < 0 or (sinks and not max_context):
         raise HoplineError("max_context must be at least 1, and sinks needs max_context.")
-    traced = TracedModel(as_module(model, inputs, outputs), example, time_axis, output)
+    module = as_module(model, inputs, outputs)
+    if state is not None:
+        module = with_state(module, example, time_axis, state)
+    traced = TracedModel(module, example, time_axis, output)
     options = Options(max_context, sinks, running_stats, sliding, final_outputs=True)
     analysis = _analysed(traced, options, probe_steps)
     per_unit = _steps_per_unit(analysis.model)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from hopline.compiler import attention, axes, relative
+from hopline.compiler import attention, axes, decays, relative
 from hopline.compiler.dtypes import as_traced
 from hopline.compiler.fallback import through_torch
 from hopline.compiler.operation import Operation
@@ -20,6 +20,8 @@ from hopline.program.value import DOUBLE, FLOAT, INT, DType
 _OWN_TYPES = ("scan", "loop", "extend_to_longest")
 # The arguments that hold a linear operation's values. The others say where they go.
 _OPERANDS = ("self", "other", "input", "tensors", "src", "value")
+# Tensors with two time axes have no values until a later call shows which pairs matter.
+_WITHOUT_VALUES = (attention.AttentionScores, relative.Unshifted, decays.DecayMatrix)
 
 
 def apply_rule(
@@ -40,8 +42,7 @@ def apply_rule(
         results = _run_rule(op, map_leaves(lambda x: each_part(axes.whole_window, x), args))
     checked = []
     for index, result in enumerate(results if isinstance(results, list) else [results]):
-        # Attention's scores have no values until a softmax shows which pairs matter.
-        if not isinstance(result, attention.AttentionScores | relative.Unshifted):
+        if not isinstance(result, _WITHOUT_VALUES):
             traced = op.call.output(index)
             if not in_float64:
                 result = _with_traced_type(op, result, traced)
@@ -65,6 +66,8 @@ def _run_rule(op: Operation, args: dict[str, Any]) -> Any:
         only_moves = rule and rule.moves
         fill = axes.padding_filled_unless_mirrored if only_moves else axes.padding_filled
         args = map_leaves(lambda x: each_part(fill, x), args)
+    if decays.involves_decays(op, args):
+        return decays.lower(op, args)
     if attention.involves_scores(op, args):
         return attention.lower(op, args)
     if is_complex and op.name not in COMPLEX_RULES:

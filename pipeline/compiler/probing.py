@@ -43,6 +43,7 @@ class Prober:
         self.shortest = 0
         """The shortest length that the model has taken, even if longer ones have replaced it."""
         self._may_shorten = not options.sliding
+        self._has_loop = False
         if sum(x.numel() for x in model.examples) > _LARGE_STEP * model.units:
             self._least_length = 4
         else:
@@ -60,7 +61,7 @@ class Prober:
                 usual = self._least_length
                 if (probes := self.probe_turns(loop)).loops.found:
                     return probes
-                self._least_length = usual  # the loop runs along another axis
+                self._least_length, self._has_loop = usual, False  # it runs along another axis
                 continue
             except NeedsLongerProbes:  # a loop took too few turns to show what they share
                 self._least_length = 2 * base
@@ -77,12 +78,12 @@ class Prober:
 
     def probe_turns(self, loop: ManyTurns) -> Probes:
         """Probes that last a few turns of this loop."""
-        self._may_shorten = False
+        self._may_shorten, self._has_loop = False, True
         units = loop.units_a_turn
         if units > _SHORTEST_PROBE and units * self._model.values_per_unit > _LARGEST_TURN:
             reason = f"loops over blocks of about {units:.0f} steps, too long to trace"
             raise NotStreamable([Blocker("it", "the model", reason, "Use shorter blocks.")])
-        self._least_length = max(round(_ENOUGH_TURNS * units), _SHORTEST_PROBE)
+        self._least_length = max(round(_ENOUGH_TURNS * units), _ENOUGH_TURNS)
         return self.probe()
 
     def probe_longer(self) -> Probes:
@@ -99,8 +100,9 @@ class Prober:
             probes.quantum = quantum
             try:
                 for units in lengths:
+                    limit = TurnLimit(units, _MANY_TURNS, most_if_heavy=3)
                     is_watched = self._may_shorten and units == base
-                    probes.probe(units, TurnLimit(units, _MANY_TURNS) if is_watched else None)
+                    probes.probe(units, limit if is_watched else None)
                     self.shortest = min(self.shortest or units, units)
             except ModelFailed as error:
                 failure = error
@@ -120,7 +122,7 @@ class Prober:
         example = self._model.units
         if self._options.sliding:
             return [(example, [example])]
-        if base < _SHORTEST_PROBE:
+        if base < _SHORTEST_PROBE or self._has_loop:
             sets = [(1, [base, base + 1, 2 * base - 1])]
         else:
             sets = [(1, [base, 2 * base + 1, 3 * base - 1, base * 3 // 2 + 6])]

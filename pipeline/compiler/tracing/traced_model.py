@@ -21,7 +21,7 @@ from hopline.threads import one_thread
 _SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
-def _modules_in(model: Any) -> list[nn.Module]:
+def modules_in(model: Any) -> list[nn.Module]:
     """Finds the module behind a bound method or a `functools.partial` too."""
     while not isinstance(model, nn.Module):
         model = getattr(model, "__self__", None) or getattr(model, "func", None)
@@ -58,7 +58,7 @@ class TracedModel:
         self.output = output
         """The part of the model's result to keep. None keeps all of it."""
         self._model = model = getattr(model, "_orig_mod", model)  # from under torch.compile
-        for module in _modules_in(model):
+        for module in modules_in(model):
             if ".quantized." in type(module).__module__:
                 raise HoplineError(
                     f"its {type(module).__name__} layer is quantised, which hides its weights.\n"
@@ -66,7 +66,7 @@ class TracedModel:
                 )
         self._weights = {
             id(tensor): nn.Parameter(portable(tensor), False)
-            for module in _modules_in(model)
+            for module in modules_in(model)
             for tensor in module.parameters(recurse=False)
         }
         self.arguments = example if isinstance(example, tuple | list | dict) else (example,)
@@ -208,13 +208,13 @@ class TracedModel:
         Each run gets its own, so that what a model caches on itself cannot leak between runs.
         """
         memo: dict[int, Any] = dict(self._weights)
-        for module in _modules_in(self._model):
+        for module in modules_in(self._model):
             for tensor in _tensors_of(module):
                 if id(tensor) not in memo:
                     memo[id(tensor)] = portable(tensor).clone()
         model = copy.deepcopy(self._model, memo)
         paths = {}
-        if modules := _modules_in(model):  # a plain function has none
+        if modules := modules_in(model):  # a plain function has none
             root = modules[0].eval()
             paths = {id(module): path for path, module in root.named_modules()}
 

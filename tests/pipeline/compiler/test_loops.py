@@ -11,6 +11,8 @@ import hopline
 
 from support.streams import Net, assert_close, assert_streams, every_backend, run_chunked
 
+pytestmark = pytest.mark.usefixtures("short_loop_searches")
+
 
 def over_unbind(x):
     h, out = torch.zeros_like(x[..., 0]), []
@@ -210,13 +212,6 @@ LOOPS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def short_searches(monkeypatch):
-    """Looking for turns that change late, or for a long pattern, takes seconds for each model."""
-    monkeypatch.setattr("hopline.compiler.tracing.loops.rolling._CALLS_TO_CHECK", 2**11)
-    monkeypatch.setattr("hopline.compiler.tracing.loops.rolling._MOST_CALLS_TO_RETRY", 0)
-
-
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_streams_exactly_at_any_length(name):
     stream = hopline.streamify(LOOPS[name], torch.randn(1, 2, 16))
@@ -235,12 +230,13 @@ def test_a_loop_over_audio_samples_is_probed_briefly():
     lengths = []
 
     def model(x):
-        lengths.append(x.shape[-1])
+        if torch.is_inference_mode_enabled():  # as it is only while tracing
+            lengths.append(x.shape[-1])
         return over_unbind(x)
 
     stream = hopline.streamify(model, torch.randn(1, 1, 4096))
     assert (stream.hop, stream.delay) == (1, 0)
-    assert sorted(lengths)[len(lengths) // 2] < 64
+    assert max(lengths[1:]) < 64
 
 
 def test_the_last_state_is_no_output_of_a_stream():

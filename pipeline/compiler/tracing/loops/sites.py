@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from hopline.compiler.refusal import ManyTurns
 from hopline.compiler.tracing.calls import Call
 
 READS, WRITES = ("select", "slice"), ("select_scatter", "slice_scatter")
+_CALLS_IN_A_HEAVY_TURN = 200
 
 Key = tuple[int, ...]
 
@@ -103,16 +105,24 @@ class Sites:
 
 
 class TurnLimit:
-    """Stops a trace in which one site has read `most` different places along an axis."""
+    """Stops a trace in which one site has read more than `most` places along an axis.
 
-    def __init__(self, units: int, most: int) -> None:
-        self._units, self._most = units, most
-        self._starts: dict[Key, set[int]] = defaultdict(set)
+    With turns of very many calls, it stops at `most_if_heavy` already.
+    """
+
+    def __init__(self, units: int, most: int, most_if_heavy: float = math.inf) -> None:
+        self._units, self._most, self._most_if_heavy = units, most, most_if_heavy
+        self._calls = 0
+        self._reads: dict[Key, dict[int, int]] = defaultdict(dict)  # when each place was read
 
     def count(self, call: Call) -> None:
-        if call.name in READS:
-            starts = self._starts[_key(call)]
-            starts.add(span_of(call).start)
-            if len(starts) > self._most:
-                share = (max(starts) - min(starts)) / call.args["self"].shape[axis_of(call)]
-                raise ManyTurns(self._units * share / self._most)
+        self._calls += 1
+        if call.name not in READS:
+            return
+        reads = self._reads[_key(call)]
+        reads.setdefault(span_of(call).start, self._calls)
+        turns = len(reads) - 1
+        is_heavy = max(reads.values()) - min(reads.values()) > turns * _CALLS_IN_A_HEAVY_TURN
+        if turns >= self._most or (is_heavy and turns >= self._most_if_heavy):
+            share = (max(reads) - min(reads)) / call.args["self"].shape[axis_of(call)]
+            raise ManyTurns(self._units * share / turns)
