@@ -32,8 +32,8 @@ class _Generator(Degradable):
     """A shipped model, or a file that `hopline train` wrote."""
     solver: Literal["auto", "euler", "midpoint", "heun", "learned"] | Tableau = "auto"
     """`auto` is the model's own. A tableau is written `{rows: [[], [0.5]], weights: [0, 1]}`."""
-    steps: Annotated[int, Field(ge=0, le=32)] | None = None
-    """Solver steps: compute, never latency. 0 leaves the flow out. By default, the model's."""
+    steps: Live[Annotated[int, Field(ge=0, le=32)] | None] = None
+    """Solver steps. By default, the model's. 0 leaves the flow out. A stream can lower them."""
     skip: Annotated[float, Field(ge=0, le=0.95)] | None = None
     """Early skip: the share of the time interval that is left out. By default, the model's."""
 
@@ -158,7 +158,7 @@ class Flow(RunsVelocity, _Generator):
         plan = super().solver_plan()
         if self.velocity is None:
             return plan
-        return Solver(plan.steps, "solver", plan.call_times)
+        return Solver(plan.steps, "solver", plan.call_times, is_users=True)
 
     @property
     def _links(self) -> bool:

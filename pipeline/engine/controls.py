@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hopline.engine.solver_forms import LiveSteps
 from hopline.errors import HoplineError, suggest
 from hopline.graph import registry
 from hopline.graph.definition import build_node
@@ -29,12 +30,27 @@ class Controls:
         live = {alias: uses for alias, uses in aliases.items() if all(use in ramps for use in uses)}
         self._targets = live | {name: [name] for name in ramps}
         covered = {use for uses in live.values() for use in uses}
-        self.names = [name for name in self._targets if name not in covered and "/" not in name]
+        self.names = [
+            name
+            for name in self._targets
+            if name not in covered and "/" not in name and self._can_move(name)
+        ]
         """Each live parameter once, by the graph's own name for it where it has one."""
+
+    def _solver_steps(self, name: str) -> list[LiveSteps]:
+        ramps = (self._ramps[target] for target in self._targets[name])
+        return [ramp for ramp in ramps if isinstance(ramp, LiveSteps)]
+
+    def _can_move(self, name: str) -> bool:
+        return all(steps.fewest < steps.most for steps in self._solver_steps(name))
 
     def schema(self, name: str) -> dict[str, Any]:
         node, _, parameter = self._targets[name][0].rpartition(".")
-        return registry.parameters(type(self._plan.nodes[node].node))[parameter]
+        schema = registry.parameters(type(self._plan.nodes[node].node))[parameter]
+        if solvers := self._solver_steps(name):
+            fewest, most = max(x.fewest for x in solvers), min(x.most for x in solvers)
+            return schema | {"type": "integer", "minimum": fewest, "maximum": most}
+        return schema
 
     def get(self, name: str) -> float:
         return self._ramps[self._targets[name][0]].target
@@ -43,10 +59,16 @@ class Controls:
         self.store(self.checked(name, value))
 
     def checked(self, name: str, value: Any) -> dict[str, Any]:
-        """Check a value without setting it. `store` sets what this returns."""
+        """Check a value without setting it. `store` sets what this returns.
+
+        For a number of solver steps that is not compiled yet, this waits until it is.
+        """
         if name not in self._targets:
             raise HoplineError(f"'{name}' is not a live parameter.\n{suggest(name, self.names)}")
-        return {target: self._checked(target, value) for target in self._targets[name]}
+        checked = {target: self._checked(target, value) for target in self._targets[name]}
+        for steps in self._solver_steps(name):
+            steps.prepare(checked)
+        return checked
 
     def store(self, checked: Mapping[str, Any]) -> None:
         for target, value in checked.items():
@@ -63,4 +85,6 @@ class Controls:
         with bound.blamed():
             node.check_setting()
         checked = getattr(node, parameter)
+        if isinstance(ramp := self._ramps[target], LiveSteps):
+            return ramp.checked(checked)
         return checked if isinstance(checked, str) else float(checked)

@@ -67,8 +67,8 @@ class Feed(Closing):
         self._shares_engine = engine.capacity > 1
         if self._can_bypass:
             (self._input,), (self._output,) = self._edges, self._outputs
-            self._runner = engine.regions[0].runner
-            self._region_state = self._runner.slots[self.slot]
+            self._runners = engine.regions[0].runners
+            self._region_state = engine.regions[0].slots[self.slot]
             self._waiting, self._ready = self._region_state.inputs[0], self._outputs[self._output]
 
     @property
@@ -195,7 +195,7 @@ class Feed(Closing):
         try:
             if not self._can_bypass or self._waiting.size or self._ready.size:
                 return None
-            fast_path = self._runner.fast_path
+            fast_path = self._runners[self.slot].fast_path
             made = fast_path.push_chunk(self._region_state, chunk)
             if made is not None:
                 self._bypassed += fast_path.chunk_steps
@@ -220,7 +220,10 @@ class Feed(Closing):
         """If its next hop can go past the queues, this counts it and returns the slot's state."""
         if not self._can_bypass or self._waiting.size or self._ready.size:
             return None
-        if not self._runner.fast_path.is_steady(self._region_state):
+        runner = self.engine.regions[0].runner  # a stream with fewer solver steps has another
+        if self._runners[self.slot] is not runner:
+            return None
+        if not runner.fast_path.is_steady(self._region_state):
             return None
         self._bypassed += hop
         return self._region_state
@@ -324,7 +327,9 @@ class Feed(Closing):
                 arrays = self.engine.from_version_1(arrays, now)
             # A host node may have gained attributes as it ran.
             known = {name for name in arrays if name in now or ":node/" not in name}
-            if known != set(now) or arrays["form"].tolist() != now["form"].tolist():
+            # A region's state depends on its solver steps, so the region checks that itself.
+            differing = [x for x in known ^ set(now) if ":state/" not in x and ":weights/" not in x]
+            if differing or arrays["form"].tolist() != now["form"].tolist():
                 raise HoplineError(
                     "this state was saved from another graph, rate or channel count.\n"
                     "Open the stream as it was opened when the state was saved."

@@ -2,80 +2,115 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from hopline.backends.executor import Executor
 from hopline.engine.failures import node_failure
+from hopline.engine.solver_forms import (
+    Form,
+    Forms,
+    LiveSteps,
+    Steps,
+    receptive_field,
+    state_sources,
+)
 from hopline.errors import HoplineError
-from hopline.graph.node import Degradable
+from hopline.plan.fusion import crossfaded_edges
 from hopline.plan.plan import Plan
 from hopline.plan.region import Region
-from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
 from hopline.runtime import migrations
 from hopline.runtime.guard import Guard
 from hopline.runtime.ramp import RAMP_SECONDS, Ramp
 from hopline.runtime.runner import Runner
+from hopline.runtime.saved_state import named_under
+from hopline.runtime.slot_state import SlotState
 
-
-class _Form(NamedTuple):
-    """The region, compiled for one number of solver steps."""
-
-    region: Region
-    streaming: StreamingProgram
-    executor: Executor
+_CROSSFADE_SECONDS, _LONGEST_WARM_UP_SECONDS = Fraction(1, 100), Fraction(1, 4)
+_MOST_STEPS_AHEAD = 4  # the time to compile all numbers up to this grows with its square
+_FADING = "state/fading/"  # in a snapshot, before the state of the form that fades out
 
 
 class RegionStage:
     """Steps a region's Program through a `Runner`, for all slots as one batch.
 
-    Under overload, a live run may switch it to a form with fewer solver steps.
+    Each number of solver steps is a form with a runner of its own. A slot moves to a lighter form
+    when its `steps` are lowered, and all slots do when a live run is overloaded.
     """
 
     def __init__(self, plan: Plan, region: Region, slots: int, whole_files: bool) -> None:
-        self._plan, self._region = plan, region
+        self._region = region
         self.inputs, self.outputs = list(region.inputs), region.outputs
         streaming = plan.program_of(region, whole_files)
-        self._chosen, executor = region.start(streaming, plan.backend_of(region, slots), slots)
-        self.backend = self._chosen.name
+        chosen, executor = region.start(streaming, plan.backend_of(region, slots), slots)
+        self.backend = chosen.name
         names = ", ".join(f"'{bound.name}'" for bound in region.nodes)
         subject = f"node {names}" if len(region.nodes) == 1 else f"one of {names}"
-        is_audio = [plan.spec(edge).kind == "audio" for edge in self.outputs]
-        self.runner = Runner(streaming, executor, Guard(subject, is_audio))
-        self.slots = self.runner.slots
-        self.steps = region.solver_steps
-        """The solver steps of the form that is in use."""
-        self._forms = {self.steps: _Form(region, streaming, executor)}
+        guard = Guard(subject, [plan.spec(edge).kind == "audio" for edge in self.outputs])
+        self.runner = Runner(streaming, executor, guard)
+        """That of the full form, which the region opened with."""
+        self.slots: dict[int, SlotState] = {}
+        self.runners: dict[int, Runner] = {}
+        """By slot, the one that it is in now."""
+        opened = tuple(solver.steps for solver in region.solvers.values())
+        self.forms = Forms(Form(opened, region, self.runner), chosen, guard)
+        self.crossfades = bool(crossfaded_edges(region))
+        self.steps = max(opened, default=0)
+        """The most solver steps that any slot may take now."""
+        self._limits = {self.steps}  # those that `use` may be given
+        self._controls = [f"{node}.steps" for node in region.solvers]
         self._heaviest = max(
             region.nodes,
             key=lambda bound: sum(streaming.marks[str(x)].multiply_adds for x in bound.edges),
         )
+        if not whole_files and _offers_users_steps(plan, region):
+            self.prepare_all(_MOST_STEPS_AHEAD)
 
     @property
     def executors(self) -> list[Executor]:
         """One for each form that is prepared."""
-        return [form.executor for form in self._forms.values()]
+        return [form.runner.executor for form in self.forms.compiled()]
+
+    @property
+    def hops(self) -> int:
+        return sum(form.runner.hops for form in self.forms.compiled())
 
     def start(self, slot: int) -> None:
-        streaming, ramps = self.runner.streaming, {}
+        streaming, ramps = self.runner.streaming, dict[str, Ramp]()
         for control, value in self._region.control_values(streaming).items():
             rate = self._region.rate * streaming.program.inputs[control].size / streaming.hop
             ramps[control] = Ramp(value, math.ceil(rate * RAMP_SECONDS))
-        self.runner.start(slot, ramps=ramps)
+        prepare = functools.partial(self._prepare_setting, slot)
+        for control, solver in zip(self._controls, self._region.solvers.values(), strict=True):
+            ramps[control] = LiveSteps(control, solver.fewest_steps, solver.steps, prepare)
+        self.slots[slot] = self.runner.start(slot, ramps=ramps)
+        self.runners[slot] = self.runner
 
     def stop(self, slot: int) -> None:
-        self.runner.stop(slot)
+        if self.slots.pop(slot, None):
+            self.runners.pop(slot).stop(slot)
 
     def finish(self, slot: int) -> None:
-        self.runner.finish(slot)
+        self.runners[slot].finish(slot)
 
     def run(self, slots: Iterable[int]) -> None:
         try:
-            self.runner.run(slots)
+            if not self._controls:
+                self.runner.run(slots)
+                return
+            batches = defaultdict(list)
+            for slot in slots:
+                self._follow_steps(self.slots[slot])
+                batches[self.runners[slot]].append(slot)
+            for runner, batch in batches.items():
+                runner.run(batch)
         except (Exception, SystemExit) as error:
             raise self.failure(error)  # noqa: B904
 
@@ -83,61 +118,136 @@ class RegionStage:
         """What to raise for an error of the backend, or of an operation that was left to torch."""
         return error if isinstance(error, HoplineError) else node_failure(self._heaviest, error)
 
+    # Solver steps.
+
+    def prepare(self, limit: int) -> bool:
+        """Compile what `use` will need for this limit. Returns whether it can go that low."""
+        self._limits = self._limits | {limit}
+        form = self.forms.get(self._limited(self.forms.full.steps, limit))
+        return form is not None and max(form.steps, default=None) == limit
+
+    def prepare_all(self, up_to: float = math.inf) -> None:
+        """Compile each number of steps now, so that no `set` has to wait for that."""
+        fewest = min((x.fewest_steps for x in self._region.solvers.values()), default=0)
+        for steps in range(fewest, max(self.forms.full.steps, default=0)):
+            if steps > up_to or not self.forms.get(self._limited(self.forms.full.steps, steps)):
+                return
+
+    def use(self, limit: int) -> None:
+        """From its next hop on, no slot takes more solver steps than this."""
+        self.steps = min(limit, max(self.forms.full.steps, default=0))
+        for state in self.slots.values():
+            for control in self._controls:
+                state.ramps[control].resting_at = None
+
+    def _limited(self, steps: Steps, limit: int) -> Steps:
+        solvers = zip(steps, self._region.solvers.values(), strict=True)
+        return tuple(max(min(count, limit), solver.fewest_steps) for count, solver in solvers)
+
+    def _prepare_setting(self, slot: int, values: Mapping[str, Any]) -> None:
+        if state := self.slots.get(slot):
+            asked = tuple(values.get(name, state.ramps[name].target) for name in self._controls)
+            self._require_form(asked)
+            for limit in self._limits:
+                self.forms.get(self._limited(asked, limit))
+
+    def _require_form(self, steps: Steps) -> Form:
+        if form := self.forms.get(steps):
+            return form
+        raise HoplineError(
+            f"{' and '.join(self._controls)} cannot change while it runs: the network looks ahead, "
+            "so each call adds delay.\nMake it causal, or open another stream with those steps."
+        )
+
+    def _form_of(self, executor: Executor) -> Form:
+        return next(form for form in self.forms.compiled() if form.runner.executor is executor)
+
+    def _follow_steps(self, state: SlotState) -> None:
+        """Move the slot to the form that it should be in. A crossfade has to end first."""
+        settings = [state.ramps[control] for control in self._controls]
+        if state.crossfade or all(x.resting_at == x.target for x in settings):
+            return
+        asked = tuple(int(x.target) for x in settings)  # once, as another thread may set them
+        old = self._form_of(self.runners[state.slot].executor)
+        new = self.forms.get(self._limited(asked, self.steps)) or old
+        self._move(state.slot, old, new)
+        if new is not old and self.crossfades and state.done > 0:
+            start = state.done + self._warm_up(old, new)
+            old.runner.fade_out(state, start, start + self._units(_CROSSFADE_SECONDS))
+        for setting, steps in zip(settings, asked, strict=True):
+            setting.resting_at = steps
+
+    def _move(self, slot: int, old: Form, new: Form) -> None:
+        if new is not old:
+            old.runner.hand_over(slot, new.runner, state_sources(old, new))
+            self.runners[slot] = new.runner
+
+    def _warm_up(self, old: Form, new: Form) -> int:
+        """The units for which the new form runs unheard, while added calls fill their caches.
+
+        With fewer steps, each call finds a cache that suits it, and the saving should not wait.
+        """
+        if all(after <= before for before, after in zip(old.steps, new.steps, strict=True)):
+            return 0
+        return min(receptive_field(new.runner.streaming), self._units(_LONGEST_WARM_UP_SECONDS))
+
+    def _units(self, seconds: Fraction) -> int:
+        return math.ceil(seconds * self._region.rate)
+
+    # Saved state.
+
     def snapshot(self, slot: int, strict: bool) -> dict[str, Array]:
-        return self.runner.snapshot(slot)
+        runner, fade = self.runners[slot], self.slots[slot].crossfade
+        saved = runner.snapshot(slot)
+        if not self._controls:
+            return saved
+        saved["steps"] = np.array(self._form_of(runner.executor).steps)
+        saved["crossfade"] = np.zeros(0, int)
+        if fade:
+            old_steps = self._form_of(fade.executor).steps
+            saved["crossfade"] = np.array([fade.start, fade.end, *old_steps])
+            saved |= {_FADING + name: x for name, x in fade.executor.read_state(slot).items()}
+        return saved
 
     def restore(self, slot: int, saved: Mapping[str, Array]) -> None:
-        self.runner.restore(slot, saved)
+        if not self._controls:
+            self.runner.restore(slot, saved)
+            return
+        form = self._saved_form(slot, saved["steps"].tolist())
+        self._move(slot, self._form_of(self.runners[slot].executor), form)
+        ours = ("steps", "crossfade", _FADING)
+        form.runner.restore(slot, {n: x for n, x in saved.items() if not n.startswith(ours)})
+        if saved["crossfade"].size:
+            start, end, *steps = saved["crossfade"].tolist()
+            fading = self._saved_form(slot, steps).runner
+            fading.executor.write_state(slot, named_under(_FADING, saved))
+            fading.fade_out(self.slots[slot], start, end)
+
+    def _saved_form(self, slot: int, steps: list[int]) -> Form:
+        for control, count in zip(self._controls, steps, strict=True):
+            setting = self.slots[slot].ramps[control]
+            assert isinstance(setting, LiveSteps)
+            setting.checked(count)
+        return self._require_form(tuple(steps))
 
     def from_version_1(
         self, old: Mapping[str, Array], now: Mapping[str, Array]
     ) -> dict[str, Array]:
         gaining = [b.name for b in self._region.nodes if b.type in migrations.GAINED_STATE_SINCE_1]
-        return migrations.region_from_version_1(old, now, self.runner.streaming, gaining)
-
-    def prepare(self, steps: int) -> None:
-        """Compile the form with at most this many solver steps, so that `use` need not."""
-        if steps < self._region.solver_steps and steps not in self._forms:
-            region = self._region.with_steps(steps)
-            streaming = region.lowered(self._plan.hop)
-            _, executor = region.start(streaming, self._chosen, self.runner.executor.slots)
-            self._forms[steps] = _Form(region, streaming, executor)
-
-    def use(self, steps: int) -> None:
-        """Switch to a prepared form. State outside the solver carries over, so nothing clicks."""
-        steps = min(steps, self._region.solver_steps)
-        if steps != self.steps:
-            old, new = self._forms[self.steps], self._forms[steps]
-            self.runner.switch(new.streaming, new.executor, _state_sources(old, new))
-            self.steps = steps
+        now = {**now, **self.runner.weight_records()}  # a lighter form may not use all weights
+        new = migrations.region_from_version_1(old, now, self.runner.streaming, gaining)
+        if self._controls:  # in version 1, a stream kept the steps that it opened with
+            opened = self.forms.full.steps
+            new |= {"steps": np.array(opened), "crossfade": np.zeros(0, int)}
+            for control, count in zip(self._controls, opened, strict=True):
+                new[f"control/{control}"] = np.array(count)
+        return new
 
 
-def _state_sources(old: _Form, new: _Form) -> dict[str, str]:
-    """For each piece of the new form's state, the piece of the old form's that it starts from.
+def _offers_users_steps(plan: Plan, region: Region) -> bool:
+    """Whether the graph has a parameter for the steps of a user's network, and so expects a `set`.
 
-    A solver calls its network several times, and each call has state of its own. A new call takes
-    over the state of the old call that is nearest to it in the solver's time.
+    Our own models are left until they are asked for, so that their first start stays short.
     """
-    old_state, new_state = old.streaming.program.state, new.streaming.program.state
-    sources = {name: name for name, kind in new_state.items() if old_state.get(name) == kind}
-    for before, after in zip(old.region.nodes, new.region.nodes, strict=True):
-        if not isinstance(before.node, Degradable) or not isinstance(after.node, Degradable):
-            continue
-        solver, old_times = after.node.solver_plan(), np.array(before.node.solver_plan().call_times)
-        if not old_times.size:
-            continue
-        added_calls = len(solver.call_times) - old_times.size
-        for name in new_state:
-            if not name.startswith(f"{after.name}.{solver.scope}"):
-                continue
-            # A module's pieces are numbered: first those that all calls share, then each call's.
-            module, _, number = name.rpartition("#")
-            old_count = sum(other.startswith(f"{module}#") for other in old_state)
-            new_count = sum(other.startswith(f"{module}#") for other in new_state)
-            per_call = (new_count - old_count) // (added_calls or 1)
-            shared = new_count - per_call * len(solver.call_times)
-            if int(number) >= shared:
-                call, index = divmod(int(number) - shared, per_call)
-                nearest = abs(old_times - solver.call_times[call]).argmin()
-                sources[name] = f"{module}#{shared + nearest * per_call + index}"
-    return sources
+    offered = {use for uses in plan.definition.aliases.values() for use in uses}
+    return any(x.is_users and (node, "steps") in offered for node, x in region.solvers.items())

@@ -284,10 +284,17 @@ class Solver:
     steps: int
     scope: str
     call_times: tuple[float, ...]
+    is_users: bool = False
+    """Whether the network is a user's own, and not part of one of Hopline's models."""
+
+    @property
+    def fewest_steps(self) -> int:
+        """Our models have an estimate to give without their flow. A bare network has only noise."""
+        return 1 if self.is_users else 0
 
 
 class Degradable(TensorNode):
-    """A node with a `steps` parameter that overload may lower, as far as zero."""
+    """A node with a `steps` parameter that a caller or overload may lower while it runs."""
 
     def solver_plan(self) -> Solver:
         raise NotImplementedError

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -29,8 +30,13 @@ class Allowance:
     """The usual seconds for a hop, at each number of solver steps that is compiled. Most first."""
 
 
-def _fewer(steps: int) -> list[int]:
-    return [steps, *(_fewer(steps // 2) if steps else [])]
+def _halved(engine: Engine, steps: int) -> Iterator[int]:
+    """Half the solver steps, and half of that, for as long as some region can go so low."""
+    while steps:
+        steps //= 2
+        can_go = [region.prepare(steps) for region in engine.regions]
+        if any(can_go):
+            yield steps
 
 
 def _measure(engine: Engine, steps: int) -> cost.Cost:
@@ -57,7 +63,7 @@ def _fits(engine: Engine, measured: cost.Cost) -> bool:
 
 
 def calibrate(engine: Engine) -> Allowance:
-    """Also compiles every form of the graph that overload may fall back to."""
+    """Also compiles every form of the graph that overload or the user may switch to."""
     plan = engine.plan
     plan.check_budget(live=False)
     most = max((region.steps for region in engine.regions), default=0)
@@ -65,9 +71,10 @@ def calibrate(engine: Engine) -> Allowance:
     if not _fits(engine, full):
         full = _measure(engine, most)  # once more, in case something else had the machine
     require_fit(engine, full)
-    lighter = _fewer(most)[1:] if plan.definition.overload == "degrade" else []
+    lighter = _halved(engine, most) if plan.definition.overload == "degrade" else []
     costs = {most: full.median} | {steps: _measure(engine, steps).median for steps in lighter}
     for region in engine.regions:
+        region.prepare_all()
         region.use(most)
     return Allowance(min(_HEADROOM * full.high, _spare(plan)), costs)
 
@@ -110,14 +117,18 @@ def _budget_setting(plan: Plan, measured: cost.Cost) -> str:
 def _fewer_steps_that_fit(engine: Engine) -> list[str]:
     """The one fix of this kind, or none."""
     solvers = {
-        name: bound.node.solver_plan().steps
+        name: bound.node.solver_plan()
         for name, bound in engine.plan.nodes.items()
         if isinstance(bound.node, Degradable)
     }
-    for steps in _fewer(max(solvers.values(), default=0))[1:]:
+    for steps in _halved(engine, max((x.steps for x in solvers.values()), default=0)):
         if _fits(engine, _measure(engine, steps)):
-            names = (name for name, own in solvers.items() if own > steps)
-            return [" and ".join(f"the setting {name}.steps={steps}" for name in names)]
+            settings = (
+                f"the setting {name}.steps={fewer}"
+                for name, solver in solvers.items()
+                if (fewer := max(steps, solver.fewest_steps)) < solver.steps
+            )
+            return [" and ".join(settings)]
     return []
 
 

@@ -12,8 +12,12 @@ _ROOM = 0.8
 class Governor:
     """Chooses the number of solver steps from how long the recent hops took."""
 
-    def __init__(self, costs: dict[int, float], limit: float) -> None:
-        """`costs` are the usual seconds at each number of steps. Hops over `limit` are overruns."""
+    def __init__(self, costs: dict[int, float], limit: float, crossfades: bool = False) -> None:
+        """`costs` are the usual seconds at each number of steps. Hops over `limit` are overruns.
+
+        With `crossfades`, the old number of steps runs beside the new one for a while.
+        """
+        self._crossfades = crossfades
         self._costs, self._levels, self._limit = costs, list(costs), limit
         self._level, self._overruns = 0, deque[bool](maxlen=_RECENT_HOPS)
         self._patience, self._roomy_since, self._climbed_at = _FIRST_PATIENCE, 0.0, -_MOST_PATIENCE
@@ -23,18 +27,23 @@ class Governor:
     def steps(self) -> int:
         return self._levels[self._level]
 
-    def observe(self, now: float, seconds: float) -> None:
-        """One slow hop is a hiccup, which fewer steps would not cure. Several are load."""
+    def observe(self, now: float, seconds: float, in_use: int) -> None:
+        """One slow hop is a hiccup, which fewer steps would not cure. Several are load.
+
+        `in_use` is under `steps` if the user has lowered them. A fall then goes below that.
+        """
         self._overruns.append(seconds > self._limit)
-        if sum(self._overruns) >= _OVERRUNS_TO_FALL and self._level + 1 < len(self._levels):
+        is_loaded = sum(self._overruns) >= _OVERRUNS_TO_FALL
+        if is_loaded and (lower := [x for x in self._levels if x < min(in_use, self.steps)]):
             too_soon = now - self._climbed_at < 2 * self._patience
             self._patience = (
                 min(2 * self._patience, _MOST_PATIENCE) if too_soon else _FIRST_PATIENCE
             )
-            self._move(1, now)
+            self._move(self._levels.index(lower[0]) - self._level, now)
         elif self._level:
             dearer = self._costs[self._levels[self._level - 1]] / self._costs[self.steps]
-            self._tight.append(seconds * dearer > _ROOM * self._limit)
+            while_fading = seconds * (dearer + 1) if self._crossfades else 0
+            self._tight.append(max(seconds * dearer / _ROOM, while_fading) > self._limit)
             if sum(self._tight) >= _OVERRUNS_TO_FALL:
                 self._roomy_since = now
             elif now - self._roomy_since >= self._patience:

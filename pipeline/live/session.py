@@ -11,6 +11,7 @@ import numpy as np
 
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
+from hopline.engine.solver_forms import LiveSteps
 from hopline.engine.timed_feed import Profile
 from hopline.errors import HoplineError, RunError
 from hopline.live.budget import Allowance
@@ -88,7 +89,8 @@ class Session:
             min(allowance.compute + self.speaker.slack, self._hop) if self.speaker else self._hop
         )
         """Seconds of compute beyond which a hop risks being late."""
-        self.governor = Governor(allowance.costs, self.limit)
+        crossfades = any(region.crossfades for region in engine.regions)
+        self.governor = Governor(allowance.costs, self.limit, crossfades)
         self.figures = Statistics()
         self._trace = profile.trace if profile else None
         self._piece = np.zeros((math.ceil(self._hop * capture.rate), capture.channels), np.float32)
@@ -104,6 +106,12 @@ class Session:
     @property
     def seconds(self) -> float:
         return (self.consumed - self._first) / self.capture.rate
+
+    @property
+    def solver_steps(self) -> int:
+        """What the user has set, or fewer under load."""
+        asked = (x.target for x in self.feed.ramps.values() if isinstance(x, LiveSteps))
+        return min(int(max(asked, default=0)), self.governor.steps)
 
     @property
     def first_second(self) -> float:
@@ -227,7 +235,7 @@ class Session:
         self.figures.overruns += seconds > self.limit
         self.figures.late_hops += self._missed or (not self.speaker and seconds > self._hop)
         self._missed, steps = False, self.governor.steps
-        self.governor.observe(now, seconds)
+        self.governor.observe(now, seconds, self.solver_steps)
         if self.governor.steps != steps:
             for region in self.engine.regions:
                 region.use(self.governor.steps)
@@ -286,7 +294,7 @@ class Session:
             "dropouts": figures.dropouts,
             "lost_seconds": round(figures.lost_seconds, 3),
             "hop_ms": figures.hop_ms() | {"allowed": round(self.limit * 1000, 3)},
-            "solver_steps": self.governor.steps,
+            "solver_steps": self.solver_steps,
             "drift_ppm": round(self.speaker.keeper.drift * 1e6, 1) if self.speaker else 0.0,
             "followers": {port: each.report() for port, each in self.followers.items()},
             "bad_samples": self.feed.bad_samples,

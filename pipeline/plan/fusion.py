@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hopline.graph.definition import Edge
-from hopline.graph.node import TensorNode
+from hopline.graph.node import Degradable, TensorNode
 from hopline.plan.bound import BoundNode
 from hopline.plan.region import Region
 
@@ -26,7 +26,7 @@ def fuse(nodes: dict[str, BoundNode], as_version_1: bool) -> list[Region | Bound
             (
                 region
                 for region in (homes.get(e.node) for e in sources)
-                if region and _holds(region, sources, homes)
+                if region and _holds(region, sources, homes) and not _fades(region, sources)
             ),
             None,
         )
@@ -41,6 +41,24 @@ def fuse(nodes: dict[str, BoundNode], as_version_1: bool) -> list[Region | Bound
             if maker and maker is not homes.get(bound.name) and edge not in maker.outputs:
                 maker.outputs.append(edge)
     return stages
+
+
+def crossfaded_edges(region: Region) -> list[Edge]:
+    """The samples that solvers make. When their steps change, these fade to avoid a click.
+
+    Frames need no such fade, since they overlap when they are played.
+    """
+    return [
+        Edge(bound.name, port)
+        for bound in region.nodes
+        for port, spec in bound.outputs.items()
+        if isinstance(bound.node, Degradable) and spec.kind == "audio"
+    ]
+
+
+def _fades(region: Region, sources: list[Edge]) -> bool:
+    """Only a region's outputs can fade, so what reads such samples must run after it."""
+    return not set(sources).isdisjoint(crossfaded_edges(region))
 
 
 def _holds(region: Region, sources: list[Edge], homes: dict[str, Region]) -> bool:

@@ -8,7 +8,7 @@ import logging
 import math
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -21,10 +21,11 @@ from hopline.errors import HoplineError, NotStreamable
 from hopline.graph import registry
 from hopline.graph.definition import Edge
 from hopline.graph.fingerprint import fingerprint_of
-from hopline.graph.node import Degradable, TensorNode
+from hopline.graph.node import Degradable, Solver, TensorNode
 from hopline.graph.spec import Spec, unit_rate
 from hopline.plan.bound import MOST_STATE_BYTES, TOO_MUCH_STATE, BoundNode
 from hopline.program import store
+from hopline.program.sharing import without_repeats
 from hopline.program.streaming import StreamingProgram
 from hopline.runtime.replay import Expected
 from hopline.runtime.runner import Runner
@@ -139,7 +140,7 @@ class Region:
                 name: getattr(node, name) for name in node.__dataclass_fields__ if name not in live
             }
             parts += [type(node), bound.name, bound.sources, bound.inputs, fixed, fingerprint]
-        return repr(parts)
+        return repr([*parts, self.solvers])  # `steps` is live, but each number has its own Program
 
     def _lower(self, least_hop: Fraction) -> tuple[StreamingProgram, Expected | None, list[str]]:
         analysis = self._analysed()
@@ -166,6 +167,9 @@ class Region:
         streaming = lasting(least_hop)
         if streaming.is_stateless and least_hop < _STATELESS_SECONDS:
             streaming = lasting(_STATELESS_SECONDS)
+        # Only here, since it takes away state that was saved from other models.
+        if any(solver.is_users for solver in self.solvers.values()):
+            streaming = without_repeats(streaming)
         self._check(streaming)
         # The form for state of version 1 is not checked. It differs from the module at the start
         # of a signal, and only ever goes on from the middle of one.
@@ -238,19 +242,20 @@ class Region:
         sizes = streaming.program.state_bytes.items()
         return sum(size for name, size in sizes if name.startswith((f"{node}.", f"{node}#")))
 
-    @property
-    def solver_steps(self) -> int:
-        nodes = (node for node in self._tensor_nodes if isinstance(node, Degradable))
-        return max((node.solver_plan().steps for node in nodes), default=0)
+    @functools.cached_property
+    def solvers(self) -> dict[str, Solver]:
+        """By node."""
+        return {b.name: b.node.solver_plan() for b in self.nodes if isinstance(b.node, Degradable)}
 
-    def with_steps(self, most: int) -> Region:
-        """The same region, with no solver taking more steps than this."""
+    def with_steps(self, steps: Mapping[str, int]) -> Region:
+        """The same region, with these numbers of solver steps, by node."""
 
-        def capped(bound: BoundNode) -> BoundNode:
-            if not isinstance(bound.node, Degradable) or bound.node.solver_plan().steps <= most:
+        def changed(bound: BoundNode) -> BoundNode:
+            node = bound.node
+            if not isinstance(node, Degradable) or node.solver_plan().steps == steps[bound.name]:
                 return bound
-            return dataclasses.replace(bound, node=bound.node.with_steps(most))
+            return dataclasses.replace(bound, node=node.with_steps(steps[bound.name]))
 
         return Region(
-            [capped(bound) for bound in self.nodes], self.inputs, self.outputs, self.as_version_1
+            [changed(bound) for bound in self.nodes], self.inputs, self.outputs, self.as_version_1
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,10 +15,13 @@ from hopline.program.value import Array, Value, made_at
 _LEAST_QUANTISED = 4096  # elements. Fewer stay in cache, and are often filters that must be exact
 
 
-def rewritten(program: Program, change: Callable[[Value], Value]) -> Program:
+def rewritten(
+    program: Program, change: Callable[[Value], Value], repeats: Mapping[Value, Value] | None = None
+) -> Program:
     """The Program with `change(value)` in the place of each operation, inside scans too.
 
     `change` sees a value whose arguments are changed already, and must keep its type.
+    Each key of `repeats` gives way to an earlier value, which equals it.
     """
     changed: dict[Value, Value] = {}
 
@@ -28,7 +31,9 @@ def rewritten(program: Program, change: Callable[[Value], Value]) -> Program:
     def visit(values: Iterable[Value]) -> None:
         for value in values:
             with made_at(value.source):
-                if isinstance(value.op, Scan):
+                if repeats and value in repeats:
+                    (changed[value],) = new([repeats[value]])
+                elif isinstance(value.op, Scan):
                     body = value.op.body
                     visit(body.values)
                     given = new(value.args[: len(body.carried) + len(body.frames)])

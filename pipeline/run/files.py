@@ -170,7 +170,7 @@ class _FileRun:
         figures: dict[str, Any] = {
             "seconds": length,
             "speed": length / seconds_taken,
-            "hops": max((stage.runner.hops for stage in feed.engine.regions), default=0),
+            "hops": max((stage.hops for stage in feed.engine.regions), default=0),
             "damaged": [source.name for source in sources if not source.is_whole],
             "bad_samples": feed.bad_samples,
             "regions": plan.as_json()["regions"],

@@ -37,10 +37,8 @@ class FastPath:
     nothing has to tell the fast path when a stream changes.
     """
 
-    def __init__(
-        self, streaming: StreamingProgram, executor: Executor, recovery: Recovery, hops: int = 0
-    ) -> None:
-        self.hops = hops
+    def __init__(self, streaming: StreamingProgram, executor: Executor, recovery: Recovery) -> None:
+        self.hops = 0
         """How many times it has stepped the executor."""
         self._executor, self._recovery = executor, recovery
         self._hop, self._warm_up = streaming.hop, warm_up(streaming)
@@ -67,7 +65,8 @@ class FastPath:
         for ramp in state.ramps.values():
             if ramp.resting_at != ramp.target:
                 return False
-        return state.end is None and state.done >= state.origin + self._warm_up
+        is_plain = state.end is None and state.crossfade is None
+        return is_plain and state.done >= state.origin + self._warm_up
 
     def fitting_steps(self, steps: int) -> int:
         """How many of so many steps one `push_chunk` can take."""

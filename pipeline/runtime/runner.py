@@ -14,6 +14,7 @@ from hopline.errors import HoplineError, RunError
 from hopline.program.program import COUNTER
 from hopline.program.streaming import Port, StreamingProgram, input_name
 from hopline.program.value import Array
+from hopline.runtime.crossfade import Crossfade
 from hopline.runtime.fast_path import CutShort, FastPath
 from hopline.runtime.guard import Guard
 from hopline.runtime.ramp import Ramp
@@ -53,13 +54,10 @@ class Runner:
         self, streaming: StreamingProgram, executor: Executor, guard: Guard | None = None
     ) -> None:
         self.slots: dict[int, SlotState] = {}
-        self._guard, self._queued_hops = guard, 0
-        self._attach(streaming, executor, fast_hops=0)
-
-    def _attach(self, streaming: StreamingProgram, executor: Executor, fast_hops: int) -> None:
+        self._queued_hops = 0
         self.streaming, self.executor = streaming, executor
-        self._recovery = Recovery(streaming, executor, self._guard)
-        self.fast_path = FastPath(streaming, executor, self._recovery, fast_hops)
+        self._recovery = Recovery(streaming, executor, guard)
+        self.fast_path = FastPath(streaming, executor, self._recovery)
         self._fewest_units = 1 if streaming.is_stateless else streaming.hop
         self._inputs = [
             _time_last(executor.inputs[input_name(index)], port)
@@ -169,6 +167,8 @@ class Runner:
                 self._check_limits(state, units)
         for state, _, units in due:
             self._load(state, units)
+            if state.crossfade:
+                state.crossfade.step(self.executor)
             self.executor.active[state.slot] = True
             state.done += units
         self.executor.submit()
@@ -200,13 +200,17 @@ class Runner:
             if count < wanted:
                 buffer[slot, ..., count:] = 0
         for name, ramp in state.ramps.items():
-            if ramp.resting_at != ramp.target:
+            if ramp.resting_at != ramp.target and name in self.streaming.controls:
                 values = self.executor.inputs[name][slot]
                 ramp.fill(values, units * len(values) // self.streaming.hop)
 
     def _unload(self, state: SlotState, position: int, units: int) -> None:
         """Queue the steps of one hop's output that lie inside the signal."""
-        hop = self.streaming.hop
+        hop, made = self.streaming.hop, [output[state.slot] for output in self._outputs]
+        if state.crossfade:
+            made = state.crossfade.mixed(made, position, hop)
+            if position + units >= state.crossfade.end:
+                state.crossfade = None
         for index, port in enumerate(self.streaming.outputs):
             first = position * port.steps // hop - port.delay
             count = units * port.steps // hop
@@ -218,7 +222,7 @@ class Runner:
                 unknown = max(min(restart - first, count) - skipped, 0)
                 state.outputs[index].put_zeros(unknown)
                 skipped += unknown
-            steps = self._outputs[index][state.slot, ..., skipped:count]
+            steps = made[index][..., skipped:count]
             state.outputs[index].put(self._recovery.sanitised(state, index, steps))
         if self._hides_nan and position // hop % _HOPS_BETWEEN_CHECKS == 0:
             # Outside the signal, state may hold NaN that does no harm.
@@ -226,26 +230,34 @@ class Runner:
             if is_inside:
                 self._recovery.inspect_state(state)
 
-    def switch(
-        self, streaming: StreamingProgram, executor: Executor, sources: Mapping[str, str]
-    ) -> None:
-        """Go on with another form of the Program.
+    def hand_over(self, slot: int, other: Runner, sources: Mapping[str, str]) -> None:
+        """The slot goes on in another form of the Program, which has the same hop and ports.
 
         `sources` names, for each piece of the new state, the old piece that it starts from.
         """
-        added_preroll = streaming.preroll - self.streaming.preroll
-        for slot in self.slots:
-            old = self.executor.read_state(slot)
-            new = {
-                name: old[sources[name]] if name in sources else np.zeros(*kind)
-                for name, kind in streaming.program.state.items()
-            }
-            if COUNTER in new:
-                new[COUNTER] = new[COUNTER] + added_preroll
-            executor.write_state(slot, new)
-        self._attach(streaming, executor, self.fast_path.hops)
-        for state in self.slots.values():
-            state.write_to(executor)
+        state, streaming = self.slots[slot], other.streaming
+        old = self.executor.read_state(slot)
+        new = {
+            name: old[sources[name]] if name in sources else np.zeros(*kind)
+            for name, kind in streaming.program.state.items()
+        }
+        if state.done <= 0:  # nothing has been stepped, so the new form takes its own preroll
+            state.done = -streaming.preroll * streaming.hop
+        if COUNTER in new:
+            hops = (state.done - state.origin) // streaming.hop
+            new[COUNTER] = np.array(hops + streaming.preroll)
+        self.stop(slot)
+        other.slots[slot] = state
+        other.executor.write_state(slot, new)
+        state.write_to(other.executor)
+
+    def fade_out(self, state: SlotState, start: int, end: int) -> None:
+        """For a slot that it has handed over: its own output fades between these positions."""
+        state.crossfade = Crossfade(self.executor, self._outputs, state.slot, start, end)
+
+    def weight_records(self) -> dict[str, Array]:
+        """The part of a snapshot that says whose it is."""
+        return {f"weights/{name}": np.array(x) for name, x in self.streaming.weights.items()}
 
     def snapshot(self, slot: int) -> dict[str, Array]:
         """All that a slot needs to go on, on any backend."""
@@ -256,7 +268,7 @@ class Runner:
             saved[f"input/{index}"] = self._inputs[index][slot] if is_static else queue.peek()
         for name, ramp in state.ramps.items():
             saved[f"control/{name}"] = ramp.snapshot()
-        saved |= {f"weights/{name}": np.array(x) for name, x in self.streaming.weights.items()}
+        saved |= self.weight_records()
         position = [state.done, state.seed, self.streaming.hop]
         return saved | {"position": np.array(position), "origin": np.array(state.origin)}
 
@@ -282,7 +294,7 @@ class Runner:
         self._require_own(saved, self.snapshot(slot))
         state = self.slots[slot]
         state.done, state.seed, _ = map(int, saved["position"])
-        state.origin, state.end = int(saved["origin"]), None
+        state.origin, state.end, state.crossfade = int(saved["origin"]), None, None
         self.executor.reset(slot)
         self.executor.write_state(
             slot, {name: saved[f"state/{name}"] for name in self.executor.program.state}

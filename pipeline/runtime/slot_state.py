@@ -7,6 +7,7 @@ import math
 from hopline.backends.executor import Executor
 from hopline.program.length import UNKNOWN_END
 from hopline.program.streaming import Port, StreamingProgram
+from hopline.runtime.crossfade import Crossfade
 from hopline.runtime.queue import StepQueue
 from hopline.runtime.ramp import Ramp
 
@@ -40,6 +41,8 @@ class SlotState:
         """The signal's length, once that is known."""
         self.origin = 0
         """Where the model last started. It restarts if its state becomes non-finite."""
+        self.crossfade: Crossfade | None = None
+        """While it changes from one form of its Program to another."""
         self.bad_values = 0
 
     def write_to(self, executor: Executor) -> None:

@@ -56,10 +56,10 @@ class Room:
         push = self.session.feed.push
 
         def costly_push(*arguments: Any, **options: Any) -> dict[str, Array]:
-            before = sum(region.runner.hops for region in engine.regions[:1])
+            before = sum(region.hops for region in engine.regions[:1])
             ready = push(*arguments, **options)
-            hops = sum(region.runner.hops for region in engine.regions[:1]) - before
-            self.stall(hops * cost(self.session.governor.steps))
+            hops = sum(region.hops for region in engine.regions[:1]) - before
+            self.stall(hops * cost(self.session.solver_steps))
             return ready
 
         self.session.feed.push = costly_push  # type: ignore[method-assign]
