@@ -66,4 +66,5 @@ TYPES = {
     "video_out": "hopline.nodes.ports:VideoOut",
     "warp": "hopline.nodes.video.learned:Warp",
     "windowed": "hopline.nodes.user_model:Windowed",
+    "with_magnitude": "hopline.nodes.spectral:WithMagnitude",
 }

@@ -94,6 +94,24 @@ class Magnitude(BuiltIn):
         return abs
 
 
+class WithMagnitude(BuiltIn):
+    """A spectrum with the phase of `in`, and the magnitudes of `magnitude`."""
+
+    input_ports = ("in", "magnitude")
+
+    def output_specs(self, inputs: Specs) -> Spec:
+        spec, sizes = require(inputs, "in", "spectrum"), require(inputs, "magnitude", "features")
+        if (sizes.shape, sizes.rate) != (spec.shape, spec.rate):
+            fix = "Connect a `magnitude` of the same frames."
+            raise Mismatch("magnitude", f"the magnitudes of {spec}", str(sizes), fix)
+        return spec
+
+    def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models.spectral import power
+
+        return lambda spectrum, sizes: spectrum * (sizes * (power(spectrum) + 1e-10).rsqrt())
+
+
 class _Companding(BuiltIn):
     exponent: Annotated[float, Field(ge=0.1, le=1)] = 0.5
     """The power that compression raises magnitudes to. Give both nodes the same."""

@@ -135,12 +135,12 @@ def _noise(spec: Spec, steps: int, rng: np.random.Generator) -> Array:
     return (0.1 * rng.standard_normal((*spec.shape, steps))).astype(spec.dtype)
 
 
-def _is_picture(spec: Spec) -> bool:
+def is_picture(spec: Spec) -> bool:
     """Video, or features that keep its height and width."""
     return len(spec.shape) == 3
 
 
-def _for_each(inputs: Specs, parameter: str, value: Any) -> list[Any]:
+def for_each_input(inputs: Specs, parameter: str, value: Any) -> list[Any]:
     if not isinstance(value, list):
         return [value] * len(inputs)
     if len(value) != len(inputs):
@@ -213,15 +213,15 @@ class UserModel(Node):
 
     def input_layouts(self, inputs: Specs) -> list[str]:
         """The layout that each input is given in."""
-        layouts = _for_each(inputs, "layout", self.layout)
+        layouts = for_each_input(inputs, "layout", self.layout)
         if self.layout == "BCT":
-            layouts = ["BCHW" if _is_picture(spec) else "BCT" for spec in inputs.values()]
+            layouts = ["BCHW" if is_picture(spec) else "BCT" for spec in inputs.values()]
         several = "Give a list, with a layout for each input." if len(inputs) > 1 else ""
         for layout, spec in zip(layouts, inputs.values(), strict=True):
-            if _is_picture(spec) and not set(layout) >= set("CHW"):
+            if is_picture(spec) and not set(layout) >= set("CHW"):
                 fix = f"Use BCHW, BCTHW or BTCHW. {several}".strip()
                 raise HoplineError(f"layout {layout} does not fit video.\n{fix}")
-            if not _is_picture(spec) and not set("T") <= set(layout) <= set("BCFT"):
+            if not is_picture(spec) and not set("T") <= set(layout) <= set("BCFT"):
                 fix = several or "Connect it to some."
                 raise HoplineError(f"layout {layout} is for video.\n{fix}")
         return layouts
@@ -234,14 +234,14 @@ class UserModel(Node):
             self._model,
             self.input_layouts(inputs),
             dict(enumerate(written)) if isinstance(written, list) else written,
-            _for_each(inputs, "channels", self.channels),
+            for_each_input(inputs, "channels", self.channels),
             self.output,
             self.sources or (),
             ports,
         )
 
     def _require_fit(self, inputs: Specs) -> None:
-        rates = _for_each(inputs, "rate", self.rate)
+        rates = for_each_input(inputs, "rate", self.rate)
         for index, (port, spec) in enumerate(inputs.items()):
             # One rate is that of the sound, and says nothing of the poses that come with it.
             is_meant = isinstance(self.rate, list) or spec.kind == "audio" or spec.framing
@@ -254,8 +254,8 @@ class UserModel(Node):
 
     def _require_groups(self, given: Specs) -> None:
         """Each input's channels must fill one batch of the same size, or else a single item."""
-        channels = dict(zip(given, _for_each(given, "channels", self.channels), strict=True))
-        inputs = {port: spec for port, spec in given.items() if not _is_picture(spec)}
+        channels = dict(zip(given, for_each_input(given, "channels", self.channels), strict=True))
+        inputs = {port: spec for port, spec in given.items() if not is_picture(spec)}
         for port, spec in inputs.items():
             if spec.channels % channels[port]:
                 fix = "Match them with `merge`, `split` or `downmix`."

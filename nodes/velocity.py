@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -14,25 +14,24 @@ from hopline.graph.node import Mismatch, RelativePath, Specs, TensorNode
 from hopline.graph.spec import Spec
 from hopline.models.flow.solvers import Prediction, Schedule
 from hopline.models.flow.tasks import VelocityConfig
-from hopline.nodes.user_model import Channels, Layout, ModuleOrName, Torch, load_model
-from hopline.units import LOWEST_RATE, Rate
+from hopline.nodes.user_model import (
+    ChannelCounts,
+    Layout,
+    Layouts,
+    ModuleOrName,
+    Rates,
+    Torch,
+    for_each_input,
+    is_picture,
+    load_model,
+)
+from hopline.units import LOWEST_RATE
 
 if TYPE_CHECKING:
     from torch import nn
 
-T = TypeVar("T")
 _START = "the path's start"  # a port's name that no graph can give
 _MOST_NOISE_VALUES = 2**27  # for each step of the first input
-
-
-def _for_each(setting: T | list[T], inputs: Specs, name: str) -> list[T]:
-    if not isinstance(setting, list):
-        return [setting] * len(inputs)
-    if len(setting) != len(inputs):
-        raise HoplineError(
-            f"it has {len(inputs)} input(s), but {name} lists {len(setting)}.\nGive one for each."
-        )
-    return setting
 
 
 class RunsVelocity(TensorNode):
@@ -47,11 +46,11 @@ class RunsVelocity(TensorNode):
     """Keyword arguments to make the network with."""
     weights: RelativePath | None = None
     """The network's weights: a safetensors file or a PyTorch checkpoint."""
-    rate: Rate | None = None
-    """The sample rate that the network was trained at. Any other is refused."""
-    layout: Layout = "BCT"
-    """The axes of the network's tensors, as on a `torch` node."""
-    channels: Channels | list[Channels] = 1
+    rate: Rates = None
+    """The sample rate that the network was trained at, or a list of them. Any other is refused."""
+    layout: Layouts = "BCT"
+    """The axes of the network's inputs, as on a `torch` node. `x` has those of the first."""
+    channels: ChannelCounts = 1
     """The channels that the network takes at once, or a list of them for the inputs."""
     predicts: Prediction = "velocity"
     """What the network gives: the velocity, or the point where the path ends."""
@@ -125,8 +124,8 @@ class RunsVelocity(TensorNode):
                 raise Mismatch(port, "a signal to start from", "tokens", "Set noise_shape.")
             return first
         channels, *frame = self.noise_shape
-        if first.kind != "video":  # a mono network runs once for each channel
-            channels *= max(first.channels // _for_each(self.channels, inputs, "channels")[0], 1)
+        if not is_picture(first) and len(frame) < 2:  # a mono network runs once for each channel
+            channels *= first.channels // for_each_input(inputs, "channels", self.channels)[0]
         shape, rate = (channels, *frame), first.rate * self.upsample
         is_complex = first.kind == "spectrum" if self.complex_noise is None else self.complex_noise
         if len(frame) == 2 and channels == 3 and not is_complex:
@@ -140,12 +139,27 @@ class RunsVelocity(TensorNode):
         framing = first.framing if self.upsample == 1 else None
         return Spec(kind, rate, shape, dtype, framing=framing, speakers=speakers)
 
+    def _input_layouts(self, inputs: Specs) -> list[str]:
+        """Also refuses inputs that a `torch` node with these settings would refuse."""
+        node = Torch(
+            module=self._network, rate=self.rate, layout=self.layout, channels=self.channels
+        )
+        node.output_specs(inputs)
+        return node.input_layouts(inputs)
+
     def _solver_node(self, inputs: Specs, schedule: Schedule) -> tuple[Torch, Specs]:
         """A `torch` node that runs the solver's loop, and its inputs: the start, and then ours."""
         from hopline.models.flow.generator import Generator
 
-        channels = _for_each(self.channels, inputs, "channels")
-        layout = self.noise_layout or self.layout
+        layouts, path = self._input_layouts(inputs), self._path_spec(inputs)
+        channels = for_each_input(inputs, "channels", self.channels)
+        layout = self.noise_layout or layouts[0]
+        if is_picture(path) != ("H" in layout):
+            usual = "BCHW" if is_picture(path) else "BCT"
+            raise HoplineError(
+                f"layout {layout} does not fit noise of shape {self.noise_shape}.\n"
+                f"Give the axes of x, as in  noise_layout: {usual}"
+            )
         generator = Generator(
             self._network,
             schedule,
@@ -153,23 +167,12 @@ class RunsVelocity(TensorNode):
             guidance=self.guidance,
             batch_axis=layout.index("B") if "B" in layout else None,
         )
-        node = Torch(
-            module=generator,
-            rate=self.rate,
-            layout=layout,
-            channels=[(self.noise_shape or channels)[0], *channels],
-        )
-        return node, {_START: self._path_spec(inputs), **inputs}
+        channels = [(self.noise_shape or channels)[0], *channels]
+        node = Torch(module=generator, layout=[layout, *layouts], channels=channels)
+        return node, {_START: path, **inputs}
 
     def _velocity_spec(self, inputs: Specs, schedule: Schedule) -> Spec:
-        node, given = self._solver_node(inputs, schedule)
-        try:
-            node.output_specs(given)
-        except Mismatch as mismatch:
-            if mismatch.port == _START:  # it is made from the first input
-                mismatch.port = next(iter(inputs))
-            raise
-        return given[_START]
+        return self._solver_node(inputs, schedule)[1][_START]
 
     def _velocity_module(self, inputs: Specs, schedule: Schedule) -> nn.Module:
         from hopline.models.flow.generator import FromInput, FromNoise

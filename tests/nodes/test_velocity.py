@@ -129,6 +129,43 @@ def test_expansion_undoes_compression_at_every_level(exponent):
     assert not spectral.expand(torch.zeros(3), exponent).any()
 
 
+def test_with_magnitude_joins_one_spectrums_phase_to_anothers_level():
+    build, x = hopline.GraphBuilder(), noise(400)
+    frames = build.add("stft", build.add("audio_in"), window=32, hop=16)
+    phase = build.add(Net(lambda z: -5 * z), frames)
+    joined = build.add("with_magnitude", phase, build.add("magnitude", frames))
+    build.add("audio_out", build.add("istft", joined))
+    assert_close(streamed(build.build(), x, RATE), -x)
+
+
+def test_conditions_may_differ_in_kind_rate_and_layout():
+    def forward(up, x, t, samples, frames):
+        return up(frames.mT)[..., : x.shape[-1]] * samples - x
+
+    net = seeded(lambda: Net(forward, nn.ConvTranspose1d(17, 1, 16, 16)))
+    build, x = hopline.GraphBuilder(), noise(400)
+    audio = build.add("audio_in")
+    sizes = build.add("magnitude", build.add("stft", audio, window=32, hop=16))
+    settings = {"layout": ["BCT", "BTF"], "sigma": 0.1, "steps": 2}
+    build.add("audio_out", build.add("flow", audio, sizes, velocity=net, **settings))
+    start, (given,) = started(x, 0.1)
+    frames = spectral.Stft(32, 16)(given[0]).abs()
+    wanted = plain_loop(net, start, [given, frames], steps=2)
+    assert_close(streamed(build.build(), x, RATE), wanted[0, 0])
+
+
+def test_pictures_can_start_from_noise_of_another_size():
+    net = Net(lambda x, t, small: F.interpolate(small, scale_factor=2) - x * t[:, None, None, None])
+    build = hopline.GraphBuilder()
+    settings = {"noise_shape": [3, 4, 6], "sigma": 0.1, "steps": 2}
+    build.add("video_out", build.add("flow", build.add("video_in"), velocity=net, **settings))
+    frames = np.random.default_rng(0).integers(0, 256, (5, 2, 3, 3), np.uint8)
+    given = torch.tensor(frames).movedim(-1, 1) / 255
+    start = 0.1 * hopline.noise(torch.zeros(5, 3, 4, 6), time_axis=0)
+    wanted = 255 * plain_loop(net, start, [given], steps=2).clamp(0, 1).movedim(1, -1).numpy()
+    assert abs(build.build().process(frames, 25) - wanted).max() < 0.51
+
+
 def test_features_keep_their_kind():
     net = seeded(lambda: Net(lambda mix, x, t, given: mix(given) - x * t, nn.Conv1d(17, 17, 1)))
     build, x = hopline.GraphBuilder(), noise(400)
