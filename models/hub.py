@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import json
 import logging
 import re
@@ -42,6 +43,12 @@ def transformers() -> Any:
 
     transformers.logging.set_verbosity_error()
     return transformers
+
+
+def transformers_version() -> str:
+    """Without importing it, which takes a second."""
+    require_extra("speech", "this model", "transformers")
+    return importlib.metadata.version("transformers")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class _Compilation:
 
     def __init__(self, subject: str) -> None:
         self.subject = subject
-        self.activity = "starting"
+        self.activity = ""  # none yet, as for a model that the cache has
         self.was_interrupted = False
         self._started = time.monotonic()
         self._done = threading.Event()
@@ -46,7 +46,8 @@ class _Compilation:
 
     def _line(self) -> str:
         seconds = time.monotonic() - self._started
-        return f"Compiling {self.subject}: {self.activity} ({seconds:.0f} s)"
+        doing = f"Compiling {self.subject}: {self.activity}"
+        return f"{doing if self.activity else f'Loading {self.subject}'} ({seconds:.0f} s)"
 
     def _redraw_until_done(self) -> None:
         width = shutil.get_terminal_size().columns - 1
@@ -57,7 +58,7 @@ class _Compilation:
                 return
 
     def _log_until_done(self) -> None:
-        logged = ""
+        logged = None
         while True:
             if self.activity != logged:
                 logged = self.activity

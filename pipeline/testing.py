@@ -87,7 +87,7 @@ class _Module:
         self.length = max(self._example.shape[time_axis], (2 * max(lag, 0) + 8) * self.hop)
 
     def signal(self, seed: int) -> Array:
-        traced = self._first.analysis.model
+        traced = self._first.compilation.model
         return traced.signals(self.length, seed)[0].movedim(self._axis, -1).numpy()
 
     def _time_last(self, outputs: Any) -> list[Array]:
@@ -101,7 +101,9 @@ class _Module:
         from hopline.compiler.verification import offline
 
         given = [torch.tensor(np.moveaxis(x, -1, self._axis))]
-        return self._time_last(offline(self._first.analysis, given, self.hop, substituted=True))
+        return self._time_last(
+            offline(self._first.compilation.analysis, given, self.hop, substituted=True)
+        )
 
     def run(self, x: Array, cuts: Sequence[int], backend: str) -> _Run:
         stream = self._streams[backend] = self._streams.get(backend) or self._open(backend)

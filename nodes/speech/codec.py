@@ -56,8 +56,7 @@ class Description:
     def fingerprint(self) -> str:
         if self.kind == "codec":
             return self.books.digest
-        library: str = hub.transformers().__version__
-        return self.books.digest + library + digest(self.path / "config.json")
+        return self.books.digest + hub.transformers_version() + digest(self.path / "config.json")
 
     def load(self) -> Any:
         from hopline.models import storage
@@ -170,7 +169,7 @@ class Decode(_Coding):
     def fingerprint(self) -> str:
         if Path(self.model).is_absolute():
             return describe(self.model).fingerprint()
-        return str(hub.transformers().__version__)  # the tokens name the revision and its weights
+        return hub.transformers_version()  # the tokens name the revision and its weights
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec, codec = require(inputs, "in", "tokens"), self._codec(inputs)

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from hopline.backends import choice
 from hopline.backends.executor import Executor
 from hopline.compiler.analysis import Analysis
+from hopline.compiler.compilation import Compilation
 from hopline.compiler.tracing.portable import portable
 from hopline.errors import HoplineError
 from hopline.program.streaming import StreamingProgram
@@ -29,12 +30,16 @@ class ModelStream:
     """
 
     def __init__(
-        self, analysis: Analysis, streaming: StreamingProgram, executor: Executor, backend: str
+        self,
+        compilation: Compilation,
+        streaming: StreamingProgram,
+        executor: Executor,
+        backend: str,
     ) -> None:
-        self.analysis, self.backend = analysis, backend
+        self.compilation, self.backend = compilation, backend
         self.hop: int = next(port.steps for port in streaming.inputs if port.steps)
         self._compiled = _guarded(streaming, executor)
-        traced = analysis.model
+        traced = compilation.model
         self._arguments = traced.arguments
         self._implied, self._names = traced.implied, traced.names
         self._examples = [x.numpy() for x in traced.examples]
@@ -42,8 +47,7 @@ class ModelStream:
         self._layout, self._returned = traced.output_layout, traced.output_leaves
         # Results take the type and device of the last chunk, and at first of the example.
         self._like: Any = _arrays(traced.arguments)[0]
-        outputs = zip(analysis.probes.ports("outputs"), analysis.streamed, strict=True)
-        self._dtypes = [output.first.dtype for output, is_streamed in outputs if is_streamed]
+        self._dtypes = compilation.summary.dtypes
         self._is_final = streaming.outputs[0].is_final
         gives_one_tensor = self._layout.is_leaf() and self._dtypes == [torch.float32]
         gives_one_tensor &= not self._is_final
@@ -137,8 +141,8 @@ class ModelStream:
         self._latest = []
 
     def _in_version_1(self) -> Runner:
-        options = replace(self.analysis.options, as_version_1=True)
-        streaming = Analysis(self.analysis.model, options).lower(self._compiled.streaming.hop)
+        options = replace(self.compilation.options, as_version_1=True)
+        streaming = Analysis(self.compilation.model, options).lower(self._compiled.streaming.hop)
         runner = _guarded(streaming, choice.start(self.backend, streaming.program))
         runner.start(0)
         return runner
@@ -262,7 +266,7 @@ class ModelStream:
 
     def _structured(self, results: list[Any]) -> Any:
         """In the model's own tuples and dicts, with None for what does not run in time."""
-        rest, kept = iter(results), iter(self.analysis.streamed)
+        rest, kept = iter(results), iter(self.compilation.summary.streamed)
         flat = [next(rest) if leaf and next(kept) else None for leaf in self._returned]
         return pytree.tree_unflatten(flat, self._layout)
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from hopline import progress
+from hopline.api import verified_start
 from hopline.api.model_stream import ModelStream
-from hopline.backends import choice, precision
-from hopline.backends.executor import Executor
-from hopline.compiler import verification
-from hopline.compiler.analysis import Analysis
+from hopline.backends import choice
+from hopline.compiler.compilation import Compilation
 from hopline.compiler.explicit_state import with_state
 from hopline.compiler.importers import TensorNames, as_module
 from hopline.compiler.length_inputs import with_whole_signals
@@ -21,7 +21,6 @@ from hopline.compiler.rounding import ceil_div
 from hopline.compiler.tracing.results import NoSuchOutput, Output
 from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.errors import HoplineError, HoplineWarning, NotStreamable
-from hopline.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -69,51 +68,48 @@ def streamify(
     choice.require_usable(backend)
     if (max_context is not None and max_context < 1) or sinks < 0 or (sinks and not max_context):
         raise HoplineError("max_context must be at least 1, and sinks needs max_context.")
-    module = as_module(model, inputs, outputs)
-    if state is not None:
-        module = with_state(module, example, time_axis, state)
-    traced = TracedModel(module, example, time_axis, output)
     options = Options(max_context, sinks, running_stats, sliding, final_outputs=True)
-    analysis = _analysed(traced, options, probe_steps)
-    per_unit = _steps_per_unit(analysis.model)
-    least = analysis.hop * per_unit
+    with progress.compiling("the model"):
+        module = as_module(model, inputs, outputs)
+        if state is not None:
+            module = with_state(module, example, time_axis, state)
+        traced = TracedModel(module, example, time_axis, output)
+        compilation = _streamable(traced, options, probe_steps)
+        started = verified_start.start(compilation, _hop_in_units(compilation, hop), backend)
+    implied = [
+        f"its input {traced.names[place]} is taken to say that the signal has no padding"
+        for place in compilation.model.implied
+    ]
+    if notes := [*started.notes, *implied]:
+        warnings.warn("; ".join(notes), HoplineWarning, stacklevel=2)
+    return ModelStream(compilation, started.streaming, started.executor, started.backend)
+
+
+def _hop_in_units(compilation: Compilation, hop: int | None) -> int:
+    per_unit = _steps_per_unit(compilation.model)
+    least = compilation.summary.hop * per_unit
     if hop is not None and (hop < 1 or hop % least):
         raise HoplineError(
             f"hop={hop} does not fit this model, whose strides need a multiple of {least}.\n"
             f"Pass hop={max(-(-hop // least), 1) * least}. Chunks may still have any length."
         )
-    streaming = analysis.lower((hop or least) // per_unit)
-
-    def verify(name: str, executor: Executor) -> None:
-        verification.verify(analysis, Runner(streaming, precision.in_float32(executor, name)))
-
-    chosen = choice.choose(backend, streaming)
-    chosen, executor = choice.start_chosen(chosen, streaming.program, 1, verify)
-    notes = verification.notes(analysis, streaming)
-    notes += [
-        f"its input {analysis.model.names[place]} is taken to say that the signal has no padding"
-        for place in analysis.model.implied
-    ]
-    if chosen.is_fallback:
-        notes.append(f"it runs on torch: {chosen.why}")
-    if (error := precision.precision_error(streaming, chosen.name)) is not None:
-        notes.append(precision.describe(error))
-    if notes:
-        warnings.warn("; ".join(notes), HoplineWarning, stacklevel=2)
-    return ModelStream(analysis, streaming, executor, chosen.name)
+    return (hop or least) // per_unit
 
 
 def _steps_per_unit(model: TracedModel) -> int:
     return next(steps for steps in model.steps_per_unit if steps)
 
 
-def _analysed(given: TracedModel, options: Options, probe_steps: int | None) -> Analysis:
+def _streamable(given: TracedModel, options: Options, probe_steps: int | None) -> Compilation:
     """A model that does not stream as it is may do so once it is told its signals' lengths."""
     errors: list[HoplineError] = []
     for model in (given, *with_whole_signals(given)):
         probe_units = probe_steps and ceil_div(probe_steps, _steps_per_unit(model))
+        compilation = Compilation(model, replace(options, probe_steps=probe_units))
+        compilation.borrows_weights = bool(compilation.key)  # the cache will copy them
         try:
-            return Analysis(model, replace(options, probe_steps=probe_units))
+            compilation.require_streamable()
+            return compilation
         except HoplineError as error:
             if isinstance(error.__cause__, NoSuchOutput):  # and so no fault of the model's
                 raise error.__cause__ from None

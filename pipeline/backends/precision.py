@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from hopline import cache
 from hopline.backends import choice
 from hopline.backends.executor import Executor
 from hopline.program.streaming import StreamingProgram, input_name
@@ -33,11 +34,16 @@ def precision_error(streaming: StreamingProgram, backend: str) -> float | None:
     name, precision = choice.parse(backend)[0], choice.precision_of(backend)
     if precision == "fp32":
         return None
-    low, full = _on_noise(streaming, f"{name}+{precision}"), _on_noise(streaming, name)
-    pairs = zip(low, full, strict=True)
-    return float(
-        np.max([abs(x - wanted).max() / (abs(wanted).max() + 1e-30) for x, wanted in pairs])
-    )
+
+    def measured() -> bytes:
+        low, full = _on_noise(streaming, f"{name}+{precision}"), _on_noise(streaming, name)
+        pairs = zip(low, full, strict=True)
+        errors = [abs(x - wanted).max() / (abs(wanted).max() + 1e-30) for x, wanted in pairs]
+        return str(float(np.max(errors))).encode()
+
+    if key := streaming.program.key:
+        return float(cache.cached(f"precision {key} {name} {precision}", measured))
+    return float(measured())
 
 
 def in_float32(executor: Executor, backend: str) -> Executor:
@@ -45,11 +51,13 @@ def in_float32(executor: Executor, backend: str) -> Executor:
 
     Only this can be held to the offline output. `precision_error` measures the rest.
     """
+    full = without_low_precision(backend)
+    return executor if full == backend else choice.start(full, executor.program, executor.slots)
+
+
+def without_low_precision(backend: str) -> str:
     name, options = choice.parse(backend)
-    kept = [option for option in options if option not in choice.LOW_PRECISIONS]
-    if kept == options:
-        return executor
-    return choice.start("+".join([name, *kept]), executor.program, executor.slots)
+    return "+".join([name, *(each for each in options if each not in choice.LOW_PRECISIONS)])
 
 
 def describe(error: float) -> str:

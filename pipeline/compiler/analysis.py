@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 from torch import Tensor
 
 from hopline import progress
 from hopline.compiler import ports, probing
 from hopline.compiler.clock import Clock
+from hopline.compiler.constants import Constants
 from hopline.compiler.length_inputs import tried_lengths
 from hopline.compiler.lowering import LastState, Lowering
 from hopline.compiler.options import Options
 from hopline.compiler.refusal import ManyTurns, NeedsLargerHop, NeedsLongerProbes, Substitution
-from hopline.compiler.tracing.calls import Call, Ref
+from hopline.compiler.tracing.calls import Call
 from hopline.compiler.tracing.far_probes import with_far_probes
 from hopline.compiler.tracing.probes import CallsChanged, ModelFailed
 from hopline.compiler.tracing.traced_model import TracedModel
@@ -37,22 +36,29 @@ class Analysis:
     and short probes, and start again with more whenever a rule asks for that.
     """
 
-    def __init__(self, model: TracedModel, options: Options) -> None:
+    def __init__(
+        self,
+        model: TracedModel,
+        options: Options,
+        borrows_weights: bool = False,
+        prober: probing.Prober | None = None,
+    ) -> None:
+        """With `borrows_weights`, Programs share the model's memory, and change if that does."""
         self.model = model
         self.options = options
         self.hop = 1
         """The shortest hop that the model allows, in units."""
         self.streamed: list[bool] = []
         """For each of the model's outputs, whether a stream gives it."""
-        self._substitutions: dict[int, Callable[..., Any]] = {}
+        self._prober = prober or probing.Prober(model, options)
+        self._substitutions = self._prober.substitutions
         self._replaced: list[tuple[Substitution, Call]] = []
         self._approximations: dict[int, tuple[Substitution, Call]] = {}
         self._last: tuple[Lowering, StreamingProgram] | None = None  # at the shortest hop
-        self._weights: dict[Ref, Any] = {}
+        self._weights = Constants(borrows_weights)
         self._head_start = Fraction(0)  # as the last lowering found it: see `Clock`
         self._structure: object = None  # of the Program, to tell whether a new probe changes it
         self._as_version_1: bool | None = None  # None while both forms are the same
-        self._prober = probing.Prober(model, options, self._substitutions)
         self.probes = self._prober.probe()
         self._lower_until_stable()
         if not options.sliding:
@@ -89,14 +95,11 @@ class Analysis:
     def shortest_probe(self) -> int:
         return self._prober.shortest
 
-    def lower(self, hop: int, as_bytes: Container[tuple[str, int]] = ()) -> StreamingProgram:
-        """`hop`, in units, must be a multiple of `self.hop`.
-
-        Each ("input", index) or ("output", index) in `as_bytes` moves its 0..1 as 0..255.
-        """
-        known = self._last if hop == self.hop and not as_bytes else None
+    def lower(self, hop: int) -> StreamingProgram:
+        """`hop`, in units, must be a multiple of `self.hop`."""
+        known = self._last if hop == self.hop else None
         while True:
-            lowering, streaming = known or self._lower_once(hop, as_bytes)
+            lowering, streaming = known or self._lower_once(hop)
             known = None
             if streaming is None:
                 raise NotStreamable(lowering.blockers)
@@ -149,11 +152,10 @@ class Analysis:
                 return
         self.probes = near
 
-    def _lower_once(
-        self, hop: int, as_bytes: Container[tuple[str, int]] = ()
-    ) -> tuple[Lowering, StreamingProgram | None]:
+    def _lower_once(self, hop: int) -> tuple[Lowering, StreamingProgram | None]:
         """There is no Program if the lowering found blockers or substitutions."""
         progress.report("deriving the stream")
+        as_bytes = self.options.as_bytes
         window = self.model.units if self.options.sliding else None
         clock = Clock(hop, math.ceil(self._head_start / hop), window)
         lowering = Lowering(self.probes, clock, self.options, self._weights)

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from hopline.compiler import attention, dispatch, length_masks, origins, relative
 from hopline.compiler.clock import Clock
+from hopline.compiler.constants import Constants, as_constant
 from hopline.compiler.delays import DelayLedger
 from hopline.compiler.dtypes import as_traced, held_as
 from hopline.compiler.fft_filters import with_filters
@@ -29,7 +29,6 @@ from hopline.compiler.refusal import (
 from hopline.compiler.short_turn import ShortTurn
 from hopline.compiler.signal import Complex, Signal, each_part
 from hopline.compiler.tracing.calls import Call, Ref, leaves, map_leaves, same_values
-from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import (
     AlignedTraces,
     ProbedCall,
@@ -55,9 +54,7 @@ class Lowering:
     learns of all of them at once. Each attempt of `Analysis` makes a new one.
     """
 
-    def __init__(
-        self, probes: Probes, clock: Clock, options: Options, weights: dict[Ref, Any]
-    ) -> None:
+    def __init__(self, probes: Probes, clock: Clock, options: Options, weights: Constants) -> None:
         self.probes = probes
         self.clock = clock
         self.options = options
@@ -229,9 +226,7 @@ class Lowering:
             return signal
         values = [ref.value for ref in refs if ref.value is not None]
         if all(same_values(values[0], other) for other in values[1:]):
-            if tensor.first not in self._weights:
-                self._weights[tensor.first] = _constant(values[0])
-            return self._weights[tensor.first]
+            return self._weights.of(tensor.first)
         if len(tensor.growing) == 2:
             return attention.grid(current or (lambda: tensor))
         signal = self._from_length(tensor)
@@ -247,13 +242,15 @@ class Lowering:
                 raise
             except Refusal:
                 # No rule can follow `arange(n) < n`, so we read it. The far probe checks that.
-                if mask := length_masks.hiding_the_end(tensor, self.probes, self.times, _constant):
+                if mask := length_masks.hiding_the_end(
+                    tensor, self.probes, self.times, as_constant
+                ):
                     return mask
                 if not origins.is_flat(tensor):
                     raise
         longest = tensor.by_length[max(tensor.by_length)].value
         assert longest is not None
-        one_step = _constant(longest.narrow(tensor.growing[0], 0, 1))
+        one_step = as_constant(longest.narrow(tensor.growing[0], 0, 1))
         return each_part(lambda part: self.times.repeated(part, tensor), one_step)
 
     def _from_positions(self, tensor: ProbedTensor) -> Any:
@@ -298,10 +295,3 @@ def _needed_calls(traces: AlignedTraces, outputs: list[ProbedTensor]) -> list[Pr
 
 def _exact(number: Any) -> Value:
     return constant(number, DOUBLE if isinstance(number, float) else None)
-
-
-def _constant(tensor: torch.Tensor) -> Signal | Complex:
-    array = np.array(portable(tensor).resolve_conj().resolve_neg().numpy())
-    dtype = held_as(tensor.dtype)
-    real = Signal(constant(array.real, dtype))
-    return Complex(real, Signal(constant(array.imag, dtype))) if tensor.is_complex() else real

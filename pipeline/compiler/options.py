@@ -17,6 +17,8 @@ class Options:
     """Allow a head that reads the last step. A graph's edges cannot carry its one result."""
     as_version_1: bool = False
     """Keep the delay and the state that Hopline 0.1.0 gave, to go on from state that it saved."""
+    as_bytes: tuple[tuple[str, int], ...] = ()
+    """Each ("input", index) or ("output", index) that moves its 0..1 as 0..255."""
     by_node: Mapping[str, Options] = field(default_factory=dict)
     """Where a graph's nodes are compiled together, the options of each, by its name."""
 

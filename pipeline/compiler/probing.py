@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from hopline.compiler.options import Options
 from hopline.compiler.refusal import WINDOWED, ManyTurns, NeedsLongerProbes
 from hopline.compiler.rounding import round_up
 from hopline.compiler.rules import COMPLEX_RULES, RULES
+from hopline.compiler.tracing.calls import Trace
 from hopline.compiler.tracing.loops.refusals import LoopRefused
 from hopline.compiler.tracing.loops.sites import TurnLimit
 from hopline.compiler.tracing.probes import ModelFailed, Probes
@@ -34,12 +35,12 @@ _TOO_SHORT = re.compile(
 class Prober:
     """Takes a first set of probes. It starts short, which is cheap, and goes longer as needed."""
 
-    def __init__(
-        self, model: TracedModel, options: Options, substitutions: Mapping[int, Callable[..., Any]]
-    ) -> None:
+    def __init__(self, model: TracedModel, options: Options) -> None:
         self._model = model
         self._options = options
-        self._substitutions = substitutions
+        self.substitutions: dict[int, Callable[..., Any]] = {}
+        """The calls that later probes replace, by the key of their site."""
+        self._taken: dict[int, Trace | Exception] = {}  # by `first_trace`, for `probe` to use
         self.shortest = 0
         """The shortest length that the model has taken, even if longer ones have replaced it."""
         self._may_shorten = not options.sliding
@@ -50,10 +51,35 @@ class Prober:
             enough = 4096 if model.takes_samples else 64
             self._least_length = max(_SHORTEST_PROBE, min(model.units, enough))
 
+    def first_trace(self) -> Trace | None:
+        """One short trace, which is the same for the same model. None if it takes no such input."""
+        for units in dict.fromkeys((self._base, self._model.units)):
+            try:
+                try:
+                    trace = self._new_probes().trace(units, _turn_limit(units))
+                except ManyTurns as loop:
+                    units = max(round(_ENOUGH_TURNS * loop.units_a_turn), _ENOUGH_TURNS)
+                    return self._new_probes().trace(units) if units <= _LONGEST_NEEDED else None
+            except Exception as error:
+                self._taken[units] = error
+            else:
+                self._taken[units] = trace
+                return trace
+        return None
+
+    @property
+    def _base(self) -> int:
+        if self._options.sliding:
+            return self._model.units
+        return int(2 ** math.ceil(math.log2(self._least_length)))
+
+    def _new_probes(self) -> Probes:
+        return Probes(self._model, {*RULES, *COMPLEX_RULES}, self.substitutions)
+
     def probe(self) -> Probes:
         has_diverged = False
         while True:
-            base = 2 ** math.ceil(math.log2(self._least_length))
+            base = self._base
             try:
                 if probes := self._try_from(base):
                     return probes
@@ -96,13 +122,13 @@ class Prober:
     def _try_from(self, base: int) -> Probes | None:
         """None if the model has failed in a way that a longer input may mend."""
         for quantum, lengths in self._lengths_to_try(base):
-            probes = Probes(self._model, {*RULES, *COMPLEX_RULES}, self._substitutions)
+            probes = self._new_probes()
             probes.quantum = quantum
             try:
                 for units in lengths:
-                    limit = TurnLimit(units, _MANY_TURNS, most_if_heavy=3)
-                    is_watched = self._may_shorten and units == base
-                    probes.probe(units, limit if is_watched else None)
+                    limit = _turn_limit(units) if self._may_shorten and units == base else None
+                    taken = None if self.substitutions else self._taken.pop(units, None)
+                    probes.probe(units, limit, taken)
                     self.shortest = min(self.shortest or units, units)
             except ModelFailed as error:
                 failure = error
@@ -143,6 +169,10 @@ class Prober:
         may_be_short = isinstance(error, AssertionError) or _TOO_SHORT.search(str(error))
         is_cheap = base < _SHORTEST_PROBE or base * self._model.values_per_unit < _CHEAP_PROBE
         return bool(may_be_short) and is_cheap and base <= _LONGEST_NEEDED and not probes.traces
+
+
+def _turn_limit(units: int) -> TurnLimit:
+    return TurnLimit(units, _MANY_TURNS, most_if_heavy=3)
 
 
 def explained(failure: ModelFailed) -> HoplineError:

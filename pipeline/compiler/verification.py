@@ -174,11 +174,16 @@ def notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
         progress.report("measuring what your options change")
         model = analysis.model
         probe = model.signals(_probe_units(analysis, streaming, streaming.hop), seed=1)
-        trials = {"a signal whose level rises and falls": _swelling(probe, model.axes)}
-        if not model.is_silent:
-            trials["your example"] = model.examples
-        said += [f"on {name}, {_change(analysis, x, streaming)}" for name, x in trials.items()]
+        change = _change(analysis, _swelling(probe, model.axes), streaming)
+        said.append(f"on a signal whose level rises and falls, {change}")
     return said
+
+
+def example_notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
+    """What the options change on the user's own example, if that is more than a shape."""
+    if not analysis.substituted or analysis.model.is_silent:
+        return []
+    return [f"on your example, {_change(analysis, analysis.model.examples, streaming)}"]
 
 
 def _swelling(inputs: list[Tensor], time_axes: list[int | None]) -> list[Tensor]:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from hopline import progress
 from hopline.backends import choice
 from hopline.compiler import verification
 from hopline.compiler.analysis import Analysis
+from hopline.compiler.compilation import Compilation
 from hopline.compiler.options import Options
 from hopline.compiler.tracing.traced_model import TracedModel
-from hopline.errors import HoplineError
+from hopline.errors import HoplineError, NotStreamable
 from hopline.graph.definition import Edge
 from hopline.graph.node import Specs, TensorNode
 from hopline.graph.spec import Spec, unit_rate
 from hopline.primitives import extend_to_longest, mark
+from hopline.program.streaming import StreamingProgram
 from hopline.runtime import replay
 from hopline.runtime.runner import Runner
 
@@ -90,9 +94,13 @@ class Composite(nn.Module):
         return [signals[edge] for edge in self._outputs]
 
 
-def analyse_region(
-    module: Composite, specs: Sequence[Spec], nodes: Sequence[BoundNode], as_version_1: bool
-) -> Analysis:
+def region_compilation(
+    module: Composite,
+    specs: Sequence[Spec],
+    nodes: Sequence[BoundNode],
+    as_version_1: bool,
+    as_bytes: Sequence[tuple[str, int]],
+) -> Compilation:
     """Each node keeps its own options, so that fusing changes no result."""
     rate, own, probe_units = unit_rate(specs), {}, [0]
     for bound in nodes:
@@ -100,11 +108,16 @@ def analyse_region(
         own[bound.name] = options = Options(**bound.node.compiler_options())
         seconds = (options.probe_steps or 0) / unit_rate(bound.source_specs)
         probe_units.append(math.ceil(seconds * rate))
-    options = Options(probe_steps=max(probe_units) or None, as_version_1=as_version_1, by_node=own)
-    return _analyse(module, specs, options)
+    options = Options(
+        probe_steps=max(probe_units) or None,
+        as_version_1=as_version_1,
+        as_bytes=tuple(as_bytes),
+        by_node=own,
+    )
+    return Compilation(_with_example(module, specs), options)
 
 
-def _analyse(module: nn.Module, specs: Sequence[Spec], options: Options) -> Analysis:
+def _with_example(module: nn.Module, specs: Sequence[Spec]) -> TracedModel:
     rate = unit_rate(specs)
     units = 2 ** math.ceil(math.log2(max(float(rate * _EXAMPLE_SECONDS), 16)))
     units = _EXAMPLE_FRAMES if any(len(spec.shape) > 2 for spec in specs) else units
@@ -115,7 +128,7 @@ def _analyse(module: nn.Module, specs: Sequence[Spec], options: Options) -> Anal
         )
         for spec in specs
     )
-    return Analysis(TracedModel(module, example, -1), options)
+    return TracedModel(module, example, -1)
 
 
 def check(analysis: Analysis, runner: Runner, hop: int) -> replay.Expected:
@@ -124,14 +137,21 @@ def check(analysis: Analysis, runner: Runner, hop: int) -> replay.Expected:
     return verification.verify(analysis, runner, draw, hop)
 
 
-def check_on_torch(
-    analysis: Analysis, hop: int, as_bytes: Container[tuple[str, int]]
-) -> tuple[replay.Expected, list[str]]:
-    """On the reference backend, at a hop large enough to be quick. Also gives the user's notes."""
-    hops = max(analysis.probes.longest // analysis.hop // 8, 1)
-    streaming = analysis.lower(analysis.hop * hops, as_bytes)
-    runner = Runner(streaming, choice.start("torch", streaming.program))
-    return check(analysis, runner, hop), verification.notes(analysis, streaming)
+def first_check(analysis: Analysis, streaming: StreamingProgram) -> tuple[replay.Expected, str]:
+    """Raises unless the Program gives the offline output. Also names the backend that did.
+
+    That is the CPU's if it can be, since it is the quickest, and is usually wanted next.
+    """
+
+    def on(backend: str) -> tuple[replay.Expected, str]:
+        runner = Runner(streaming, choice.start(backend, streaming.program))
+        return check(analysis, runner, streaming.hop), backend
+
+    if not streaming.program.torch_only:
+        # The reference backend then tells whether the model is at fault, or the machine code.
+        with contextlib.suppress(NotStreamable):
+            return on("native")
+    return on("torch")
 
 
 def _most_alike(inputs: Sequence[Spec], rate: Fraction, is_picture: bool) -> Spec:
@@ -146,8 +166,15 @@ def _most_alike(inputs: Sequence[Spec], rate: Fraction, is_picture: bool) -> Spe
 
 def traced_specs(node: TensorNode, inputs: Specs) -> Specs:
     specs = [spec for port, spec in inputs.items() if port not in node.references]
-    module = _module(node, inputs)
-    analysis = _analyse(module, specs, Options(**node.compiler_options()))
+    with progress.compiling(node.name):
+        model = _with_example(_module(node, inputs), specs)
+        options = Options(**node.compiler_options())
+        compilation = Compilation(model, options, borrows_weights=True)  # no Program is kept
+        return compilation.cached(f"specs {specs}", lambda: _output_specs(compilation, specs))
+
+
+def _output_specs(compilation: Compilation, specs: Sequence[Spec]) -> Specs:
+    analysis = compilation.analysis
     streaming = analysis.lower(analysis.hop)
     layout = analysis.model.output_layout
     names = (

@@ -6,16 +6,14 @@ import dataclasses
 import functools
 import logging
 import math
-import platform
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
-from hopline import cache
-from hopline.backends import choice, precision
+from hopline import cache, progress
+from hopline.backends import choice, precision, verified
 from hopline.backends.executor import Executor
 from hopline.errors import HoplineError, NotStreamable
 from hopline.graph import registry
@@ -25,6 +23,7 @@ from hopline.graph.node import Degradable, Solver, TensorNode
 from hopline.graph.spec import Spec, unit_rate
 from hopline.plan.bound import MOST_STATE_BYTES, TOO_MUCH_STATE, BoundNode
 from hopline.program import store
+from hopline.program.program import Program
 from hopline.program.sharing import without_repeats
 from hopline.program.streaming import StreamingProgram
 from hopline.runtime.replay import Expected
@@ -32,10 +31,11 @@ from hopline.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from hopline.compiler.analysis import Analysis
+    from hopline.compiler.compilation import Compilation
 
+T = TypeVar("T")
 log = logging.getLogger("hopline")
 _STATELESS_SECONDS = Fraction(1, 50)  # a part of such a hop runs at once, so its size costs no wait
-_RUNTIMES = ("llvmlite", "onnxruntime")  # a new version of one may run a step otherwise
 
 
 @dataclass
@@ -51,11 +51,11 @@ class Region:
     outputs: list[Edge] = field(default_factory=list)
     as_version_1: bool = False
     notes: list[str] = field(default_factory=list)
-    _analysis: Analysis | None = None
+    _is_announced: bool = False
     _expected: Expected | None = None
     # A cached program and its recorded output have the live values of the start that made them.
     _expected_of: dict[StreamingProgram, Expected | None] = field(default_factory=dict)
-    _verified: set[tuple[StreamingProgram, str, int]] = field(default_factory=set)
+    _verified: set[tuple[Program, str, int]] = field(default_factory=set)
     _lowered: dict[Fraction, StreamingProgram] = field(default_factory=dict)
 
     @property
@@ -71,16 +71,16 @@ class Region:
     def _tensor_nodes(self) -> list[TensorNode]:
         return [cast(TensorNode, bound.node) for bound in self.nodes]
 
+    @property
+    def _names(self) -> str:
+        return ", ".join(bound.name for bound in self.nodes)
+
     def lowered(self, least_hop: Fraction) -> StreamingProgram:
         """At the shortest hop that lasts `least_hop` seconds."""
         if least_hop not in self._lowered:
-            if key := self._key():
-                lowered, digest = store.cached(f"{key} {least_hop}", lambda: self._lower(least_hop))
-                streaming, expected, self.notes = lowered
-                program = dataclasses.replace(streaming.program, key=digest)
-                self._lowered[least_hop] = dataclasses.replace(streaming, program=program)
-            else:
-                self._lowered[least_hop], expected, _ = self._lower(least_hop)
+            with progress.compiling(self._names):
+                lowered = self._cached(str(least_hop), lambda: self._lower(least_hop))
+            self._lowered[least_hop], expected, self.notes = lowered
             self._expected_of[self._lowered[least_hop]] = expected
         return self._lowered[least_hop]
 
@@ -89,23 +89,17 @@ class Region:
     ) -> tuple[choice.Choice, Executor]:
         """An executor that has given the offline output on this machine, now or earlier."""
         verify = functools.partial(self._verify_once, streaming)
-        return choice.start_chosen(chosen, streaming.program, slots, verify)
+        with progress.compiling(self._names):
+            return choice.start_chosen(chosen, streaming.program, slots, verify)
 
     def _verify_once(self, streaming: StreamingProgram, backend: str, executor: Executor) -> None:
-        def verify() -> bytes:
+        def verify() -> None:
             self._verify(Runner(streaming, precision.in_float32(executor, backend)), backend)
-            return b""
 
-        if (trial := (streaming, backend, executor.slots)) in self._verified:
-            return
-        if key := streaming.program.key:
-            libraries = [getattr(sys.modules.get(x), "__version__", None) for x in _RUNTIMES]
-            where = (backend, executor.slots, platform.node(), libraries)
-            # The Program's key alone would outlast a change to the backend's own code.
-            cache.cached(f"verified {key} {cache.code_digest()} {where}", verify)
-        else:
-            verify()
-        self._verified.add(trial)
+        trial = (streaming.program, precision.without_low_precision(backend), executor.slots)
+        if trial not in self._verified:
+            verified.once(*trial, verify)
+            self._verified.add(trial)
 
     def _verify(self, runner: Runner, backend: str) -> None:
         expected = self._expected_of[runner.streaming]
@@ -127,8 +121,28 @@ class Region:
                     "This is a fault in Hopline: please report it. Another backend may work."
                 ) from None
 
-    def _key(self) -> str | None:
-        """Its name in the compile cache, or None if it cannot be cached. This needs no torch."""
+    def _cached(self, purpose: str, build: Callable[[], T]) -> T:
+        """Where a node has no fingerprint, the key comes from the module that the nodes build."""
+        if self._declared_key:
+            return store.cached(f"{self._declared_key} {purpose}", build)[0]
+        if not self._is_cached:
+            return build()
+        declared = [(bound.name, bound.outputs) for bound in self.nodes]
+        return self._compilation.cached(
+            repr([self.inputs, self.outputs, declared, self.solvers, purpose]), build
+        )
+
+    @property
+    def _is_cached(self) -> bool:
+        if self._declared_key:
+            return True
+        compilation = self._compilation
+        with self._blaming_a_node():
+            return bool(compilation.key)
+
+    @functools.cached_property
+    def _declared_key(self) -> str | None:
+        """From the nodes' fingerprints, which needs no torch. None unless each node has one."""
         parts: list[object] = [cache.code_digest(), self.inputs, self.outputs, self.as_version_1]
         for bound, node in zip(self.nodes, self._tensor_nodes, strict=True):
             with bound.blamed():
@@ -144,25 +158,14 @@ class Region:
 
     def _lower(self, least_hop: Fraction) -> tuple[StreamingProgram, Expected | None, list[str]]:
         analysis = self._analysed()
+        from hopline.compiler import verification
         from hopline.plan import composite
 
-        made = {
-            e: x
-            for bound in self.nodes
-            for e, x in zip(bound.edges, bound.outputs.values(), strict=True)
-        }
-        sides = {"input": list(self.inputs.values()), "output": [made[e] for e in self.outputs]}
-        has_video = any(spec.kind == "video" for specs in sides.values() for spec in specs)
-        as_bytes = {
-            (side, index)
-            for side, specs in sides.items()
-            for index, spec in enumerate(specs)
-            if spec.kind == "video" and spec.dtype == "uint8"
-        }
+        has_video = any(spec.kind == "video" for specs in self._sides.values() for spec in specs)
 
         def lasting(seconds: Fraction) -> StreamingProgram:
             hops = 1 if has_video else max(math.ceil(seconds * self.rate / analysis.hop), 1)
-            return analysis.lower(analysis.hop * hops, as_bytes)
+            return analysis.lower(analysis.hop * hops)
 
         streaming = lasting(least_hop)
         if streaming.is_stateless and least_hop < _STATELESS_SECONDS:
@@ -171,32 +174,55 @@ class Region:
         if any(solver.is_users for solver in self.solvers.values()):
             streaming = without_repeats(streaming)
         self._check(streaming)
+        if self._is_cached:
+            streaming = dataclasses.replace(streaming, program=streaming.program.with_key())
         # The form for state of version 1 is not checked. It differs from the module at the start
         # of a signal, and only ever goes on from the middle of one.
         if not self._expected and not streaming.as_version_1:
             with self._blaming_a_node():
-                self._expected, self.notes = composite.check_on_torch(
-                    analysis, streaming.hop, as_bytes
-                )
+                self._expected, backend = composite.first_check(analysis, streaming)
+                self.notes = verification.notes(analysis, streaming)
+            verified.once(streaming.program, backend, 1, lambda: None)
+            self._verified.add((streaming.program, backend, 1))
         return streaming, self._expected, self.notes
 
-    def _analysed(self) -> Analysis:
-        if self._analysis is None:
-            kept = (
-                "this is kept for later starts"
-                if self._key()
-                else "each start traces your own code"
-            )
-            log.info("Compiling %s (%s).", ", ".join(bound.name for bound in self.nodes), kept)
-            from hopline.plan import composite
+    @property
+    def _sides(self) -> dict[str, list[Spec]]:
+        made = {
+            edge: spec
+            for bound in self.nodes
+            for edge, spec in zip(bound.edges, bound.outputs.values(), strict=True)
+        }
+        return {"input": list(self.inputs.values()), "output": [made[e] for e in self.outputs]}
 
-            module = composite.Composite(self.nodes, list(self.inputs), self.outputs)
-            specs = list(self.inputs.values())
-            with self._blaming_a_node():
-                self._analysis = composite.analyse_region(
-                    module, specs, self.nodes, self.as_version_1
-                )
-        return self._analysis
+    @functools.cached_property
+    def _compilation(self) -> Compilation:
+        from hopline.plan import composite
+
+        as_bytes = [
+            (side, index)
+            for side, specs in self._sides.items()
+            for index, spec in enumerate(specs)
+            if spec.kind == "video" and spec.dtype == "uint8"
+        ]
+        module = composite.Composite(self.nodes, list(self.inputs), self.outputs)
+        specs = list(self.inputs.values())
+        compilation = composite.region_compilation(
+            module, specs, self.nodes, self.as_version_1, as_bytes
+        )
+        # A node with a fingerprint has its weights from files, and nobody else can change them.
+        compilation.borrows_weights = bool(self._declared_key)
+        return compilation
+
+    def _analysed(self) -> Analysis:
+        if not self._is_announced:
+            self._is_announced = True
+            kept = "this is kept for later starts" if self._is_cached else "at each start"
+            log.info("Compiling %s (%s).", self._names, kept)
+            progress.report("building the model")
+        compilation = self._compilation
+        with self._blaming_a_node():
+            return compilation.analysis
 
     @contextmanager
     def _blaming_a_node(self) -> Iterator[None]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hopline.program import printer, verifier
 from hopline.program.operations import Conv, History, Matmul, Scan, Torch
@@ -52,6 +53,10 @@ class Program:
         program = cls(tuple(values), {x.name: x for x in inputs}, tuple(outputs), kept)
         verifier.verify(program)
         return program
+
+    def with_key(self) -> Program:
+        """For a Program that is about to be cached."""
+        return replace(self, key=secrets.token_hex())
 
     def __str__(self) -> str:
         return printer.program_text(self)

@@ -68,7 +68,7 @@ def _put(array: Array) -> tuple[str, Array]:
     # Processes that write at once write the same bytes, so it does not matter whose file stays.
     with contextlib.suppress(_Missing):
         return digest, _get(digest)
-    return digest, content
+    return digest, content.copy()  # since the array may be a model's own, which can change
 
 
 def _get(digest: str) -> Array:

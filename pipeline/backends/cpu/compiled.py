@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hopline import cache, mapping
+from hopline import cache, mapping, progress
 from hopline.backends.cpu import machine
 from hopline.backends.cpu.module import module_text
 from hopline.codegen.loops import Schedule, StateLayout
@@ -47,6 +47,7 @@ class _Built:
 
 
 def _build(program: Program, target: Target, precision: str) -> _Built:
+    progress.report("generating machine code")
     schedule = cpu_schedule(program, target, precision)
     layout = lay_out(schedule)
     return _Built(

@@ -106,7 +106,9 @@ def with_far_probes(near: Probes, hop: int) -> Iterator[Probes]:
     for units, skips_pairs in tries:
         while units > 2 * longest + period:
             units -= (units - longest) % period  # so that it rounds as the longest probe does
-            stand_in = FarShapesOnly(near.traces[longest].computed_values, skips_pairs)
+            stand_in = FarShapesOnly(
+                near.model.derived_weights, near.traces[longest].computed_values, skips_pairs
+            )
             limit = TurnLimit(units, calls_made + 1)
             try:
                 trace, _ = near.run(near.model.unwritten(units), False, stand_in, turn_limit=limit)

@@ -27,6 +27,8 @@ from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.compiler.tracing.tracer import Tracer
 from hopline.errors import Blocker, NotStreamable
 
+_MOST_DRAWN_VALUES = 2**20  # a larger input is left unwritten
+
 
 class ModelFailed(Exception):
     """The model itself raised. The argument is the length of its input."""
@@ -236,8 +238,12 @@ class Probes(AlignedTraces):
 
     def trace(self, units: int, turn_limit: TurnLimit | None = None) -> Trace:
         """For shapes alone, unless the model looks at values, or fails and may do so for that."""
-        progress.report(f"tracing {units} steps")
-        inputs, shapes_only = self.model.signals(units), ShapesOnly()
+        shapes_only = ShapesOnly(self.model.derived_weights)
+        is_large = units * self.model.values_per_unit > _MOST_DRAWN_VALUES
+        if is_large and all(x.is_floating_point() for x in self.model.examples):
+            inputs, shapes_only.has_skipped = self.model.unwritten(units), True
+        else:
+            inputs = self.model.signals(units)
         try:
             trace, _ = self.run(inputs, False, shapes_only, turn_limit=turn_limit)
             if not shapes_only.has_skipped or all(call.outputs for call in trace.calls):
@@ -247,11 +253,20 @@ class Probes(AlignedTraces):
                 raise
         return self.run(self.model.signals(units), False, turn_limit=turn_limit)[0]
 
-    def probe(self, units: int, turn_limit: TurnLimit | None = None) -> None:
+    def probe(
+        self,
+        units: int,
+        turn_limit: TurnLimit | None = None,
+        taken: Trace | Exception | None = None,
+    ) -> None:
+        """`taken` is what came of tracing at this length, if that was done already."""
         if units in self.traces:
             return
+        progress.report(f"tracing {units} steps")
+        if isinstance(taken, Exception):
+            raise ModelFailed(units) from taken
         try:
-            trace = self.trace(units, turn_limit)
+            trace = taken or self.trace(units, turn_limit)
         except ManyTurns:
             raise
         except Exception as error:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hopline.compiler.tracing.calls import Ref, leaves
+from hopline.compiler.tracing.derived_weights import DerivedWeights
 from hopline.compiler.tracing.result_shapes import (
     RECURRENT,
     each_tensor,
@@ -26,6 +27,7 @@ MOST_COMPUTED_VALUES = 2**24  # in all, beyond what a short probe computes
 LONGER_THAN_ANY_WIDTH = 2**14 + 1  # a tensor with two such axes has time on both
 _QUICK_VALUES = 2**15  # on so few, to run an operation is as quick as to work out its shapes
 _QUICK_SIZE = 64
+_LONGEST_QUICK_FFT = 2**16
 
 
 class TooLong(Exception):
@@ -39,14 +41,20 @@ class NeedsValues(Exception):
 class ShapesOnly:
     """Stands in for running an operation. It skips those on the input that would take long."""
 
-    def __init__(self) -> None:
+    def __init__(self, derived_weights: DerivedWeights) -> None:
+        self._derived_weights = derived_weights
+        derived_weights.start_run()
         self.has_skipped = False
         self.constants: list[Ref] = []
 
     def __call__(self, func: Any, args: Any, kwargs: Any, from_data: bool) -> Any:
         if self.has_skipped and from_data and torch.Tag.data_dependent_output in func.tags:
             raise NeedsValues
-        if not from_data or _is_quick(func, args):
+        if _is_write(func):
+            self._derived_weights.forget(args[0])
+        if not from_data:
+            return self._derived_weights.run(func, args, kwargs)
+        if _is_quick(func, args):
             return func(*args, **kwargs)
         if _is_write(func):
             self.has_skipped = True
@@ -68,8 +76,8 @@ class FarShapesOnly(ShapesOnly):
     memory at all, which allows far longer inputs, but tells nothing of the masks.
     """
 
-    def __init__(self, computed: int, skips_pairs: bool) -> None:
-        super().__init__()
+    def __init__(self, derived_weights: DerivedWeights, computed: int, skips_pairs: bool) -> None:
+        super().__init__(derived_weights)
         self._allowance = computed + MOST_COMPUTED_VALUES  # the values that may still be computed
         self._skips_pairs = skips_pairs
         self.has_skipped_pairs = False
@@ -80,6 +88,8 @@ class FarShapesOnly(ShapesOnly):
             ref.value = None
 
     def __call__(self, func: Any, args: Any, kwargs: Any, from_data: bool) -> Any:
+        if _is_write(func):
+            self._derived_weights.forget(args[0])
         if _is_always_a_view(func) or (not from_data and _is_tiny(args)):
             return func(*args, **kwargs)
         reads_pairs = any(map(self._is_skipped, tensors_in((args, kwargs))))
@@ -102,11 +112,14 @@ class FarShapesOnly(ShapesOnly):
             return each_tensor(_without_memory, result)
         values = sum(y.numel() for y in made)
         if not from_data:
-            self._allowance -= values
+            is_slow = _name(func).startswith("fft") and max(made[0].shape) > _LONGEST_QUICK_FFT
+            self._allowance -= values * (16 if is_slow else 1)
         steps = max((size for y in made for size in y.shape), default=0)
         if values > MOST_UNWRITTEN_VALUES or steps > MOST_STEPS or self._allowance < 0:
             raise TooLong
-        return each_tensor(_unwritten, result) if from_data else func(*args, **kwargs)
+        if from_data:
+            return each_tensor(_unwritten, result)
+        return self._derived_weights.run(func, args, kwargs, may_keep=False)
 
     def _is_skipped(self, x: Tensor) -> bool:
         return self._skips_pairs and sum(size >= LONGER_THAN_ANY_WIDTH for size in x.shape) > 1

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from hopline.compiler.tracing import results, seeded_noise
+from hopline.compiler.tracing.derived_weights import DerivedWeights
 from hopline.compiler.tracing.implied import Implied
 from hopline.compiler.tracing.portable import Portable, portable
 from hopline.errors import HoplineError
 from hopline.threads import one_thread
 
 _SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+_LEAST_KEPT_VALUES = 2**15
 
 
 def modules_in(model: Any) -> list[nn.Module]:
@@ -69,6 +71,8 @@ class TracedModel:
             for module in modules_in(model)
             for tensor in module.parameters(recurse=False)
         }
+        self.derived_weights = DerivedWeights()
+        self._copies: dict[int, Tensor] = {}  # of buffers, by the original's id
         self.arguments = example if isinstance(example, tuple | list | dict) else (example,)
         # The arguments, flattened. Some leaves are tensors, and the others are passed as they are.
         self.leaves, self._layout = pytree.tree_flatten(self.arguments)
@@ -202,6 +206,22 @@ class TracedModel:
         moving = (x for x, axis in zip(self.examples, self.axes, strict=True) if axis is not None)
         return sum(x.numel() for x in moving) // self.units
 
+    def identity(self) -> list[Any]:
+        """All that decides the stream. Of an example that runs in time, that is not its values."""
+        leaves = list(self.leaves)
+        for place, x, axis in zip(self.places, self.examples, self.axes, strict=True):
+            leaves[place] = x.clone() if axis is None else (tuple(x.shape), x.dtype, axis)
+        return [self._model, leaves, self.names, str(self._layout), self.output, self.implied]
+
+    def _copy_of(self, buffer: Tensor) -> Tensor:
+        """A large buffer's copy serves the next run too, unless the model has written to it."""
+        original, kept = portable(buffer), self._copies.get(id(buffer))
+        if original.numel() < _LEAST_KEPT_VALUES:
+            return original.clone()
+        if kept is None or not torch.equal(kept, original):
+            kept = self._copies[id(buffer)] = original.clone()
+        return kept.detach()
+
     def fresh(self) -> tuple[Callable[..., list[Tensor]], dict[int, str]]:
         """A copy in evaluation mode on the CPU, and the paths of its modules.
 
@@ -211,7 +231,7 @@ class TracedModel:
         for module in modules_in(self._model):
             for tensor in _tensors_of(module):
                 if id(tensor) not in memo:
-                    memo[id(tensor)] = portable(tensor).clone()
+                    memo[id(tensor)] = self._copy_of(tensor)
         model = copy.deepcopy(self._model, memo)
         paths = {}
         if modules := modules_in(model):  # a plain function has none

@@ -1,6 +1,7 @@
 import hopline
 from hopline import cache
 from hopline.engine.engine import Engine
+from hopline.runtime import replay
 from hopline.runtime.replay import Expected
 
 from support.graphs import graph_file, noise
@@ -33,7 +34,7 @@ def test_a_backend_is_checked_again_after_an_upgrade_that_leaves_the_program_the
     tmp_path, monkeypatch
 ):
     path, checks = graph_file(tmp_path, "upgraded: {type: gain}"), []
-    monkeypatch.setattr(Expected, "mismatch", lambda *_: checks.append(cache.code_digest()))
+    monkeypatch.setattr(replay, "mismatch", lambda *_: checks.append(cache.code_digest()))
     for release in ("old", "old", "new"):
         monkeypatch.setattr(cache, "code_digest", lambda name=release: f"{tmp_path} {name}")
         Engine(hopline.load(path).plan_at(8000, 1, "auto"))

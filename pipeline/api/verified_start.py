@@ -1,0 +1,70 @@
+"""Gets a model's Program from the compile cache or the compiler, and starts it on a backend."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from hopline.backends import choice, precision, verified
+from hopline.backends.executor import Executor
+from hopline.compiler import verification
+from hopline.compiler.compilation import Compilation
+from hopline.compiler.object_digest import digest_of
+from hopline.program.streaming import StreamingProgram
+from hopline.runtime.runner import Runner
+
+
+@dataclass(frozen=True)
+class Started:
+    """A Program, on an executor that has given the offline output on this machine."""
+
+    streaming: StreamingProgram
+    executor: Executor
+    backend: str
+    notes: list[str]
+    """What the user should be told."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    streaming: StreamingProgram
+    notes: list[str]
+    notes_by_example: dict[str, list[str]]  # another example of the same shape shares the entry
+
+
+def start(compilation: Compilation, hop: int, backend: str) -> Started:
+    """`hop` is in units."""
+    example = digest_of([x.clone() for x in compilation.model.examples])
+    started = None
+
+    def compiled() -> _Entry:
+        nonlocal started
+        analysis = compilation.analysis
+        streaming = analysis.lower(hop)
+        if compilation.key:
+            streaming = replace(streaming, program=streaming.program.with_key())
+        started = _start(compilation, streaming, backend)
+        if compilation.key:
+            started = None  # it has the model's own weights, where the entry will have copies
+        notes = verification.notes(analysis, streaming)
+        return _Entry(streaming, notes, {example: verification.example_notes(analysis, streaming)})
+
+    entry = compilation.cached(f"stream {hop}", compiled)
+    started = started or _start(compilation, entry.streaming, backend)
+    notes = [*entry.notes, *entry.notes_by_example.get(example, []), *started.notes]
+    return replace(started, notes=notes)
+
+
+def _start(compilation: Compilation, streaming: StreamingProgram, backend: str) -> Started:
+    def verify(name: str, executor: Executor) -> None:
+        def compare() -> None:
+            runner = Runner(streaming, precision.in_float32(executor, name))
+            verification.verify(compilation.analysis, runner)
+
+        verified.once(streaming.program, precision.without_low_precision(name), 1, compare)
+
+    chosen = choice.choose(backend, streaming)
+    chosen, executor = choice.start_chosen(chosen, streaming.program, 1, verify)
+    notes = [f"it runs on torch: {chosen.why}"] if chosen.is_fallback else []
+    if (error := precision.precision_error(streaming, chosen.name)) is not None:
+        notes.append(precision.describe(error))
+    return Started(streaming, executor, chosen.name, notes)
