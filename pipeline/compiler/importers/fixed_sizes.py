@@ -12,33 +12,39 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 ExportedShape = tuple[int | None, ...] | None
 """None stands for a size that the file leaves free, or for a shape that it does not record."""
 
 
-def _before(exported: ExportedShape, x: Tensor) -> list[int]:
-    """The shape that `x` would have, had the inputs kept their exported shapes."""
-    if exported is None or len(exported) != x.ndim:
-        return list(x.shape)
-    return [now if size is None else size for size, now in zip(exported, x.shape, strict=True)]
+def weight_sizes(tensor: Tensor) -> set[int]:
+    """Its sizes, but for those along which it only repeats itself, as a signal of zeros does."""
+    if tensor.ndim < 2 or not tensor.numel():
+        return set(tensor.shape)
+    return {size for axis, size in enumerate(tensor.shape) if not _repeats(tensor, axis)}
+
+
+def _repeats(tensor: Tensor, axis: int) -> bool:
+    first = tensor.narrow(axis, 0, 1)
+    return torch.equal(first, tensor.narrow(axis, -1, 1)) and bool((tensor == first).all())
 
 
 class FixedSizes:
     """For one run: what each size that has changed since the export is now."""
 
     def __init__(
-        self, exported: Sequence[ExportedShape], inputs: Sequence[Any], weight_sizes: set[int]
+        self, exported: Sequence[ExportedShape], inputs: Sequence[Any], of_weights: set[int]
     ) -> None:
         self._exported = exported
         self._now: dict[int, int] = {}
-        self._constant = {0, 1, *weight_sizes}
+        self._constant = {0, 1, *of_weights}
         for shape, x in zip(exported, inputs, strict=True):
-            if isinstance(x, Tensor):
-                for old, new in zip(_before(shape, x), x.shape, strict=True):
-                    if old == new:
-                        self._constant.add(old)
+            if shape and isinstance(x, Tensor):
+                for old, new in zip(shape, x.shape, strict=False):
+                    if old is None or old == new:
+                        self._constant.add(new)
                     else:
                         self._now.setdefault(old, new)
 
@@ -57,10 +63,16 @@ class FixedSizes:
             "that just in time, export the model again with a dynamic time axis."
         )
 
+    def _before(self, exported: ExportedShape, x: Tensor) -> list[int]:
+        """The shape that `x` would have, had the inputs kept their exported shapes."""
+        was = {new: old for old, new in self._now.items() if new not in self._constant}
+        recorded = exported if exported and len(exported) == x.ndim else [None] * x.ndim
+        return [old or was.get(new, new) for old, new in zip(recorded, x.shape, strict=True)]
+
     def note(self, exported: ExportedShape, x: Any) -> None:
         """Learns from an operation's result, such as the number of frames after a stride."""
         if self._now and isinstance(x, Tensor):
-            for old, new in zip(_before(exported, x), x.shape, strict=True):
+            for old, new in zip(self._before(exported, x), x.shape, strict=True):
                 if old != new:
                     self._now.setdefault(old, new)
 
@@ -72,8 +84,17 @@ class FixedSizes:
         """For a size of a new tensor. One that may as well be a number of channels is kept."""
         return size if size in self._constant else self.length(size)
 
+    def stretched(self, constant: Tensor) -> Tensor:
+        """An exporter may have stored what the model made from a size, such as a first state."""
+        if self._now and constant.ndim > 1:
+            for axis, size in enumerate(constant.shape):
+                if size not in self._constant and size in self._now:
+                    shape = (*constant.shape[:axis], self._now[size], *constant.shape[axis + 1 :])
+                    constant = constant.narrow(axis, 0, 1).expand(shape)
+        return constant
+
     def reshaped(self, exported: ExportedShape, x: Tensor, target: Sequence[int]) -> list[int]:
-        old = _before(exported, x)
+        old = self._before(exported, x)
         if old == list(x.shape) or 0 in old:
             return list(target)
         rest = math.prod(size for size in target if size != -1)
@@ -100,19 +121,19 @@ class FixedSizes:
     def expanded(self, exported: ExportedShape, x: Tensor, target: Sequence[int]) -> list[int]:
         """`target` has at least as many axes as `x`."""
         added = [1] * (len(target) - x.ndim)
-        axes = zip(target, added + _before(exported, x), added + list(x.shape), strict=True)
+        axes = zip(target, added + self._before(exported, x), added + list(x.shape), strict=True)
         return [self.size(size) if size != old else new for size, old, new in axes]
 
     def resized(self, exported: ExportedShape, x: Tensor, target: Sequence[int]) -> list[int]:
         """New sizes for the last axes of `x`, in the same ratio to it as they were."""
         count = len(target)
-        axes = zip(target, _before(exported, x)[-count:], x.shape[-count:], strict=True)
+        axes = zip(target, self._before(exported, x)[-count:], x.shape[-count:], strict=True)
         return [size * new // old for size, old, new in axes]
 
     def sliced(
         self, exported: ExportedShape, x: Tensor, axis: int, start: int, end: int
     ) -> tuple[int, int]:
-        old, new = _before(exported, x)[axis], x.shape[axis]
+        old, new = self._before(exported, x)[axis], x.shape[axis]
         # After a stride, a slightly longer input can leave this axis as it was.
         length = self.size if old == new else self.length
         if start < 0:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from hopline.compiler.importers.fixed_sizes import ExportedShape, FixedSizes
+from hopline.compiler.importers.fixed_sizes import ExportedShape, FixedSizes, weight_sizes
 from hopline.errors import HoplineError
 
 
@@ -49,7 +49,7 @@ class Interpreter(nn.Module):
             self.register_parameter(name, tensor)
         else:
             self.register_buffer(name, tensor)
-        self._weight_sizes.update(tensor.shape)
+        self._weight_sizes.update(weight_sizes(tensor))
         return name
 
     def sizes_for(self, exported: Sequence[ExportedShape], inputs: Sequence[Any]) -> FixedSizes:

@@ -6,6 +6,7 @@ an arbitrary table along time, so a regular one becomes the slice or `unfold` th
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -74,20 +75,28 @@ def _strides(index: Array) -> list[int] | None:
     return strides if is_even and min(strides) > 0 else None
 
 
-def take_known(x: Tensor, axis: int, index: Tensor) -> Tensor:
+def _covering(first: int, last: int, step: int, x: Tensor, axis: int, call: Call | None) -> slice:
+    """The slice from one place to another. `call` is given if the file stores them as numbers."""
+    end = last + 1
+    if call and call.sizes.have_changed:
+        first, end = call.sizes.sliced(call.node.input_shape, x, axis, first, end)
+        return slice(first, end, step)
+    return slice(first, _OPEN_END if last + step >= x.shape[axis] >= end else end, step)
+
+
+def take_known(x: Tensor, axis: int, index: Tensor, stored_in: Call | None = None) -> Tensor:
     """A look-up with an index that does not depend on the signal's values."""
     if not index.ndim:
         return x.select(axis, int(index))
     places = index.numpy()
     strides = _strides(places) if index.ndim <= 2 else None
-    if strides is None or places.min() < 0 or places.max() >= x.shape[axis]:
+    if strides is None or places.min() < 0 or (places.max() >= x.shape[axis] and not stored_in):
         return _take(x, axis, index)
-    start, last = int(places.min()), int(places.max())
-    end = _OPEN_END if last + strides[0] >= x.shape[axis] else last + 1
+    part = _covering(int(places.min()), int(places.max()), strides[0], x, axis, stored_in)
     if index.ndim == 1:
-        return _sliced(x, axis, start, end, strides[0])
+        return _sliced(x, axis, part.start, part.stop, part.step)
     span = (index.shape[1] - 1) * strides[1] + 1
-    frames = _sliced(x, axis, start, end).unfold(axis, span, strides[0])
+    frames = _sliced(x, axis, part.start, part.stop).unfold(axis, span, part.step)
     return frames[..., :: strides[1]].movedim(-1, axis + 1)
 
 
@@ -98,8 +107,9 @@ def _take(x: Tensor, axis: int, index: Tensor) -> Tensor:
 @operator("Gather")
 def _gather(x: Tensor, index: Tensor, axis: int = 0, *, call: Call) -> Tensor:
     from_signal, by_signal = call.node.is_signal
-    take = take_known if not by_signal and (from_signal or not index.ndim) else _take
-    return take(x, axis % x.ndim, index)
+    if by_signal or (index.ndim and not from_signal):
+        return _take(x, axis % x.ndim, index)
+    return take_known(x, axis % x.ndim, index, call if call.node.is_constant[1] else None)
 
 
 def _from_start(index: Tensor, size: int) -> Tensor:
@@ -132,23 +142,20 @@ def _scatter_elements(
     return x.scatter_reduce(axis, index, updates, _REDUCTIONS[reduction])
 
 
-def _box(places: Array, shape: torch.Size) -> list[slice] | None:
-    """The slices that cover these places, in this order. `places` has a row for each."""
-    if not places.size:
+def _box(places: Array) -> list[range] | None:
+    """The ranges whose product is these places, in this order. `places` has a row for each."""
+    if not places.size or places.min() < 0:
         return None
-    places = np.where(places < 0, places + np.array(shape[: places.shape[1]]), places)
-    sides = [np.unique(column) for column in places.T]
-    if np.prod([len(side) for side in sides]) != len(places):
+    sides = []
+    for column in places.T:
+        first, last = int(column[0]), int(column[-1])
+        second = int(column[(column != first).argmax()])
+        sides.append(range(first, last + 1, max(second - first, 1)))
+    if math.prod(map(len, sides)) != len(places):
         return None
-    grid = np.stack(np.meshgrid(*sides, indexing="ij"), -1).reshape(places.shape)
-    steps = [_strides(side) if len(side) > 1 else [1] for side in sides]
-    box = []
-    for side, step, size in zip(sides, steps, shape, strict=False):
-        if step is None or side[-1] >= size:
-            return None
-        end = None if side[-1] + step[0] >= size else int(side[-1]) + 1
-        box.append(slice(int(side[0]), end, step[0]))
-    return box if np.array_equal(grid, places) else None
+    lines = [np.arange(side.start, side.stop, side.step) for side in sides]
+    grid = np.stack(np.meshgrid(*lines, indexing="ij", copy=False), -1)
+    return sides if np.array_equal(grid.reshape(places.shape), places) else None
 
 
 @operator("ScatterND")
@@ -157,9 +164,12 @@ def _scatter_slices(
 ) -> Tensor:
     depth = index.shape[-1]
     is_known = not call.node.is_signal[1] and reduction == "none"
-    if is_known and (box := _box(index.numpy().reshape(-1, depth), x.shape)):
-        result = x.clone()
-        part = result[tuple(box)]
+    if is_known and (box := _box(index.numpy().reshape(-1, depth))):
+        stored_in = call if call.node.is_constant[1] else None
+        part = result = x.clone()
+        for axis, side in enumerate(box):
+            cut = _covering(side[0], side[-1], side.step, x, axis, stored_in)
+            part = _sliced(part, axis, cut.start, cut.stop, cut.step)
         part.copy_(updates.reshape(part.shape))
         return result
     rows = torch.zeros(index.shape[:-1], dtype=torch.int64)
