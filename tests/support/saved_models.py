@@ -1,7 +1,9 @@
 """Small models of the kinds that people export, and the means to save them."""
 
+import re
 import warnings
 
+import onnx
 import onnxruntime
 import torch
 import torch.nn.functional as F
@@ -132,3 +134,36 @@ def run_onnx(path, *inputs):
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     feeds = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=True)}
     return session.run(None, feeds)
+
+
+def run_onnx_part(path, inputs, output, *tensors):
+    """ONNX Runtime's output for the part of a file that onnx's own tool cuts out."""
+    model = onnx.load(path)
+    for name, x in zip(inputs, tensors, strict=True):
+        model.graph.value_info.append(
+            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None] * x.ndim)
+        )
+    part = onnx.utils.Extractor(model).extract_model(inputs, [output])
+    return run_onnx(part.SerializeToString(), *tensors)[0]
+
+
+PIPER_CUT = ["/Add_output_0", "/Cast_2_output_0"]  # the latent frames, and their mask
+
+
+def piper_voice():
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download(
+        "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    )
+
+
+def onnx_from_text(path, nodes, shapes, opset=21):
+    """The inputs are floats of these shapes. The outputs are the tensors named y, y1, y2 and so on."""
+    inputs = ", ".join(
+        f"float[{', '.join(map(str, shape))}] {name}" for name, shape in shapes.items()
+    )
+    outputs = ", ".join(sorted(set(re.findall(r"\by\d?\b", nodes))))
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>'
+    onnx.save(onnx.parser.parse_model(f"{header} g ({inputs}) => ({outputs}) {{{nodes}}}"), path)
+    return path

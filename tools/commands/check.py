@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,10 +11,16 @@ from hopline.errors import HoplineError
 from hopline.tools import console
 from hopline.tools.commands import options
 
+_SAVED_MODELS = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".jit")
+
 
 def check(
     subject: Annotated[
-        str, typer.Argument(metavar="GRAPH|FILE.py:CLASS", help="A graph, a module or a node.")
+        str,
+        typer.Argument(
+            metavar="GRAPH|FILE.py:CLASS|MODEL",
+            help="A graph, a module, a node, or an ONNX, .pt2 or TorchScript file.",
+        ),
     ],
     inputs: options.Inputs = None,
     rate: options.Rate = "48000",
@@ -31,7 +38,9 @@ def check(
     from hopline.plan.parts import by_kind
 
     cases: list[tuple[Any, tuple[Any, ...], dict[str, Any]]]
-    if subject.rpartition(":")[2].isidentifier() and ":" in subject:
+    if Path(subject).suffix.lower() in _SAVED_MODELS:
+        cases = [(_saved(subject, settings), _example(shape), {})]
+    elif subject.rpartition(":")[2].isidentifier() and ":" in subject:
         made = _made(subject, options.parse_settings(settings))
         cases = [(made, _example(shape), {"rate": rate, "channels": channels})]
     else:
@@ -59,9 +68,15 @@ def _frame_of(spec: Any) -> dict[str, Any]:
     return {"size": spec.size} if spec.kind == "video" else {"channels": spec.channels}
 
 
-def _made(reference: str, settings: dict[str, Any]) -> Any:
-    from pathlib import Path
+def _saved(path: str, settings: list[str] | None) -> Any:
+    from hopline.compiler.importers import load_model
 
+    if settings:
+        raise HoplineError("a saved model takes no arguments.\nLeave out --set.")
+    return load_model(path)
+
+
+def _made(reference: str, settings: dict[str, Any]) -> Any:
     from hopline.graph.definition import build_node
     from hopline.graph.node import Node
     from hopline.graph.outline import Given

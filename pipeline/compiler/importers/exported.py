@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from hopline.compiler.importers.fixed_sizes import ExportedShape, FixedSizes
+from hopline.compiler.importers.fixed_sizes import ExportedShape, FixedSizes, for_batch
 from hopline.compiler.importers.interpreter import Interpreter, Unchanging, last_uses
 from hopline.errors import HoplineError
 
@@ -64,6 +64,14 @@ class _Graph(Unchanging):
     outputs: Any
 
 
+@dataclass(frozen=True)
+class _Signature(Unchanging):
+    inputs: pytree.TreeSpec
+    outputs: pytree.TreeSpec
+    input_shapes: list[ExportedShape]
+    built_in: dict[int, tuple[str, Any]]  # the name and value of each argument that is no tensor
+
+
 def is_exported_module(model: Any) -> bool:
     """Whether it is the `module()` of an ExportedProgram."""
     return isinstance(model, fx.GraphModule) and hasattr(model, "range_constraints")
@@ -92,15 +100,14 @@ class ExportedModel(Interpreter):
     def __init__(self, module: Any) -> None:
         super().__init__()
         self._graph = self._read(module)
-        self._input_layout, self._output_layout = module._in_spec, module._out_spec
         inputs = module.graph.find_nodes(op="placeholder")
-        self._input_shapes = [_exported_shape(node) for node in inputs]
-        # An export builds the values of plain arguments into its graph.
-        self._built_in = {
+        shapes = [_exported_shape(node) for node in inputs]
+        built_in = {
             index: (node.name, node.meta["val"])
             for index, node in enumerate(inputs)
             if isinstance(node.meta.get("val"), int | float | str)
         }
+        self._signature = _Signature(module._in_spec, module._out_spec, shapes, built_in)
         self.eval()
 
     def _read(self, module: fx.GraphModule) -> _Graph:
@@ -140,13 +147,13 @@ class ExportedModel(Interpreter):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._flat_inputs(args, kwargs)
-        sizes = self.sizes_for(self._input_shapes, inputs)
+        sizes = self.sizes_for(self._signature.input_shapes, inputs)
         outputs = self._run(self._graph, sizes, *inputs)
-        return pytree.tree_unflatten(pytree.tree_leaves(outputs), self._output_layout)
+        return pytree.tree_unflatten(pytree.tree_leaves(outputs), self._signature.outputs)
 
     def _flat_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """Any input may come by position, since the `torch` node has no other way to pass it."""
-        positional, keywords = self._input_layout.children()
+        positional, keywords = self._signature.inputs.children()
         by_position = keywords.context[: max(len(args) - positional.num_children, 0)]
         names = [name for name in keywords.context if name not in by_position]
         inputs = pytree.tree_leaves((args, [kwargs.get(name) for name in names]))
@@ -155,7 +162,7 @@ class ExportedModel(Interpreter):
                 f"the model was exported with {positional.num_children} positional argument(s) and "
                 f"the keywords {keywords.context}.\nPass it the same."
             )
-        for index, (name, value) in self._built_in.items():
+        for index, (name, value) in self._signature.built_in.items():
             if inputs[index] != value:
                 raise HoplineError(f"the model was exported with {name}={value!r}.\nPass that.")
         return inputs
@@ -217,6 +224,9 @@ def _freed(
                 start = args["start"]
                 _, end = sizes.sliced(exported, x, axis, start, start + args["length"])
                 return {"length": end - start}
+            case "lstm" | "gru" | "rnn_tanh" | "rnn_relu" if "batch_first" in args:
+                batch = x.shape[0 if args["batch_first"] else 1]
+                return {"hx": pytree.tree_map(lambda state: for_batch(state, batch), args["hx"])}
             case "istft" if args.get("length"):
                 return {"length": sizes.length(args["length"])}
         if name.startswith(("upsample", "_upsample", "adaptive")) and args.get("output_size"):

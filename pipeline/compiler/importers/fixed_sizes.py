@@ -31,6 +31,13 @@ def _repeats(tensor: Tensor, axis: int) -> bool:
     return torch.equal(first, tensor.narrow(axis, -1, 1)) and bool((tensor == first).all())
 
 
+def for_batch(state: Tensor, batch: int) -> Tensor:
+    """A recurrent layer's first state, whose batch may hold time, as in a dual-path network."""
+    if state.shape[1] != batch and _repeats(state, 1):
+        return state[:, :1].expand(-1, batch, -1)
+    return state
+
+
 class FixedSizes:
     """For one run: what each size that has changed since the export is now."""
 
@@ -134,8 +141,14 @@ class FixedSizes:
         self, exported: ExportedShape, x: Tensor, axis: int, start: int, end: int
     ) -> tuple[int, int]:
         old, new = self._before(exported, x)[axis], x.shape[axis]
-        # After a stride, a slightly longer input can leave this axis as it was.
-        length = self.size if old == new else self.length
+
+        def length(kept: int) -> int:
+            if old != new:
+                return self.length(kept) if kept > 1 else kept
+            # After a stride, a slightly longer input leaves the time axis as it was. A trim of
+            # it keeps nearly all, unlike a split of channels whose size matches by chance.
+            return self.size(kept) if old < 2 * kept and self.size(kept) <= new else kept
+
         if start < 0:
             return -length(-start), end
         if not start < end <= old:
@@ -143,7 +156,7 @@ class FixedSizes:
         kept = end - start
         if end == old:
             return start, new
-        if kept > 1 and length(kept) != kept:  # as in x[..., : y.shape[-1]]
+        if length(kept) != kept:  # as in x[..., : y.shape[-1]]
             return start, start + length(kept)
         if 2 * kept >= old:  # as in x[..., : x.shape[-1] - 2]
             return start, end + new - old

@@ -88,7 +88,9 @@ class OnnxModel(Interpreter):
             given = [values[name] if name else None for name in node.inputs]
             if sizes.have_changed:
                 inputs_of_node = zip(given, node.is_constant, strict=True)
-                given = [sizes.stretched(x) if is_constant else x for x, is_constant in inputs_of_node]
+                given = [
+                    sizes.stretched(x) if is_constant else x for x, is_constant in inputs_of_node
+                ]
             operation = functools.partial(evaluate, Call(node, sizes, run_inner), given)
             own.update(self.run_layer(node.layer, operation, sizes))
             sizes.note(node.output_shape, own.get(node.outputs[0]))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hopline import primitives
+from hopline.compiler.importers.fixed_sizes import for_batch
 from hopline.compiler.importers.onnx.registry import Call, Unsupported, integers, operator
 
 # Where torch's gates are among ONNX's.
@@ -60,7 +61,7 @@ def _recurrent(
     def first_state(given: Tensor | None) -> Tensor:
         if given is None:
             return x.new_zeros(directions, x.shape[1], width)
-        return given.transpose(0, 1) if layout else given
+        return for_batch(given.transpose(0, 1) if layout else given, x.shape[1])
 
     if biases is None:
         biases = from_hidden.new_zeros(directions, 2 * from_hidden.shape[1])
