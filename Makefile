@@ -6,11 +6,12 @@ INSTALL := $(BIN)/pip install --quiet
 LINKED := build/linked
 
 PEERS := build/peers
+GALLERY := build/gallery
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_REPORT ?= gpu.json
 GPU_TESTS := tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engine tests/models
 
-.PHONY: demo test test-long test-wheel lint format docs bench gpu
+.PHONY: demo test test-long test-wheel lint format docs bench models gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/hopline demo
@@ -47,6 +48,14 @@ bench: $(VENV)/.test-tools $(PEERS)/.installed
 
 $(PEERS)/.installed: tools/bench/peers.txt | $(VENV)/.installed
 	$(INSTALL) --no-deps --upgrade --target $(PEERS) --requirement $<
+	touch $@
+
+# So do the published models. MODELS="mimi piper" picks some.
+models: $(VENV)/.test-tools $(GALLERY)/.installed
+	PYTHONPATH=tests:$(GALLERY) $(BIN)/python -m gallery docs/models.md $(MODELS)
+
+$(GALLERY)/.installed: tests/gallery/packages.txt | $(VENV)/.installed
+	$(INSTALL) --no-deps --upgrade --target $(GALLERY) --requirement $<
 	touch $@
 
 # It needs no network and no media library, so it also runs in a bare PyTorch image.

@@ -1,0 +1,1 @@
+"""`make models`: published models, streamed at full size and compared with their offline output."""
