@@ -153,7 +153,9 @@ def snac():
     )  # fmt: skip
 
     def with_the_streams_noise(stream, audio):
-        return verification.offline(stream.analysis, [audio], stream.hop, substituted=True)[0]
+        return verification.offline(
+            stream.compilation.analysis, [audio], stream.hop, substituted=True
+        )[0]
 
     audio = speech(24000, 1)[None]
     return Case(model, (audio,), 4096, 24000, options={"output": 0}, offline=with_the_streams_noise)

@@ -19,6 +19,12 @@ ExportedShape = tuple[int | None, ...] | None
 """None stands for a size that the file leaves free, or for a shape that it does not record."""
 
 
+def _before(exported: ExportedShape, x: Tensor) -> list[int]:
+    """The shape that `x` would have, had the inputs kept their exported shapes."""
+    recorded = exported if exported and len(exported) == x.ndim else [None] * x.ndim
+    return [old or new for old, new in zip(recorded, x.shape, strict=True)]
+
+
 def weight_sizes(tensor: Tensor) -> set[int]:
     """Its sizes, but for those along which it only repeats itself, as a signal of zeros does."""
     if tensor.ndim < 2 or not tensor.numel():
@@ -70,16 +76,10 @@ class FixedSizes:
             "that just in time, export the model again with a dynamic time axis."
         )
 
-    def _before(self, exported: ExportedShape, x: Tensor) -> list[int]:
-        """The shape that `x` would have, had the inputs kept their exported shapes."""
-        was = {new: old for old, new in self._now.items() if new not in self._constant}
-        recorded = exported if exported and len(exported) == x.ndim else [None] * x.ndim
-        return [old or was.get(new, new) for old, new in zip(recorded, x.shape, strict=True)]
-
     def note(self, exported: ExportedShape, x: Any) -> None:
         """Learns from an operation's result, such as the number of frames after a stride."""
         if self._now and isinstance(x, Tensor):
-            for old, new in zip(self._before(exported, x), x.shape, strict=True):
+            for old, new in zip(_before(exported, x), x.shape, strict=True):
                 if old != new:
                     self._now.setdefault(old, new)
 
@@ -101,8 +101,8 @@ class FixedSizes:
         return constant
 
     def reshaped(self, exported: ExportedShape, x: Tensor, target: Sequence[int]) -> list[int]:
-        old = self._before(exported, x)
-        if old == list(x.shape) or 0 in old:
+        old = _before(exported, x)
+        if old == list(x.shape) or 0 in (*old, *target):
             return list(target)
         rest = math.prod(size for size in target if size != -1)
         sizes = [math.prod(old) // rest if size == -1 else size for size in target]
@@ -128,19 +128,19 @@ class FixedSizes:
     def expanded(self, exported: ExportedShape, x: Tensor, target: Sequence[int]) -> list[int]:
         """`target` has at least as many axes as `x`."""
         added = [1] * (len(target) - x.ndim)
-        axes = zip(target, added + self._before(exported, x), added + list(x.shape), strict=True)
+        axes = zip(target, added + _before(exported, x), added + list(x.shape), strict=True)
         return [self.size(size) if size != old else new for size, old, new in axes]
 
     def resized(self, exported: ExportedShape, x: Tensor, target: Sequence[int]) -> list[int]:
         """New sizes for the last axes of `x`, in the same ratio to it as they were."""
         count = len(target)
-        axes = zip(target, self._before(exported, x)[-count:], x.shape[-count:], strict=True)
+        axes = zip(target, _before(exported, x)[-count:], x.shape[-count:], strict=True)
         return [size * new // old for size, old, new in axes]
 
     def sliced(
         self, exported: ExportedShape, x: Tensor, axis: int, start: int, end: int
     ) -> tuple[int, int]:
-        old, new = self._before(exported, x)[axis], x.shape[axis]
+        old, new = _before(exported, x)[axis], x.shape[axis]
 
         def length(kept: int) -> int:
             if old != new:

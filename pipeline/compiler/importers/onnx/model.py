@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections import ChainMap
@@ -57,11 +58,30 @@ def evaluate(call: Call, inputs: Sequence[Any]) -> dict[str, Any]:
     return {name: y for name, y in zip(node.outputs, results, strict=False) if name}
 
 
+def _shape(value: Any) -> ExportedShape:
+    return tuple(value.shape) if isinstance(value, Tensor) else None
+
+
 class OnnxModel(Interpreter):
     """Takes its inputs in order or by name. Returns its one output, or a tuple of them."""
 
     inputs: list[Input]
     graph: Graph
+    _is_recording = False
+
+    def record_shapes(self) -> None:
+        """Freeing a fixed length needs each tensor's shape at that length. One run gives them."""
+        if any(each.shape is None or None in each.shape[1:] for each in self.inputs):
+            return
+        zeros = [
+            torch.zeros([size or 1 for size in each.shape or ()], dtype=each.dtype)
+            for each in self.inputs
+        ]
+        self._is_recording = True
+        # A model whose first axis is a free length may not take one step, and needs no freeing.
+        with contextlib.suppress(HoplineError), torch.no_grad(), torch.random.fork_rng([]):
+            self(*zeros)
+        self._is_recording = False
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         names = self.graph.inputs
@@ -93,7 +113,13 @@ class OnnxModel(Interpreter):
                 ]
             operation = functools.partial(evaluate, Call(node, sizes, run_inner), given)
             own.update(self.run_layer(node.layer, operation, sizes))
-            sizes.note(node.output_shape, own.get(node.outputs[0]))
+            result = own.get(node.outputs[0])
+            if self._is_recording:
+                node.input_shape, node.output_shape = (
+                    _shape(next(iter(given), None)),
+                    _shape(result),
+                )
+            sizes.note(node.output_shape, result)
             for name in finished:
                 own.pop(name, None)
         return [values[name] for name in graph.outputs]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections import ChainMap
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ _READ_ONLY_SHAPES = ("Shape", "Size")
 
 
 def load_onnx(path: Path, inputs: list[str] | None, outputs: list[str] | None) -> OnnxModel:
-    proto = _parse(path)
+    proto = _parse(path, with_types=inputs is not None)
     inputs, outputs = cutting.cut(proto.graph, inputs, outputs)
     nodes = cutting.needed_nodes(proto.graph, inputs, outputs)
     if lacking := sorted(set(_lacking_operators(nodes))):
@@ -47,18 +46,15 @@ def load_onnx(path: Path, inputs: list[str] | None, outputs: list[str] | None) -
         raise HoplineError(f"cannot import {path}: {error}.\nExport the model again.") from error
 
 
-def _parse(path: Path) -> ModelProto:
-    """With its functions inlined, and the shapes that follow from those of its inputs."""
+def _parse(path: Path, with_types: bool) -> ModelProto:
+    """With its functions inlined, and if asked, the types and shapes of its inner tensors."""
     content = path.read_bytes()
     try:
         proto = onnx.load_model_from_string(content)
         if proto.functions:
             proto = onnx.inliner.inline_local_functions(proto)
-        # Exporters also record sizes that held only for their example.
-        del proto.graph.value_info[:]
-        for output in proto.graph.output:
-            output.ClearField("type")
-        proto = onnx.shape_inference.infer_shapes(proto)
+        if with_types:
+            proto = onnx.shape_inference.infer_shapes(proto)
         if not proto.graph.output:
             raise ValueError("it has no outputs")
     except Exception as error:  # protobuf and onnx raise many kinds
@@ -113,6 +109,7 @@ class _Reader:
     def read(self, inputs: list[str], outputs: list[str]) -> OnnxModel:
         self._model.inputs = [self._input(name) for name in inputs]
         self._model.graph = self._graph(self._proto.graph, inputs, outputs, ChainMap(), set(inputs))
+        self._model.record_shapes()
         return self._model.eval()
 
     def _input(self, name: str) -> Input:
@@ -145,7 +142,8 @@ class _Reader:
             if node.operator not in _READ_ONLY_SHAPES and not signals.isdisjoint(read):
                 signals.update(node.outputs)
             label = f"{node.operator} {next(filter(None, node.outputs))}"
-            nodes.append(replace(node, layer=self._model.add_layer(label)))
+            node.layer = self._model.add_layer(label)
+            nodes.append(node)
             reads.append(read)
         used = {*outputs, *(name for read in reads for name in read)}
         held = {
@@ -177,8 +175,6 @@ class _Reader:
             self._opset,
             [constants.get(name) is not None for name in proto.input],
             [name in signals for name in proto.input],
-            _shape(self._types.get(proto.input[0])) if proto.input else None,
-            _shape(self._types.get(proto.output[0])),
         )
 
     def _folded(

@@ -45,7 +45,7 @@ class Unsupported(ValueError):
         super().__init__(f"Hopline cannot import {form}")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Node:
     operator: str
     inputs: list[str]
@@ -56,10 +56,10 @@ class Node:
     """For each input, whether it is the same in every run."""
     is_signal: list[bool]
     """For each input, whether it depends on the values of the model's inputs, not just shapes."""
-    input_shape: ExportedShape
-    """Of its first input, as far as the file fixes it."""
-    output_shape: ExportedShape
     layer: str = ""
+    input_shape: ExportedShape = None
+    """Of its first input, in a file whose inputs have a fixed shape."""
+    output_shape: ExportedShape = None
 
 
 @dataclass(frozen=True)

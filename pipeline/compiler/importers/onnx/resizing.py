@@ -57,7 +57,7 @@ def _resize(
             shape[axis], stretch[axis] = _scaled_size(x.shape[axis], scale), scale
     elif sizes is not None:
         wanted = integers(sizes)
-        if call.node.is_constant[3] and not axes:
+        if call.sizes.have_changed and call.node.is_constant[3] and not axes:
             wanted = call.sizes.resized(call.node.input_shape, x, wanted)
         for axis, size in zip(along, wanted, strict=True):
             shape[axis], stretch[axis] = size, size / x.shape[axis]

@@ -138,7 +138,7 @@ def _unsqueeze(x: Tensor, axes: Integers) -> Tensor:
 @operator("Expand")
 def _expand(x: Tensor, shape: Tensor, *, call: Call) -> Tensor:
     target = integers(shape)
-    if call.node.is_constant[1]:
+    if call.sizes.have_changed and call.node.is_constant[1]:
         target = [1] * (x.ndim - len(target)) + target
         target = call.sizes.expanded(call.node.input_shape, x, target)
     return x.expand(np.broadcast_shapes(tuple(x.shape), tuple(target)))
