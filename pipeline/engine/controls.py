@@ -52,6 +52,11 @@ class Controls:
             return schema | {"type": "integer", "minimum": fewest, "maximum": most}
         return schema
 
+    def most_solver_steps(self) -> int:
+        """That any solver is set to. Overload may hold it to fewer."""
+        solvers = (ramp for ramp in self._ramps.values() if isinstance(ramp, LiveSteps))
+        return int(max((steps.target for steps in solvers), default=0))
+
     def get(self, name: str) -> float:
         return self._ramps[self._targets[name][0]].target
 

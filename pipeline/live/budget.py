@@ -17,6 +17,7 @@ from hopline.units import milliseconds
 
 _USABLE = 0.8  # of a hop: the rest is for catching up
 _HEADROOM = 1.5
+_TRIALS = 24
 _LONGEST_OFFERED_HOP_MS = 250
 
 
@@ -39,11 +40,11 @@ def _halved(engine: Engine, steps: int) -> Iterator[int]:
             yield steps
 
 
-def _measure(engine: Engine, steps: int) -> cost.Cost:
+def _measure(engine: Engine, steps: int, hops: int = _TRIALS) -> cost.Cost:
     for region in engine.regions:
         region.prepare(steps)
         region.use(steps)
-    return cost.measure(engine)
+    return cost.measure(engine, hops)
 
 
 def _spare(plan: Plan) -> float:
@@ -71,12 +72,18 @@ def calibrate(engine: Engine) -> Allowance:
     if not _fits(engine, full):
         full = _measure(engine, most)  # once more, in case something else had the machine
     require_fit(engine, full)
-    lighter = _halved(engine, most) if plan.definition.overload == "degrade" else []
-    costs = {most: full.median} | {steps: _measure(engine, steps).median for steps in lighter}
+    return Allowance(min(_HEADROOM * full.high, _spare(plan)), costs_by_steps(engine, full))
+
+
+def costs_by_steps(engine: Engine, full: cost.Cost, hops: int = _TRIALS) -> dict[int, float]:
+    """A `Governor`'s costs. It also compiles every form that the user may switch to."""
+    most = max((region.steps for region in engine.regions), default=0)
+    lighter = _halved(engine, most) if engine.plan.definition.overload == "degrade" else []
+    costs = {most: full.median} | {x: _measure(engine, x, hops).median for x in lighter}
     for region in engine.regions:
         region.prepare_all()
         region.use(most)
-    return Allowance(min(_HEADROOM * full.high, _spare(plan)), costs)
+    return costs
 
 
 def require_fit(engine: Engine, measured: cost.Cost) -> None:

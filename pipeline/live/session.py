@@ -11,7 +11,6 @@ import numpy as np
 
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
-from hopline.engine.solver_forms import LiveSteps
 from hopline.engine.timed_feed import Profile
 from hopline.errors import HoplineError, RunError
 from hopline.live.budget import Allowance
@@ -110,8 +109,7 @@ class Session:
     @property
     def solver_steps(self) -> int:
         """What the user has set, or fewer under load."""
-        asked = (x.target for x in self.feed.ramps.values() if isinstance(x, LiveSteps))
-        return min(int(max(asked, default=0)), self.governor.steps)
+        return min(self.feed.controls.most_solver_steps(), self.governor.steps)
 
     @property
     def first_second(self) -> float:

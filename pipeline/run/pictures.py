@@ -17,7 +17,9 @@ from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.engine.timed_feed import Profile
 from hopline.errors import RunError
+from hopline.live.budget import costs_by_steps
 from hopline.live.figures import Statistics
+from hopline.live.governor import Governor
 from hopline.media import targets
 from hopline.media.camera import Camera
 from hopline.media.reader import MediaReader
@@ -29,6 +31,7 @@ from hopline.run.stamps import Stamps
 
 _MOST_WAITING = 48
 _HEADROOM = 1.5
+_TRIALS = 3
 _BURST_SECONDS = 1.0  # that a stream which is sent on may lag by before it drops frames
 
 
@@ -45,7 +48,9 @@ class Pictures:
     ) -> None:
         self.plan, self._stopping = plan, stopping
         engine = Engine(plan, live=True)
-        self.compute = _HEADROOM * cost.measure(engine, hops=3).high
+        measured = cost.measure(engine, _TRIALS)
+        self.compute = _HEADROOM * measured.high
+        self._governor = Governor(costs_by_steps(engine, measured, _TRIALS), float(engine.hop))
         self.latency = float(plan.latency.delay) + self.compute
         """Seconds from a frame's arrival to its result."""
         self.feed = profile.feed(engine) if profile else Feed(engine)
@@ -136,15 +141,30 @@ class Pictures:
             while self._told:
                 self.feed.put(dict([self._told.popleft()]))
             ready = self.feed.push({self._port: frame.data[..., None]})
-            self.figures.count_hop(time.perf_counter() - began)
+            self._end_frame(began, time.perf_counter())
             self.seconds = float(frame.seconds)
             deliver(ready)
         deliver(self.feed.flush())
+
+    @property
+    def _solver_steps(self) -> int:
+        return min(self.feed.controls.most_solver_steps(), self._governor.steps)
+
+    def _end_frame(self, began: float, ended: float) -> None:
+        """Where frames would be dropped, a flow gives up steps first."""
+        self.figures.count_hop(ended - began)
+        if not self.keeps_every_frame:
+            steps = self._governor.steps
+            self._governor.observe(ended, ended - began, self._solver_steps)
+            if self._governor.steps != steps:
+                for region in self.feed.engine.regions:
+                    region.use(self._governor.steps)
 
     def report(self) -> dict[str, Any]:
         return {
             "frames": self.figures.hops,
             "dropped_frames": self.dropped,
+            "solver_steps": self._solver_steps,
             "frame_ms": self.figures.hop_ms(),
             "latency_ms": round(self.latency * 1000, 2),
         }

@@ -1,5 +1,14 @@
 """A flow's steps change while it runs."""
 
+import json
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+from fractions import Fraction
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +16,21 @@ import torch.nn.functional as F
 from torch import nn
 
 import hopline
+from hopline.engine import cost
+from hopline.engine.engine import Engine
+from hopline.live.budget import calibrate
 from hopline.live.governor import Governor
+from hopline.media.timeline import Timed
+from hopline.run import pictures
+from hopline.tools import Client
+from hopline.tools.bench.loopback import Loopback
+from hopline.tools.bench.room import Room
 
-from support.graphs import noise, streamed, tone
+from support.graphs import graph_file, noise, streamed, tone
+from support.programs import decode, require
+from support.server import serving
 from support.streams import Net, assert_close
-from support.velocity import Samples, plain_loop, seeded, sound_graph
+from support.velocity import Pictures, Samples, plain_loop, seeded, sound_graph
 
 RATE = 4000
 SETTLED = 200  # samples, by which a change is over
@@ -62,7 +81,7 @@ def test_each_change_reaches_the_plain_loop_without_a_click_and_costs_what_it_sh
 
 
 def test_a_delay_after_the_flow_does_not_bring_the_click_back(network):
-    graph = sound_graph(network, steps=2, sigma=0, after=("delay", {"time": "50ms"}))
+    graph = sound_graph(network, steps=2, sigma=0, delay="50ms")
     x = np.full(1000, 0.3, np.float32)
     with graph.open(RATE) as stream:
         head = stream.push(x[:400])
@@ -131,11 +150,57 @@ def test_overload_limits_the_steps_and_gives_back_what_the_user_set(graph):
     assert seen == [3, 2, 1, 3]
 
 
+def test_under_load_a_live_run_falls_to_one_step_and_climbs_back(graph, monkeypatch):
+    monkeypatch.setattr(cost, "measure", lambda engine, hops=0: cost.Cost(1e-4, 1e-4, "flow"))
+    assert list(calibrate(Engine(graph.plan_at(RATE, 1, "native"))).costs) == [4, 2, 1]
+    load, seen = [1], []
+    room = Room(graph, np.sin, RATE, levels=(4, 2, 1), cost=lambda steps: load[0] * 1e-4 * steps)
+    for load[0], seconds in [(1, 0.2), (12, 0.5), (1, 5)]:
+        room.run(seconds)
+        seen.append(room.session.solver_steps)
+    assert seen == [4, 1, 4]
+
+
 def test_the_governor_falls_below_what_the_user_set():
     governor = Governor({8: 0.008, 4: 0.004, 2: 0.002, 1: 0.001}, limit=0.01)
     for hop in range(3):
         governor.observe(hop / 100, 0.02, in_use=3)
     assert governor.steps == 2
+
+
+def test_slow_pictures_give_up_steps_and_climb_back(monkeypatch):
+    net, build = seeded(Pictures), hopline.GraphBuilder()
+    made = build.add("flow", build.add("video_in"), velocity=net, sigma=0, steps=2)
+    build.add("video_out", made)
+    plan = build.build().plan_at(25, 1, "auto", size=(8, 6))
+    source = SimpleNamespace(demuxer=SimpleNamespace(is_network=False))
+    run = pictures.Pictures(plan, source, ["window"], threading.Event(), None)
+    frame, seen, clock = np.full((3, 6, 8), 99, np.uint8), [], [0.0]
+
+    def now():
+        """The first ten frames take 100 ms each, and the others no time."""
+        clock[0] += 0.1 * (len(seen) < 10)
+        return clock[0]
+
+    def show(item):
+        seen.append((run.report()["solver_steps"], item.data))
+        clock[0] += 0.5 * (len(seen) > 10)
+        if len(seen) < 24:
+            run.offer(Timed("video", frame, Fraction(len(seen), 25)))
+        else:
+            run.end()
+
+    monkeypatch.setattr(
+        pictures, "time", SimpleNamespace(perf_counter=now, monotonic=time.monotonic)
+    )
+    run.offer(Timed("video", frame, Fraction(0)))
+    with run.feed:
+        run.run(lambda: 100, {"video_out": show})
+    given = torch.tensor(frame)[None] / 255
+    for index, steps in [(0, 2), (9, 1), (23, 2)]:
+        wanted = 255 * plain_loop(net, given, [given], steps=steps)[0].numpy()
+        assert seen[index][0] == steps
+        assert abs(seen[index][1].reshape(wanted.shape) - wanted).max() < 0.51
 
 
 def test_a_network_that_looks_ahead_streams_but_keeps_its_steps():
@@ -188,3 +253,54 @@ def test_two_flows_in_one_region_change_apart():
         stream.set("second.steps", 1)
         found = np.concatenate([head, stream.push(x[400:]), stream.flush()])
     assert_close(found[500:], chain(2, 1).process(x, 1000)[500:])
+
+
+DECAY = """
+import torch
+
+class Decay(torch.nn.Module):
+    def forward(self, x, t, given):
+        return -x
+"""
+
+
+@pytest.fixture
+def decay(tmp_path):
+    """Two steps leave a quarter of the sound, and one step leaves none."""
+    (tmp_path / "net.py").write_text(DECAY)
+    node = "flow: {type: flow, velocity: 'net.py:Decay', sigma: 0, steps: $steps}"
+    return graph_file(tmp_path, node, head="params: {steps: 2}\n")
+
+
+@pytest.mark.long
+def test_a_client_changes_its_own_steps(decay):
+    x = np.full(4000, 0.4, np.float32)
+    with (
+        serving(decay, "--rate", 8000) as server,
+        Client(server.url, 8000) as ours,
+        Client(server.url, 8000) as other,
+    ):
+        with pytest.raises(hopline.HoplineError, match="opened with 2"):
+            ours.set("steps", 3)
+        head = ours.push(x)
+        ours.set("steps", 1)
+        found = np.concatenate([head, ours.push(x), ours.flush()])
+        assert_close(np.append(other.push(x), other.flush()), x / 4)
+    assert_close(found[:4000], x / 4)
+    assert not found[4200:].any() and abs(np.diff(found)).max() < 0.003
+
+
+@pytest.mark.loopback
+def test_a_live_run_changes_its_steps(decay, tmp_path):
+    require("pulseaudio", "paplay")
+    script = (
+        "import json, sys, hopline\nfrom hopline.tools import LiveRun\n"
+        "with LiveRun(hopline.load(sys.argv[1]), 'mic:pulse', 'out.wav', rate=48000, duration=2) as run:\n"
+        "    run.wait(1)\n    run.set('steps', 1)\n    run.wait()\nprint(json.dumps(run.report()))"
+    )
+    with closing(Loopback()) as loop, loop.speaking(noise(120 * 48000)):
+        command = [sys.executable, "-c", script, decay]
+        printed = subprocess.check_output(command, env=loop.environment, cwd=tmp_path)
+    heard = decode(tmp_path / "out.wav", 1).ravel()
+    assert json.loads(printed)["solver_steps"] == 1
+    assert abs(heard[:48000]).max() > 0.02 and not heard[-4800:].any()

@@ -79,10 +79,12 @@ def plain_loop(velocity, x, conditions, solver="euler", steps=4, skip=0.0):
 RALSTON = {"rows": [[], [2 / 3]], "weights": [0.25, 0.75]}
 
 
-def sound_graph(network, steps=4, after=None, **settings):
+def sound_graph(network, steps=4, delay=None, **settings):
     """Its `steps` is a parameter of the graph."""
     build = hopline.GraphBuilder()
     steps = build.param("steps", steps)
     made = build.add("flow", build.add("audio_in"), velocity=network, steps=steps, **settings)
-    build.add("audio_out", build.add(after[0], made, **after[1]) if after else made)
+    if delay:
+        made = build.add("delay", made, time=delay)
+    build.add("audio_out", made, name="output")
     return build.build()

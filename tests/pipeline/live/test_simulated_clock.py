@@ -199,7 +199,7 @@ def test_a_running_session_holds_on_to_no_more_memory():
 
 
 def test_a_graph_that_cannot_keep_up_is_refused_with_a_setting_that_fits(monkeypatch):
-    def measure(engine):
+    def measure(engine, hops=24):
         seconds = 0.002 + 0.005 * engine.regions[0].steps
         return cost.Cost(seconds, seconds, "flow")
 
