@@ -23,6 +23,8 @@ _TO_YCBCR = (
     / 255
 )
 _BLACK = torch.tensor([16, 128, 128]) / 255
+_TO_RGB = torch.linalg.inv(_TO_YCBCR)
+_RGB_OFFSET = -_TO_RGB @ _BLACK
 
 
 def _mixed(frames: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
@@ -32,18 +34,22 @@ def _mixed(frames: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
     return torch.stack([planes[0] * a + planes[1] * b + planes[2] * c + d for (a, b, c), d in rows])
 
 
+def to_rgb(frames: Tensor) -> Tensor:
+    """From YCbCr, with the planes first."""
+    return _mixed(frames, _TO_RGB, _RGB_OFFSET)
+
+
 class OnFrames(nn.Module):
     """Converts a graph's frames to a video model's layout and to YCbCr, and its result back."""
 
     def __init__(self, model: nn.Module, is_rgb: bool, **options: Any) -> None:
         super().__init__()
         self.model, self.is_rgb, self.options = model, is_rgb, options
-        self.to_rgb = torch.linalg.inv(_TO_YCBCR)
 
     def forward(self, frames: Tensor) -> Tensor:
         frames = _mixed(frames, _TO_YCBCR, _BLACK) if self.is_rgb else frames
         made: Tensor = self.model(frames.movedim(-1, 0)[None], **self.options)[0].movedim(0, -1)
-        return _mixed(made, self.to_rgb, -self.to_rgb @ _BLACK) if self.is_rgb else made
+        return to_rgb(made) if self.is_rgb else made
 
 
 def optical_flow(frames: Tensor, is_rgb: bool, levels: int) -> Tensor:

@@ -68,7 +68,10 @@ def plan_for(graph: Graph, form: Form, backend: str) -> Plan:
 
 
 def engine_for(plan: Plan, form: Form, settings: Settings) -> Engine:
-    return Engine(plan, settings.slots or _MOST_SLOTS[form.kind], live=bool(plan.slow_outputs))
+    engine = Engine(plan, settings.slots or _MOST_SLOTS[form.kind], live=bool(plan.slow_outputs))
+    for region in engine.regions:
+        region.prepare_all()  # or one client's change of `steps` would make all the others wait
+    return engine
 
 
 def measure(engine: Engine) -> Offer:

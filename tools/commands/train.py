@@ -30,7 +30,23 @@ Device = Annotated[
     Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes a GPU if there is one.")
 ]
 Seed = Annotated[int, typer.Option(min=0)]
+Video = Annotated[Path | None, _path("upscale, video-denoise: a folder of videos.")]
+Graph = Annotated[str | None, _path("Your own graph, for the velocity network in its flow node.")]
+Task = Annotated[str | None, _path("With --graph: the task that your flow is for.", "--task")]
+Target = Annotated[str | None, _path("With --graph: the node that gives the end of the path.")]
+Rate = Annotated[
+    int | None, typer.Option(min=8000, max=96000, help="Your own network's rate. Default: 16000.")
+]
 _SOLVER_STEPS = 100
+
+
+def _own_flow(graph: str, task: str | None, rate: int | None, target: str | None) -> Any:
+    if not task:
+        raise HoplineError("your flow needs a task's examples.\nName one, as in:  --task denoise")
+    from hopline.tools.train.own_flow_jobs import OwnFlow
+    from hopline.tools.train.pairs import BorrowedTask
+
+    return OwnFlow(graph, BorrowedTask(task, rate or 16000), target)
 
 
 def train(
@@ -42,7 +58,7 @@ def train(
     rooms: Rooms = None,
     sofa: Sofa = None,
     pairs: Pairs = None,
-    video: Annotated[Path | None, _path("upscale, video-denoise: a folder of videos.")] = None,
+    video: Video = None,
     words: Annotated[Path | None, _path("keywords: a folder with a folder for each word.")] = None,
     output: Output = None,
     start: Annotated[
@@ -54,9 +70,10 @@ def train(
     layout: Annotated[
         str | None, _path("Your module's axes. Default: BCT. With F, it takes a spectrum.")
     ] = None,
-    rate: Annotated[
-        int | None, typer.Option(min=8000, max=96000, help="Your module's rate. Default: 16000.")
-    ] = None,
+    graph: Graph = None,
+    own_task: Task = None,
+    target: Target = None,
+    rate: Rate = None,
     steps: Annotated[int | None, _count("Steps of the task's first stage.")] = None,
     polish_steps: Annotated[int | None, _count("Steps with a perceptual loss.")] = None,
     flow_steps: Annotated[int | None, _count("Steps of flow matching.")] = None,
@@ -74,24 +91,36 @@ def train(
     """Train or fine-tune a model on your own folders. The same command resumes a stopped run."""
     if task == "solver" and not start:
         raise HoplineError("a solver is learned for one model.\nName it:  --from rephase")
-    if (start or module) and (size, backbone) != ("small", "conv"):
-        given = "--module" if module else "--from"
+    if module and graph:
+        raise HoplineError("--module and --graph each name what to train.\nRemove one of them.")
+    if (start or module or graph) and (size, backbone) != ("small", "conv"):
+        given = "--module" if module else "--graph" if graph else "--from"
         raise HoplineError(f"a model keeps its size and backbone.\nRemove those, or {given}.")
-    if (layout or rate) and not module:
+    if not module and (layout or (rate and not graph)):
         raise HoplineError("--layout and --rate describe your own module.\nGive it with --module.")
+    if (target and not graph) or (own_task and not (graph and task == "solver")):
+        raise HoplineError("--target goes with --graph, and --task with its solver.\nRemove it.")
     import torch
 
-    from hopline.tools.train import jobs
+    from hopline.tools.train import jobs, own_flow_jobs
+    from hopline.tools.train.pairs import BorrowedTask
 
     torch.manual_seed(seed)
     paths = {"speech": speech, "noise": noise, "rooms": rooms, "sofa": sofa, "pairs": pairs}
     paths |= {"video": video, "words": words}
     request = jobs.Request(paths, start, output, batch, device, seed, force)
     stage_steps = jobs.StageSteps(steps, polish_steps, flow_steps, top_band_steps)
+    solver_steps = _SOLVER_STEPS if steps is None else steps
     if module:
-        jobs.train_own_module(module, task, layout or "BCT", rate or 16000, stage_steps, request)
+        borrowed = BorrowedTask(task, rate or 16000)
+        jobs.train_own_module(module, borrowed, layout or "BCT", stage_steps, request)
+    elif graph and task == "solver":
+        own = _own_flow(graph, own_task, rate, target)
+        own_flow_jobs.learn_solver(own, calls, solver_steps, request)
+    elif graph:
+        own_flow_jobs.train(_own_flow(graph, task, rate, target), stage_steps, request)
     elif task == "solver":
-        jobs.learn_solver(calls, _SOLVER_STEPS if steps is None else steps, request)
+        jobs.learn_solver(calls, solver_steps, request)
     else:
         jobs.train_task(task, size, backbone, stage_steps, request)
 
@@ -103,7 +132,12 @@ def compress(
     rooms: Rooms = None,
     sofa: Sofa = None,
     pairs: Pairs = None,
+    video: Video = None,
     output: Output = None,
+    graph: Graph = None,
+    task: Task = None,
+    target: Target = None,
+    rate: Rate = None,
     rank: Annotated[int, typer.Option(min=1, help="Components kept for each input channel.")] = 4,
     steps: Annotated[int, typer.Option(min=0, help="Steps of fine-tuning.")] = 200,
     batch: Batch = None,
@@ -112,7 +146,13 @@ def compress(
     force: options.Force = False,
 ) -> None:
     """Factor a flow network's convolutions by SVD, then fine-tune it."""
-    from hopline.tools.train import jobs
+    if (task or target or rate) and not graph:
+        raise HoplineError("--task, --target and --rate describe your own flow.\nGive its --graph.")
+    from hopline.tools.train import jobs, own_flow_jobs
 
     paths = {"speech": speech, "noise": noise, "rooms": rooms, "sofa": sofa, "pairs": pairs}
-    jobs.compress(rank, steps, jobs.Request(paths, model, output, batch, device, seed, force))
+    request = jobs.Request(paths | {"video": video}, model, output, batch, device, seed, force)
+    if graph:
+        own_flow_jobs.compress(_own_flow(graph, task, rate, target), rank, steps, request)
+    else:
+        jobs.compress(rank, steps, request)

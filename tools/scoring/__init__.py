@@ -20,6 +20,8 @@ def _task(graph: Graph) -> str | None:
     for declared in reversed(graph.definition.nodes.values()):
         if declared.type in ("captions", "decode"):
             return "codec" if declared.type == "decode" else declared.type
+        if getattr(declared.node, "velocity", None):  # a user's flow, whose `model` is unused
+            return None
         is_ours = type(declared.node).__module__.startswith("hopline.")
         if is_ours and (model := getattr(declared.node, "model", None)):
             kind, config = read_header(Path(model))

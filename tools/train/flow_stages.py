@@ -19,6 +19,7 @@ from hopline.tools.train.data import Data
 from hopline.tools.train.excerpts import Signal
 from hopline.tools.train.losses import SoundLoss, Weights
 from hopline.tools.train.recipes import Recipe
+from hopline.tools.train.tableau import Solver
 from hopline.tools.train.top_band_stage import top_band_stages
 from hopline.tools.train.trainer import Stage
 
@@ -92,14 +93,15 @@ class FlowLosses:
         point = self.model.solve(given, torch.randn_like(given.estimate), schedule)
         return self._judge(point, spectrum, clean, given, self._weights)
 
-    def trial(self, rng: np.random.Generator, schedules: Sequence[Schedule]) -> list[float]:
-        """Each schedule's loss on one batch, from the same noise."""
+    def trial(self, rng: np.random.Generator, solvers: Sequence[Solver]) -> list[float]:
+        """Each solver's loss on one batch, from the same noise."""
         weights = _AS_HEARD if self._weights.audible else self._weights
         with torch.no_grad():
             spectrum, clean, given = self._draw(rng, self._batch)
             noise, seed, losses = torch.randn_like(given.estimate), int(rng.integers(2**62)), []
-            for schedule in schedules:
+            for solver in solvers:
                 torch.manual_seed(seed)
+                schedule = self.model.config.schedule_of(*solver)
                 point = self.model.solve(given, noise, schedule)
                 losses.append(float(self._judge(point, spectrum, clean, given, weights)))
         return losses

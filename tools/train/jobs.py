@@ -8,17 +8,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from hopline.errors import HoplineError, suggest
 from hopline.media.output_file import OutputFile
 from hopline.models import storage
 from hopline.models.flow.factoring import factor
-from hopline.models.header import shipped_models
+from hopline.models.flow.tasks import VelocityConfig
+from hopline.models.header import read_header, shipped_models
 from hopline.models.migrations import task_in_version_1, weights_in_version_1
 from hopline.tools import console
 from hopline.tools.train import tableau
 from hopline.tools.train.checkpoints import began_in_version_1, checkpoint_path
 from hopline.tools.train.data import Data
 from hopline.tools.train.own_module import OwnModule
+from hopline.tools.train.pairs import BorrowedTask
 from hopline.tools.train.recipes import Recipe
 from hopline.tools.train.run import Run, training_data
 from hopline.tools.train.tasks import TASKS, FlowTask, graph_of, task_of
@@ -59,11 +63,25 @@ class Request:
         return Run(data, self.start, output, recipe.batch, self.device, self.seed, self.force)
 
 
-def _load(name: str, kind: str | None, output: Path | None = None) -> Any:
-    """The model that `name` meant when the run for `output` began."""
+def weights_file(name: str) -> Path:
     path = shipped_models().get(name, Path(name))
     if not path.is_file():
         raise HoplineError(f"there is no model '{name}'.\n{suggest(name, shipped_models())}")
+    return path
+
+
+def factor_once(network: nn.Module, former_rank: int, rank: int, name: str | None) -> None:
+    if former_rank:
+        raise HoplineError(f"{name} is compressed already.\nStart from the original.")
+    if not factor(network, rank):
+        raise HoplineError(f"rank {rank} makes no layer of {name} cheaper.\nLower --rank.")
+
+
+def _load(name: str, kind: str | None, output: Path | None = None) -> Any:
+    """The model that `name` meant when the run for `output` began."""
+    path = weights_file(name)
+    if read_header(path)[0] == VelocityConfig.kind:
+        raise HoplineError(f"{name} holds a velocity network.\nName its graph with --graph.")
     if output and began_in_version_1(checkpoint_path(output)):
         path = Path(weights_in_version_1(str(path)))
     return storage.load(path, kind)
@@ -108,17 +126,17 @@ def train_task(name: str, size: str, backbone: str, steps: StageSteps, request: 
 
 
 def train_own_module(
-    reference: str, task: str, layout: str, rate: int, steps: StageSteps, request: Request
+    reference: str, task: BorrowedTask, layout: str, steps: StageSteps, request: Request
 ) -> None:
-    own = OwnModule(reference, task, layout.upper(), rate)
+    own = OwnModule(reference, task, layout.upper())
     output = request.output or Path(f"{reference.rpartition(':')[2]}.safetensors")
     if output.suffix != ".safetensors":
         raise HoplineError(f"the weights cannot be named {output}.\nEnd the name in .safetensors.")
     recipe = request.recipe(own.recipe, steps)
-    data = request.data(output, task, recipe)
+    data = request.data(output, task.name, recipe)
     model = own.load(Path(request.start) if request.start else None)
     run = request.run(data, output, recipe)
-    identity = f"{task} --module {reference} --layout {own.layout} --rate {rate}"
+    identity = f"{task.name} --module {reference} --layout {own.layout} --rate {task.rate}"
     if not run.train(model, lambda part: own.stages(model, part, recipe), identity):
         return
     run.write(own.serialise(model))
@@ -138,15 +156,13 @@ def learn_solver(calls: int, steps: int, request: Request) -> None:
     run, learned = request.run(data, output, recipe), tableau.LearnedTableau(calls)
 
     def stages_on(part: Data) -> list[Stage]:
-        return [tableau.tableau_stage(task.losses(model, part, recipe), learned, steps)]
+        return [tableau.tableau_stage(task.losses(model, part, recipe).trial, learned, steps)]
 
     if not run.train(model, stages_on, f"solver --from {request.start} --calls {calls}", learned):
         return
-    found = learned()
-    ours, eulers = tableau.against_euler(task.losses(model, data, recipe), found)
-    solver = "learned" if ours < eulers else model.config.solver.replace("learned", "euler")
-    model.config = replace(model.config, learned=found, solver=solver)
-    console.say(f"Loss {ours:.4f}, and Euler's {eulers:.4f}. The default is {solver}.")
+    trial = task.losses(model, data, recipe).trial
+    solver = tableau.default_solver(trial, learned(), model.config.solver)
+    model.config = replace(model.config, learned=learned(), solver=solver)
     _write(run, model, output)
 
 
@@ -154,10 +170,7 @@ def compress(rank: int, steps: int, request: Request) -> None:
     model, task, output = _load_flow(request, f"-rank{rank}")
     recipe = task.recipe.with_options(request.batch, None)
     data = request.data(output, task_of(model), recipe)
-    if model.config.rank:
-        raise HoplineError(f"{request.start} is compressed already.\nStart from the original.")
-    if not factor(model.flow, rank):
-        raise HoplineError(f"rank {rank} makes no layer of {request.start} cheaper.\nLower --rank.")
+    factor_once(model.flow, model.config.rank, rank, request.start)
     model.config = replace(model.config, rank=rank)
 
     def stages_on(part: Data) -> list[Stage]:

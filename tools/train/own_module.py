@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 import yaml
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from hopline.errors import HoplineError
-from hopline.models.flow.tasks import WINDOW
 from hopline.models.spectral import Istft, Stft
 from hopline.models.user.layouts import Adapter
 from hopline.nodes.user_model import checked_layout, load_model
 from hopline.tools.train.data import Data
-from hopline.tools.train.losses import SoundLoss, Weights
+from hopline.tools.train.pairs import REPAIRS, BorrowedTask
 from hopline.tools.train.recipes import Pace, Recipe
-from hopline.tools.train.tasks import TASKS, FlowTask
 from hopline.tools.train.trainer import Stage
 from hopline.tools.train.voices import RATE
-from hopline.tools.train.world import FullBandWorld
 
 _PACE = Pace(steps=4000, learning_rate=2e-3)
-_REPAIRS = ("denoise", "denoise-16k", "dereverb", "postfilter", "widen")
-# The other terms of the loss are modelled on hearing at 16 kHz.
-_AT_ANY_RATE = Weights(magnitude=6, lost=2, complex=3, snr=0.008)
 
 
 @dataclass(frozen=True)
@@ -36,37 +29,19 @@ class OwnModule:
     """It takes damaged sound and gives it repaired: as samples, or as a spectrum if it has bins."""
 
     reference: str
-    task_name: str
+    task: BorrowedTask
     layout: str
-    rate: int
 
     def __post_init__(self) -> None:
-        if self.task_name not in _REPAIRS:
-            raise HoplineError(
-                f"your own module cannot be trained for {self.task_name}.\n"
-                f"Choose from {', '.join(_REPAIRS)}."
-            )
-        if self.rate != RATE and self.task_name != "denoise":
-            raise HoplineError(f"{self.task_name} trains at {RATE} Hz.\nRemove --rate.")
+        self.task.require_one_of(REPAIRS, "your own module")
         try:
             checked_layout(self.layout)
         except ValueError as error:
             raise HoplineError(f"{self.layout} is no layout.\nFor --layout, {error}.") from None
 
     @property
-    def _task(self) -> FlowTask:
-        task = TASKS[self.task_name]
-        assert isinstance(task, FlowTask)
-        return task
-
-    @property
-    def _hop(self) -> int:
-        """16 ms, as in the shipped models."""
-        return round(WINDOW // 2 * self.rate / RATE)
-
-    @property
     def recipe(self) -> Recipe:
-        return replace(self._task.recipe, stages={"module": _PACE})
+        return self.task.recipe(module=_PACE)
 
     def load(self, weights: Path | None) -> nn.Module:
         model = load_model(self.reference, {}, weights)
@@ -75,22 +50,17 @@ class OwnModule:
         return model
 
     def stages(self, model: nn.Module, data: Data, recipe: Recipe) -> list[Stage]:
-        length, device = recipe.frames * self._hop, next(model.parameters()).device
-        examples, weights = self._task.examples, self._task.weights
-        if self.rate == RATE:
-            clips = examples(data, length)
-        else:
-            speech, noise = (data.recordings(name, self.rate) for name in ("speech", "noise"))
-            clips, weights = FullBandWorld(speech, noise, length), _AT_ANY_RATE
-        adapter, judge = Adapter(model, self.layout, None, [1], 0), SoundLoss().to(device)
-        stft, istft = (kind(2 * self._hop, self._hop).to(device) for kind in (Stft, Istft))
+        device, hop = next(model.parameters()).device, self.task.hop
+        pairs = self.task.pairs(data, recipe, device)
+        adapter = Adapter(model, self.layout, None, [1], 0)
+        stft, istft = (kind(2 * hop, hop).to(device) for kind in (Stft, Istft))
 
         def loss(rng: np.random.Generator) -> Tensor:
-            heard, clean = (torch.from_numpy(x).to(device) for x in clips.batch(rng, recipe.batch))
-            given = stft(heard).mT if "F" in self.layout else heard
+            heard, clean = pairs.draw(rng, recipe.batch)
+            given = stft(heard[:, 0]).mT if "F" in self.layout else heard[:, 0]
             made = self._call(adapter, given)
-            sound = istft(made.mT)[:, :length] if "F" in self.layout else made
-            return judge(sound, clean, weights)  # type: ignore[no-any-return]
+            sound = istft(made.mT)[:, : clean.shape[-1]] if "F" in self.layout else made
+            return pairs.judge(sound[:, None], clean)
 
         return [recipe.stage("module", model, loss, keeps_statistics=False)]
 
@@ -120,14 +90,14 @@ class OwnModule:
         model = {"module": f"{where}:{name}", "weights": weights.name, "layout": self.layout}
         middle = {"model": {"type": "torch", **model}}
         if "F" in self.layout:
-            stft = {"type": "stft", "window": 2 * self._hop, "hop": self._hop}
+            stft = {"type": "stft", "window": 2 * self.task.hop, "hop": self.task.hop}
             middle = {"stft": stft, **middle, "istft": {"type": "istft"}}  # type: ignore[dict-item]
         back = {"type": "resample", "like": "input"}
         nodes = {
             "input": {"type": "audio_in"},
-            "at_rate": {"type": "resample", "rate": self.rate},
+            "at_rate": {"type": "resample", "rate": self.task.rate},
             **middle,
-            "back": back | {"at_least": RATE} if self.task_name == "widen" else back,
+            "back": back | {"at_least": RATE} if self.task.name == "widen" else back,
             "output": {"type": "audio_out"},
         }
         graph = {"version": 1, "nodes": nodes}

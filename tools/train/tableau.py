@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hopline.models.flow.solvers import SOLVERS, Tableau
-from hopline.tools.train.flow_stages import FlowLosses
+from hopline.tools import console
 from hopline.tools.train.trainer import Stage
 
 _LATEST_TIME, _PROBE, _TRIALS = 0.85, 0.25, 16
+
+Solver = tuple[Tableau, int]
+"""A tableau, and how many steps it takes."""
+Trial = Callable[[np.random.Generator, Sequence[Solver]], list[float]]
+"""Draws a batch, and gives each solver's loss on it, from the same noise."""
 
 
 class LearnedTableau(nn.Module):
@@ -41,23 +48,23 @@ class LearnedTableau(nn.Module):
         return Tableau(tuple((*row[:n],) for n, row in enumerate(stages)), (*weights,))
 
 
-def tableau_stage(losses: FlowLosses, tableau: LearnedTableau, steps: int) -> Stage:
+def tableau_stage(trial: Trial, tableau: LearnedTableau, steps: int) -> Stage:
     """Gradients through many calls are mostly noise, so slopes come from pairs of trials."""
-    schedule_of = losses.model.eval().config.schedule_of
 
     def loss(rng: np.random.Generator) -> Tensor:
         change = _PROBE * torch.randn_like(tableau.curves)
-        up, down = losses.trial(rng, [schedule_of(tableau(x), 1) for x in (change, -change)])
+        up, down = trial(rng, [(tableau(x), 1) for x in (change, -change)])
         slope = change * (up - down) / (2 * _PROBE**2)
         return (up + down) / 2 + (slope * (tableau.curves - tableau.curves.detach())).sum()
 
     return Stage("solver", steps, 5e-2, tableau, loss)
 
 
-def against_euler(losses: FlowLosses, tableau: Tableau) -> tuple[float, float]:
-    """Its mean loss and Euler's at as many calls, on the same fresh examples."""
-    schedule_of = losses.model.config.schedule_of
-    plans = schedule_of(tableau, 1), schedule_of(SOLVERS["euler"], len(tableau.weights))
-    trials = [losses.trial(np.random.default_rng([n, 1 << 30]), plans) for n in range(_TRIALS)]
+def default_solver(trial: Trial, tableau: Tableau, former: str) -> str:
+    """A learned tableau is the default only if it beats Euler at as many calls, on fresh clips."""
+    solvers = (tableau, 1), (SOLVERS["euler"], len(tableau.weights))
+    trials = [trial(np.random.default_rng([n, 1 << 30]), solvers) for n in range(_TRIALS)]
     ours, eulers = np.mean(trials, 0).tolist()
-    return ours, eulers
+    solver = "learned" if ours < eulers else former.replace("learned", "euler")
+    console.say(f"Loss {ours:.4f}, and Euler's {eulers:.4f}. The default is {solver}.")
+    return solver

@@ -18,7 +18,7 @@ from hopline.tools.train.trainer import Stage
 _LONG_RUN = 14  # frames without gradients, now and then, so that old state is learned from too
 
 
-def _decibels(error: Tensor, floor: float) -> Tensor:
+def decibels(error: Tensor, floor: float) -> Tensor:
     """Each clip counts alike, as in PSNR."""
     return 10 * (error.square().flatten(1).mean(1) + floor).log10().mean()
 
@@ -54,14 +54,14 @@ def upscale_stages(model: Upscaler, data: Data, recipe: Recipe) -> list[Stage]:
                 state = model.next_state(found, guide, state[2])
             errors.append(found - end)
         inner = (..., slice(2, -2), slice(2, -2))
-        return _decibels(torch.stack(errors[lead_in:], 1)[inner], 2e-5) + 0.1 * _decibels(
+        return decibels(torch.stack(errors[lead_in:], 1)[inner], 2e-5) + 0.1 * decibels(
             (guide.base - end)[inner], 2e-5
         )
 
     return [recipe.stage("flow", model, loss)]
 
 
-def _camera_noise(planes: Tensor, level: Tensor, clumped: Tensor) -> Tensor:
+def camera_noise(planes: Tensor, level: Tensor, clumped: Tensor) -> Tensor:
     noise = torch.randn_like(planes)
     blurred = motion.smoothed(noise.flatten(0, 1), (1, 5, 1)).reshape(noise.shape) * 1.8
     return ((planes + level * torch.where(clumped, blurred, noise)).clamp(0, 1) * 255).round() / 255
@@ -83,11 +83,11 @@ def denoise_stages(model: VideoDenoiser, data: Data, recipe: Recipe) -> list[Sta
         loud, colour, kind = torch.rand(3, size[0], 1, 1, 1, 1, device=clips.device)
         level = (2 + 22 * loud) / 255
         found = model.planes(
-            _camera_noise(luma, level, kind < 0.1),
-            _camera_noise(chroma, level * (0.3 + 0.8 * colour), kind < 0.1),
+            camera_noise(luma, level, kind < 0.1),
+            camera_noise(chroma, level * (0.3 + 0.8 * colour), kind < 0.1),
             cuts=False,
         )
         inner = (..., slice(2, -2), slice(2, -2))
-        return _decibels((found[0] - luma)[inner], 1e-5) + 0.25 * _decibels(found[1] - chroma, 1e-5)
+        return decibels((found[0] - luma)[inner], 1e-5) + 0.25 * decibels(found[1] - chroma, 1e-5)
 
     return [recipe.stage("predictor", model, loss)]
