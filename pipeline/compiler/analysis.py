@@ -12,6 +12,7 @@ from hopline import progress
 from hopline.compiler import ports, probing
 from hopline.compiler.clock import Clock
 from hopline.compiler.constants import Constants
+from hopline.compiler.faults import refusing_on_faults
 from hopline.compiler.length_inputs import tried_lengths
 from hopline.compiler.lowering import LastState, Lowering
 from hopline.compiler.options import Options
@@ -36,6 +37,7 @@ class Analysis:
     and short probes, and start again with more whenever a rule asks for that.
     """
 
+    @refusing_on_faults()
     def __init__(
         self,
         model: TracedModel,
@@ -95,6 +97,7 @@ class Analysis:
     def shortest_probe(self) -> int:
         return self._prober.shortest
 
+    @refusing_on_faults()
     def lower(self, hop: int) -> StreamingProgram:
         """`hop`, in units, must be a multiple of `self.hop`."""
         known = self._last if hop == self.hop else None
@@ -119,7 +122,7 @@ class Analysis:
             except CallsChanged:
                 continue
             except ModelFailed as failure:
-                raise probing.explained(failure) from failure.__cause__
+                raise probing.explained(failure, self.model) from failure.__cause__
             else:
                 if not lowering.substitutions:
                     break

@@ -16,7 +16,7 @@ import numpy as np
 
 from hopline.compiler import axes
 from hopline.compiler.operation import Operation
-from hopline.compiler.refusal import WINDOWED, Refusal
+from hopline.compiler.refusal import Refusal
 from hopline.compiler.rules.shape import RESHAPES, swapped
 from hopline.compiler.signal import Signal, align
 from hopline.compiler.tracing.calls import Call, Ref, leaves
@@ -26,7 +26,8 @@ from hopline.program.value import Value, constant, reshape
 _MOST_CALLS_BEFORE_EXP = 5
 _NO_RECURRENCE = Refusal(
     "pairs every step with every other, in a way that is neither attention nor a decay",
-    f"If it stands for a recurrence, write that as a loop over time. If not: {WINDOWED}",
+    "If it stands for a recurrence, write that as a loop over time. If it is not causal, run the "
+    "model in a `windowed` node.",
 )
 
 

@@ -13,6 +13,7 @@ from hopline.compiler.clock import Clock
 from hopline.compiler.constants import Constants, as_constant
 from hopline.compiler.delays import DelayLedger
 from hopline.compiler.dtypes import as_traced, held_as
+from hopline.compiler.faults import UNFORESEEN, fault
 from hopline.compiler.fft_filters import with_filters
 from hopline.compiler.known_times import KnownTimes
 from hopline.compiler.length_inputs import traced_lengths
@@ -141,6 +142,9 @@ class Lowering:
         except NeedsLongerProbes:
             if not self.blockers and not self.substitutions:
                 raise
+        except UNFORESEEN as error:
+            if not self.blockers and not self.substitutions:  # else a stand-in may be the cause
+                self.blockers.append(fault(error, label, site.source))
         for index in range(len(call.first.outputs)):
             output = call.output(index)
             if results is None:

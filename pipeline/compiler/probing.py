@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from hopline.compiler.faults import fault
 from hopline.compiler.options import Options
 from hopline.compiler.refusal import WINDOWED, ManyTurns, NeedsLongerProbes
 from hopline.compiler.rounding import round_up
@@ -15,7 +16,7 @@ from hopline.compiler.tracing.calls import Trace
 from hopline.compiler.tracing.loops.refusals import LoopRefused
 from hopline.compiler.tracing.loops.sites import TurnLimit
 from hopline.compiler.tracing.probes import ModelFailed, Probes
-from hopline.compiler.tracing.traced_model import TracedModel
+from hopline.compiler.tracing.traced_model import CannotCopy, TracedModel
 from hopline.errors import Blocker, HoplineError, NotStreamable
 
 _SHORTEST_PROBE, _LONGEST_PROBE = 16, 2**21
@@ -132,11 +133,13 @@ class Prober:
                     self.shortest = min(self.shortest or units, units)
             except ModelFailed as error:
                 failure = error
+                if not self._model.failure_on(self._model.signals(error.args[0])):
+                    break  # only tracing has failed, which is no sign that it wants multiples
             else:
                 probes.longest_at_first = probes.longest
                 return probes
         if not self._may_take_longer(base, probes, failure):
-            raise explained(failure) from failure.__cause__
+            raise explained(failure, self._model) from failure.__cause__
         return None
 
     def _lengths_to_try(self, base: int) -> list[tuple[int, list[int]]]:
@@ -175,8 +178,12 @@ def _turn_limit(units: int) -> TurnLimit:
     return TurnLimit(units, _MANY_TURNS, most_if_heavy=3)
 
 
-def explained(failure: ModelFailed) -> HoplineError:
+def explained(failure: ModelFailed, model: TracedModel) -> HoplineError:
     cause = failure.__cause__
+    if isinstance(cause, CannotCopy):
+        return HoplineError(str(cause))
+    if cause and not model.failure_on(model.signals(failure.args[0])):  # only tracing has failed
+        return NotStreamable([fault(cause)])
     return HoplineError(
         f"the model failed on an input of {failure.args[0]} steps: {type(cause).__name__}: "
         f"{cause}\nCheck the example's shape and time_axis. For a model that takes only "

@@ -21,6 +21,10 @@ LEFT_TORCH = Refusal(
     "hands values to Python, where they have left torch and may steer a branch",
     "Keep the signal in tensors, and branch with torch.where.",
 )
+DRAWS_IN_A_LOOP = Refusal(
+    "draws random numbers inside a loop over time",
+    "Draw them for the whole signal before the loop, and read a step in each turn.",
+)
 NEEDS_LAST_STATE = Refusal(
     "uses a recurrent layer's last state, which needs the whole signal", WINDOWED
 )

@@ -125,7 +125,10 @@ def write_slice(op: Operation, x: Signal, src: Signal, dim: int, step: int) -> S
 def write_row(op: Operation, x: Signal, src: Signal, dim: int, index: int) -> Signal:
     axis = dim % x.ndim
     if x.axis == axis:
-        raise Refusal("writes to one step in time", "Write a loop over time with hopline.scan.")
+        raise Refusal(
+            "writes to one step in time",
+            f"{BY_POSITION} In a loop, collect each turn's result in a list, and stack that.",
+        )
     index %= x.shape[axis]
     row = src.regroup(axis, 0, 1)
     return axes.concat([axes.narrow(x, axis, 0, index), row, axes.crop(x, axis, index + 1)], axis)

@@ -91,6 +91,11 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     return change(tree)
 
 
+def is_random(operator: Any) -> bool:
+    """Such a call counts as reading the input, so that it is lowered rather than frozen."""
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
 def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a is b or (a.shape == b.shape and (a.is_set_to(b) or torch.equal(a, b)))
 

@@ -23,6 +23,10 @@ _SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _LEAST_KEPT_VALUES = 2**15
 
 
+class CannotCopy(HoplineError):
+    """The model holds something like a lock or an open file."""
+
+
 def modules_in(model: Any) -> list[nn.Module]:
     """Finds the module behind a bound method or a `functools.partial` too."""
     while not isinstance(model, nn.Module):
@@ -129,8 +133,11 @@ class TracedModel:
             return self.fresh()[0](*(x.clone() for x in inputs))
 
     def failure_on_example(self) -> Exception | None:
+        return self.failure_on(self.examples)
+
+    def failure_on(self, inputs: list[Tensor]) -> Exception | None:
         try:
-            self.offline(self.examples)
+            self.offline(inputs)
         except Exception as error:
             return error
         return None
@@ -232,7 +239,15 @@ class TracedModel:
             for tensor in _tensors_of(module):
                 if id(tensor) not in memo:
                     memo[id(tensor)] = self._copy_of(tensor)
-        model = copy.deepcopy(self._model, memo)
+        if isinstance(self._model, torch.jit.ScriptFunction):  # it holds nothing to copy
+            memo[id(self._model)] = self._model
+        try:
+            model = copy.deepcopy(self._model, memo)
+        except Exception as error:
+            raise CannotCopy(
+                f"the model cannot be copied ({error}), and Hopline works on a copy.\n"
+                "Call its .eval(), and pass a function that calls it: lambda x: model(x)."
+            ) from error
         paths = {}
         if modules := modules_in(model):  # a plain function has none
             root = modules[0].eval()

@@ -30,6 +30,7 @@ from hopline.compiler.tracing.calls import (
     Ref,
     Site,
     Trace,
+    is_random,
     leaves,
     map_leaves,
 )
@@ -54,6 +55,11 @@ _WRITE_BACK: dict[str, Callable[..., Tensor]] = {
     "real": lambda old, new: torch.complex(new, old.imag),
     "imag": lambda old, new: torch.complex(old.real, new),
 }
+
+
+def is_in_library(filename: str) -> bool:
+    """Whether this is torch's code or the compiler's, and so not the place to show a user."""
+    return filename.startswith(_LIBRARIES)
 
 
 @functools.cache
@@ -174,7 +180,7 @@ class Tracer(TorchDispatchMode):
             code = frame.f_code
             if code.co_filename not in _OWN_FILES:
                 stack.append((code, frame.f_lasti))
-            if not source and not code.co_filename.startswith(_LIBRARIES):
+            if not source and not is_in_library(code.co_filename):
                 source = f"{code.co_filename}:{frame.f_lineno}"
             if module is None and code.co_name == "_call_impl":
                 module = self._paths.get(id(frame.f_locals["self"]))
@@ -201,7 +207,7 @@ class Tracer(TorchDispatchMode):
         named, site = _by_name(func, args, kwargs), self._site(name)
         tensors = [x for x in leaves(named) if isinstance(x, Tensor)]
         values_read = tensors[1:] if name in CREATIONS else tensors
-        from_data = _is_random(func) or any(self._ref(x).from_data for x in values_read)
+        from_data = is_random(func) or any(self._ref(x).from_data for x in values_read)
         with self:  # so that the calls which replace this one are traced in turn
             if site.key in self._substitutions:
                 return self._substitutions[site.key](*named.values())
@@ -290,7 +296,7 @@ class Tracer(TorchDispatchMode):
         elif new is None:  # it has no pure form, so we note the call itself
             named = _by_name(func, args, kwargs)
             tensors = (x for x in leaves(named) if isinstance(x, Tensor))
-            from_data = _is_random(func) or any(self._ref(x).from_data for x in tensors)
+            from_data = is_random(func) or any(self._ref(x).from_data for x in tensors)
             new = self._run(torch.ops.aten.clone.default, (target,), {}, from_data)
             self._note(Call(name, named, self._site(name), self._label, func), new, from_data)
             with self:
@@ -349,11 +355,6 @@ def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 @functools.cache
 def _defaults(func: Any) -> dict[str, Any]:
     return {arg.name: arg.default_value for arg in func._schema.arguments}
-
-
-def _is_random(func: Any) -> bool:
-    """Such a call counts as reading the input, so that it is lowered rather than frozen."""
-    return torch.Tag.nondeterministic_seeded in func.tags
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:

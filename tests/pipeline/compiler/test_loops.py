@@ -96,6 +96,22 @@ def by_position(x):
     return torch.stack(out, -1)
 
 
+def counting_in_a_tensor(x):
+    count, total, out = torch.zeros(()), x.new_zeros(x.shape[:2]), []
+    for t in range(x.shape[-1]):
+        count, total = count + 1, total + x[..., t] * torch.ones(x.shape[-1])[t]
+        out.append(total / count.sqrt())
+    return torch.stack(out, -1)
+
+
+def around_a_scan(x):
+    h, out = x.new_zeros(x.shape[:2]), []
+    for frame in x.unbind(-1):
+        h = hopline.scan(lambda s, value: (s + value,) * 2, torch.zeros(1), frame + 0.1 * h)
+        out.append(h)
+    return torch.stack(out, -1)
+
+
 def for_each_channel(x):
     rows = []
     for channel in range(x.shape[1]):
@@ -195,6 +211,8 @@ LOOPS = {
             with_its_first_state,
             keeping_the_first_step,
             by_position,
+            counting_in_a_tensor,
+            around_a_scan,
             for_each_channel,
             through_lists,
             between_other_layers,
@@ -257,6 +275,22 @@ def test_the_last_state_is_no_output_of_a_stream():
         assert_close(y, wanted.detach())
 
 
+def test_a_head_on_the_last_state_answers_for_the_signal_so_far():
+    def model(cell, head, x):
+        h = None
+        for frame in x.unbind(1):
+            h = cell(frame, h)
+        return head(h).softmax(-1)
+
+    net, x = Net(model, nn.GRUCell(3, 4), nn.Linear(4, 2)), torch.randn(1, 30, 3)
+    stream = hopline.streamify(net, x, 1)
+    with torch.no_grad():
+        stream(x[:, :9])
+        assert_close(stream.latest, net(x[:, :9]))
+        stream(x[:, 9:])
+        assert_close(stream.flush(), net(x))
+
+
 def test_a_loop_starts_from_a_static_input_and_reads_signals_of_two_rates():
     def model(audio, gains, h):
         out = []
@@ -294,6 +328,33 @@ def test_a_recurrent_layer_in_each_block_starts_from_a_memory_of_earlier_blocks(
 
     net = Net(model, *(nn.GRU(3, 3, batch_first=True) for _ in range(3)))
     assert_streams(net, torch.randn(batch, 63, 3), axis=1)
+
+
+def test_a_recurrent_layer_in_a_loop_over_blocks_starts_from_a_memory_of_earlier_ones():
+    def model(within, across, x):
+        memory, out = (x.new_zeros(1, 3),) * 2, []
+        for block in x.split(5, 1):
+            y, (last, _) = within(block, tuple(each[None] for each in memory))
+            memory = across(last[0], memory)
+            out.append(y)
+        return torch.cat(out, 1)
+
+    net = Net(model, nn.LSTM(3, 3, batch_first=True), nn.LSTMCell(3, 3))
+    assert assert_streams(net, torch.randn(1, 63, 3), axis=1).hop == 5
+
+
+@pytest.mark.parametrize(("hands_on", "hop"), [(True, 1), (False, 50)])
+def test_blocks_that_make_no_difference_add_no_wait(hands_on, hop):
+    def model(rnn, head, x):
+        state, out = (x.new_ones(1, 1, 4),) * 2, []
+        for start in range(0, x.shape[1], 50):
+            y, last = rnn(x[:, start : start + 50].tanh(), state)
+            state = last if hands_on else state
+            out.append(head(y))
+        return torch.cat(out, 1)
+
+    net = Net(model, nn.LSTM(3, 4, batch_first=True), nn.Linear(4, 2))
+    assert assert_streams(net, torch.randn(1, 163, 3), axis=1).hop == hop
 
 
 def changing(step):

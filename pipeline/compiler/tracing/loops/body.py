@@ -57,6 +57,10 @@ def loop_call(turns: Turns) -> Call:
     return _Builder(turns).call()
 
 
+def _read_within(scan: Trace) -> list[Ref]:
+    return [x for call in scan.calls for x in values_read(call)]
+
+
 class _Builder:
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
@@ -139,7 +143,7 @@ class _Builder:
     def _phase(self, turn: int) -> Phase:
         turns, body = self._turns, self._body
         for call in turns.calls[turn].values():
-            if call.body:
+            if call.body and any(x in turns.turn_of for x in _read_within(call.body)):
                 raise Unlike(call)
             args = map_leaves(lambda x: self._argument(x, turn), call.args)
             copy = replace(call, args=args, outputs=[])

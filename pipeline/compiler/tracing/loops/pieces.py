@@ -6,27 +6,30 @@ or writes into a buffer. All three become a `Join`.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from hopline.compiler.refusal import LEFT_TORCH
+from hopline.compiler.refusal import DRAWS_IN_A_LOOP, LEFT_TORCH
 from hopline.compiler.tracing.calls import (
     CREATIONS,
     Call,
     Ref,
     Trace,
+    is_random,
     leaves,
     map_leaves,
     needed_calls,
     same_values,
 )
-from hopline.compiler.tracing.loops.refusals import BOUNDED, LoopRefused
+from hopline.compiler.tracing.loops.refusals import BOUNDED, COLLECT, LoopRefused
 from hopline.compiler.tracing.loops.sites import READS, WRITES, Sites, axis_of, span_of
 from hopline.program.operations import resized
+
+_LEAST_COUNTED = 5  # a state is a constant for fewer turns, until the signal has reached it
 
 Source = tuple[Ref, int]
 """A tensor that a loop reads piece by piece, and its time axis."""
@@ -110,14 +113,40 @@ class Pieces:
         """The signals, and all that is computed from them without a cut."""
         self._same: dict[Ref, Ref] = {}  # an earlier tensor that is equal to this one
         self._invariants: dict[int, list[Call]] = defaultdict(list)
+        self._tables: dict[int, Ref] = {}  # the constant that each site has last cut
+        self._written: dict[int, range] = {}  # the steps that each site has last written
         self._buffers: dict[Ref, tuple[int, list[_Part]]] = {}  # the axis, and the contents
         self._needed = set(needed_calls(trace))
         calls = with_constants(trace)
         self._unfinished = self._unfinished_buffers(calls)
+        self._counting = _counting_sites(calls, sites)
         for call in calls:
             args = map_leaves(self._earliest_equal, call.args)
             self._sort(replace(call, args=args), call in self._needed)
         self.outputs = [self._earliest_equal(y) for y in trace.outputs]
+
+    def read_as_last_step(self, tensor: Ref) -> None:
+        """Makes a loop's last state the last step of a signal, so that a head can read it."""
+        call = self.inside.get(tensor)
+        if call is None or tensor not in self.looped:
+            return
+        if not self._sites.repeats(call):  # it is a part of the head
+            self.looped.difference_update(call.outputs)
+            self.outside.append(call)
+            for argument in values_read(call):
+                self.read_as_last_step(argument)
+            return
+        index = call.outputs.index(tensor)
+        turns = (each for each in dict.fromkeys(self.inside.values()) if each.site == call.site)
+        states = [each.outputs[index] for each in turns]
+        if states[-1] is tensor and {state.shape for state in states} == {tensor.shape}:
+            shape = (1, *tensor.shape)
+            items = [self._add(call, "unsqueeze", {"self": x, "dim": 0}, shape) for x in states]
+            joined = made(call, "cat", {"tensors": items, "dim": 0}, (len(items), *tensor.shape))
+            self.joins.append(Join(joined, 0, items))
+            last = {"self": joined.outputs[0], "dim": 0, "index": -1}
+            self.outside.append(Call("select", last, call.site, call.label, outputs=[tensor]))
+            self.looped.remove(tensor)
 
     def _earliest_equal(self, given: Any) -> Any:
         return self._same.get(given, given) if isinstance(given, Ref) else given
@@ -138,6 +167,8 @@ class Pieces:
             if any(x in self.looped for x in read) or self._sites.repeats(call):
                 raise LoopRefused(call, LEFT_TORCH.reason, LEFT_TORCH.remedy)
             self.outside.append(call)
+        elif is_needed and self._sites.repeats(call) and _draws_anew(call):
+            raise LoopRefused(call, DRAWS_IN_A_LOOP.reason, DRAWS_IN_A_LOOP.remedy)
         elif self._fills_buffer(call, read):
             self._fill(call)
         elif any(x in self._buffers for x in read):
@@ -152,9 +183,16 @@ class Pieces:
             self._cut(call)
         elif call.outputs[0].from_data:
             self._outside_loops(call, read)
+        elif call.site.key in self._counting:
+            self.inside.update(dict.fromkeys(call.outputs, call))
+            self.looped.update(call.outputs)
 
     def _cut(self, call: Call) -> None:
         source, axis, (piece,) = call.args["self"], axis_of(call), call.outputs
+        if not source.from_data:  # each turn may make its own copy of it
+            earlier = self._tables.setdefault(call.site.key, source)
+            source = earlier if same_argument(earlier, source) else source
+            self._tables[call.site.key] = source
         if piece.shape == source.shape:  # the tracer makes this one before a slice past the end
             self._same[piece] = source
         else:
@@ -207,6 +245,12 @@ class Pieces:
             parts = [part for x in given for part in self._parts(x, axis)]
         else:
             old, new, span = self._parts(call.args["self"], axis), call.args["src"], span_of(call)
+            earlier = self._written.get(call.site.key, span)
+            self._written[call.site.key] = span
+            if earlier.start < span.start < earlier.stop:
+                raise LoopRefused(call, "overlaps what the turn before has written", COLLECT)
+            if earlier.start < span.start and call.args["self"] not in self._buffers:
+                raise LoopRefused(call, "writes to only a part of each step in a loop", COLLECT)
             if call.name == "select_scatter":
                 shape = resized(result.shape, axis, 1)
                 new = self._add(call, "unsqueeze", {"self": new, "dim": axis}, shape)
@@ -277,3 +321,20 @@ def _within(parts: list[_Part], span: range) -> Iterator[_Part]:
 def _same_work(a: Call, b: Call) -> bool:
     ours, theirs = list(leaves(a.args)), list(leaves(b.args))
     return not a.body and len(ours) == len(theirs) and all(map(same_argument, ours, theirs))
+
+
+def _draws_anew(call: Call) -> bool:
+    """Recurrent layers count as random too, for the dropout that they have in training."""
+    return is_random(call.operator) and "train" not in call.args
+
+
+def _counting_sites(calls: list[Call], sites: Sites) -> set[int]:
+    """Where a constant is made from the one of the turn before, as in `count = count + 1`."""
+    passed: dict[Ref, set[int]] = {}  # the sites through which each has come
+    returns = Counter[int]()
+    for call in calls:
+        if call.outputs and not call.outputs[0].from_data and sites.repeats(call):
+            before = set[int]().union(*(passed.get(x, ()) for x in values_read(call)))
+            returns[call.site.key] += call.site.key in before
+            passed.update(dict.fromkeys(call.outputs, before | {call.site.key}))
+    return {site for site, count in returns.items() if count >= _LEAST_COUNTED}

@@ -18,6 +18,7 @@ BLOCK_BY_BLOCK = (
     "Pad the signal's end instead, so that every turn reads the same. If the model has a method "
     "for one block and its state, stream a loop that calls it on each block of x.unfold(...)."
 )
+COLLECT = "Keep each turn's result in a list, and stack that. F.fold adds frames that overlap."
 BOUNDED = "Carry a state of a fixed size from turn to turn, and join the results after the loop."
 
 

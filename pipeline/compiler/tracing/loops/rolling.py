@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from hopline.compiler.refusal import NeedsLongerProbes
 from hopline.compiler.tracing.calls import Call, Ref, Trace, needed_calls, tensors_read
 from hopline.compiler.tracing.loops.body import LOOP, Body, loop_call
+from hopline.compiler.tracing.loops.needless import as_one_pass
 from hopline.compiler.tracing.loops.pieces import Pieces, with_constants
 from hopline.compiler.tracing.loops.refusals import (
     ALIKE,
@@ -102,7 +103,10 @@ class TimeLoops:
         inputs = zip(trace.inputs, self._time_axes, strict=True)
         pieces = Pieces(trace, sites, [x for x, axis in inputs if axis is not None])
         needed = {y for call in needed_calls(trace) for y in call.outputs}
-        joins = [join for join in pieces.joins if join.call.outputs[0] in needed]
+        pieces.joins = joins = [join for join in pieces.joins if join.call.outputs[0] in needed]
+        if pieces.whole.isdisjoint(pieces.outputs):
+            for output in pieces.outputs:
+                pieces.read_as_last_step(output)
         for join in joins:
             if pieces.looped.isdisjoint(join.items):
                 raise Unlike(join.call)
@@ -112,7 +116,10 @@ class TimeLoops:
                     "last turn is unlike the others"
                 )
                 raise LoopRefused(join.call, reason, BLOCK_BY_BLOCK)
-        loops = [loop_call(turns_of(loop)) for loop in loops_in(pieces, joins)]
+        loops = []
+        for loop in loops_in(pieces, joins):
+            turns = turns_of(loop)
+            loops += as_one_pass(turns) or [loop_call(turns)]
         rolled = Trace(trace.inputs, pieces.outside + loops, pieces.outputs, trace.computed_values)
         read = [x for call in pieces.outside for x in tensors_read(call)] + pieces.outputs
         for tensor in dict.fromkeys(x for x in read if x in pieces.looped):

@@ -156,13 +156,21 @@ class Turns:
         if last - first + 1 < FEWEST_TURNS:
             raise Unlike(self.loop.joins[0].call)
         self.typical = (first + last + 1) // 2
+        for call in self.loop.calls:
+            if turns := [self.turn_of[x] for x in values_read(call) if x in self.turn_of]:
+                self.turn_of.update(dict.fromkeys(call.outputs, max(turns)))
+        # What needs no step at all, such as a count of turns, is made when it is first needed.
+        needed_in: dict[Ref, int] = {}
+        for call in reversed(self.loop.calls):
+            turn = min(self.turn_of.get(y, needed_in.get(y, last + 1)) for y in call.outputs)
+            self.turn_of.update(dict.fromkeys(call.outputs, turn))
+            for tensor in values_read(call):
+                needed_in[tensor] = min(needed_in.get(tensor, turn), turn)
         made_at = Counter[tuple[int, int]]()
         for call in self.loop.calls:
-            turns = [self.turn_of[x] for x in values_read(call) if x in self.turn_of]
-            if turns:
-                turn = max(turns)
-                self._file(call, turn, (call.site.key, made_at[turn, call.site.key]))
-                made_at[turn, call.site.key] += 1
+            turn = self.turn_of[call.outputs[0]]
+            self._file(call, turn, (call.site.key, made_at[turn, call.site.key]))
+            made_at[turn, call.site.key] += 1
 
     def _file(self, call: Call, turn: int, label: Label, is_needed: bool = False) -> None:
         if is_needed or call in self.loop.needed:
@@ -247,7 +255,6 @@ class Turns:
         ours, theirs = list(leaves(call.args)), list(leaves(model.args))
         return (
             call.operator == model.operator
-            and not call.body
             and len(ours) == len(theirs)
             and all(self._same_use(a, turn, b, first) for a, b in zip(ours, theirs, strict=True))
         )
@@ -276,6 +283,8 @@ class Turns:
 
 def turns_of(loop: Loop) -> Turns:
     """The shortest turns that are alike. An inner loop or `if t % 4` makes several into one."""
+    if not loop.cuts:
+        raise Unlike(loop.joins[0].call)
     strides = _strides(list(loop.cuts.values()))
     try:
         return Turns(loop, strides)
