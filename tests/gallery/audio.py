@@ -229,3 +229,21 @@ def emformer():
     return Case(
         model, inputs, 33, 25, time_axis=1, output_axis=1, static_inputs=1, options={"output": 0}
     )
+
+
+@entry("Emformer, as a loop over its `infer`", "`torchaudio`")
+def emformer_in_blocks():
+    case = emformer()
+    model, frames = case.model, case.inputs[0]
+
+    def in_blocks(model, frames):
+        states, outputs = None, []
+        for block in frames.unfold(1, 5, 4).unbind(1):  # a segment, and its right context
+            output, _, states = model.infer(block.mT, torch.tensor([5]), states)
+            outputs.append(output)
+        return torch.cat(outputs, 1)
+
+    return Case(
+        Net(in_blocks, model), (frames,), 33, 25, time_axis=1, output_axis=1,
+        offline=lambda *_: model(*case.inputs)[0],
+    )  # fmt: skip

@@ -38,11 +38,17 @@ def mamba():
     return _teacher_forced(MambaForCausalLM(MambaConfig(hidden_size=768, num_hidden_layers=24)))
 
 
-@entry("Mamba2, 130M", "`transformers`", is_refused=True)
+@entry("Mamba2, 130M, with `chunk_size=16`", "`transformers`")
 def mamba2():
     from transformers import Mamba2Config, Mamba2ForCausalLM
 
-    sizes = {"hidden_size": 768, "num_hidden_layers": 24, "num_heads": 24, "n_groups": 1}
+    sizes = {
+        "hidden_size": 768,
+        "num_hidden_layers": 24,
+        "num_heads": 24,
+        "n_groups": 1,
+        "chunk_size": 16,
+    }
     return _teacher_forced(
         Mamba2ForCausalLM(Mamba2Config(vocab_size=50288, tie_word_embeddings=True, **sizes))
     )

@@ -21,6 +21,7 @@ from hopline.compiler.importers.onnx.registry import (
     number,
     operator,
 )
+from hopline.compiler.importers.onnx.shapes import pad
 from hopline.program.value import Array
 
 _OPEN_END = 2**63 - 1
@@ -89,15 +90,35 @@ def take_known(x: Tensor, axis: int, index: Tensor, stored_in: Call | None = Non
     if not index.ndim:
         return x.select(axis, int(index))
     places = index.numpy()
-    strides = _strides(places) if index.ndim <= 2 else None
-    if strides is None or places.min() < 0 or (places.max() >= x.shape[axis] and not stored_in):
+    if not places.size or places.min() < 0 or (places.max() >= x.shape[axis] and not stored_in):
         return _take(x, axis, index)
+    strides = _strides(places) if index.ndim <= 2 else None
+    if strides is None:
+        stretched = _stretched(x, axis, places)
+        return _take(x, axis, index) if stretched is None else stretched
     part = _covering(int(places.min()), int(places.max()), strides[0], x, axis, stored_in)
     if index.ndim == 1:
         return _sliced(x, axis, part.start, part.stop, part.step)
     span = (index.shape[1] - 1) * strides[1] + 1
     frames = _sliced(x, axis, part.start, part.stop).unfold(axis, span, part.step)
     return frames[..., :: strides[1]].movedim(-1, axis + 1)
+
+
+def _stretched(x: Tensor, axis: int, places: Array) -> Tensor | None:
+    """For places that repeat each step equally often, but for the two ends, as upsampling does."""
+    if places.ndim > 1 or places[-1] != x.shape[axis] - 1 or (np.diff(places) < 0).any():
+        return None
+    counts = np.bincount(places - places[0])
+    if len(counts) < 3 or not counts[1] or (counts[1:-1] != counts[1]).any():
+        return None
+    factor = int(counts[1])
+    before, after = int(counts[0]) - factor, int(counts[-1]) - factor
+    x = _sliced(x, axis, int(places[0])).unsqueeze(axis + 1)
+    x = x.expand(*x.shape[: axis + 1], factor, *x.shape[axis + 2 :]).flatten(axis, axis + 1)
+    x = _sliced(x, axis, max(-before, 0), after if after < 0 else _OPEN_END)
+    if before <= 0 and after <= 0:
+        return x
+    return pad(x, [max(before, 0), max(after, 0)], axes=[axis], mode="edge")  # type: ignore[no-any-return]
 
 
 def _take(x: Tensor, axis: int, index: Tensor) -> Tensor:

@@ -73,7 +73,8 @@ def _resize(
         places = _source_places(x.shape[axis], shape[axis], stretch[axis], alignment)
         if mode == "nearest":
             old_rounding = "floor" if stretch[axis] >= 1 else "ceil"
-            x = _nearest(x, axis, _ROUNDINGS[old_rounding if is_old else nearest_mode](places))
+            nearest = _ROUNDINGS[old_rounding if is_old else nearest_mode](places)
+            x = take_known(x, axis, _clipped(nearest, x, axis))
         else:
             x = _blended(x, axis, places, cubic_coeff_a if mode == "cubic" else None)
     return x
@@ -102,14 +103,8 @@ def _source_places(old: int, new: int, scale: float, alignment: str) -> Array:
     raise Unsupported(f"Resize with {alignment}")
 
 
-def _nearest(x: Tensor, axis: int, places: Array) -> Tensor:
-    size = x.shape[axis]
-    index = places.clip(0, size - 1).astype(np.int64)
-    factor = len(index) // size
-    if factor and np.array_equal(index, np.arange(size).repeat(factor)):
-        copies = x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], factor, *x.shape[axis + 1 :])
-        return copies.flatten(axis, axis + 1)
-    return take_known(x, axis, torch.from_numpy(index))
+def _clipped(places: Array, x: Tensor, axis: int) -> Tensor:
+    return torch.from_numpy(places.clip(0, x.shape[axis] - 1).astype(np.int64))
 
 
 def _blended(x: Tensor, axis: int, places: Array, cubic: float | None) -> Tensor:
@@ -123,7 +118,6 @@ def _blended(x: Tensor, axis: int, places: Array, cubic: float | None) -> Tensor
         else:
             near = ((cubic + 2) * gap - (cubic + 3)) * gap**2 + 1
             weight = np.where(gap <= 1, near, cubic * (((gap - 5) * gap + 8) * gap - 4))
-        index = torch.from_numpy(neighbour.clip(0, x.shape[axis] - 1).astype(np.int64))
         weights = torch.from_numpy(weight).to(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis))
-        terms.append(x.index_select(axis, index) * weights)
+        terms.append(x.index_select(axis, _clipped(neighbour, x, axis)) * weights)
     return sum(terms[1:], terms[0])

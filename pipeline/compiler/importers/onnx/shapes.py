@@ -111,7 +111,23 @@ def _reshape(x: Tensor, shape: Integers, allowzero: int = 0, *, call: Call) -> T
     is_fixed = call.sizes.have_changed and (all(node.is_constant[1:]) or -1 not in target)
     for axis in copied:
         target[axis] = (is_fixed and exported and exported[axis]) or x.shape[axis]
-    return x.reshape(call.sizes.reshaped(exported, x, target) if is_fixed else target)
+    if is_fixed:
+        target = call.sizes.reshaped(exported, x, target)
+    elif node.is_signal[0] and all(node.is_constant[1:]):
+        target = _without_stale_length(x, target)
+    return x.reshape(target)
+
+
+def _without_stale_length(x: Tensor, target: list[int]) -> list[int]:
+    """Even with a dynamic time axis, torch's exporter writes its example's length into the reshape
+    after an LSTM. That reshape only adds or drops axes of size 1, so the right length is plain.
+    """
+    axes = [axis for axis, size in enumerate(target) if size != 1]
+    sizes = [size for size in x.shape if size != 1]
+    if -1 in target or len(axes) != len(sizes):
+        return target
+    stale = [axis for axis, size in zip(axes, sizes, strict=True) if target[axis] != size]
+    return [-1 if [axis] == stale else size for axis, size in enumerate(target)]
 
 
 @operator("Flatten")
@@ -154,7 +170,7 @@ def _split(
 
 
 @operator("Pad")
-def _pad(
+def pad(
     x: Tensor,
     pads: Integers,
     value: Tensor | float | None = None,

@@ -78,7 +78,7 @@ CASES = [
     ('y = DepthToSpace<blocksize = 2>(x)\n y1 = DepthToSpace<blocksize = 2, mode = "CRD">(x)\n y2 = SpaceToDepth<blocksize = 2>(x)', {"x": (1, 8, 4, 6)}),
     # Indexing
     (ints("s", -1, 1) + ints("e", -(2**63) + 1, 99) + ints("a", 2, 1) + ints("t", -2, 2) + "y = Slice(x, s, e, a, t)", X),
-    *((ints("i", *index) + "y = Gather<axis = 2>(x, i)", X) for index in ([0, 2], [1, 2], [3, 0, 0], [-2, -1])),
+    *((ints("i", *index) + "y = Gather<axis = 2>(x, i)", X) for index in ([0, 2], [1, 2], [3, 0, 0], [1, 1, 1, 2, 2, 3], [0, 1, 1, 2, 2, 3, 3, 3], [0, 3, 3], [-2, -1])),
     ("i = Constant<value = int64[2, 2] {1, 3, 2, 4}>()\n y = Gather<axis = 2>(x, i)", PICTURE),
     (scalar("i", -1) + "y = Gather<axis = 1>(x, i)", X),
     ("i = ArgMax<axis = 1>(x)\n y = GatherElements<axis = 1>(x, i)\n y1 = ScatterElements<axis = 1, reduction = \"add\">(x, i, y)", X),

@@ -56,11 +56,17 @@ def test_onnx_from_the_torchscript_exporter(name, opset, tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "opset"),
-    [("vocoder", 18), ("dual path", 18), ("attention", 18), ("attention", 23), ("spectrum", 20), ("frames", 21), ("written in place", 18), ("video", 20)],
+    [("vocoder", 18), ("unet", 18), ("dual path", 18), ("attention", 18), ("attention", 23), ("spectrum", 20), ("frames", 21), ("written in place", 18), ("video", 20)],
 )  # fmt: skip
 def test_onnx_from_the_dynamo_exporter(name, opset, tmp_path):
     path = save_onnx(made(name), tmp_path / "model.onnx", opset=opset, dynamo=True)
     assert_close(streamed(path), run_onnx(path, LONGER)[0])
+
+
+@pytest.mark.long
+def test_an_lstm_whose_export_kept_its_length_in_spite_of_a_dynamic_axis(tmp_path):
+    path = save_onnx(made("recurrent"), tmp_path / "model.onnx", dynamo=True, opset=18)
+    assert_close(streamed(path), made("recurrent")(LONGER))
 
 
 @pytest.mark.parametrize("name", ["unet", "dual path", "written in place", "video"])
