@@ -92,6 +92,8 @@ def milliseconds(time: Fraction | float) -> str:
 
 
 def compute_time(seconds: float) -> str:
+    if seconds < 1e-6:
+        return "<1 µs"
     return f"{seconds * 1000:.2f} ms" if seconds >= 0.001 else f"{seconds * 1e6:.0f} µs"
 
 

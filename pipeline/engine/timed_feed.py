@@ -47,10 +47,8 @@ class TimedFeed(Feed):
 
     def __init__(self, engine: Engine, trace: Trace | None = None) -> None:
         super().__init__(engine)
-        self._trace, self._regions = (
-            trace,
-            dict(zip(engine.regions, engine.plan.regions, strict=True)),
-        )
+        self._trace = trace
+        self._regions = dict(zip(engine.regions, engine.plan.regions, strict=True))
         self._worker_calls = deque[WorkerCall]()
         for stage in engine.stages:
             if isinstance(stage, SlowStage):

@@ -6,6 +6,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -26,29 +27,31 @@ class _Track:
     """
 
     def __init__(self, latency: Latency, period: Fraction, budget: Fraction | None) -> None:
-        self.period, self._wait = period, float(latency.wait)
+        self.period, self._latency, self._wait = period, latency, float(latency.wait)
         self._allowed = float(period if budget is None else budget - latency.wait)
-        self._figures, self._node_seconds = Statistics(), defaultdict[str, float](float)
+        self._figures, self._slow_hops_by_node = Statistics(), defaultdict[str, float](float)
         self._arrival = self._done = self._worst = self._busy = 0.0
 
-    def count(self, arrival: float, pushes: Iterable[TimedPush]) -> None:
+    def count(self, arrival: float, pushes: list[TimedPush]) -> None:
         """A hop that arrived at this time has been pushed. It had to wait for the one before it."""
-        seconds, nodes = 0.0, defaultdict[str, float](float)
-        for push in pushes:
-            seconds += push.seconds
-            for node, share in push.nodes.items():
-                nodes[node] += share
+        seconds = sum(push.seconds for push in pushes)
         self._arrival, self._done = arrival, max(self._done, arrival) + seconds
         self._figures.count_hop(seconds)
         self._busy += seconds
         self._worst = max(self._worst, self._done - arrival)
         self._figures.late_hops += self._done - arrival > self._allowed
         if seconds > min(self._allowed, self.period):
-            for node, share in nodes.items():
-                self._node_seconds[node] += share
+            for push in pushes:
+                for node, share in push.nodes.items():
+                    self._slow_hops_by_node[node] += share
+
+    @property
+    def latency(self) -> Latency:
+        """With the mean compute of its hops."""
+        return replace(self._latency, compute=Fraction(self._busy / max(self._figures.hops, 1)))
 
     def report(self) -> dict[str, Any]:
-        figures, slowest = self._figures, self._node_seconds
+        figures, slowest = self._figures, self._slow_hops_by_node
         return {
             "hops": figures.hops,
             "late_hops": figures.late_hops,
@@ -116,4 +119,10 @@ class Pacer:
 
     def report(self) -> dict[str, Any]:
         tracks = {name: track.report() for name, track in self._tracks.items()}
-        return {"late_hops": sum(x["late_hops"] for x in tracks.values()), "realtime": tracks}
+        latency = max((x.latency for x in self._tracks.values()), key=lambda each: each.total)
+        return {
+            "hops": sum(track["hops"] for track in tracks.values()),
+            "late_hops": sum(track["late_hops"] for track in tracks.values()),
+            "latency_ms": latency.as_milliseconds(),
+            "realtime": tracks,
+        }

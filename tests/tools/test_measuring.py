@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import hopline
+from hopline.engine import cost
 from hopline.tools import LiveRun
 
 from support.commands import invoke
@@ -72,6 +73,18 @@ def test_plan_offers_no_setting_where_none_would_help(tmp_path):
     assert "too slow to keep up live. Most of it is in node 'nap'" in invoke("plan", graph).stdout
     with pytest.raises(hopline.HoplineError, match=r"every 10 ms.\nMake node 'nap' lighter"):
         invoke("plan", graph, "--set", "latency=1s")
+
+
+def test_a_longer_hop_is_offered_with_the_budget_that_it_needs(tmp_path, monkeypatch):
+    """As for a model whose time goes into reading its weights, at any hop."""
+    five_ms = cost.Cost(0.005, 0.005, "late", 0.005, {"late": 0.005})
+    monkeypatch.setattr(cost, "measure", lambda engine, **_: five_ms)
+    graph = graph_file(tmp_path, "late: {type: delay, steps: 8}", head="latency: 9ms\n")
+    with pytest.raises(hopline.HoplineError, match="a new one comes every 2 ms") as refusal:
+        invoke("plan", graph, "--rate", RATE)
+    offered = re.findall(r"the setting (\S+)", str(refusal.value))
+    assert offered == ["hop=10ms", "latency=18ms"]
+    invoke("plan", graph, "--rate", RATE, *(f"--set={setting}" for setting in offered))
 
 
 LAYERS = """
