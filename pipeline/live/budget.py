@@ -12,6 +12,7 @@ from hopline.engine.engine import Engine
 from hopline.errors import HoplineError
 from hopline.graph.definition import Definition
 from hopline.graph.node import Degradable
+from hopline.live.realtime import promoted
 from hopline.plan.plan import Plan
 from hopline.units import milliseconds
 
@@ -44,7 +45,8 @@ def _measure(engine: Engine, steps: int, hops: int = _TRIALS) -> cost.Cost:
     for region in engine.regions:
         region.prepare(steps)
         region.use(steps)
-    return cost.measure(engine, hops)
+    with promoted():  # as the run will be, so that other programs do not count against it
+        return cost.measure(engine, hops)
 
 
 def _spare(plan: Plan) -> float:
@@ -117,7 +119,7 @@ def blame(definition: Definition, timed_name: str) -> tuple[str, str]:
 
 
 def _budget_setting(plan: Plan, measured: cost.Cost) -> str:
-    compute = max(_HEADROOM * measured.high, plan.budgeted.compute)
+    compute = max(_HEADROOM * measured.high, float(plan.budgeted.compute))
     return f"the setting latency={math.ceil((plan.budgeted.wait + compute) * 1000)}ms"
 
 
@@ -149,10 +151,10 @@ def _longer_hop_that_fits(plan: Plan, measured: cost.Cost) -> list[str]:
         return []
     definition = replace(plan.definition, hop=Fraction(hop_ms, 1000))
     engine = Engine(Plan(definition, plan.given, plan.backend), live=True)
-    longer = cost.measure(engine)
+    longer = _measure(engine, max(region.steps for region in engine.regions))
     if not keeps_up(engine, longer):
         return []
     settings = [f"the setting hop={hop_ms}ms"]
-    if max(longer.high, engine.plan.budgeted.compute) > _spare(engine.plan):
+    if max(longer.high, float(engine.plan.budgeted.compute)) > _spare(engine.plan):
         settings.append(_budget_setting(engine.plan, longer))
     return [" and ".join(settings)]

@@ -40,7 +40,7 @@ class _Track:
         self._busy += seconds
         self._worst = max(self._worst, self._done - arrival)
         self._figures.late_hops += self._done - arrival > self._allowed
-        if seconds > min(self._allowed, self.period):
+        if seconds > min(self._allowed, float(self.period)):
             for push in pushes:
                 for node, share in push.nodes.items():
                     self._slow_hops_by_node[node] += share

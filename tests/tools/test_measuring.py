@@ -1,8 +1,10 @@
 """`plan`, `--report`, `--trace` and `--realtime`. Slow nodes sleep, so no machine is too fast."""
 
 import json
+import os
 import re
 import socket
+import sys
 import time
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,6 +14,7 @@ import pytest
 
 import hopline
 from hopline.engine import cost
+from hopline.live import realtime
 from hopline.tools import LiveRun
 
 from support.commands import invoke
@@ -193,6 +196,13 @@ def test_realtime_holds_video_to_the_budget_on_a_clock_of_its_own(tmp_path):
     with pytest.raises(hopline.RunError, match=r"(?s)6 of 6 frames were late.*node 'look'"):
         invoke("run", graph, "-i", film(), "-o", "o.mkv", "--realtime", "--report", "r.json")
     assert read("r.json")["realtime"]["audio"]["late_hops"] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's scheduling policy")
+def test_a_thread_gets_its_priority_back():
+    with realtime.promoted() as is_granted:
+        during = os.sched_getparam(0).sched_priority
+    assert (during > 0, os.sched_getparam(0).sched_priority) == (is_granted, 0)
 
 
 def test_a_notebook_draws_a_graph_without_an_input():

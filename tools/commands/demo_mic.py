@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,7 +15,7 @@ from hopline.tools import console, exits
 
 if TYPE_CHECKING:
     from hopline.api.graph import Graph
-    from hopline.media.devices import Microphone
+    from hopline.media.devices import Device, Microphone
 
 # Recording and playing back answer to no one's voice, so they can ride out a busy machine.
 _ROOMY_BLOCK_SECONDS, _ROOMY_SLACK_SECONDS = 0.02, 0.2
@@ -64,7 +65,7 @@ def _checked_devices(microphone: str, speaker: str) -> tuple[str, str]:
 
     devices.portaudio()
     source, sink, problems = f"mic:{microphone}", f"speaker:{speaker}", []
-    openers = {
+    openers: dict[str, Callable[[], Device]] = {
         "Microphone": lambda: _real_microphone(source),
         "Speaker": lambda: devices.Loudspeaker(sink, channels=1),
     }
