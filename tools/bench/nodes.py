@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import statistics
+import time
 
 import hopline
 from hopline.engine import cost
+from hopline.live.realtime import promoted
 from hopline.tools.bench import Rows
 
 _CASES = (("denoise", 16000), ("denoise", 44100), ("dereverb", 16000), ("podcast", 48000))
-_ROUNDS, _HOPS, _WARM_UP = 5, 24, 4
+_ROUNDS, _HOPS, _WARM_UP = 9, 24, 4
+
+
+def _untimed_hop(engine: hopline.Engine) -> float:
+    """The mean seconds of a plain feed's pushes, paced as `cost.measure` paces its own."""
+    chunks, times = cost.noise(engine), []
+    with hopline.Feed(engine) as feed:
+        for _ in range(_WARM_UP + _HOPS):
+            began = time.perf_counter()
+            feed.push(chunks)
+            times.append(time.perf_counter() - began)
+            time.sleep(max(float(engine.hop) - times[-1], 0))
+    return statistics.mean(times[_WARM_UP:])
 
 
 def _row(name: str, rate: int) -> dict[str, object]:
     """The two are measured in turns, so that both meet the same machine."""
     engine = hopline.Engine(hopline.load(name).plan_at(rate, 1, "native"))
     timed, untimed = [], []
-    for _ in range(_ROUNDS):
-        timed.append(cost.measure(engine, _HOPS, rounds=2))
-        pushes = cost.batch_seconds(engine, 1, _WARM_UP + _HOPS, as_pool=True)[_WARM_UP:]
-        untimed.append(statistics.median(pushes))
+    with promoted():
+        for _ in range(_ROUNDS):
+            timed.append(cost.measure(engine, _HOPS))
+            untimed.append(_untimed_hop(engine))
     nodes = statistics.median(sum(each.nodes.values()) for each in timed)
     hop = statistics.median(untimed)
     return {
