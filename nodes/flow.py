@@ -151,6 +151,12 @@ class Flow(RunsVelocity, _Generator):
     def fingerprint(self) -> str | None:
         return super().fingerprint() if self.velocity is None else None
 
+    @property
+    def weights_parameter(self) -> str:
+        if self.velocity is None:
+            return "model"
+        return "velocity" if isinstance(self.velocity, Path) else "weights"
+
     def as_in_version_1(self) -> Node:
         return super().as_in_version_1() if self.velocity is None else self
 

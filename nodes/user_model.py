@@ -30,6 +30,7 @@ from hopline.graph.node import (
 from hopline.graph.registry import load_object
 from hopline.graph.spec import Spec, unit_rate
 from hopline.nodes.weights import require_same_weights
+from hopline.plan.bound import MOST_STATE_BYTES
 from hopline.program.value import Array
 from hopline.units import Duration, Rate
 
@@ -88,7 +89,23 @@ def _checked_sources(names: list[str]) -> list[str]:
     return names
 
 
+def _checked_state(state: Any) -> list[Any]:
+    """As a list with a shape or a tensor for each of the model's states."""
+
+    def is_one(piece: Any) -> bool:
+        if not isinstance(piece, list | tuple):
+            return hasattr(piece, "shape")
+        is_shape = all(type(size) is int and size > 0 for size in piece)
+        return bool(piece) and is_shape and 4 * math.prod(piece) <= MOST_STATE_BYTES
+
+    pieces = [state] if is_one(state) else state
+    if not isinstance(pieces, list | tuple) or not pieces or not all(map(is_one, pieces)):
+        raise ValueError("give a shape such as [1, 1, 64], or a list of shapes, each under 1 GiB")
+    return list(pieces)
+
+
 ModuleOrName = Annotated[Any, AfterValidator(_module_or_name), WithJsonSchema({"type": "string"})]
+State = Annotated[Any, AfterValidator(_checked_state), WithJsonSchema({"type": "array"})]
 Layout = Annotated[str, AfterValidator(checked_layout)]
 OutLayout = Annotated[str, AfterValidator(_checked_out_layout)]
 Channels = Annotated[int, Field(ge=1)]
@@ -132,6 +149,8 @@ def load_model(
 
 
 def _noise(spec: Spec, steps: int, rng: np.random.Generator) -> Array:
+    if spec.kind == "video":
+        return rng.random((*spec.shape, steps), np.float32)
     return (0.1 * rng.standard_normal((*spec.shape, steps))).astype(spec.dtype)
 
 
@@ -151,12 +170,12 @@ def for_each_input(inputs: Specs, parameter: str, value: Any) -> list[Any]:
     return value
 
 
-def _examples(specs: list[Spec]) -> list[Tensor]:
-    """Of the same duration, about a tenth of a second, in a length that most strides divide."""
+def _examples(specs: list[Spec], units: int | None = None) -> list[Tensor]:
+    """Of one duration: by default about 0.1 s, in a length that most strides divide."""
     import torch
 
     rate, rng = unit_rate(specs), np.random.default_rng(0)
-    units = 2 ** math.ceil(math.log2(max(float(rate) / 10, 16)))
+    units = units or 2 ** math.ceil(math.log2(max(float(rate) / 10, 16)))
     return [torch.tensor(_noise(spec, int(units * spec.rate / rate), rng)) for spec in specs]
 
 
@@ -282,6 +301,11 @@ class Torch(UserModel, TensorNode):
     """
 
     input_ports = None
+    state: State | None = None
+    """For `y, h = model(x, h)`: the shape of `h`, or a list with the shape of each state.
+    They start as zeros."""
+    block: Annotated[int, Field(ge=1, le=2**20)] | None = None
+    """The steps of its first input that such a model takes in one call, if that matters."""
     max_context: Annotated[int, Field(ge=1, le=2**20)] | None = None
     """The steps that unbounded causal attention keeps."""
     sinks: Annotated[int, Field(ge=0, le=2**20)] = 0
@@ -292,6 +316,15 @@ class Torch(UserModel, TensorNode):
     """Trace at this length too, to reach past a long attention window."""
 
     ports_read = tuple[str, ...](["out"])
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.block and not self.state:
+            raise ValueError("`block` goes with `state`. Add that, or remove it")
+
+    @property
+    def weights_parameter(self) -> str:
+        return "module" if isinstance(self.module, Path) else "weights"
 
     def giving(self, ports: Collection[str]) -> Torch:
         """Only these results leave the module, so that no other can keep it from streaming."""
@@ -308,10 +341,40 @@ class Torch(UserModel, TensorNode):
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         adapter = self._adapted(inputs, self.ports_read)
+        if self.state:
+            self._hand_state_to(adapter, self.state, list(inputs.values()))
         has_batch = [spec.channels for spec in inputs.values()] != adapter.channels
         if len(inputs) > 1 and has_batch and adapter.is_batched:
             adapter.keep_batch_only_if_exact(_examples(list(inputs.values())))
         return adapter
+
+    def _hand_state_to(self, adapter: Adapter, state: list[Any], specs: list[Spec]) -> None:
+        import torch
+
+        from hopline.compiler.explicit_state import InBlocks
+
+        steps_per_unit = int(specs[0].rate / unit_rate(specs))
+        if self.block and self.block % steps_per_unit:
+            raise HoplineError(
+                f"a block of {self.block} steps holds no whole number of the other inputs' steps.\n"
+                f"Give a multiple of {steps_per_unit}."
+            )
+        first = [
+            torch.zeros(x) if isinstance(x, list | tuple) else torch.as_tensor(x) for x in state
+        ]
+        try:
+            adapter.carry_state(
+                first, _examples(specs, self.block and self.block // steps_per_unit)
+            )
+        except HoplineError as error:
+            if self.block:
+                raise
+            raise HoplineError(f"{error}\nIf it takes only one length, set block.") from error
+        if isinstance(adapter.model, InBlocks) and not self.block:
+            raise HoplineError(
+                "its model has to be called on one block after another.\n"
+                "Set block to the steps that it takes in one call."
+            )
 
     def compiler_options(self) -> dict[str, Any]:
         names = ("max_context", "sinks", "running_stats", "probe_steps")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from hopline.compiler.tracing.results import picked
 from hopline.errors import HoplineError, suggest
 
 
@@ -24,14 +24,14 @@ class Results:
 
     def at_port(self, result: Any, port: str) -> tuple[Tensor, str]:
         """The tensor for an output port, and its layout, which no longer has a sources axis."""
-        main = result if isinstance(result, Tensor) else self._tensor(result, str(self.output))[0]
+        main = _tensor_at(result, self.output)[0]
         is_source = port in self.sources or (port.isdecimal() and not self.sources)
         if port == "out":
             tensor, source = main, ""
         elif is_source and "S" in self._layout_of(result, main):
             tensor, source = main, port
         else:
-            tensor, source = self._tensor(result, port)
+            tensor, source = _tensor_at(result, port)
         layout = self._layout_of(result, tensor)
         if tensor.ndim != len(layout):
             which = "its output" if tensor is main else f"its result '{port}'"
@@ -57,14 +57,6 @@ class Results:
         named = ((_follow(result, str(path))[0], x) for path, x in self.layouts.items())
         return next((layout for member, layout in named if member is tensor), self.usual_layout)
 
-    def _tensor(self, result: Any, path: str) -> tuple[Tensor, str]:
-        found, rest = _follow(result, path)
-        if not isinstance(found, Tensor):
-            inside = [f"{path}.{name}" for name in _members(found)]
-            fix = f"Name one of {', '.join(inside)}." if inside else "Name another result."
-            raise HoplineError(f"its result '{path}' is a {type(found).__name__}.\n{fix}")
-        return found, rest
-
     def _source_number(self, source: str, count: int) -> int:
         names = list(self.sources) or [str(number) for number in range(count)]
         if len(names) != count:
@@ -76,27 +68,21 @@ class Results:
         return names.index(source) if source else 0
 
 
-def _members(result: Any) -> dict[str, Any]:
-    """By their names, or by their places if they have none."""
-    if isinstance(result, Mapping):
-        return {str(key): member for key, member in result.items()}
-    if isinstance(result, tuple | list):
-        names = getattr(result, "_fields", map(str, range(len(result))))
-        return dict(zip(names, result, strict=True))
-    if dataclasses.is_dataclass(result):
-        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    return {}
-
-
 def _follow(result: Any, path: str) -> tuple[Any, str]:
     """Goes down a path such as `stems.1` until it meets a tensor. Also gives the path's rest."""
     while path and not isinstance(result, Tensor):
-        members = _members(result)
-        name, _, path = (path, "", "") if path in members else path.partition(".")
-        if name.removeprefix("-").isdecimal() and -len(members) <= int(name) < len(members):
-            result = list(members.values())[int(name)]
-        elif name in members:
-            result = members[name]
-        else:
-            raise HoplineError(f"its model gives no result '{name}'.\n{suggest(name, members)}")
+        is_one_key = isinstance(result, Mapping) and path in result
+        name, _, path = (path, "", "") if is_one_key else path.partition(".")
+        result = picked(result, name)
     return result, path
+
+
+def _tensor_at(result: Any, path: int | str) -> tuple[Tensor, str]:
+    if isinstance(result, Mapping) and isinstance(path, int):  # a place, even if keys are numbers
+        result = list(result.values())
+    found, rest = _follow(result, str(path))
+    if not isinstance(found, Tensor):
+        raise HoplineError(
+            f"its result '{path}' is a {type(found).__name__}.\nName a part of it, as {path}.0."
+        )
+    return found, rest

@@ -25,10 +25,11 @@ class Buffer:
     area: Area = "scratch"
     name: str = ""  # of a port, or of a piece of state
     data: Array | None = None  # of weights
+    may_be_replaced: bool = False  # by new weights, under the same code
 
     @staticmethod
-    def of_weights(data: Array) -> Buffer:
-        return Buffer(data.size, data.dtype, "weights", data=data)
+    def of_weights(data: Array, may_be_replaced: bool) -> Buffer:
+        return Buffer(data.size, data.dtype, "weights", data=data, may_be_replaced=may_be_replaced)
 
     @property
     def nbytes(self) -> int:
@@ -94,7 +95,8 @@ class Read:
     @property
     def is_literal(self) -> bool:
         """Whether it always gives the same number, which code can then hold without memory."""
-        return self.is_packable and not any(self.strides + self.inner)
+        is_fixed = self.is_packable and not self.buffer.may_be_replaced
+        return is_fixed and not any(self.strides + self.inner)
 
     def stride(self, axis: int | None) -> int:
         """Along one of its loop nest's axes. Outside a Fold, a read ignores the Fold's axes."""

@@ -61,7 +61,9 @@ def _in_order(read: Read, extents: Shape, order: Sequence[int]) -> Read:
     dense = dense_strides(sizes, order)
     new = tuple(stride if size > 1 else 0 for size, stride in zip(sizes, dense, strict=True))
     rank = len(read.strides)
-    return Read(Buffer.of_weights(packed), new[:rank], inner=new[rank:])
+    return Read(
+        Buffer.of_weights(packed, read.buffer.may_be_replaced), new[:rank], inner=new[rank:]
+    )
 
 
 def _with_innermost(read: Read, extents: Shape, axis: int) -> Read:
@@ -82,4 +84,9 @@ def _in_panels(read: Read, extents: Shape, panels: Panels) -> Read:
     strides = [stride // extents[axis] * rows.shape[2] for stride in dense.strides]
     strides[axis] = depth
     inner = tuple(stride // extents[axis] * width for stride in dense.inner)
-    return Read(Buffer.of_weights(packed), tuple(strides), inner=inner, panels=panels)
+    return Read(
+        Buffer.of_weights(packed, read.buffer.may_be_replaced),
+        tuple(strides),
+        inner=inner,
+        panels=panels,
+    )

@@ -77,14 +77,15 @@ def _sum_of_products(a: Read, b: Read, extents: Shape, source: str) -> Fold:
     return Fold("sum", Apply("mul", tuple(factors), FLOAT), extents, FLOAT, source)
 
 
-def _constant(array: Array) -> Read:
+def _constant(array: Array, may_be_replaced: bool) -> Read:
     """What only repeats is kept once."""
     if array.size and (array == array.flat[0]).all():
         array = array[(slice(1),) * array.ndim]
     elif 0 in array.strides:
         array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
     shape = np.shape(array)
-    return Read(Buffer.of_weights(np.ravel(array)), _broadcasting(dense_strides(shape), shape))
+    buffer = Buffer.of_weights(np.ravel(array), may_be_replaced)
+    return Read(buffer, _broadcasting(dense_strides(shape), shape))
 
 
 class _Scheduler:
@@ -128,8 +129,8 @@ class _Scheduler:
     def _expression(self, value: Value) -> Expression:
         args = value.args
         match value.op:
-            case op.Constant(array):
-                return _constant(array)
+            case op.Constant(array, may_be_replaced):
+                return _constant(array, may_be_replaced)
             case op.Input(name):
                 return self._inputs[name]
             case op.State(name):

@@ -78,7 +78,7 @@ def _offline_by_step(
     ]
 
 
-def _probe_units(analysis: Analysis, streaming: StreamingProgram, hop: int) -> int:
+def probe_units(analysis: Analysis, streaming: StreamingProgram, hop: int) -> int:
     """The length to check at. It is uneven, so that the last hop is short.
 
     It is longer than the first probes, and than any attention reaches back. Large pictures cost too
@@ -128,7 +128,7 @@ def verify(
     for units, remedy in probes.loops.lengths_to_check(model.units).items():
         with contextlib.suppress(ModelFailed):  # then there is no offline output to give
             _compare(analysis, runner, draw, round_up(units, probes.quantum), remedy)
-    units = _probe_units(analysis, runner.streaming, max(runner.streaming.hop, hop))
+    units = probe_units(analysis, runner.streaming, max(runner.streaming.hop, hop))
     try:
         expected = _compare(analysis, runner, draw, units, _OUTSIDE_TORCH)
     except ModelFailed as failure:
@@ -173,7 +173,7 @@ def notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
     if analysis.substituted:
         progress.report("measuring what your options change")
         model = analysis.model
-        probe = model.signals(_probe_units(analysis, streaming, streaming.hop), seed=1)
+        probe = model.signals(probe_units(analysis, streaming, streaming.hop), seed=1)
         change = _change(analysis, _swelling(probe, model.axes), streaming)
         said.append(f"on a signal whose level rises and falls, {change}")
     return said

@@ -1,25 +1,31 @@
-"""A short record of a model's weights, so that saved state can tell whose it is.
-
-It is taken from the tensors that the model itself holds, which no change to the compiler alters.
-It is no hash, since a window or a filter bank may round differently on another machine.
-"""
+"""What traces show of a model's weights."""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from hopline.compiler.dtypes import held_as
 from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves
+from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import Probes
+from hopline.program.value import Array
+from hopline.program.weight_recipe import Checksum, Place, TracedWeights
 
 _ROW = 1021
 
 
 def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
-    """For each module, a number for each tensor that it reads, in rising order."""
+    """For each module, a number for each tensor that it reads, in rising order.
+
+    By this, saved state can tell whose it is. It is taken from the tensors that the model itself
+    holds, which no change to the compiler alters. It is no hash, since a window or a filter bank
+    may round differently on another machine.
+    """
     numbers: dict[int, float] = {}
     records: list[dict[str, set[float]]] = []
     for trace in itertools.islice(probes.traces.values(), 2):
@@ -32,6 +38,39 @@ def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
     # What differs from one length to the next is no weight.
     common = {module: found & records[-1][module] for module, found in records[0].items()}
     return {module: tuple(sorted(found)) for module, found in common.items() if found}
+
+
+def traced_weights(probes: Probes) -> TracedWeights:
+    lengths = tuple(itertools.islice(probes.traces, 2))
+    first, second = probes.traces[lengths[0]], probes.traces[lengths[-1]]
+    held = [{(module, tuple(x.shape)) for module, x in _held_tensors(t)} for t in (first, second)]
+    constants: dict[Place, dict[Checksum, Array]] = defaultdict(dict)
+    known: dict[Ref, dict[Checksum, Array]] = {}
+    for call in reversed([*_calls_back_from(first.calls, set(first.outputs))]):
+        for ref in leaves(call.args):
+            if isinstance(ref, Ref) and ref.value is not None:
+                if ref not in known:
+                    known[ref] = {Checksum.of(x): x for x in _as_constants(ref.value)}
+                constants[call.site.module, ref.shape] |= known[ref]
+    return TracedWeights(lengths, sorted(held[0] & held[1]), dict(constants))
+
+
+def _calls_back_from(calls: list[Call], wanted: set[Ref]) -> Iterator[Call]:
+    """Those that these results need, inside scans too, from the last to the first."""
+    for call in reversed(calls):
+        if not wanted.isdisjoint(call.outputs):
+            yield call
+            wanted.update(x for x in leaves(call.args) if isinstance(x, Ref))
+            if call.body:
+                wanted.update(call.body.outputs)
+                yield from _calls_back_from(call.body.calls, wanted)
+
+
+def _as_constants(tensor: Tensor) -> list[Array]:
+    """As a Program holds it: in one of its types, and a complex one as two parts."""
+    array = portable(tensor).resolve_conj().resolve_neg().numpy()
+    parts = (array.real, array.imag) if tensor.is_complex() else (array,)
+    return [part.astype(held_as(tensor.dtype), copy=False) for part in parts]
 
 
 def _held_tensors(trace: Trace) -> list[tuple[str, Tensor]]:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from hopline.engine.solver_forms import LiveSteps
 from hopline.errors import HoplineError, suggest
 from hopline.graph import registry
-from hopline.graph.definition import build_node
-from hopline.graph.outline import Given
+from hopline.graph.definition import with_parameter
 from hopline.plan.plan import Plan
 from hopline.runtime.ramp import Ramp
 
@@ -82,11 +80,7 @@ class Controls:
     def _checked(self, target: str, value: Any) -> Any:
         name, _, parameter = target.rpartition(".")
         bound = self._plan.nodes[name]
-        values = {key: getattr(bound.node, key) for key in registry.parameters(type(bound.node))}
-        given = {
-            key: Given(x, bound.where, Path()) for key, x in (values | {parameter: value}).items()
-        }
-        node = build_node(type(bound.node), name, given, bound.where)
+        node = with_parameter(bound.node, parameter, value, bound.where)
         with bound.blamed():
             node.check_setting()
         checked = getattr(node, parameter)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from hopline.engine.engine import Engine
 from hopline.engine.host_stage import HostStage
 from hopline.engine.samples import require_fit, screened
 from hopline.engine.slow_stage import SlowStage
+from hopline.engine.weight_swap import Swap, swap_weights
 from hopline.errors import HoplineError, HoplineWarning, RunError, suggest
 from hopline.graph.definition import Edge
 from hopline.graph.node import HostNode
@@ -40,11 +43,12 @@ class Feed(Closing):
     Chunks go in and come out as dicts of arrays by port. Each array has its spec's shape and then
     time, and may have any length. Nothing is converted: `Stream` does that, on top of a feed.
 
-    Use a feed from one thread at a time. `controls` and `cancel_work` are safe from any thread.
+    Use a feed from one thread at a time. `controls`, `load_weights` and `cancel_work` are safe
+    from any thread.
     With `constant`, each output starts with silence, so that it always keeps up with the input.
     """
 
-    def __init__(self, engine: Engine, constant: bool = False) -> None:
+    def __init__(self, engine: Engine, constant: bool = False, is_pooled: bool = False) -> None:
         self.engine, self.constant, self._lock = engine, constant, engine.lock
         with self._lock:
             self.slot, self._outputs = engine.start()
@@ -64,7 +68,9 @@ class Feed(Closing):
         self._taken = dict.fromkeys(self._outputs, 0)
         self._bypassed = self._bad_inputs = 0
         self._can_bypass = _is_one_region(engine) and not any(self._silence.values())
-        self._shares_engine = engine.capacity > 1
+        self._shares_engine = is_pooled or engine.capacity > 1
+        # A lone feed steps without the lock, so only its own thread knows when it is between hops.
+        self._swaps = deque[Swap]()
         if self._can_bypass:
             (self._input,), (self._output,) = self._edges, self._outputs
             self._runners = engine.regions[0].runners
@@ -130,6 +136,7 @@ class Feed(Closing):
             warnings.warn("the input holds NaN or infinity, taken as zeros", HoplineWarning, 5)
         self._bad_inputs += chunks.bad_values
         with self._lock:
+            self._take_new_weights()
             for name, chunk in chunks.by_port.items():
                 self.engine.put(self.slot, self._edges[name], chunk)
                 self._queued[name] += chunk.shape[-1]
@@ -146,6 +153,7 @@ class Feed(Closing):
             if self.status != "flushed":
                 self.require_open()
                 self.status, self._can_bypass = "flushed", False
+                self._take_new_weights()
                 self.engine.finish(self.slot)
                 for name, queue in self._outputs.items():
                     queue.put_zeros(max(self._owed(name) - len(queue), 0))
@@ -157,6 +165,20 @@ class Feed(Closing):
             if self.status != "closed":
                 self.status, self._can_bypass = "closed", False
                 self.engine.stop(self.slot)
+
+    def load_weights(self, node: str, path: str | Path) -> None:
+        """Prepares them on the calling thread. They take effect before the next chunk."""
+        self.require_open()
+        if self._shares_engine:
+            raise HoplineError(
+                "this stream shares its weights with the others of its pool.\n"
+                "Call pool.load_weights to change them for all, or open a stream of its own."
+            )
+        swap_weights(self.engine, node, path, self._swaps.append)
+
+    def _take_new_weights(self) -> None:
+        while self._swaps:
+            self._swaps.popleft()()
 
     def require_open(self) -> None:
         if self.status != "open":
@@ -195,6 +217,8 @@ class Feed(Closing):
         try:
             if not self._can_bypass or self._waiting.size or self._ready.size:
                 return None
+            if self._swaps:
+                self._take_new_weights()
             fast_path = self._runners[self.slot].fast_path
             made = fast_path.push_chunk(self._region_state, chunk)
             if made is not None:
@@ -311,6 +335,7 @@ class Feed(Closing):
         for spec in self.engine.plan.inputs.values():
             form += [int(spec.rate), spec.channels]
         with self._lock:
+            self._take_new_weights()
             self._finish_slow_work()
             saved: dict[str, Any] = {"form": form, "silence": list(self._silence.values())}
             saved |= {f"output/{name}": queue.peek() for name, queue in self._outputs.items()}

@@ -5,12 +5,14 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from hopline.engine import cost
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.engine.stream import Stream
+from hopline.engine.weight_swap import Swap, swap_weights
 from hopline.errors import HoplineError, PoolFull
 from hopline.runtime.closing import Closing
 from hopline.units import milliseconds
@@ -73,7 +75,7 @@ class Pool(Closing):
             self._streams = self._open_streams()
             if len(self._streams) >= self.capacity:
                 raise PoolFull(self._why_full)
-            stream = Stream(Feed(self._engine, constant))
+            stream = Stream(Feed(self._engine, constant, is_pooled=True))
             self._streams.add(stream)
             return stream
 
@@ -110,6 +112,15 @@ class Pool(Closing):
                 self.step()
                 results |= {row: streams[row].take() for row in rest}
             return [results[row] for row in range(len(streams))]
+
+    def load_weights(self, node: str, path: str | Path) -> None:
+        """As `Stream.load_weights`, for all the pool's streams and for those that join later."""
+
+        def between_hops(swap: Swap) -> None:
+            with self._engine.lock:
+                swap()
+
+        swap_weights(self._engine, node, path, between_hops)
 
     def close(self) -> None:
         """Every stream is closed, even if one fails to."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from hopline.engine.solver_forms import (
 )
 from hopline.errors import HoplineError
 from hopline.plan.fusion import crossfaded_edges
+from hopline.plan.new_weights import Retrace
 from hopline.plan.plan import Plan
 from hopline.plan.region import Region
 from hopline.program.value import Array
@@ -65,6 +67,7 @@ class RegionStage:
         self.steps = max(opened, default=0)
         """The most solver steps that any slot may take now."""
         self._limits = {self.steps}  # those that `use` may be given
+        self._former_hops = 0  # of the runners that new weights have replaced
         self._controls = [f"{node}.steps" for node in region.solvers]
         self._heaviest = max(
             region.nodes,
@@ -80,7 +83,7 @@ class RegionStage:
 
     @property
     def hops(self) -> int:
-        return sum(form.runner.hops for form in self.forms.compiled())
+        return self._former_hops + sum(form.runner.hops for form in self.forms.compiled())
 
     def start(self, slot: int) -> None:
         streaming, ramps = self.runner.streaming, dict[str, Ramp]()
@@ -193,6 +196,24 @@ class RegionStage:
 
     def _units(self, seconds: Fraction) -> int:
         return math.ceil(seconds * self._region.rate)
+
+    # New weights.
+
+    def prepare_weights(self, node: str, path: str | Path, retrace: Retrace) -> Callable[[], None]:
+        """Any thread may call this. What it returns swaps them in, and must run between hops."""
+        return functools.partial(self._go_on_with, self.forms.with_weights(node, path, retrace))
+
+    def _go_on_with(self, successors: list[Form]) -> None:
+        for new in successors:
+            old = self.forms.replace(new)
+            self._former_hops += old.runner.hops
+            for slot, state in self.slots.items():
+                if self.runners[slot] is old.runner:
+                    self._move(slot, old, new)
+                if (fade := state.crossfade) and fade.executor is old.runner.executor:
+                    new.runner.executor.write_state(slot, fade.executor.read_state(slot))
+                    new.runner.fade_out(state, fade.start, fade.end)
+        self.runner = self.forms.full.runner
 
     # Saved state.
 

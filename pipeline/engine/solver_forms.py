@@ -7,12 +7,15 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from hopline.backends.choice import Choice
 from hopline.errors import HoplineError
+from hopline.plan import new_weights
+from hopline.plan.new_weights import Retrace
 from hopline.plan.region import Region
 from hopline.program.operations import History
 from hopline.program.program import Program
@@ -39,6 +42,7 @@ class Forms:
         self.full, self._chosen, self._guard = full, chosen, guard
         self._compiled: dict[Steps, Form | None] = {full.steps: full}
         self._compiling = threading.Lock()
+        self._newest = full.region  # it names the weights that were loaded last
 
     def compiled(self) -> list[Form]:
         return [form for form in [*self._compiled.values()] if form]
@@ -52,13 +56,35 @@ class Forms:
         return self._compiled[steps]
 
     def _compile(self, steps: Steps) -> Form | None:
-        _, full_region, full = self.full
-        region = full_region.with_steps(dict(zip(full_region.solvers, steps, strict=True)))
+        full, region = self.full.runner, _with_steps(self._newest, steps)
         streaming = region.lowered(Fraction(full.streaming.hop) / region.rate)
         if (streaming.hop, streaming.outputs) != (full.streaming.hop, full.streaming.outputs):
             return None
         _, executor = region.start(streaming, self._chosen, full.executor.slots)
         return Form(steps, region, Runner(streaming, executor, self._guard))
+
+    def with_weights(self, node: str, path: str | Path, retrace: Retrace) -> list[Form]:
+        """A successor for each form, to `replace` it with. Later forms get these weights too."""
+        with self._compiling:
+            newest, successors = new_weights.with_weights(self._newest, node, path), []
+            for steps, _, runner in self.compiled():
+                region = _with_steps(newest, steps)
+                ready = new_weights.ready_to_run(region, runner, self._chosen, retrace)
+                successors.append(Form(steps, region, Runner(*ready, self._guard)))
+            self._newest = newest
+        return successors
+
+    def replace(self, form: Form) -> Form:
+        """Gives the one that had its steps."""
+        former, self._compiled[form.steps] = self._compiled[form.steps], form
+        assert former is not None
+        if former is self.full:
+            self.full = form
+        return former
+
+
+def _with_steps(region: Region, steps: Steps) -> Region:
+    return region.with_steps(dict(zip(region.solvers, steps, strict=True)))
 
 
 class LiveSteps(Ramp):

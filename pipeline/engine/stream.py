@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class Stream(Closing):
     Samples are float32 (channels, n) in -1..1, or dicts of them where there are several ports.
     Frames are uint8 RGB of (n, height, width, 3), and events come as a list.
 
-    Use a stream from one thread at a time. `set` alone may be called from any thread at any time.
+    Use a stream from one thread at a time. `set` and `load_weights` may be called from any.
     """
 
     def __init__(self, feed: Feed) -> None:
@@ -66,6 +67,13 @@ class Stream(Closing):
     def set(self, name: str, value: float | str) -> None:
         """Move a live parameter to `value` over 50 ms. `name` is the graph's, or `node.param`."""
         self.feed.controls.set(name, value)
+
+    def load_weights(self, node: str, path: str | Path) -> None:
+        """From its next hop on, the node runs with the weights in this file, of the same shapes.
+
+        Call it on another thread, and the hops go on until the weights are ready.
+        """
+        self.feed.load_weights(node, path)
 
     def save_state(self) -> bytes:
         """What `load_state` needs to go on from here, on any backend."""

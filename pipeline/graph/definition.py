@@ -86,6 +86,13 @@ def build_node(cls: type[Node], name: str, params: Mapping[str, Given], where: s
     return node
 
 
+def with_parameter(node: Node, parameter: str, value: object, where: str) -> Node:
+    """A new node that differs in one parameter. A relative path starts from the working folder."""
+    values = {key: getattr(node, key) for key in registry.parameters(type(node))}
+    given = {key: Given(x, where, Path()) for key, x in (values | {parameter: value}).items()}
+    return build_node(type(node), node.name, given, where)
+
+
 def _explained(
     error: ValidationError, cls: type[Node], name: str, params: Mapping[str, Given], where: str
 ) -> HoplineError:

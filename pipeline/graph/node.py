@@ -135,6 +135,11 @@ class TensorNode(Node):
 
         return control(like, f"{self.name}.{parameter}", float(getattr(self, parameter)))
 
+    @property
+    def weights_parameter(self) -> str:
+        """The parameter that `Stream.load_weights` gives another file."""
+        return "weights" if "weights" in self.__dataclass_fields__ else "model"
+
     def giving(self, ports: Collection[str]) -> TensorNode:
         """Itself, or a copy that makes only these outputs. `out` stands for its bare name."""
         return self

@@ -8,26 +8,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from hopline.threads import this_thread
+from hopline.threads import giving_way, this_thread
 
-# A thread that wants the GIL waits this long for a busy one, each time. Python's default is 5 ms.
-# Much shorter, and the busy one takes it back so soon that a hop is spent on handing it over.
-_SWITCH_SECONDS = 0.00007
 _PRIORITY, _TIME_CRITICAL = 10, 15  # on Linux, and on Windows
 
 
 @contextmanager
 def quiet_interpreter() -> Iterator[None]:
     """Collections go on, so garbage cannot pile up, but they skip all that exists now."""
-    interval = sys.getswitchinterval()
     gc.collect()
-    gc.freeze()
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    try:
+    with giving_way():
         yield
-    finally:
-        sys.setswitchinterval(interval)
-        gc.unfreeze()
 
 
 @contextmanager

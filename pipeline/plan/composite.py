@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
@@ -18,13 +19,18 @@ from hopline.compiler import verification
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.compilation import Compilation
 from hopline.compiler.options import Options
+from hopline.compiler.rules import COMPLEX_RULES, RULES
+from hopline.compiler.tracing.probes import Probes
 from hopline.compiler.tracing.traced_model import TracedModel
+from hopline.compiler.weights import traced_weights, weight_records
 from hopline.errors import HoplineError, NotStreamable
 from hopline.graph.definition import Edge
 from hopline.graph.node import Specs, TensorNode
 from hopline.graph.spec import Spec, unit_rate
 from hopline.primitives import extend_to_longest, mark
 from hopline.program.streaming import StreamingProgram
+from hopline.program.value import BYTE, Array
+from hopline.program.weight_recipe import TracedWeights, WeightRecipe
 from hopline.runtime import replay
 from hopline.runtime.runner import Runner
 
@@ -129,6 +135,25 @@ def _with_example(module: nn.Module, specs: Sequence[Spec]) -> TracedModel:
         for spec in specs
     )
     return TracedModel(module, example, -1)
+
+
+def retrace(
+    module: Composite, specs: Sequence[Spec], lengths: Sequence[int], signals: Sequence[Array]
+) -> tuple[TracedWeights, dict[str, tuple[float, ...]], list[Array]]:
+    """With no analysis: the module's weights, their records, and its outputs for these signals."""
+    model = _with_example(module, specs)
+    probes = Probes(model, {*RULES, *COMPLEX_RULES}, {})
+    for units in lengths:
+        probes.probe(units)
+    given = [torch.from_numpy(x) / 255 if x.dtype == BYTE else torch.from_numpy(x) for x in signals]
+    outputs = [replay.by_step(y.resolve_conj().numpy(), -1) for y in model.offline(given)]
+    return traced_weights(probes), weight_records(probes), outputs
+
+
+def with_recipe(analysis: Analysis, streaming: StreamingProgram) -> StreamingProgram:
+    checked_length = verification.probe_units(analysis, streaming, streaming.hop)
+    recipe = WeightRecipe.of(streaming.program, traced_weights(analysis.probes), checked_length)
+    return replace(streaming, program=recipe.marked(streaming.program), recipe=recipe)
 
 
 def check(analysis: Analysis, runner: Runner, hop: int) -> replay.Expected:

@@ -174,6 +174,7 @@ class Region:
         if any(solver.is_users for solver in self.solvers.values()):
             streaming = without_repeats(streaming)
         self._check(streaming)
+        streaming = composite.with_recipe(analysis, streaming)
         if self._is_cached:
             streaming = dataclasses.replace(streaming, program=streaming.program.with_key())
         # The form for state of version 1 is not checked. It differs from the module at the start

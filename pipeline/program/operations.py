@@ -138,6 +138,8 @@ class Constant(BaseOp):
     """A weight or another fixed array. It is the same for all slots."""
 
     array: Array = field(repr=False)
+    may_be_replaced: bool = field(default=False, repr=False)
+    """By new weights, so that generated code must read even a single number from memory."""
     arity = 0
     computes = False
 

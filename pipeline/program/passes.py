@@ -47,6 +47,28 @@ def rewritten(
     return Program.build(program.inputs.values(), new(program.outputs), updates)
 
 
+def with_constants(program: Program, constants: Mapping[Value, Constant]) -> Program:
+    """The Program with other constants of the same types. Each value keeps its place."""
+    changed = {value: replace(value, op=op) for value, op in constants.items()}
+
+    def new(values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple(changed.get(value, value) for value in values)
+
+    def copied(values: tuple[Value, ...]) -> tuple[Value, ...]:
+        for value in values:
+            if isinstance(op := value.op, Scan):
+                inside, updated, emitted = op.body.values, op.body.updated, op.body.emitted
+                body = replace(op.body, values=copied(inside))
+                op = replace(op, body=replace(body, updated=new(updated), emitted=new(emitted)))
+            if value.args:
+                changed[value] = replace(value, op=op, args=new(value.args))
+        return new(values)
+
+    values = copied(program.values)
+    updates = dict(zip(program.updates, new(program.updates.values()), strict=True))
+    return replace(program, values=values, outputs=new(program.outputs), updates=updates, key="")
+
+
 def quantised(program: Program, precision: str) -> Program:
     """The Program with the large weights of its products stored as `fp16` or `int8`.
 
@@ -70,7 +92,7 @@ def quantised(program: Program, precision: str) -> Program:
             scale = scale.swapaxes(0, 1)  # outputs are the weights' first axis, the result's second
         args = list(product.args)
         args[position] = weight
-        scales = Value.of(Constant(np.broadcast_to(scale, product.shape)))
+        scales = Value.of(Constant(np.broadcast_to(scale, product.shape), may_be_replaced=True))
         return Value.of(Pointwise("mul"), Value.of(product.op, *args), scales)
 
     return rewritten(program, change)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hopline.program.length import UNKNOWN_END, Length
 from hopline.program.program import Program
 from hopline.program.value import DType, Shape
+from hopline.program.weight_recipe import WeightRecipe
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class StreamingProgram:
 
     None if a correction has never changed them for this model.
     """
+    recipe: WeightRecipe | None = None
+    """For a graph's region: how other weights can be put into the Program."""
 
     @property
     def hops_before_output(self) -> int:

@@ -204,6 +204,7 @@ def in_order(roots: Iterable[Value]) -> list[Value]:
 
 # Asking twice for the same value gives the same object, so shared work and weights stay shared.
 _known: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()
+_unfolded: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
 
 
 def make(op: Op, *args: Value) -> Value:
@@ -224,8 +225,13 @@ def _folded(value: Value) -> Value:
             return value
         folded = Value.of(Constant(np.asarray(result, value.dtype)))
     # Its key in `_known` holds the arguments' ids. They must stay alive, or those could be reused.
-    weakref.finalize(folded, lambda _: None, value.args)
+    _unfolded[folded] = value
     return folded
+
+
+def unfolded(value: Value) -> Value | None:
+    """The operation on constants that this constant was computed from, in this process."""
+    return _unfolded.get(value)
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from hopline.api.graph import Graph
@@ -108,6 +109,12 @@ class LiveRun(Closing):
     def set(self, name: str, value: float | str) -> None:
         """Move a live parameter to `value`, ramped. Any thread may call this."""
         self.controls.set(name, value)
+
+    def load_weights(self, node: str, path: str | Path) -> None:
+        """As `Stream.load_weights`. The run goes on meanwhile, and any thread may call this."""
+        feeds = self._rig.feeds
+        feed = next((each for each in feeds if node in each.engine.plan.nodes), feeds[0])
+        feed.load_weights(node, path)
 
     def wait(self, seconds: float | None = None) -> bool:
         """Watch over the run until it ends, or for this long. Returns whether it has ended."""

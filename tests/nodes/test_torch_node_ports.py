@@ -62,8 +62,8 @@ def test_each_source_is_a_port_with_all_its_channels(ports, settings):
 @pytest.mark.parametrize(
     ("port", "settings", "message"),
     [
-        ("masks", {}, "no result 'masks'.\\s+Did you mean 'mask'"),
-        ("parts", {}, "is a list.\\s+Name one of parts.0, parts.1"),
+        ("masks", {}, "no output 'masks'.\\s+Did you mean 'mask'"),
+        ("parts", {}, "is a list.\\s+Name a part of it, as parts.0"),
         ("mask.1", {}, "call it S in out_layout"),
         ("3", {"out_layout": "BST"}, "no source '3'"),
         ("", {"out_layout": "BST", "sources": ["a", "b"]}, "gives 1 sources, but it names 2"),
@@ -116,6 +116,26 @@ def test_sound_and_pictures_meet_and_give_both():
     assert_close(np.concatenate([part["heard"] for part in parts], -1), heard[0])
     frames = np.concatenate([part["seen"] for part in parts])
     assert abs(frames - 255 * seen[0].movedim(1, 3).numpy()).max() <= 0.51
+
+
+def test_a_model_is_handed_its_state_for_each_channel():
+    lstm, x = nn.LSTM(1, 1, batch_first=True), noise(2, 300)
+    graph = built(lstm, "", layout="BTC", state=[[1, 1, 1], [1, 1, 1]])
+    wanted = lstm(torch.tensor(x)[..., None])[0][..., 0].detach()
+    assert_close(streamed(graph, x, 8000), wanted)
+
+
+def test_a_model_whose_blocks_matter_needs_their_length():
+    def model(x, last):
+        return x - last, x.mean(-1, keepdim=True)
+
+    first, x = torch.ones(1, 1, 1), noise(300)
+    with pytest.raises(hopline.HoplineError, match="Set block"):
+        built(Net(model), "", state=first).check(8000)
+    means = np.append(1, x.reshape(-1, 100).mean(1)[:-1])
+    assert_close(
+        streamed(built(Net(model), "", state=first, block=100), x, 8000), x - means.repeat(100)
+    )
 
 
 GAIN = """
