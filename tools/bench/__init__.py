@@ -28,7 +28,7 @@ SUITES = {
     "endurance": "a million frames through the causal transformer",
     "scale": "from launch to exit, at 16 kHz",
     "day": "24 hours of a live STFT and its inverse, on a simulated clock",
-    "live": "`denoise` at 48 kHz through PortAudio, on a private PulseAudio loopback",
+    "live": "graphs at 48 kHz through PortAudio, on a private PulseAudio loopback",
 }
 DEFAULT_SUITES = ("hop", "engine", "rnnoise", "file", "start", "serve")
 

@@ -1,4 +1,4 @@
-"""Live `denoise` beside a bare copy loop, which shows what the machine alone does to audio."""
+"""Live graphs beside a bare copy loop, which shows what the machine alone does to audio."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import hopline
+from hopline.engine.engine import Engine
 from hopline.errors import RunError
 from hopline.media import devices
 from hopline.run.live import LiveRun
@@ -23,7 +24,8 @@ from hopline.tools.bench.loopback import RATE, Loopback, lag
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
-_CASES = ("bare copy loop", "denoise", "denoise, busy thread")
+_BARE, _BUSY = "bare copy loop", ", busy thread"
+_CASES = ("denoise", f"denoise{_BUSY}", "rephase-transformer")
 
 
 def _bare_loop(seconds: float) -> dict[str, Any]:
@@ -47,16 +49,14 @@ def _bare_loop(seconds: float) -> dict[str, Any]:
     }
 
 
-def _denoise(seconds: float, busy: bool) -> dict[str, Any]:
+def _through_graph(name: str, seconds: float, busy: bool) -> dict[str, Any]:
     def churn() -> None:
         while True:
             cycle: list[Any] = [sum(range(100))]
             cycle.append(cycle)
 
     with warnings.catch_warnings(action="ignore"):  # that the microphone might hear the speaker
-        run = LiveRun(
-            hopline.load("denoise"), "mic:pulse", "speaker:pulse", rate=RATE, duration=seconds
-        )
+        run = LiveRun(hopline.load(name), "mic:pulse", "speaker:pulse", rate=RATE, duration=seconds)
     with run:
         if busy:
             threading.Thread(target=churn, daemon=True).start()
@@ -98,11 +98,13 @@ def _case(name: str, seconds: float) -> dict[str, Any]:
 
 
 def run(seconds: float = 600) -> Rows:
-    hopline.load("denoise").plan(RATE)  # compile now, while nothing is being timed
     rows = []
-    for name in _CASES[1:]:  # a bare loop runs at the same time as each, on the same machine
+    for name in _CASES:  # a bare loop runs at the same time as each, on the same machine
+        engine = Engine(hopline.load(name.removesuffix(_BUSY)).plan_at(RATE, 1, "auto"))
+        for region in engine.regions:
+            region.prepare_all()  # compile now, while nothing is being timed
         with ThreadPoolExecutor() as both:
-            bare, ours = both.map(_case, (_CASES[0], name), (seconds, seconds))
+            bare, ours = both.map(_case, (_BARE, name), (seconds, seconds))
         # The bare loop's delay grows with each glitch, so its first is the one to compare with.
         rows += [bare, ours | {"added ms": ours["round trip ms"] - bare["at first ms"]}]
     return rows
@@ -110,6 +112,7 @@ def run(seconds: float = 600) -> Rows:
 
 if __name__ == "__main__":
     case, length = sys.argv[1], float(sys.argv[2])
-    print(
-        json.dumps(_bare_loop(length) if case == _CASES[0] else _denoise(length, case == _CASES[2]))
-    )
+    if case == _BARE:
+        print(json.dumps(_bare_loop(length)))
+    else:
+        print(json.dumps(_through_graph(case.removesuffix(_BUSY), length, case.endswith(_BUSY))))
