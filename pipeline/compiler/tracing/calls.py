@@ -66,6 +66,7 @@ class Trace:
     calls: list[Call] = field(default_factory=list)
     outputs: list[Ref] = field(default_factory=list)
     computed_values: int = 0  # by the calls that do not depend on the inputs
+    thresholds: set[int] = field(default_factory=set)  # see loops/thresholds.py
 
 
 _SEQUENCES = (list, tuple)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import os
 import sys
+import traceback
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,6 +38,7 @@ from hopline.compiler.tracing.calls import (
 )
 from hopline.compiler.tracing.decompositions import DECOMPOSITIONS, decomposed
 from hopline.compiler.tracing.loops.sites import TurnLimit
+from hopline.compiler.tracing.loops.thresholds import thresholds_in
 from hopline.compiler.tracing.shapes_only import ShapesOnly
 
 _LIBRARIES = (
@@ -45,6 +48,7 @@ _LIBRARIES = (
     copy.__file__,
 )
 _OWN_FILES = {__file__, portable.__file__}
+_VISITS_OF_A_LOOP = 5  # a site that is visited this often may be in a loop over time
 _ALIASES = {"alias", "detach", "lift_fresh", "resolve_conj", "resolve_neg"}
 _WRITE_BACK: dict[str, Callable[..., Tensor]] = {
     "slice": torch.slice_scatter,
@@ -121,6 +125,8 @@ class Tracer(TorchDispatchMode):
         self._trace = Trace([])
         self._label = ""  # the outermost operation now running, which is the one the user wrote
         self._paused = False
+        self._visits = Counter[int]()  # of each site
+        self._thresholds: set[int] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -132,7 +138,9 @@ class Tracer(TorchDispatchMode):
         """Unless `real_values` is set, scans take one turn, so only the shapes are right."""
         self._root = sys._getframe()
         with torch.inference_mode(), portable.Portable(None if real_values else self), self:
-            return self._subtrace(run, inputs)
+            trace, outputs = self._subtrace(run, inputs)
+        trace.thresholds = self._thresholds
+        return trace, outputs
 
     def _subtrace(self, run: Callable[..., Any], inputs: list[Tensor]) -> tuple[Trace, Any]:
         outer = self._trace
@@ -187,7 +195,17 @@ class Tracer(TorchDispatchMode):
             frame = frame.f_back
         if module:
             source = f"{source} (layer '{module}')" if source else f"layer '{module}'"
-        return Site(source or "the model", module or "", hash((name, module, *stack)))
+        key = hash((name, module, *stack))
+        self._visits[key] += 1
+        if self._visits[key] == _VISITS_OF_A_LOOP:
+            self._thresholds |= thresholds_in(self._model_frames())
+        return Site(source or "the model", module or "", key)
+
+    def _model_frames(self) -> list[FrameType]:
+        """Outermost first."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        inside = itertools.takewhile(lambda frame: frame is not self._root, frames)
+        return [frame for frame in inside if not is_in_library(frame.f_code.co_filename)][::-1]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._paused:

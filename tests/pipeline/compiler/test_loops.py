@@ -368,6 +368,22 @@ def changing(step):
     return model
 
 
+class Forgetting(nn.Module):
+    def __init__(self, period):
+        super().__init__()
+        self.period = period
+
+    def is_due(self, t):
+        return t % self.period == self.period - 1
+
+    def forward(self, x):
+        h, out = x.new_zeros(x.shape[:2]), []
+        for t, frame in enumerate(x.unbind(-1)):
+            h = frame if self.is_due(t) else 0.9 * h + frame
+            out.append(h)
+        return torch.stack(out, -1)
+
+
 def backwards(x):
     h, out = x.new_zeros(x.shape[:2]), []
     for frame in reversed(x.unbind(-1)):
@@ -392,7 +408,8 @@ def over_all_so_far(x):
         (changing(lambda h, t, x: -h if t == 20 else h), "not alike"),
         (changing(lambda h, t, x: -h if t == x.shape[-1] - 1 else h), "not alike"),
         (changing(lambda h, t, x: h / x.shape[-1]), "depends on the input's length"),
-        (changing(lambda h, t, x: -h if t > 300 else h), "every turn"),
+        (changing(lambda h, t, x: -h if t > 1500 else h), "every turn"),
+        (Forgetting(1500), "every turn"),
         (changing(lambda h, t, x: -h if h.sum() > 0 else h), "left torch"),
         (changing(lambda h, t, x: h + x.sum(-1)), "whole signal"),
         (changing(lambda h, t, x: h + x[..., : t + 1].sum(-1)), "whole signal"),

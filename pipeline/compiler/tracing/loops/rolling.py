@@ -27,8 +27,9 @@ LAST_STATE = "last state"
 
 # Turns that are not alike get longer probes, in which a pattern may show, up to these limits.
 _MOST_CALLS_TO_RETRY, _MOST_VALUES_TO_RETRY, _FEW_TURNS = 500, 2**22, 24
-# What the long check may cost: about a second of the offline model.
-_CALLS_TO_CHECK, _VALUES_TO_CHECK = 2**16, 2**25
+# What the long check may cost: about half a second of the offline model.
+_CALLS_TO_CHECK, _VALUES_TO_CHECK = 2**15, 2**24
+_MOST_TIMES_CHEAP = 64  # where the loop's code gives a reason to look further
 
 
 class TimeLoops:
@@ -68,21 +69,30 @@ class TimeLoops:
         """For verification, each with the remedy if it fails. The probes' calls are no full proof.
 
         A last turn that the signal does not fill is checked at several sizes. And Python may count
-        its turns, and act on a number that no probe reached, so one check is as long as is cheap.
+        its turns, and act on a number that no probe reached, so one check is long.
         """
         if not self.found:
             return {}
         shortest, longest = min(self._traces), max(self._traces)
-        lengths = []
+        lengths, turns = [], {1}
         for call in (call for trace in self._rolled.values() for call in _loop_calls(trace)):
+            turns.add(turn := self._units_a_turn(call))
             if isinstance(call.body, Body) and call.body.has_short_turn:
-                turn = self._units_a_turn(call)
                 lengths += [shortest + more for more in (1, 2, turn // 2, turn - 1)]
-        calls = self._traces[longest].calls
-        made = (y for call in calls if call.name not in (*WRITES, "cat") for y in call.outputs)
+        trace = self._traces[longest]
+        made = (
+            y for call in trace.calls if call.name not in (*WRITES, "cat") for y in call.outputs
+        )
         values = sum(math.prod(y.shape) for y in made)
-        cheap = int(longest * min(_CALLS_TO_CHECK / len(calls), _VALUES_TO_CHECK / values))
-        far = max(cheap, min(example, 8 * cheap))
+        cheap = int(longest * min(_CALLS_TO_CHECK / len(trace.calls), _VALUES_TO_CHECK / values))
+        # A threshold may count turns or steps.
+        reaches = [(count + 4) * turn for count in trace.thresholds for turn in turns]
+        wanted = (
+            units
+            for units in (min(example, 8 * cheap), *reaches)
+            if units <= _MOST_TIMES_CHEAP * cheap
+        )
+        far = max([cheap, *wanted])
         return dict.fromkeys(lengths, WHOLE_BLOCKS) | ({far: ALIKE} if far > longest else {})
 
     def _units_a_turn(self, call: Call) -> int:
