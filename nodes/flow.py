@@ -25,7 +25,9 @@ from hopline.nodes.weights import Weights, flow_config, with_weights_of_version_
 _FEATURES = {"magnitudes": (BINS + 1, "magnitude"), "mel": (MEL_BANDS, "mel")}
 
 
-class _Generator(Degradable):
+class _SolvesFlow(Degradable):
+    """The parameters that choose a model of ours, and the solver for it or for a user's network."""
+
     families: ClassVar[tuple[str, ...]]
 
     model: Weights
@@ -116,7 +118,7 @@ class _Generator(Degradable):
         return node
 
 
-class Flow(RunsVelocity, _Generator):
+class Flow(RunsVelocity, _SolvesFlow):
     """Generates a signal by flow matching, with one of Hopline's models or your own network.
 
     A `model` makes a clean spectrum from a damaged one, from its magnitudes or from its Mel bands.
@@ -197,7 +199,7 @@ class Flow(RunsVelocity, _Generator):
         )
 
 
-class SpatialFlow(_Generator):
+class SpatialFlow(_SolvesFlow):
     """Makes two ears' spectra from a mono one at 48 kHz, and a pose for each frame.
 
     Put a `distance` node before its `stft`: the model leaves delay and level to that.

@@ -102,6 +102,7 @@ class RunsVelocity(TensorNode):
     def _network(self) -> nn.Module:
         from hopline.models.flow.factoring import factor
 
+        assert self.velocity is not None
         if not (rank := self._velocity_config.rank):
             return load_model(self.velocity, self.args or {}, self.weights)
         factored = copy.deepcopy(load_model(self.velocity, self.args or {}, None))

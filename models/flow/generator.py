@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,6 +40,9 @@ class Generator(nn.Module):
         self.predicts, self.guidance, self.batch_axis = predicts, guidance, batch_axis
 
     def forward(self, start: Tensor, *conditions: Any, schedule: Schedule | None = None) -> Tensor:
+        if len(conditions) == 1 and _takes_no_conditions(self.network):
+            conditions = ()  # a node's only input then just says where the path starts
+
         def predict(point: Tensor, time: float) -> Tensor:
             guided = self._call(point, time, conditions)
             if self.guidance == 1:
@@ -58,6 +62,11 @@ class Generator(nn.Module):
                 "The two must match"
             )
         return result  # type: ignore[no-any-return]
+
+
+def _takes_no_conditions(network: nn.Module) -> bool:
+    parameters = inspect.signature(network.forward).parameters.values()
+    return [x.kind for x in parameters] == [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2
 
 
 def _described(x: Any) -> str:

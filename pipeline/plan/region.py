@@ -219,7 +219,9 @@ class Region:
         if not self._is_announced:
             self._is_announced = True
             kept = "this is kept for later starts" if self._is_cached else "at each start"
-            log.info("Compiling %s (%s).", self._names, kept)
+            # A live run compiles a flow once for each number of steps.
+            forms = [f", {name}.steps={x.steps}" for name, x in self.solvers.items() if x.steps]
+            log.info("Compiling %s%s (%s).", self._names, "".join(forms), kept)
             progress.report("building the model")
         compilation = self._compilation
         with self._blaming_a_node():

@@ -91,6 +91,16 @@ def test_conditions_come_in_order_and_guidance_leans_away_from_zeros():
     assert_close(streamed(build.build(), x, RATE), wanted[0, 0])
 
 
+def test_a_network_may_take_no_conditions():
+    class Decay(nn.Module):
+        def forward(self, x, t):
+            return -x * t
+
+    x = noise(500)
+    found = streamed(graph_of(Decay(), sigma=0.2, steps=2), x, RATE)
+    assert_close(found, plain_loop(Decay(), started(x, 0.2)[0], [], steps=2)[0, 0])
+
+
 def test_a_network_may_predict_the_end():
     net, x = seeded(Samples), noise(500)
 
