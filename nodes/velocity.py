@@ -150,8 +150,14 @@ class RunsVelocity(TensorNode):
 
     def _solver_node(self, inputs: Specs, schedule: Schedule) -> tuple[Torch, Specs]:
         """A `torch` node that runs the solver's loop, and its inputs: the start, and then ours."""
-        from hopline.models.flow.generator import Generator
+        from hopline.models.flow.generator import Generator, takes_conditions
 
+        counts = (0, 1) if len(inputs) == 1 else (len(inputs),)
+        if not any(takes_conditions(self._network, count) for count in counts):
+            raise HoplineError(
+                f"its network does not take x, t and the node's {len(inputs)} input(s).\n"
+                "Write forward(self, x, t, ...), with an argument for each input."
+            )
         layouts, path = self._input_layouts(inputs), self._path_spec(inputs)
         channels = for_each_input(inputs, "channels", self.channels)
         layout = self.noise_layout or layouts[0]

@@ -40,7 +40,7 @@ class Generator(nn.Module):
         self.predicts, self.guidance, self.batch_axis = predicts, guidance, batch_axis
 
     def forward(self, start: Tensor, *conditions: Any, schedule: Schedule | None = None) -> Tensor:
-        if len(conditions) == 1 and _takes_no_conditions(self.network):
+        if len(conditions) == 1 and not takes_conditions(self.network, 1):
             conditions = ()  # a node's only input then just says where the path starts
 
         def predict(point: Tensor, time: float) -> Tensor:
@@ -64,9 +64,15 @@ class Generator(nn.Module):
         return result  # type: ignore[no-any-return]
 
 
-def _takes_no_conditions(network: nn.Module) -> bool:
-    parameters = inspect.signature(network.forward).parameters.values()
-    return [x.kind for x in parameters] == [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2
+def takes_conditions(network: nn.Module, count: int) -> bool:
+    """Whether it can be called with a point, a time and this many more."""
+    try:
+        inspect.signature(network.forward).bind(*range(2 + count))
+    except TypeError:
+        return False
+    except ValueError:  # TorchScript shows no signature, so only the call can tell
+        pass
+    return True
 
 
 def _described(x: Any) -> str:

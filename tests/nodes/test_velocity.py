@@ -231,6 +231,11 @@ def test_settings_that_do_not_fit_are_refused(tmp_path, settings, message):
         load(tmp_path, f"flow: {{type: flow, {settings}}}").check(RATE)
 
 
+def test_a_network_with_other_arguments_is_refused():
+    with pytest.raises(hopline.HoplineError, match="does not take x, t and the node's 1 input"):
+        graph_of(nn.Conv1d(1, 1, 1)).check(RATE)
+
+
 def test_a_result_of_another_shape_is_refused_instead_of_broadcast():
     net = Net(lambda x, t, given: (x - given).mean(1, keepdim=True))
     with pytest.raises(hopline.HoplineError, match=r"gives real \(1, 1, \d+\) for an x that is"):
