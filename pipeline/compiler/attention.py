@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hopline.compiler import axes, masks
+from hopline.compiler import axes, masks, sinks
 from hopline.compiler.band import Band, Pattern, find_pattern
 from hopline.compiler.dtypes import as_traced
 from hopline.compiler.masks import Mask, Reader
@@ -29,7 +29,7 @@ from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.calls import leaves, map_leaves
 from hopline.compiler.tracing.far_probes import Growth
 from hopline.compiler.tracing.portable import portable
-from hopline.compiler.tracing.probes import ProbedTensor
+from hopline.compiler.tracing.probes import ProbedCall, ProbedTensor
 from hopline.program import ops
 from hopline.program.value import Array, reshape
 
@@ -64,6 +64,8 @@ class AttentionScores:
     normalised: bool = False
     """Whether the softmax has been applied."""
     masked_by_signal: bool = False
+    products: tuple[ProbedCall, ...] = ()
+    """The calls that multiplied queries by keys."""
     is_limited: bool = False
     """Whether `max_context` has added a mask."""
 
@@ -103,7 +105,7 @@ def lower(op: Operation, args: dict[str, Any]) -> AttentionScores | Unshifted | 
         last_two = (len(op.shape) - 2, len(op.shape) - 1)
         match first, rest[0]:
             case Signal() as query, Signal() as key:
-                return _scores(query, key, last_two)
+                return replace(_scores(query, key, last_two), products=(op.call,))
             case AttentionScores() as weights, Signal() as values:
                 return _attend(op, weights, values, keys_last=weights.axes == last_two)
             case Signal() as values, AttentionScores() as weights:
@@ -199,6 +201,7 @@ def _on_every_pair(op: Operation, args: dict[str, Any]) -> AttentionScores:
         grids=(*(read for each in given for read in each.grids), *grids.values()),
         normalised=normalised,
         masked_by_signal=was_masked_by_signal or masks.masks_by_signal(op.name, args),
+        products=tuple(dict.fromkeys(call for each in given for call in each.products)),
         is_limited=any(each.is_limited for each in given),
     )
 
@@ -286,21 +289,23 @@ def _softmax(op: Operation, scores: AttentionScores, axis: int) -> AttentionScor
 
 def _limited(op: Operation, scores: AttentionScores) -> AttentionScores:
     """For attention to the whole past: scores that see less, if the user has allowed that."""
-    context, sinks = op.options.max_context, op.options.sinks
+    context, first = op.options.max_context, op.options.sinks
     if context is None:
         raise Refusal(
             "attends to the whole past, so its cache would grow without end",
             "Pass max_context= to keep that many steps, and sinks= to keep the first few too.",
         )
     op.lowering.approximations[op.call.first.site.key] = (
-        _limited_softmax(op, scores.axes, context, sinks),
+        _limited_softmax(op, scores.axes, context, first),
         op.call.first,
     )
+    if first:
+        _renumber(op, scores, first, context)
 
     def kept(units: int) -> Array:
         size = op.call.by_length[units].outputs[0].shape[scores.axes[0]]
         too_old = np.tri(size, k=-context, dtype=bool)
-        too_old[:, :sinks] = False
+        too_old[:, :first] = False
         return ~too_old
 
     def build(band: Band) -> Signal:
@@ -314,8 +319,18 @@ def _limited(op: Operation, scores: AttentionScores) -> AttentionScores:
     return replace(scores, build=build, masks=(*scores.masks, mask), is_limited=True)
 
 
+def _renumber(op: Operation, scores: AttentionScores, first: int, context: int) -> None:
+    """Asks for a new trace, in which the first keys are met at positions inside the cache."""
+    keys = {product.first.args["other"] for product in scores.products}
+    if len(keys) < len(scores.products):  # this is that trace: a twin query meets the same keys
+        return
+    found = [each for call in scores.products for each in sinks.renumbering(call, first, context)]
+    if found and not op.keeps_version_1():
+        op.lowering.substitutions.update({call.site.key: (new, call) for new, call in found})
+
+
 def _limited_softmax(
-    op: Operation, score_axes: tuple[int, int], context: int, sinks: int
+    op: Operation, score_axes: tuple[int, int], context: int, first: int
 ) -> Substitution:
     """The same limit for the offline model, against which the stream is verified."""
     softmax = torch.ops.aten._safe_softmax if op.name == "_safe_softmax" else torch.softmax
@@ -325,13 +340,13 @@ def _limited_softmax(
             torch.arange(scores.shape[axis]).reshape(-1, *[1] * (scores.ndim - 1 - axis))
             for axis in score_axes
         )
-        forgotten = (query - key >= context) & (key >= sinks)
+        forgotten = (query - key >= context) & (key >= first)
         weights: Tensor = softmax(scores.masked_fill(forgotten, -math.inf), dim)
         return weights
 
     note = f"now sees only the last {context} steps"
-    if sinks:
-        note += f" and the first {sinks}"
+    if first:
+        note += f" and the first {first}"
     return Substitution(limited, note)
 
 

@@ -178,6 +178,10 @@ class Tracer(TorchDispatchMode):
                 self._refs[tensor] = self._ref(view.operator(view.parent, *view.args))
         return self._refs.get(tensor) or self._bind(tensor, from_data=False)
 
+    def version_of(self, tensor: Tensor) -> Ref:
+        """For a substitution, which may want to note something about a tensor's present value."""
+        return self._ref(tensor)
+
     def _site(self, name: str) -> Site:
         """Walks up Python's stack, to the nearest line of the user's and the nearest module."""
         source = ""
