@@ -24,12 +24,14 @@ class Buffer:
     dtype: DType
     area: Area = "scratch"
     name: str = ""  # of a port, or of a piece of state
-    data: Array | None = None  # of weights
+    arranged: Callable[[], Array] | None = None
+    """Gives weights in any shape, and as a view if it can. So no pass has to copy a large model."""
     may_be_replaced: bool = False  # by new weights, under the same code
 
-    @staticmethod
-    def of_weights(data: Array, may_be_replaced: bool) -> Buffer:
-        return Buffer(data.size, data.dtype, "weights", data=data, may_be_replaced=may_be_replaced)
+    @property
+    def data(self) -> Array | None:
+        """Of weights, in one row. It is made anew at each use."""
+        return self.arranged().ravel() if self.arranged else None
 
     @property
     def nbytes(self) -> int:
@@ -90,7 +92,7 @@ class Read:
     @property
     def is_packable(self) -> bool:
         """Whether it reads weights in an order that is known ahead, so they can be rearranged."""
-        return self.buffer.data is not None and not self.cursors and self.row is None
+        return self.buffer.area == "weights" and not self.cursors and self.row is None
 
     @property
     def is_literal(self) -> bool:

@@ -46,17 +46,21 @@ def _buffers(statements: Iterable[Statement], area: Area) -> list[Buffer]:
 
 def _place_weights(schedule: Schedule, addresses: dict[Buffer, int]) -> Array:
     """In the order of use. Equal weights are kept once, however many solver calls read them."""
-    block = bytearray()
+    buffers = _buffers(schedule.body, "weights")
+    block = np.zeros(sum(map(_padded, buffers)), np.uint8)  # what is not written takes no memory
     by_digest: dict[bytes, int] = {}
-    for buffer in _buffers(schedule.body, "weights"):
-        assert buffer.data is not None
-        content = buffer.data.tobytes()
-        digest = hashlib.sha256(content).digest()
+    end = 0
+    for buffer in buffers:
+        data = buffer.data
+        assert data is not None
+        content = data.view(np.uint8)
+        digest = hashlib.sha256(content.data).digest()
         if digest not in by_digest:
-            by_digest[digest] = len(block)
-            block += content.ljust(_padded(buffer), b"\0")
+            by_digest[digest] = end
+            block[end : end + content.size] = content
+            end += _padded(buffer)
         addresses[buffer] = by_digest[digest]
-    return np.frombuffer(block, np.uint8)
+    return block[:end]
 
 
 def _place_scratch(schedule: Schedule, addresses: dict[Buffer, int]) -> int:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -12,7 +14,7 @@ from hopline.codegen.expressions import Buffer, Panels, Read, dense_strides
 from hopline.codegen.loops import LoopNest
 from hopline.codegen.merging import reduce_order
 from hopline.codegen.tiling import MEMORY_STREAMS, has_large_weights
-from hopline.program.value import Shape
+from hopline.program.value import Array, Shape
 
 
 def align_weights(nest: LoopNest) -> LoopNest:
@@ -53,17 +55,28 @@ def _panel_width(nest: LoopNest, axis: int) -> int:
 
 def _in_order(read: Read, extents: Shape, order: Sequence[int]) -> Read:
     """A dense copy of what `read` reads, with its axes in `order`, outermost first."""
-    data, strides = read.buffer.data, read.strides + read.inner
-    assert data is not None
+    strides = read.strides + read.inner
     sizes = tuple(size if stride else 1 for size, stride in zip(extents, strides, strict=False))
-    view = as_strided(data[read.offset :], sizes, [stride * data.itemsize for stride in strides])
-    packed = np.ascontiguousarray(view.transpose(order)).ravel()
+    packed = functools.partial(_reordered, read, sizes, tuple(order))
     dense = dense_strides(sizes, order)
     new = tuple(stride if size > 1 else 0 for size, stride in zip(sizes, dense, strict=True))
     rank = len(read.strides)
-    return Read(
-        Buffer.of_weights(packed, read.buffer.may_be_replaced), new[:rank], inner=new[rank:]
-    )
+    buffer = replace(read.buffer, size=math.prod(sizes), arranged=packed)
+    return Read(buffer, new[:rank], inner=new[rank:])
+
+
+def _reordered(read: Read, sizes: Shape, order: Sequence[int]) -> Array:
+    assert read.buffer.arranged is not None
+    data, strides = read.buffer.arranged(), read.strides + read.inner
+    stored = sorted(range(len(sizes)), key=lambda axis: -strides[axis])
+    dense = zip(sizes, strides, dense_strides(sizes, stored), strict=True)
+    if math.prod(sizes) == data.size and all(size == 1 or a == b for size, a, b in dense):
+        # It reads each value once, so the axes only change places, and nothing need be copied.
+        view = data.reshape([sizes[axis] for axis in stored]).transpose(np.argsort(stored))
+    else:
+        in_bytes = [stride * data.itemsize for stride in strides]
+        view = as_strided(data.ravel()[read.offset :], sizes, in_bytes)
+    return view.transpose(order)
 
 
 def _with_innermost(read: Read, extents: Shape, axis: int) -> Read:
@@ -75,18 +88,20 @@ def _in_panels(read: Read, extents: Shape, panels: Panels) -> Read:
     """A tile then reads each of its panels from start to end. The last is padded with zeros."""
     axis, width = panels.axis, panels.width
     dense = _with_innermost(read, extents, axis)
-    assert dense.buffer.data is not None
     reduced = zip(extents[len(read.strides) :], read.inner, strict=True)
     depth = math.prod(extent for extent, stride in reduced if stride)
-    rows = dense.buffer.data.reshape(-1, depth, extents[axis])
-    rows = np.pad(rows, ((0, 0), (0, 0), (0, -extents[axis] % width)))
-    packed = rows.reshape(len(rows), depth, -1, width).swapaxes(1, 2).ravel()
-    strides = [stride // extents[axis] * rows.shape[2] for stride in dense.strides]
+    padded = -(-extents[axis] // width) * width
+    packed = functools.partial(_cut_into_panels, dense.buffer, depth, extents[axis], width)
+    strides = [stride // extents[axis] * padded for stride in dense.strides]
     strides[axis] = depth
     inner = tuple(stride // extents[axis] * width for stride in dense.inner)
-    return Read(
-        Buffer.of_weights(packed, read.buffer.may_be_replaced),
-        tuple(strides),
-        inner=inner,
-        panels=panels,
-    )
+    buffer = replace(read.buffer, size=dense.buffer.size // extents[axis] * padded, arranged=packed)
+    return Read(buffer, tuple(strides), inner=inner, panels=panels)
+
+
+def _cut_into_panels(buffer: Buffer, depth: int, columns: int, width: int) -> Array:
+    assert buffer.arranged is not None
+    rows = buffer.arranged().reshape(-1, depth, columns)
+    if columns % width:
+        rows = np.pad(rows, ((0, 0), (0, 0), (0, -columns % width)))
+    return rows.reshape(len(rows), depth, -1, width).swapaxes(1, 2)

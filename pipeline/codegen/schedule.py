@@ -7,6 +7,7 @@ large, or meets an operation that needs memory. Whatever is not stored is thereb
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -79,12 +80,13 @@ def _sum_of_products(a: Read, b: Read, extents: Shape, source: str) -> Fold:
 
 def _constant(array: Array, may_be_replaced: bool) -> Read:
     """What only repeats is kept once."""
-    if array.size and (array == array.flat[0]).all():
+    if array.size and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all():
         array = array[(slice(1),) * array.ndim]
     elif 0 in array.strides:
         array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
     shape = np.shape(array)
-    buffer = Buffer.of_weights(np.ravel(array), may_be_replaced)
+    arranged = functools.partial(np.asarray, array)
+    buffer = Buffer(np.size(array), array.dtype, "weights", "", arranged, may_be_replaced)
     return Read(buffer, _broadcasting(dense_strides(shape), shape))
 
 

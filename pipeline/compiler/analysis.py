@@ -17,7 +17,7 @@ from hopline.compiler.length_inputs import tried_lengths
 from hopline.compiler.lowering import LastState, Lowering
 from hopline.compiler.options import Options
 from hopline.compiler.refusal import ManyTurns, NeedsLargerHop, NeedsLongerProbes, Substitution
-from hopline.compiler.tracing.calls import Call
+from hopline.compiler.tracing.calls import Call, same_values
 from hopline.compiler.tracing.far_probes import with_far_probes
 from hopline.compiler.tracing.probes import CallsChanged, ModelFailed
 from hopline.compiler.tracing.traced_model import TracedModel
@@ -57,6 +57,8 @@ class Analysis:
         self._replaced: list[tuple[Substitution, Call]] = []
         self._approximations: dict[int, tuple[Substitution, Call]] = {}
         self._last: tuple[Lowering, StreamingProgram] | None = None  # at the shortest hop
+        # Verification and the notes often ask for the same outputs.
+        self._last_outputs: tuple[list[Tensor], list[Tensor]] = [], []
         self._weights = Constants(borrows_weights)
         self._head_start = Fraction(0)  # as the last lowering found it: see `Clock`
         self._structure: object = None  # of the Program, to tell whether a new probe changes it
@@ -89,9 +91,17 @@ class Analysis:
 
     def substituted_outputs(self, inputs: list[Tensor]) -> list[Tensor]:
         """What the model gives offline with those operations replaced, as a stream must."""
-        replacements = {key: each.replacement for key, (each, _) in self._approximations.items()}
-        copies = [x.clone() for x in inputs]
-        return self.probes.run(copies, real_values=True, also_substituted=replacements)[1]
+        known_inputs, outputs = self._last_outputs
+        if not known_inputs or not all(map(same_values, inputs, known_inputs)):
+            replaced = {key: each.replacement for key, (each, _) in self._approximations.items()}
+            copies = [x.clone() for x in inputs]
+            _, outputs = self.probes.run(copies, real_values=True, also_substituted=replaced)
+            self._last_outputs = inputs, outputs
+        return outputs
+
+    @property
+    def only_limits_context(self) -> bool:
+        return not self._substitutions
 
     @property
     def shortest_probe(self) -> int:

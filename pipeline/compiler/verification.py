@@ -181,9 +181,14 @@ def notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
 
 def example_notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
     """What the options change on the user's own example, if that is more than a shape."""
-    if not analysis.substituted or analysis.model.is_silent:
+    model = analysis.model
+    # An example that all attention sees in full shows nothing of what `max_context` does.
+    is_too_short = (
+        analysis.only_limits_context and model.units < analysis.probes.attention_reach - 2
+    )
+    if not analysis.substituted or model.is_silent or is_too_short:
         return []
-    return [f"on your example, {_change(analysis, analysis.model.examples, streaming)}"]
+    return [f"on your example, {_change(analysis, model.examples, streaming)}"]
 
 
 def _swelling(inputs: list[Tensor], time_axes: list[int | None]) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -16,7 +17,7 @@ from hopline.compiler.tracing.probes import Probes
 from hopline.program.value import Array
 from hopline.program.weight_recipe import Checksum, Place, TracedWeights
 
-_ROW = 1021
+_ROW, _PART = 1021, 64  # values in a row, and rows in a part
 
 
 def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
@@ -26,15 +27,16 @@ def weight_records(probes: Probes) -> dict[str, tuple[float, ...]]:
     holds, which no change to the compiler alters. It is no hash, since a window or a filter bank
     may round differently on another machine.
     """
-    numbers: dict[int, float] = {}
+    numbers: dict[object, float] = {}
     records: list[dict[str, set[float]]] = []
     for trace in itertools.islice(probes.traces.values(), 2):
         record: dict[str, set[float]] = defaultdict(set)
         records.append(record)
         for module, tensor in _held_tensors(trace):
-            if id(tensor) not in numbers:
-                numbers[id(tensor)] = _summary(tensor)
-            record[module].add(numbers[id(tensor)])
+            place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            if place not in numbers:
+                numbers[place] = _summary(tensor)
+            record[module].add(numbers[place])
     # What differs from one length to the next is no weight.
     common = {module: found & records[-1][module] for module, found in records[0].items()}
     return {module: tuple(sorted(found)) for module, found in common.items() if found}
@@ -97,9 +99,15 @@ def _summary(tensor: Tensor) -> float:
     """The logarithm of its norm, plus its projection on one fixed, irregular pattern."""
     tensor = tensor.detach()
     values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    values = values.flatten().double().nan_to_num(0, 1, -1)
-    if not (norm := values.norm()):
-        return 0.0
-    rows = nn.functional.pad(values, (0, -len(values) % _ROW)).view(-1, _ROW)
-    down, across = (torch.arange(1, size + 1).double().square().cos() for size in rows.shape)
-    return float(norm.log() + down @ rows @ across / norm)
+    values, across = values.flatten(), _pattern(_ROW)
+    down, squares, projection = _pattern(-(-len(values) // _ROW)), 0.0, 0.0
+    # In parts that stay in the processor's cache, since a weight may have a hundred million values.
+    for part, weights in zip(values.split(_ROW * _PART), down.split(_PART), strict=True):
+        rows = nn.functional.pad(part, (0, -len(part) % _ROW)).double().nan_to_num_(0, 1, -1)
+        squares += float(rows @ rows)
+        projection += float(weights @ (rows.view(-1, _ROW) @ across))
+    return math.log(squares) / 2 + projection / math.sqrt(squares) if squares else 0.0
+
+
+def _pattern(size: int) -> Tensor:
+    return torch.arange(1, size + 1).double().square().cos()

@@ -86,12 +86,14 @@ class _Pickler(pickle.Pickler):
         self.stored: dict[str, Array] = {}
         """By digest. While they are held here they stay mapped, and so cannot be evicted."""
 
-    def persistent_id(self, item: Any) -> tuple[str, Shape, DType] | None:
+    def persistent_id(self, item: Any) -> tuple[str, Shape, DType, bool] | None:
         if not _belongs_in_store(item):
             return None
-        digest, content = _put(item)
+        # A linear layer's weights are read transposed, and to copy them so would be slow.
+        is_turned = item.ndim > 1 and item.flags.f_contiguous and not item.flags.c_contiguous
+        digest, content = _put(item.T if is_turned else item)
         self.stored[digest] = content
-        return digest, item.shape, item.dtype
+        return digest, item.shape, item.dtype, is_turned
 
 
 class _Unpickler(pickle.Unpickler):
@@ -99,8 +101,8 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(entry))
         self._stored = stored
 
-    def persistent_load(self, reference: tuple[str, Shape, DType]) -> Array:
-        digest, shape, dtype = reference
+    def persistent_load(self, reference: tuple[str, Shape, DType, bool]) -> Array:
+        digest, shape, dtype, is_turned = reference
         if digest not in self._stored:
             self._stored[digest] = _get(digest)
-        return self._stored[digest].view(dtype).reshape(shape)
+        return self._stored[digest].view(dtype).reshape(shape, order="F" if is_turned else "C")

@@ -18,7 +18,7 @@ _LEAST_VALUES = 2**15
 
 
 class DerivedWeights:
-    """Results by their operation and by where in memory its arguments lie."""
+    """Results by their operation, and by where in memory its large arguments lie."""
 
     def __init__(self) -> None:
         # An entry holds the arguments too, so that nothing else can take their place in memory.
@@ -72,10 +72,9 @@ def _address(x: Tensor) -> int:
 def _identity(argument: Any) -> Any:
     if not isinstance(argument, Tensor):
         return repr(argument)
-    return (
-        argument.data_ptr(),
-        argument.shape,
-        argument.stride(),
-        argument.dtype,
-        argument.is_conj(),
-    )
+    # Each run makes its small tensors anew, so those are known by their values.
+    place: Any = argument.data_ptr()
+    if argument.numel() < _LEAST_VALUES:
+        values = argument.new_empty(argument.shape).copy_(argument)
+        place = values.reshape(-1).view(torch.uint8).numpy().tobytes()
+    return place, argument.shape, argument.stride(), argument.dtype, argument.is_conj()

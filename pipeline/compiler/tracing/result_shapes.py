@@ -172,7 +172,7 @@ def _counted(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
 
 _SHORTCUTS = {
     r"(_safe_)?softmax|cum(sum|prod|max|min)|flip|roll|tri[lu]|(zeros|ones|full)_like": _broadcast,
-    r"floor_divide|complex": _broadcast,
+    r"floor_divide|complex|polar|where": _broadcast,
     r"(slice|select)_scatter": _like_first,
     r"sum|mean|var|any|all|(a|arg)?(max|min)": _reduced,
     r"matmul|b?mm": _product,

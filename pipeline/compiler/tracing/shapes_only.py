@@ -6,6 +6,7 @@ What comes only from the length, as positions and masks do, is computed.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -150,7 +151,7 @@ def _is_quick(func: Any, args: Any) -> bool:
 def _is_tiny(args: Any) -> bool:
     """Whether the result is sure to be small too."""
     sizes = (x.numel() if isinstance(x, Tensor) else x for x in leaves(args))
-    return all(abs(size) <= _QUICK_SIZE for size in sizes if isinstance(size, int | float))
+    return math.prod(max(abs(x), 1) for x in sizes if isinstance(x, int | float)) <= _QUICK_VALUES
 
 
 def _unwritten(x: Tensor) -> Tensor:

@@ -70,11 +70,9 @@ class TracedModel:
                     f"its {type(module).__name__} layer is quantised, which hides its weights.\n"
                     "Pass the model as it was before, with backend='native+int8'."
                 )
-        self._weights = {
-            id(tensor): nn.Parameter(portable(tensor), False)
-            for module in modules_in(model)
-            for tensor in module.parameters(recurse=False)
-        }
+        modules = modules_in(model)
+        weights = modules[0].parameters() if modules else ()
+        self._weights = {id(tensor): nn.Parameter(portable(tensor), False) for tensor in weights}
         self.derived_weights = DerivedWeights()
         self._copies: dict[int, Tensor] = {}  # of buffers, by the original's id
         self.arguments = example if isinstance(example, tuple | list | dict) else (example,)
