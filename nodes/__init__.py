@@ -65,6 +65,6 @@ TYPES = {
     "video_in": "hopline.nodes.ports:VideoIn",
     "video_out": "hopline.nodes.ports:VideoOut",
     "warp": "hopline.nodes.video.learned:Warp",
-    "windowed": "hopline.nodes.user_model:Windowed",
+    "windowed": "hopline.nodes.windowed:Windowed",
     "with_magnitude": "hopline.nodes.spectral:WithMagnitude",
 }

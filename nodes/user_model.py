@@ -1,13 +1,11 @@
-"""Nodes that run the user's own PyTorch module."""
+"""The `torch` node, and the parameters of all nodes that run the user's own module."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import hashlib
 import math
 import re
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,9 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, Field, ValidationInfo, WithJsonSchema
 
-from hopline.errors import HoplineError, HoplineWarning
+from hopline.errors import HoplineError
 from hopline.graph.node import (
-    HostNode,
     Mismatch,
     Node,
     RelativePath,
@@ -29,10 +26,9 @@ from hopline.graph.node import (
 )
 from hopline.graph.registry import load_object
 from hopline.graph.spec import Spec, unit_rate
-from hopline.nodes.weights import require_same_weights
 from hopline.plan.bound import MOST_STATE_BYTES
 from hopline.program.value import Array
-from hopline.units import Duration, Rate
+from hopline.units import Rate
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -148,7 +144,7 @@ def load_model(
     return for_inference(importers.as_module(model))
 
 
-def _noise(spec: Spec, steps: int, rng: np.random.Generator) -> Array:
+def noise_like(spec: Spec, steps: int, rng: np.random.Generator) -> Array:
     if spec.kind == "video":
         return rng.random((*spec.shape, steps), np.float32)
     return (0.1 * rng.standard_normal((*spec.shape, steps))).astype(spec.dtype)
@@ -176,7 +172,7 @@ def _examples(specs: list[Spec], units: int | None = None) -> list[Tensor]:
 
     rate, rng = unit_rate(specs), np.random.default_rng(0)
     units = units or 2 ** math.ceil(math.log2(max(float(rate) / 10, 16)))
-    return [torch.tensor(_noise(spec, int(units * spec.rate / rate), rng)) for spec in specs]
+    return [torch.tensor(noise_like(spec, int(units * spec.rate / rate), rng)) for spec in specs]
 
 
 class UserModel(Node):
@@ -349,27 +345,31 @@ class Torch(UserModel, TensorNode):
         return adapter
 
     def _hand_state_to(self, adapter: Adapter, state: list[Any], specs: list[Spec]) -> None:
+        """A state's shape fixes the size of the batch, so each group of channels gets a call."""
         import torch
 
-        from hopline.compiler.explicit_state import InBlocks
+        from hopline.compiler.explicit_state import InBlocks, with_state
 
         steps_per_unit = int(specs[0].rate / unit_rate(specs))
         if self.block and self.block % steps_per_unit:
             raise HoplineError(
-                f"a block of {self.block} steps holds no whole number of the other inputs' steps.\n"
-                f"Give a multiple of {steps_per_unit}."
+                f"a block of {self.block} steps holds no whole number of the other inputs' steps."
+                f"\nGive a multiple of {steps_per_unit}."
             )
-        first = [
+        example = adapter.arguments(_examples(specs, self.block and self.block // steps_per_unit))
+        time_axes = [layout.index("T") for layout in adapter.layouts]
+        made = (
             torch.zeros(x) if isinstance(x, list | tuple) else torch.as_tensor(x) for x in state
-        ]
+        )
+        pieces = tuple(map(adapter.in_precision, made))
+        first = pieces if len(pieces) > 1 else pieces[0]
         try:
-            adapter.carry_state(
-                first, _examples(specs, self.block and self.block // steps_per_unit)
-            )
+            adapter.model = with_state(adapter.model, example, time_axes, first)
         except HoplineError as error:
             if self.block:
                 raise
             raise HoplineError(f"{error}\nIf it takes only one length, set block.") from error
+        adapter.is_batched = False
         if isinstance(adapter.model, InBlocks) and not self.block:
             raise HoplineError(
                 "its model has to be called on one block after another.\n"
@@ -379,106 +379,3 @@ class Torch(UserModel, TensorNode):
     def compiler_options(self) -> dict[str, Any]:
         names = ("max_context", "sinks", "running_stats", "probe_steps")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
-
-
-class Windowed(UserModel, HostNode):
-    """Runs a module that cannot stream on overlapping windows, and crossfades. It runs your Python.
-
-    This is not exact: planning warns with the error, measured on steady and swelling noise.
-    """
-
-    window: Duration
-    """How much the model sees at once. The latency is this long."""
-    overlap: Duration | None = None
-    """How much neighbouring windows share: at most half. By default, a quarter."""
-
-    def _sizes(self, inputs: Specs) -> tuple[int, int]:
-        """The window and the overlap, in steps."""
-        rate = inputs["in"].rate
-        overlap = self.window / 4 if self.overlap is None else self.overlap
-        return round(self.window * rate), int(overlap * rate)
-
-    def hop_steps(self, inputs: Specs) -> int:
-        window, overlap = self._sizes(inputs)
-        return window - overlap
-
-    def delay_steps(self, inputs: Specs) -> int:
-        return self._sizes(inputs)[1]
-
-    def output_specs(self, inputs: Specs) -> Spec:
-        spec = inputs["in"]
-        if spec.kind == "video":
-            raise Mismatch("in", "audio or frames of it", "video", "Use a `torch` node.")
-        self._require_fit(inputs)
-        window, overlap = self._sizes(inputs)
-        if not 2 <= window <= 60 * spec.rate or 2 * overlap > window:
-            raise HoplineError(
-                "its sizes do not fit.\nKeep window under 60s, and overlap under half of it."
-            )
-        steady = _noise(spec, 4 * (window - overlap), np.random.default_rng(0))
-        # A model that scales by the whole signal's level differs most where that level moves.
-        swelling = steady * np.geomspace(0.03, 3, steady.shape[-1], dtype=np.float32)
-        error = max(self._error_on(probe, inputs) for probe in (steady, swelling))
-        message = (
-            f"node '{self.name}' differs from its offline model by {error:.1%} (RMS, on noise)"
-        )
-        warnings.warn(message, HoplineWarning, stacklevel=2)
-        return spec
-
-    def _error_on(self, probe: Array, inputs: Specs) -> float:
-        self.open(inputs)
-        whole = self._run(probe)
-        pieces = np.concatenate([self.process(probe), self.flush()], -1)
-        return float(np.linalg.norm(pieces - whole) / (np.linalg.norm(whole) + 1e-20))
-
-    def _run(self, signal: Array) -> Array:
-        import torch
-
-        with torch.no_grad():
-            result: Array = self._adapter(torch.tensor(signal)).numpy()
-        if result.shape != signal.shape:
-            raise HoplineError(
-                f"its model turns {signal.shape} into {result.shape}.\nIt must keep the shape."
-            )
-        return result.astype(signal.dtype, casting="same_kind", copy=False)
-
-    def open(self, inputs: Specs) -> None:
-        self._adapter = self._adapted(inputs)
-        self._hop, self._overlap = self.hop_steps(inputs), self.delay_steps(inputs)
-        self._past = np.zeros((*inputs["in"].shape, self._overlap), inputs["in"].dtype)
-        self._tail = self._past.copy()  # the end of the last window's result, still to fade out
-        self._position = -self._overlap  # where the next window starts
-
-    def process(self, *chunks: Array) -> Array:
-        fade = np.sin((np.arange(self._overlap) + 0.5) / max(self._overlap, 1) * np.pi / 2) ** 2
-        ready = []
-        for start in range(0, chunks[0].shape[-1], self._hop):
-            window = np.concatenate([self._past, chunks[0][..., start : start + self._hop]], -1)
-            count = window.shape[-1] - self._overlap
-            padding = [(0, 0)] * (window.ndim - 1) + [(0, self._hop - count)]  # for the last chunk
-            result = self._run(np.pad(window, padding))
-            head = result[..., : self._overlap]
-            head[:] = head * fade + self._tail * (1 - fade)
-            ready.append(result[..., max(-self._position, 0) : count])
-            self._past = window[..., count:]
-            self._tail = result[..., count : count + self._overlap]
-            self._position += count
-        return np.concatenate(ready, -1)
-
-    def flush(self) -> Array:
-        return self._tail[..., max(-self._position, 0) :]
-
-    @functools.cached_property
-    def _digest(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in (*self._model.parameters(), *self._model.buffers()):
-            digest.update(tensor.numpy(force=True).tobytes())
-        return digest.hexdigest()
-
-    def save(self) -> dict[str, Any]:
-        state = {name: vars(self)[name] for name in ("_past", "_tail", "_position")}
-        return state | {"weights": self._digest}
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        require_same_weights(saved, self._digest, self.name)
-        super().restore({name: x for name, x in saved.items() if name != "weights"})

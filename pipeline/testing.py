@@ -17,7 +17,6 @@ import torch
 from hopline import gpu
 from hopline.api.graph import Graph
 from hopline.api.streamify import streamify
-from hopline.compiler.tracing.results import flattened
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.errors import HoplineError
@@ -25,6 +24,7 @@ from hopline.events import events_in
 from hopline.extras import install_command
 from hopline.graph.definition import Declared, Definition, Edge
 from hopline.graph.node import Node, Sink, Source
+from hopline.model_results import flattened
 from hopline.plan.offline import offline_graph
 from hopline.plan.plan import Plan
 from hopline.program.value import Array

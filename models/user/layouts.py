@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from hopline.compiler.explicit_state import with_state
 from hopline.errors import HoplineError
 from hopline.models.user.results import Results
 from hopline.models.user.weights import float_tensors
@@ -95,20 +94,19 @@ class Adapter(nn.Module):
         return by_port["out"] if self.ports == ("out",) else by_port
 
     def _grouped(self, signal: Tensor, channels: int) -> Tensor:
-        signal = _widened(signal) if self._takes_float64 else signal
+        signal = self.in_precision(signal)
         if signal.ndim == 4:
             return signal[None]
         signal = signal if signal.ndim == 3 else signal[:, None]
         return signal.unflatten(0, (-1, channels))  # type: ignore[no-any-return]
 
-    def carry_state(self, state: Sequence[Tensor], blocks: Sequence[Tensor]) -> None:
-        """For `y, h = model(x, h)`, with a block of each signal. Each group has its own state."""
-        self.is_batched = False
-        batch = _one_by_one(list(map(self._grouped, blocks, self.channels)))[0]
-        example = tuple(map(_in_layout, batch, self.layouts))
-        time_axes = [layout.index("T") for layout in self.layouts]
-        first = tuple(map(_widened, state) if self._takes_float64 else state)
-        self.model = with_state(self.model, example, time_axes, first if first[1:] else first[0])
+    def arguments(self, signals: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """What the model is given for the first group of channels."""
+        batch = _one_by_one(list(map(self._grouped, signals, self.channels)))[0]
+        return tuple(map(_in_layout, batch, self.layouts))
+
+    def in_precision(self, x: Tensor) -> Tensor:
+        return _widened(x) if self._takes_float64 else x
 
     def keep_batch_only_if_exact(self, examples: Sequence[Tensor]) -> None:
         """Tries both ways, and goes on with a batch only if that gives the same.

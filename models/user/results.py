@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hopline.compiler.tracing.results import picked
 from hopline.errors import HoplineError, suggest
+from hopline.model_results import picked
 
 
 @dataclass(frozen=True)

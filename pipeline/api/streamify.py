@@ -18,9 +18,9 @@ from hopline.compiler.importers import TensorNames, as_module
 from hopline.compiler.length_inputs import with_whole_signals
 from hopline.compiler.options import Options
 from hopline.compiler.rounding import ceil_div
-from hopline.compiler.tracing.results import NoSuchOutput, Output
 from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.errors import HoplineError, HoplineWarning, NotStreamable
+from hopline.model_results import NoSuchOutput, Output
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

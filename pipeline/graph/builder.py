@@ -256,8 +256,8 @@ class _Scope:
         cls, full_name = node_class(node), self._prefix + node.name
         known = registry.parameters(cls)
         for key in list(params):
-            name, dot, path = key.partition(".")
-            respelt = name.lower() + dot + path
+            name, dot, rest = key.partition(".")
+            respelt = name.lower() + dot + rest
             if name not in known and respelt not in params:  # as in `dB: -6`
                 params[respelt] = params.pop(key)
         for key in [key for key in params if "." in key and key.partition(".")[0] in known]:

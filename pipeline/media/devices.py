@@ -186,7 +186,7 @@ class Microphone(Device):
                     f"'{self.name}' has no channel {channel!r}.\n"
                     f"Choose from 1 to {self.own_channels}."
                 )
-        return np.array(channels, int) - 1
+        return np.array([channel - 1 for channel in channels], int)
 
     def start(self, block_seconds: float) -> None:
         def callback(block: Array, _frames: int, _time: Any, status: Any) -> None:

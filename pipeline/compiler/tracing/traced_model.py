@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from hopline.compiler.tracing import results, seeded_noise
+from hopline import model_results
+from hopline.compiler.tracing import seeded_noise
 from hopline.compiler.tracing.derived_weights import DerivedWeights
 from hopline.compiler.tracing.implied import Implied
 from hopline.compiler.tracing.portable import Portable, portable
@@ -59,7 +60,7 @@ class TracedModel:
         model: Callable[..., Any],
         example: Any,
         time_axis: Any,
-        output: results.Output | None = None,
+        output: model_results.Output | None = None,
     ) -> None:
         self.output = output
         """The part of the model's result to keep. None keeps all of it."""
@@ -261,8 +262,8 @@ class TracedModel:
             with one_thread(), seeded_noise.counting_draws():
                 result = model(**arguments) if isinstance(arguments, dict) else model(*arguments)
             if self.output is not None:
-                result = results.picked(result, self.output)
-            flat, self.output_layout = results.flattened(result)
+                result = model_results.picked(result, self.output)
+            flat, self.output_layout = model_results.flattened(result)
             self.output_leaves = [Tensor if isinstance(y, Tensor) else None for y in flat]
             return [y for y in flat if isinstance(y, Tensor)]
 
