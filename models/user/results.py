@@ -36,7 +36,7 @@ class Results:
         if tensor.ndim != len(layout):
             which = "its output" if tensor is main else f"its result '{port}'"
             raise HoplineError(
-                f"{which} has {tensor.ndim} axes, not those of {layout}. Set out_layout."
+                f"{which} has {tensor.ndim} axes, not those of {layout}.\nSet out_layout."
             )
         if "S" in layout:
             axis = layout.index("S")

@@ -180,7 +180,7 @@ def _turn_limit(units: int) -> TurnLimit:
 
 def explained(failure: ModelFailed, model: TracedModel) -> HoplineError:
     cause = failure.__cause__
-    if isinstance(cause, CannotCopy):
+    if isinstance(cause, CannotCopy | HoplineError):  # these name their own fix
         return HoplineError(str(cause))
     if cause and not model.failure_on(model.signals(failure.args[0])):  # only tracing has failed
         return NotStreamable([fault(cause)])

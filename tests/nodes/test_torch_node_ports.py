@@ -62,7 +62,7 @@ def test_each_source_is_a_port_with_all_its_channels(ports, settings):
 @pytest.mark.parametrize(
     ("port", "settings", "message"),
     [
-        ("masks", {}, "no output 'masks'.\\s+Did you mean 'mask'"),
+        ("masks", {}, "no output 'masks'.\\s+Did you mean 'mask'\\?$"),
         ("parts", {}, "is a list.\\s+Name a part of it, as parts.0"),
         ("mask.1", {}, "call it S in out_layout"),
         ("3", {"out_layout": "BST"}, "no source '3'"),
