@@ -2,33 +2,26 @@
 
 import pytest
 from PIL import Image
-from typer.testing import CliRunner
 
 import hopline
-from hopline.tools.cli import app
 
+from support.commands import invoke
 from support.graphs import graph_file, noise
 from support.programs import encode
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch):
-    monkeypatch.setattr("hopline.tools.console.show_notices", lambda: None)
-    return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_the_demo_replaces_only_what_it_wrote(command, tmp_path, monkeypatch):
+def test_the_demo_replaces_only_what_it_wrote(tmp_path, monkeypatch):
     folder = tmp_path / "demo"
 
     def demo(seed, *options):
         """Another clip stands for another release, whose files all differ."""
         encode(clip := tmp_path / f"{seed}.wav", noise(4000, seed=seed), 16000)
         monkeypatch.setattr("hopline.tools.commands.demo.CLIP", clip)
-        command("demo", "-o", folder, *options)
+        invoke("demo", "-o", folder, *options)
         return contents(folder)
 
     first, second = demo(0), demo(1)
@@ -47,9 +40,9 @@ def test_the_demo_replaces_only_what_it_wrote(command, tmp_path, monkeypatch):
         assert demo(seed + 10, "--force")[name] != mine[name]
 
 
-def test_an_export_never_replaces_its_graph(command, tmp_path):
+def test_an_export_never_replaces_its_graph(tmp_path):
     graph = graph_file(tmp_path, "a: {type: gain}")
     before = contents(tmp_path)
     with pytest.raises(hopline.HoplineError, match="a file of the graph"):
-        command("export", graph, "-o", graph, "--force")
+        invoke("export", graph, "-o", graph, "--force")
     assert contents(tmp_path) == before
