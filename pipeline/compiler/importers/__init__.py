@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hopline.compiler.importers.exported import ExportedModel, is_exported_module
+from hopline.compiler.importers.exported import ExportedModel, is_fixed_export
 from hopline.compiler.importers.torchscript import ScriptedModel
 from hopline.errors import HoplineError
 
@@ -29,8 +29,9 @@ def as_module(model: Any, inputs: TensorNames = None, outputs: TensorNames = Non
     if inputs is not None or outputs is not None:
         raise HoplineError(_ONLY_ONNX)
     if isinstance(model, torch.export.ExportedProgram):
-        model = model.module()
-    return ExportedModel(model) if is_exported_module(model) else model
+        return ExportedModel(model.module())
+    # A dynamic export's module streams as it is, and state that was saved from it names its layers.
+    return ExportedModel(model) if is_fixed_export(model) else model
 
 
 def load_model(
@@ -73,7 +74,7 @@ def _load_archive(path: Path) -> nn.Module:
             )
         file.seek(0)
         try:
-            loaded = torch.jit.load(file, "cpu") if is_script else torch.export.load(file)
+            loaded: Any = torch.jit.load(file, "cpu") if is_script else torch.export.load(file)
         except Exception as error:  # both readers raise many kinds
             raise HoplineError(
                 f"torch {torch.__version__} cannot load {path}: {str(error).strip()[:400]}\n"

@@ -72,9 +72,9 @@ class _Signature(Unchanging):
     built_in: dict[int, tuple[str, Any]]  # the name and value of each argument that is no tensor
 
 
-def is_exported_module(model: Any) -> bool:
-    """Whether it is the `module()` of an ExportedProgram."""
-    return isinstance(model, fx.GraphModule) and hasattr(model, "range_constraints")
+def is_fixed_export(model: Any) -> bool:
+    """Whether it is the `module()` of an ExportedProgram that has no dynamic size."""
+    return isinstance(model, fx.GraphModule) and not getattr(model, "range_constraints", True)
 
 
 def _exported_shape(node: Any) -> ExportedShape:

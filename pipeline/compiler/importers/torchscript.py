@@ -21,5 +21,5 @@ class ScriptedModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # TorchScript would otherwise rewrite the graph after a few calls, for the shapes it saw.
-        with torch.jit.optimized_execution(False):
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return self.script(*args, **kwargs)

@@ -40,7 +40,8 @@ _SAME_NAME = (
     *("Exp", "Floor", "IsNaN", "Log", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign"),
     *("Sin", "Sinh", "Sqrt", "Tan", "Tanh"),
 )
-_UNARY = {name: getattr(torch, name.lower()) for name in _SAME_NAME} | {
+_UNARY: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name.lower()) for name in _SAME_NAME},
     "BitwiseNot": torch.bitwise_not,
     "HardSwish": F.hardswish,
     "Mish": F.mish,

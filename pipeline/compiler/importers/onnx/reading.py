@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,11 @@ def load_onnx(path: Path, inputs: list[str] | None, outputs: list[str] | None) -
             "inputs and outputs."
         )
     try:
-        return _Reader(proto, path.parent).read(inputs, outputs)
+        return _Reader(proto, path).read(inputs, outputs)
     except onnx.checker.ValidationError as error:
         raise HoplineError(
             f"cannot read the weights that {path} keeps in another file: {error}\n"
-            "Put that file, not a link to it, in the same folder."
+            "Put that file in the same folder."
         ) from error
     except (RuntimeError, ValueError, LookupError) as error:
         raise HoplineError(f"cannot import {path}: {error}.\nExport the model again.") from error
@@ -65,7 +65,7 @@ def _parse(path: Path, with_types: bool) -> ModelProto:
     return proto
 
 
-def _lacking_operators(nodes: Any) -> Iterator[str]:
+def _lacking_operators(nodes: Iterable[NodeProto]) -> Iterator[str]:
     """An attribute that we do not know could change the result, so it counts as lacking too."""
     for node in nodes:
         if node.domain not in _STANDARD_DOMAINS:
@@ -78,10 +78,10 @@ def _lacking_operators(nodes: Any) -> Iterator[str]:
             if unknown := [name for name in names if name not in signature.parameters]:
                 yield f"{node.op_type} with {' and '.join(unknown)}"
                 continue
+            if takes_call(node.op_type):
+                names.append("call")
             try:
-                signature.bind(
-                    *node.input, **dict.fromkeys(names + ["call"] * takes_call(node.op_type))
-                )
+                signature.bind(*node.input, **dict.fromkeys(names))
             except TypeError:
                 yield f"{node.op_type} with {len(node.input)} inputs"
         for graph in cutting.inner_graphs(node):
@@ -95,9 +95,9 @@ def _shape(kind: TypeProto | None) -> ExportedShape:
 
 
 class _Reader:
-    def __init__(self, proto: ModelProto, folder: Path) -> None:
+    def __init__(self, proto: ModelProto, path: Path) -> None:
         self._proto = proto
-        self._folder = folder
+        self._path = path
         self._model = OnnxModel()
         graph = proto.graph
         self._types = {
@@ -196,7 +196,20 @@ class _Reader:
             return value.decode()
         return self._tensor(value) if attribute.type == AttributeProto.TENSOR else value
 
+    def _folder_of(self, proto: TensorProto) -> Path:
+        """Where to read its values from, if they are in another file.
+
+        onnx follows no link, which could lead to any file. But a model hub's cache links a model
+        and its weights to two files in one folder, and then we point the tensor at the real one.
+        """
+        folder, real_folder = self._path.parent, self._path.resolve().parent
+        for entry in proto.external_data:
+            if entry.key == "location" and (folder / entry.value).resolve().parent == real_folder:
+                entry.value = (folder / entry.value).resolve().name
+                return real_folder
+        return folder
+
     def _tensor(self, proto: TensorProto) -> Tensor:
         dtype = torch_dtype(proto.data_type)
-        array = onnx.numpy_helper.to_array(proto, str(self._folder))
+        array = onnx.numpy_helper.to_array(proto, str(self._folder_of(proto)))
         return torch.from_numpy(array.astype(torch.empty(0, dtype=dtype).numpy().dtype))

@@ -95,7 +95,7 @@ def _source_places(old: int, new: int, scale: float, alignment: str) -> Array:
     if alignment == "tf_half_pixel_for_nn":
         return (steps + 0.5) / scale
     if alignment == "align_corners":
-        return steps * (old - 1) / max(new - 1, 1)
+        return np.asarray(steps * (old - 1) / max(new - 1, 1))
     if alignment == "pytorch_half_pixel" and new == 1:
         return steps
     if alignment in ("half_pixel", "pytorch_half_pixel"):

@@ -112,6 +112,21 @@ def test_weights_in_another_file(tmp_path):
         load_model(path)
 
 
+def test_weights_in_another_file_as_a_hubs_cache_links_them(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    path = save_onnx(made("vocoder"), snapshot / "model.onnx")
+    onnx.save(
+        onnx.load(path), path, save_as_external_data=True, location="weights.bin", size_threshold=0
+    )
+    for file, digest in ((path, "a1"), (snapshot / "weights.bin", "b2")):
+        file.symlink_to(file.rename(blobs / digest))
+    assert_close(load_model(path)(LONGER), made("vocoder")(LONGER))
+    (blobs / "b2").symlink_to((blobs / "b2").rename(tmp_path / "elsewhere"))
+    with pytest.raises(HoplineError, match="keeps in another file"):
+        load_model(path)
+
+
 def test_weights_are_read_only_from_the_files_own_folder(tmp_path):
     path = save_onnx(made("vocoder"), tmp_path / "model.onnx")
     onnx.save(
@@ -217,6 +232,13 @@ def test_the_module_of_an_export_keeps_its_arguments_and_results():
     assert_close(found, model(LONGER, gain=0.5, doubled=True)["pairs"])
     with pytest.raises(HoplineError, match="exported with doubled=True"):
         hopline.streamify(module, example | {"doubled": False}, {"x": -1})
+
+
+def test_a_dynamic_exports_module_is_left_as_it_is_so_that_its_saved_state_loads():
+    shapes = (({2: torch.export.Dim.DYNAMIC},),)
+    module = torch.export.export(made("vocoder"), (signal(),), dynamic_shapes=shapes).module()
+    assert as_module(module) is module
+    assert_close(streamed(module), made("vocoder")(LONGER))
 
 
 def test_channels_that_match_the_exported_length_by_chance_are_left_alone():
