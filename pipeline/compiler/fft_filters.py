@@ -1,7 +1,7 @@
 """Finds `irfft(rfft(x, n) * rfft(taps, n), n)` along time, and makes it one call: a filter.
 
 Within a frame the transforms stream as they are, and cost less than the filter would. So this
-spelling, unlike those in `tracing/spellings.py`, needs all the probes to show which axis is time.
+spelling, unlike those in `tracing/spellings`, needs all the probes to show which axis is time.
 """
 
 from __future__ import annotations
@@ -9,13 +9,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from hopline.compiler.rules.fourier import normalisation
+from hopline.compiler.rules.fourier import FilterLayout, Move, normalisation
+from hopline.compiler.rules.shape import swapped
 from hopline.compiler.tracing.calls import Call, Ref
 from hopline.compiler.tracing.probes import ProbedCall
-from hopline.compiler.tracing.spellings import COPIES, RESHAPES, respelled
+from hopline.compiler.tracing.spellings import respelled
+from hopline.compiler.tracing.spellings.sources import COPIES, RESHAPES
+from hopline.program.operations import resized
 
 _INVERSES = ("fft_irfft", "fft_ifft")
 _AFTER_INVERSE = (*COPIES, "to", "real", "slice")
+_MOVES = (*RESHAPES, *COPIES, "to", "permute", "transpose")
+_CONJUGATES = ("_conj", "_conj_physical")
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,8 @@ class _Spectrum:
 
     source: Ref
     axis: int  # of the source
-    shape: tuple[int, ...]  # of the factor, which may have more or fewer axes of other kinds
+    moves: tuple[Move, ...]  # from the transform to the product
+    from_end: int  # where the bins lie after those, as a negative axis
     size: int  # of the transform
     start: int  # how many zeros were put before the source
     steps: int  # how many of its steps went in
@@ -53,9 +59,10 @@ def _as_filter(probed: ProbedCall) -> ProbedCall | None:
 
 
 def _filters_time(call: ProbedCall) -> bool:
-    args = call.args
-    signal, taps = args["self"], args["taps"]
-    return signal.first.from_data and signal.growing == [args["signal_axis"]] and not taps.growing
+    signal, taps, layout = (call.args[name] for name in ("self", "taps", "layout"))
+    if not isinstance(layout, FilterLayout) or taps.growing:
+        return False
+    return bool(signal.first.from_data and signal.growing == [layout.signal_axis])
 
 
 def _inverse(call: Call) -> tuple[Call, range] | None:
@@ -82,39 +89,39 @@ def _filter_call(call: Call, side: str, first: _Spectrum | None) -> tuple[Call, 
     if not (found := _inverse(call)):
         return None
     inverse, kept = found
-    shape, product = inverse.outputs[0].shape, inverse.args["self"].call
-    if not product or product.name != "mul":
+    product, after = _made_by(inverse.args["self"], (*_MOVES, "sum"))
+    if not product or product.name not in ("mul", "matmul"):
         return None
-    from_end = inverse.args["dim"] % len(shape) - len(shape)
-    factor = product.args["other" if side == "self" else "self"]
-    signal = _spectrum(product.args[side], from_end)
+    other_side = "other" if side == "self" else "self"
+    signal, factor = _spectrum(product, side), product.args[other_side]
     # A weight that is the same as in the first probe no longer knows how it was made.
-    taps = _spectrum(factor, from_end) if getattr(factor, "call", None) else first
-    size = shape[from_end]
-    if not signal or not taps or signal.is_conjugate or {signal.size, taps.size} != {size}:
+    taps = _spectrum(product, other_side) if getattr(factor, "call", None) else first
+    if not signal or not taps or signal.is_conjugate or signal.from_end != taps.from_end:
+        return None
+    shape = product.outputs[0].shape
+    sums: tuple[Move, ...] = ()
+    bins = len(shape) + signal.from_end
+    if product.name == "matmul":  # its factors were given one more axis, which is now summed
+        bins += 1
+        sums = (Move("sum", (-2,)), Move("reshape", resized(shape, bins, -1)))
+    moved = _moves(after, bins)
+    axis = inverse.args["dim"] % len(inverse.outputs[0].shape)
+    size = inverse.outputs[0].shape[axis]
+    if not moved or moved[1] != axis or {signal.size, taps.size} != {size}:
         return None
     gain = signal.gain * taps.gain * size * normalisation(size, inverse.args["norm"], True)
     delay = signal.start + (-taps.start if taps.is_conjugate else taps.start)
     args = {
         "self": signal.source,
         "taps": taps.source,
-        "signal_axis": signal.axis,
-        "taps_axis": taps.axis,
-        "axis": from_end,
-        "signal_shape": _without_steps(signal.shape, from_end),
-        "taps_shape": _without_steps(taps.shape, from_end),
+        "layout": FilterLayout(
+            signal.axis, taps.axis, signal.moves, taps.moves, (*sums, *moved[0]), taps.is_conjugate
+        ),
         "start": kept.start - delay,
         "gain": float(f"{gain:.9g}"),  # so that it is the same at every size, despite rounding
-        "correlates": taps.is_conjugate,
         "is_exact": _is_exact(signal, taps, kept),
     }
     return replace(call, name="fft_filter", args=args, label=inverse.label), taps
-
-
-def _without_steps(shape: tuple[int, ...], axis: int) -> list[int]:
-    sizes = list(shape)
-    del sizes[axis]
-    return sizes
 
 
 def _is_exact(signal: _Spectrum, taps: _Spectrum, kept: range) -> bool:
@@ -129,28 +136,68 @@ def _is_exact(signal: _Spectrum, taps: _Spectrum, kept: range) -> bool:
     return not wraps and (has_all_taps or kept.stop - 1 - signal.start <= reach)
 
 
-def _spectrum(factor: object, from_end: int) -> _Spectrum | None:
-    if not isinstance(factor, Ref) or len(factor.shape) < -from_end:
-        return None
-    ref, gain, is_conjugate = factor, 1.0, False
-    while (call := ref.call) and call.name not in ("fft_rfft", "fft_fft"):
-        if call.name in ("mul", "div") and isinstance(number := call.args["other"], int | float):
-            gain *= number if call.name == "mul" else 1 / number
-        elif call.name in ("_conj", "_conj_physical"):
-            is_conjugate = not is_conjugate
-        elif call.name not in (*RESHAPES, *COPIES, "to"):
-            return None
+def _made_by(ref: Ref, passed: tuple[str, ...]) -> tuple[Call | None, list[Call]]:
+    """The nearest call that is none of `passed`, and those that lead from it to the tensor."""
+    later: list[Call] = []
+    while (call := ref.call) and call.name in passed and isinstance(call.args["self"], Ref):
+        later.insert(0, call)
         ref = call.args["self"]
-    if not call or call.args["self"].dtype.is_complex:
+    return call, later
+
+
+def _moves(calls: list[Call], axis: int) -> tuple[tuple[Move, ...], int] | None:
+    """What the calls do to the axes, and where the bins end up. None unless those stay whole."""
+    moves = []
+    for call in calls:
+        old, new, args = call.args["self"].shape, call.outputs[0].shape, call.args
+        if call.name in ("permute", "transpose"):
+            dims = args.get("dims") or swapped(len(old), args["dim0"], args["dim1"])
+            order = tuple(dim % len(old) for dim in dims)
+            moves.append(Move("permute", order))
+            axis = order.index(axis)
+            continue
+        if call.name == "sum":
+            over = tuple(dim % len(old) for dim in args.get("dim") or [axis])
+            moves.append(Move("sum", over))
+            old = tuple(1 if dim in over else size for dim, size in enumerate(old))
+        onward = [(size, math.prod(new[dim:])) for dim, size in enumerate(new)]
+        bins = call.args["self"].shape[axis], math.prod(old[axis:])
+        if bins not in onward or math.prod(old) != math.prod(new):
+            return None
+        axis = onward.index(bins)
+        moves.append(Move("reshape", resized(new, axis, -1)))
+    return tuple(moves), axis
+
+
+def _spectrum(product: Call, side: str) -> _Spectrum | None:
+    if not isinstance(factor := product.args[side], Ref):
         return None
-    axis = call.args["dim"] % len(ref.shape)
-    bins_onward = ref.shape[axis], math.prod(ref.shape[axis:])
-    if bins_onward != (factor.shape[from_end], math.prod(factor.shape[from_end:])):
+    transform, later = _made_by(factor, (*_MOVES, *_CONJUGATES, "mul", "div"))
+    if not transform or transform.name not in ("fft_rfft", "fft_fft"):
         return None
-    size = call.args["n"] or call.args["self"].shape[axis]
-    source, start, steps = _unpadded(call.args["self"], axis, size)
-    gain *= normalisation(size, call.args["norm"], False)
-    return _Spectrum(source, axis, factor.shape, size, start, steps, gain, is_conjugate)
+    given, scalings = transform.args["self"], [x for x in later if x.name in ("mul", "div")]
+    axis = transform.args["dim"] % len(given.shape)
+    moved = _moves(later, axis)
+    if not moved or given.dtype.is_complex:
+        return None
+    moves, from_end = moved[0], moved[1] - len(factor.shape)
+    if (
+        product.name == "matmul"
+    ):  # as a broadcast product of (rows, depth, 1) and (1, depth, columns)
+        if from_end >= -2:
+            return None
+        shape = list(resized(factor.shape, moved[1], -1))
+        shape.insert(len(shape) - (0 if side == "self" else 2), 1)
+        moves, from_end = (*moves, Move("reshape", tuple(shape))), from_end - 1
+    size = transform.args["n"] or given.shape[axis]
+    gain = normalisation(size, transform.args["norm"], False)
+    for call in scalings:
+        if not isinstance(number := call.args["other"], int | float):
+            return None
+        gain *= number if call.name == "mul" else 1 / number
+    is_conjugate = sum(call.name in _CONJUGATES for call in later) % 2 == 1
+    source, start, steps = _unpadded(given, axis, size)
+    return _Spectrum(source, axis, moves, from_end, size, start, steps, gain, is_conjugate)
 
 
 def _unpadded(ref: Ref, axis: int, size: int) -> tuple[Ref, int, int]:
@@ -164,7 +211,7 @@ def _unpadded(ref: Ref, axis: int, size: int) -> tuple[Ref, int, int]:
         source = call.args.get("self")
         if not isinstance(source, Ref) or len(source.shape) != len(ref.shape):
             break
-        if _without_steps(source.shape, axis) != _without_steps(ref.shape, axis):
+        if resized(source.shape, axis, 1) != resized(ref.shape, axis, 1):
             break
         if call.name == "pad" and call.args["mode"] == "constant" and not call.args["value"]:
             *others, before, _ = call.args["pad"][: 2 * (len(ref.shape) - axis)]

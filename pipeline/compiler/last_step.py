@@ -22,8 +22,10 @@ def leads_to_head(op: Operation, output: int = 0) -> bool:
     probes = op.lowering.probes
     if not op.lowering.options.final_outputs or op.clock.window or op.call not in probes.calls:
         return False
-    later = (call.output() for call in origins.followers(probes, op.call.output(output)))
-    return not any(tensor.growing for tensor in (*probes.ports("outputs"), *later))
+    if any(tensor.growing for tensor in probes.ports("outputs")):
+        return False
+    followers = origins.followers(probes, op.call.output(output))
+    return not any(call.output().growing for call in followers)
 
 
 def read(x: Signal) -> Signal:

@@ -23,7 +23,7 @@ from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
 from hopline.compiler.rules import pointwise
 from hopline.compiler.rules.registry import RULES
 from hopline.compiler.tracing.probes import ProbedCall, ProbedTensor, Varying
-from hopline.compiler.tracing.spellings import RESHAPES
+from hopline.compiler.tracing.spellings.sources import RESHAPES
 
 _NOTE = "now uses the signal so far, not the whole of it"
 _REMEDY = (

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from hopline.compiler.refusal import Refusal
 from hopline.compiler.rounding import ceil_div
 from hopline.compiler.rules.registry import COMPLEX_RULES, rule
 from hopline.compiler.signal import Complex, Signal, align, parts_of
+from hopline.compiler.tracing.probes import Varying
 from hopline.program import ops
 from hopline.program.value import Array, Value, constant, reshape
 
@@ -59,8 +61,8 @@ def normalisation(n: int, norm: str | None, inverse: bool) -> float:
     return 1 / n if is_divided else 1.0
 
 
-@rule(*_NAMES)
-@rule(*_NAMES, table=COMPLEX_RULES)
+@rule(*_NAMES, varying=True)
+@rule(*_NAMES, varying=True, table=COMPLEX_RULES)
 def fourier(op: Operation, x: Signal | Complex, n: Any, dim: int, norm: str | None) -> Any:
     name = op.name
     given = [part.move_axis(dim, -1) for part in parts_of(x)]
@@ -69,6 +71,8 @@ def fourier(op: Operation, x: Signal | Complex, n: Any, dim: int, norm: str | No
         raise Refusal(
             "transforms the whole signal", "Cut it into frames first, as torch.stft does."
         )
+    if isinstance(n, Varying):
+        raise Refusal("has a size that depends on the input's length", "Use a constant there.")
     inverse = name in ("fft_ifft", "fft_irfft")
     real_output = name == "fft_irfft"
     n = n or (2 * (size - 1) if real_output else size)
@@ -90,47 +94,75 @@ def fourier(op: Operation, x: Signal | Complex, n: Any, dim: int, norm: str | No
     return results[0] if real_output else Complex(*results)
 
 
+@dataclass(frozen=True)
+class Move:
+    """One change to a spectrum's axes that leaves its bins alone, and so suits a signal as well."""
+
+    kind: Literal["permute", "sum", "reshape"]
+    numbers: tuple[int, ...]
+    """The order of axes, the axes to sum, or the new shape with -1 for the bins."""
+
+
+@dataclass(frozen=True)
+class FilterLayout:
+    """How a model lines up the spectra of a signal and of its taps, and what it makes of them."""
+
+    signal_axis: int
+    taps_axis: int
+    signal_moves: tuple[Move, ...]
+    taps_moves: tuple[Move, ...]
+    product_moves: tuple[Move, ...]
+    correlates: bool
+
+
+def _moved(x: Signal, axis: int, moves: tuple[Move, ...]) -> tuple[Signal, int]:
+    """`axis` stands where the bins did. Also gives where it ends up."""
+    for move in moves:
+        if move.kind == "permute":
+            x, axis = x.permute(move.numbers), move.numbers.index(axis)
+        elif move.kind == "sum":
+            x = x.reduce("sum", move.numbers)
+        else:
+            size, axis = x.shape[axis], move.numbers.index(-1)
+            x = x.rearranged(reshape(x.value, ops.resized(move.numbers, axis, size)), axis)
+    return x, axis
+
+
 @rule("fft_filter", varying=True)
 def filter_by_transform(
     op: Operation,
     x: Signal,
     taps: Signal,
-    signal_axis: int,
-    taps_axis: int,
-    axis: int,
-    signal_shape: list[int],
-    taps_shape: list[int],
+    layout: FilterLayout,
     start: Any,
     gain: Any,
-    correlates: bool,
     is_exact: Any,
 ) -> Signal:
-    """The call that `fft_filters.py` makes. The two shapes leave out `axis`, which is time."""
-    time = x.time_along(signal_axis)
+    """The call that `fft_filters.py` makes."""
+    time = x.time_along(layout.signal_axis)
     assert time is not None
-    kept = op.lowering.times.matching(op.output.sizes(axis), time.rate)
-    if (
-        is_exact is not True
-        or not kept
-        or not isinstance(start, int)
-        or not isinstance(gain, float)
-    ):
+    x, axis = _moved(x, layout.signal_axis, layout.signal_moves)
+    from_end = axis - x.ndim
+    kept = op.lowering.times.matching(op.output.sizes(op.output_time_axis()), time.rate)
+    if is_exact is not True or not kept or isinstance(start, Varying) or isinstance(gain, Varying):
         raise Refusal(
             "filters in a way that depends on the size of the transform",
             "Make that size at least the signal's length plus the filter's, and cut the result to "
             "the signal's length.",
         )
-    count, shape = taps.shape[taps_axis], np.broadcast_shapes(signal_shape, taps_shape)
-    channels = math.prod(shape)
-    weights = reshape(ops.move_axis(taps.value, taps_axis, -1), (*taps_shape, count)) * gain
-    if not correlates:
-        weights = ops.take(weights, constant(range(count)[::-1]), weights.ndim - 1)
+    taps, _ = _moved(taps, layout.taps_axis, layout.taps_moves)
+    rank = max(x.ndim, taps.ndim)
+    x, taps = (each.with_rank(rank).move_axis(from_end, -1) for each in (x, taps))
+    count, shape = taps.shape[-1], np.broadcast_shapes(x.shape[:-1], taps.shape[:-1])
+    channels, weights = math.prod(shape), taps.value * gain
+    if not layout.correlates:
+        weights = ops.take(weights, constant(range(count)[::-1]), rank - 1)
     weights = reshape(ops.broadcast(weights, (*shape, count)), (channels, 1, count))
 
-    x = x.move_axis(signal_axis, -1).regroup(0, x.ndim - 1, *signal_shape).with_rank(len(shape) + 1)
-    x = x.like(ops.broadcast(x.value, (*shape, time.steps))).regroup(0, len(shape), 1, channels)
+    x = x.like(ops.broadcast(x.value, (*shape, time.steps))).regroup(0, rank - 1, 1, channels)
     # Any padding at the end makes all later steps zero.
-    x = axes.pad(x, 2, (0 if correlates else count - 1) - start, 1)
+    x = axes.pad(x, 2, (0 if layout.correlates else count - 1) - start, 1)
     steps, filtered = axes.frames(x, 2, count, 1)
     y = Signal(ops.conv(steps, weights, (1,), (1,), channels), filtered)
-    return axes.with_length(y, kept.length).regroup(0, 2, *shape).move_axis(-1, axis)
+    y = axes.with_length(y, kept.length).regroup(0, 2, *shape).move_axis(-1, from_end)
+    return _moved(y, rank + from_end, layout.product_moves)[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hopline.compiler import axes
+from hopline.compiler import axes, last_step, origins
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import WINDOWED, Refusal
 from hopline.compiler.rules.products import matmul
@@ -45,7 +45,12 @@ _CELLS: dict[str, Cell] = {
 
 
 def _layer(
-    cell: Cell, x: Signal, start: list[Value], weights: list[Signal], has_biases: bool
+    cell: Cell,
+    x: Signal,
+    start: list[Value],
+    weights: list[Signal],
+    has_biases: bool,
+    feeds_head: bool,
 ) -> tuple[Signal, list[Value]]:
     """One direction of one layer, over (sequence, batch, features). Also gives the last state."""
     from_input, from_hidden, *rest = (w.permute(range(w.ndim)[::-1]) for w in weights)
@@ -56,17 +61,26 @@ def _layer(
         state = cell(inputs[0], ops.matmul(state[0], from_hidden.value) + biases[1].value, state)
         if projection:
             state[0] = ops.matmul(state[0], projection[0].value)
-        return state, state[:1]
+        return state, state if feeds_head else state[:1]
 
     given = matmul(x, from_input) + biases[0]
-    if x.axis == 0:  # along time, where there is no last state
-        return axes.recur(step, start, [given])[0], []
+    if x.axis == 0:  # along time, where only a head can have the last state
+        ys = axes.recur(step, start, [given])
+        return ys[0], [last_step.read(y).regroup(0, 1).value for y in ys if feeds_head]
     last, (y,) = ops.scan(step, start, [given.value])
     return given.like(y), last
 
 
 def _reversed(x: Signal) -> Signal:
     return x.like(ops.take(x.value, constant(range(x.shape[0])[::-1])))
+
+
+def _feeds_head(op: Operation) -> bool:
+    """Whether its last state is used, and only for the model's one final result."""
+    states = range(1, len(op.call.first.outputs))
+    if not all(last_step.leads_to_head(op, index) for index in states):
+        return False
+    return any(origins.is_read(op.lowering.probes, op.call.output(index)) for index in states)
 
 
 @rule(*_CELLS)
@@ -91,7 +105,7 @@ def recurrent(
     if moving:  # it runs within each block of steps, and each block has its own first state
         values, time = align([x, *starts])
         x, *starts = (Signal(value, time) for value in values)
-    cell = _CELLS[op.name]
+    cell, feeds_head = _CELLS[op.name], x.axis == 0 and _feeds_head(op)
     directions = 2 if bidirectional else 1
     count = len(params) // (num_layers * directions)  # weights for each direction of a layer
     finals = []
@@ -101,9 +115,12 @@ def recurrent(
             start = [reshape(ops.narrow(s.value, 0, index, 1), s.shape[1:]) for s in starts]
             is_backward = index % directions == 1
             weights = params[index * count : (index + 1) * count]
-            y, last = _layer(cell, _reversed(x) if is_backward else x, start, weights, has_biases)
+            y, last = _layer(
+                cell, _reversed(x) if is_backward else x, start, weights, has_biases, feeds_head
+            )
             outputs.append(_reversed(y) if is_backward else y)
             finals.append([reshape(state, (1, *state.shape)) for state in last])
         x = axes.concat(outputs, 2)
-    last_states = [x.like(ops.concat(column, 0)) for column in zip(*finals, strict=True)]
+    joined = [ops.concat(column, 0) for column in zip(*finals, strict=True)]
+    last_states = [Signal(value) if feeds_head else x.like(value) for value in joined]
     return [x.move_axis(0, 1) if batch_first else x, *last_states]

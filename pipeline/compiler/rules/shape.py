@@ -12,7 +12,7 @@ from hopline.compiler.rules.padding import extend_in_time
 from hopline.compiler.rules.registry import rule
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.probes import Varying
-from hopline.compiler.tracing.spellings import RESHAPES as RESHAPES
+from hopline.compiler.tracing.spellings.sources import RESHAPES as RESHAPES
 from hopline.program import ops
 from hopline.program.value import reshape
 
@@ -93,6 +93,12 @@ def concatenate(op: Operation, tensors: list[Signal], dim: int = 0) -> Signal:
 @rule("unfold", linear=True, frames=True)
 def unfold(op: Operation, x: Signal, dimension: int, size: int, step: int) -> Signal:
     return axes.unfold(x, dimension % x.ndim, size, step)
+
+
+@rule("as_strided", linear=True, varying=True)
+def strided(op: Operation, x: Signal) -> Signal:
+    """The tracer has already made frames, slices and transposes of those that are such."""
+    raise Refusal("reads memory across its axes", "Cut frames with Tensor.unfold.")
 
 
 @rule("col2im", linear=True, varying=True)

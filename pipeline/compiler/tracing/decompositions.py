@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "constant_pad_nd": lambda x, pad, fill: F.pad(x, pad, value=fill),
     "embedding": lambda table, index, *_: table[index],
     "index_select": lambda x, dim, index: x[(slice(None),) * (dim % x.ndim) + (index,)],
+    "masked_select": lambda *args: operator.getitem(*torch.broadcast_tensors(*args)),
     "_softmax": lambda x, dim, _: x.softmax(dim),
     "std": lambda x, *a: _variance(x, *a).sqrt(),
     "var_mean": lambda x, *a: (_variance(x, *a), _mean(x, *a)),

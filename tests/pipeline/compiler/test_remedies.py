@@ -268,6 +268,11 @@ CASES = [
         lambda x: torch.fft.rfft(x.unfold(-1, 8, 4)).abs().mT,
     ),
     Followed(
+        "Cut frames with Tensor.unfold",
+        lambda x: x.as_strided((x.shape[-1], 8), (1, 1)).T,
+        lambda x: x.unfold(-1, 8, 1).mT,
+    ),
+    Followed(
         "plus the filter's",
         lambda x: by_fft(x, x.shape[-1]),
         lambda x: by_fft(x, x.shape[-1] + 3),

@@ -105,6 +105,15 @@ def test_a_head_that_reads_the_last_step_gives_its_result_at_the_flush(head):
         assert_close(run_chunked(stream, x), model(x).detach())
 
 
+def test_a_head_may_read_a_recurrent_layers_last_state():
+    def classify(lstm, x):
+        _, (hidden, cell) = lstm(F.avg_pool1d(x, 3, 2, 1).mT)
+        return hidden[-1] + cell[0]
+
+    model, x = Net(classify, nn.LSTM(3, 4, 2, batch_first=True)), torch.randn(2, 3, 45)
+    assert_close(run_chunked(hopline.streamify(model, x[..., :32], hop=8), x), model(x).detach())
+
+
 @every_backend
 def test_latest_is_the_result_for_the_signal_so_far(backend):
     def model(x):

@@ -44,9 +44,11 @@ def frames_of_features(x):
         frames_of_features,
         lambda x: x[0, 1].as_strided((x.shape[-1] - 7, 8), (1, 1)).T,
         lambda x: x[0, 1].as_strided((3, x.shape[-1] // 2), (0, 2)),
+        lambda x: x[..., torch.arange(1, x.shape[-1] - 9, 3)[:, None] + torch.arange(8)].mT,
+        lambda x: x[..., torch.arange(0, x.shape[-1] - 7, 4) + torch.arange(8)[:, None]],
     ],
 )
-def test_frames_that_are_cut_by_strides(model):
+def test_frames_that_are_cut_by_strides_or_indices(model):
     assert_exact(model)
 
 
@@ -78,6 +80,14 @@ def time_first(x):
     return fft.irfft(product, size, 0)[: x.shape[-1]].movedim(0, -1)
 
 
+def mixed(product):
+    def model(x):
+        size, bank = x.shape[-1] + 149, torch.stack([TAPS, TAPS.flip(1), -TAPS.flip(0)])
+        return fft.irfft(product(fft.rfft(x, size), fft.rfft(bank, size)), size)[..., : x.shape[-1]]
+
+    return model
+
+
 FILTERS = {
     "causal": (lambda x: filtered(x, x.shape[-1] + 149)[..., : x.shape[-1]], 0),
     "with its tail": (lambda x: filtered(x, x.shape[-1] + 149), 0),
@@ -86,6 +96,8 @@ FILTERS = {
     "cut to the signal's length": (cut_to_the_signal, 0),
     "as a correlation": (correlated, 0),
     "a bank, with time first": (time_first, 0),
+    "channels summed": (mixed(lambda x, bank: (x[:, None] * bank).sum(2)), 0),
+    "channels by einsum": (mixed(lambda x, bank: torch.einsum("oif,bif->bof", bank, x)), 0),
 }
 
 
@@ -126,6 +138,12 @@ def joined(*pieces):
     return torch.cat(pieces, -1)
 
 
+def rolled(x, shift, cleared):
+    y = x.roll(shift, -1)
+    y[..., cleared] = 0
+    return y
+
+
 PADDINGS = {
     "rounded up if needed": rounded_up_if_needed,
     "written into zeros": written_into_zeros,
@@ -139,7 +157,14 @@ PADDINGS = {
     "an edge and zeros": lambda x: joined(x[..., :1], x, torch.zeros_like(x[..., :3])),
     "across channels": lambda x: torch.cat([x.flip(1), x, x[:, -1:]], 1),
     "symmetric across channels": lambda x: torch.cat([x.flip(1), x], 1),
+    "a mirror of more than is kept": lambda x: torch.cat([x.flip(1), x[:, :1]], 1),
     "an impulse": lambda x: x + joined(TAPS[None, :, :3], torch.zeros(1, 2, x.shape[-1] - 3)),
+    "zeros by a product": lambda x: joined(x[..., :3] * 0, x),
+    "an edge by a product": lambda x: joined(x[..., :1] * torch.ones(3), x),
+    "edges by lists": lambda x: joined(x[..., [0, 0]], x, x[..., [-1]]),
+    "edges by clamping": lambda x: x[..., torch.arange(-3, x.shape[-1] - 1).clamp(min=0)],
+    "rolled later": lambda x: rolled(x, 2, slice(2)),
+    "rolled earlier": lambda x: rolled(x, -2, slice(-2, None)),
     "an empty cache": lambda x: torch.cat([x.new_empty(1, 2, 0), x, torch.tensor([])], -1).tanh(),
 }
 

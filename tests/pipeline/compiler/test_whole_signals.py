@@ -45,7 +45,7 @@ def cleared(x, counts):
 
 def ragged(x, counts):
     y = torch.zeros_like(x)
-    y[valid(x, counts)] = x[valid(x, counts)].softmax(-1)
+    y[valid(x, counts)] = x.masked_select(valid(x, counts)[..., None]).view(-1, 3).softmax(-1)
     return y
 
 
