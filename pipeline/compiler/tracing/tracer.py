@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dis
 import functools
 import itertools
 import os
@@ -49,6 +50,7 @@ _LIBRARIES = (
 )
 _OWN_FILES = {__file__, portable.__file__}
 _VISITS_OF_A_LOOP = 5  # a site that is visited this often may be in a loop over time
+_CACHE, _PRECALL = dis.opmap["CACHE"], dis.opmap.get("PRECALL")
 _ALIASES = {"alias", "detach", "lift_fresh", "resolve_conj", "resolve_neg"}
 _WRITE_BACK: dict[str, Callable[..., Tensor]] = {
     "slice": torch.slice_scatter,
@@ -191,7 +193,7 @@ class Tracer(TorchDispatchMode):
         while frame and frame is not self._root:
             code = frame.f_code
             if code.co_filename not in _OWN_FILES:
-                stack.append((code, frame.f_lasti))
+                stack.append((code, _instruction(frame)))
             if not source and not is_in_library(code.co_filename):
                 source = f"{code.co_filename}:{frame.f_lineno}"
             if module is None and code.co_name == "_call_impl":
@@ -377,6 +379,18 @@ def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 @functools.cache
 def _defaults(func: Any) -> dict[str, Any]:
     return {arg.name: arg.default_value for arg in func._schema.arguments}
+
+
+def _instruction(frame: FrameType) -> int:
+    """The offset at which a frame stands, however often its code has run.
+
+    Python speeds up code that runs often. It may then stand in the cache that follows an
+    instruction, and 3.11 may make a call one instruction early, in PRECALL.
+    """
+    code, offset = frame.f_code.co_code, frame.f_lasti
+    while code[offset] == _CACHE:
+        offset -= 2
+    return offset + 4 if code[offset] == _PRECALL else offset
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
