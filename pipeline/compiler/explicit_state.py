@@ -135,7 +135,8 @@ class InBlocks(nn.Module):
         state, results = self.once.first_state(), []
         for turn in range(ceil_div(steps, size)):
             leaves = [columns[at][turn] if at in columns else x for at, x in enumerate(given)]
-            outputs, state = self.once.step(*pytree.tree_unflatten(leaves, layout), state)
+            positional, keywords = pytree.tree_unflatten(leaves, layout)
+            outputs, state = self.once.step(positional, keywords, state)
             results.append(outputs)
         output_axes = iter(self._output_axes)
 
@@ -155,7 +156,7 @@ class InBlocks(nn.Module):
         """If the model takes only whole blocks, zeros fill the last one."""
         if not self._takes_less:
             x = F.pad(x, (0, 0) * (x.ndim - 1 - axis) + (0, -x.shape[axis] % size))
-        return x.split(size, axis)
+        return torch.split(x, size, axis)
 
 
 def _time_axis(one: Tensor, two: Tensor, input_rank: int, input_axis: int) -> int | None:

@@ -29,7 +29,7 @@ from hopline.compiler.refusal import (
 )
 from hopline.compiler.short_turn import ShortTurn
 from hopline.compiler.signal import Complex, Signal, each_part
-from hopline.compiler.tracing.calls import Call, Ref, leaves, map_leaves, same_values
+from hopline.compiler.tracing.calls import Call, Ref, leaves, map_leaves, same_values, tensors_read
 from hopline.compiler.tracing.probes import (
     AlignedTraces,
     ProbedCall,
@@ -290,10 +290,7 @@ def _needed_calls(traces: AlignedTraces, outputs: list[ProbedTensor]) -> list[Pr
         is_wanted = any(ref in wanted for call in calls for ref in call.outputs)
         if is_wanted or not probed.first.outputs or probed.name == "mark":
             needed.append(probed)
-            # The body of a scan may read tensors that are not among the scan's own arguments.
-            in_bodies = [inner for call in calls if call.body for inner in call.body.calls]
-            for call in calls + in_bodies:
-                wanted.update(x for x in leaves(call.args) if isinstance(x, Ref))
+            wanted.update(x for call in calls for x in tensors_read(call))
     return needed[::-1]
 
 

@@ -51,7 +51,8 @@ class ShortTurn:
         if not lacking:
             return lower(args)
         full = math.prod(x.shape[axis] for axis in over)
-        kept = Signal(math.prod(x.shape[axis] - lacking.get(axis, constant(0)) for axis in over))
+        counts = (x.shape[axis] - lacking.get(axis, constant(0)) for axis in over)
+        kept = Signal(math.prod(counts, start=constant(1)))
         correction = 0
         if op.name == "var":  # steps that equal the mean add nothing to it
             given = args.get("correction")

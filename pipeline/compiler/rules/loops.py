@@ -136,7 +136,8 @@ def _due(
     if not results:  # a call in the body was refused, and has said why
         raise AfterBlocker
     rest = list(results)
-    states, blocks = list(old), {}
+    states = list(old)
+    blocks: dict[int, Any] = {}
     for number, phase in reversed(list(enumerate(layout.phases))):
         is_typical = number == len(layout.phases) - 1
         is_due = turn >= number if is_typical else turn.map("eq", number)

@@ -147,9 +147,9 @@ class _Builder:
                 raise Unlike(call)
             args = map_leaves(lambda x: self._argument(x, turn), call.args)
             copy = replace(call, args=args, outputs=[])
-            for index, output in enumerate(call.outputs):
-                self._copies[output] = Ref(output.shape, output.dtype, None, copy, index)
-                copy.outputs.append(self._copies[output])
+            for index, result in enumerate(call.outputs):
+                self._copies[result] = Ref(result.shape, result.dtype, None, copy, index)
+                copy.outputs.append(self._copies[result])
             body.calls.append(copy)
         updates = {state: self._argument(x, turn) for state, x in self._writes[turn].items()}
         if turn == turns.typical:

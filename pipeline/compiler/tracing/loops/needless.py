@@ -34,8 +34,8 @@ def as_one_pass(turns: Turns) -> list[Call] | None:
     for call in turns.calls[turns.typical].values():
         for piece in values_read(call):
             if (cut := turns.loop.cuts.get(piece)) is not None:
-                block = Window(turns.sources.index(cut.source), 0, size, keeps_axis=True)
-                if turns.window(cut, turns.typical) == block:
+                whole_block = Window(turns.sources.index(cut.source), 0, size, keeps_axis=True)
+                if turns.window(cut, turns.typical) == whole_block:
                     whole[piece] = cut.source[0]
         first_states = _first_states(call, turns)
         read = [x for x in values_read(call) if x not in first_states]

@@ -43,6 +43,7 @@ class Cut:
     span: range
     keeps_axis: bool
     site: int
+    """The key of the site that cuts it in each turn. 0 for a lone cut, such as `x[..., 0]`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,24 +109,29 @@ class Pieces:
         """The cuts and results that belong to a loop, unlike a lone `x[..., 0]`."""
         self.joins: list[Join] = []
         self.outside: list[Call] = []
-        self._sites = sites
         self.whole = set(timed_inputs)
         """The signals, and all that is computed from them without a cut."""
+        self._sites = sites
         self._same: dict[Ref, Ref] = {}  # an earlier tensor that is equal to this one
         self._invariants: dict[int, list[Call]] = defaultdict(list)
         self._tables: dict[int, Ref] = {}  # the constant that each site has last cut
         self._written: dict[int, range] = {}  # the steps that each site has last written
         self._buffers: dict[Ref, tuple[int, list[_Part]]] = {}  # the axis, and the contents
-        self._needed = set(needed_calls(trace))
+        needed = set(needed_calls(trace))
         calls = with_constants(trace)
         self._unfinished = self._unfinished_buffers(calls)
         self._counting = _counting_sites(calls, sites)
         for call in calls:
             args = map_leaves(self._earliest_equal, call.args)
-            self._sort(replace(call, args=args), call in self._needed)
+            self._sort(replace(call, args=args), call in needed)
+        results = {y for call in needed for y in call.outputs}
+        self.joins = [join for join in self.joins if join.call.outputs[0] in results]
         self.outputs = [self._earliest_equal(y) for y in trace.outputs]
+        if self.whole.isdisjoint(self.outputs):  # the model returns only what its end gives
+            for output in self.outputs:
+                self._read_as_last_step(output)
 
-    def read_as_last_step(self, tensor: Ref) -> None:
+    def _read_as_last_step(self, tensor: Ref) -> None:
         """Makes a loop's last state the last step of a signal, so that a head can read it."""
         call = self.inside.get(tensor)
         if call is None or tensor not in self.looped:
@@ -134,7 +140,7 @@ class Pieces:
             self.looped.difference_update(call.outputs)
             self.outside.append(call)
             for argument in values_read(call):
-                self.read_as_last_step(argument)
+                self._read_as_last_step(argument)
             return
         index = call.outputs.index(tensor)
         turns = (each for each in dict.fromkeys(self.inside.values()) if each.site == call.site)
@@ -162,6 +168,7 @@ class Pieces:
         return found
 
     def _sort(self, call: Call, is_needed: bool = True) -> None:
+        """Files one call. Only one that an output needs is refused for what it computes."""
         read = values_read(call)
         if not call.outputs:
             if any(x in self.looped for x in read) or self._sites.repeats(call):

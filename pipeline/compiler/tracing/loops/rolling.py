@@ -80,19 +80,13 @@ class TimeLoops:
             if isinstance(call.body, Body) and call.body.has_short_turn:
                 lengths += [shortest + more for more in (1, 2, turn // 2, turn - 1)]
         trace = self._traces[longest]
-        made = (
-            y for call in trace.calls if call.name not in (*WRITES, "cat") for y in call.outputs
-        )
-        values = sum(math.prod(y.shape) for y in made)
+        computing = (call for call in trace.calls if call.name not in (*WRITES, "cat"))
+        values = sum(math.prod(y.shape) for call in computing for y in call.outputs)
         cheap = int(longest * min(_CALLS_TO_CHECK / len(trace.calls), _VALUES_TO_CHECK / values))
         # A threshold may count turns or steps.
         reaches = [(count + 4) * turn for count in trace.thresholds for turn in turns]
-        wanted = (
-            units
-            for units in (min(example, 8 * cheap), *reaches)
-            if units <= _MOST_TIMES_CHEAP * cheap
-        )
-        far = max([cheap, *wanted])
+        affordable = [units for units in reaches if units <= _MOST_TIMES_CHEAP * cheap]
+        far = max(cheap, min(example, 8 * cheap), *affordable)
         return dict.fromkeys(lengths, WHOLE_BLOCKS) | ({far: ALIKE} if far > longest else {})
 
     def _units_a_turn(self, call: Call) -> int:
@@ -112,12 +106,7 @@ class TimeLoops:
     def _roll(self, trace: Trace, sites: Sites) -> Trace:
         inputs = zip(trace.inputs, self._time_axes, strict=True)
         pieces = Pieces(trace, sites, [x for x, axis in inputs if axis is not None])
-        needed = {y for call in needed_calls(trace) for y in call.outputs}
-        pieces.joins = joins = [join for join in pieces.joins if join.call.outputs[0] in needed]
-        if pieces.whole.isdisjoint(pieces.outputs):
-            for output in pieces.outputs:
-                pieces.read_as_last_step(output)
-        for join in joins:
+        for join in pieces.joins:
             if pieces.looped.isdisjoint(join.items):
                 raise Unlike(join.call)
             if join.items[-1] in pieces.whole:
@@ -127,7 +116,7 @@ class TimeLoops:
                 )
                 raise LoopRefused(join.call, reason, BLOCK_BY_BLOCK)
         loops = []
-        for loop in loops_in(pieces, joins):
+        for loop in loops_in(pieces):
             turns = turns_of(loop)
             loops += as_one_pass(turns) or [loop_call(turns)]
         rolled = Trace(trace.inputs, pieces.outside + loops, pieces.outputs, trace.computed_values)

@@ -64,10 +64,10 @@ class Loop:
     needed: set[Call]
 
 
-def loops_in(pieces: Pieces, joins: list[Join]) -> list[Loop]:
+def loops_in(pieces: Pieces) -> list[Loop]:
     """Joins belong to one loop if they share any work."""
     groups: list[tuple[list[Join], set[Ref]]] = []
-    for join in joins:
+    for join in pieces.joins:
         members, reached, waiting = [join], set[Ref](), list(join.items)
         while waiting:
             tensor = waiting.pop()
