@@ -248,13 +248,14 @@ def test_a_loop_over_audio_samples_is_probed_briefly():
     lengths = []
 
     def model(x):
+        y = over_unbind(x)
         if torch.is_inference_mode_enabled():  # as it is only while tracing
             lengths.append(x.shape[-1])
-        return over_unbind(x)
+        return y
 
     stream = hopline.streamify(model, torch.randn(1, 1, 4096))
     assert (stream.hop, stream.delay) == (1, 0)
-    assert max(lengths[1:]) < 64
+    assert max(lengths) < 64
 
 
 def test_the_last_state_is_no_output_of_a_stream():
