@@ -27,6 +27,7 @@ class _Compilation:
         self.subject = subject
         self.activity = ""  # none yet, as for a model that the cache has
         self.was_interrupted = False
+        self.defers_interrupts = False
         self._started = time.monotonic()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._show, name="hopline-progress", daemon=True)
@@ -72,10 +73,31 @@ _current: ContextVar[_Compilation | None] = ContextVar("compilation", default=No
 
 def report(activity: str) -> None:
     """Says what the compilation does from now on. Outside one, this does nothing."""
+    stop_if_interrupted()
     if compilation := _current.get():
-        if compilation.was_interrupted:
-            raise KeyboardInterrupt
         compilation.activity = activity
+
+
+def stop_if_interrupted() -> None:
+    if (compilation := _current.get()) and compilation.was_interrupted:
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def deferring_interrupts() -> Iterator[None]:
+    """A first Ctrl-C then waits for `stop_if_interrupted`. A second one does not.
+
+    Raised just anywhere in a trace, it could leave torch with our modes on for good.
+    """
+    compilation = _current.get()
+    if compilation is None or compilation.defers_interrupts:
+        yield
+        return
+    compilation.defers_interrupts = True
+    try:
+        yield
+    finally:
+        compilation.defers_interrupts = False
 
 
 @contextmanager
@@ -103,8 +125,10 @@ def _noting_interrupts(compilation: _Compilation) -> Iterator[None]:
         return
 
     def interrupt(number: int, frame: FrameType | None) -> None:
+        may_wait = compilation.defers_interrupts and not compilation.was_interrupted
         compilation.was_interrupted = True
-        raise KeyboardInterrupt
+        if not may_wait:
+            raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, interrupt)
     try:

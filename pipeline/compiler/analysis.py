@@ -59,6 +59,7 @@ class Analysis:
         self._last: tuple[Lowering, StreamingProgram] | None = None  # at the shortest hop
         # Verification and the notes often ask for the same outputs.
         self._last_outputs: tuple[list[Tensor], list[Tensor]] = [], []
+        self._takes: dict[int, bool] = {}
         self._weights = Constants(borrows_weights)
         self._head_start = Fraction(0)  # as the last lowering found it: see `Clock`
         self._structure: object = None  # of the Program, to tell whether a new probe changes it
@@ -108,6 +109,15 @@ class Analysis:
         return self._prober.shortest
 
     @refusing_on_faults()
+    def takes(self, units: int) -> bool:
+        """Whether the model accepts an input of this length."""
+        if units not in self._takes:
+            try:
+                self.probes.trace(units)
+            except Exception:
+                self._takes[units] = False
+        return self._takes.setdefault(units, True)
+
     def lower(self, hop: int) -> StreamingProgram:
         """`hop`, in units, must be a multiple of `self.hop`."""
         known = self._last if hop == self.hop else None

@@ -7,6 +7,7 @@ queries against those keys.
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -29,12 +30,14 @@ from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.calls import leaves, map_leaves
 from hopline.compiler.tracing.far_probes import Growth
 from hopline.compiler.tracing.portable import portable
-from hopline.compiler.tracing.probes import ProbedCall, ProbedTensor
+from hopline.compiler.tracing.probes import ModelFailed, ProbedCall, ProbedTensor
 from hopline.program import ops
 from hopline.program.value import Array, reshape
 
 _LONGEST_SEARCH = 2048  # frames to probe for a window that the shorter probes did not reach
 _FIRST_SEARCH = 512  # a trace costs the same at any length, so we try a long one at once
+_ROWS_TO_SPARE = 8  # beyond a window, to show that it repeats
+_LIMIT_CONTEXT = "Pass max_context= to keep that many steps, and sinks= to keep the first few too."
 _RESHAPING_RULES = (shape.change_shape, shape.expand, shape.permute, shape.transpose)
 
 
@@ -252,24 +255,48 @@ def _bounded_pattern(op: Operation, scores: AttentionScores) -> Pattern | None:
         if not pattern.sees_start:
             longest *= 4  # there is a window, and it must repeat a few times to show its period
         is_told_how_far = options.probe_steps and not scores.is_limited
-        if is_told_how_far or len(allowed) > longest or probes.far:
-            if pattern.sees_end:
-                break
-            if not pattern.sees_start or scores.is_limited:
-                raise Refusal("has a mask or bias that does not repeat along time")
+        if not (is_told_how_far or len(allowed) > longest or probes.far):
+            if context and not pattern.sees_end and len(allowed) <= context:
+                wanted = units * (context * 9 // 8 + _ROWS_TO_SPARE) // len(allowed)
+            else:
+                affordable = Growth(probes).longest_with_masks()
+                wanted = max(min(units * _FIRST_SEARCH // len(allowed), affordable), 2 * units)
+            if _probed_further(op, wanted):
+                continue
+        if pattern.sees_end:
+            break
+        if pattern.sees_start and not scores.is_limited:
             return None
-        if context and not pattern.sees_end and len(allowed) <= context:
-            farther = units * (context * 9 // 8 + 8) // len(allowed)
-        else:
-            farther = min(
-                units * _FIRST_SEARCH // len(allowed), Growth(probes).longest_with_masks()
-            )
-            farther = max(farther, 2 * units)
-        probes.probe_more(round_up(farther, probes.quantum))
+        if scores.is_limited and len(allowed) < (context or 0) + _ROWS_TO_SPARE:
+            most = len(allowed) - options.sinks - _ROWS_TO_SPARE
+            reason = f"can keep at most {most} steps, since the model fails on much more than that"
+            raise Refusal(reason, _LIMIT_CONTEXT)
+        raise Refusal("has a mask or bias that does not repeat along time")
     raise Refusal(
         "lets each step attend to the end of the signal",
         "Mask it to a window or to chunks, or run the model in a `windowed` node.",
     )
+
+
+def _probed_further(op: Operation, wanted: int) -> bool:
+    """At this length, or as near to it as the model goes. False if that gains nothing."""
+    probes = op.lowering.probes
+    wanted = round_up(wanted, probes.quantum)
+    for limit in op.clock.limits:  # each is a table of positions
+        lengths = range(wanted + 1)
+        wanted = bisect.bisect_right(lengths, limit.steps, key=limit.length) - 1
+    while True:
+        if wanted >= probes.fails_from:
+            wanted = int(probes.longest + probes.fails_from) // 2
+        wanted -= wanted % probes.quantum
+        if wanted <= probes.longest:
+            return False
+        try:
+            probes.probe_more(wanted)
+        except ModelFailed:
+            probes.fails_from = wanted
+        else:
+            return True
 
 
 def _softmax(op: Operation, scores: AttentionScores, axis: int) -> AttentionScores:
@@ -293,7 +320,7 @@ def _limited(op: Operation, scores: AttentionScores) -> AttentionScores:
     if context is None:
         raise Refusal(
             "attends to the whole past, so its cache would grow without end",
-            "Pass max_context= to keep that many steps, and sinks= to keep the first few too.",
+            _LIMIT_CONTEXT,
         )
     op.lowering.approximations[op.call.first.site.key] = (
         _limited_softmax(op, scores.axes, context, first),

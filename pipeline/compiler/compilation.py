@@ -14,6 +14,7 @@ from hopline.compiler.analysis import Analysis
 from hopline.compiler.object_digest import Unknowable, digest_of
 from hopline.compiler.options import Options
 from hopline.compiler.probing import Prober
+from hopline.compiler.rules import COMPLEX_RULES, RULES
 from hopline.compiler.tracing.calls import Call, Ref, Trace, map_leaves
 from hopline.compiler.tracing.derived_weights import DerivedWeights
 from hopline.compiler.tracing.traced_model import TracedModel
@@ -64,7 +65,8 @@ class Compilation:
             return None
         try:
             described = _described(trace)
-            return digest_of(cache.code_digest(), self.options, self.model.identity(), described)
+            compiler = cache.code_digest(), RULES, COMPLEX_RULES  # a program may add rules
+            return digest_of(compiler, self.options, self.model.identity(), described)
         except (Unknowable, RecursionError):
             return None
 

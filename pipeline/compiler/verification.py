@@ -89,12 +89,14 @@ def probe_units(analysis: Analysis, streaming: StreamingProgram, hop: int) -> in
         return model.units + 4 * hop + hop // 2
     as_given = min(model.units, _LONGEST_FOR_THE_EXAMPLE)
     units = max(probes.longest_at_first * 9 // 8, as_given) + 5
+    delay = streaming.hops_before_output - streaming.preroll  # in hops
     if units * model.values_per_unit > _MOST_CHEAP_VALUES:
-        hops = _hops_remembered(streaming.program) + streaming.hops_before_output + 2
-        units = min(units, hops * streaming.hop + streaming.hop // 2)
+        hops = _hops_remembered(streaming.program) + delay + 2
+        enough = max(hops, 3) * streaming.hop + streaming.hop // 2
+        if enough >= analysis.shortest_probe or analysis.takes(enough):
+            units = min(units, enough)
     if probes.attention_reach:
-        lag = streaming.hops_before_output * streaming.hop
-        units = max(units, probes.attention_reach + lag + 2 * analysis.hop + 5)
+        units = max(units, probes.attention_reach + delay * streaming.hop + 2 * analysis.hop + 5)
     units = max(units, 2 * hop + min(hop - 1, 5))
     for limit in streaming.limits:
         while limit.length(units) > limit.steps:

@@ -77,12 +77,13 @@ def relative_errors(found: Array, wanted: Array) -> Array:
     """The largest error at each step, as a share of the peak."""
     rounding = 0.0
     if found.dtype == BYTE:  # a picture, which the model gives in 0..1
+        found = found.astype(np.float32)
         wanted, rounding = (255 * wanted).clip(0, 255), 0.5
     finite = np.isfinite(wanted)
     with np.errstate(invalid="ignore"):
-        errors = np.nan_to_num(abs(found * 1.0 - wanted), nan=np.inf) - rounding
+        errors = abs(found * 1.0 - wanted).max(1, where=finite, initial=rounding) - rounding
     peak = abs(wanted * 1.0).max(where=finite, initial=1e-30)
-    worst: Array = errors.max(1, where=finite, initial=0) / peak
+    worst: Array = np.nan_to_num(errors, nan=np.inf) / peak
     return worst
 
 

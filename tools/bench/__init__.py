@@ -17,6 +17,7 @@ SUITES = {
     "rnnoise": "whole arrays on one thread",
     "file": "`hopline run denoise`, decoding and encoding included",
     "start": "`hopline run denoise` on one second of audio, from launch to exit",
+    "compile": "large models on one core, from an empty cache and then from a full one",
     "pool": "pooled 16 kHz `denoise` streams on one thread, paced at real time",
     "serve": "live `denoise` clients over the loopback, while others send garbage and drop",
     "tasks": "each shipped audio graph on one thread, a hop at a time, paced at real time",

@@ -100,7 +100,7 @@ def bench(
         typer.Argument(
             metavar="[SUITE]...",
             help="hop, engine, rnnoise, file, start and serve, by default; pool, tasks, video,"
-            " speech, gpu, endurance, captions_hour, scale, day, live.",
+            " speech, compile, gpu, endurance, captions_hour, scale, day, live.",
         ),
     ] = None,
     seconds: Annotated[

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hopline import primitives
+from hopline import primitives, progress
 from hopline.compiler.tracing.calls import leaves
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class Portable(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        progress.stop_if_interrupted()
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if self._tracer:

@@ -212,6 +212,8 @@ class Probes(AlignedTraces):
         self.far_has_masks = False
         self.longest_at_first = 0
         """The longest length before any rule asked for more."""
+        self.fails_from = math.inf
+        """The least length that a search has found too long for the model."""
         self.attention_reach = 0
         """The length from which on all attention has left the start of the signal behind."""
         self.loops = TimeLoops(model.axes)
@@ -233,7 +235,7 @@ class Probes(AlignedTraces):
         function, module_paths = self.model.fresh()
         substitutions = {**self._substitutions, **(also_substituted or {})}
         tracer = Tracer(self._has_rule, module_paths, substitutions, shapes_only, turn_limit)
-        with torch.random.fork_rng([]):
+        with progress.deferring_interrupts(), torch.random.fork_rng([]):
             return tracer.record(function, inputs, real_values)
 
     def trace(self, units: int, turn_limit: TurnLimit | None = None) -> Trace:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from hopline import model_results
+from hopline import model_results, progress
 from hopline.compiler.tracing import seeded_noise
 from hopline.compiler.tracing.derived_weights import DerivedWeights
 from hopline.compiler.tracing.implied import Implied
@@ -128,7 +128,12 @@ class TracedModel:
 
     def offline(self, inputs: list[Tensor]) -> list[Tensor]:
         """The model's own outputs."""
-        with torch.no_grad(), torch.random.fork_rng([]), Portable():
+        with (
+            progress.deferring_interrupts(),
+            torch.no_grad(),
+            torch.random.fork_rng([]),
+            Portable(),
+        ):
             return self.fresh()[0](*(x.clone() for x in inputs))
 
     def failure_on_example(self) -> Exception | None:

@@ -129,6 +129,7 @@ class Tracer(TorchDispatchMode):
         self._paused = False
         self._visits = Counter[int]()  # of each site
         self._thresholds: set[int] = set()
+        self._places_read: set[object] = set()  # for those
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -204,7 +205,7 @@ class Tracer(TorchDispatchMode):
         key = hash((name, module, *stack))
         self._visits[key] += 1
         if self._visits[key] == _VISITS_OF_A_LOOP:
-            self._thresholds |= thresholds_in(self._model_frames())
+            self._thresholds |= thresholds_in(self._model_frames(), self._places_read)
         return Site(source or "the model", module or "", key)
 
     def _model_frames(self) -> list[FrameType]:

@@ -161,3 +161,42 @@ hopline.streamify(lambda x: torch.cat([model(x)] * 2, 1).softmax(1), torch.randn
 print({"torch._dynamo", "sympy"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def with_positions(count, attend):
+    return Net(lambda table, x: attend(x + table(torch.arange(x.shape[1]))), nn.Embedding(count, 8))
+
+
+def at_most(count, attend):
+    return lambda x: attend(x) if x.shape[1] <= count else 1 / 0
+
+
+@pytest.mark.parametrize("bounded", [with_positions, at_most])
+def test_the_search_for_a_window_stays_within_what_the_model_takes(bounded):
+    model, x = bounded(120, windowed_attention(100)), torch.randn(1, 120, 8)
+    stream = hopline.streamify(model, x[:, :12], 1)
+    assert_close(run_chunked(stream, x, 1, 1), model(x).detach())
+
+
+def test_a_context_as_long_as_the_table_of_positions_is_told_the_most_that_works():
+    model, x = with_positions(120, windowed_attention(10**9)), torch.randn(1, 112, 8)
+    with pytest.raises(hopline.NotStreamable, match="attends to the whole past"):
+        hopline.streamify(model, x[:, :12], 1)
+    with pytest.raises(hopline.NotStreamable, match="at most 112 steps"):
+        hopline.streamify(model, x[:, :12], 1, max_context=120)
+    with pytest.warns(hopline.HoplineWarning):
+        stream = hopline.streamify(model, x[:, :12], 1, max_context=112)
+    assert_close(run_chunked(stream, x, 1, 1), model(x).detach())
+
+
+@pytest.mark.parametrize(("least", "checked"), [(1, 3), (4, 12)])
+def test_large_pictures_are_checked_on_few_frames_if_the_model_takes_so_few(least, checked):
+    lengths = []
+
+    def model(x):
+        assert x.shape[-1] >= least
+        lengths.append(x.shape[-1])
+        return x + F.pad(x, (1, -1))
+
+    hopline.streamify(model, torch.zeros(1, 900, 900, 4))
+    assert lengths[-1] == checked

@@ -12,10 +12,10 @@ import functools
 import inspect
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _COMPARISONS = {"COMPARE_OP", "CONTAINS_OP"}
 _ALSO_COMPARING = {"%", "%=", "//", "min", "max", "divmod"}
@@ -23,20 +23,38 @@ _ALSO_COMPARING = {"%", "%=", "//", "min", "max", "divmod"}
 Line = list[dis.Instruction]
 
 
-def thresholds_in(frames: Sequence[FrameType]) -> set[int]:
-    """`frames` are the model's, outermost first. Only what runs inside a loop is looked at."""
+def thresholds_in(frames: Sequence[FrameType], seen: set[object]) -> set[int]:
+    """`frames` are the model's, outermost first. Only what runs inside a loop is looked at.
+
+    `seen` is kept from call to call, and holds the places that need no second look.
+    """
     found: set[int] = set()
     is_in_loop = False
     for frame in frames:
         loops = [loop for loop in _loops(frame.f_code) if frame.f_lasti in loop]
-        lines = _lines(frame.f_code)
-        if loops:  # of a function's own loops, the innermost
-            inner = min(loops, key=len)
-            lines = [line for line in lines if line[-1].offset in inner]
         is_in_loop = is_in_loop or bool(loops)
-        if is_in_loop:
-            found.update(_compared(lines, ChainMap(dict(frame.f_locals), frame.f_globals), True))
+        if not is_in_loop:
+            continue
+        # Of a function's own loops, the innermost.
+        inner = min(loops, key=len, default=range(len(frame.f_code.co_code)))
+        # Every call inside one turn comes here, and mostly with the same frames around it.
+        place = frame.f_code, inner, _numbers_in(frame)
+        if place in seen:
+            continue
+        seen.add(place)
+        names = ChainMap(dict(frame.f_locals), frame.f_globals)
+        lines, comparing = (
+            [line for line in each(frame.f_code) if line[-1].offset in inner]
+            for each in (_lines, _comparing_lines)
+        )
+        found.update(_compared(comparing, names), _compared_by_helpers(lines, names))
     return found
+
+
+def _numbers_in(frame: FrameType) -> tuple[Any, ...]:
+    """Its local numbers, and which other objects it has, tensors apart."""
+    values = (value for value in frame.f_locals.values() if not isinstance(value, Tensor))
+    return tuple(value if type(value) in (int, float) else id(value) for value in values)
 
 
 @functools.lru_cache(1024)
@@ -53,16 +71,26 @@ def _lines(code: CodeType) -> list[Line]:
     return list(lines.values())
 
 
-def _compared(lines: list[Line], names: Mapping[str, Any], follows_calls: bool) -> Iterator[int]:
-    for line in lines:
-        compares = any(e.opname in _COMPARISONS or _word(e) in _ALSO_COMPARING for e in line)
-        for value in _loaded(line, names):
-            if compares:
-                members = value if isinstance(value, tuple | frozenset) else (value,)
-                yield from (int(x) for x in members if type(x) in (int, float) and 1 < x < 2**40)
-            # A helper such as `reset_if_due(t)` may not call torch at most turns.
-            if follows_calls and (inspect.isfunction(value) or inspect.ismethod(value)):
-                yield from _compared(_lines(value.__code__), _names_of(value), False)
+@functools.lru_cache(1024)
+def _comparing_lines(code: CodeType) -> list[Line]:
+    return [
+        line
+        for line in _lines(code)
+        if any(each.opname in _COMPARISONS or _word(each) in _ALSO_COMPARING for each in line)
+    ]
+
+
+def _compared(lines: list[Line], names: Mapping[str, Any]) -> Iterator[int]:
+    for value in (value for line in lines for value in _loaded(line, names)):
+        members = value if isinstance(value, tuple | frozenset) else (value,)
+        yield from (int(x) for x in members if type(x) in (int, float) and 1 < x < 2**40)
+
+
+def _compared_by_helpers(lines: list[Line], names: Mapping[str, Any]) -> Iterator[int]:
+    """A helper such as `reset_if_due(t)` may not call torch at most turns."""
+    loaded = (value for line in lines for value in _loaded(line, names))
+    for helper in {value for value in loaded if type(value) in (FunctionType, MethodType)}:
+        yield from _compared(_comparing_lines(helper.__code__), _names_of(helper))
 
 
 def _word(instruction: dis.Instruction) -> Any:
