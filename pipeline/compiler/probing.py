@@ -93,8 +93,8 @@ class Prober:
             except NeedsLongerProbes:  # a loop took too few turns to show what they share
                 self._least_length = 2 * base
                 continue
-            except LoopRefused:
-                raise
+            except LoopRefused as refused:  # users and worker processes know only the public class
+                raise NotStreamable(refused.blockers) from None
             except NotStreamable:
                 # The traces differ. Some models have a branch for short inputs, so longer ones
                 # get one more try.
