@@ -16,7 +16,7 @@ from hopline.compiler.tracing.calls import Trace
 from hopline.compiler.tracing.loops.refusals import LoopRefused
 from hopline.compiler.tracing.loops.sites import TurnLimit
 from hopline.compiler.tracing.probes import ModelFailed, Probes
-from hopline.compiler.tracing.traced_model import CannotCopy, TracedModel
+from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.errors import Blocker, HoplineError, NotStreamable
 
 _SHORTEST_PROBE, _LONGEST_PROBE = 16, 2**21
@@ -180,7 +180,7 @@ def _turn_limit(units: int) -> TurnLimit:
 
 def explained(failure: ModelFailed, model: TracedModel) -> HoplineError:
     cause = failure.__cause__
-    if isinstance(cause, CannotCopy | HoplineError):  # these name their own fix
+    if isinstance(cause, HoplineError):  # it names its own fix
         return HoplineError(str(cause))
     if cause and not model.failure_on(model.signals(failure.args[0])):  # only tracing has failed
         return NotStreamable([fault(cause)])
