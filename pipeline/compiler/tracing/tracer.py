@@ -374,7 +374,7 @@ class Tracer(TorchDispatchMode):
 
 def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     defaults = _defaults(func)
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 @functools.cache

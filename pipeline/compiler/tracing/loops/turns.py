@@ -269,8 +269,9 @@ class Turns:
             return given is model or (given not in self.turn_of and same_argument(given, model))
         if cut := self.loop.cuts.get(model):
             ours = self.loop.cuts.get(given)
-            is_run = ours is not None and ours.span.step == 1
-            return is_run and self.window(ours, turn) == self.window(cut, self.typical)
+            if ours is None or ours.span.step != 1:
+                return False
+            return self.window(ours, turn) == self.window(cut, self.typical)
         place = self.place_of[model]
         if place.label not in self.calls[self.typical]:
             return False
