@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import hopline
-from hopline.models import storage
+from hopline.models import hub, storage
 from hopline.models.header import read_header, shipped_models
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
@@ -396,3 +396,16 @@ def test_the_top_band_trains_only_on_speech_that_has_one(command, tmp_path):
         said = command("train", "denoise", "--from", "denoise", *data, *steps, *BRIEFLY, "-o", path)
         assert changed(shipped_models()["denoise"], path) == trained
         assert ("top band is not trained" in said.stderr) == (not trained)
+
+
+def test_the_recogniser_stage_trains_the_predictor_alone(command, tmp_path):
+    try:
+        hub.fetch("openai/whisper-tiny")
+    except hopline.HoplineError as error:
+        pytest.skip(str(error))
+    none = [x for stage in ("", "-polish", "-flow", "-top-band") for x in (f"-{stage}-steps", 0)]
+    path, steps = tmp_path / "a.safetensors", (*none, "--recogniser-steps", 2)
+    command(
+        "train", "denoise", "--from", "denoise", *data_for("denoise"), *steps, *BRIEFLY, "-o", path
+    )
+    assert changed(shipped_models()["denoise"], path) == {"predictor"}
