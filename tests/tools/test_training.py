@@ -44,7 +44,7 @@ def changed(before, after):
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task != "keywords"])
 def test_any_shipped_model_is_fine_tuned_and_used_by_path(task, command, tmp_path):
-    _, *later = TASKS[task].recipe.stages
+    _, *later = (name for name, pace in TASKS[task].recipe.stages.items() if pace.steps)
     steps = ["--steps", 2, *(x for name in later for x in (f"--{name.replace('_', '-')}-steps", 1))]
     if task == "dereverb":
         steps += ["--rooms", "rooms"]
