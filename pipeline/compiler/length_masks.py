@@ -61,7 +61,7 @@ def _length_of(
     stride = time.rate.denominator
     if stride == 1 or time.rate.numerator > 1 or probes.quantum > 1:
         match = times.matching(counts, time.rate)
-        return match and match.length
+        return match.length if match else None
 
     def count(units: int) -> int:
         if units not in probes.traces:

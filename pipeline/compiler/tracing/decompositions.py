@@ -105,8 +105,8 @@ def _strided(x: Tensor, sizes: list[int], strides: list[int], offset: int | None
     waiting = sorted(range(len(sizes)), key=lambda new: (-strides[new], new))
     waiting = [new for new in waiting if sizes[new] != 1 and strides[new]]
     y, made = x, {}  # for each new axis, the axis of `y` that it has become
-    for axis in sorted(range(x.ndim), key=lambda axis: -x.stride(axis)):
-        unit = x.stride(axis)
+    for axis in sorted(range(x.ndim), key=lambda axis: -x.stride()[axis]):
+        unit = x.stride()[axis]
         if x.shape[axis] == 1 or not unit:
             continue
         first, start = divmod(start, unit)
