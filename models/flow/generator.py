@@ -47,7 +47,7 @@ class Generator(nn.Module):
             guided = self._call(point, time, conditions)
             if self.guidance == 1:
                 return guided
-            free = self._call(point, time, [condition * 0 for condition in conditions])
+            free = self._call(point, time, [torch.zeros_like(each) for each in conditions])
             return free + (guided - free) * self.guidance
 
         return solve(predict, start, schedule or self.schedule, self.predicts)

@@ -183,7 +183,9 @@ class Graph:
         """Start a stream. With `constant`, each push returns as many samples as it was given."""
         plan = self.plan_at(rate, channels, backend, size, _nodes_of(taps))
         plan.check_budget(live=True)
-        return Stream(_tapped(Feed(Engine(plan), constant), taps))
+        engine = Engine(plan)
+        engine.prepare_offered_steps()
+        return Stream(_tapped(Feed(engine, constant), taps))
 
     def open_pool(
         self,
@@ -198,7 +200,9 @@ class Graph:
         """Room for streams that step as one batch. With `realtime`, only as many as keep up."""
         plan = self.plan_at(rate, channels, backend, size)
         plan.check_budget(live=realtime)
-        return Pool(Engine(plan, slots), realtime)
+        engine = Engine(plan, slots)
+        engine.prepare_offered_steps()
+        return Pool(engine, realtime)
 
     def process(
         self, samples: Any, rate: Any, *, backend: str = "auto", taps: Sequence[Listener] = ()
@@ -241,6 +245,9 @@ def _nodes_of(taps: Sequence[Listener]) -> list[str]:
         raise HoplineError(
             'taps must be a list of Tap objects.\nPass taps=[hopline.Tap("stft", "spectrum.png")].'
         )
+    files = [Path(file).resolve() for tap in taps if (file := getattr(tap, "file", None))]
+    if repeated := [file for file in files if files.count(file) > 1]:
+        raise HoplineError(f"{repeated[0]} is given for two taps.\nGive each its own file.")
     return [tap.node for tap in taps]
 
 

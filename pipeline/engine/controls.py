@@ -40,7 +40,7 @@ class Controls:
         return [ramp for ramp in ramps if isinstance(ramp, LiveSteps)]
 
     def _can_move(self, name: str) -> bool:
-        return all(steps.fewest < steps.most for steps in self._solver_steps(name))
+        return all(steps.can_move for steps in self._solver_steps(name))
 
     def schema(self, name: str) -> dict[str, Any]:
         node, _, parameter = self._targets[name][0].rpartition(".")

@@ -26,6 +26,7 @@ from hopline.runtime.saved_state import named_under
 
 MOST_SLOTS, MOST_POOL_BYTES = 65536, 2**36
 TYPICAL_CHUNK = Fraction(1, 100)  # seconds
+_MOST_STEPS_AHEAD = 4  # the time to compile all numbers up to this grows with its square
 Stage = RegionStage | HostStage
 
 
@@ -71,12 +72,23 @@ class Engine:
         """While this is a list, each run adds the times of its stages to it."""
         self._readers: dict[int, dict[Edge, list[Reader]]] = {}  # by slot
         self._listening: dict[int, ExitStack] = {}  # by slot. Each closes the slot's listeners
+        self._to_trim: dict[int, list[Trimmed]] = {}  # by slot
 
     @property
     def hop(self) -> Fraction:
         """In seconds: the graph's longest, or a typical chunk where every node takes any."""
         steps = (1 / spec.rate for spec in self.plan.inputs.values())
         return self.plan.latency.hop or max(TYPICAL_CHUNK, *steps)
+
+    def prepare_offered_steps(self) -> None:
+        """Compile ahead where the graph has a parameter for the steps of a user's network.
+
+        Our own models are left until they are asked for, so that their first start stays short.
+        """
+        offered = {use for uses in self.plan.definition.aliases.values() for use in uses}
+        for stage, region in zip(self.regions, self.plan.regions, strict=True):
+            if any(x.is_users and (name, "steps") in offered for name, x in region.solvers.items()):
+                stage.prepare_all(_MOST_STEPS_AHEAD)
 
     def wait_in_steps(self, output: str) -> int:
         """The most steps by which this output lags the input.
@@ -133,11 +145,14 @@ class Engine:
             if spec.kind == "audio" and inputs:
                 for name, duration in inputs.items():
                     readers.setdefault(Edge(name, "out"), []).append(duration)
-                readers.setdefault(edge, []).append(Trimmed(listener, spec, [*inputs.values()]))
+                trimmed = Trimmed(listener, spec, [*inputs.values()])
+                self._to_trim.setdefault(slot, []).append(trimmed)
+                readers.setdefault(edge, []).append(trimmed)
             else:
                 readers.setdefault(edge, []).append(listener)
 
     def _close_listeners(self, slot: int) -> None:
+        self._to_trim.pop(slot, None)
         if listening := self._listening.pop(slot, None):
             listening.close()
 
@@ -170,6 +185,8 @@ class Engine:
 
     def finish(self, slot: int) -> None:
         """End the slot's signal, and run every stage to its end."""
+        for trimmed in self._to_trim.get(slot, ()):
+            trimmed.is_ending = True
         self._run([slot], is_ending=True)
         self._close_listeners(slot)
 
@@ -203,6 +220,8 @@ class Engine:
     def restore(self, slot: int, saved: Mapping[str, Array]) -> None:
         for stage in self.stages:
             stage.restore(slot, named_under(_prefix(stage), saved))
+        # The state holds input that no listener has counted, so its end can no longer be told.
+        self._to_trim.pop(slot, None)
 
 
 def _prefix(stage: Stage) -> str:

@@ -44,16 +44,19 @@ class Duration:
 
 
 class Trimmed:
-    """Passes on no more than the longest input has lasted, as the graph's outputs do.
+    """Ends a signal where the longest input has ended, as the graph's outputs do.
 
     What lies beyond that comes from the zeros that fill up the last frames.
     """
 
     def __init__(self, reader: Reader, spec: Spec, inputs: Sequence[Duration]) -> None:
         self._reader, self._rate, self._inputs, self._given = reader, spec.rate, inputs, 0
+        self.is_ending = False
+        """Until then nothing is cut, since an edge may run ahead of the input."""
 
     def put(self, steps: Array) -> None:
-        room = math.ceil(max(each.seconds for each in self._inputs) * self._rate) - self._given
-        steps = steps[..., :room]
+        if self.is_ending:
+            length = math.ceil(max(each.seconds for each in self._inputs) * self._rate)
+            steps = steps[..., : max(length - self._given, 0)]
         self._given += steps.shape[-1]
         self._reader.put(steps)

@@ -36,7 +36,6 @@ from hopline.runtime.saved_state import named_under
 from hopline.runtime.slot_state import SlotState
 
 _CROSSFADE_SECONDS, _LONGEST_WARM_UP_SECONDS = Fraction(1, 100), Fraction(1, 4)
-_MOST_STEPS_AHEAD = 4  # the time to compile all numbers up to this grows with its square
 _FADING = "state/fading/"  # in a snapshot, before the state of the form that fades out
 
 
@@ -73,8 +72,6 @@ class RegionStage:
             region.nodes,
             key=lambda bound: sum(streaming.marks[str(x)].multiply_adds for x in bound.edges),
         )
-        if not whole_files and _offers_users_steps(plan, region):
-            self.prepare_all(_MOST_STEPS_AHEAD)
 
     @property
     def executors(self) -> list[Executor]:
@@ -92,7 +89,8 @@ class RegionStage:
             ramps[control] = Ramp(value, math.ceil(rate * RAMP_SECONDS))
         prepare = functools.partial(self._prepare_setting, slot)
         for control, solver in zip(self._controls, self._region.solvers.values(), strict=True):
-            ramps[control] = LiveSteps(control, solver.fewest_steps, solver.steps, prepare)
+            ramps[control] = steps = LiveSteps(control, solver.fewest_steps, solver.steps, prepare)
+            steps.can_move &= not self.forms.has_refused
         self.slots[slot] = self.runner.start(slot, ramps=ramps)
         self.runners[slot] = self.runner
 
@@ -263,12 +261,3 @@ class RegionStage:
             for control, count in zip(self._controls, opened, strict=True):
                 new[f"control/{control}"] = np.array(count)
         return new
-
-
-def _offers_users_steps(plan: Plan, region: Region) -> bool:
-    """Whether the graph has a parameter for the steps of a user's network, and so expects a `set`.
-
-    Our own models are left until they are asked for, so that their first start stays short.
-    """
-    offered = {use for uses in plan.definition.aliases.values() for use in uses}
-    return any(x.is_users and (node, "steps") in offered for node, x in region.solvers.items())

@@ -47,6 +47,11 @@ class Forms:
     def compiled(self) -> list[Form]:
         return [form for form in [*self._compiled.values()] if form]
 
+    @property
+    def has_refused(self) -> bool:
+        """Whether a form that was asked for has turned out to have another delay."""
+        return any(form is None for form in [*self._compiled.values()])
+
     def get(self, steps: Steps) -> Form | None:
         """None if no stream could switch to it, since its output would have another delay."""
         if steps not in self._compiled:
@@ -96,6 +101,8 @@ class LiveSteps(Ramp):
         """`prepare` compiles what some new values, by `node.parameter`, will need."""
         super().__init__(most, 1)
         self.name, self.fewest, self.most, self.prepare = name, fewest, most, prepare
+        self.can_move = fewest < most
+        """If not, no terminal or studio offers it."""
 
     def checked(self, steps: int | None) -> int:
         if steps is None or not self.fewest <= steps <= self.most:

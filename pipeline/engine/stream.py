@@ -96,6 +96,11 @@ class Stream(Closing):
             self.feed.restore(saved)
             return
         # The state belongs to the graph as an earlier release ran it, which needs its own engine.
+        if plan.taps:
+            raise HoplineError(
+                "this state is of an earlier release, and its edges may differ from those that "
+                "are tapped.\nOpen the stream without taps."
+            )
         feed = Feed(Engine(plan), self.feed.constant)
         try:
             feed.restore(saved)

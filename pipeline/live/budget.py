@@ -133,12 +133,19 @@ def _fewer_steps_that_fit(engine: Engine) -> list[str]:
     for steps in _halved(engine, max((x.steps for x in solvers.values()), default=0)):
         if _fits(engine, _measure(engine, steps)):
             settings = (
-                f"the setting {name}.steps={fewer}"
+                _steps_setting(engine.plan, name, fewer)
                 for name, solver in solvers.items()
                 if (fewer := max(steps, solver.fewest_steps)) < solver.steps
             )
             return [" and ".join(settings)]
     return []
+
+
+def _steps_setting(plan: Plan, name: str, steps: int) -> str:
+    setting = f"the setting {name}.steps={steps}"
+    if getattr(plan.nodes[name].node, "solver", None) == "learned":  # it refuses other steps
+        setting += f" and the setting {name}.solver=euler"
+    return setting
 
 
 def _longer_hop_that_fits(plan: Plan, measured: cost.Cost) -> list[str]:

@@ -159,6 +159,8 @@ class Pictures:
             if self._governor.steps != steps:
                 for region in self.feed.engine.regions:
                     region.use(self._governor.steps)
+                if self._trace:
+                    self._trace.add("video", f"{self._governor.steps} solver steps", ended)
 
     def report(self) -> dict[str, Any]:
         return {

@@ -18,6 +18,7 @@ from torch import nn
 import hopline
 from hopline.engine import cost
 from hopline.engine.engine import Engine
+from hopline.engine.timed_feed import Profile
 from hopline.live.budget import calibrate
 from hopline.live.governor import Governor
 from hopline.media.timeline import Timed
@@ -174,7 +175,8 @@ def test_slow_pictures_give_up_steps_and_climb_back(monkeypatch):
     build.add("video_out", made)
     plan = build.build().plan_at(25, 1, "auto", size=(8, 6))
     source = SimpleNamespace(demuxer=SimpleNamespace(is_network=False))
-    run = pictures.Pictures(plan, source, ["window"], threading.Event(), None)
+    profile = Profile(keeps_trace=True)
+    run = pictures.Pictures(plan, source, ["window"], threading.Event(), profile)
     frame, seen, clock = np.full((3, 6, 8), 99, np.uint8), [], [0.0]
 
     def now():
@@ -201,15 +203,25 @@ def test_slow_pictures_give_up_steps_and_climb_back(monkeypatch):
         wanted = 255 * plain_loop(net, given, [given], steps=steps)[0].numpy()
         assert seen[index][0] == steps
         assert abs(seen[index][1].reshape(wanted.shape) - wanted).max() < 0.51
+    marks = [event["name"] for event in profile.trace.as_json()["traceEvents"]]
+    assert [name for name in marks if "solver" in name] == ["1 solver steps", "2 solver steps"]
 
 
 def test_a_network_that_looks_ahead_streams_but_keeps_its_steps():
     net = seeded(lambda: Net(lambda conv, x, t, given: conv(x) - given, nn.Conv1d(1, 1, 3, 1, 1)))
     x = noise(400)
     with sound_graph(net, steps=2, sigma=0).open(RATE) as stream:
+        assert not stream.feed.controls.names  # or a key in the terminal would end a live run
         with pytest.raises(hopline.HoplineError, match="looks ahead"):
             stream.set("steps", 1)
         assert_close(np.concatenate([stream.push(x), stream.flush()]), solved(net, x, 2))
+
+
+def test_fewer_steps_are_compiled_ahead_only_where_they_can_be_set(graph):
+    (for_a_plan,) = Engine(graph.plan_at(RATE, 1, "auto"), live=True).regions
+    assert len(for_a_plan.executors) == 1
+    with graph.open(RATE) as stream:
+        assert len(stream.feed.engine.regions[0].executors) == 4
 
 
 class Encoded(nn.Module):

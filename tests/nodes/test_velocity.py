@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import hopline
+from hopline.engine import cost
 from hopline.engine.engine import Engine
 from hopline.graph.spec import Spec
+from hopline.live.budget import require_fit
 from hopline.models import spectral
 from hopline.models.flow.factoring import factor
 from hopline.models.flow.solvers import Tableau
@@ -89,6 +91,32 @@ def test_conditions_come_in_order_and_guidance_leans_away_from_zeros():
     start, (given,) = started(x, 0.2)
     wanted = plain_loop(guided, start, [given, F.pad(given, (3, -3))], steps=2)
     assert_close(streamed(build.build(), x, RATE), wanted[0, 0])
+
+
+def test_guidance_hides_even_the_signs_of_a_condition():
+    """A zero that kept its sign would show the network a phase."""
+    net = Net(lambda x, t, given: torch.atan2(given, given) - x)
+    assert not streamed(graph_of(net, sigma=0, steps=1, guidance=0), noise(100), RATE).any()
+
+
+def test_guidance_on_a_spectrum():
+    net, x, build = seeded(Spectra), noise(1, 400), hopline.GraphBuilder()
+    frames = build.add("stft", build.add("audio_in"), window=32, hop=16)
+    made = build.add("flow", frames, velocity=net, layout="BTF", sigma=0, steps=1, guidance=2)
+    build.add("audio_out", build.add("istft", made))
+    z = spectral.Stft(32, 16)(torch.tensor(x))
+    end = plain_loop(lambda x, t: 2 * net(x, t, z) - net(x, t, 0 * z), z, [], steps=1)
+    assert_close(streamed(build.build(), x, RATE), spectral.Istft(32, 16)(end)[:, :400])
+
+
+def test_a_refusal_offers_steps_that_a_learned_solver_would_not_refuse(tmp_path, monkeypatch):
+    config = VelocityConfig(solver="learned", learned=Tableau.from_json(RALSTON))
+    (tmp_path / "net.safetensors").write_bytes(serialise_velocity(seeded(Samples), config))
+    node = f"type: flow, velocity: '{SAMPLES}', weights: net.safetensors, solver: learned"
+    engine = Engine(load(tmp_path, f"flow: {{{node}}}").plan_at(RATE, 1, "auto"))
+    monkeypatch.setattr(cost, "measure", lambda *_: cost.Cost(0, 0, "flow"))
+    with pytest.raises(hopline.HoplineError, match=r"flow\.steps=1 and .* flow\.solver=euler"):
+        require_fit(engine, cost.Cost(1, 1, "flow"))
 
 
 def test_a_network_may_take_no_conditions():

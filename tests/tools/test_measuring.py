@@ -81,7 +81,7 @@ def test_plan_offers_no_setting_where_none_would_help(tmp_path):
 def test_a_longer_hop_is_offered_with_the_budget_that_it_needs(tmp_path, monkeypatch):
     """As for a model whose time goes into reading its weights, at any hop."""
     five_ms = cost.Cost(0.005, 0.005, "late", 0.005, {"late": 0.005})
-    monkeypatch.setattr(cost, "measure", lambda engine, **_: five_ms)
+    monkeypatch.setattr(cost, "measure", lambda *_, **__: five_ms)
     graph = graph_file(tmp_path, "late: {type: delay, steps: 8}", head="latency: 9ms\n")
     with pytest.raises(hopline.HoplineError, match="a new one comes every 2 ms") as refusal:
         invoke("plan", graph, "--rate", RATE)

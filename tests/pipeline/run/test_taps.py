@@ -12,6 +12,7 @@ from support.commands import invoke
 from support.graphs import graph_file, load, noise, streamed, tone
 from support.programs import decode, encode, ffmpeg
 from support.streams import assert_close
+from support.version1 import FOLDER
 
 RATE, LOUDER = 8000, 10 ** (20 / 20)
 INNER = """
@@ -54,6 +55,22 @@ def test_a_graph_that_would_pass_the_queues_by_is_tapped_too(tmp_path):
     with load(tmp_path, "a: {type: gain, db: 20}").open(RATE, taps=[tap]) as stream:
         stream.push(x)
     assert_close(tap.array, LOUDER * x)
+
+
+def test_a_tap_misses_nothing_after_state_is_loaded(path):
+    graph, tap, x = hopline.load(path), hopline.Tap("output"), noise(1, 1000)
+    with graph.open(RATE) as first, graph.open(RATE, taps=[tap]) as second:
+        first.push(x[:, :500])
+        second.load_state(first.save_state())
+        parts = [second.push(part) for part in np.split(x[:, 500:], 10, -1)]
+        y = np.concatenate([*parts, second.flush()], -1)
+    assert np.array_equal(tap.array[:, : y.shape[-1]], y)
+
+
+def test_a_tap_is_not_cut_off_by_state_of_an_earlier_release():
+    stream = hopline.load("denoise").open(48000, taps=[hopline.Tap("input")])
+    with stream, pytest.raises(hopline.HoplineError, match="without taps"):
+        stream.load_state((FOLDER / "state/denoise-48k.npz").read_bytes())
 
 
 def test_a_result_that_only_a_tap_reads(tmp_path):
@@ -150,3 +167,6 @@ def test_python_replaces_no_file_unasked(tmp_path):
     assert np.array_equal(np.load("old.npy"), x)
     with pytest.raises(hopline.HoplineError, match=r"hopline\.Tap\("):
         graph.process(x, RATE, taps={"input": "a.npy"})
+    twice = [hopline.Tap(name, "old.npy", force=True) for name in ("input", "output")]
+    with pytest.raises(hopline.HoplineError, match="given for two taps"):
+        graph.process(x, RATE, taps=twice)
