@@ -82,7 +82,7 @@ class WeightRecipe:
     """That of the signal on which to compare the Program with the model."""
     shapes: list[Place]
     checksums: dict[Place, list[Checksum]]
-    sources: dict[int, _Source]
+    sources: Mapping[int, _Source]
     """For each constant that comes from the model, by its place among the Program's values."""
 
     @classmethod

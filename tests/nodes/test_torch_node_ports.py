@@ -172,3 +172,26 @@ def test_the_module_may_be_a_saved_model(tmp_path):
     assert str(tmp_path / "net.pt") in graph.to_yaml()
     with pytest.raises(hopline.HoplineError, match="takes no `weights`"):
         load(tmp_path, "n: {type: torch, module: net.pt, weights: net.pt}")
+
+
+def test_a_part_of_an_onnx_file_runs_and_takes_another_file_s_weights(tmp_path):
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    def write(name, gain):
+        x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, [1, 1, "t"]) for n in "xy")
+        nodes = [
+            helper.make_node("Neg", ["x"], ["negated"]),
+            helper.make_node("Mul", ["negated", "gain"], ["scaled"]),
+            helper.make_node("Tanh", ["scaled"], ["y"]),
+        ]
+        weights = [numpy_helper.from_array(np.full(1, gain, "f"), "gain")]
+        graph = helper.make_graph(nodes, "net", [x], [y], weights)
+        save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]), tmp_path / name)
+
+    write("net.onnx", 2)
+    write("later.onnx", 3)
+    node, x = "n: {type: torch, module: net.onnx, inputs: [negated], outputs: [scaled]}", noise(160)
+    with load(tmp_path, node).open(8000) as stream:
+        assert_close(stream.push(x), 2 * x)
+        stream.load_weights("n", tmp_path / "later.onnx")
+        assert_close(stream.push(x), 3 * x)
