@@ -141,11 +141,14 @@ def write(key: str, content: bytes) -> None:
         evict()
 
 
-def write_file(path: Path, content: bytes | memoryview) -> None:
+def write_file(path: Path, content: bytes | memoryview) -> bool:
+    """Returns whether it could."""
     try:
         write_atomically(path, content)
     except OSError as error:
         _bypass(f"cannot be written ({error.strerror})")
+        return False
+    return True
 
 
 def mark_used(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 from hopline.backends import choice, precision, verified
@@ -10,7 +11,6 @@ from hopline.compiler import verification
 from hopline.compiler.compilation import Compilation
 from hopline.compiler.object_digest import digest_of
 from hopline.program.streaming import StreamingProgram
-from hopline.runtime.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ def start(compilation: Compilation, hop: int, backend: str) -> Started:
 def _start(compilation: Compilation, streaming: StreamingProgram, backend: str) -> Started:
     def verify(name: str, executor: Executor) -> None:
         def compare() -> None:
-            runner = Runner(streaming, precision.in_float32(executor, name))
-            verification.verify(compilation.analysis, runner)
+            full = functools.partial(precision.in_float32, executor, name)
+            verification.verify(compilation.analysis, streaming, full)
 
         verified.once(streaming.program, precision.without_low_precision(name), 1, compare)
 

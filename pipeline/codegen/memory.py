@@ -51,13 +51,14 @@ def _place_weights(schedule: Schedule, addresses: dict[Buffer, int]) -> Array:
     by_digest: dict[bytes, int] = {}
     end = 0
     for buffer in buffers:
-        data = buffer.data
-        assert data is not None
-        content = data.view(np.uint8)
+        assert buffer.arranged is not None
+        data, content = buffer.arranged(), block[end : end + buffer.nbytes]
+        content.view(data.dtype).reshape(data.shape)[...] = data
         digest = hashlib.sha256(content.data).digest()
-        if digest not in by_digest:
+        if digest in by_digest:
+            content[:] = 0
+        else:
             by_digest[digest] = end
-            block[end : end + content.size] = content
             end += _padded(buffer)
         addresses[buffer] = by_digest[digest]
     return block[:end]

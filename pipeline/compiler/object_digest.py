@@ -121,7 +121,7 @@ class _Digest:
 
 def _other_parts(item: Any) -> Any:
     if type(item) in (dict, types.MappingProxyType):
-        return list(item.items())
+        return [(key, x) for key, x in item.items() if not _is_remembered_hash(key, x)]
     if isinstance(item, set | frozenset):  # whose order differs from process to process
         return type(item), sorted(item, key=repr)
     if isinstance(item, OpOverload | OpOverloadPacket):
@@ -137,6 +137,12 @@ def _other_parts(item: Any) -> Any:
     if isinstance(reduced, str):  # the name of a global, such as a function behind `lru_cache`
         return type(item), reduced, getattr(item, "__wrapped__", None)
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+
+def _is_remembered_hash(name: Any, value: Any) -> bool:
+    """Objects keep their own `hash()` to notice changes, and that differs in every process."""
+    is_named_so = isinstance(name, str) and name.startswith("_") and name.endswith("hash")
+    return is_named_so and type(value) is int
 
 
 def _own_attributes(holder: Any) -> list[tuple[str, Any]]:

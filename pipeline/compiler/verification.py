@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hopline import progress
+from hopline.backends.executor import Executor
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.rounding import ceil_div, round_up
 from hopline.compiler.tracing.portable import portable
@@ -78,13 +80,13 @@ def _offline_by_step(
     ]
 
 
-def probe_units(analysis: Analysis, streaming: StreamingProgram, hop: int) -> int:
+def probe_units(analysis: Analysis, streaming: StreamingProgram) -> int:
     """The length to check at. It is uneven, so that the last hop is short.
 
     It is longer than the first probes, and than any attention reaches back. Large pictures cost too
     much for that, and get only as many steps as it takes to fill and use all state.
     """
-    model, probes = analysis.model, analysis.probes
+    model, probes, hop = analysis.model, analysis.probes, streaming.hop
     if analysis.options.sliding:
         return model.units + 4 * hop + hop // 2
     as_given = min(model.units, _LONGEST_FOR_THE_EXAMPLE)
@@ -116,23 +118,25 @@ def _hops_remembered(program: Program) -> int:
 
 def verify(
     analysis: Analysis,
-    runner: Runner,
+    streaming: StreamingProgram,
+    start: Callable[[], Executor],
     draw: Draw | None = None,
-    hop: int = 0,
 ) -> replay.Expected:
-    """Raises unless the runner gives the offline output. Returns that output, and for what input.
+    """Raises unless the executor gives the offline output. Returns that, and for what input.
 
+    `start` is called once the model has run, so that the two do not need their memory at once.
     `draw(units, seed)` gives the inputs, which by default are drawn from the example.
-    They last at least two of the runner's hops, and two of `hop`.
     """
     model, probes = analysis.model, analysis.probes
     draw = draw or (lambda units, seed: [x.numpy() for x in model.signals(units, seed)])
+    runner = functools.cache(lambda: Runner(streaming, start()))
+    compare = functools.partial(_compare, analysis, streaming, runner, draw)
     for units, remedy in probes.loops.lengths_to_check(model.units).items():
         with contextlib.suppress(ModelFailed):  # then there is no offline output to give
-            _compare(analysis, runner, draw, round_up(units, probes.quantum), remedy)
-    units = probe_units(analysis, runner.streaming, max(runner.streaming.hop, hop))
+            compare(round_up(units, probes.quantum), remedy)
+    units = probe_units(analysis, streaming)
     try:
-        expected = _compare(analysis, runner, draw, units, _OUTSIDE_TORCH)
+        expected = compare(units, _OUTSIDE_TORCH)
     except ModelFailed as failure:
         reason = f"cannot be checked: on {units} steps the model fails with '{failure.__cause__}'"
         raise NotStreamable([Blocker("it", "the model's output", reason, _OUTSIDE_TORCH)]) from None
@@ -140,26 +144,33 @@ def verify(
     for units in {model.units, analysis.shortest_probe}:
         if units < min(probes.traces) and units % probes.quantum == 0:
             with contextlib.suppress(ModelFailed):  # then there is no offline output to give
-                _compare(analysis, runner, draw, units, _SHORT_SIGNALS)
+                compare(units, _SHORT_SIGNALS)
     return expected
 
 
 def _compare(
-    analysis: Analysis, runner: Runner, draw: Draw, units: int, remedy: str
+    analysis: Analysis,
+    streaming: StreamingProgram,
+    runner: Callable[[], Runner],
+    draw: Draw,
+    units: int,
+    remedy: str,
 ) -> replay.Expected:
     # Rounding can flip a quantiser at a near-tie. With other noise, only a fault recurs.
     for seed in (1, 2, 3):
-        progress.report(f"checking {units} steps against the model")
+        progress.report(f"running the model on {units} steps")
         inputs = draw(units, seed)
         given = [
             torch.from_numpy(x) / 255 if port.dtype == BYTE else torch.from_numpy(x)
-            for x, port in zip(inputs, runner.streaming.inputs, strict=True)
+            for x, port in zip(inputs, streaming.inputs, strict=True)
         ]
         try:
-            wanted = _offline_by_step(analysis, given, runner.streaming, substituted=True)
+            wanted = _offline_by_step(analysis, given, streaming, substituted=True)
         except Exception as error:
             raise ModelFailed(units) from error
-        if not (problem := replay.mismatch(replay.streamed(runner, inputs), wanted)):
+        started = runner()
+        progress.report(f"checking {units} steps against the model")
+        if not (problem := replay.mismatch(replay.streamed(started, inputs), wanted)):
             return replay.Expected(units, seed, tuple(map(replay.thinned, wanted)))
     raise NotStreamable([Blocker("it", f"the model's output for {units} steps", problem, remedy)])
 
@@ -175,7 +186,7 @@ def notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
     if analysis.substituted:
         progress.report("measuring what your options change")
         model = analysis.model
-        probe = model.signals(probe_units(analysis, streaming, streaming.hop), seed=1)
+        probe = model.signals(probe_units(analysis, streaming), seed=1)
         change = _change(analysis, _swelling(probe, model.axes), streaming)
         said.append(f"on a signal whose level rises and falls, {change}")
     return said

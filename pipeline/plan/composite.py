@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from hopline import progress
 from hopline.backends import choice
+from hopline.backends.executor import Executor
 from hopline.compiler import verification
 from hopline.compiler.analysis import Analysis
 from hopline.compiler.compilation import Compilation
@@ -32,7 +33,6 @@ from hopline.program.streaming import StreamingProgram
 from hopline.program.value import BYTE, Array
 from hopline.program.weight_recipe import TracedWeights, WeightRecipe
 from hopline.runtime import replay
-from hopline.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from hopline.plan.bound import BoundNode
@@ -151,15 +151,17 @@ def retrace(
 
 
 def with_recipe(analysis: Analysis, streaming: StreamingProgram) -> StreamingProgram:
-    checked_length = verification.probe_units(analysis, streaming, streaming.hop)
+    checked_length = verification.probe_units(analysis, streaming)
     recipe = WeightRecipe.of(streaming.program, traced_weights(analysis.probes), checked_length)
     return replace(streaming, program=recipe.marked(streaming.program), recipe=recipe)
 
 
-def check(analysis: Analysis, runner: Runner, hop: int) -> replay.Expected:
-    """Raises unless the runner gives the offline output, on noise that lasts two of `hop`."""
-    draw = functools.partial(replay.noise, runner.streaming)
-    return verification.verify(analysis, runner, draw, hop)
+def check(
+    analysis: Analysis, streaming: StreamingProgram, start: Callable[[], Executor]
+) -> replay.Expected:
+    """Raises unless the executor that `start` gives makes the offline output, on noise."""
+    draw = functools.partial(replay.noise, streaming)
+    return verification.verify(analysis, streaming, start, draw)
 
 
 def first_check(analysis: Analysis, streaming: StreamingProgram) -> tuple[replay.Expected, str]:
@@ -169,8 +171,7 @@ def first_check(analysis: Analysis, streaming: StreamingProgram) -> tuple[replay
     """
 
     def on(backend: str) -> tuple[replay.Expected, str]:
-        runner = Runner(streaming, choice.start(backend, streaming.program))
-        return check(analysis, runner, streaming.hop), backend
+        return check(analysis, streaming, lambda: choice.start(backend, streaming.program)), backend
 
     if not streaming.program.torch_only:
         # The reference backend then tells whether the model is at fault, or the machine code.

@@ -111,9 +111,9 @@ class Region:
 
         # The module has this start's live values, and a cached Program those of an earlier one.
         controls = self.control_values(runner.streaming)
-        runner = Runner(dataclasses.replace(runner.streaming, controls=controls), runner.executor)
+        streaming = dataclasses.replace(runner.streaming, controls=controls)
         try:
-            composite.check(self._analysed(), runner, 0)
+            composite.check(self._analysed(), streaming, lambda: runner.executor)
         except NotStreamable as error:
             with self.nodes[0].blamed():
                 raise HoplineError(

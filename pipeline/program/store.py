@@ -61,13 +61,12 @@ def _put(array: Array) -> tuple[str, Array]:
     digest = hashlib.sha256(content.data).hexdigest()
     with contextlib.suppress(_Missing):
         return digest, _get(digest)
-    if path := cache.array_path(digest):
-        cache.write_file(path, content.data)
+    # Processes that write at once write the same bytes, so it does not matter whose file stays.
+    if (path := cache.array_path(digest)) and cache.write_file(path, content.data):
         with contextlib.suppress(OSError):
             mapping.protect(path)
-    # Processes that write at once write the same bytes, so it does not matter whose file stays.
-    with contextlib.suppress(_Missing):
-        return digest, _get(digest)
+        with contextlib.suppress(OSError):  # another process may have evicted it already
+            return digest, mapping.map_file(path)
     return digest, content.copy()  # since the array may be a model's own, which can change
 
 

@@ -182,7 +182,7 @@ import torch
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.names = {"a", "b", "c"}
+        self.names, self._own_hash = {"a", "b", "c"}, hash("salted")
         self.gain = float(open("gain.txt").read())
     def forward(self, x):
         import config
