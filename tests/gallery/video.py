@@ -7,32 +7,32 @@ from support.streams import Net
 
 
 def _frames(count):
-    return torch.rand(1, 3, count, 64, 64) * 2 - 1
+    return torch.rand(1, 3, count, 32, 32) * 2 - 1
 
 
 def _encoding(autoencoder):
     return Net(lambda model, frames: model.encode(frames).latent_dist.mode(), autoencoder)
 
 
-@entry("Wan 2.1's VAE, the encoder, at 64×64", "`diffusers`")
+@entry("Wan 2.1's VAE, the encoder, at 32×32", "`diffusers`")
 def wan_encoder():
     from diffusers import AutoencoderKLWan
 
     return Case(_encoding(AutoencoderKLWan()), (_frames(25),), 9, 16, time_axis=2, output_axis=2)
 
 
-@entry("Wan 2.1's VAE, the decoder, at 64×64", "`diffusers`")
+@entry("Wan 2.1's VAE, the decoder, at 32×32", "`diffusers`")
 def wan_decoder():
     from diffusers import AutoencoderKLWan
 
     model, latents = (
         Net(lambda model, z: model.decode(z).sample, AutoencoderKLWan()),
-        torch.randn(1, 16, 7, 8, 8),
+        torch.randn(1, 16, 7, 4, 4),
     )
     return Case(model, (latents,), 3, 4, time_axis=2, output_axis=2)
 
 
-@entry("LTX-Video's VAE, the encoder, at 64×64", "`diffusers`")
+@entry("LTX-Video's VAE, the encoder, at 32×32", "`diffusers`")
 def ltx_encoder():
     from diffusers.models.autoencoders.autoencoder_kl_ltx import LTXVideoEncoder3d
 
