@@ -2,11 +2,11 @@
 
 import importlib.util
 import sys
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest.mock import MagicMock
 
 import torch
 
@@ -69,4 +69,13 @@ def without_training_tools(packages=(), unused=()):
     """
     for name in packages:
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
-    sys.modules.update({name: MagicMock(__spec__=None) for name in unused})
+    for name in unused:
+        stand_in = sys.modules[name] = types.ModuleType(name)
+        stand_in.__getattr__ = _placeholder
+
+
+def _placeholder(name):
+    """What a stand-in gives for any name that is imported from it."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return object

@@ -5,6 +5,14 @@ import torch
 from gallery.cases import Case, entry
 
 TOKENS = 100
+# As Mamba's authors start it. With transformers' own random weights, changing the embeddings' last
+# bit moves the offline output by 3e-4 of its peak, so no two implementations would agree.
+MAMBA = {
+    "hidden_size": 768,
+    "num_hidden_layers": 24,
+    "initializer_range": 0.02,
+    "rescale_prenorm_residual": True,
+}
 
 
 def _teacher_forced(model, **options):
@@ -35,16 +43,14 @@ def smollm2():
 def mamba():
     from transformers import MambaConfig, MambaForCausalLM
 
-    return _teacher_forced(MambaForCausalLM(MambaConfig(hidden_size=768, num_hidden_layers=24)))
+    return _teacher_forced(MambaForCausalLM(MambaConfig(**MAMBA)))
 
 
 @entry("Mamba2, 130M, with `chunk_size=16`", "`transformers`")
 def mamba2():
     from transformers import Mamba2Config, Mamba2ForCausalLM
 
-    sizes = {
-        "hidden_size": 768,
-        "num_hidden_layers": 24,
+    sizes = MAMBA | {
         "num_heads": 24,
         "n_groups": 1,
         "chunk_size": 16,
