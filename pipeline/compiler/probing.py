@@ -55,6 +55,8 @@ class Prober:
     def first_trace(self) -> Trace | None:
         """One short trace, which is the same for the same model. None if it takes no such input."""
         for units in dict.fromkeys((self._base, self._model.units)):
+            if self._taken and self._model.fails_offline():
+                break
             try:
                 try:
                     trace = self._new_probes().trace(units, _turn_limit(units))
@@ -133,7 +135,7 @@ class Prober:
                     self.shortest = min(self.shortest or units, units)
             except ModelFailed as error:
                 failure = error
-                if not self._model.failure_on(self._model.signals(error.args[0])):
+                if not self._model.fails_offline(error.args[0]):
                     break  # only tracing has failed, which is no sign that it wants multiples
             else:
                 probes.longest_at_first = probes.longest
@@ -166,7 +168,7 @@ class Prober:
         """Whether a model that has raised may only want a longer input."""
         if self._options.sliding:
             return False
-        if 3 * base < self._model.units and not self._model.failure_on_example():
+        if 3 * base < self._model.units and not self._model.fails_offline():
             return True  # it takes the example, which is longer than what we tried
         error = failure.__cause__
         may_be_short = isinstance(error, AssertionError) or _TOO_SHORT.search(str(error))
@@ -182,7 +184,7 @@ def explained(failure: ModelFailed, model: TracedModel) -> HoplineError:
     cause = failure.__cause__
     if isinstance(cause, HoplineError):  # it names its own fix
         return HoplineError(str(cause))
-    if cause and not model.failure_on(model.signals(failure.args[0])):  # only tracing has failed
+    if cause and not model.fails_offline(failure.args[0]):  # only tracing has failed
         return NotStreamable([fault(cause)])
     return HoplineError(
         f"the model failed on an input of {failure.args[0]} steps: {type(cause).__name__}: "

@@ -75,6 +75,7 @@ class TracedModel:
         weights = modules[0].parameters() if modules else ()
         self._weights = {id(tensor): nn.Parameter(portable(tensor), False) for tensor in weights}
         self.derived_weights = DerivedWeights()
+        self._fails: dict[int | None, bool] = {}
         self._copies: dict[int, Tensor] = {}  # of buffers, by the original's id
         self.arguments = example if isinstance(example, tuple | list | dict) else (example,)
         # The arguments, flattened. Some leaves are tensors, and the others are passed as they are.
@@ -117,7 +118,7 @@ class TracedModel:
     def implying(self, implied: dict[int, Implied]) -> TracedModel:
         """A copy that has no inputs at these places, and works out what the model gets there."""
         model = copy.copy(self)
-        model.implied = implied
+        model.implied, model._fails = implied, {}  # noqa: SLF001
         model.leaves = [None if place in implied else x for place, x in enumerate(self.leaves)]
         model.arguments = pytree.tree_unflatten(model.leaves, self._layout)
         kept = [index for index, place in enumerate(self.places) if place not in implied]
@@ -137,14 +138,21 @@ class TracedModel:
             return self.fresh()[0](*(x.clone() for x in inputs))
 
     def failure_on_example(self) -> Exception | None:
-        return self.failure_on(self.examples)
+        return self._failure_on(self.examples)
 
-    def failure_on(self, inputs: list[Tensor]) -> Exception | None:
+    def _failure_on(self, inputs: list[Tensor]) -> Exception | None:
         try:
             self.offline(inputs)
         except Exception as error:
             return error
         return None
+
+    def fails_offline(self, units: int | None = None) -> bool:
+        """At this length, or else on the example. Each is tried only once."""
+        if units not in self._fails:
+            inputs = self.examples if units is None else self.signals(units)
+            self._fails[units] = self._failure_on(inputs) is not None
+        return self._fails[units]
 
     def _time_axes(self, time_axis: Any) -> list[int | None]:
         arguments = self.arguments
