@@ -39,8 +39,8 @@ def digest_of(*items: Any) -> str:
     digest = _Digest()
     try:
         digest.add(*items)
-    except RecursionError:
-        raise Unknowable from None
+    except Exception as error:  # the objects are the user's, and may refuse in any way
+        raise Unknowable from error
     return digest.hexdigest()
 
 
@@ -130,10 +130,7 @@ def _other_parts(item: Any) -> Any:
         return item.__name__
     if isinstance(item, _OPAQUE):
         raise Unknowable
-    try:
-        reduced = item.__reduce_ex__(4)
-    except Exception as error:  # a class may refuse in any way
-        raise Unknowable from error
+    reduced = item.__reduce_ex__(4)
     if isinstance(reduced, str):  # the name of a global, such as a function behind `lru_cache`
         return type(item), reduced, getattr(item, "__wrapped__", None)
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
@@ -172,7 +169,7 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
     # An import inside the function makes no global, and may be of a neighbour of its file.
     packages = ("", f"{scope.get('__package__')}.", f"{str(scope.get('__name__')).split('.')[0]}.")
     imported = [sys.modules.get(package + name) for name in names for package in packages]
-    is_own = [x for x in imported if x and not _library(x.__name__)]
+    is_own = [x for x in imported if isinstance(x, types.ModuleType) and not _library(x.__name__)]
     return *own, vars(function), used, is_own
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import types
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -223,3 +224,8 @@ def test_weights_that_change_between_two_uses_of_a_graph_are_not_cached_as_the_o
     trained.weight.data.add_(1)
     graph.process(x, rate=8000)
     assert_close(graph_of(original).process(x, rate=8000), original(torch.tensor(x)).detach())
+
+
+def test_a_mocked_library_does_not_keep_a_model_from_compiling(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tanh", MagicMock())
+    exact(lambda x: x.tanh())
