@@ -91,7 +91,10 @@ def _label(node: fx.Node) -> str:
 
 
 def _with_values(args: Any) -> Any:
-    return fx.map_arg(args, lambda node: _Value(node.name))
+    def value_of(node: fx.Node) -> Any:
+        return _Value(node.name)
+
+    return fx.map_arg(args, value_of)
 
 
 class ExportedModel(Interpreter):

@@ -105,7 +105,7 @@ class OnnxModel(Interpreter):
         values = outer.new_child(own)
         run_inner: Callable[..., list[Any]] = functools.partial(self._run, values, sizes)
         for node, finished in zip(graph.nodes, graph.finished, strict=True):
-            given = [values[name] if name else None for name in node.inputs]
+            given: list[Any] = [values[name] if name else None for name in node.inputs]
             if sizes.have_changed:
                 inputs_of_node = zip(given, node.is_constant, strict=True)
                 given = [

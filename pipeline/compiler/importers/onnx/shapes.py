@@ -80,7 +80,7 @@ def _normal_noise(
     scale: float = 1.0,
     seed: float = 0.0,
 ) -> Tensor:
-    return torch.randn(**_noise_form(like, shape, dtype)) * scale + mean  # type: ignore[no-any-return]
+    return torch.randn(**_noise_form(like, shape, dtype)) * scale + mean
 
 
 @operator("RandomUniform", "RandomUniformLike")
@@ -93,7 +93,7 @@ def _uniform_noise(
     high: float = 1.0,
     seed: float = 0.0,
 ) -> Tensor:
-    return torch.rand(**_noise_form(like, shape, dtype)) * (high - low) + low  # type: ignore[no-any-return]
+    return torch.rand(**_noise_form(like, shape, dtype)) * (high - low) + low
 
 
 def _noise_form(like: Tensor | None, shape: Any, dtype: int) -> dict[str, Any]:
@@ -214,4 +214,4 @@ def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
 @operator("SpaceToDepth")
 def _space_to_depth(x: Tensor, blocksize: int) -> Tensor:
     x = F.pixel_unshuffle(x, blocksize)
-    return x.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
+    return x.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)  # type: ignore[no-any-return]

@@ -86,8 +86,10 @@ def _overlap_add(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    size, block = integers(image_shape), integers(block_shape)
+    size, block = tuple(integers(image_shape)), tuple(integers(block_shape))
     pads = pads or [0] * 4
     if len(size) != 2 or pads[:2] != pads[2:]:
         raise Unsupported("Col2Im with uneven padding, or with other than two axes")
-    return F.fold(x, size, block, dilations or 1, pads[:2], strides or 1)
+    return F.fold(
+        x, size, block, tuple(dilations or (1, 1)), tuple(pads[:2]), tuple(strides or (1, 1))
+    )
