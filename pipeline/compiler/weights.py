@@ -48,13 +48,21 @@ def traced_weights(probes: Probes) -> TracedWeights:
     held = [{(module, tuple(x.shape)) for module, x in _held_tensors(t)} for t in (first, second)]
     constants: dict[Place, dict[Checksum, Array]] = defaultdict(dict)
     known: dict[Ref, dict[Checksum, Array]] = {}
-    for call in reversed([*_calls_back_from(first.calls, set(first.outputs))]):
+    calls = [*_calls_back_from(first.calls, set(first.outputs))][::-1]
+    for call in calls:
         for ref in leaves(call.args):
             if isinstance(ref, Ref) and ref.value is not None:
                 if ref not in known:
                     known[ref] = {Checksum.of(x): x for x in _as_constants(ref.value)}
                 constants[call.site.module, ref.shape] |= known[ref]
-    return TracedWeights(lengths, sorted(held[0] & held[1]), dict(constants))
+    described = [(call.site.module, _with_numbers(call)) for call in calls]
+    return TracedWeights(lengths, sorted(held[0] & held[1]), dict(constants), described)
+
+
+def _with_numbers(call: Call) -> str:
+    if call.name == "control":  # a live parameter's value is no part of the code
+        return call.name
+    return f"{call.name} {[x for x in leaves(call.args) if isinstance(x, int | float | complex)]}"
 
 
 def _calls_back_from(calls: list[Call], wanted: set[Ref]) -> Iterator[Call]:

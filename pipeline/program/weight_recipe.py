@@ -7,6 +7,7 @@ operations on those tensors, which a recipe records and can do again.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -52,6 +53,8 @@ class TracedWeights:
     """Of the tensors that it holds."""
     constants: dict[Place, dict[Checksum, Array]]
     """The distinct arrays that meet the signal, in the order in which they first do."""
+    calls: list[tuple[str, str]]
+    """Each call's module, and its name with the Python numbers that it was given."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +84,7 @@ class WeightRecipe:
     checked_length: int
     """That of the signal on which to compare the Program with the model."""
     shapes: list[Place]
+    calls: list[tuple[str, str]]
     checksums: dict[Place, list[Checksum]]
     sources: Mapping[int, _Source]
     """For each constant that comes from the model, by its place among the Program's values."""
@@ -104,7 +108,7 @@ class WeightRecipe:
 
         found = {i: source_of(x) for i, x in enumerate(program.values) if x.is_constant}
         sources = {i: x for i, x in found.items() if not isinstance(x, np.ndarray)}
-        return cls(traced.lengths, checked_length, traced.shapes, checksums, sources)
+        return cls(traced.lengths, checked_length, traced.shapes, traced.calls, checksums, sources)
 
     def marked(self, program: Program) -> Program:
         """The Program, with a mark on each constant that other weights may replace."""
@@ -118,6 +122,10 @@ class WeightRecipe:
 
     def applied(self, program: Program, traced: TracedWeights) -> Program:
         """The same Program, with the weights of another trace."""
+        # Python may have read a weight, as a limit or a switch that a test signal never meets.
+        for old, new in itertools.zip_longest(self.calls, traced.calls):
+            if old != new:
+                raise NeedsCompiling(_built_in((old or new)[0]))
         arrays, changed = self._matched(traced)
         read = self._replaceable()
         in_program = set[Checksum]().union(*read.values())

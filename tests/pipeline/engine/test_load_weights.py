@@ -140,6 +140,23 @@ def test_weights_that_were_built_into_the_code_are_compiled_again(old, saved, ca
     assert "need compiling" in caplog.text
 
 
+class Limited(nn.Module):
+    def __init__(self, limit):
+        super().__init__()
+        self.register_buffer("limit", torch.tensor(limit))
+
+    def forward(self, x):
+        return x.clamp(max=self.limit.item()) if self.limit else x * 1
+
+
+@pytest.mark.parametrize("old", [9.0, 0.0])
+def test_a_limit_that_python_reads_changes_though_noise_never_reaches_it(old, saved):
+    x = np.full(HALF, 5, "f")
+    with graph_of(nn.Sequential(Limited(old), Limited(20.0))).open(RATE) as stream:
+        stream.load_weights("net", saved(nn.Sequential(Limited(3.0), Limited(20.0))))
+        assert_close(stream.push(x), np.full(HALF, 3, "f"))
+
+
 def test_what_does_not_fit_is_refused_and_the_stream_goes_on(graph, saved, tmp_path):
     x, wider = noise(2 * HALF), saved(trained(1, width=7))
     with graph.open(RATE) as stream:
