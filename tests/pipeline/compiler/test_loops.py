@@ -385,6 +385,15 @@ class Forgetting(nn.Module):
         return torch.stack(out, -1)
 
 
+RATE, SETTINGS = 1000, {"turn": 15000}  # past the usual length of the long check
+
+
+def louder_if_long(x):
+    if x.shape[-1] > 15000:
+        x = 2 * x
+    return over_unbind(x)
+
+
 def backwards(x):
     h, out = x.new_zeros(x.shape[:2]), []
     for frame in reversed(x.unbind(-1)):
@@ -411,6 +420,9 @@ def over_all_so_far(x):
         (changing(lambda h, t, x: h / x.shape[-1]), "depends on the input's length"),
         (changing(lambda h, t, x: -h if t > 1500 else h), "every turn"),
         (Forgetting(1500), "every turn"),
+        (changing(lambda h, t, x: -h if t > 15 * RATE else h), "every turn"),
+        (changing(lambda h, t, x: -h if t == SETTINGS["turn"] else h), "every turn"),
+        (louder_if_long, "every turn"),
         (changing(lambda h, t, x: -h if h.sum() > 0 else h), "left torch"),
         (changing(lambda h, t, x: h + x.sum(-1)), "whole signal"),
         (changing(lambda h, t, x: h + x[..., : t + 1].sum(-1)), "whole signal"),

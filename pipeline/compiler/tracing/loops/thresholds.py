@@ -10,27 +10,37 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
+from hopline.compiler.tracing.calls import leaves
+
 _COMPARISONS = {"COMPARE_OP", "CONTAINS_OP"}
 _ALSO_COMPARING = {"%", "%=", "//", "min", "max", "divmod"}
+_BOUNDING = {"<", "<=", ">", ">=", "min", "max"}
+_SCALING = {"*", "/", "//"}
+_MOST_MEMBERS = 64  # a longer list or dict is a table of data, and not of settings
 
 Line = list[dis.Instruction]
 
 
 def thresholds_in(frames: Sequence[FrameType], seen: set[object]) -> set[int]:
-    """`frames` are the model's, outermost first. Only what runs inside a loop is looked at.
+    """`frames` are the model's, outermost first. Outside a loop, only bounds are looked at.
 
     `seen` is kept from call to call, and holds the places that need no second look.
     """
     found: set[int] = set()
     is_in_loop = False
     for frame in frames:
+        if frame.f_code not in seen:  # such as `if x.shape[-1] > self.longest`, before the loop
+            seen.add(frame.f_code)
+            names = ChainMap(dict(frame.f_locals), frame.f_globals)
+            found.update(_compared(_bounds_outside_loops(frame.f_code), names))
         loops = [loop for loop in _loops(frame.f_code) if frame.f_lasti in loop]
         is_in_loop = is_in_loop or bool(loops)
         if not is_in_loop:
@@ -80,10 +90,42 @@ def _comparing_lines(code: CodeType) -> list[Line]:
     ]
 
 
+def _bounds_outside_loops(code: CodeType) -> list[Line]:
+    return [
+        line
+        for line in _comparing_lines(code)
+        if any(_word(each) in _BOUNDING for each in line)
+        and not any(line[-1].offset in loop for loop in _loops(code))
+    ]
+
+
 def _compared(lines: list[Line], names: Mapping[str, Any]) -> Iterator[int]:
-    for value in (value for line in lines for value in _loaded(line, names)):
-        members = value if isinstance(value, tuple | frozenset) else (value,)
-        yield from (int(x) for x in members if type(x) in (int, float) and 1 < x < 2**40)
+    for line in lines:
+        numbers = [*_numbers_among(_loaded(line, names)), *_scaled(line, names)]
+        yield from (int(x) for x in numbers if 1 < x < 2**40)
+
+
+def _scaled(line: Line, names: Mapping[str, Any]) -> Iterator[float]:
+    """The turn that `t > 10 * self.rate` or `t * self.step > 10` may mean.
+
+    Local numbers are left out, since the turn's own number and the signal's length are among them.
+    """
+    if any(_word(each) in _SCALING for each in line):
+        local = leaves([each.argval for each in line if each.opname.startswith("LOAD_FAST")])
+        hidden = {name: None for name in local if isinstance(names.get(name), int | float)}
+        settings = set(_numbers_among(_loaded(line, {**names, **hidden})))
+        for a, b in itertools.permutations(settings, 2):
+            yield from (a * b, a / b)
+
+
+def _numbers_among(values: Iterable[Any]) -> Iterator[float]:
+    """The positive ones, with those in small collections, as in `t == config["period"]`."""
+    for value in values:
+        members = list(value.values()) if isinstance(value, dict) else value
+        if not isinstance(members, tuple | frozenset):
+            is_small = isinstance(members, list | set) and len(members) <= _MOST_MEMBERS
+            members = members if is_small else (value,)
+        yield from (x for x in members if type(x) in (int, float) and 0 < x < 2**40)
 
 
 def _compared_by_helpers(lines: list[Line], names: Mapping[str, Any]) -> Iterator[int]:
@@ -94,7 +136,8 @@ def _compared_by_helpers(lines: list[Line], names: Mapping[str, Any]) -> Iterato
 
 
 def _word(instruction: dis.Instruction) -> Any:
-    return instruction.argval if instruction.opname == "LOAD_GLOBAL" else instruction.argrepr
+    is_named = instruction.opname in ("LOAD_GLOBAL", "COMPARE_OP")
+    return instruction.argval if is_named else instruction.argrepr
 
 
 def _loaded(line: Line, names: Mapping[str, Any]) -> Iterator[Any]:
