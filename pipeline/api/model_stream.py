@@ -181,13 +181,14 @@ class ModelStream:
         with_paths, layout = pytree.tree_flatten_with_path(named if by_name else (chunks, named))
         names = [pytree.keystr(path) for path, _ in with_paths] if by_name else self._names
         if len(names) != len(with_paths):
+            self._refuse_lengths_as_others([leaf for _, leaf in with_paths])
             return chunks, named
         given = {name: leaf for name, (_, leaf) in zip(names, with_paths, strict=True)}
         for place, implied in self._implied.items():
             name, chunk = self._names[place], given.get(self._names[implied.signal])
             if given.get(name) is None or not _is_array(chunk):
                 continue
-            if not implied.allows(given[name], chunk):
+            if not implied.allows(given[name], chunk, self._steps_taken(implied.signal)):
                 raise HoplineError(
                     f"input {name} says that part of this chunk is padding, but a stream is one "
                     "whole signal.\nCut the padding off, and call flush() where the signal ends."
@@ -195,6 +196,25 @@ class ModelStream:
             given[name] = None
         rest = pytree.tree_unflatten(list(given.values()), layout)
         return (chunks, rest) if by_name else rest
+
+    def _refuse_lengths_as_others(self, given: list[Any]) -> None:
+        """For `model(x, lengths, speaker)`, nothing tells which of the two `stream(x, n)` gives."""
+        if len(_arrays(given)) != len(self._examples) or all(
+            port.axis is not None for port in self.runner.streaming.inputs
+        ):
+            return
+        for place, implied in self._implied.items():
+            if place < len(given) and np.shape(given[place]) == np.shape(implied.example):
+                raise HoplineError(
+                    "this call leaves out an input, so it is unclear whether it passes "
+                    f"{self._names[place]}.\nPass every input of the model, or the signals alone."
+                )
+
+    def _steps_taken(self, place: int) -> int:
+        """So far, of the signal at this place among the model's arguments."""
+        index = self.compilation.model.places.index(place)
+        steps_per_unit = self.compilation.model.steps_per_unit[index] or 0
+        return max(self._state.done, 0) * steps_per_unit + len(self._state.inputs[index])
 
     def _refuse_new_constants(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> None:
         """What is no tensor in the example was compiled in, and so cannot change."""

@@ -40,11 +40,12 @@ class Implied:
         shape = resized(shape, self.mask_axis, steps) if self.kind == "mask" else shape
         return torch.full(shape, self.flag, dtype=dtype)
 
-    def allows(self, given: Any, chunk: Any) -> bool:
+    def allows(self, given: Any, chunk: Any, earlier_steps: int) -> bool:
         """Whether what a caller passes with a chunk says that none of it is padding."""
         values = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
         if self.kind == "count":  # the chunk's own length will do, and so will the whole signal's
-            return bool((values >= chunk.shape[self.time_axis]).all())
+            steps = chunk.shape[self.time_axis]
+            return bool((values == steps).all() or (values >= earlier_steps + steps).all())
         return bool((values == self.flag).all())
 
 
