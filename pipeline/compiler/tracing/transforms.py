@@ -25,9 +25,9 @@ def _axis_by_axis(
 
     def transform(x: Tensor, sizes: list[int] | None, dims: list[int] | None, norm: Any) -> Tensor:
         dims = dims or list(range(-len(sizes or x.shape), 0))
-        counts = [
-            x.shape[dim] if size == -1 else size
-            for size, dim in zip(sizes or [None] * len(dims), dims, strict=True)
+        given: list[int | None] = [*sizes] if sizes else [None] * len(dims)
+        counts: list[int | None] = [
+            x.shape[dim] if size == -1 else size for size, dim in zip(given, dims, strict=True)
         ]
         if sizes and sizes[-1] == -1 and gives_real:
             counts[-1] = None

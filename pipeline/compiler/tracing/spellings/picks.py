@@ -27,7 +27,7 @@ def index_as_moves(call: Call) -> list[Call] | None:
     axis = len(indices) - 1
     if rows is None or rows.dtype == torch.bool or rows.shape != x.shape[:1] or any(between):
         return None
-    is_last_step = _holds_only(last, x.shape[axis] - 1) and len(last.shape) < 2
+    is_last_step = last and _holds_only(last, x.shape[axis] - 1) and len(last.shape) < 2
     if not is_last_step or not _holds_only(rows, torch.arange(x.shape[0])):
         return None
     return [instead_of(call, torch.ops.aten.select.int, self=x, dim=axis, index=-1)]
