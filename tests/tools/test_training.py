@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import hopline
-from hopline.models import hub, storage
+from hopline.models import storage
 from hopline.models.header import read_header, shipped_models
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
@@ -44,7 +44,7 @@ def changed(before, after):
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task != "keywords"])
 def test_any_shipped_model_is_fine_tuned_and_used_by_path(task, command, tmp_path):
-    _, *later = (name for name, pace in TASKS[task].recipe.stages.items() if pace.steps)
+    _, *later = TASKS[task].recipe.stages
     steps = ["--steps", 2, *(x for name in later for x in (f"--{name.replace('_', '-')}-steps", 1))]
     if task == "dereverb":
         steps += ["--rooms", "rooms"]
@@ -396,16 +396,3 @@ def test_the_top_band_trains_only_on_speech_that_has_one(command, tmp_path):
         said = command("train", "denoise", "--from", "denoise", *data, *steps, *BRIEFLY, "-o", path)
         assert changed(shipped_models()["denoise"], path) == trained
         assert ("top band is not trained" in said.stderr) == (not trained)
-
-
-def test_the_recogniser_stage_trains_the_predictor_alone(command, tmp_path):
-    try:
-        hub.fetch("openai/whisper-tiny")
-    except hopline.HoplineError as error:
-        pytest.skip(str(error))
-    none = [x for stage in ("", "-polish", "-flow", "-top-band") for x in (f"-{stage}-steps", 0)]
-    path, steps = tmp_path / "a.safetensors", (*none, "--recogniser-steps", 2)
-    command(
-        "train", "denoise", "--from", "denoise", *data_for("denoise"), *steps, *BRIEFLY, "-o", path
-    )
-    assert changed(shipped_models()["denoise"], path) == {"predictor"}

@@ -78,9 +78,6 @@ def train(
     polish_steps: Annotated[int | None, _count("Steps with a perceptual loss.")] = None,
     flow_steps: Annotated[int | None, _count("Steps of flow matching.")] = None,
     top_band_steps: Annotated[int | None, _count("denoise: steps for above 8 kHz.")] = None,
-    recogniser_steps: Annotated[
-        int | None, _count("denoise: steps with a loss on Whisper's encoder.")
-    ] = None,
     calls: Annotated[int, typer.Option(min=2, max=16, help="solver: its network calls.")] = 5,
     batch: Batch = None,
     seed: Seed = 0,
@@ -112,7 +109,7 @@ def train(
     paths = {"speech": speech, "noise": noise, "rooms": rooms, "sofa": sofa, "pairs": pairs}
     paths |= {"video": video, "words": words}
     request = jobs.Request(paths, start, output, batch, device, seed, force)
-    stage_steps = jobs.StageSteps(steps, polish_steps, flow_steps, top_band_steps, recogniser_steps)
+    stage_steps = jobs.StageSteps(steps, polish_steps, flow_steps, top_band_steps)
     solver_steps = _SOLVER_STEPS if steps is None else steps
     if module:
         borrowed = BorrowedTask(task, rate or 16000)

@@ -19,12 +19,11 @@ from hopline.tools.train.data import Data
 from hopline.tools.train.excerpts import Signal
 from hopline.tools.train.losses import SoundLoss, Weights
 from hopline.tools.train.recipes import Recipe
-from hopline.tools.train.recogniser import RecogniserLoss
 from hopline.tools.train.tableau import Solver
 from hopline.tools.train.top_band_stage import top_band_stages
 from hopline.tools.train.trainer import Stage
 
-_POLISH_CALLS, _RECOGNISER_WEIGHT = 5, 3
+_POLISH_CALLS = 5
 _AS_HEARD = Weights(magnitude=3, envelope=0.5, adapted=0.5, octaves=0.1)
 
 
@@ -55,28 +54,14 @@ class FlowLosses:
             seen = (seen @ self._mel + MEL_FLOOR).log()
         return spectrum, clean.flatten(0, -2), self.model.prepare(seen, *others)
 
-    def _sounds(
-        self, point: Tensor, spectrum: Tensor, clean: Tensor, given: Given
-    ) -> tuple[Tensor, Tensor]:
-        """What the model has made, and the clean sound."""
-        restored = self.model.whole_spectrum(spectrum, self.model.expand(point, given), given)
-        # Off the model's own grid of frames, where faults between frames show too.
-        span = slice(int(torch.randint(WINDOW // 2, ())), clean.shape[1])
-        return self._istft(restored)[:, span], clean[:, span]
-
     def _judge(
         self, point: Tensor, spectrum: Tensor, clean: Tensor, given: Given, weights: Weights
     ) -> Tensor:
-        loss: Tensor = self._loss(*self._sounds(point, spectrum, clean, given), weights)
+        restored = self.model.whole_spectrum(spectrum, self.model.expand(point, given), given)
+        # Off the model's own grid of frames, where faults between frames show too.
+        span = slice(int(torch.randint(WINDOW // 2, ())), clean.shape[1])
+        loss: Tensor = self._loss(self._istft(restored)[:, span], clean[:, span], weights)
         return loss
-
-    def recognised(self, rng: np.random.Generator, recogniser: RecogniserLoss) -> Tensor:
-        """The task's loss, and the recogniser's on half of the clips, since it costs as much."""
-        spectrum, clean, given = self._draw(rng, self._batch)
-        made, clean = self._sounds(given.estimate, spectrum, clean, given)
-        half = max(len(made) // 2, 1)
-        words: Tensor = _RECOGNISER_WEIGHT * recogniser(made[:half], clean[:half])
-        return words + self._loss(made, clean, self._weights)  # type: ignore[no-any-return]
 
     def estimate(self, rng: np.random.Generator, weights: Weights | None = None) -> Tensor:
         spectrum, clean, given = self._draw(rng, self._batch)
@@ -137,10 +122,5 @@ def stages(losses: FlowLosses, first_weights: Weights, data: Data, recipe: Recip
     )
     if not isinstance(model, Restorer):
         return [first, matching, recipe.stage("polish", model.flow, losses.solved)]
-    polish = [recipe.stage("polish", predictor, losses.estimate)]
-    if "recogniser" in recipe.stages and recipe.stages["recogniser"].steps:
-        whisper = RecogniserLoss().to(next(model.parameters()).device)
-        polish.append(
-            recipe.stage("recogniser", predictor, lambda x: losses.recognised(x, whisper))
-        )
-    return [first, *polish, matching, *top_band_stages(model, data, recipe)]
+    polish = recipe.stage("polish", predictor, losses.estimate)
+    return [first, polish, matching, *top_band_stages(model, data, recipe)]

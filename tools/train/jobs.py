@@ -36,7 +36,6 @@ class StageSteps(NamedTuple):
     polish: int | None = None
     flow: int | None = None
     top_band: int | None = None
-    recogniser: int | None = None
 
 
 @dataclass(frozen=True)

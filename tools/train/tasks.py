@@ -143,11 +143,7 @@ TASKS: dict[str, Task | FlowTask] = {
         Recipe(
             _SPEECH_AND_NOISE,
             _paces(
-                predictor=(7000, 2e-3),
-                polish=(840, 4e-4),
-                recogniser=(0, 9e-4),
-                flow=(100, 2e-3),
-                top_band=(4900, 6e-3),
+                predictor=(7000, 2e-3), polish=(840, 4e-4), flow=(100, 2e-3), top_band=(4900, 6e-3)
             ),
             frames=192,
             may_use=("rooms",),
