@@ -430,6 +430,7 @@ def over_all_so_far(x):
         (over_all_so_far, "so far"),
         (lambda x: x + over_unbind(x).unbind(-1)[-1][..., None], "signal"),
         (in_blocks(lambda block: block.flip(-1)), "whole blocks"),
+        (in_blocks(lambda block: -block if block.shape[-1] == 5 else block, 16), "whole blocks"),
     ],
 )
 def test_a_loop_that_cannot_stream_is_refused(model, words):

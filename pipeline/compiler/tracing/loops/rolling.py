@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hopline.compiler.refusal import NeedsLongerProbes
+from hopline.compiler.rounding import round_up
 from hopline.compiler.tracing.calls import Call, Ref, Trace, needed_calls, tensors_read
 from hopline.compiler.tracing.loops.body import LOOP, Body, loop_call
 from hopline.compiler.tracing.loops.needless import as_one_pass
@@ -30,6 +31,7 @@ _MOST_CALLS_TO_RETRY, _MOST_VALUES_TO_RETRY, _FEW_TURNS = 500, 2**22, 24
 # What the long check may cost: about half a second of the offline model.
 _CALLS_TO_CHECK, _VALUES_TO_CHECK = 2**15, 2**24
 _MOST_TIMES_CHEAP = 64  # where the loop's code gives a reason to look further
+_MOST_NAMED_SIZES = 8
 
 
 class TimeLoops:
@@ -74,12 +76,14 @@ class TimeLoops:
         if not self.found:
             return {}
         shortest, longest = min(self._traces), max(self._traces)
-        lengths, turns = [], {1}
-        for call in (call for trace in self._rolled.values() for call in _loop_calls(trace)):
+        lengths, turns, trace = [], {1}, self._traces[longest]
+        for call in (call for rolled in self._rolled.values() for call in _loop_calls(rolled)):
             turns.add(turn := self._units_a_turn(call))
             if isinstance(call.body, Body) and call.body.has_short_turn:
-                lengths += [shortest + more for more in (1, 2, turn // 2, turn - 1)]
-        trace = self._traces[longest]
+                # The loop's code may also single out a size, by comparing with its number.
+                named = sorted(int(size) for size in trace.thresholds if 1 <= size < turn)
+                sizes = (1, 2, turn // 2, turn - 1, *named[:_MOST_NAMED_SIZES])
+                lengths += [round_up(shortest, turn) + size for size in sizes]
         computing = (call for call in trace.calls if call.name not in (*WRITES, "cat"))
         values = sum(math.prod(y.shape) for call in computing for y in call.outputs)
         cheap = int(longest * min(_CALLS_TO_CHECK / len(trace.calls), _VALUES_TO_CHECK / values))
