@@ -18,6 +18,14 @@ GRAPHS = {
     "split merge downmix": "a: {type: split}\nb: {type: downmix, from: input}\nc: {type: merge, from: [a.1, b, a.0]}",
     "stft istft": "a: {type: stft, window: 400, hop: 160}\nb: {type: istft}",
     "mel": "a: {type: stft}\nb: {type: mel}\nc: {type: features_out}",
+    "compress_spectrum with_magnitude expand_spectrum": """
+        s: {type: stft}
+        c: {type: compress_spectrum, exponent: 0.3}
+        m: {type: magnitude}
+        w: {type: with_magnitude, from: [s, m]}
+        e: {type: expand_spectrum, exponent: 0.3}
+        i: {type: istft}
+    """,
     "flow envelope top_band": """
         s: {type: stft}
         f: {type: flow, solver: midpoint, steps: 2, strength: 0.9}
@@ -59,6 +67,7 @@ def test_levels_delay_and_channels(tmp_path):
     late = np.pad(x, ((0, 0), (24, 0)))[:, :500]
     wanted = {"gain": x * 10**-0.35, "delay mix": 2 * late - x, "bypass": x, "stft istft": x}
     wanted["split merge downmix"] = np.stack([x[1], x.mean(0), x[0]])
+    wanted["compress_spectrum with_magnitude expand_spectrum"] = x
     for name, y in wanted.items():
         assert_close(load(tmp_path, GRAPHS[name]).process(x, 8000), y)
 

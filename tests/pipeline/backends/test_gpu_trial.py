@@ -155,6 +155,7 @@ def test_a_card_that_goes_wrong_after_its_trial_gives_way_to_the_cpu(card, monke
 
     collect = TorchExecutor.collect
     monkeypatch.setattr(TorchExecutor, "collect", spoil_the_last_hop)
+    model.reset_parameters()  # since a model is verified only the first time that it runs there
     with pytest.warns(hopline.HoplineWarning, match="so this runs on the CPU"):
         assert hopline.streamify(model, x, hop=64).backend == "native"
 
