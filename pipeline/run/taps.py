@@ -31,7 +31,7 @@ _SUFFIXES = {
 
 
 class TapTarget(NamedTuple):
-    """One `--tap` of a run."""
+    """One tap of a run on files or devices."""
 
     node: str
     file: str
