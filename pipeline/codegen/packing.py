@@ -40,7 +40,7 @@ def pack_weights(nest: LoopNest) -> LoopNest:
             return read
         if read.inner and nest.axes[axis].role == "parallel":
             return _in_panels(read, nest.extents, Panels(axis, _panel_width(nest, axis)))
-        return _with_innermost(read, nest.extents, axis)
+        return with_innermost(read, nest.extents, axis)
 
     return nest.with_accesses(packed)
 
@@ -79,7 +79,8 @@ def _reordered(read: Read, sizes: Shape, order: Sequence[int]) -> Array:
     return view.transpose(order)
 
 
-def _with_innermost(read: Read, extents: Shape, axis: int) -> Read:
+def with_innermost(read: Read, extents: Shape, axis: int) -> Read:
+    """A dense copy of the weights that `read` reads, with neighbours along `axis` adjacent."""
     others = [other for other in range(len(read.strides + read.inner)) if other != axis]
     return _in_order(read, extents, [*others, axis])
 
@@ -87,7 +88,7 @@ def _with_innermost(read: Read, extents: Shape, axis: int) -> Read:
 def _in_panels(read: Read, extents: Shape, panels: Panels) -> Read:
     """A tile then reads each of its panels from start to end. The last is padded with zeros."""
     axis, width = panels.axis, panels.width
-    dense = _with_innermost(read, extents, axis)
+    dense = with_innermost(read, extents, axis)
     reduced = zip(extents[len(read.strides) :], read.inner, strict=True)
     depth = math.prod(extent for extent, stride in reduced if stride)
     padded = -(-extents[axis] // width) * width

@@ -10,7 +10,8 @@ import numpy as np
 from hopline import cache, mapping, progress
 from hopline.backends.cpu import machine
 from hopline.backends.cpu.module import module_text
-from hopline.codegen.loops import Schedule, StateLayout
+from hopline.backends.packed_state import PackedState
+from hopline.codegen.loops import Schedule
 from hopline.codegen.memory import ALIGNMENT, lay_out
 from hopline.codegen.passes import tiled_schedule
 from hopline.codegen.sections import sections_of
@@ -41,8 +42,7 @@ class _Built:
     weights: Array  # packed
     scratch_bytes: int
     state_bytes: int  # of one slot
-    state: dict[str, StateLayout]
-    state_addresses: dict[str, int]
+    state: PackedState
     sections: list[dict[str, float]]  # as a `Stopwatch` takes them
 
 
@@ -55,8 +55,7 @@ def _build(program: Program, target: Target, precision: str) -> _Built:
         layout.weights,
         layout.scratch_bytes,
         layout.state_bytes,
-        schedule.state,
-        {name: layout.addresses[piece.read.buffer] for name, piece in schedule.state.items()},
+        PackedState.of(program, schedule, layout),
         [section.shares for section in sections_of(schedule)],
     )
 
@@ -80,7 +79,7 @@ class Compiled:
         mapping.load_pages(self.weights)
         self.code = machine.MachineCode(built.object_code)
         self.scratch_bytes, self.state_bytes = built.scratch_bytes, built.state_bytes
-        self.state, self.state_addresses = built.state, built.state_addresses
+        self.state = built.state
         self.sections = built.sections
 
 

@@ -13,7 +13,7 @@ from hopline.backends.cpu.module import AREAS
 from hopline.backends.executor import Executor
 from hopline.backends.stopwatch import Stopwatch
 from hopline.codegen.target import Target
-from hopline.program.program import COUNTER, Program
+from hopline.program.program import Program
 from hopline.program.value import Array
 from hopline.threads import this_thread
 
@@ -56,40 +56,8 @@ class CpuExecutor(Executor):
     def reset(self, slot: int) -> None:
         self._state[slot] = 0
 
-    def _view(self, slot: int, name: str) -> Array:
-        """The whole buffer of a piece of state. That of a history holds more than its steps."""
-        piece, address = self._compiled.state[name], self._compiled.state_addresses[name]
-        buffer = piece.read.buffer
-        strides = [stride * buffer.dtype.itemsize for stride in piece.read.strides]
-        return np.ndarray(piece.shape, buffer.dtype, self._state[slot], address, strides)
-
-    def _steps_of(self, name: str, counter: int) -> Array:
-        """Where along its axis a history keeps each of its steps, oldest first."""
-        piece = self._compiled.state[name]
-        assert piece.axis is not None
-        end = piece.newest + (piece.ring.position(counter) if piece.ring else 0)
-        shape, _ = self.program.state[name]
-        return np.arange(end - shape[piece.axis], end)
-
     def read_state(self, slot: int) -> dict[str, Array]:
-        state = {}
-        for name, piece in self._compiled.state.items():
-            view = self._view(slot, name)
-            if piece.axis is None:
-                state[name] = view.copy()
-            else:
-                hops = int(self._view(slot, COUNTER))
-                state[name] = view.take(self._steps_of(name, hops), piece.axis)
-        return state
+        return self._compiled.state.read(self._state[slot])
 
     def write_state(self, slot: int, state: Mapping[str, Array]) -> None:
-        for name, piece in self._compiled.state.items():
-            view = self._view(slot, name)
-            if piece.axis is None:
-                view[...] = state[name]
-                continue
-            steps, view = self._steps_of(name, int(state[COUNTER])), view.swapaxes(0, piece.axis)
-            view[steps] = state[name].swapaxes(0, piece.axis)
-            if piece.ring:
-                mirrored = (steps + piece.ring.capacity) % (2 * piece.ring.capacity)
-                view[mirrored] = view[steps]
+        self._compiled.state.write(self._state[slot], state)
