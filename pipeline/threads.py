@@ -1,13 +1,19 @@
-"""What the calling thread is for, and how much other threads may get in its way."""
+"""How many threads a run may use, what the calling one is for, and who may get in its way."""
 
 from __future__ import annotations
 
 import gc
+import numbers
+import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+from hopline.errors import HoplineError
+
+MOST_THREADS = 256
+_PRIORITY, _TIME_CRITICAL = 10, 15  # on Linux, and on Windows
 # A thread that wants the GIL waits this long for a busy one, each time. Python's default is 5 ms.
 # Much shorter, and the busy one takes it back so soon that a hop is spent on handing it over.
 _SWITCH_MICROSECONDS = 70
@@ -18,6 +24,32 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
+
+
+def _cores() -> int:
+    import loky
+
+    return min(int(loky.cpu_count()), MOST_THREADS)  # by affinity, and by the container's quota
+
+
+def allowed_cores() -> int:
+    """The threads that a run may take without being asked to.
+
+    Whoever starts a process for each core sets `OMP_NUM_THREADS`, as Ray and joblib do.
+    """
+    share = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(share), _cores()) if share.isdecimal() and int(share) else _cores()
+
+
+def checked_threads(threads: object) -> int | None:
+    """A user's `threads`. More than there are cores would only wait for each other."""
+    if threads is None:
+        return None
+    if not isinstance(threads, numbers.Integral) or isinstance(threads, bool) or int(threads) < 1:
+        raise HoplineError(
+            f"threads cannot be {threads!r}.\nGive a whole number from 1, or leave it out."
+        )
+    return min(int(threads), _cores())
 
 
 @contextmanager
@@ -47,3 +79,30 @@ def giving_way() -> Iterator[None]:
     finally:
         sys.setswitchinterval(interval)
         gc.unfreeze()
+
+
+def raise_priority(undo: ExitStack) -> bool:
+    """Asks for real-time priority for the calling thread. Returns whether it was granted."""
+    if sys.platform == "win32":
+        import ctypes
+
+        kernel = ctypes.windll.kernel32
+        thread = ctypes.c_void_p(kernel.GetCurrentThread())
+        undo.callback(kernel.SetThreadPriority, thread, kernel.GetThreadPriority(thread))
+        return bool(kernel.SetThreadPriority(thread, _TIME_CRITICAL))
+    if sys.platform != "linux":
+        return False
+    policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(_PRIORITY))
+    except PermissionError:
+        return False
+
+    @undo.callback
+    def restore() -> None:
+        try:
+            os.sched_setscheduler(0, policy, parameters)
+        except PermissionError:  # only a privileged thread may clear this flag
+            os.sched_setscheduler(0, policy | os.SCHED_RESET_ON_FORK, parameters)
+
+    return True

@@ -15,6 +15,7 @@ import numpy as np
 from hopline.api import drawing
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
+from hopline.engine.keeping_up import add_threads_to_keep_up
 from hopline.engine.listening import Listener
 from hopline.engine.measured_plan import MeasuredPlan
 from hopline.engine.pool import Pool
@@ -165,10 +166,11 @@ class Graph:
         size: Any = None,
         backend: str = "auto",
         measure: bool = False,
+        threads: int | None = None,
     ) -> dict[str, Any]:
         """What `hopline plan --json` prints. Only with `measure` are the nodes run and timed."""
         plan = self.plan_at(rate, channels, backend, size)
-        return (MeasuredPlan(plan) if measure else plan).as_json()
+        return (MeasuredPlan(plan, threads) if measure else plan).as_json()
 
     def open(
         self,
@@ -179,11 +181,16 @@ class Graph:
         backend: str = "auto",
         constant: bool = False,
         taps: Sequence[Listener] = (),
+        threads: int | None = None,
     ) -> Stream:
-        """Start a stream. With `constant`, each push returns as many samples as it was given."""
+        """Start a stream. With `constant`, each push returns as many samples as it was given.
+
+        By default it takes one thread, and more only where one would fall behind real time.
+        """
         plan = self.plan_at(rate, channels, backend, size, _nodes_of(taps))
         plan.check_budget(live=True)
-        engine = Engine(plan)
+        engine = Engine(plan, threads=threads)
+        add_threads_to_keep_up(engine)
         engine.prepare_offered_steps()
         return Stream(_tapped(Feed(engine, constant), taps))
 
@@ -196,18 +203,28 @@ class Graph:
         size: Any = None,
         backend: str = "auto",
         realtime: bool = True,
+        threads: int | None = None,
     ) -> Pool:
-        """Room for streams that step as one batch. With `realtime`, only as many as keep up."""
+        """Room for streams that step as one batch. With `realtime`, only as many as keep up.
+
+        By default it then takes the threads that it needs to fill its slots, and otherwise all.
+        """
         plan = self.plan_at(rate, channels, backend, size)
         plan.check_budget(live=realtime)
-        engine = Engine(plan, slots)
+        engine = Engine(plan, slots, threads=threads)
         engine.prepare_offered_steps()
         return Pool(engine, realtime)
 
     def process(
-        self, samples: Any, rate: Any, *, backend: str = "auto", taps: Sequence[Listener] = ()
+        self,
+        samples: Any,
+        rate: Any,
+        *,
+        backend: str = "auto",
+        taps: Sequence[Listener] = (),
+        threads: int | None = None,
     ) -> Any:
-        """Run whole arrays through, as `open`, `push` and `flush` would."""
+        """Run whole arrays through, as `open`, `push` and `flush` would, on all allowed cores."""
         if len(self.inputs) > 1 and not isinstance(samples, Mapping):
             raise HoplineError(
                 f"this graph has several inputs.\nPass a dict of {list(self.inputs)}."
@@ -227,7 +244,7 @@ class Graph:
         chunks, is_flat = as_chunks(given, plan.inputs)
         rates = {name: spec.rate for name, spec in plan.inputs.items()}
         seconds = max(x.shape[-1] / rates[name] for name, x in chunks.items())
-        engine, parts = Engine(plan, whole_files=True), []
+        engine, parts = Engine(plan, whole_files=True, threads=threads), []
         with _tapped(Feed(engine), taps) as feed:
             for start in range(math.ceil(seconds)):  # a second at a time keeps the queues short
                 second = {

@@ -144,6 +144,7 @@ class ModelStream:
         options = replace(self.compilation.options, as_version_1=True)
         streaming = Analysis(self.compilation.model, options).lower(self._compiled.streaming.hop)
         runner = _guarded(streaming, choice.start(self.backend, streaming.program))
+        runner.executor.threads = self._compiled.executor.threads
         runner.start(0)
         return runner
 

@@ -21,6 +21,7 @@ from hopline.compiler.rounding import ceil_div
 from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.errors import HoplineError, HoplineWarning, NotStreamable
 from hopline.model_results import NoSuchOutput, Output
+from hopline.threads import checked_threads
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -42,6 +43,7 @@ def streamify(
     running_stats: bool = False,
     sliding: bool = False,
     probe_steps: int | None = None,
+    threads: int | None = None,
 ) -> ModelStream:
     """Derive the streaming form of `model`, and check it against the model before returning.
 
@@ -61,11 +63,13 @@ def streamify(
         running_stats: replace statistics of the whole signal with those of the signal so far.
         sliding: the model takes windows as long as `example`; give one result for each hop.
         probe_steps: trace at this length too, to reach past a long attention window.
+        threads: the most that work on a hop. Default: one. The output is the same at any number.
 
     Raises:
         NotStreamable: with every operation that prevents an exact stream.
     """
     choice.require_usable(backend)
+    threads = checked_threads(threads)
     if (max_context is not None and max_context < 1) or sinks < 0 or (sinks and not max_context):
         raise HoplineError("max_context must be at least 1, and sinks needs max_context.")
     options = Options(max_context, sinks, running_stats, sliding, final_outputs=True)
@@ -76,6 +80,8 @@ def streamify(
         traced = TracedModel(module, example, time_axis, output)
         compilation = _streamable(traced, options, probe_steps)
         started = verified_start.start(compilation, _hop_in_units(compilation, hop), backend)
+    started.executor.threads = threads or 1
+    choice.warn_of_unused_threads(started.backend, threads)
     implied = [
         f"its input {traced.names[place]} is taken to say that the signal has no padding"
         for place in compilation.model.implied

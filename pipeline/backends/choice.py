@@ -64,6 +64,12 @@ def require_usable(backend: str) -> None:
         raise HoplineError(f"the {name} backend cannot run: {reason}.\nUse the auto backend.")
 
 
+def warn_of_unused_threads(backend: str, threads: int | None) -> None:
+    if threads and threads > 1 and parse(backend)[0] in ("torch", "onnx"):
+        message = f"the {backend} backend runs on one thread. Only native takes {threads}"
+        warnings.warn(message, HoplineWarning, stacklevel=3)
+
+
 def choose(backend: str, streaming: StreamingProgram, slots: int = 1) -> Choice:
     require_usable(backend)
     program = streaming.program

@@ -25,15 +25,39 @@ class Executor(ABC):
     """How many steps may be submitted before the first is collected."""
     stopwatch: Stopwatch | None = None
     """None if the backend cannot tell which part of a step takes the time."""
+    useful_threads = 1
+    """How many threads its steps could keep busy."""
 
     def __init__(self, program: Program, slots: int) -> None:
         self.program, self.slots = program, slots
+        self._threads = 1
         self.active = np.ones(slots, bool)
         self.inputs = {
             name: np.zeros((slots, *value.shape), value.dtype)
             for name, value in program.inputs.items()
         }
         self.outputs = [np.zeros((slots, *y.shape), y.dtype) for y in program.outputs]
+
+    @property
+    def threads(self) -> int:
+        """The most that may work on a step, with the calling one. Set it between steps.
+
+        It never changes a result.
+        """
+        return self._threads
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        self._threads = count
+        self._use_threads(min(count, self.useful_threads))
+
+    def _use_threads(self, count: int) -> None:  # noqa: B027
+        """For a backend that has `useful_threads`."""
+
+    @property
+    def slots_to_verify(self) -> range:
+        """Stepped together, these run all of its code."""
+        return range(self.slots - 1, self.slots)
 
     @abstractmethod
     def step(self) -> None: ...

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,13 @@ from hopline.program.value import Array
 class OnnxExecutor(Executor):
     """The `onnx` backend. State alternates between two sets of buffers, so it is never copied."""
 
-    def __init__(self, program: Program, slots: int) -> None:
+    def __init__(
+        self, program: Program, slots: int, opener: Callable[[bytes], Any] = open_session
+    ) -> None:
         from onnxruntime import OrtValue
 
         super().__init__(program, slots)
-        self._session = open_session(to_onnx(program, slots, slots > 1).SerializeToString())
+        self._session = opener(to_onnx(program, slots, slots > 1).SerializeToString())
         self._states = [
             {
                 name: OrtValue.ortvalue_from_numpy(np.zeros((slots, *shape), dtype))

@@ -11,8 +11,8 @@ import numpy as np
 from hopline.program.sources import node_in
 from hopline.program.value import Value
 
-# The words of a stopwatch's memory. The ticks of each section follow these two.
-IS_RUNNING, LAST_READING, FIRST_SECTION = 0, 1, 2
+# The words of a stopwatch's memory. The ticks of each section follow the first.
+IS_RUNNING, FIRST_SECTION = 0, 1
 
 
 class Stopwatch:

@@ -23,6 +23,14 @@ class Layout:
     scratch_bytes: int
     state_bytes: int  # of one slot
 
+    @property
+    def slot_bytes(self) -> int:
+        """How far apart the scratch memories of a batch's slots lie.
+
+        It is an odd number of cache lines, so that their rows do not compete for one cache set.
+        """
+        return self.scratch_bytes | ALIGNMENT
+
 
 def lay_out(schedule: Schedule) -> Layout:
     addresses: dict[Buffer, int] = {}

@@ -33,12 +33,12 @@ def _shares(statement: Statement) -> dict[str, float]:
     """A loop that fuses the work of several nodes cannot be timed in parts, so we count it."""
     nests = list(nests_in([statement]))
     nodes = {node_in(source) for nest in nests for source in nest.sources} - {""}
-    work = sum(map(_operations, nests), Counter[str]()) if len(nodes) > 1 else Counter(nodes)
+    work = sum(map(operations, nests), Counter[str]()) if len(nodes) > 1 else Counter(nodes)
     del work[""]
     return {node: count / work.total() for node, count in work.items()}
 
 
-def _operations(nest: LoopNest) -> Counter[str]:
+def operations(nest: LoopNest) -> Counter[str]:
     """How many each node has in the nest."""
     counts, fold = Counter[str](), nest.fold
     folded = set(parts(fold)) if fold else set()

@@ -18,8 +18,6 @@ class Target:
     """How many float32 values a vector register holds."""
     registers: int
     """How many vector registers there are."""
-    threads: int = 1
-    """How many threads may work on one hop."""
 
     @classmethod
     def for_cpu(cls, triple: str, features: str = "", cpu: str = "generic") -> Target:

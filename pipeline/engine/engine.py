@@ -11,6 +11,8 @@ from contextlib import ExitStack
 from fractions import Fraction
 from typing import NamedTuple
 
+from hopline.backends import choice
+from hopline.backends.executor import Executor
 from hopline.engine.host_stage import HostStage, RunMode, queue_for
 from hopline.engine.listening import Duration, Listener, Reader, Trimmed
 from hopline.engine.region_stage import RegionStage
@@ -23,6 +25,7 @@ from hopline.plan.region import Region
 from hopline.program.value import Array
 from hopline.runtime.queue import StepQueue
 from hopline.runtime.saved_state import named_under
+from hopline.threads import allowed_cores, checked_threads
 
 MOST_SLOTS, MOST_POOL_BYTES = 65536, 2**36
 TYPICAL_CHUNK = Fraction(1, 100)  # seconds
@@ -51,15 +54,22 @@ class Engine:
         slots: how many signals it can run at once. They share one copy of the weights.
         whole_files: nobody waits for the output, so take long hops, which cost less.
         live: the caller keeps a clock, so slow nodes run on a worker and may drop chunks.
+        threads: the most that work on a hop. Default: all allowed cores for `whole_files`, or one.
     """
 
     def __init__(
-        self, plan: Plan, slots: int = 1, whole_files: bool = False, live: bool = False
+        self,
+        plan: Plan,
+        slots: int = 1,
+        whole_files: bool = False,
+        live: bool = False,
+        threads: int | None = None,
     ) -> None:
         _require_room(plan, slots)
+        self.given_threads = checked_threads(threads)
         self.plan, self.capacity, self.lock = plan, slots, threading.RLock()
         self.output_specs = {name: sink.outputs["out"] for name, sink in plan.outputs.items()}
-        mode = RunMode(live, whole_files, runs_in_pool=slots > 1, runs_on_backend=plan.backend)
+        mode = RunMode(live, whole_files, slots > 1, plan.backend, self.given_threads)
         self.stages: list[Stage] = []
         for stage in plan.stages:
             if isinstance(stage, Region):
@@ -73,6 +83,27 @@ class Engine:
         self._readers: dict[int, dict[Edge, list[Reader]]] = {}  # by slot
         self._listening: dict[int, ExitStack] = {}  # by slot. Each closes the slot's listeners
         self._to_trim: dict[int, list[Trimmed]] = {}  # by slot
+        self._use_threads(self.given_threads or (allowed_cores() if whole_files else 1))
+        for region in self.regions:
+            choice.warn_of_unused_threads(region.backend, self.given_threads)
+
+    @property
+    def executors(self) -> list[Executor]:
+        return [executor for region in self.regions for executor in region.executors]
+
+    def _use_threads(self, count: int) -> None:
+        self.threads = count
+        """The most that work on a hop."""
+        for executor in self.executors:
+            executor.threads = count
+
+    def add_threads(self) -> bool:
+        """Doubles them, before any signal runs. Returns False where more cannot be had or used."""
+        useful = max((executor.useful_threads for executor in self.executors), default=1)
+        if self.given_threads or self.threads >= (most := min(useful, allowed_cores())):
+            return False
+        self._use_threads(min(2 * self.threads, most))
+        return True
 
     @property
     def hop(self) -> Fraction:

@@ -37,6 +37,7 @@ class RunMode:
     runs_on_files: bool
     runs_in_pool: bool
     runs_on_backend: str
+    runs_on_threads: int | None  # if the user gave a number
 
 
 class HostSlotState:

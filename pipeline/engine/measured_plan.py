@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from hopline.engine import cost
 from hopline.engine.engine import Engine
+from hopline.engine.keeping_up import with_enough_threads
 from hopline.engine.timed_feed import joint_name
 from hopline.errors import HoplineError
 from hopline.plan.latency import Latency
@@ -31,10 +33,11 @@ class MeasuredPart(NamedTuple):
 class MeasuredPlan:
     """Making one opens the graph's nodes, and runs them on noise for about a second."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, threads: int | None = None) -> None:
         self.plan = plan
-        engines = (Engine(part, live=True) for part in _parts(plan))
-        self.parts = [MeasuredPart(each, cost.measure(each, rounds=_ROUNDS)) for each in engines]
+        engines = (Engine(part, live=True, threads=threads) for part in _parts(plan))
+        measure = functools.partial(cost.measure, rounds=_ROUNDS)
+        self.parts = [MeasuredPart(each, with_enough_threads(each, measure)) for each in engines]
         self.latency = max((part.latency for part in self.parts), key=lambda each: each.total)
         """That of the slower part, with the measured compute."""
         self.node_seconds = {n: x for part in self.parts for n, x in part.cost.nodes.items()}
@@ -57,6 +60,7 @@ class MeasuredPlan:
             }
             for part in self.parts
         }
+        figures["threads"] = max(part.engine.threads for part in self.parts)
         return figures
 
     def seconds_of(self, node: str) -> float | None:

@@ -37,15 +37,21 @@ class Pool(Closing):
         )
         if realtime:
             self._limit_to_real_time()
+        else:
+            while engine.add_threads():
+                pass
 
     def _limit_to_real_time(self) -> None:
         slots, plan = self._engine.capacity, self._engine.plan
         allowed = self._engine.hop
         if plan.definition.budget is not None:
             allowed = min(allowed, plan.definition.budget - plan.budgeted.wait)
-        one, full = self._usual_seconds(1), self._usual_seconds(slots)
+        full = self._usual_seconds(slots)
+        while full > _USABLE * allowed and self._engine.add_threads():
+            full = self._usual_seconds(slots)
         if full <= _USABLE * allowed:
             return
+        one = self._usual_seconds(1)
         each_further = max(full - one, 1e-9) / max(slots - 1, 1)
         fitting = int(1 + (_USABLE * allowed - one) / each_further)
         self.capacity = max(min(fitting, slots - 1), 0)

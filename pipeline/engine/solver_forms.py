@@ -66,6 +66,7 @@ class Forms:
         if (streaming.hop, streaming.outputs) != (full.streaming.hop, full.streaming.outputs):
             return None
         _, executor = region.start(streaming, self._chosen, full.executor.slots)
+        executor.threads = full.executor.threads
         return Form(steps, region, Runner(streaming, executor, self._guard))
 
     def with_weights(self, node: str, path: str | Path, retrace: Retrace) -> list[Form]:
@@ -75,7 +76,9 @@ class Forms:
             for steps, _, runner in self.compiled():
                 region = _with_steps(newest, steps)
                 ready = new_weights.ready_to_run(region, runner, self._chosen, retrace)
-                successors.append(Form(steps, region, Runner(*ready, self._guard)))
+                successor = Runner(*ready, self._guard)
+                successor.executor.threads = runner.executor.threads
+                successors.append(Form(steps, region, successor))
             self._newest = newest
         return successors
 

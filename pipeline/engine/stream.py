@@ -101,7 +101,7 @@ class Stream(Closing):
                 "this state is of an earlier release, and its edges may differ from those that "
                 "are tapped.\nOpen the stream without taps."
             )
-        feed = Feed(Engine(plan), self.feed.constant)
+        feed = Feed(Engine(plan, threads=self.feed.engine.threads), self.feed.constant)
         try:
             feed.restore(saved)
         except BaseException:

@@ -167,12 +167,13 @@ class HostNode(Node):
     if TYPE_CHECKING:
         runs_in_pool: bool = dataclasses.field(init=False)
         runs_on_backend: str = dataclasses.field(init=False)
+        runs_on_threads: int | None = dataclasses.field(init=False)
         runs_on_files: bool = dataclasses.field(init=False)
         _ramps: Mapping[str, Any] = dataclasses.field(init=False)
         runs_live: bool = dataclasses.field(init=False)
     else:
         _ramps, runs_live, runs_on_files = {}, False, True
-        runs_in_pool, runs_on_backend = False, "auto"
+        runs_in_pool, runs_on_backend, runs_on_threads = False, "auto", None
 
     def hop_steps(self, inputs: Specs) -> int:
         """Chunks come in whole multiples of this many steps, until the last."""

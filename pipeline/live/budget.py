@@ -9,6 +9,7 @@ from fractions import Fraction
 
 from hopline.engine import cost
 from hopline.engine.engine import Engine
+from hopline.engine.keeping_up import keeps_up, spare_seconds, with_enough_threads
 from hopline.errors import HoplineError
 from hopline.graph.definition import Definition
 from hopline.graph.node import Degradable
@@ -16,7 +17,6 @@ from hopline.live.realtime import promoted
 from hopline.plan.plan import Plan
 from hopline.units import milliseconds
 
-_USABLE = 0.8  # of a hop: the rest is for catching up
 _HEADROOM = 1.5
 _TRIALS = 24
 _LONGEST_OFFERED_HOP_MS = 250
@@ -49,19 +49,9 @@ def _measure(engine: Engine, steps: int, hops: int = _TRIALS) -> cost.Cost:
         return cost.measure(engine, hops)
 
 
-def _spare(plan: Plan) -> float:
-    """The seconds that the budget leaves for compute."""
-    budget = plan.definition.budget
-    return math.inf if budget is None else float(budget - plan.budgeted.wait)
-
-
-def keeps_up(engine: Engine, measured: cost.Cost) -> bool:
-    return measured.high <= _USABLE * engine.hop
-
-
 def _fits(engine: Engine, measured: cost.Cost) -> bool:
     """Video need not keep up, since a live run then drops frames."""
-    is_within_budget = measured.high <= _spare(engine.plan)
+    is_within_budget = measured.high <= spare_seconds(engine.plan)
     return is_within_budget and (engine.plan.takes_video or keeps_up(engine, measured))
 
 
@@ -70,11 +60,11 @@ def calibrate(engine: Engine) -> Allowance:
     plan = engine.plan
     plan.check_budget(live=False)
     most = max((region.steps for region in engine.regions), default=0)
-    full = _measure(engine, most)
+    full = with_enough_threads(engine, lambda _: _measure(engine, most))
     if not _fits(engine, full):
         full = _measure(engine, most)  # once more, in case something else had the machine
     require_fit(engine, full)
-    return Allowance(min(_HEADROOM * full.high, _spare(plan)), costs_by_steps(engine, full))
+    return Allowance(min(_HEADROOM * full.high, spare_seconds(plan)), costs_by_steps(engine, full))
 
 
 def costs_by_steps(engine: Engine, full: cost.Cost, hops: int = _TRIALS) -> dict[int, float]:
@@ -99,7 +89,7 @@ def require_fit(engine: Engine, measured: cost.Cost) -> None:
         wait, budget = milliseconds(plan.budgeted.wait), milliseconds(plan.definition.budget or 0)
         problem = f"with {wait} of waiting, that is over the {budget} budget"
     else:
-        fixes = fixes or _longer_hop_that_fits(plan, measured)
+        fixes = fixes or _longer_hop_that_fits(plan, measured, engine.threads)
         problem = f"a new one comes every {milliseconds(engine.hop)}"
     where, heaviest = blame(plan.definition, measured.heaviest)
     fix = f"Make {heaviest} lighter, or use a faster backend or machine."
@@ -148,7 +138,7 @@ def _steps_setting(plan: Plan, name: str, steps: int) -> str:
     return setting
 
 
-def _longer_hop_that_fits(plan: Plan, measured: cost.Cost) -> list[str]:
+def _longer_hop_that_fits(plan: Plan, measured: cost.Cost, threads: int) -> list[str]:
     """It helps where a hop's time goes into reading weights, and not into arithmetic."""
     hop_ms = math.ceil(2 * measured.high * 1000)
     has_region_to_blame = any(
@@ -157,11 +147,11 @@ def _longer_hop_that_fits(plan: Plan, measured: cost.Cost) -> list[str]:
     if hop_ms > _LONGEST_OFFERED_HOP_MS or not has_region_to_blame:
         return []
     definition = replace(plan.definition, hop=Fraction(hop_ms, 1000))
-    engine = Engine(Plan(definition, plan.given, plan.backend), live=True)
+    engine = Engine(Plan(definition, plan.given, plan.backend), live=True, threads=threads)
     longer = _measure(engine, max(region.steps for region in engine.regions))
     if not keeps_up(engine, longer):
         return []
     settings = [f"the setting hop={hop_ms}ms"]
-    if max(longer.high, float(engine.plan.budgeted.compute)) > _spare(engine.plan):
+    if max(longer.high, float(engine.plan.budgeted.compute)) > spare_seconds(engine.plan):
         settings.append(_budget_setting(engine.plan, longer))
     return [" and ".join(settings)]

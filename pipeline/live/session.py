@@ -292,6 +292,7 @@ class Session:
             "dropouts": figures.dropouts,
             "lost_seconds": round(figures.lost_seconds, 3),
             "hop_ms": figures.hop_ms() | {"allowed": round(self.limit * 1000, 3)},
+            "threads": self.feed.engine.threads,
             "solver_steps": self.solver_steps,
             "drift_ppm": round(self.speaker.keeper.drift * 1e6, 1) if self.speaker else 0.0,
             "followers": {port: each.report() for port, each in self.followers.items()},

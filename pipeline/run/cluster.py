@@ -31,6 +31,12 @@ def _require_listener(address: str) -> None:
         ) from None
 
 
+def cores_on_one_node(ray: Any, threads: int | None) -> int:
+    """For a task or a replica. Ray would wait for ever if it asked for more than any node has."""
+    largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
+    return max(min(threads or 1, int(largest)), 1)
+
+
 @contextmanager
 def connected(address: str) -> Iterator[Any]:
     """Gives the `ray` module."""

@@ -13,6 +13,7 @@ from hopline.api.graph import Graph
 from hopline.engine import cost
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
+from hopline.engine.keeping_up import add_threads_to_keep_up, with_enough_threads
 from hopline.engine.timed_feed import Profile, TimedFeed
 from hopline.engine.worker import Function, Worker, call_each
 from hopline.live.realtime import promoted, quiet_interpreter
@@ -47,6 +48,7 @@ def run_files(
     taps: Sequence[TapTarget] = (),
     profile: Profile | None = None,
     realtime: bool = False,
+    threads: int | None = None,
 ) -> dict[str, Any]:
     """Returns the run's report. Outputs appear only if it succeeds.
 
@@ -71,15 +73,17 @@ def run_files(
             undo.pop_all()
         measuring_began = time.perf_counter()
         if normalising and normalising.nodes():
-            normalising.measure(sources, how, outputs, backend, on_progress)
+            normalising.measure(sources, how, outputs, backend, threads, on_progress)
             plan = inputs.plan(backend, normalising.nodes(), tapped)
         measuring_seconds = time.perf_counter() - measuring_began
         feed: Feed
         if realtime:
-            feed = _feed_as_if_live(plan, profile or Profile(), closing)
+            feed = _feed_as_if_live(plan, profile or Profile(), threads, closing)
             pacer = Pacer(feed)
         else:
-            engine, pacer = Engine(plan, whole_files=not is_piped), None
+            engine, pacer = Engine(plan, whole_files=not is_piped, threads=threads), None
+            if is_piped:
+                add_threads_to_keep_up(engine)
             feed = closing.enter_context(profile.feed(engine) if profile else Feed(engine))
         outputs.connect_taps(feed, writing.write)
         run = _FileRun(inputs, feed, outputs, writing)
@@ -101,10 +105,15 @@ def run_files(
         return figures | (profile.report() if profile else {}) | (pacer.report() if pacer else {})
 
 
-def _feed_as_if_live(plan: Plan, profile: Profile, closing: ExitStack) -> TimedFeed:
+def _feed_as_if_live(
+    plan: Plan, profile: Profile, threads: int | None, closing: ExitStack
+) -> TimedFeed:
     """Warmed up, and on a thread with a live run's priority. Slow nodes drop nothing."""
-    engine = Engine(plan, live=True)
-    cost.measure(engine, hops=1)
+    engine = Engine(plan, live=True, threads=threads)
+    if any(executor.useful_threads > 1 for executor in engine.executors):
+        with_enough_threads(engine, cost.measure)
+    else:
+        cost.measure(engine, hops=1)
     feed = closing.enter_context(profile.feed(engine))
     feed.supervise_slow_nodes(wait_when_full=True)
     closing.enter_context(quiet_interpreter())
@@ -171,6 +180,7 @@ class _FileRun:
             "seconds": length,
             "speed": length / seconds_taken,
             "hops": max((stage.hops for stage in feed.engine.regions), default=0),
+            "threads": feed.engine.threads,
             "damaged": [source.name for source in sources if not source.is_whole],
             "bad_samples": feed.bad_samples,
             "regions": plan.as_json()["regions"],

@@ -22,6 +22,7 @@ class LiveOptions:
     """
 
     backend: str = "auto"
+    threads: int | None = None
     start: float = 0
     duration: float | None = None
     rate: int | None = None

@@ -132,6 +132,7 @@ class Normalising:
         how: InputOptions,
         outputs: Outputs,
         backend: str,
+        threads: int | None,
         on_progress: Progress,
     ) -> None:
         """Reads the sources until the gains are found. Nothing is written to `outputs`."""
@@ -141,7 +142,7 @@ class Normalising:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", HoplineWarning)  # the run itself will give them
                 report = functools.partial(on_progress, "Measuring")
-                readings = self._one_pass(graph, sources, how, outputs, backend, report)
+                readings = self._one_pass(graph, sources, how, outputs, backend, threads, report)
                 settled = [each.update(readings[each.tap]) for each in self._searches]
             if all(settled):
                 break
@@ -174,11 +175,12 @@ class Normalising:
         how: InputOptions,
         outputs: Outputs,
         backend: str,
+        threads: int | None,
         on_progress: Callable[[float, float | None], None],
     ) -> dict[str, _Reading]:
         with ExitStack() as closing:
             inputs = Inputs(graph, sources, {}, how, closing)
-            engine = Engine(inputs.plan(backend, self.nodes()), whole_files=True)
+            engine = Engine(inputs.plan(backend, self.nodes()), whole_files=True, threads=threads)
             feed = closing.enter_context(Feed(engine))
             readings = {
                 each.tap: _Reading(

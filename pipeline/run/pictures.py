@@ -15,6 +15,7 @@ from typing import Any
 from hopline.engine import cost
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
+from hopline.engine.keeping_up import with_enough_threads
 from hopline.engine.timed_feed import Profile
 from hopline.errors import RunError
 from hopline.live.budget import costs_by_steps
@@ -45,10 +46,11 @@ class Pictures:
         sinks: Collection[str],
         stopping: threading.Event,
         profile: Profile | None,
+        threads: int | None = None,
     ) -> None:
         self.plan, self._stopping = plan, stopping
-        engine = Engine(plan, live=True)
-        measured = cost.measure(engine, _TRIALS)
+        engine = Engine(plan, live=True, threads=threads)
+        measured = with_enough_threads(engine, lambda _: cost.measure(engine, _TRIALS))
         self.compute = _HEADROOM * measured.high
         self._governor = Governor(costs_by_steps(engine, measured, _TRIALS), float(engine.hop))
         self.latency = float(plan.latency.delay) + self.compute
@@ -166,6 +168,7 @@ class Pictures:
         return {
             "frames": self.figures.hops,
             "dropped_frames": self.dropped,
+            "threads": self.feed.engine.threads,
             "solver_steps": self._solver_steps,
             "frame_ms": self.figures.hop_ms(),
             "latency_ms": round(self.latency * 1000, 2),

@@ -28,6 +28,8 @@ class Recipe:
     backend: str = "auto"
     folder: Path = Path()
     """That relative paths start from."""
+    threads: int | None = None
+    """They change no output, so the digest leaves them out."""
 
     def graph(self) -> Graph:
         return Graph(

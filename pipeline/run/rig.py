@@ -84,7 +84,8 @@ class Rig:
     def _open_pictures(self, part: Plan) -> Pictures:
         (source,) = self._sources_of(part).values()
         sinks = {port: self._sinks[port] for port in part.outputs}
-        pictures = Pictures(part, source, sinks.values(), self._threads.stopping, self.profile)
+        stopping, threads = self._threads.stopping, self._options.threads
+        pictures = Pictures(part, source, sinks.values(), stopping, self.profile, threads)
         self._adopt(part, pictures.feed)
         for port, sink in part.outputs.items():
             if targets.is_window(sinks[port]):

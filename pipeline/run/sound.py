@@ -71,7 +71,7 @@ class Sound:
             if targets.is_speaker(sinks.get(port, "")):
                 self._loudspeaker = self._devices.add_speaker(sinks[port], spec, closing)
                 playback = (port, self._loudspeaker.ring)
-        engine = Engine(plan, live=True)
+        engine = Engine(plan, live=True, threads=options.threads)
         allowance = calibrate(engine)
         closing.enter_context(realtime.quiet_interpreter())
         self._devices.start(closing)

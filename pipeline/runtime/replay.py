@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from hopline.runtime.ramp import Ramp
 from hopline.runtime.runner import Runner
 
 _TOLERANCE = 2e-3  # of the peak: rounding stays well under it, and a misplaced step well over
+_BATCH_HOPS = 8
 _MOST_KEPT = 251  # values of each step. A prime, so that they fall all over a picture
 
 
@@ -27,6 +28,15 @@ class Expected:
     def mismatch(self, runner: Runner, slot: int) -> str:
         found = streamed(runner, noise(runner.streaming, self.units, self.seed), slot)
         return mismatch([thinned(y) for y in found], self.outputs)
+
+    def mismatch_in_batch(self, runner: Runner, slots: Sequence[int]) -> str:
+        """How slots that are stepped together differ from one alone. A few hops show that."""
+        streaming = runner.streaming
+        units = min(self.units, (streaming.hops_before_output + _BATCH_HOPS) * streaming.hop)
+        signals = [noise(streaming, units, seed) for seed in (0, 1)]
+        alone = [streamed(runner, inputs) for inputs in signals]
+        together = _streamed_together(runner, {slot: signals[slot % 2] for slot in slots})
+        return next(filter(None, (mismatch(together[x], alone[x % 2]) for x in slots)), "")
 
 
 def noise(streaming: StreamingProgram, units: int, seed: int) -> list[Array]:
@@ -47,19 +57,31 @@ def noise(streaming: StreamingProgram, units: int, seed: int) -> list[Array]:
 
 def streamed(runner: Runner, inputs: Sequence[Array], slot: int = 0) -> list[Array]:
     """Each whole output, as `by_step` gives it. The inputs are laid out as their ports are."""
-    ramps = {name: Ramp(value, 1) for name, value in runner.streaming.controls.items()}
-    state = runner.start(slot, ramps=ramps)
-    for index, (x, port) in enumerate(zip(inputs, runner.streaming.inputs, strict=True)):
-        if port.axis is None:
-            runner.set_static(slot, index, x)
-        else:
-            state.inputs[index].put(np.moveaxis(x, port.axis, -1))
+    return _streamed_together(runner, {slot: inputs})[slot]
+
+
+def _streamed_together(
+    runner: Runner, signals: Mapping[int, Sequence[Array]]
+) -> dict[int, list[Array]]:
+    """By slot."""
+    streaming, found = runner.streaming, {}
+    for slot, inputs in signals.items():
+        ramps = {name: Ramp(value, 1) for name, value in streaming.controls.items()}
+        state = runner.start(slot, ramps=ramps)
+        for index, (x, port) in enumerate(zip(inputs, streaming.inputs, strict=True)):
+            if port.axis is None:
+                runner.set_static(slot, index, x)
+            else:
+                state.inputs[index].put(np.moveaxis(x, port.axis, -1))
     runner.run()
-    runner.finish(slot)
+    for slot in signals:
+        runner.finish(slot)
     runner.run()
-    runner.stop(slot)
-    outputs = zip(state.outputs, runner.streaming.outputs, strict=True)
-    return [by_step(queue.take(), -1)[-1 if port.is_final else 0 :] for queue, port in outputs]
+    for slot in signals:
+        outputs = zip(runner.slots[slot].outputs, streaming.outputs, strict=True)
+        found[slot] = [by_step(x.take(), -1)[-1 if port.is_final else 0 :] for x, port in outputs]
+        runner.stop(slot)
+    return found
 
 
 def by_step(signal: Array, time_axis: int) -> Array:

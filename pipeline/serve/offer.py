@@ -68,7 +68,8 @@ def plan_for(graph: Graph, form: Form, backend: str) -> Plan:
 
 
 def engine_for(plan: Plan, form: Form, settings: Settings) -> Engine:
-    engine = Engine(plan, settings.slots or _MOST_SLOTS[form.kind], live=bool(plan.slow_outputs))
+    slots = settings.slots or _MOST_SLOTS[form.kind]
+    engine = Engine(plan, slots, live=bool(plan.slow_outputs), threads=settings.recipe.threads)
     for region in engine.regions:
         region.prepare_all()  # or one client's change of `steps` would make all the others wait
     return engine

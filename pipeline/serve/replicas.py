@@ -49,6 +49,7 @@ def deployment(settings: Settings, replicas: int) -> Any:
     @serve.deployment(
         name="hopline",
         num_replicas=replicas,
+        ray_actor_options={"num_cpus": settings.recipe.threads or 1},
         max_ongoing_requests=(settings.slots or 64) + _SPARE_REQUESTS,
         max_queued_requests=_SPARE_REQUESTS,  # by default, the proxy queues without end
         graceful_shutdown_timeout_s=settings.drain_seconds,
@@ -95,12 +96,14 @@ def _start_serve(ray: Any, host: str, port: int) -> None:
 
 def serve_on_ray(settings: Settings, ray_address: str, replicas: int, host: str, port: int) -> None:
     """Runs until it is stopped, and then takes the deployment down."""
-    settings = dataclasses.replace(settings, recipe=settings.recipe.portable())
     with cluster.connected(ray_address) as ray:
         from ray import serve
 
-        if (cores := int(ray.cluster_resources().get("CPU", 0))) < replicas:
-            log.info("The cluster has %d core(s). Waiting for one for each replica.", cores)
+        each = cluster.cores_on_one_node(ray, settings.recipe.threads)
+        recipe = dataclasses.replace(settings.recipe.portable(), threads=each)
+        settings = dataclasses.replace(settings, recipe=recipe)
+        if (cores := int(ray.cluster_resources().get("CPU", 0))) < replicas * each:
+            log.info("The cluster has %d core(s). Waiting for %d for each replica.", cores, each)
         name = f"hopline-{port}"
         try:
             _start_serve(ray, host, port)

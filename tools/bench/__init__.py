@@ -13,12 +13,13 @@ Rows: TypeAlias = list[dict[str, Any]]
 NOT_INSTALLED = "not installed: run `make bench`"
 SUITES = {
     "hop": "six models on one thread, beside their peers, interleaved, with outputs checked equal",
+    "threads": "the same models and BigVGAN, on one thread and on every core, beside ONNX Runtime",
     "engine": "`push` of 10 ms at 48 kHz, beside peers, with outputs checked equal",
     "rnnoise": "whole arrays on one thread",
     "file": "`hopline run denoise`, decoding and encoding included",
     "start": "`hopline run denoise` on one second of audio, from launch to exit",
     "compile": "large models on one core, from an empty cache and then from a full one",
-    "pool": "pooled 16 kHz `denoise` streams on one thread, paced at real time",
+    "pool": "pooled 16 kHz `denoise` streams, paced at real time; and a model that no cache holds",
     "serve": "live `denoise` clients over the loopback, while others send garbage and drop",
     "tasks": "each shipped audio graph on one thread, a hop at a time, paced at real time",
     "nodes": "the times that `hopline plan` gives for the nodes, beside that of an untimed hop",

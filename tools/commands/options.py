@@ -34,6 +34,12 @@ Backend = Annotated[
     str,
     typer.Option(help="auto, native, onnx, onnx-cuda, torch or cuda; also as cuda+fp16+compile."),
 ]
+Threads = Annotated[
+    int | None,
+    typer.Option(
+        min=1, help="The most that work on a hop. Default: all cores for files, and live as needed."
+    ),
+]
 Rate = Annotated[str, typer.Option(help="The input's sample rate, without -i.")]
 Channels = Annotated[int, typer.Option(help="The input's channels, without -i.")]
 DEFAULT_SIZE = "640x360"

@@ -28,6 +28,7 @@ def plan(
     fps: options.Fps = "30",
     settings: options.Settings = None,
     backend: options.Backend = "auto",
+    threads: options.Threads = None,
     as_json: options.Json = False,
     svg: Annotated[
         bool, typer.Option("--svg", help="Print a drawing, with what a hop costs here.")
@@ -50,7 +51,7 @@ def plan(
         options.load_graph(graph, settings), inputs, rate, channels, backend, size, fps
     )
     planned.check_budget(live and not measure)
-    measured = MeasuredPlan(planned) if measure else None
+    measured = MeasuredPlan(planned, threads) if measure else None
     if svg:
         drawing = draw_plan(planned, measured.node_seconds if measured else {})
         sys.stdout.buffer.write(drawing.encode())
@@ -118,7 +119,8 @@ def _delay_lines(row: NodePlan) -> list[str]:
 
 
 def _time_lines(measured: MeasuredPlan) -> list[str]:
-    from hopline.live.budget import blame, keeps_up
+    from hopline.engine.keeping_up import keeps_up
+    from hopline.live.budget import blame
     from hopline.units import compute_time, milliseconds
 
     lines = []
@@ -129,9 +131,10 @@ def _time_lines(measured: MeasuredPlan) -> list[str]:
     for node, seconds in measured.worker_seconds.items():
         lines.append(f"'{node}' also takes {compute_time(seconds)} a hop on its worker.")
     for engine, cost in measured.parts:
+        where = "here" if engine.threads == 1 else f"here on {engine.threads} threads"
         lines.append(
             f"A {'frame' if engine.plan.takes_video else 'hop'} of {milliseconds(engine.hop)} "
-            f"takes {compute_time(cost.mean)} here, and nine in ten take under "
+            f"takes {compute_time(cost.mean)} {where}, and nine in ten take under "
             f"{compute_time(cost.high)}."
         )
         if not keeps_up(engine, cost):

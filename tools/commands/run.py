@@ -28,6 +28,7 @@ def run(
     ] = None,
     settings: options.Settings = None,
     backend: options.Backend = "auto",
+    threads: options.Threads = None,
     force: options.Force = False,
     formats: Annotated[
         list[str] | None,
@@ -155,12 +156,13 @@ def run(
             loaded, sources, sinks, backend=backend, start=start, duration=duration, track=track,
             codec=codecs, quality=quality, bit_rate=bits, allow_loss=encoding.allowed_losses,
             force=force, tap=tap or (), trace=bool(trace), time_nodes=bool(report),
+            threads=threads,
             **{name: value for name, value in live_only.items() if value is not None},
         )  # fmt: skip
         attend(live, report, trace)
         return
     _refuse(live_only, "is for live runs.\nRemove it, or use a device or a URL.")
-    recipe = Recipe(graph, options.parse_settings(settings), backend)
+    recipe = Recipe(graph, options.parse_settings(settings), backend, threads=threads)
     order = Order(recipe, "", force, duration, track, encoding, start)
     if is_batch:
         figures = run_offline.on_folder(sources, sinks, order, formats or (), jobs, ray, records)

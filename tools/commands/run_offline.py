@@ -29,7 +29,7 @@ def on_files(
     with console.progress() as show:
         return run_files(
             graph, sources, sinks, order.recipe.backend, order.force, order.seconds, order.track,
-            order.encoding, order.start, show, taps, profile, realtime,
+            order.encoding, order.start, show, taps, profile, realtime, order.recipe.threads,
         )  # fmt: skip
 
 

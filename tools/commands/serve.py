@@ -32,6 +32,10 @@ def serve(
     ] = None,
     settings: options.Settings = None,
     backend: options.Backend = "auto",
+    threads: Annotated[
+        int,
+        typer.Option(min=1, help="The most that step the streams. With --ray, in each replica."),
+    ] = 1,
     token: Annotated[
         str | None, typer.Option(envvar="HOPLINE_TOKEN", help="What clients must present.")
     ] = None,
@@ -67,7 +71,7 @@ def serve(
     if ray and not port:
         raise HoplineError("Ray Serve cannot take a free port.\nGive a --port.")
     how = Settings(
-        Recipe(graph, options.parse_settings(settings), backend), slots,
+        Recipe(graph, options.parse_settings(settings), backend, threads=threads), slots,
         tuple(options.parsed(units.sample_rate, "--rate", rate) for rate in rates or ()), channels,
         tuple(map(options.parse_size, sizes or ())) or limits.SIZES, idle_timeout, drain_timeout,
         token or None, (host, *(allow_host or ())), tuple(allow_origin or ()),

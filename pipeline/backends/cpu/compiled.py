@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from dataclasses import dataclass
 
@@ -10,10 +11,13 @@ import numpy as np
 from hopline import cache, mapping, progress
 from hopline.backends.cpu import machine
 from hopline.backends.cpu.module import module_text
+from hopline.backends.cpu.workload import Workload
 from hopline.backends.packed_state import PackedState
+from hopline.codegen.batching import with_operands_in_scratch
 from hopline.codegen.loops import Schedule
 from hopline.codegen.memory import ALIGNMENT, lay_out
 from hopline.codegen.passes import tiled_schedule
+from hopline.codegen.pieces import pieces_of
 from hopline.codegen.sections import sections_of
 from hopline.codegen.target import Target
 from hopline.program import store
@@ -40,56 +44,65 @@ def cpu_schedule(program: Program, target: Target, precision: str = "fp32") -> S
 class _Built:
     object_code: bytes
     weights: Array  # packed
-    scratch_bytes: int
+    slot_bytes: int  # of scratch
     state_bytes: int  # of one slot
     state: PackedState
     sections: list[dict[str, float]]  # as a `Stopwatch` takes them
+    workload: Workload
 
 
-def _build(program: Program, target: Target, precision: str) -> _Built:
+def _build(program: Program, target: Target, precision: str, is_pool: bool) -> _Built:
     progress.report("generating machine code")
     schedule = cpu_schedule(program, target, precision)
+    if is_pool:
+        schedule = with_operands_in_scratch(schedule, target)
     layout = lay_out(schedule)
+    pieces = pieces_of(schedule, target, layout.slot_bytes if is_pool else None)
     return _Built(
-        machine.object_code(module_text(schedule, layout, target), target),
+        machine.object_code(module_text(schedule, layout, target, pieces), target),
         layout.weights,
-        layout.scratch_bytes,
+        layout.slot_bytes,
         layout.state_bytes,
         PackedState.of(program, schedule, layout),
         [section.shares for section in sections_of(schedule)],
+        Workload.of(schedule, layout, target, pieces),
     )
 
 
 class Compiled:
-    """A Program's machine code and packed weights, which all of its executors share."""
+    """A Program's machine code and packed weights, which all of its executors share.
 
-    def __init__(self, program: Program, target: Target, precision: str) -> None:
+    A pool has code of its own, which takes its slots in batches. It has the same weights.
+    """
+
+    def __init__(self, program: Program, target: Target, precision: str, is_pool: bool) -> None:
         if target.triple != machine.host_target().triple:
             raise ValueError(f"code for {target.triple} cannot run on this machine")
+        build = functools.partial(_build, program, target, precision, is_pool)
         if program.key:  # then a warm start does not even write the assembly
             key = f"{program.key} {cache.code_digest()} {machine.target_key(target)} {precision}"
-            built, _ = store.cached(key, lambda: _build(program, target, precision))
+            built, _ = store.cached(f"{key} {is_pool}", build)
             self.weights = built.weights
         else:
-            built = _build(program, target, precision)
+            built = build()
             self.weights = store.shared(built.weights)
         if self.weights.ctypes.data % ALIGNMENT:  # only if they are not mapped from the store
             unaligned, self.weights = self.weights, aligned(self.weights.size)
             self.weights[:] = unaligned
         mapping.load_pages(self.weights)
         self.code = machine.MachineCode(built.object_code)
-        self.scratch_bytes, self.state_bytes = built.scratch_bytes, built.state_bytes
+        self.slot_bytes, self.state_bytes = built.slot_bytes, built.state_bytes
         self.state = built.state
-        self.sections = built.sections
+        self.sections, self.workload = built.sections, built.workload
 
 
-_known: weakref.WeakKeyDictionary[Program, dict[tuple[Target, str], Compiled]]
+_known: weakref.WeakKeyDictionary[Program, dict[tuple[Target, str, bool], Compiled]]
 _known = weakref.WeakKeyDictionary()
 
 
-def compile_program(program: Program, target: Target, precision: str) -> Compiled:
+def compile_program(program: Program, target: Target, precision: str, is_pool: bool) -> Compiled:
     """The result is kept for as long as the Program lives."""
-    forms = _known.setdefault(program, {})
-    if (target, precision) not in forms:
-        forms[target, precision] = Compiled(program, target, precision)
-    return forms[target, precision]
+    forms, form = _known.setdefault(program, {}), (target, precision, is_pool)
+    if form not in forms:
+        forms[form] = Compiled(program, *form)
+    return forms[form]

@@ -116,13 +116,21 @@ class CpuHopLoop(HopLoop):
     """A `HopLoop` that stays in machine code from a chunk's first hop to its last.
 
     `step` and `table` are the addresses of the executor's step and of its argument.
+    `call_team`, if there is one, is called before each chunk, on the thread that steps it.
     On a real-time thread, chunks of up to `brief_hops` keep the GIL, as brief steps do.
     """
 
     def __init__(
-        self, executor: Executor, loudest: float, step: int, table: int, brief_hops: int
+        self,
+        executor: Executor,
+        loudest: float,
+        step: int,
+        table: int,
+        brief_hops: int,
+        call_team: Callable[[], None] | None,
     ) -> None:
         super().__init__(executor, loudest)
+        self._call_team = call_team
         self._hop = self._inputs.shape[-1]
         self._step, self._table, self._brief_steps = step, table, brief_hops * self._hop
         per_slot = (executor.active, self._inputs, self._outputs)
@@ -143,4 +151,12 @@ class CpuHopLoop(HopLoop):
         addresses = (self._step, self._table, active, hop_in, hop_out, given, made)
         self._job[:] = [*addresses, self._channels_in, self._channels_out, self._hop, steps]
         is_urgent = this_thread.is_real_time and steps <= self._brief_steps
-        return self._call_holding_gil if is_urgent else self._call
+        run = self._call_holding_gil if is_urgent else self._call
+        if not (call_team := self._call_team):
+            return run
+
+        def run_with_team() -> int:
+            call_team()
+            return int(run())
+
+        return run_with_team

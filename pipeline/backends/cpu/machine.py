@@ -61,6 +61,10 @@ class MachineCode:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(self._code))
             self._engine.finalize_object()
-            self.address = address = self._engine.get_function_address("step")
+        self.address = address = self.address_of("step")
         self.step = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         self.step_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)
+
+    def address_of(self, function: str) -> int:
+        with _llvm_lock:
+            return int(self._engine.get_function_address(function))

@@ -1,144 +1,226 @@
 """Emits a schedule as an LLVM module: a kernel for each loop nest, and a `step` that calls them.
 
-`step` takes one table of 64-bit words: the number of slots, the address of each of `AREAS`, and
-then the address of each port. It runs the schedule for each active slot in turn.
+`step` takes the table of addresses.py, and runs the schedule for the active slots, in batches.
 While its stopwatch is running, it also reads the processor's counter after each section.
+
+The code is the same for any number of threads, and links to nothing. Threads come in only through
+the table's `team`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
-from hopline.backends.cpu.assembly import Function, Register
-from hopline.backends.cpu.kernel import kernel_text
-from hopline.backends.stopwatch import FIRST_SECTION, IS_RUNNING, LAST_READING
-from hopline.codegen.expressions import Read, RingCursor
-from hopline.codegen.loops import LoopNest, Repeat, Schedule, Statement
+from hopline.backends.cpu.addresses import (
+    MEMBER_BYTES,
+    WORD_BYTES,
+    Addresses,
+    Batch,
+    Memory,
+    from_table,
+    word_at,
+)
+from hopline.backends.cpu.assembly import Function, Register, literal
+from hopline.backends.cpu.calls import (
+    JOB_WORDS,
+    PIECE_ARGUMENTS,
+    SHARE,
+    Calls,
+    read_batch,
+    write_job,
+)
+from hopline.backends.stopwatch import FIRST_SECTION, IS_RUNNING
+from hopline.codegen.loops import LoopNest, Repeat, Schedule, Statement, nests_in
 from hopline.codegen.memory import Layout
+from hopline.codegen.pieces import Pieces
 from hopline.codegen.sections import sections_of
 from hopline.codegen.target import Target
 from hopline.program.program import COUNTER
 from hopline.program.value import BOOL, INT
 
-AREAS = ("active", "weights", "scratch", "state", "stopwatch")
 FLUSH_DENORMALS = 0x8040  # in x86's MXCSR; decaying state would otherwise slow to a crawl
+_BATCHES, _TEAM = JOB_WORDS, JOB_WORDS + 1  # in the job of `@batch`, after all the hop's members
 
 
-def module_text(schedule: Schedule, layout: Layout, target: Target) -> str:
-    if target.threads != 1:
-        raise ValueError(f"the CPU emitter writes code for one thread, not {target.threads}")
-    declarations: set[str] = set()
-    slot = _SlotWriter(schedule, layout, declarations)
-    functions = [slot.write(), _step_function(target, declarations)]
-    kernels = [f"define internal void {symbol}{text}" for text, symbol in slot.symbols.items()]
-    return "\n".join([*sorted(declarations), *kernels, *functions])
+def module_text(
+    schedule: Schedule,
+    layout: Layout,
+    target: Target,
+    pieces: Mapping[LoopNest, Pieces] | None = None,
+) -> str:
+    """Without `pieces`, each nest runs whole and for one slot at a time."""
+    calls = Calls(Memory(layout, schedule.ports))
+    batch = _BatchWriter(schedule, pieces or {}, calls).write()
+    step = _step_function(schedule, layout, target, calls.declarations)
+    return "\n".join([*sorted(calls.declarations), *calls.definitions(), SHARE, batch, step])
 
 
-def _from_table(f: Function, index: int, scalar: str = "ptr") -> Register:
-    return f.emit(f"load {scalar}, {f.advance(Register('%table', 'ptr'), index, 8)}", scalar)
+@contextmanager
+def flushing_denormals(f: Function, target: Target, declarations: set[str]) -> Iterator[None]:
+    """What is written inside this takes denormal numbers as zero."""
+    if not target.is_x86:
+        yield
+        return
+    declarations |= {f"declare void @llvm.x86.sse.{op}mxcsr(ptr)" for op in ("st", "ld")}
+    before, during = f.emit("alloca i32", "ptr"), f.emit("alloca i32", "ptr")
+    f.lines.append(f"call void @llvm.x86.sse.stmxcsr({before})")
+    f.store(during, f.binary("or", f.emit(f"load i32, {before}", "i32"), FLUSH_DENORMALS))
+    f.lines.append(f"call void @llvm.x86.sse.ldmxcsr({during})")
+    yield
+    f.lines.append(f"call void @llvm.x86.sse.ldmxcsr({before})")
 
 
-class _SlotWriter:
-    """Writes the function that runs one hop of one slot."""
+def _depth(statements: Iterable[Statement]) -> int:
+    """Of the Repeats within Repeats."""
+    return max((1 + _depth(x.body) for x in statements if isinstance(x, Repeat)), default=0)
 
-    def __init__(self, schedule: Schedule, layout: Layout, declarations: set[str]) -> None:
-        self.symbols: dict[str, str] = {}
-        """By each kernel's text, so that equal loop nests share their code."""
-        self._schedule, self._layout, self._declarations = schedule, layout, declarations
-        self._f = f = Function(declarations)
-        slot = Register("%slot", "i64")
-        self._areas = {name: _from_table(f, index) for index, name in enumerate(AREAS, 1)}
-        self._areas["state"] = f.advance(self._areas["state"], slot, layout.state_bytes)
-        self._ports = {
-            port: f.advance(_from_table(f, index), slot, port.nbytes)
-            for index, port in enumerate(schedule.ports, 1 + len(AREAS))
-        }
-        self._turns: dict[int, Register | int] = {}  # of each Repeat, by its number
+
+class _BatchWriter:
+    """Writes `@batch`, which runs one hop of one batch. Its piece is the batch's number."""
+
+    def __init__(self, schedule: Schedule, pieces: Mapping[LoopNest, Pieces], calls: Calls) -> None:
+        self._schedule, self._pieces, self._calls = schedule, pieces, calls
+        self._f = f = Function(calls.declarations)
+        self._job = f.emit(f"alloca i64, i32 {JOB_WORDS + _depth(schedule.body)}", "ptr")
+        self._last_reading = f.emit("alloca i64", "ptr")
+        self._batch = self._own_members(read_batch(f))
+        self._team = word_at(f, Register("%job", "ptr"), _TEAM, "ptr")
+        self._turns: dict[int, Register | int] = {}  # of each enclosing Repeat, by its number
+
+    def _own_members(self, hop: Batch) -> Batch:
+        """The batches of a hop differ in size by one at most."""
+        f, number, memory = self._f, Register("%piece", "i64"), self._calls.memory
+        batches = word_at(f, Register("%job", "ptr"), _BATCHES)
+        first, end = (
+            f.binary("udiv", f.binary("mul", index, hop.size), batches)
+            for index in (number, f.binary("add", number, 1))
+        )
+        before = f.binary("mul", Register("%thread", "i64"), from_table(f, hop.table, "batch"))
+        scratch = f.advance(hop.scratch, before, memory.layout.slot_bytes)
+        members = f.advance(hop.members, first, MEMBER_BYTES)
+        return Batch(hop.table, members, f.binary("sub", end, first), scratch)
 
     def write(self) -> str:
-        if counter := self._schedule.state.get(COUNTER):
-            self._hops = self._f.load(self._pointer(counter.read), INT)
-        is_timed = self._f.binary("icmp ne", self._f.load(self._stopwatch_word(IS_RUNNING), INT), 0)
-        with self._f.when(is_timed):
+        f = self._f
+        stopwatch = from_table(f, self._batch.table, "stopwatch")
+        is_timed = f.binary("icmp ne", word_at(f, stopwatch, IS_RUNNING), 0)
+        with f.when(is_timed):
             self._read_counter()
         for word, section in enumerate(sections_of(self._schedule), FIRST_SECTION):
-            self._run(section.statements)
-            with self._f.when(is_timed):
-                self._add_ticks(self._stopwatch_word(word))
-        head = "define internal void @slot(ptr %table, i64 %slot) nounwind {"
-        return "\n".join([head, *self._f.lines, "ret void", "}"])
-
-    def _stopwatch_word(self, index: int) -> Register:
-        return self._f.advance(self._areas["stopwatch"], index, INT.itemsize)
+            self._run_for_batch(section.statements)
+            with f.when(is_timed):
+                self._add_ticks(f.advance(stopwatch, word, WORD_BYTES))
+        head = f"define internal void @batch({PIECE_ARGUMENTS}) nounwind {{"
+        return "\n".join([head, *f.lines, "ret void", "}"])
 
     def _read_counter(self) -> Register:
-        self._declarations.add("declare i64 @llvm.readcyclecounter()")
+        self._calls.declarations.add("declare i64 @llvm.readcyclecounter()")
         now = self._f.emit("call i64 @llvm.readcyclecounter()", "i64")
-        self._f.store(self._stopwatch_word(LAST_READING), now)
+        self._f.store(self._last_reading, now)
         return now
 
     def _add_ticks(self, total: Register) -> None:
-        """Those since the counter was last read."""
-        f = self._f
-        before = f.load(self._stopwatch_word(LAST_READING), INT)
-        ticks = f.binary("sub", self._read_counter(), before)
-        f.store(total, f.binary("add", f.load(total, INT), ticks))
+        """Those since the counter was last read. Other threads add those of their own batches."""
+        before = self._f.load(self._last_reading, INT)
+        ticks = self._f.binary("sub", self._read_counter(), before)
+        self._f.emit(f"atomicrmw add {total}, {ticks} monotonic", "i64")
 
-    def _run(self, statements: Iterable[Statement]) -> None:
-        for statement in statements:
-            if isinstance(statement, Repeat):
-                self._repeat(statement)
-            else:
-                self._call(statement)
+    def _is_batched(self, statement: Statement) -> bool:
+        return any(x in self._pieces and self._pieces[x].is_batched for x in nests_in([statement]))
 
-    def _repeat(self, repeat: Repeat) -> None:
+    def _run_for_batch(self, statements: Iterable[Statement]) -> None:
+        """A member runs all that lies between two batched nests in one go, while it is in cache."""
+        for is_batched, stretch in itertools.groupby(statements, self._is_batched):
+            if not is_batched:
+                self._run_for_each_member(list(stretch))
+                continue
+            for statement in stretch:
+                self._run(statement, self._batch, None)
+
+    def _run_for_each_member(self, statements: list[Statement]) -> None:
+        f, memory = self._f, self._calls.memory
+
+        def run(index: Register | int, _: list[Register]) -> None:
+            member = self._batch.starting_at(f, index, memory)
+            addresses = Addresses(f, memory, member, self._turns)
+            for statement in statements:
+                self._run(statement, member, addresses)
+
+        f.loop(self._batch.size, run)
+
+    def _run(self, statement: Statement, batch: Batch, addresses: Addresses | None) -> None:
+        """With `addresses` it runs for the batch's first member alone, and without for them all."""
+        if isinstance(statement, Repeat):
+            self._repeat(statement, batch, addresses)
+        elif statement in self._pieces:
+            self._share(statement, batch)
+        else:
+            assert addresses is not None
+            self._calls.call(self._f, statement, addresses)
+
+    def _repeat(self, repeat: Repeat, batch: Batch, addresses: Addresses | None) -> None:
         def body(turn: Register | int, _: list[Register]) -> None:
             self._turns[repeat.number] = turn
-            self._run(repeat.body)
+            if addresses is None:
+                self._run_for_batch(repeat.body)
+            else:
+                for statement in repeat.body:
+                    self._run(statement, batch, addresses)
+            del self._turns[repeat.number]
 
         self._f.loop(repeat.count, body)
 
-    def _call(self, nest: LoopNest) -> None:
-        text = kernel_text(nest, self._declarations)
-        symbol = self.symbols.setdefault(text, f"@k{len(self.symbols)}")
-        arguments = ", ".join(str(self._pointer(read)) for read in nest.accesses)
-        self._f.lines.append(f"call void {symbol}({arguments})")
-
-    def _pointer(self, read: Read) -> Register:
-        f, buffer, item = self._f, read.buffer, read.dtype.itemsize
-        if buffer.area == "port":
-            at = f.advance(self._ports[buffer], read.offset, item)
-        else:
-            start = self._layout.addresses[buffer] + read.offset * item
-            at = f.advance(self._areas[buffer.area], start)
-        for cursor in read.cursors:
-            position: Register | int
-            if isinstance(cursor, RingCursor):
-                written = f.binary("mul", self._hops, cursor.advance)
-                position = f.binary("urem", written, cursor.capacity)
-            else:
-                position = self._turns[cursor.repeat]
-            at = f.advance(at, position, cursor.stride * item)
-        return at
+    def _share(self, nest: LoopNest, batch: Batch) -> None:
+        f, pieces = self._f, self._pieces[nest]
+        function = self._calls.piece_function(nest, pieces, list(self._turns))
+        write_job(f, self._job, [*batch, *self._turns.values()])
+        threads = from_table(f, batch.table, "threads")
+        arguments = f"{self._team}, {threads}, ptr {function}, {self._job}, i64 {pieces.count}"
+        f.lines.append(f"call void @share({arguments})")
 
 
-def _step_function(target: Target, declarations: set[str]) -> str:
-    f = Function(declarations)
-    if target.is_x86:
-        declarations |= {f"declare void @llvm.x86.sse.{op}mxcsr(ptr)" for op in ("st", "ld")}
-        before, during = f.emit("alloca i32", "ptr"), f.emit("alloca i32", "ptr")
-        f.lines.append(f"call void @llvm.x86.sse.stmxcsr({before})")
-        f.store(during, f.binary("or", f.emit(f"load i32, {before}", "i32"), FLUSH_DENORMALS))
-        f.lines.append(f"call void @llvm.x86.sse.ldmxcsr({during})")
+def _list_members(f: Function, table: Register, schedule: Schedule, layout: Layout) -> Register:
+    """Returns how many there are. Their hops are noted now, since the schedule counts them up."""
+    active, members, state = (from_table(f, table, x) for x in ("active", "members", "state"))
+    count_at = f.emit("alloca i64", "ptr")
+    f.store(count_at, literal(0, "i64"))
 
     def visit(slot: Register | int, _: list[Register]) -> None:
-        active = f.load(f.advance(_from_table(f, 1), slot), BOOL)
-        f.lines.append(f"br {active}, label %run, label %skip")
-        f.start_block("run")
-        f.lines += [f"call void @slot(ptr %table, {slot})", "br label %skip"]
-        f.start_block("skip")
+        with f.when(f.load(f.advance(active, slot), BOOL)):
+            count, hops = f.load(count_at, INT), literal(0, "i64")
+            if counter := schedule.state.get(COUNTER):
+                own_state = f.advance(state, slot, layout.state_bytes)
+                hops = f.load(f.advance(own_state, layout.addresses[counter.read.buffer]), INT)
+            write_job(f, f.advance(members, count, MEMBER_BYTES), [slot, hops])
+            f.store(count_at, f.binary("add", count, 1))
 
-    f.loop(_from_table(f, 0, "i64"), visit)
-    if target.is_x86:
-        f.lines.append(f"call void @llvm.x86.sse.ldmxcsr({before})")
+    f.loop(from_table(f, table, "slots"), visit)
+    return f.load(count_at, INT)
+
+
+def _step_function(
+    schedule: Schedule, layout: Layout, target: Target, declarations: set[str]
+) -> str:
+    f, table, nobody = Function(declarations), Register("%table", "ptr"), Register("null", "ptr")
+
+    def divided_up(a: Register, b: Register) -> Register:
+        return f.binary("udiv", f.binary("add", f.binary("sub", a, 1), b), b)
+
+    job = f.emit(f"alloca i64, i32 {_TEAM + 1}", "ptr")
+    with flushing_denormals(f, target, declarations):
+        count = _list_members(f, table, schedule, layout)
+        with f.when(f.binary("icmp ne", count, 0)):
+            team, threads = from_table(f, table, "team"), from_table(f, table, "threads")
+            batches = divided_up(count, from_table(f, table, "batch"))
+            # Threads that take whole batches never wait for each other. Each should get as many.
+            splits = f.binary("icmp uge", count, from_table(f, table, "fewest_to_split"))
+            even = f.binary("mul", divided_up(batches, threads), threads)
+            even = f.select(f.binary("icmp ult", even, count), even, count)
+            batches = f.select(splits, even, batches)
+            members, scratch = from_table(f, table, "members"), from_table(f, table, "scratch")
+            within, across = f.select(splits, nobody, team), f.select(splits, team, nobody)
+            write_job(f, job, [*Batch(table, members, count, scratch), batches, within])
+            f.lines.append(f"call void @share({across}, {threads}, ptr @batch, {job}, {batches})")
     return "\n".join(["define void @step(ptr %table) nounwind {", *f.lines, "ret void", "}"])

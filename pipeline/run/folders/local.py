@@ -18,7 +18,8 @@ from hopline.run.folders.work import Order, Outcome
 def run_here(order: Order, jobs: Sequence[Job], processes: int | None) -> Generator[Outcome]:
     """A job whose process dies gets one more try."""
     cores = loky.cpu_count()  # by the process's affinity, and by its container's quota
-    count = max(min(processes or cores, len(jobs)), 1)
+    count = max(min(processes or cores // (order.recipe.threads or 1), len(jobs)), 1)
+    # Each process takes no more threads than this by default, and nor does torch.
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(cores // count, 1))
     waiting, retried = deque(jobs), set[str]()
     idle: list[WorkerProcess] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import socket
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,9 @@ def run_on_ray(order: Order, jobs: Sequence[Job], address: str) -> Generator[Out
     with cluster.connected(address) as ray:
         for folder in {path.parent for job in jobs for path in job.outputs.values()}:
             folder.mkdir(parents=True, exist_ok=True)
-        task = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_do)
+        cores = cluster.cores_on_one_node(ray, order.recipe.threads)
+        order = replace(order, recipe=replace(order.recipe, threads=cores))
+        task = ray.remote(num_cpus=cores, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_do)
         waiting, running = iter(jobs), dict[Any, Job]()
         while True:
             for job in itertools.islice(waiting, _MOST_SUBMITTED - len(running)):

@@ -86,6 +86,7 @@ def _make(order: Order, job: Job, receipt: Receipt) -> Outcome:
         figures = run_files(
             _graph(order), job.sources, {port: str(draft) for port, draft in drafts.items()},
             order.recipe.backend, False, order.seconds, order.track, order.encoding, order.start,
+            threads=order.recipe.threads,
         )  # fmt: skip
     said = (str(each.message) for each in caught if each.category is HoplineWarning)
     notes = [text.replace(f"{attempt}{os.sep}", "") for text in dict.fromkeys(said)]

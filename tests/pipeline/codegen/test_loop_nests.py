@@ -1,6 +1,5 @@
 """Loop nests mean the same after each pass. They are run here in NumPy, without any emitter."""
 
-import dataclasses
 import pickle
 
 import numpy as np
@@ -116,9 +115,3 @@ def test_a_target_decides_the_vectors_and_the_object_file():
         assert {nest.axes[nest.vector_axis].lanes for nest in nests_in(nests.body)} == {lanes}
         code = machine.object_code(module_text(nests, lay_out(nests), target), target)
         assert code[:4] == b"\x7fELF" and code[18] == elf_machine
-
-
-def test_the_cpu_emitter_does_not_ignore_a_thread_count():
-    nests = tiled_schedule(convolutions(), AVX2)
-    with pytest.raises(ValueError, match="one thread"):
-        module_text(nests, lay_out(nests), dataclasses.replace(AVX2, threads=2))

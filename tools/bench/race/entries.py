@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -44,6 +45,8 @@ class Heat:
     settling: int = 0
     """Hops at the start in which outputs may differ, as the ways pad differently."""
     tolerance: float = 1e-4
+    steps_by_hand: list[Callable[[], by_hand.Step]] = field(default_factory=list)
+    """Each makes one of the streaming forms that were written for the peers."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class _Offline:
         }
         forms[ONNX].append(stepping(streaming, "onnx"))
         heat = Heat(streaming, hops, steps * self.step_seconds, forms, {}, settling, 3e-4)
+        heat.steps_by_hand = [functools.partial(self.stepped, form) for form in self.forms]
         if self.past is None:
             heat.absent[AGAIN] = _FOR_EVER
         else:

@@ -37,27 +37,38 @@ def eager(step: Step) -> Contender:
     return advance
 
 
-def onnx_runtime(step: Step, example: Array) -> Contender:
+def session(model: bytes, threads: int) -> Any:
+    """Of ONNX Runtime. Several threads spin while they wait, which is its fastest way."""
+    import onnxruntime
+
+    if threads == 1:
+        return open_session(model)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def onnx_runtime(step: Step, example: Array, threads: int = 1) -> Contender:
     """Every buffer is bound once, and state ping-pongs between two sets."""
     from onnxruntime import OrtValue
 
     with torch.no_grad():
         shapes = [example.shape, *(x.shape for x in step(torch.from_numpy(example)))]
     given, made, *state = (np.zeros(shape, np.float32) for shape in shapes)
-    session = open_session(_exported(step, tuple(map(torch.from_numpy, (given, *state)))))
+    runtime = session(_exported(step, tuple(map(torch.from_numpy, (given, *state)))), threads)
     wrap = OrtValue.ortvalue_from_numpy
     sets, bindings = [[wrap(x.copy()) for x in state] for _ in "ab"], []
     for old, new in (sets, sets[::-1]):
-        bindings.append(binding := session.io_binding())
-        for port, value in zip(session.get_inputs(), [wrap(given), *old], strict=True):
+        bindings.append(binding := runtime.io_binding())
+        for port, value in zip(runtime.get_inputs(), [wrap(given), *old], strict=True):
             binding.bind_ortvalue_input(port.name, value)
-        for port, value in zip(session.get_outputs(), [wrap(made), *new], strict=True):
+        for port, value in zip(runtime.get_outputs(), [wrap(made), *new], strict=True):
             binding.bind_ortvalue_output(port.name, value)
     turns = itertools.cycle(zip(bindings, sets, strict=True))  # which also keeps the sets alive
 
     def advance(hop: Array) -> Array:
         given[...] = hop
-        session.run_with_iobinding(next(turns)[0])
+        runtime.run_with_iobinding(next(turns)[0])
         return made
 
     return advance

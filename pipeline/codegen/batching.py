@@ -1,0 +1,129 @@
+"""Makes the slots of a pool the rows of a matrix product, so that they share each load of a weight.
+
+It works on nests that are tiled and packed for one slot. A pool thus reads the weights that a lone
+stream does, and adds up each sum in the same order.
+
+Rows must lie evenly apart. The active slots' ports and state do not, and each slot's rings stand
+at another place. But a batch gives its slots one scratch memory each, side by side, so the
+operands go through there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from hopline.codegen.expressions import Buffer, Read, dense_strides, reads
+from hopline.codegen.loops import Axis, LoopNest, Repeat, Schedule, Statement
+from hopline.codegen.merging import merge_axes
+from hopline.codegen.target import Target
+from hopline.codegen.tiling import tile
+
+_FEWEST_WEIGHTS = 2048  # bytes. Fewer cost less to read again than the operands cost to copy
+_MOST_ROWS = 8
+_ENOUGH_ROWS = 4  # with so many of its own, a product is already bound by arithmetic
+_PER_SLOT = ("port", "state")
+
+
+def _weights(nest: LoopNest) -> list[Read]:
+    """Those in its Fold that every slot reads alike."""
+    inside = reads(nest.fold) if nest.fold else []
+    return [x for x in inside if x.buffer.area == "weights" and not x.row and not x.is_literal]
+
+
+def weight_bytes(nest: LoopNest) -> int:
+    """That one run of its Fold reads."""
+
+    def size(read: Read) -> int:
+        walked = (extent for axis, extent in enumerate(nest.extents) if read.stride(axis))
+        return min(math.prod(walked), read.buffer.size) * read.dtype.itemsize
+
+    return sum(map(size, _weights(nest)))
+
+
+def weight_axes_first(nest: LoopNest) -> list[int]:
+    """The nest's order, but led by the axes along which its weights differ."""
+    weights = _weights(nest)
+    return sorted(nest.order, key=lambda axis: not any(x.stride(axis) for x in weights))
+
+
+def _tiles(nest: LoopNest, target: Target) -> list[tuple[int, int]]:
+    """The slots and vectors of each register tile that a batch should use, most slots first."""
+    widths = {read.panels.width for read in _weights(nest) if read.panels}
+    own_rows = 1 if nest.row_axis is None else nest.axes[nest.row_axis].tile
+    looks_up_own = any(read.row and read.buffer.area in _PER_SLOT for read in nest.accesses)
+    if len(widths) != 1 or own_rows >= _ENOUGH_ROWS or looks_up_own:
+        return []
+    if weight_bytes(nest) < _FEWEST_WEIGHTS:
+        return []
+    assert nest.vector_axis is not None
+    panel, whole = widths.pop() // target.lanes, nest.axes[nest.vector_axis].tile // target.lanes
+    # A tile spans whole panels. Its rows share a register for each vector, and need one to spare.
+    narrowest = min(max(panel, 2), whole)
+    most = min((target.registers - 1) // narrowest - 1, _MOST_ROWS)
+    counts = sorted({rows for rows in (most, 4, 2) if own_rows < rows <= most}, reverse=True)
+    return [
+        (rows, min((target.registers - 1) // (rows + 1), whole) // panel * panel) for rows in counts
+    ]
+
+
+def with_operands_in_scratch(schedule: Schedule, target: Target) -> Schedule:
+    """The same work, with copies around each product that `stacks` can take."""
+
+    def changed(statements: Iterable[Statement]) -> Iterator[Statement]:
+        for statement in statements:
+            if isinstance(statement, Repeat):
+                yield replace(statement, body=tuple(changed(statement.body)))
+            elif _tiles(statement, target):
+                yield from _with_copies(statement, target)
+            else:
+                yield statement
+
+    return replace(schedule, body=tuple(changed(schedule.body)))
+
+
+def _with_copies(nest: LoopNest, target: Target) -> list[LoopNest]:
+    before: list[LoopNest] = []
+    after: list[LoopNest] = []
+    rank = len(nest.shape)
+
+    def in_scratch(read: Read) -> Read:
+        if read.buffer.area not in _PER_SLOT:
+            return read
+        strides = read.strides + read.inner
+        shape = tuple(n if stride else 1 for n, stride in zip(nest.extents, strides, strict=False))
+        order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+        dense = zip(dense_strides(shape, order), shape, strict=True)
+        copy = Read(Buffer(math.prod(shape), read.dtype), tuple(s * (n > 1) for s, n in dense))
+        own = replace(read, strides=strides, inner=())
+        side, into, source = (after, own, copy) if read is nest.into else (before, copy, own)
+        side.append(tile(merge_axes(LoopNest.untiled(into, source, shape, nest.sources)), target))
+        return replace(copy, strides=copy.strides[:rank], inner=copy.strides[rank:])
+
+    product = nest.with_accesses(in_scratch)
+    return [*before, product, *after]
+
+
+def stacks(nest: LoopNest, target: Target, slot_bytes: int) -> tuple[tuple[int, LoopNest], ...]:
+    """The nest for several slots at once, with their number, most first. Not every nest has any.
+
+    The slots are one more parallel axis, after the others.
+    """
+    if not (tiles := _tiles(nest, target)):
+        return ()
+    assert nest.vector_axis is not None
+    rank = len(nest.shape)
+
+    def for_each_slot(read: Read) -> Read:
+        assert read.buffer.area not in _PER_SLOT
+        stride = slot_bytes // read.dtype.itemsize if read.buffer.area == "scratch" else 0
+        return replace(read, strides=(*read.strides, stride))
+
+    stacked = replace(nest.with_accesses(for_each_slot), order=(*weight_axes_first(nest), rank))
+    found = []
+    for rows, vectors in tiles:
+        axes = [replace(axis, tile=vectors * axis.lanes or 1) for axis in nest.axes]
+        axes.insert(rank, Axis(rows, "parallel", tile=rows))
+        found.append((rows, replace(stacked, axes=tuple(axes))))
+    return tuple(found)

@@ -1,0 +1,119 @@
+"""Cuts tiled loop nests into pieces, which threads can share and which fit in cache.
+
+Only parallel axes are cut, and only between tiles. So every sum is made by the same instructions,
+in the same order, whoever runs its piece.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from hopline.codegen import batching
+from hopline.codegen.loops import LoopNest, Repeat, Schedule, Statement
+from hopline.codegen.sections import operations
+from hopline.codegen.target import Target
+
+WORTH_THREADS = 300_000
+"""The cycles of work from which it pays to wake a thread. That takes tens of microseconds."""
+_LEAST_PIECE = 6000  # cycles. Handing a piece to a thread that is awake takes about a thousand
+_MOST_PIECES = 128
+_CACHED_BYTES = 2**17  # of weights, which stay in a core's own cache while the slots go past
+_BYTES_A_CYCLE = 16  # that one core reads from the last cache
+
+
+class Cut(NamedTuple):
+    """An axis in `parts` parts of `size` indices each. The last may have fewer."""
+
+    axis: int
+    size: int
+    parts: int
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """How one nest is run: a piece at a time, in any order."""
+
+    cuts: tuple[Cut, ...]
+    """Outermost first."""
+    is_batched: bool = False
+    """Whether a piece runs for each slot of a batch before the next piece does."""
+    stacks: tuple[tuple[int, LoopNest], ...] = ()
+    """Forms of the nest that take several slots at once, each with their number. Most first."""
+
+    @property
+    def count(self) -> int:
+        return math.prod(cut.parts for cut in self.cuts)
+
+
+def pieces_of(
+    schedule: Schedule, target: Target, slot_bytes: int | None = None
+) -> dict[LoopNest, Pieces]:
+    """For the nests that are worth it. Every other runs whole, for one slot at a time.
+
+    A pool's schedule must have been through `batching.with_operands_in_scratch`. It gives
+    `slot_bytes`: how far apart the scratch memories of a batch's slots lie.
+    """
+    estimates = estimated_cycles(schedule, target)
+    is_worth_threads = sum(estimates.values()) >= WORTH_THREADS
+    found = {}
+    for nest in estimates:
+        wanted = min(_cycles(nest, target) // _LEAST_PIECE, _MOST_PIECES) if is_worth_threads else 1
+        stacks = batching.stacks(nest, target, slot_bytes) if slot_bytes else ()
+        weight_bytes = batching.weight_bytes(nest)
+        if stacks or (slot_bytes and weight_bytes > _CACHED_BYTES):
+            wanted = max(wanted, math.ceil(weight_bytes / _CACHED_BYTES))
+            cuts = _cuts(nest, batching.weight_axes_first(nest), wanted)
+            found[nest] = Pieces(cuts, True, stacks)
+        elif cuts := _cuts(nest, nest.order, wanted):
+            found[nest] = Pieces(cuts)
+    return found
+
+
+def _cuts(nest: LoopNest, order: Sequence[int], wanted: int) -> tuple[Cut, ...]:
+    """Outer loops are cut first. One thread then walks memory just as it would in the whole."""
+    cuts = []
+    for index in order:
+        axis = nest.axes[index]
+        turns = math.ceil(axis.extent / axis.tile)
+        if wanted > 1 and turns > 1:
+            size = math.ceil(turns / wanted) * axis.tile
+            cuts.append(Cut(index, size, math.ceil(axis.extent / size)))
+            wanted //= turns
+    return tuple(cuts)
+
+
+def piece_forms(nest: LoopNest, cuts: Sequence[Cut]) -> Iterator[tuple[dict[Cut, bool], LoopNest]]:
+    """Each shape that a piece can have, as a nest that starts at the first piece.
+
+    With it comes, for each cut whose last part is short, whether this form is for that part.
+    """
+    uneven = [cut for cut in cuts if nest.axes[cut.axis].extent % cut.size]
+    for choice in itertools.product((False, True), repeat=len(uneven)):
+        is_last, axes = dict(zip(uneven, choice, strict=True)), list(nest.axes)
+        for cut in cuts:
+            extent = axes[cut.axis].extent % cut.size if is_last.get(cut) else cut.size
+            axes[cut.axis] = replace(axes[cut.axis], extent=extent)
+        yield is_last, replace(nest, axes=tuple(axes))
+
+
+def estimated_cycles(schedule: Schedule, target: Target) -> dict[LoopNest, int]:
+    """For all the runs that each nest has in a hop. It is right to within a few times."""
+
+    def each(statements: Iterable[Statement], runs: int) -> Iterator[tuple[LoopNest, int]]:
+        for statement in statements:
+            if isinstance(statement, Repeat):
+                yield from each(statement.body, runs * statement.count)
+            else:
+                yield statement, runs * _cycles(statement, target)
+
+    return dict(each(schedule.body, 1))
+
+
+def _cycles(nest: LoopNest, target: Target) -> int:
+    """A core does about three vector operations a cycle. A load or a store counts as two."""
+    work = operations(nest).total() + 2 * len(nest.accesses) * math.prod(nest.shape)
+    return work // (3 * target.lanes) + batching.weight_bytes(nest) // _BYTES_A_CYCLE
