@@ -2,6 +2,7 @@
 
 from . import testing as testing
 from .api.builder import GraphBuilder as GraphBuilder
+from .api.generator import generator as generator
 from .api.graph import Graph as Graph
 from .api.graph import load as load
 from .api.model_stream import ModelStream as ModelStream
@@ -24,3 +25,4 @@ from .graph.spec import Spec as Spec
 from .primitives import noise as noise
 from .primitives import scan as scan
 from .run.taps import Tap as Tap
+from .runtime.generator import Generator as Generator

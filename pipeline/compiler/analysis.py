@@ -24,7 +24,7 @@ from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.compiler.weights import weight_records
 from hopline.errors import Blocker, NotStreamable
 from hopline.program.program import Program, multiply_adds
-from hopline.program.streaming import Mark, StreamingProgram
+from hopline.program.streaming import Limit, Mark, StreamingProgram
 from hopline.program.value import Value, in_order
 
 _MOST_LISTED = 3
@@ -62,6 +62,7 @@ class Analysis:
         self._takes: dict[int, bool] = {}
         self._weights = Constants(borrows_weights)
         self._head_start = Fraction(0)  # as the last lowering found it: see `Clock`
+        self._limits: tuple[Limit, ...] = ()
         self._structure: object = None  # of the Program, to tell whether a new probe changes it
         self._as_version_1: bool | None = None  # None while both forms are the same
         self.probes = self._prober.probe()
@@ -150,7 +151,7 @@ class Analysis:
         if streaming is None:
             raise NotStreamable(lowering.blockers)
         self._head_start = lowering.clock.head_start
-        self._approximations = lowering.approximations
+        self._approximations, self._limits = lowering.approximations, streaming.limits
         # A probe that a rule took midway was not held against the calls before that one.
         self._last = (lowering, streaming) if len(self.probes.traces) == known_probes else None
         operations = [(x.op.opcode, x.shape) for x in streaming.program.walk()]
@@ -165,6 +166,8 @@ class Analysis:
     def _try_far_probes(self) -> None:
         """Lowers again with each very long probe, which we keep only if it changes the Program."""
         near, structure = self.probes, self._structure
+        if self.options.longest and any(x.length(near.longest) >= x.steps for x in self._limits):
+            return  # no signal will be longer than the probes are
         for far in with_far_probes(near, self.hop):
             self.probes = far
             self._lower_until_stable()

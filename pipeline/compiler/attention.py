@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from hopline.compiler import axes, masks, sinks
-from hopline.compiler.band import Band, Pattern, find_pattern
+from hopline.compiler.band import Band, Pattern, find_pattern, whole_pattern
 from hopline.compiler.dtypes import as_traced
 from hopline.compiler.masks import Mask, Reader
 from hopline.compiler.operation import Operation
@@ -250,6 +250,13 @@ def _bounded_pattern(op: Operation, scores: AttentionScores) -> Pattern | None:
             if scores.normalised:
                 masks.refuse_leaks(scores.masks, units, scores.masked_by_signal)
             return pattern
+        if options.longest and not pattern.sees_end:
+            wanted = units * options.longest // len(allowed)
+            if not probes.far and _probed_further(op, wanted):
+                continue
+            if scores.normalised:
+                masks.refuse_leaks(scores.masks, units, scores.masked_by_signal)
+            return whole_pattern(allowed, grids, units, options.longest)
         context = options.max_context and options.max_context + options.sinks
         longest = _LONGEST_SEARCH if pattern.sees_end else context or _LONGEST_SEARCH
         if not pattern.sees_start:
@@ -384,6 +391,8 @@ def _attend(op: Operation, weights: AttentionScores, values: Signal, keys_last: 
     pattern = _bounded_pattern(op, weights)
     assert pattern is not None
     band = Band(pattern, weights.queries, (*weights.keys, values))
+    if pattern.is_whole:
+        op.clock.limit(band.time, len(pattern.allowed))
     probes, frames = op.lowering.probes, pattern.sinks + pattern.behind + 2 * pattern.period
     probes.attention_reach = max(probes.attention_reach, math.ceil(frames / band.time.rate))
     # A weight of zero does not silence a NaN, so values outside the signal are zeroed too.

@@ -35,6 +35,8 @@ class Pattern:
     row: int = 0
     sinks: int = 0
     """The first keys, which every later query sees."""
+    is_whole: bool = False
+    """Whether it holds only for signals as long as `allowed`, all of which the cache keeps."""
 
     @property
     def is_bounded(self) -> bool:
@@ -67,6 +69,16 @@ def find_pattern(allowed: Array, grids: Sequence[Array], units: int, asked_sinks
             if _repeats(allowed, grids, sinks, period):
                 return Pattern(units, allowed, False, False, period, int(inner_rows[third]), sinks)
     return Pattern(units, allowed, sees_start, sees_end)
+
+
+def whole_pattern(allowed: Array, grids: Sequence[Array], units: int, longest: int) -> Pattern:
+    """For causal attention on a signal that never has more than `longest` steps."""
+    if np.triu(allowed, 1).any():
+        raise Refusal("lets a step attend to later ones", "Mask it to be causal.")
+    if not _repeats(allowed, grids, 0, 1):
+        raise Refusal("has a mask or bias that does not repeat along time")
+    kept = allowed[:longest, :longest]
+    return Pattern(units, kept, bool(kept[-1, 0]), False, 1, len(kept) - 1, is_whole=True)
 
 
 def _repeats(allowed: Array, grids: Sequence[Array], sinks: int, period: int) -> bool:
@@ -153,6 +165,9 @@ class Band:
         pattern = self._pattern
         queries = np.arange(self.queries)[:, None] - self.time.delay
         keys = np.arange(-self._back, self.queries) - self._key_time.delay
+        if pattern.is_whole:  # the first column has each distance back, and the first row ahead
+            distances = np.clip(queries - keys, -pattern.row, pattern.row)
+            return constant(grid[..., distances.clip(min=0), (-distances).clip(min=0)])
         rows = pattern.row + (queries - pattern.row) % pattern.period
         # These rows see neither the first key nor the last, so those stand for all further keys.
         columns = np.clip(keys + rows - queries, pattern.sinks, len(pattern.allowed) - 1)

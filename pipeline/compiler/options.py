@@ -13,6 +13,8 @@ class Options:
     running_stats: bool = False
     sliding: bool = False
     probe_steps: int | None = None
+    longest: int | None = None
+    """The stream may stop after this many steps, if attention sees all of them. It stays exact."""
     final_outputs: bool = False
     """Allow a head that reads the last step. A graph's edges cannot carry its one result."""
     as_version_1: bool = False

@@ -46,7 +46,9 @@ class Prober:
         """The shortest length that the model has taken, even if longer ones have replaced it."""
         self._may_shorten = not options.sliding
         self._has_loop = False
-        if sum(x.numel() for x in model.examples) > _LARGE_STEP * model.units:
+        if options.longest:  # attention asks for the length that it needs
+            self._least_length = _SHORTEST_PROBE
+        elif sum(x.numel() for x in model.examples) > _LARGE_STEP * model.units:
             self._least_length = 4
         else:
             enough = 4096 if model.takes_samples else 64
@@ -140,6 +142,8 @@ class Prober:
             else:
                 probes.longest_at_first = probes.longest
                 return probes
+        if self._options.longest and base == _SHORTEST_PROBE:  # a table of positions may be short
+            return self._try_from(base // 4)
         if not self._may_take_longer(base, probes, failure):
             raise explained(failure, self._model) from failure.__cause__
         return None
