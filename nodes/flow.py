@@ -166,7 +166,8 @@ class Flow(RunsVelocity, _SolvesFlow):
         plan = super().solver_plan()
         if self.velocity is None:
             return plan
-        return Solver(plan.steps, "solver", plan.call_times, is_users=True)
+        in_blocks = self.block is not None
+        return Solver(plan.steps, "solver", plan.call_times, is_users=True, in_blocks=in_blocks)
 
     @property
     def _links(self) -> bool:

@@ -70,6 +70,8 @@ class RunsVelocity(TensorNode):
     """Whether that noise is complex, and the output a spectrum. By default, as the first input."""
     upsample: Annotated[int, Field(ge=1, le=2**16)] = 1
     """The steps of that noise for each step of the first input, as a vocoder needs."""
+    block: Annotated[int, Field(ge=1, le=2**20)] | None = None
+    """Solve for this many steps of `x` at a time, after the finished ones. `t` is then per step."""
     max_context: Annotated[int, Field(ge=1, le=2**20)] | None = None
     """The steps that unbounded causal attention keeps."""
     sinks: Annotated[int, Field(ge=0, le=2**20)] = 0
@@ -167,12 +169,17 @@ class RunsVelocity(TensorNode):
                 f"layout {layout} does not fit noise of shape {self.noise_shape}.\n"
                 f"Give the axes of x, as in  noise_layout: {usual}"
             )
+        if self.block and "T" not in layout:
+            raise HoplineError(
+                f"layout {layout} has no axis of time to cut into blocks.\nGive one, as in BCTHW."
+            )
         generator = Generator(
             self._network,
             schedule,
             predicts=self.predicts,
             guidance=self.guidance,
             batch_axis=layout.index("B") if "B" in layout else None,
+            blocks=(self.block, layout.index("T")) if self.block else None,
         )
         channels = [(self.noise_shape or channels)[0], *channels]
         node = Torch(module=generator, layout=[layout, *layouts], channels=channels)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -72,6 +73,62 @@ def mark(signal: Tensor, name: str) -> Tensor:
     if has_torch_function((signal,)):
         return handle_torch_function(mark, (signal,), signal=signal, name=name)
     return signal.clone()
+
+
+Predict = Callable[[Tensor, Tensor], Tensor]
+Solve = Callable[[Callable[[Any, float], Any], Any], Any]
+
+
+def in_blocks(predict: Predict, solve: Solve, start: Tensor, block: int, time_axis: int) -> Tensor:
+    """Solves for one block of steps after another, each with the finished ones before it.
+
+    `predict(signal, times)` must be block-causal. `times` has a value for each step: 1 where the
+    signal is finished. `solve(at, first)` takes a block to its end, by calling `at(point, time)`.
+    It may only add and scale, since the compiler calls it on its own values. Copies must be equal.
+    """
+    if stand_ins := open_blocks(start, block, time_axis):
+        return close_blocks(call_network(predict, *stand_ins), *stand_ins, start, solve)
+    positions = torch.arange(start.shape[time_axis], device=start.device)
+
+    def with_next_block(signal: Tensor, first: int) -> Tensor:
+        end = min(first + block, len(positions))
+
+        def holding(point: Tensor) -> Tensor:
+            return signal.slice_scatter(point, time_axis, first, end)
+
+        def at(point: Tensor, time: float) -> Tensor:
+            times = torch.where(positions < first, 1.0, time)
+            return call_network(predict, holding(point), times).narrow(
+                time_axis, first, end - first
+            )
+
+        return holding(solve(at, signal.narrow(time_axis, first, end - first)))
+
+    return functools.reduce(with_next_block, range(0, len(positions), block), start)
+
+
+def call_network(predict: Predict, signal: Tensor, times: Tensor) -> Tensor:
+    """The tracer looks no further up the stack than here, so every call is the same to it."""
+    return predict(signal, times)
+
+
+def open_blocks(start: Tensor, block: int, time_axis: int) -> tuple[Tensor, Tensor] | None:
+    """Offline, None. A trace gets stand-ins for the signal and its times, for a single call."""
+    if has_torch_function((start,)):
+        return handle_torch_function(
+            open_blocks, (start,), start=start, block=block, time_axis=time_axis
+        )
+    return None
+
+
+def close_blocks(
+    predicted: Tensor, signal: Tensor, times: Tensor, start: Tensor, solve: Solve
+) -> Tensor:
+    """Only in a trace. It marks the end of that call, which the compiler then feeds back."""
+    if has_torch_function((predicted,)):
+        given = {"predicted": predicted, "signal": signal, "times": times, "start": start}
+        return handle_torch_function(close_blocks, (predicted,), **given, solve=solve)
+    return predicted.clone()
 
 
 _LOW_31 = 0x7FFFFFFF

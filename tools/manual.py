@@ -28,6 +28,7 @@ def operations_page() -> str:
         families[inspect.getdoc(inspect.getmodule(rule.lower)) or ""].add(name)
     families["Written in terms of those above"] = set(DECOMPOSITIONS)
     internal = {"control", "last state", "extend_to_longest", "fft_filter", "mark", "seeded_noise"}
+    internal |= {"open_blocks", "close_blocks"}
     lines = [_NOTE, _OPERATIONS, "| Family | Operations |", "|---|---|"]
     for family, names in families.items():
         listed = (f"`{name}`" for name in sorted(names - internal) if not name.startswith("_"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +13,18 @@ from torch import Tensor, nn
 import hopline
 from hopline.errors import HoplineError
 from hopline.models.flow.solvers import Prediction, Schedule, solve
+from hopline.primitives import in_blocks
+
+
+@dataclass(frozen=True)
+class _Solver:
+    """Unlike a closure, it equals its copies, so the compiler sees the same one in each trace."""
+
+    schedule: Schedule
+    predicts: Prediction
+
+    def __call__(self, predict: Callable[[Tensor, float], Tensor], start: Tensor) -> Tensor:
+        return solve(predict, start, self.schedule, self.predicts)
 
 
 class Generator(nn.Module):
@@ -24,6 +37,8 @@ class Generator(nn.Module):
         guidance: classifier-free guidance. Each prediction is moved this far along the line from
             the one for conditions of zero, at 0, to the one for the real conditions, at 1.
         batch_axis: the point's axis whose length `time` has. With None, `time` holds one value.
+        blocks: the steps of a block, and the point's axis of time. Blocks are then solved in turn,
+            and `time` has a second axis, with a value for each step.
     """
 
     def __init__(
@@ -34,27 +49,35 @@ class Generator(nn.Module):
         predicts: Prediction = "velocity",
         guidance: float = 1.0,
         batch_axis: int | None = 0,
+        blocks: tuple[int, int] | None = None,
     ) -> None:
         super().__init__()
-        self.network, self.schedule = network, schedule
+        self.network, self.schedule, self.blocks = network, schedule, blocks
         self.predicts, self.guidance, self.batch_axis = predicts, guidance, batch_axis
 
     def forward(self, start: Tensor, *conditions: Any, schedule: Schedule | None = None) -> Tensor:
         if len(conditions) == 1 and not takes_conditions(self.network, 1):
             conditions = ()  # a node's only input then just says where the path starts
 
-        def predict(point: Tensor, time: float) -> Tensor:
+        def predict(point: Tensor, time: float | Tensor) -> Tensor:
             guided = self._call(point, time, conditions)
             if self.guidance == 1:
                 return guided
             free = self._call(point, time, [torch.zeros_like(each) for each in conditions])
             return free + (guided - free) * self.guidance
 
-        return solve(predict, start, schedule or self.schedule, self.predicts)
+        solver = _Solver(schedule or self.schedule, self.predicts)
+        if self.blocks:
+            return in_blocks(predict, solver, start, *self.blocks)
+        return solver(predict, start)
 
-    def _call(self, point: Tensor, time: float, conditions: Sequence[Any]) -> Tensor:
+    def _call(self, point: Tensor, time: float | Tensor, conditions: Sequence[Any]) -> Tensor:
         batch = 1 if self.batch_axis is None else point.shape[self.batch_axis]
-        result = self.network(point, point.real.new_full((batch,), time), *conditions)
+        if isinstance(time, Tensor):
+            times = time.to(point.real.dtype).expand(batch, -1)
+        else:
+            times = point.real.new_full((batch,), time)
+        result = self.network(point, times, *conditions)
         # Broadcasting would hide the mistake, and so would a complex result for a real point.
         if _described(result) != _described(point):
             raise HoplineError(

@@ -84,7 +84,8 @@ def probe_units(analysis: Analysis, streaming: StreamingProgram) -> int:
     """The length to check at. It is uneven, so that the last hop is short.
 
     It is longer than the first probes, and than any attention reaches back. Large pictures cost too
-    much for that, and get only as many steps as it takes to fill and use all state.
+    much for that, and get only as many steps as it takes to fill and use all state. So does a model
+    that feeds blocks back, since offline it runs again for each block.
     """
     model, probes, hop = analysis.model, analysis.probes, streaming.hop
     if analysis.options.sliding:
@@ -92,8 +93,8 @@ def probe_units(analysis: Analysis, streaming: StreamingProgram) -> int:
     as_given = min(model.units, _LONGEST_FOR_THE_EXAMPLE)
     units = max(probes.longest_at_first * 9 // 8, as_given) + 5
     delay = streaming.hops_before_output - streaming.preroll  # in hops
-    if units * model.values_per_unit > _MOST_CHEAP_VALUES:
-        hops = _hops_remembered(streaming.program) + delay + 2
+    if units * model.values_per_unit > _MOST_CHEAP_VALUES or probes.feedback_hops:
+        hops = _hops_remembered(streaming.program) + probes.feedback_hops + delay + 2
         enough = max(hops, 3) * streaming.hop + streaming.hop // 2
         if enough >= analysis.shortest_probe or analysis.takes(enough):
             units = min(units, enough)

@@ -292,6 +292,8 @@ class Solver:
     call_times: tuple[float, ...]
     is_users: bool = False
     """Whether the network is a user's own, and not part of one of Hopline's models."""
+    in_blocks: bool = False
+    """Whether it solves for one block after another. All calls then share one state."""
 
     @property
     def fewest_steps(self) -> int:

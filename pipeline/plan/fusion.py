@@ -30,7 +30,11 @@ def fuse(nodes: dict[str, BoundNode], as_version_1: bool) -> list[Region | Bound
             ),
             None,
         )
-        if home is None or len(home.nodes) >= _MOST_FUSED:
+        if (
+            home is None
+            or len(home.nodes) >= _MOST_FUSED
+            or any(map(_solves_in_blocks, (bound, home.nodes[0])))
+        ):
             home = Region([], dict(zip(sources, bound.source_specs, strict=True)), [], as_version_1)
             stages.append(home)
         home.nodes.append(bound)
@@ -41,6 +45,11 @@ def fuse(nodes: dict[str, BoundNode], as_version_1: bool) -> list[Region | Bound
             if maker and maker is not homes.get(bound.name) and edge not in maker.outputs:
                 maker.outputs.append(edge)
     return stages
+
+
+def _solves_in_blocks(bound: BoundNode) -> bool:
+    """Such a node's hop must be one block, so it has a region to itself."""
+    return isinstance(bound.node, Degradable) and bound.node.solver_plan().in_blocks
 
 
 def crossfaded_edges(region: Region) -> list[Edge]:

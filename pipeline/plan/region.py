@@ -169,9 +169,10 @@ class Region:
         from hopline.plan import composite
 
         has_video = any(spec.kind == "video" for specs in self._sides.values() for spec in specs)
+        is_fixed = has_video or any(solver.in_blocks for solver in self.solvers.values())
 
         def lasting(seconds: Fraction) -> StreamingProgram:
-            hops = 1 if has_video else max(math.ceil(seconds * self.rate / analysis.hop), 1)
+            hops = 1 if is_fixed else max(math.ceil(seconds * self.rate / analysis.hop), 1)
             return analysis.lower(analysis.hop * hops)
 
         streaming = lasting(least_hop)

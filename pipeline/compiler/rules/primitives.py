@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import AfterBlocker, Refusal
 from hopline.compiler.rules.registry import real_and_complex_rule
 from hopline.compiler.signal import Complex, Signal, parts_of, regrouped
-from hopline.primitives import polar_noise
+from hopline.primitives import Solve, polar_noise
 from hopline.program import ops
+from hopline.program.feedback import Feedback
 from hopline.program.length import Length
-from hopline.program.value import FLOAT, Value, constant
+from hopline.program.value import FLOAT, Value, constant, reshape, with_rank
 
 
 @real_and_complex_rule("scan")
@@ -46,6 +48,55 @@ def scan(op: Operation, x: list[Any], state: list[Any], time_axis: int) -> list[
     else:
         ys = [Signal(y) for y in ops.scan(step, start, [part.value for part in xs])[1]]
     return regrouped(emitted, [y.move_axis(0, time_axis) for y in ys])
+
+
+@real_and_complex_rule("open_blocks")
+def open_blocks(op: Operation, start: Signal | Complex, block: int, time_axis: int) -> list[Any]:
+    """Placeholders, so that the network is lowered once. `close_blocks` replaces them."""
+    parts = parts_of(start)
+    if not (time := parts[0].time_along(time_axis)) or time.delay % block:
+        raise Refusal("needs blocks that start with the signal, along time", "Check the layout.")
+    time.require_multiple_of(block)
+    if time.steps != block:
+        raise Refusal(
+            f"has blocks of {block} steps, but its network or inputs need {time.steps} at once",
+            f"Set block to a multiple of {time.steps}.",
+        )
+    signal = [x.like(ops.placeholder("input", "", x.shape, x.value.dtype)) for x in parts]
+    times = parts[0].like(ops.placeholder("input", "", (block,), FLOAT), 0)
+    return [*regrouped([start], signal), times]
+
+
+@real_and_complex_rule("close_blocks")
+def close_blocks(
+    op: Operation, predicted: Any, signal: Any, times: Signal, start: Any, solve: Solve
+) -> Any:
+    given, first = parts_of(signal), parts_of(start)
+    delay = first[0].time.delay if first[0].time else 0
+    results = [part.delayed(delay) for part in parts_of(predicted)]
+    if any(not part.time or part.time.delay > delay for part in results):
+        raise Refusal(
+            "has a network that looks past the end of a block",
+            "Make it block-causal, with blocks as long as `block`.",
+        )
+    feedback = Feedback([x.value for x in (*given, times)], [y.value for y in results])
+
+    # The solver gets one value, so the parts of a complex signal lie along a new first axis.
+    def stacked(parts: Iterable[Value]) -> Value:
+        return ops.concat([with_rank(part, part.ndim + 1) for part in parts], 0)
+
+    def inputs(point: Value, time: float) -> list[Value]:
+        parts = [reshape(ops.narrow(point, 0, n, 1), x.shape) for n, x in enumerate(given)]
+        return [*parts, constant(np.full(times.shape, time), FLOAT)]
+
+    def at(point: Value, time: float) -> Value:
+        return stacked(feedback.tried(inputs(point, time)))
+
+    finished = inputs(solve(at, stacked(x.value for x in first)), 1.0)
+    feedback.keep(finished, op.clock.updates)
+    probes = op.lowering.probes
+    probes.feedback_hops = max(probes.feedback_hops, feedback.hops_remembered)
+    return regrouped([start], [x.like(y) for x, y in zip(first, finished, strict=False)])
 
 
 @real_and_complex_rule("noise")

@@ -216,6 +216,8 @@ class Probes(AlignedTraces):
         """The least length that a search has found too long for the model."""
         self.attention_reach = 0
         """The length from which on all attention has left the start of the signal behind."""
+        self.feedback_hops = 0
+        """For a model that feeds blocks back, the hops after which its longest cache is full."""
         self.loops = TimeLoops(model.axes)
 
     @property

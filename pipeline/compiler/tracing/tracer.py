@@ -127,6 +127,7 @@ class Tracer(TorchDispatchMode):
         self._trace = Trace([])
         self._label = ""  # the outermost operation now running, which is the one the user wrote
         self._paused = False
+        self._keeps_calls = True
         self._visits = Counter[int]()  # of each site
         self._thresholds: set[int] = set()
         self._places_read: set[object] = set()  # for those
@@ -140,6 +141,7 @@ class Tracer(TorchDispatchMode):
     ) -> tuple[Trace, list[Tensor]]:
         """Unless `real_values` is set, scans take one turn, so only the shapes are right."""
         self._root = sys._getframe()
+        self._keeps_calls = not real_values  # a loop may make very many, and only outputs are read
         with torch.inference_mode(), portable.Portable(None if real_values else self), self:
             trace, outputs = self._subtrace(run, inputs)
         trace.thresholds = self._thresholds
@@ -167,7 +169,8 @@ class Tracer(TorchDispatchMode):
         ref = self._refs[tensor] = Ref(tuple(tensor.shape), tensor.dtype)
         if not from_data:
             ref.value = tensor
-            self._sharing[tensor.untyped_storage().data_ptr()].append(ref)
+            if self._keeps_calls:
+                self._sharing[tensor.untyped_storage().data_ptr()].append(ref)
             if self._shapes_only:
                 self._shapes_only.constants.append(ref)
         return ref
@@ -189,11 +192,12 @@ class Tracer(TorchDispatchMode):
         """Walks up Python's stack, to the nearest line of the user's and the nearest module."""
         source = ""
         module = None
-        stack = []
+        stack, has_left_network = [], False
         frame: FrameType | None = sys._getframe(1)
         while frame and frame is not self._root:
             code = frame.f_code
-            if code.co_filename not in _OWN_FILES:
+            has_left_network |= code is primitives.call_network.__code__
+            if code.co_filename not in _OWN_FILES and not has_left_network:
                 stack.append((code, _instruction(frame)))
             if not source and not is_in_library(code.co_filename):
                 source = f"{code.co_filename}:{frame.f_lineno}"
@@ -291,11 +295,13 @@ class Tracer(TorchDispatchMode):
         call.args = map_leaves(lambda x: self._ref(x) if isinstance(x, Tensor) else x, call.args)
         for index, tensor in enumerate(y for y in leaves(result) if isinstance(y, Tensor)):
             ref = self._bind(tensor, from_data)
+            if not self._keeps_calls:
+                continue
             ref.call, ref.index = call, index
             call.outputs.append(ref)
             if not from_data:
                 self._trace.computed_values += tensor.numel()
-        if from_data:
+        if from_data and self._keeps_calls:
             self._trace.calls.append(call)
             if self._turn_limit:
                 self._turn_limit.count(call)
@@ -348,6 +354,9 @@ class Tracer(TorchDispatchMode):
             body, result = self._scan_once(**args)
             flat = {key: list(leaves(args[key])) for key in ("x", "state")}
             args = {**flat, "time_axis": args["time_axis"]}
+        elif function is primitives.open_blocks:
+            with self._unrecorded():
+                result = args["start"].clone(), torch.ones(args["start"].shape[args["time_axis"]])
         else:
             with self._unrecorded():
                 result = function(**args)
