@@ -10,6 +10,7 @@ from hopline.backends.executor import Executor
 from hopline.compiler import verification
 from hopline.compiler.compilation import Compilation
 from hopline.compiler.object_digest import digest_of
+from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.program.streaming import StreamingProgram
 
 
@@ -51,7 +52,7 @@ def start(compilation: Compilation, hop: int, backend: str) -> Started:
     entry = compilation.cached(f"stream {hop}", compiled)
     started = started or _start(compilation, entry.streaming, backend)
     notes = [*entry.notes, *entry.notes_by_example.get(example, []), *started.notes]
-    return replace(started, notes=notes)
+    return replace(started, notes=notes + _precision_notes(compilation.model, started))
 
 
 def _start(compilation: Compilation, streaming: StreamingProgram, backend: str) -> Started:
@@ -65,6 +66,13 @@ def _start(compilation: Compilation, streaming: StreamingProgram, backend: str) 
     chosen = choice.choose(backend, streaming)
     chosen, executor = choice.start_chosen(chosen, streaming.program, 1, verify)
     notes = [f"it runs on torch: {chosen.why}"] if chosen.is_fallback else []
-    if (error := precision.precision_error(streaming, chosen.name)) is not None:
-        notes.append(precision.describe(error))
     return Started(streaming, executor, chosen.name, notes)
+
+
+def _precision_notes(model: TracedModel, started: Started) -> list[str]:
+    if choice.precision_of(started.backend) == "fp32":
+        return []
+    examples = [x.detach().resolve_conj().numpy() for x in model.examples]
+    signal = precision.NOISE if model.is_silent else precision.Stimulus("your example", examples)
+    error = precision.precision_error(started.streaming, started.backend, signal)
+    return [] if error is None else [precision.describe(error, signal)]

@@ -2,48 +2,115 @@
 
 from __future__ import annotations
 
+import hashlib
+import wave
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
 import numpy as np
 
 from hopline import cache
 from hopline.backends import choice
 from hopline.backends.executor import Executor
-from hopline.program.streaming import StreamingProgram, input_name
+from hopline.program.streaming import Port, StreamingProgram, input_name
 from hopline.program.value import Array
 
-_HOPS = 16
+_SPEECH = Path(__file__).with_name("speech.wav")  # three seconds of the demo clip
+_LEAST_HOPS, _MOST_HOPS = 16, 4096
+_MOST_MULTIPLY_ADDS = 10**10  # about a second's work
 
 
-def _on_noise(streaming: StreamingProgram, backend: str) -> list[Array]:
-    """Each output for the same noise on any backend. Tokens and masks stay zero."""
-    executor, rng = choice.start(backend, streaming.program), np.random.default_rng(0)
-    for name, value in streaming.steady_inputs.items():
-        executor.inputs[name][:] = value
-    lead_in = streaming.hops_before_output
-    hops = []
-    for _ in range(lead_in + _HOPS):
-        for buffer in (executor.inputs[input_name(i)] for i in range(len(streaming.inputs))):
-            centre, spread = {"f": (0, 0.1), "u": (128, 25)}.get(buffer.dtype.kind, (0, 0))
-            buffer[:] = rng.normal(centre, spread, buffer.shape)
-        executor.step()
-        hops.append([y.astype(float) for y in executor.outputs])
-    return [np.stack(column) for column in zip(*hops[-_HOPS:], strict=True)]
+class Stimulus(NamedTuple):
+    """What an error is measured on. A model can be far more sensitive on speech than on noise."""
+
+    name: str
+    inputs: Sequence[Array | None] = ()
+    """Each laid out as its port is, at any length. An input without one gets noise."""
 
 
-def precision_error(streaming: StreamingProgram, backend: str) -> float | None:
-    """The largest difference from float32, on noise, as a share of the peak. None in float32."""
+NOISE = Stimulus("noise")
+
+
+def speech_for(rates: Sequence[Fraction | None], ports: Sequence[Port]) -> Stimulus:
+    """Speech for each input that has a sample rate. Each channel starts at another place in it."""
+    if not any(rates):
+        return NOISE
+    with wave.open(str(_SPEECH)) as file:
+        clip = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
+        seconds = Fraction(len(clip), file.getframerate())
+    inputs: list[Array | None] = [None] * len(ports)
+    for index, (rate, port) in enumerate(zip(rates, ports, strict=True)):
+        if rate:
+            steps = round(seconds * rate)
+            speech = np.fft.irfft(np.fft.rfft(clip), steps) * steps / len(clip)
+            starts = (index + np.indices(port.shape[:-1]).sum(0)[..., None]) * (steps // 7)
+            inputs[index] = speech.astype(np.float32)[(starts + np.arange(steps)) % steps]
+    return Stimulus("speech", inputs)
+
+
+def precision_error(
+    streaming: StreamingProgram, backend: str, signal: Stimulus = NOISE
+) -> float | None:
+    """The largest difference from float32, as a share of the peak. None in float32."""
     name, precision = choice.parse(backend)[0], choice.precision_of(backend)
     if precision == "fp32":
         return None
 
     def measured() -> bytes:
-        low, full = _on_noise(streaming, f"{name}+{precision}"), _on_noise(streaming, name)
-        pairs = zip(low, full, strict=True)
-        errors = [abs(x - wanted).max() / (abs(wanted).max() + 1e-30) for x, wanted in pairs]
-        return str(float(np.max(errors))).encode()
+        return str(_largest_error(streaming, f"{name}+{precision}", name, signal)).encode()
 
     if key := streaming.program.key:
-        return float(cache.cached(f"precision {key} {name} {precision}", measured))
+        given = [x is None or hashlib.sha256(x.tobytes()).hexdigest() for x in signal.inputs]
+        about = f"precision {key} {cache.code_digest()} {name} {precision} {given}"
+        return float(cache.cached(about, measured))
     return float(measured())
+
+
+def _largest_error(streaming: StreamingProgram, low: str, full: str, signal: Stimulus) -> float:
+    executors = [choice.start(backend, streaming.program) for backend in (low, full)]
+    given, rng = dict(enumerate(signal.inputs)), np.random.default_rng(0)
+    errors, peaks = np.zeros((2, len(streaming.outputs)))
+    for hop in range(streaming.hops_before_output + _hops_in(signal, streaming)):
+        inputs: dict[str, Array | float] = dict(streaming.steady_inputs)
+        for index, port in enumerate(streaming.inputs):
+            x, buffer = given.get(index), executors[0].inputs[input_name(index)][0]
+            inputs[input_name(index)] = _noise(buffer, rng) if x is None else _hop_of(x, port, hop)
+        for executor in executors:
+            for name, values in inputs.items():
+                executor.inputs[name][0] = values
+            executor.step()
+        if hop >= streaming.hops_before_output:
+            found, wanted = ([y.astype(float) for y in each.outputs] for each in executors)
+            pairs = zip(found, wanted, strict=True)
+            errors = np.maximum(errors, [abs(ours - theirs).max() for ours, theirs in pairs])
+            peaks = np.maximum(peaks, [abs(y).max() for y in wanted])
+    return float(np.max(errors / (peaks + 1e-30)))
+
+
+def _hops_in(signal: Stimulus, streaming: StreamingProgram) -> int:
+    """As many as the signal fills, unless the model is too large to take so many at each start."""
+    lengths = [
+        x.shape[port.axis] // port.steps
+        for x, port in zip(signal.inputs, streaming.inputs, strict=False)
+        if x is not None and port.axis is not None
+    ]
+    affordable = _MOST_MULTIPLY_ADDS // max(streaming.program.multiply_adds, 1)
+    return max(min(max(lengths, default=0), affordable, _MOST_HOPS), _LEAST_HOPS)
+
+
+def _noise(like: Array, rng: np.random.Generator) -> Array:
+    """Tokens and masks stay zero."""
+    centre, spread = {"f": (0, 0.1), "u": (128, 25)}.get(like.dtype.kind, (0, 0))
+    return rng.normal(centre, spread, like.shape)
+
+
+def _hop_of(x: Array, port: Port, hop: int) -> Array:
+    """A signal starts again when it ends."""
+    if port.axis is not None:
+        x = x.take(hop * port.steps + np.arange(port.steps), port.axis, mode="wrap")
+    return np.stack([x.real, x.imag], -1) if port.dtype.kind == "c" else x
 
 
 def in_float32(executor: Executor, backend: str) -> Executor:
@@ -60,5 +127,5 @@ def without_low_precision(backend: str) -> str:
     return "+".join([name, *(each for each in options if each not in choice.LOW_PRECISIONS)])
 
 
-def describe(error: float) -> str:
-    return f"low precision changes its output by up to {error:.1g} of the peak, on noise"
+def describe(error: float, signal: Stimulus) -> str:
+    return f"low precision changes its output by up to {error:.1g} of the peak, on {signal.name}"

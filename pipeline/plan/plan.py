@@ -142,21 +142,22 @@ class Plan:
         self.budgeted_by_track = self._budgeted_by_track(played or [*self.outputs])
         self.budgeted = max(self.budgeted_by_track.values(), key=lambda each: each.total)
         """The latency that the graph's budget bounds."""
-        self._errors = [
-            precision.precision_error(region.lowered(self.hop), self.backend_of(region).name)
-            for region in self.regions
-        ]
-        for region, error in zip(self.regions, self._errors, strict=True):
-            self._warn_of(region, error)
+        self._errors = list(map(self._warn_of, self.regions))
 
-    def _warn_of(self, region: Region, precision_error: float | None) -> None:
-        notes, chosen = list(region.notes), self.backend_of(region)
+    def _warn_of(self, region: Region) -> float | None:
+        """Returns the error that a low precision makes there."""
+        streaming, chosen = region.lowered(self.hop), self.backend_of(region)
+        notes, error = list(region.notes), None
         if chosen.is_fallback:
             notes.append(f"it runs on torch: {chosen.why}")
-        if precision_error is not None:
-            notes.append(precision.describe(precision_error))
+        if choice.precision_of(chosen.name) != "fp32":
+            rates = [spec.rate if spec.kind == "audio" else None for spec in region.inputs.values()]
+            signal = precision.speech_for(rates, streaming.inputs)
+            error = precision.precision_error(streaming, chosen.name, signal)
+            notes.append(precision.describe(error or 0, signal))
         for note in notes:
             warnings.warn(f"{region.nodes[0].where}: {note}", HoplineWarning, stacklevel=6)
+        return error
 
     def _home_of(self, node: str) -> int | None:
         """The index of the region that holds it."""
