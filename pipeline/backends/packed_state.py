@@ -37,8 +37,18 @@ class PackedState:
         """Where along its axis a history keeps each of its steps, oldest first."""
         piece = self.pieces[name]
         assert piece.axis is not None
-        end = piece.newest + (piece.ring.position(counter) if piece.ring else 0)
-        return np.arange(end - self.shapes[name][piece.axis], end)
+        steps = np.arange(-self.shapes[name][piece.axis], 0)
+        if piece.ring:
+            steps += piece.ring.position(counter)
+            if piece.is_cache:
+                steps %= piece.ring.capacity
+        return piece.newest + steps
+
+    def _repeats(self, name: str) -> dict[int, int]:
+        """By axis, how often the Program repeats what a history keeps once, such as a head."""
+        piece = self.pieces[name]
+        sizes = enumerate(zip(self.shapes[name], piece.shape, strict=True))
+        return {a: full // kept for a, (full, kept) in sizes if a != piece.axis and full > kept}
 
     def read(self, memory: Array) -> dict[str, Array]:
         state = {}
@@ -49,6 +59,8 @@ class PackedState:
             else:
                 hops = int(self._view(memory, COUNTER))
                 state[name] = view.take(self._steps_of(name, hops), piece.axis)
+                for axis, count in self._repeats(name).items():
+                    state[name] = state[name].repeat(count, axis)
         return state
 
     def write(self, memory: Array, state: Mapping[str, Array]) -> None:
@@ -58,7 +70,9 @@ class PackedState:
                 view[...] = state[name]
                 continue
             steps, view = self._steps_of(name, int(state[COUNTER])), view.swapaxes(0, piece.axis)
-            view[steps] = state[name].swapaxes(0, piece.axis)
-            if piece.ring:
+            repeats = self._repeats(name)
+            once = tuple(slice(None, None, repeats.get(axis)) for axis in range(view.ndim))
+            view[steps] = state[name][once].swapaxes(0, piece.axis)
+            if piece.ring and not piece.is_cache:
                 mirrored = (steps + piece.ring.capacity) % (2 * piece.ring.capacity)
                 view[mirrored] = view[steps]

@@ -84,6 +84,10 @@ class Read:
     """For a look-up in a table: the integer that is read here, times `row_stride`, is added too."""
     row_stride: int = 0
     panels: Panels | None = None
+    guard: Read | None = None
+    """Booleans along one axis, first true and then false. From the first false one on, the buffer
+    may hold anything, and a loop over that axis ends.
+    """
 
     @property
     def dtype(self) -> DType:
@@ -113,7 +117,11 @@ class Read:
 
 @dataclass(frozen=True, eq=False)
 class Apply:
-    """A function from `POINTWISE`, or `cast`."""
+    """A function from `POINTWISE`, or `cast`. With int8 weights there are two more.
+
+    `pair` rounds two floats and keeps them in one integer. `dot` takes such a pair and a pair of
+    weights, and gives the sum of the two products.
+    """
 
     function: str
     args: tuple[Expression, ...]
@@ -130,6 +138,18 @@ class Fold:
     extents: Shape
     dtype: DType
     source: str = ""
+    is_grouped: bool = False
+    """Whether the body is an integer, cast to a float, times a scale that does not change along the
+    last axis. The integers along that axis can then be added up first.
+    """
+
+    @property
+    def term(self) -> Expression:
+        """The part of the body that changes along the last axis."""
+        if not self.is_grouped:
+            return self.body
+        assert isinstance(self.body, Apply) and isinstance(self.body.args[0], Apply)
+        return self.body.args[0].args[0]
 
 
 Expression: TypeAlias = Read | Apply | Fold
@@ -147,12 +167,18 @@ def parts(expression: Expression, into_folds: bool = True) -> Iterator[Expressio
                 stack.extend(reversed(part.args))
             elif isinstance(part, Fold) and into_folds:
                 stack.append(part.body)
-            elif isinstance(part, Read) and part.row:
-                stack.append(part.row)
+            elif isinstance(part, Read):
+                stack.extend(filter(None, (part.guard, part.row)))
 
 
 def reads(expression: Expression, into_folds: bool = True) -> list[Read]:
     return [part for part in parts(expression, into_folds) if isinstance(part, Read)]
+
+
+def guard_along(expression: Expression, axis: int) -> Read | None:
+    """All guards along one axis of an expression are the same."""
+    guards = (read.guard for read in reads(expression) if read.guard)
+    return next((guard for guard in guards if guard.stride(axis) == 1), None)
 
 
 def fold_in(expression: Expression) -> Fold | None:
@@ -169,8 +195,8 @@ def rewrite(
     def visit(part: Expression) -> Expression:
         if part not in done:
             if isinstance(part, Read):
-                row = part.row and change(part.row)
-                done[part] = replace(change(part), row=row)
+                row, guard = (other and change(other) for other in (part.row, part.guard))
+                done[part] = replace(change(part), row=row, guard=guard)
             elif isinstance(part, Apply):
                 done[part] = replace(part, args=tuple(map(visit, part.args)))
             else:
@@ -188,6 +214,11 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     for axis in reversed(order):
         strides[axis], size = size, size * shape[axis]
     return tuple(strides)
+
+
+def broadcasting(strides: Shape, shape: Shape) -> Shape:
+    """Strides with which an axis of size one can be read at any index."""
+    return tuple(stride if size > 1 else 0 for stride, size in zip(strides, shape, strict=True))
 
 
 def reshaped_strides(strides: Shape, old: Shape, new: Shape) -> Shape | None:

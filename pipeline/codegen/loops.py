@@ -15,6 +15,7 @@ from hopline.codegen.expressions import (
     Read,
     RingCursor,
     fold_in,
+    guard_along,
     reads,
     rewrite,
 )
@@ -83,6 +84,11 @@ class LoopNest:
         return next(tiled, None)
 
     @property
+    def guarded_axis(self) -> int | None:
+        """The axis whose loop may end early, if it has one."""
+        return next((a for a in range(len(self.axes)) if guard_along(self.expression, a)), None)
+
+    @property
     def statement(self) -> Apply:
         """The write and the expression as one tree, for code that treats all accesses alike."""
         return Apply("store", (self.into, self.expression), self.into.dtype)
@@ -96,7 +102,8 @@ class LoopNest:
     def multiply_adds(self) -> int:
         fold = self.fold
         if fold and fold.kind == "sum" and isinstance(fold.body, Apply):
-            return math.prod(self.extents) if fold.body.function == "mul" else 0
+            each = 2 if fold.is_grouped else 1
+            return each * math.prod(self.extents) if fold.body.function == "mul" else 0
         return 0
 
     def with_accesses(
@@ -125,7 +132,8 @@ Statement: TypeAlias = LoopNest | Repeat
 class StateLayout:
     """Where a piece of state lives in its buffer.
 
-    A history keeps its steps along `axis`. They end at `newest`, plus its ring's position.
+    A history keeps its steps along `axis`. They end at `newest`, plus its ring's position. A ring
+    is stored twice in a row, unless it is a cache. A cache's ring starts at `newest` and wraps.
     """
 
     read: Read
@@ -133,6 +141,7 @@ class StateLayout:
     axis: int | None = None
     newest: int = 0
     ring: RingCursor | None = None
+    is_cache: bool = False
 
 
 @dataclass(frozen=True, eq=False)

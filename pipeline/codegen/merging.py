@@ -26,6 +26,8 @@ def merge_axes(nest: LoopNest) -> LoopNest:
     if fold := nest.fold:
         strides = [read.inner for read in reads(fold)]
         inner = sorted(_runs(fold.extents, strides, reduce_order(fold)))  # the longest innermost
+        if fold.is_grouped:
+            inner.sort(key=lambda run: run.innermost == len(fold.extents) - 1)
 
     def change(read: Read) -> Read:
         strides = tuple(read.strides[run.innermost] for run in outer) or (0,)

@@ -6,7 +6,16 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from hopline.codegen.expressions import Apply, Buffer, Expression, Fold, Read, RingCursor, parts
+from hopline.codegen.expressions import (
+    Apply,
+    Buffer,
+    Expression,
+    Fold,
+    Read,
+    RingCursor,
+    guard_along,
+    parts,
+)
 from hopline.codegen.loops import Axis, LoopNest, Repeat, Schedule, Statement
 from hopline.program.printer import INDENT, source_comment
 
@@ -58,7 +67,7 @@ class _Printer:
 
     def _nest(self, nest: LoopNest, turns: int) -> list[str]:
         inside = [source_comment(source) for source in nest.sources or ("",)]
-        loops = (_loop(index, nest.axes[index]) for index in nest.order)
+        loops = (self._loop(index, nest) for index in nest.order)
         inside.append(f"parallel {'; '.join(loops)}")
         inside += [INDENT + line for line in self._statement(nest)]
         return [f"{self._numbered('nest ')}: {_costs(nest, turns)}"] + [INDENT + x for x in inside]
@@ -77,7 +86,7 @@ class _Printer:
                 return named[part]
             if isinstance(part, Fold):
                 reduced = range(len(nest.shape), len(nest.axes))
-                loops = "; ".join(_loop(index, nest.axes[index]) for index in reduced)
+                loops = "; ".join(self._loop(index, nest) for index in reduced)
                 whole = f"{part.kind} over {loops or 'one term'} of {text(part.body)}"
             else:
                 function = part.dtype.name if part.function == "cast" else part.function
@@ -90,6 +99,10 @@ class _Printer:
 
         result = text(nest.expression)
         return [*lines, f"{self._read(nest.into)} = {result}"]
+
+    def _loop(self, index: int, nest: LoopNest) -> str:
+        text, guard = _extent(index, nest.axes[index]), guard_along(nest.expression, index)
+        return f"{text} while {self._read(guard)}" if guard else text
 
     def _read(self, read: Read) -> str:
         if read.is_literal:
@@ -117,7 +130,7 @@ def _scaled(factor: int, index: str) -> str:
     return index if factor == 1 else f"{factor}*{index}"
 
 
-def _loop(index: int, axis: Axis) -> str:
+def _extent(index: int, axis: Axis) -> str:
     text = f"i{index} < {axis.extent}"
     if axis.tile > max(axis.lanes, 1):
         text += f" in tiles of {axis.tile}"

@@ -17,6 +17,7 @@ from typing import assert_never
 
 import numpy as np
 
+from hopline.codegen.caches import Cache
 from hopline.codegen.expressions import (
     Apply,
     Area,
@@ -26,21 +27,24 @@ from hopline.codegen.expressions import (
     Read,
     RingCursor,
     TurnCursor,
+    broadcasting,
     dense_strides,
     fold_in,
+    guard_along,
     parts,
     reads,
     reshaped_strides,
     rewrite,
 )
 from hopline.codegen.loops import LoopNest, Repeat, Schedule, StateLayout, Statement
+from hopline.codegen.products import product
 from hopline.codegen.target import Target
 from hopline.codegen.tiling import memory_order
 from hopline.program import operations as op
 from hopline.program.operations import resized
 from hopline.program.program import Program
 from hopline.program.streaming import output_name
-from hopline.program.value import FLOAT, Array, DType, Shape, Value
+from hopline.program.value import Array, DType, Shape, Value
 
 _LARGEST_EXPRESSION = 48  # parts
 
@@ -68,14 +72,11 @@ def _restrided(x: Expression, change: Callable[[Shape], Iterable[int]]) -> Expre
     return rewrite(x, lambda read: replace(read, strides=tuple(change(read.strides))))
 
 
-def _broadcasting(strides: Shape, shape: Shape) -> Shape:
-    """Strides with which an axis of size one can be read at any index."""
-    return tuple(stride if size > 1 else 0 for stride, size in zip(strides, shape, strict=True))
-
-
-def _sum_of_products(a: Read, b: Read, extents: Shape, source: str) -> Fold:
-    factors = (x if x.dtype == FLOAT else Apply("cast", (x,), FLOAT) for x in (a, b))
-    return Fold("sum", Apply("mul", tuple(factors), FLOAT), extents, FLOAT, source)
+def _guarded_like(stored: Read, expression: Expression) -> Read:
+    """Where the loop that stores an expression ends early, so must the loops that read it."""
+    guards = (guard_along(expression, axis) for axis in range(len(stored.strides)))
+    guard = next(filter(None, guards), None)
+    return replace(stored, guard=guard and replace(guard, inner=()))
 
 
 def _constant(array: Array, may_be_replaced: bool) -> Read:
@@ -87,7 +88,7 @@ def _constant(array: Array, may_be_replaced: bool) -> Read:
     shape = np.shape(array)
     arranged = functools.partial(np.asarray, array)
     buffer = Buffer(np.size(array), array.dtype, "weights", "", arranged, may_be_replaced)
-    return Read(buffer, _broadcasting(dense_strides(shape), shape))
+    return Read(buffer, broadcasting(dense_strides(shape), shape))
 
 
 class _Scheduler:
@@ -156,10 +157,10 @@ class _Scheduler:
                 return self._take(*args)
             case op.Reduce():
                 return self._reduce(value, value.op)
-            case op.Matmul():
-                return self._matmul(value)
-            case op.Conv():
-                return self._conv(value, value.op)
+            case op.Matmul() | op.Conv():
+                return self._product(value)
+            case Cache():
+                return self._cache(value, value.op)
             case op.History():
                 return self._history(value, value.op)
             case op.Result(index):
@@ -185,7 +186,7 @@ class _Scheduler:
     def _copied(self, value: Value, order: Sequence[int] | None) -> Read:
         into = _allocate(value.shape, value.dtype, order)
         self._store(into, value)
-        return into
+        return _guarded_like(into, self._expressions[value])
 
     def _stored(self, value: Value, direct: bool = False) -> Read:
         """The value as a read of memory. With `direct`, a look-up in a table is stored too."""
@@ -210,7 +211,10 @@ class _Scheduler:
         if x.shape == shape:
             return self._expressions[x]
         # It is stored first, so that no element is computed twice.
-        return _restrided(self._stored(x), lambda old: _broadcasting(old, x.shape))
+        stored = self._stored(x)
+        if stored.row and any(stored.row.strides):
+            stored = self._stored(x, direct=True)
+        return _restrided(stored, lambda old: broadcasting(old, x.shape))
 
     def _pointwise(self, value: Value) -> Apply:
         folding = [arg for arg in dict.fromkeys(value.args) if fold_in(self._expressions[arg])]
@@ -233,7 +237,7 @@ class _Scheduler:
             keeps_order = fits(dense_strides(old, order))
             into = _allocate(old, expression.dtype, order if keeps_order else None)
             self._add_nest(into, expression, old, source)
-            expression = into
+            expression = _guarded_like(into, expression)
         return _restrided(expression, lambda strides: reshaped_strides(strides, old, new) or ())
 
     def _slice(self, part: op.Slice, x: Value) -> Expression:
@@ -270,32 +274,11 @@ class _Scheduler:
         extents = tuple(x.shape[axis] for axis in axes)
         return Fold(reduce.kind, rewrite(body, change), extents, value.dtype, value.source)
 
-    def _factor(self, x: Value) -> tuple[Read, Shape]:
-        read = self._stored(x, direct=True)
-        return read, _broadcasting(read.strides, x.shape)
-
-    def _matmul(self, value: Value) -> Fold:
-        a, b = value.args
-        (left, by_a), (right, by_b) = self._factor(a), self._factor(b)
-        left = replace(left, strides=(*by_a[:-1], 0), inner=by_a[-1:])
-        right = replace(right, strides=(*by_b[:-2], 0, by_b[-1]), inner=by_b[-2:-1])
-        return _sum_of_products(left, right, a.shape[-1:], value.source)
-
-    def _conv(self, value: Value, conv: op.Conv) -> Expression:
-        """A sum over (channels, *taps), for each of (batch, group, output, *space)."""
-        x, weight = value.args
-        (signal, by_x), (filters, by_weight) = self._factor(x), self._factor(weight)
-        outputs, by_space = value.shape[1] // conv.groups, by_x[2:]
-        by_place = (s * stride for s, stride in zip(by_space, conv.stride, strict=True))
-        by_tap = (s * gap for s, gap in zip(by_space, conv.dilation, strict=True))
-        by_group = by_x[1] * weight.shape[1]
-        signal = replace(
-            signal, strides=(by_x[0], by_group, 0, *by_place), inner=(by_x[1], *by_tap)
-        )
-        by_output = (0, by_weight[0] * outputs, by_weight[0], *[0] * len(by_space))
-        filters = replace(filters, strides=by_output, inner=by_weight[1:])
-        sums = _sum_of_products(signal, filters, weight.shape[1:], value.source)
-        grouped = resized(value.shape, 1, conv.groups, outputs)
+    def _product(self, value: Value) -> Expression:
+        sums = product(value, [self._stored(arg, direct=True) for arg in value.args])
+        if not isinstance(conv := value.op, op.Conv):
+            return sums
+        grouped = resized(value.shape, 1, conv.groups, value.shape[1] // conv.groups)
         return self._reshape(sums, grouped, value.shape, value.source)
 
     def _history(self, value: Value, history: op.History) -> Read:
@@ -319,6 +302,31 @@ class _Scheduler:
         self._add_nest(_from(head, axis, capacity), head, x.shape, value.source)
         self._state[history.name] = StateLayout(memory, shape, axis, capacity, ring)
         return _from(head, axis, capacity - steps)
+
+    def _cache(self, value: Value, cache: Cache) -> Read:
+        (x, places, sinks, guard), axis, shape = value.args[:4], cache.axis, value.shape
+        fresh, first = x.shape[axis], sinks.shape[axis]
+
+        def along_keys(vector: Value) -> Read:
+            read = self._stored(vector, direct=True)
+            return replace(read, strides=resized((0,) * x.ndim, axis, read.strides[0]))
+
+        # Many queries are quickest with vectors along the last axis, even if that is the keys'. Few
+        # are bound by memory, and are quickest if each key is one run of it.
+        order, room = list(range(x.ndim)), shape
+        if axis == x.ndim - 1 and (fresh >= self._target.lanes or axis == 0):
+            room = resized(shape, axis, -(-shape[axis] // self._target.lanes) * self._target.lanes)
+        elif axis == x.ndim - 1:
+            order[-2:] = axis, axis - 1
+        memory = _allocate(room, value.dtype, order, "state", cache.name)
+        stride = memory.strides[axis]
+        into = replace(memory, strides=resized(memory.strides, axis, 0))
+        into = replace(into, row=along_keys(places), row_stride=stride)
+        self._add_nest(into, self._expressions[x], x.shape, value.source)
+        self._add_nest(memory, self._expressions[sinks], sinks.shape, value.source)
+        ring = RingCursor(stride, advance=fresh, capacity=cache.steps + fresh)
+        self._state[cache.name] = StateLayout(memory, shape, axis, first, ring, is_cache=True)
+        return memory if guard.is_constant else replace(memory, guard=along_keys(guard))
 
     def _scan(self, scan: op.Scan, args: Sequence[Value]) -> list[Read]:
         body, number = scan.body, next(self._repeat_numbers)

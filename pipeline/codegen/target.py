@@ -35,6 +35,11 @@ class Target:
     def is_x86(self) -> bool:
         return _is_x86(self.triple)
 
+    @property
+    def sums_for_each_pair(self) -> int:
+        """Of products of integers. x86 adds a pair's two products at once, and Arm does not."""
+        return 1 if self.is_x86 else 2
+
 
 def _is_x86(triple: str) -> bool:
     return triple.startswith("x86_64")

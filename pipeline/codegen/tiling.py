@@ -96,7 +96,11 @@ def _vector_axis(expression: Expression, shape: Shape, target: Target) -> int | 
         has_weights = fold and any(read.is_packable and read.strides[axis] for read in reads(body))
         return each * (0.85 if has_weights else 1)
 
-    candidates = (axis for axis in reversed(range(len(extents))) if extents[axis] > 1)
+    candidates = [axis for axis in reversed(range(len(extents))) if extents[axis] > 1]
+    if fold and fold.is_grouped:  # each lane needs an integer sum of its own, for one output
+        _, weights = reads(fold.term)
+        parallel = [axis for axis in candidates if axis < len(shape)]
+        candidates = [axis for axis in parallel if weights.strides[axis]] or parallel
     return min(candidates, key=cost, default=None)
 
 
@@ -123,7 +127,7 @@ def _dot_product_tile(shape: Shape) -> _Tile:
 
 
 def _fastest_tile(fold: Fold, shape: Shape, axis: int, target: Target) -> _Tile:
-    factors, needed = reads(fold), math.ceil(shape[axis] / target.lanes)
+    factors, needed = reads(fold.term), math.ceil(shape[axis] / target.lanes)
 
     def cycles(tile: _Tile) -> float:
         """For one row."""
@@ -141,7 +145,10 @@ def _fastest_tile(fold: Fold, shape: Shape, axis: int, target: Target) -> _Tile:
                 total += down * across * (max(rows * vectors, loads, 8) + 0.1 * loads + 0.5)
         return total / height
 
-    return min(_possible_tiles(shape, axis, needed, target.registers), key=cycles)
+    registers = target.registers
+    if fold.is_grouped:  # a product of integers needs a register before it is added
+        registers = registers // target.sums_for_each_pair - 1
+    return min(_possible_tiles(shape, axis, needed, registers), key=cycles)
 
 
 def _possible_tiles(shape: Shape, axis: int, needed: int, registers: int) -> Iterator[_Tile]:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from hopline.program import ops
-from hopline.program.program import Program
-from hopline.program.value import FLOAT, constant, reshape
+from hopline.program.program import COUNTER, Program
+from hopline.program.value import FLOAT, INT, constant, reshape
 
 from support.graphs import noise
 
@@ -56,7 +56,27 @@ def sum_stored_transposed():
     return Program.build([x], [sums, -sums], {})
 
 
-PROGRAMS = [convolutions, recurrence, look_ups, sum_stored_transposed]
+def attention(rows=1, steps=36, sinks=0, repeats=2, width=12):
+    """Two heads of keys and values, each for `repeats` heads of queries, with a bias by distance."""
+    x = given(2 * repeats, rows, width)
+    counter = ops.placeholder("state", COUNTER, (), INT)
+
+    def cached(new, axis, name):
+        shared = reshape(ops.narrow(new, 0, 0, 2), (2, 1, *new.shape[1:]))
+        shared = reshape(ops.broadcast(shared, (2, repeats, *new.shape[1:])), new.shape)
+        first = ops.broadcast(ops.narrow(shared, axis, 0, 1), ops.resized(new.shape, axis, sinks))
+        return ops.concat([first * 0.5, ops.history(shared, axis, steps, name)], axis)
+
+    keys, values = cached(ops.move_axis(x, 1, 2) * 9, 2, "keys"), cached(x + 1, 1, "values")
+    exists = counter * rows + constant(np.r_[[0] * sinks, -steps:rows]) >= 0
+    scores = ops.matmul(x, keys) + weights(1, rows, sinks + steps + rows) * 9
+    scores = reshape(exists, (1, 1, exists.size)).where(scores, -np.inf)
+    shares = (scores - ops.reduce("max", scores, [2])).map("exp")
+    y = ops.matmul(shares / ops.reduce("sum", shares, [2]), values)
+    return Program.build([x], [y], {counter: counter + 1})
+
+
+PROGRAMS = [attention, convolutions, recurrence, look_ups, sum_stored_transposed]
 every_program = pytest.mark.parametrize("build", PROGRAMS, ids=lambda f: f.__name__)
 
 
@@ -64,10 +84,10 @@ def hops_of_noise(program, count=6):
     return noise(count, *program.inputs["x"].shape, seed=2)
 
 
-def run(executor):
+def run(executor, count=6):
     """Each output, with its hops stacked."""
     results = []
-    for hop in hops_of_noise(executor.program):
+    for hop in hops_of_noise(executor.program, count):
         executor.inputs["x"][0] = hop
         executor.step()
         results.append([y[0].copy() for y in executor.outputs])

@@ -73,6 +73,12 @@ def cast(x: Vector, old: DType, new: DType) -> Vector:
     return x.holding(x.function.emit(f"freeze {converted}", scalar, converted.lanes))
 
 
+def pair(low: Vector, high: Vector) -> Vector:
+    """Two floats, each rounded to 16 bits, in one integer."""
+    first, second = ((x + _ROUNDER).convert("bitcast", "i32") for x in (low, high))
+    return (first & 0xFFFF) | second.instruction("shl", 16)
+
+
 def _one_instruction(for_floats: str, for_integers: str) -> Callable[[Vector, Vector], Vector]:
     return lambda a, b: a.instruction(for_floats if a.register.is_float else for_integers, b)
 

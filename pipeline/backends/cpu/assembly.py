@@ -17,6 +17,8 @@ SCALAR_TYPES = {
     "bool": "i1",
     "uint8": "i8",
     "int8": "i8",
+    "int16": "i16",
+    "int32": "i32",
     "int64": "i64",
     "float16": "half",
     "float32": "float",
@@ -84,14 +86,24 @@ class Function:
     def convert(self, op: str, x: Register, scalar: str) -> Register:
         return self.emit(f"{op} {x} to {Register('', scalar, x.lanes).type}", scalar, x.lanes)
 
-    def intrinsic(self, name: str, x: Register) -> Register:
-        symbol = f"@llvm.{name}.v{x.lanes}{_SUFFIXES[x.scalar]}"
-        self._declarations.add(f"declare {x.type} {symbol}({x.type})")
-        return self.emit(f"call {x.type} {symbol}({x})", x.scalar, x.lanes)
+    def split_lanes(self, x: Register, scalar: str) -> Register:
+        """The same bits as twice as many lanes, of a type that is half as wide."""
+        lanes = 2 * x.lanes
+        return self.emit(f"bitcast {x} to {Register('', scalar, lanes).type}", scalar, lanes)
 
-    def shuffle(self, x: Register, picks: Sequence[int]) -> Register:
+    def intrinsic(self, name: str, x: Register) -> Register:
+        return self.call(f"llvm.{name}.v{x.lanes}{_SUFFIXES[x.scalar]}", [x], x.scalar, x.lanes)
+
+    def call(self, name: str, args: Sequence[Register], scalar: str, lanes: int = 0) -> Register:
+        head = f"{Register('', scalar, lanes).type} @{name}"
+        self._declarations.add(f"declare {head}({', '.join(x.type for x in args)})")
+        return self.emit(f"call {head}({', '.join(map(str, args))})", scalar, lanes)
+
+    def shuffle(self, x: Register, picks: Sequence[int], more: Register | None = None) -> Register:
+        """The lanes of `more` are counted on from those of `x`."""
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
-        return self.emit(f"shufflevector {x}, {x.type} poison, {mask}", x.scalar, len(picks))
+        second = more or Register("poison", x.scalar, x.lanes)
+        return self.emit(f"shufflevector {x}, {second}, {mask}", x.scalar, len(picks))
 
     def assemble(self, scalars: Sequence[Register]) -> Register:
         vector = Register("poison", scalars[0].scalar, len(scalars))
@@ -149,15 +161,48 @@ class Function:
         head = len(self.lines)
         after = body(current[0], current[1:]) or []
         following = [self.binary("add nuw nsw", current[0], 1), *after]
-        # The phis open the loop's block, but their values are known only now.
-        self.lines[head:head] = [
-            f"{x.text} = phi {x.type} [{a.text}, %{before}], [{b.text}, %{self._block}]"
-            for x, a, b in zip(current, first, following, strict=True)
-        ]
+        self._insert_phis(head, before, current, first, following)
         more, done = self.binary("icmp ne", following[0], count), self.name()
         self.lines.append(f"br {more}, label %{label}, label {done}")
         self.start_block(done[1:])
         return after
+
+    def loop_while(
+        self,
+        count: int,
+        goes_on: Callable[[Register], Register],
+        body: Callable[[Register | int, list[Register]], list[Register] | None],
+        carried: Sequence[Register] = (),
+    ) -> list[Register]:
+        """As `loop`, but it ends before the first turn for which `goes_on(turn)` is false."""
+        before = self._block
+        label, check, run, done = (self.name()[1:] for _ in range(4))
+        self.lines.append(f"br label %{label}")
+        self.start_block(label)
+        first = [literal(0, "i64"), *carried]
+        current = [Register(self.name(), x.scalar, x.lanes) for x in first]
+        head, more = len(self.lines), self.binary("icmp ne", current[0], count)
+        self.lines.append(f"br {more}, label %{check}, label %{done}")
+        self.start_block(check)
+        condition = goes_on(current[0])
+        self.lines.append(f"br {condition}, label %{run}, label %{done}")
+        self.start_block(run)
+        after = body(current[0], current[1:]) or []
+        following = [self.binary("add nuw nsw", current[0], 1), *after]
+        self._insert_phis(head, before, current, first, following)
+        self.lines.append(f"br label %{label}")
+        self.start_block(done)
+        return current[1:]
+
+    def _insert_phis(self, line: int, before: str, *values: Sequence[Register]) -> None:
+        """Phis open a loop's block, but what each turn hands on is known only at its end.
+
+        `values` are their results, their values at the first turn, and those at the next.
+        """
+        self.lines[line:line] = [
+            f"{x.text} = phi {x.type} [{a.text}, %{before}], [{b.text}, %{self._block}]"
+            for x, a, b in zip(*values, strict=True)
+        ]
 
     @contextmanager
     def when(self, condition: Register) -> Iterator[None]:

@@ -10,6 +10,7 @@ from hopline.backends.cpu.assembly import Function, Register, literal
 from hopline.backends.cpu.kernel import kernel_text
 from hopline.codegen.loops import LoopNest
 from hopline.codegen.pieces import Cut, Pieces, piece_forms
+from hopline.codegen.target import Target
 from hopline.program.value import INT
 
 PIECE_ARGUMENTS = "ptr %job, i64 %piece, i64 %thread"
@@ -55,7 +56,8 @@ def read_batch(f: Function) -> Batch:
 class Calls:
     """It gathers the functions that are called. Equal ones share their code."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, target: Target) -> None:
+        self._target = target
         self.memory, self.declarations = memory, set[str]()
         self._symbols: dict[str, str] = {}  # by the function's text
 
@@ -79,7 +81,7 @@ class Calls:
             for cut, part in (parts or {}).items():
                 at = f.advance(at, part, read.distance(cut.axis, cut.size) * read.dtype.itemsize)
             pointers.append(str(at))
-        symbol = self._symbol("k", kernel_text(nest, self.declarations))
+        symbol = self._symbol("k", kernel_text(nest, self.declarations, self._target))
         f.lines.append(f"call void {symbol}({', '.join(pointers)})")
 
     def piece_function(self, nest: LoopNest, pieces: Pieces, repeats: Sequence[int]) -> str:

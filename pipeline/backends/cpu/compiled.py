@@ -14,6 +14,7 @@ from hopline.backends.cpu.module import module_text
 from hopline.backends.cpu.workload import Workload
 from hopline.backends.packed_state import PackedState
 from hopline.codegen.batching import with_operands_in_scratch
+from hopline.codegen.caches import with_caches
 from hopline.codegen.loops import Schedule
 from hopline.codegen.memory import ALIGNMENT, lay_out
 from hopline.codegen.passes import tiled_schedule
@@ -21,8 +22,8 @@ from hopline.codegen.pieces import pieces_of
 from hopline.codegen.sections import sections_of
 from hopline.codegen.target import Target
 from hopline.program import store
-from hopline.program.passes import quantised
 from hopline.program.program import Program
+from hopline.program.quantisation import quantised
 from hopline.program.value import Array
 
 
@@ -35,6 +36,7 @@ def aligned(size: int) -> Array:
 
 def cpu_schedule(program: Program, target: Target, precision: str = "fp32") -> Schedule:
     """The loop nests that the CPU runs. `precision` is that of large weights."""
+    program = with_caches(program)
     if precision != "fp32":
         program = quantised(program, precision)
     return tiled_schedule(program, target)

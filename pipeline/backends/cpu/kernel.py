@@ -6,14 +6,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from hopline.backends.cpu.arithmetic import Vector, cast
+from hopline.backends.cpu.arithmetic import Vector, cast, pair
 from hopline.backends.cpu.assembly import SCALAR_TYPES, Function, Register, literal
-from hopline.codegen.expressions import Apply, Buffer, Expression, Fold, Read, reads
+from hopline.backends.cpu.integers import PairSums
+from hopline.codegen.expressions import Apply, Buffer, Expression, Fold, Read, guard_along, reads
 from hopline.codegen.loops import LoopNest
+from hopline.codegen.target import Target
 from hopline.codegen.tiling import spans
+from hopline.program.value import BOOL
 
 Pointers: TypeAlias = dict[Read, Register]
 """For each access, where it stands at the current turn of the enclosing loops."""
+Turn: TypeAlias = Callable[[Pointers, int, list[Register]], list[Register] | None]
 
 # What a Fold starts from, for floats and for integers.
 _NEUTRAL = {"sum": (0, 0), "max": (-float("inf"), -(2**63)), "min": (float("inf"), 2**63 - 1)}
@@ -21,15 +25,16 @@ _UNROLLED_TERMS = 16  # multiply-adds that a turn of the innermost loop should h
 _TILE_BYTES = 4096  # the largest register tile: 32 vectors of 16 float64 values
 
 
-def kernel_text(nest: LoopNest, declarations: set[str]) -> str:
+def kernel_text(nest: LoopNest, declarations: set[str], target: Target) -> str:
     """A function without its name. It takes a pointer for each of `nest.accesses`."""
-    return _KernelWriter(nest, declarations).write()
+    return _KernelWriter(nest, declarations, target).write()
 
 
 class _KernelWriter:
-    def __init__(self, nest: LoopNest, declarations: set[str]) -> None:
+    def __init__(self, nest: LoopNest, declarations: set[str], target: Target) -> None:
         assert nest.vector_axis is not None, "the nest must be tiled"
         self._nest, self._fold, self._f = nest, nest.fold, Function(declarations)
+        self._pair_sums = PairSums(self._f, target)
         self._vector_axis, self._row_axis = nest.vector_axis, nest.row_axis
         self._lanes = nest.axes[nest.vector_axis].lanes
         self._reduce_axes = range(len(nest.shape), len(nest.axes))
@@ -56,8 +61,9 @@ class _KernelWriter:
         extent: int,
         size: int,
         pointers: Pointers,
-        body: Callable[[Pointers, int, list[Register]], list[Register] | None],
+        body: Turn,
         carried: Sequence[Register] = (),
+        guard: Read | None = None,
     ) -> list[Register]:
         """Loops over the tiles along an axis, and then the short one at its end.
 
@@ -72,9 +78,23 @@ class _KernelWriter:
             ) -> list[Register] | None:
                 return body(self._moved(at, axis, index, n), n, values)
 
-            values = self._f.loop(count, turn, values)
+            if guard:
+                goes_on = partial(self._is_true, origin[guard], span)
+                values = self._f.loop_while(count, goes_on, turn, values)
+            else:
+                values = self._f.loop(count, turn, values)
             start += span * count
         return values
+
+    def _is_true(self, booleans: Register, stride: int, index: Register) -> Register:
+        return self._f.load(self._f.advance(booleans, index, stride), BOOL)
+
+    def _along(
+        self, axis: int, size: int, at: Pointers, body: Turn, carried: Sequence[Register] = ()
+    ) -> list[Register]:
+        """Loops over one of the nest's axes, as far as its guard allows."""
+        guard = guard_along(self._nest.expression, axis)
+        return self._tiles(axis, self._nest.axes[axis].extent, size, at, body, carried, guard)
 
     def _parallel_loops(
         self, axes: Sequence[int], pointers: Pointers, tile: dict[int | None, int]
@@ -88,7 +108,7 @@ class _KernelWriter:
         def inside(at: Pointers, span: int, _: list[Register]) -> None:
             self._parallel_loops(axes[1:], at, tile | {index: span})
 
-        self._tiles(index, axis.extent, axis.tile, pointers, inside)
+        self._along(index, axis.tile, pointers, inside)
 
     def _tile(self, pointers: Pointers, rows: int, width: int) -> None:
         if self._fold is None:
@@ -138,7 +158,9 @@ class _KernelWriter:
     ) -> list[Register]:
         if not axes:
             return innermost(pointers, sums)
-        unrolled = 1 if axes[1:] else min(max(_UNROLLED_TERMS // len(sums), 2), 4)
+        is_innermost = axes[0] == self._reduce_axes[-1]
+        # Two and four both divide the runs of a guard.
+        unrolled = (2 if 4 * len(sums) > _UNROLLED_TERMS else 4) if is_innermost else 1
 
         def turn(at: Pointers, span: int, sums: list[Register]) -> list[Register]:
             for index in range(span):
@@ -147,7 +169,7 @@ class _KernelWriter:
                 )
             return sums
 
-        return self._tiles(axes[0], self._nest.axes[axes[0]].extent, unrolled, pointers, turn, sums)
+        return self._along(axes[0], unrolled, pointers, turn, sums)
 
     def _outer_products(self, fold: Fold, at: Pointers, rows: int, width: int) -> list[Register]:
         """A tile of sums held in registers, with vectors along a parallel axis."""
@@ -164,7 +186,27 @@ class _KernelWriter:
                 for total, cell in zip(sums, cells, strict=True)
             ]
 
+        def add_pairs(at: Pointers, sums: list[Register]) -> list[Register]:
+            load, factors = partial(self._load, at, {}), reads(fold.term)
+            return [
+                self._pair_sums.added(total, *(load(*cell, read) for read in factors))
+                for total, cell in zip(sums, cells, strict=True)
+            ]
+
+        def add_group(at: Pointers, sums: list[Register]) -> list[Register]:
+            zeros = [self._pair_sums.zeros(lanes) for _, _, lanes in cells]
+            pair_sums = self._reduce_loops(self._reduce_axes[-1:], add_pairs, at, zeros)
+            integers = map(self._pair_sums.total, pair_sums)
+            load = partial(self._load, at, {})
+            scaled = (
+                self._evaluate(fold.body, partial(load, *cell), {fold.term: integer})
+                for cell, integer in zip(cells, integers, strict=True)
+            )
+            return [self._combine(fold, *both) for both in zip(sums, scaled, strict=True)]
+
         start = [self._neutral(fold, lanes) for _, _, lanes in cells]
+        if fold.is_grouped:
+            return self._reduce_loops(self._reduce_axes[:-1], add_group, at, start)
         return self._reduce_loops(self._reduce_axes, add_terms, at, start)
 
     def _dot_products(self, fold: Fold, at: Pointers, rows: int) -> list[Register]:
@@ -183,7 +225,7 @@ class _KernelWriter:
             return added
 
         def along_vectors(at: Pointers, sums: list[Register]) -> list[Register]:
-            return self._tiles(axis, self._nest.axes[axis].extent, lanes, at, add_terms, sums)
+            return self._along(axis, lanes, at, add_terms, sums)
 
         others = [other for other in self._reduce_axes if other != axis]
         sums = self._reduce_loops(others, along_vectors, at, [self._neutral(fold, lanes)] * rows)
@@ -215,16 +257,25 @@ class _KernelWriter:
                 at = f.advance(pointers[read], offset, item)
                 loaded[key] = f.load(at, read.dtype, lanes, stride)
             return loaded[key]
-        is_gather = read.row.stride(self._vector_axis) != 0  # each lane looks up its own row
-        index = self._load(pointers, loaded, row, column, lanes if is_gather else 1, read.row)
-        at = f.advance(pointers[read], offset, item)
-        starts = [
-            f.advance(at, f.lane(index, i), read.row_stride * item) for i in range(index.lanes)
-        ]
-        if not is_gather:
-            return f.load(starts[0], read.dtype, lanes, stride)
-        places = (f.advance(start, lane, stride * item) for lane, start in enumerate(starts))
+        load = partial(self._load, pointers, loaded, row, column)
+        places = self._looked_up(read, f.advance(pointers[read], offset, item), lanes, load)
+        if len(places) == 1:
+            return f.load(places[0], read.dtype, lanes, stride)
         return f.assemble([f.load(place, read.dtype) for place in places])
+
+    def _looked_up(
+        self, read: Read, at: Register, lanes: int, load: Callable[[int, Read], Register]
+    ) -> list[Register]:
+        """The address of each lane if each looks up its own row, and otherwise of the first."""
+        if read.row is None:
+            return [at]
+        f, item = self._f, read.dtype.itemsize
+        index = load(lanes if read.row.stride(self._vector_axis) else 1, read.row)
+        places = (f.advance(at, i, read.stride(self._vector_axis) * item) for i in range(lanes))
+        return [
+            f.advance(place, f.lane(index, i), read.row_stride * item)
+            for i, place in zip(range(index.lanes), places, strict=False)
+        ]
 
     def _evaluate(
         self, part: Expression, load: Callable[[Read], Register], known: dict[Expression, Register]
@@ -237,13 +288,20 @@ class _KernelWriter:
                 first, *rest = (Vector(self._f, self._evaluate(x, load, known)) for x in part.args)
                 if part.function == "cast":
                     known[part] = cast(first, part.args[0].dtype, part.dtype).register
+                elif part.function == "pair":
+                    known[part] = pair(first, *rest).register
                 else:
                     known[part] = first.map(part.function, *rest).register
         return known[part]
 
     def _finish(self, pointers: Pointers, lanes: int, known: dict[Expression, Register]) -> None:
         """Computes one vector of the nest's result, and writes it."""
-        into, load = self._nest.into, partial(self._load, pointers, {}, 0, 0, lanes)
-        result = self._evaluate(self._nest.expression, load, known)
+        into, load = self._nest.into, partial(self._load, pointers, {}, 0, 0)
+        result = self._evaluate(self._nest.expression, partial(load, lanes), known)
+        places = self._looked_up(into, pointers[into], lanes, load)
+        if len(places) > 1:
+            for lane, place in enumerate(places):
+                self._f.store(place, self._f.lane(result, lane))
+            return
         stride = into.stride(self._vector_axis)
-        self._f.store(pointers[into], result, None if stride == 1 else stride * into.dtype.itemsize)
+        self._f.store(places[0], result, None if stride == 1 else stride * into.dtype.itemsize)

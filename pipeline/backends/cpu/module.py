@@ -51,7 +51,7 @@ def module_text(
     pieces: Mapping[LoopNest, Pieces] | None = None,
 ) -> str:
     """Without `pieces`, each nest runs whole and for one slot at a time."""
-    calls = Calls(Memory(layout, schedule.ports))
+    calls = Calls(Memory(layout, schedule.ports), target)
     batch = _BatchWriter(schedule, pieces or {}, calls).write()
     step = _step_function(schedule, layout, target, calls.declarations)
     return "\n".join([*sorted(calls.declarations), *calls.definitions(), SHARE, batch, step])

@@ -8,6 +8,7 @@ import pytest
 from hopline.backends import choice
 from hopline.backends.cpu import machine
 from hopline.backends.cpu.module import module_text
+from hopline.codegen.caches import with_caches
 from hopline.codegen.expressions import Fold, Read, RingCursor
 from hopline.codegen.loops import Repeat, nests_in
 from hopline.codegen.memory import lay_out
@@ -30,6 +31,7 @@ STAGES = {
     "merged": lambda program: schedule(program, AVX2).after(align_weights).after(merge_axes),
     "tiled for AVX-512": lambda program: tiled_schedule(program, AVX512),
     "tiled for NEON": lambda program: tiled_schedule(program, NEON),
+    "with caches": lambda program: tiled_schedule(with_caches(program), AVX2),
 }
 
 

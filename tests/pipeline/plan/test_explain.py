@@ -57,4 +57,4 @@ def test_the_command_explains_each_backend(excerpts):
     on_torch = hopline_command("plan", "smooth.yaml", "--explain", "--backend", "torch").stdout
     assert "= conv(" in on_torch and "without loop nests" in on_torch
     quantised = hopline_command("plan", "vad", "--explain", "--backend", "native+int8").stdout
-    assert "float32(weights" in quantised and "/models/" in quantised
+    assert "float32(dot(" in quantised and "/models/" in quantised

@@ -2,8 +2,9 @@ import pytest
 
 from hopline.backends import choice
 from hopline.program import ops
-from hopline.program.passes import quantised, rewritten
+from hopline.program.passes import rewritten
 from hopline.program.program import Program
+from hopline.program.quantisation import quantised
 
 from support.small_programs import convolutions, every_program, given, recurrence, run, weights
 from support.streams import assert_close
@@ -31,4 +32,5 @@ def test_quantised_weights_are_smaller_and_nearly_as_good(build, precision, shar
 def test_exact_products_keep_their_weights_and_shared_ones_stay_shared():
     x, shared, exact = given(1, 64), weights(64, 64), weights(64, 80)
     y = ops.matmul(ops.matmul(ops.matmul(x, shared), shared), exact, exact=True)
-    assert quantised(Program.build([x], [y], {}), "int8").weight_bytes == 64 * 64 + exact.nbytes
+    smaller, scales = quantised(Program.build([x], [y], {}), "int8"), 64 * 4
+    assert smaller.weight_bytes == 64 * 64 + scales + exact.nbytes
