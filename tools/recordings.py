@@ -11,6 +11,7 @@ from hopline.graph.spec import Spec
 from hopline.media.reader import MediaReader
 from hopline.nodes.resample import Resample
 from hopline.program.value import Array
+from hopline.runtime.resampler import resample_whole
 
 
 def read_mono(path: Path, rate: int) -> Array:
@@ -31,10 +32,8 @@ def sample_rate(path: Path) -> int:
 def resampled(signal: Array, rate: int, new_rate: int) -> Array:
     if rate == new_rate or not signal.size:
         return signal
-    node = Resample(rate=new_rate, quality=120)
-    node.open({"in": Spec.audio(rate, 1)})
-    head = node.process(signal[None]).copy()
-    return np.append(head, node.flush())  # type: ignore[arg-type]
+    change = Resample(rate=new_rate, quality=120).rate_change({"in": Spec.audio(rate, 1)})
+    return resample_whole(signal[None], change).ravel()
 
 
 def read_whole(path: Path) -> tuple[Array, int]:

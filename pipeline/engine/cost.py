@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hopline.engine import feed_batch
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.engine.timed_feed import TimedFeed, TimedPush, joint_name
@@ -59,7 +60,7 @@ def _wait_out_hop(engine: Engine, busy_seconds: float) -> None:
 def batch_seconds(engine: Engine, count: int, trials: int, as_pool: bool) -> list[float]:
     """The time that a hop of `count` signals takes in each trial.
 
-    `as_pool` measures as `Pool.push` runs live: paced, and past the queues where that is possible.
+    `as_pool` measures as `Pool.push` runs live: paced, and with one array for all signals.
     """
     chunks, times = noise(engine), []
     hops = np.stack([next(iter(chunks.values()))] * count) if as_pool else None
@@ -67,13 +68,11 @@ def batch_seconds(engine: Engine, count: int, trials: int, as_pool: bool) -> lis
         feeds = [closing.enter_context(Feed(engine)) for _ in range(count)]
         for _ in range(trials):
             began = time.perf_counter()
-            bypassed = Feed.bypass_together(engine, feeds, hops)
-            if rest := [feed for row, feed in enumerate(feeds) if row not in bypassed]:
-                for feed in rest:
+            if feed_batch.push_array(engine, feeds, hops) is None:
+                for feed in feeds:
                     feed.put(chunks)
                 engine.run()
-                for feed in rest:
-                    feed.take()
+                feed_batch.take_all(engine, feeds)
             times.append(time.perf_counter() - began)
             if as_pool:
                 _wait_out_hop(engine, times[-1])

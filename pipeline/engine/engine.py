@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 import time
@@ -11,26 +10,32 @@ from contextlib import ExitStack
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
 from hopline.backends import choice
 from hopline.backends.executor import Executor
-from hopline.engine.host_stage import HostStage, RunMode, queue_for
+from hopline.engine.batched_stage import BatchedStage
+from hopline.engine.host_stage import HostStage, RunMode, bank_for
 from hopline.engine.listening import Duration, Listener, Reader, Trimmed
 from hopline.engine.region_stage import RegionStage
+from hopline.engine.resample_stage import ResampleStage
 from hopline.engine.slow_stage import SlowStage
 from hopline.errors import HoplineError, PoolFull
 from hopline.graph.definition import Edge
 from hopline.graph.node import HostNode
+from hopline.graph.roles import ChangesRate
 from hopline.plan.plan import Plan
 from hopline.plan.region import Region
 from hopline.program.value import Array
 from hopline.runtime.queue import StepQueue
+from hopline.runtime.queue_bank import FEWEST_IN_BLOCK, Block, QueueBank
 from hopline.runtime.saved_state import named_under
 from hopline.threads import allowed_cores, checked_threads
 
 MOST_SLOTS, MOST_POOL_BYTES = 65536, 2**36
 TYPICAL_CHUNK = Fraction(1, 100)  # seconds
 _MOST_STEPS_AHEAD = 4  # the time to compile all numbers up to this grows with its square
-Stage = RegionStage | HostStage
+Stage = RegionStage | ResampleStage | HostStage
 
 
 class Lap(NamedTuple):
@@ -74,10 +79,26 @@ class Engine:
         for stage in plan.stages:
             if isinstance(stage, Region):
                 self.stages.append(RegionStage(plan, stage, slots, whole_files))
+            elif isinstance(stage.node, ChangesRate):
+                self.stages.append(ResampleStage(stage, plan.resamplers_backend, slots, self.hop))
             elif isinstance(stage.node, HostNode):
                 kind = SlowStage if live and stage.node.slow else HostStage
-                self.stages.append(kind(stage, mode))
+                self.stages.append(kind(stage, mode, slots))
         self.regions = [stage for stage in self.stages if isinstance(stage, RegionStage)]
+        self.output_banks = {name: bank_for(x, slots) for name, x in self.output_specs.items()}
+        self._banks: dict[Edge, list[QueueBank]] = {}  # by the edge that they read
+        for name, sink in plan.outputs.items():
+            self._banks.setdefault(sink.sources["in"], []).append(self.output_banks[name])
+        for each in self.stages:
+            for edge, bank in zip(each.inputs, each.banks, strict=True):
+                self._banks.setdefault(edge, []).append(bank)
+        self._block_stages: dict[Stage, BatchedStage] = {
+            each: each
+            for each in self.stages
+            if isinstance(each, BatchedStage) and each.takes_blocks
+            if all(map(self.takes_blocks, each.outputs))
+        }
+        self._is_taken, self._has_ended = np.zeros((2, slots), bool)  # by slot
         self.laps: list[Lap] | None = None
         """While this is a list, each run adds the times of its stages to it."""
         self._readers: dict[int, dict[Edge, list[Reader]]] = {}  # by slot
@@ -89,7 +110,8 @@ class Engine:
 
     @property
     def executors(self) -> list[Executor]:
-        return [executor for region in self.regions for executor in region.executors]
+        batched = (stage for stage in self.stages if isinstance(stage, BatchedStage))
+        return [executor for stage in batched for executor in stage.executors]
 
     def _use_threads(self, count: int) -> None:
         self.threads = count
@@ -141,15 +163,37 @@ class Engine:
 
     def _run(self, slots: Sequence[int], is_ending: bool) -> None:
         stages = self.stages if self.laps is None else self._timed(self.laps, slots, is_ending)
+        many = self._unfinished(slots) if len(slots) >= FEWEST_IN_BLOCK else None
         for stage in stages:
+            rest = slots
             if is_ending:
                 for slot in slots:
                     stage.finish(slot)
-            stage.run(slots)
-            for slot in slots:
+            elif many is not None and stage in self._block_stages:
+                rest = self._step_blocks(self._block_stages[stage], many)
+            stage.run(rest)
+            for slot in rest:
                 for edge, queue in zip(stage.outputs, stage.slots[slot].outputs, strict=True):
                     if queue.size:
                         self.put(slot, edge, queue.take())
+
+    def _unfinished(self, slots: Sequence[int]) -> Array:
+        ordered = np.sort(slots)
+        unfinished: Array = ordered[~self._has_ended[ordered]]
+        return unfinished
+
+    def _step_blocks(self, stage: BatchedStage, slots: Array) -> list[int]:
+        """For as long as many slots are ready. Returns the few that still are."""
+        while len(slots := stage.ready(slots)) >= FEWEST_IN_BLOCK:
+            for blocks in stage.step(slots):
+                for edge, block in zip(stage.outputs, blocks, strict=True):
+                    self.put_block(edge, block)
+        rest: list[int] = slots.tolist()
+        return rest
+
+    def takes_blocks(self, edge: Edge) -> bool:
+        """Whether `put_block` suits the edge. A tap's listener hears one slot at a time."""
+        return not self.plan.taps and all(bank.takes_blocks for bank in self._banks.get(edge, ()))
 
     def _timed(self, laps: list[Lap], slots: Sequence[int], is_ending: bool) -> Iterator[Stage]:
         """Each stage, with a lap that lasts until the next one is asked for."""
@@ -191,8 +235,8 @@ class Engine:
 
     def start(self) -> tuple[int, dict[str, StepQueue]]:
         """Open every node for a new signal. Returns its slot, and a queue for each output."""
-        slot = next(slot for slot in itertools.count() if slot not in self._readers)
-        if slot >= self.capacity:
+        slot = int(self._is_taken.argmin())
+        if self._is_taken[slot]:
             raise PoolFull(
                 f"all {self.capacity} slots are taken.\nClose a feed, or make a larger engine."
             )
@@ -201,11 +245,11 @@ class Engine:
                 stage.start(slot)
                 undo.callback(stage.stop, slot)
             undo.pop_all()
-        outputs = {name: queue_for(spec) for name, spec in self.output_specs.items()}
+        outputs = {name: bank.open(slot) for name, bank in self.output_banks.items()}
         wiring = [(sink.sources["in"], outputs[name]) for name, sink in self.plan.outputs.items()]
         for stage in self.stages:
             wiring += zip(stage.inputs, stage.slots[slot].inputs, strict=True)
-        self._readers[slot] = {}
+        self._readers[slot], self._is_taken[slot], self._has_ended[slot] = {}, True, False
         for edge, queue in wiring:
             self._readers[slot].setdefault(edge, []).append(queue)
         return slot, outputs
@@ -214,8 +258,13 @@ class Engine:
         for queue in self._readers[slot].get(edge, ()):
             queue.put(steps)
 
+    def put_block(self, edge: Edge, block: Block) -> None:
+        for bank in self._banks.get(edge, ()):
+            bank.put(block)
+
     def finish(self, slot: int) -> None:
         """End the slot's signal, and run every stage to its end."""
+        self._has_ended[slot] = True
         for trimmed in self._to_trim.get(slot, ()):
             trimmed.is_ending = True
         self._run([slot], is_ending=True)
@@ -224,7 +273,11 @@ class Engine:
     def stop(self, slot: int) -> None:
         """Every node is closed, even if one fails to."""
         del self._readers[slot]
+        self._is_taken[slot] = False
         with ExitStack() as closing:
+            for banks in self._banks.values():
+                for bank in banks:
+                    closing.callback(bank.close, slot)
             closing.callback(self._close_listeners, slot)
             for stage in self.stages:
                 closing.callback(stage.stop, slot)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +19,10 @@ from hopline.engine.weight_swap import Swap, swap_weights
 from hopline.errors import HoplineError, HoplineWarning, RunError, suggest
 from hopline.graph.definition import Edge
 from hopline.graph.node import HostNode
-from hopline.program.value import FLOAT, Array
+from hopline.program.value import Array
 from hopline.runtime.closing import Closing
 from hopline.runtime.fast_path import CutShort
-from hopline.runtime.guard import LOUDEST
+from hopline.runtime.runner import Runner
 from hopline.runtime.saved_state import SavedState
 from hopline.runtime.slot_state import SlotState
 
@@ -63,11 +63,10 @@ class Feed(Closing):
         """The most steps by which each output lags. With `constant`, exactly this many."""
         self._silence = {name: steps if constant else 0 for name, steps in self.delays.items()}
         self._edges = {name: Edge(name, "out") for name in engine.plan.inputs}
-        # The steps that went into and out of the queues, and those that went past them.
-        self._queued = dict.fromkeys(self._edges, 0)
-        self._taken = dict.fromkeys(self._outputs, 0)
+        self.queued, self.taken = dict.fromkeys(self._edges, 0), dict.fromkeys(self._outputs, 0)
+        """By port, the steps that went into and out of the queues. Others went past them."""
         self._bypassed = self._bad_inputs = 0
-        self._can_bypass = _is_one_region(engine) and not any(self._silence.values())
+        self._can_bypass = is_one_region(engine) and not any(self._silence.values())
         self._shares_engine = is_pooled or engine.capacity > 1
         # A lone feed steps without the lock, so only its own thread knows when it is between hops.
         self._swaps = deque[Swap]()
@@ -80,12 +79,12 @@ class Feed(Closing):
     @property
     def received(self) -> dict[str, int]:
         """How many steps each input has been given."""
-        return {name: count + self._bypassed for name, count in self._queued.items()}
+        return {name: count + self._bypassed for name, count in self.queued.items()}
 
     @property
     def released(self) -> dict[str, int]:
         """How many steps of each output have been returned, apart from `constant`'s silence."""
-        return {name: count + self._bypassed for name, count in self._taken.items()}
+        return {name: count + self._bypassed for name, count in self.taken.items()}
 
     @property
     def bad_samples(self) -> int:
@@ -139,7 +138,7 @@ class Feed(Closing):
             self._take_new_weights()
             for name, chunk in chunks.by_port.items():
                 self.engine.put(self.slot, self._edges[name], chunk)
-                self._queued[name] += chunk.shape[-1]
+                self.queued[name] += chunk.shape[-1]
 
     def take(self) -> dict[str, Array]:
         """The steps that are ready for each output, perhaps none. The arrays are the caller's."""
@@ -186,7 +185,7 @@ class Feed(Closing):
 
     def _owed(self, output: str) -> int:
         """The steps by which an output is shorter than the input so far."""
-        return self.engine.plan.length_of(output, self._queued) - self._taken[output]
+        return self.engine.plan.length_of(output, self.queued) - self.taken[output]
 
     def _take(self) -> dict[str, Array]:
         ready = {}
@@ -199,7 +198,7 @@ class Feed(Closing):
             if self.engine.output_specs[name].kind == "events":  # the last come after the end
                 count = len(queue)
             steps = queue.take(count)
-            self._taken[name] += steps.shape[-1]
+            self.taken[name] += steps.shape[-1]
             if quiet:
                 self._silence[name] -= quiet
                 silence = np.zeros_like(steps, shape=(*steps.shape[:-1], quiet))
@@ -240,44 +239,16 @@ class Feed(Closing):
         more = rest[self._output]
         return np.concatenate([made, more[0] if made.ndim == 1 else more], -1)
 
-    def _claim_hop(self, hop: int) -> SlotState | None:
-        """If its next hop can go past the queues, this counts it and returns the slot's state."""
+    def claim_hop(self, runner: Runner, hop: int) -> SlotState | None:
+        """If its next hop can go straight to this runner, count it and return the slot's state."""
         if not self._can_bypass or self._waiting.size or self._ready.size:
             return None
-        runner = self.engine.regions[0].runner  # a stream with fewer solver steps has another
-        if self._runners[self.slot] is not runner:
+        if self._runners[self.slot] is not runner:  # as with fewer solver steps
             return None
         if not runner.fast_path.is_steady(self._region_state):
             return None
         self._bypassed += hop
         return self._region_state
-
-    @classmethod
-    def bypass_together(cls, engine: Engine, feeds: Sequence[Feed], hops: Any) -> dict[int, Array]:
-        """Step one hop for each feed as a batch, given one array of (feeds, channels, hop).
-
-        Returns the outputs by row. A row that is missing has to go through the queues. If any row
-        would be refused there, this raises before it steps the others.
-        """
-        if not _is_one_region(engine) or not isinstance(hops, np.ndarray) or hops.dtype != FLOAT:
-            return {}
-        fast_path = engine.regions[0].runner.fast_path
-        if hops.shape[1:] != fast_path.hop_shape:
-            return {}
-        is_clean, hop = (abs(hops).max((1, 2)) <= LOUDEST).tolist(), hops.shape[-1]
-        for row, feed in enumerate(feeds):
-            if not is_clean[row] or feed.status != "open":
-                feed.checked(dict.fromkeys(engine.plan.inputs, hops[row]))
-        with engine.lock:
-            states = {
-                row: state
-                for row, feed in enumerate(feeds)
-                if is_clean[row] and feed.engine is engine and (state := cls._claim_hop(feed, hop))
-            }
-            if not states:
-                return {}
-            made = fast_path.push_hops(list(states.values()), hops[list(states)])
-            return dict(zip(states, made, strict=True))
 
     # Slow nodes. These do nothing unless the engine is live.
 
@@ -366,13 +337,13 @@ class Feed(Closing):
                 raise
             for name, queue in self._outputs.items():
                 queue.replace(arrays[f"output/{name}"])
-            self._queued = {name: int(arrays[f"received/{name}"]) for name in self._queued}
-            self._taken = {name: int(arrays[f"released/{name}"]) for name in self._taken}
+            self.queued = {name: int(arrays[f"received/{name}"]) for name in self.queued}
+            self.taken = {name: int(arrays[f"released/{name}"]) for name in self.taken}
             self._silence = dict(zip(self._silence, arrays["silence"].tolist(), strict=True))
             self._bypassed = 0
 
 
-def _is_one_region(engine: Engine) -> bool:
+def is_one_region(engine: Engine) -> bool:
     """Whether the graph is a single region from one audio input to one audio output, untapped."""
     ports = [*engine.plan.inputs.values(), *engine.output_specs.values()]
     return (

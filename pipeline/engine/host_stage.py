@@ -21,12 +21,17 @@ from hopline.program.value import Array
 from hopline.runtime import migrations
 from hopline.runtime.guard import Guard
 from hopline.runtime.queue import StepQueue
+from hopline.runtime.queue_bank import QueueBank
 from hopline.runtime.ramp import RAMP_SECONDS, Ramp, Switch
 from hopline.runtime.saved_state import named_under
 
 
 def queue_for(spec: Spec) -> StepQueue:
     return StepQueue(spec.shape, np.dtype(spec.dtype))
+
+
+def bank_for(spec: Spec, slots: int) -> QueueBank:
+    return QueueBank(spec.shape, np.dtype(spec.dtype), slots)
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,10 @@ class RunMode:
 class HostSlotState:
     """One stream's own copy of a host node, with its queues and live parameters."""
 
-    def __init__(self, bound: BoundNode, slot: int, mode: RunMode) -> None:
+    def __init__(self, bound: BoundNode, slot: int, mode: RunMode, banks: list[QueueBank]) -> None:
         self.slot = slot
         self.node = node = copy.deepcopy(cast(HostNode, bound.node))
-        self.inputs = [queue_for(spec) for spec in bound.source_specs]
+        self.inputs = [bank.open(slot) for bank in banks]
         self.outputs = [queue_for(spec) for spec in bound.outputs.values()]
         self.ramps: dict[str, Ramp] = {}
         ramp_steps = math.ceil(bound.source_specs[0].rate * RAMP_SECONDS)
@@ -61,10 +66,11 @@ class HostSlotState:
 class HostStage:
     """Cuts each slot's input into the chunks that the node asks for, and checks what it returns."""
 
-    def __init__(self, bound: BoundNode, mode: RunMode) -> None:
+    def __init__(self, bound: BoundNode, mode: RunMode, slots: int) -> None:
         self._bound, self._mode, self.name = bound, mode, bound.name
         self.inputs, self.outputs = list(bound.sources.values()), bound.edges
         self.slots: dict[int, HostSlotState] = {}
+        self.banks = [bank_for(spec, slots) for spec in bound.source_specs]
         rate = unit_rate(bound.source_specs)
         self._steps_per_unit = [int(spec.rate / rate) for spec in bound.source_specs]
         first = self._steps_per_unit[0]
@@ -74,7 +80,7 @@ class HostStage:
         self._guard = Guard(f"node '{self.name}'", is_audio)
 
     def start(self, slot: int) -> None:
-        state = HostSlotState(self._bound, slot, self._mode)
+        state = HostSlotState(self._bound, slot, self._mode, self.banks)
         with self._bound.blamed():
             state.node.open(self._bound.inputs)
         self.slots[slot] = state

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hopline.engine import cost
+from hopline.engine import cost, feed_batch
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.engine.stream import Stream
@@ -78,7 +78,8 @@ class Pool(Closing):
         with self._engine.lock:
             if self._is_closed:
                 raise HoplineError("this pool is closed.\nOpen another.")
-            self._streams = self._open_streams()
+            if len(self._streams) >= self.capacity:  # each `open` need not look at every stream
+                self._streams = self._open_streams()
             if len(self._streams) >= self.capacity:
                 raise PoolFull(self._why_full)
             stream = Stream(Feed(self._engine, constant, is_pooled=True))
@@ -96,7 +97,7 @@ class Pool(Closing):
         """`queue` a chunk to each stream, `step`, and `take` from each.
 
         It is far cheaper for many streams if `chunks` is one float32 array of (streams, channels,
-        samples), with exactly a hop for each. If one chunk is refused, no stream takes its own.
+        samples). If one chunk is refused, no stream takes its own.
         """
         distinct = set(streams)
         if not len(chunks) == len(streams) == len(distinct):
@@ -109,15 +110,17 @@ class Pool(Closing):
                 raise HoplineError(
                     "a stream is closed, or belongs to another pool.\nGive this pool's own."
                 )
-            results = Feed.bypass_together(self._engine, [x.feed for x in streams], chunks)
-            if len(results) < len(streams):
-                rest = [row for row in range(len(streams)) if row not in results]
-                checked = {row: streams[row].checked(chunks[row]) for row in rest}
-                for row, chunk in checked.items():
-                    streams[row].feed.put_checked(chunk)
-                self.step()
-                results |= {row: streams[row].take() for row in rest}
-            return [results[row] for row in range(len(streams))]
+            feeds = [stream.feed for stream in streams]
+            if (made := feed_batch.push_array(self._engine, feeds, chunks)) is not None:
+                for stream in streams:
+                    stream.is_flat = chunks.ndim == 2
+                return made
+            checked = [stream.checked(x) for stream, x in zip(streams, chunks, strict=True)]
+            for feed, chunk in zip(feeds, checked, strict=True):
+                feed.put_checked(chunk)
+            self.step()
+            taken = feed_batch.take_all(self._engine, feeds)
+            return [stream.as_given(x) for stream, x in zip(streams, taken, strict=True)]
 
     def load_weights(self, node: str, path: str | Path) -> None:
         """As `Stream.load_weights`, for all the pool's streams and for those that join later."""

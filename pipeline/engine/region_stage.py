@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from hopline.backends.executor import Executor
+from hopline.engine.batched_stage import BatchedStage
 from hopline.engine.failures import node_failure
 from hopline.engine.solver_forms import (
     Form,
@@ -30,16 +31,17 @@ from hopline.plan.region import Region
 from hopline.program.value import Array
 from hopline.runtime import migrations
 from hopline.runtime.guard import Guard
+from hopline.runtime.queue_bank import Block, QueueBank
 from hopline.runtime.ramp import RAMP_SECONDS, Ramp
 from hopline.runtime.runner import Runner
 from hopline.runtime.saved_state import named_under
-from hopline.runtime.slot_state import SlotState
+from hopline.runtime.slot_state import SlotState, frame_of
 
 _CROSSFADE_SECONDS, _LONGEST_WARM_UP_SECONDS = Fraction(1, 100), Fraction(1, 4)
 _FADING = "state/fading/"  # in a snapshot, before the state of the form that fades out
 
 
-class RegionStage:
+class RegionStage(BatchedStage):
     """Steps a region's Program through a `Runner`, for all slots as one batch.
 
     Each number of solver steps is a form with a runner of its own. A slot moves to a lighter form
@@ -58,6 +60,8 @@ class RegionStage:
         self.runner = Runner(streaming, executor, guard)
         """That of the full form, which the region opened with."""
         self.slots: dict[int, SlotState] = {}
+        self.banks = [QueueBank(frame_of(port), port.dtype, slots) for port in streaming.inputs]
+        self.takes_blocks = self.runner.takes_blocks and all(x.takes_blocks for x in self.banks)
         self.runners: dict[int, Runner] = {}
         """By slot, the one that it is in now."""
         opened = tuple(solver.steps for solver in region.solvers.values())
@@ -91,7 +95,7 @@ class RegionStage:
         for control, solver in zip(self._controls, self._region.solvers.values(), strict=True):
             ramps[control] = steps = LiveSteps(control, solver.fewest_steps, solver.steps, prepare)
             steps.can_move &= not self.forms.has_refused
-        self.slots[slot] = self.runner.start(slot, ramps=ramps)
+        self.slots[slot] = self.runner.start(slot, ramps=ramps, banks=self.banks)
         self.runners[slot] = self.runner
 
     def stop(self, slot: int) -> None:
@@ -101,19 +105,35 @@ class RegionStage:
     def finish(self, slot: int) -> None:
         self.runners[slot].finish(slot)
 
-    def run(self, slots: Iterable[int]) -> None:
+    def run(self, slots: Sequence[int]) -> None:
         try:
-            if not self._controls:
-                self.runner.run(slots)
-                return
-            batches = defaultdict(list)
-            for slot in slots:
-                self._follow_steps(self.slots[slot])
-                batches[self.runners[slot]].append(slot)
-            for runner, batch in batches.items():
+            for runner, batch in self._by_runner(slots):
                 runner.run(batch)
         except (Exception, SystemExit) as error:
             raise self.failure(error)  # noqa: B904
+
+    def ready(self, slots: Array) -> Array:
+        return self.runner.ready(slots, self.banks)
+
+    def step(self, slots: Array) -> Iterator[list[Block]]:
+        try:
+            for runner, batch in self._by_runner(slots.tolist()):
+                yield runner.step_block(np.array(batch), self.banks)
+        except (Exception, SystemExit) as error:
+            raise self.failure(error)  # noqa: B904
+
+    def _by_runner(self, slots: Sequence[int]) -> Iterable[tuple[Runner, Sequence[int]]]:
+        """Moves each slot to the form that it should be in, and gives the slots of each form."""
+        if not self._controls:
+            return [(self.runner, slots)]
+        batches = defaultdict(list)
+        for slot in slots:
+            state = self.slots[slot]
+            for control in self._controls:
+                if (setting := state.ramps[control]).resting_at != setting.target:
+                    self._follow_steps(state)
+            batches[self.runners[slot]].append(slot)
+        return batches.items()
 
     def failure(self, error: BaseException) -> HoplineError:
         """What to raise for an error of the backend, or of an operation that was left to torch."""
@@ -165,9 +185,9 @@ class RegionStage:
 
     def _follow_steps(self, state: SlotState) -> None:
         """Move the slot to the form that it should be in. A crossfade has to end first."""
-        settings = [state.ramps[control] for control in self._controls]
-        if state.crossfade or all(x.resting_at == x.target for x in settings):
+        if state.crossfade:
             return
+        settings = [state.ramps[control] for control in self._controls]
         asked = tuple(int(x.target) for x in settings)  # once, as another thread may set them
         old = self._form_of(self.runners[state.slot].executor)
         new = self.forms.get(self._limited(asked, self.steps)) or old

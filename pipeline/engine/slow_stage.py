@@ -46,8 +46,8 @@ class SlowStage(HostStage):
     When too much waits, the oldest chunk is dropped, and zeros keep its place in the output.
     """
 
-    def __init__(self, bound: BoundNode, mode: RunMode) -> None:
-        super().__init__(bound, mode)
+    def __init__(self, bound: BoundNode, mode: RunMode, slots: int) -> None:
+        super().__init__(bound, mode, slots)
         self.work: dict[int, SlowWork] = {}
         self._worker: Worker[Function, Any] | None = None
 

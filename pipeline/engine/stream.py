@@ -26,7 +26,7 @@ class Stream(Closing):
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
-        self._is_flat = False  # whether the last chunk came without a channel axis
+        self.is_flat = False  # whether the last chunk came without a channel axis
 
     @property
     def delay(self) -> Any:
@@ -42,10 +42,10 @@ class Stream(Closing):
     def push(self, samples: Any) -> Any:
         """Add samples, any number, and return the output that is ready."""
         if type(samples) is np.ndarray and (ready := self.feed.bypass_queues(samples)) is not None:
-            self._is_flat = samples.ndim == 1
+            self.is_flat = samples.ndim == 1
             return ready
-        chunks, self._is_flat = as_chunks(samples, self.feed.engine.plan.inputs)
-        return self._as_given(self.feed.push_through_queues(chunks))
+        chunks, self.is_flat = as_chunks(samples, self.feed.engine.plan.inputs)
+        return self.as_given(self.feed.push_through_queues(chunks))
 
     def queue(self, samples: Any) -> None:
         """Add samples without stepping. A pool's `step` then takes all its streams at once."""
@@ -53,16 +53,16 @@ class Stream(Closing):
 
     def checked(self, samples: Any) -> CheckedChunks:
         """The samples as the feed takes them. Raises what `queue` would, and queues nothing."""
-        chunks, self._is_flat = as_chunks(samples, self.feed.engine.plan.inputs)
+        chunks, self.is_flat = as_chunks(samples, self.feed.engine.plan.inputs)
         return self.feed.checked(chunks)
 
     def take(self) -> Any:
         """Return the output that is ready."""
-        return self._as_given(self.feed.take())
+        return self.as_given(self.feed.take())
 
     def flush(self) -> Any:
         """End the signal and return the rest: in all, the output lasts as long as the input."""
-        return self._as_given(self.feed.flush())
+        return self.as_given(self.feed.flush())
 
     def set(self, name: str, value: float | str) -> None:
         """Move a live parameter to `value` over 50 ms. `name` is the graph's, or `node.param`."""
@@ -114,5 +114,6 @@ class Stream(Closing):
         """Release the stream's nodes and its slot. Output that was not taken is dropped."""
         self.feed.close()
 
-    def _as_given(self, ready: dict[str, Any]) -> Any:
-        return as_given(ready, self.feed.engine.output_specs, self._is_flat)
+    def as_given(self, ready: dict[str, Any]) -> Any:
+        """The feed's output in the form that `take` returns."""
+        return as_given(ready, self.feed.engine.output_specs, self.is_flat)

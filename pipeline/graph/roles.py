@@ -1,14 +1,34 @@
-"""Roles that a node can take, so that a run on files can serve it without knowing its type."""
+"""Roles that a node can take, so that an engine or a run can serve it without knowing its type."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from hopline.graph.node import HostNode, Node, TensorNode
+from hopline.graph.node import HostNode, Node, Specs, TensorNode
 from hopline.graph.spec import Spec
 from hopline.program.value import Array
+from hopline.runtime.resampler import Padding
+from hopline.sinc import RateChange
 
 OnFiles = Literal["follow", "start_measured", "exact"]
+
+
+class ChangesRate(Node):
+    """Resamples its one input. It only says how: the engine does the work, for all slots at once.
+
+    A subclass declares `keep_offset` as a parameter.
+    """
+
+    if TYPE_CHECKING:
+        keep_offset: bool
+
+    def rate_change(self, inputs: Specs) -> RateChange:
+        raise NotImplementedError
+
+    def padding(self, inputs: Specs) -> Padding:
+        if self.keep_offset:
+            return "offset"
+        return "silence" if inputs["in"].kind == "audio" else "held"
 
 
 class Normaliser(TensorNode):

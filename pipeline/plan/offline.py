@@ -10,10 +10,12 @@ import torch
 
 from hopline.graph.definition import Edge
 from hopline.graph.node import HostNode
+from hopline.graph.roles import ChangesRate
 from hopline.plan.composite import Composite
 from hopline.plan.plan import Plan
 from hopline.plan.region import Region
 from hopline.program.value import Array
+from hopline.runtime.resampler import resample_whole
 
 
 def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
@@ -28,6 +30,9 @@ def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
                 if plan.spec(edge).kind == "video" and plan.spec(edge).dtype == "uint8":
                     y = (y * 255).round().clamp(0, 255).byte()
                 signals[edge] = y.resolve_conj().numpy()
+        elif isinstance(stage.node, ChangesRate):
+            change, padding = stage.node.rate_change(stage.inputs), stage.node.padding(stage.inputs)
+            signals[stage.edges[0]] = resample_whole(signals[stage.sources["in"]], change, padding)
         elif isinstance(stage.node, HostNode):
             node = copy.deepcopy(stage.node)
             node.open(stage.inputs)

@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 from hopline.backends import choice, precision
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.definition import Definition, Edge
 from hopline.graph.node import HostNode, Sink, Source
 from hopline.graph.outline import error_at
+from hopline.graph.roles import ChangesRate
 from hopline.graph.spec import Spec
 from hopline.plan.bound import BoundNode, bind, entered_at
 from hopline.plan.fusion import fuse
@@ -22,6 +23,7 @@ from hopline.plan.region import Region
 from hopline.plan.taps import tapped_edges, with_tapped_ports
 from hopline.program.sources import node_in
 from hopline.program.streaming import StreamingProgram
+from hopline.program.value import Array
 from hopline.units import milliseconds
 
 DEFAULT_HOP = Fraction(2, 1000)  # for nodes that could take any. A shorter one is mostly overhead
@@ -29,6 +31,7 @@ FILE_HOP = Fraction(1, 8)
 _MOST_HOP_VALUES = 2**26
 # Python takes about 40 µs to step a hop, which matters little beside this many multiply-adds.
 _OUTWEIGHS_PYTHON = 15_000_000
+Count = TypeVar("Count", int, Array)  # of one stream, or of each
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,9 @@ def _refuse_huge_hops(hop: Fraction, nodes: Mapping[str, BoundNode]) -> None:
 class Plan:
     """A graph fitted to inputs of given specs: its stages, their hops and delays, and its latency.
 
-    A stage is a host node, or a region of tensor nodes. Making a plan lowers each region to a
-    Program, since only that shows its delay. A plan holds no stream's state, so engines share it.
+    A stage is a host node, a resampler, or a region of tensor nodes. Making a plan lowers each
+    region to a Program, since only that shows its delay. A plan holds no stream's state, so engines
+    share it.
     """
 
     def __init__(
@@ -186,20 +190,22 @@ class Plan:
                 reaching.update(edge.node for edge in bound.sources.values())
         return [bound for name, bound in self.nodes.items() if name in reaching]
 
-    def _ratios_to_inputs(self, output: str) -> dict[str, Fraction]:
-        """The output's steps for each step of the inputs that decide its length."""
+    def _ratios_to_inputs(self, output: str) -> list[tuple[str, int, int]]:
+        """Each input that decides the output's length, and the ratio of their rates."""
         spec = self.outputs[output].outputs["out"]
         inputs = [bound.name for bound in self._upstream(output) if bound.name in self.inputs]
         if spec.kind == "video":  # it does not run on for audio that only its captions came from
             inputs = [name for name in inputs if self.inputs[name].kind == "video"] or inputs
-        return {name: spec.rate / self.inputs[name].rate for name in inputs}
+        return [(x, *(spec.rate / self.inputs[x].rate).as_integer_ratio()) for x in inputs]
 
     def length_of(self, output: str, input_steps: Mapping[str, int]) -> int:
         """In steps. An output lasts as long as the longest input that reaches it."""
-        return max(
-            -(-input_steps[name] * ratio.numerator // ratio.denominator)  # rounded up
-            for name, ratio in self._rate_ratios[output].items()
-        )
+        return max(self.lengths_by_input(output, input_steps))
+
+    def lengths_by_input(self, output: str, input_steps: Mapping[str, Count]) -> list[Count]:
+        """What each of those inputs lasts, in the output's steps and rounded up."""
+        ratios = self._rate_ratios[output]
+        return [-(-input_steps[name] * up // down) for name, up, down in ratios]
 
     def in_form(self, as_version_1: bool) -> Plan:
         """Itself, unless a model, its delay or its state has changed since version 1 of state."""
@@ -235,6 +241,9 @@ class Plan:
             if hop > 1:
                 timing = timing.after_hop(hop / rate)
             timing = timing.after_delay(delay / rate)
+        elif isinstance(bound.node, ChangesRate):
+            reach = bound.node.rate_change(bound.inputs).reach
+            timing = timing.after_delay(reach / bound.source_specs[0].rate)
         self._timings.update(dict.fromkeys(bound.edges, timing))
 
     def spec(self, edge: Edge) -> Spec:
@@ -258,6 +267,12 @@ class Plan:
 
     def backend_of(self, region: Region, slots: int = 1) -> choice.Choice:
         return choice.choose(self.backend, region.lowered(self.hop), slots)
+
+    @property
+    def resamplers_backend(self) -> str:
+        """A GPU only if it was asked for: `auto` times regions, which says nothing about these."""
+        is_on_gpu = choice.parse(self.backend)[0] in ("cuda", "opencl")
+        return precision.without_low_precision(self.backend) if is_on_gpu else "native"
 
     def program_of(self, region: Region, whole_files: bool) -> StreamingProgram:
         """Files take a long hop, unless the live one already makes good use of its weights."""
@@ -330,6 +345,8 @@ class Plan:
             steps = bound.node.hop_steps(bound.inputs) * spec.rate / bound.source_specs[0].rate
             hop = int(steps) if bound.node.hop_steps(bound.inputs) > 1 else None
             state = bound.node.state_bytes(bound.inputs)
+        elif isinstance(bound.node, ChangesRate) and not bound.left_out:
+            backend, state = self.resamplers_backend, bound.node.state_bytes(bound.inputs)
         return NodePlan(
             bound.name, bound.type, spec.kind, spec.shape, float(spec.rate), hop, spec.delay,
             state, work, backend, home, added,

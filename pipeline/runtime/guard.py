@@ -21,7 +21,16 @@ def peak_bound(values: Array) -> float:
     """At least the largest magnitude, and NaN if any is. It is cheap for a hop."""
     if values.size <= _SMALL:
         return math.sqrt(np.vdot(values, values).real)
+    if values.dtype.kind == "f":  # `abs` would make a copy
+        return max(float(values.max()), -float(values.min()))
     return float(np.abs(values).max())
+
+
+def non_finite_rows(block: Array) -> list[int]:
+    """The rows that hold NaN or infinity. It is cheap if none does."""
+    if block.dtype.kind not in "fc" or peak_bound(block) < math.inf:
+        return []
+    return [row for row, steps in enumerate(block) if not np.isfinite(steps).all()]
 
 
 def has_run_away(state: Iterable[Array]) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from hopline.program.streaming import Port, StreamingProgram, input_name
 from hopline.program.value import Array
 from hopline.runtime.crossfade import Crossfade
 from hopline.runtime.fast_path import CutShort, FastPath
-from hopline.runtime.guard import Guard
+from hopline.runtime.guard import Guard, non_finite_rows
+from hopline.runtime.queue_bank import Block, QueueBank, rows_of
 from hopline.runtime.ramp import Ramp
 from hopline.runtime.recovery import Recovery
 from hopline.runtime.slot_state import SlotState, warm_up
@@ -71,6 +73,8 @@ class Runner:
         self._outputs = list(map(_time_last, executor.outputs, streaming.outputs))
         self._warm_up = warm_up(streaming)
         self._hides_nan = any(port.dtype.kind not in "fc" for port in streaming.outputs)
+        self.takes_blocks = not streaming.limits and not self._hides_nan
+        """Whether `step_block` suits the Program. Others need a look at each slot and hop."""
         executor.active[:] = False
 
     @property
@@ -78,10 +82,16 @@ class Runner:
         """How many times the executor has been stepped."""
         return self._queued_hops + self.fast_path.hops
 
-    def start(self, slot: int, seed: int = 0, ramps: Mapping[str, Ramp] | None = None) -> SlotState:
+    def start(
+        self,
+        slot: int,
+        seed: int = 0,
+        ramps: Mapping[str, Ramp] | None = None,
+        banks: Sequence[QueueBank] = (),
+    ) -> SlotState:
         self.stop(slot)
         self.executor.reset(slot)
-        self.slots[slot] = state = SlotState(self.streaming, slot, seed, dict(ramps or {}))
+        self.slots[slot] = state = SlotState(self.streaming, slot, seed, dict(ramps or {}), banks)
         state.write_to(self.executor)
         return state
 
@@ -160,6 +170,54 @@ class Runner:
         for state, made in zip(states, fast_path.push_hops(states, hops), strict=True):
             state.outputs[0].put(made)
         return True
+
+    def ready(self, slots: Array, banks: Sequence[QueueBank]) -> Array:
+        """Those that can be stepped, of slots that were started with `banks` and have not ended."""
+        due: Array = slots[self._units_waiting(slots, banks) >= self._fewest_units]
+        return due
+
+    def _units_waiting(self, slots: Array, banks: Sequence[QueueBank]) -> Array:
+        units = (banks[port].sizes[slots] // steps for port, steps, _ in self._signals)
+        fewest: Array = functools.reduce(np.minimum, units)
+        return fewest
+
+    def step_block(self, slots: Array, banks: Sequence[QueueBank]) -> list[Block]:
+        """One step of slots that are `ready`. The outputs are lent until the next, and not queued.
+
+        The steady slots are loaded all at once. The others join the same step one by one.
+        """
+        hop, states = self.streaming.hop, [self.slots[slot] for slot in slots.tolist()]
+        units = np.minimum(self._units_waiting(slots, banks), hop)
+        is_steady = np.array([*map(self.fast_path.is_steady, states)])
+        odd_rows = np.flatnonzero(~is_steady).tolist()
+        odd = [(states[row], states[row].done, units.item(row)) for row in odd_rows]
+        if len(odd) < len(states):
+            self._load_block(slots[is_steady], units[is_steady], banks)
+        self._submit(odd)
+        for state, count in zip(states, (units * is_steady).tolist(), strict=True):
+            state.done += count
+        self._collect(odd)
+        blocks, rows = [], rows_of(slots)
+        for index, port in enumerate(self.streaming.outputs):
+            steps, counts = self._outputs[index][rows], units * port.steps // hop
+            for row in odd_rows:
+                trimmed = states[row].outputs[index].take()
+                counts[row] = count = trimmed.shape[-1]
+                steps[row, ..., :count] = trimmed
+            for row in non_finite_rows(steps):
+                made = steps[row, ..., : counts[row]]
+                made[...] = self._recovery.sanitised(states[row], index, made)
+            blocks.append(Block(slots, steps, counts))
+        self._recovery.restart_suspects()
+        return blocks
+
+    def _load_block(self, slots: Array, units: Array, banks: Sequence[QueueBank]) -> None:
+        rows, most_units = rows_of(slots), int(units.max())
+        for port, steps_per_unit, buffer in self._signals:
+            width = most_units * steps_per_unit
+            buffer[rows, ..., :width] = banks[port].peek(slots, width)
+            banks[port].drop(slots, units * steps_per_unit)
+        self.executor.active[rows] = True
 
     def _submit(self, due: _Due) -> None:
         if self.streaming.limits:

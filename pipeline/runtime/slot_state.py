@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from hopline.backends.executor import Executor
 from hopline.program.length import UNKNOWN_END
 from hopline.program.streaming import Port, StreamingProgram
+from hopline.program.value import Shape
 from hopline.runtime.crossfade import Crossfade
 from hopline.runtime.queue import StepQueue
+from hopline.runtime.queue_bank import QueueBank
 from hopline.runtime.ramp import Ramp
 
 
+def frame_of(port: Port) -> Shape:
+    """The shape of one step."""
+    return tuple(size for axis, size in enumerate(port.shape) if axis != port.axis)
+
+
 def _queue(port: Port) -> StepQueue:
-    frame = tuple(size for axis, size in enumerate(port.shape) if axis != port.axis)
-    return StepQueue(frame, port.dtype)
+    return StepQueue(frame_of(port), port.dtype)
 
 
 def warm_up(streaming: StreamingProgram) -> int:
@@ -30,10 +37,16 @@ class SlotState:
     """
 
     def __init__(
-        self, streaming: StreamingProgram, slot: int, seed: int, ramps: dict[str, Ramp]
+        self,
+        streaming: StreamingProgram,
+        slot: int,
+        seed: int,
+        ramps: dict[str, Ramp],
+        banks: Sequence[QueueBank] = (),
     ) -> None:
+        """`banks` has one for each input, if the queues are to lie beside other slots'."""
         self.slot, self.seed, self.ramps = slot, seed, ramps
-        self.inputs = [_queue(port) for port in streaming.inputs]
+        self.inputs = [bank.open(slot) for bank in banks] or [*map(_queue, streaming.inputs)]
         self.outputs = [_queue(port) for port in streaming.outputs]
         self.done = -streaming.preroll * streaming.hop
         """How far it has been stepped. The hops that run before the signal count as negative."""

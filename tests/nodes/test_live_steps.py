@@ -92,11 +92,12 @@ def test_a_delay_after_the_flow_does_not_bring_the_click_back(network):
     assert gap > 0.1 and abs(np.diff(found)).max() < 0.06 * gap
 
 
-def test_each_stream_of_a_pool_has_its_own_steps(graph, network):
-    x = noise(3, 1, 640)
-    with graph.open_pool(3, RATE, realtime=False) as pool:
+@pytest.mark.parametrize("slots", [3, 12])  # many streams move as blocks
+def test_each_stream_of_a_pool_has_its_own_steps(graph, network, slots):
+    x = noise(slots, 1, 640)
+    with graph.open_pool(slots, RATE, realtime=False) as pool:
         streams = [pool.open() for _ in x]
-        hop = int(streams[0].feed.engine.hop * RATE)
+        hop = int(streams[0].feed.engine.hop * RATE) * slots // 3
         streams[1].set("steps", 1)
         streams[2].set("steps", 2)
         hops = [pool.push(streams, x[..., at : at + hop]) for at in range(0, 640, hop)]

@@ -1,9 +1,12 @@
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.signal import upfirdn
 
+import hopline
+from hopline.backends import choice
 from hopline.sinc import polyphase_filters
 
 from support.graphs import decibels, load, noise, streamed, tone
@@ -43,3 +46,79 @@ def test_what_the_new_rate_cannot_hold_is_rejected(hertz, tmp_path):
     x = tone(hertz, 44100)
     y = load(tmp_path, "a: {type: resample, rate: 16000}").process(x, 44100)
     assert decibels(y[500:-500]) < decibels(x) - 78
+
+
+@pytest.mark.parametrize("length", [1, 20, 900])
+def test_an_offset_that_is_kept_makes_no_click_at_either_end(length, tmp_path):
+    graph = load(tmp_path, "a: {type: resample, rate: 16000, keep_offset: true}")
+    y = streamed(graph, np.full(length, 0.5, "f"), 44100)
+    assert_close(y, np.full(-(-length * 160 // 441), 0.5))
+
+
+def test_a_control_signal_holds_its_first_and_last_values(tmp_path):
+    (tmp_path / "kinds.py").write_text(
+        "import hopline\nclass As(hopline.HostNode):\n    kind: str\n"
+        "    def output_specs(self, inputs):\n        return inputs['in'].but(kind=self.kind)\n"
+        "    def process(self, x):\n        return x\n"
+    )
+    resample, x = "b: {type: resample, rate: 16000}", noise(500)
+    nodes = f"a: {{type: kinds.py:As, kind: features}}\n{resample}\nc: {{type: kinds.py:As, kind: audio}}"
+    y = streamed(load(tmp_path, nodes), x, 8000)
+    assert_close(y, load(tmp_path, resample).process(np.pad(x, 50, "edge"), 8000)[100:-100])
+
+
+@pytest.mark.parametrize(
+    ("backend", "runs_on"),
+    [
+        ("auto", "native"),
+        ("native+int8", "native"),
+        ("torch", "native"),
+        ("onnx-cuda", "native"),
+        ("cuda+fp16", "cuda"),
+    ],
+)
+def test_the_plan_says_where_it_runs(backend, runs_on, tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "require_usable", lambda backend: None)
+    plan = load(tmp_path, "a: {type: resample, rate: 16000}").plan_at(8000, 1, backend)
+    assert [row.backend for row in plan.rows() if row.name == "a"] == [runs_on]
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """`cuda` is torch's step on the CPU. A `gain` other than 1 makes it a faulty card."""
+    card, start = SimpleNamespace(gain=1, steps=0), choice.start
+
+    def start_on_cpu(backend, program, *options):
+        if backend != "cuda":
+            return start(backend, program, *options)
+        executor = start("torch", program, *options)
+        step = executor.step
+
+        def counted_step():
+            step()
+            executor.outputs[0] *= card.gain
+            card.steps += 1
+
+        executor.step = counted_step
+        return executor
+
+    monkeypatch.setattr(choice, "require_usable", lambda backend: None)
+    monkeypatch.setattr(choice, "start", start_on_cpu)
+    return card
+
+
+@pytest.mark.parametrize("slots", [1, 3, 10])
+def test_on_a_gpu_a_hop_takes_one_step(slots, card, tmp_path):
+    graph, x = load(tmp_path, "a: {type: resample, rate: 16000}"), noise(slots, 5 * 441)
+    with graph.open_pool(slots, 44100, backend="cuda", realtime=False) as pool:
+        streams, card.steps = [pool.open() for _ in x], 0
+        parts = [pool.push(streams, hop) for hop in np.split(x, 5, 1)]
+        assert card.steps == 5
+        y = np.concatenate([*parts, [stream.flush() for stream in streams]], 1)
+    assert_close(y, graph.process(x, 44100, backend="native"))
+
+
+def test_a_gpu_that_gives_a_wrong_output_is_refused(card, tmp_path):
+    card.gain = 1.01
+    with pytest.raises(hopline.HoplineError, match="node 'a': on cuda it differs"):
+        load(tmp_path, "a: {type: resample, rate: 16000}").open(44100, backend="cuda")
