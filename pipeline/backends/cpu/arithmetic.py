@@ -166,10 +166,13 @@ def _log(x: Vector) -> Vector:
 
 
 def _pow(x: Vector, power: Vector) -> Vector:
-    y = _exp(power * _log(_abs(x)))
-    signed = _negated_if_odd(y, power)
-    of_negative = _is_whole(power).where(signed, math.nan)
-    return power.map("eq", 0).where(1, (x < 0).where(of_negative, y))
+    """With the special values of C's `pow`."""
+    size = _abs(x)
+    y = size.map("eq", 1).where(1, _exp(power * _log(size)))
+    has_sign = x.convert("bitcast", "i32") < 0
+    of_whole = has_sign.where(_negated_if_odd(y, power), y)
+    of_fraction = ((x < 0) & (size < math.inf)).where(math.nan, y)
+    return power.map("eq", 0).where(1, _is_whole(power).where(of_whole, of_fraction))
 
 
 def _sigmoid(x: Vector) -> Vector:

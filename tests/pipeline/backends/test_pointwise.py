@@ -74,6 +74,15 @@ def test_a_native_function_is_accurate_and_keeps_its_special_values(name):
     np.testing.assert_allclose(found, wanted, rtol=5e-6, atol=near_zeros)
 
 
+def test_native_pow_keeps_the_special_values_of_both_operands():
+    sizes = np.float32([0, 0.5, 1, 2, 3, np.inf])
+    special = np.concatenate([sizes, -sizes, np.float32([np.nan])])
+    operands = [grid.ravel() for grid in np.meshgrid(special, special)]
+    found, wanted = computed("pow", operands, "native"), by_numpy("pow", operands)
+    np.testing.assert_allclose(found, wanted, rtol=5e-6)
+    assert (np.signbit(found) == np.signbit(wanted))[~np.isnan(wanted)].all()
+
+
 @every_backend
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_copysign_reads_and_writes_the_sign_of_zero_and_infinity(dtype, backend):
