@@ -9,7 +9,7 @@ PEERS := build/peers
 GALLERY := build/gallery
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_REPORT ?= gpu.json
-GPU_TESTS := tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engine tests/models
+GPU_TESTS := --ignore=tests/pipeline/backends/gpu/test_opencl.py tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engine tests/models
 
 .PHONY: demo test test-long test-wheel lint format docs bench models gpu
 

@@ -24,22 +24,30 @@ def _call_driver(function: str, *arguments: Any) -> None:
 
 
 @functools.cache
-def identity() -> str | None:
-    """The driver's version, and each card's name and serial number. None if there is no card."""
-    version, count, device = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    name, serial, cards = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16), []
+def cards() -> list[str]:
+    """Each CUDA device's name and serial number, in the order of their numbers."""
+    count, device = ctypes.c_int(), ctypes.c_int()
+    name, serial, found = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16), []
     try:
         _call_driver("cuInit", 0)
-        _call_driver("cuDriverGetVersion", ctypes.byref(version))
         _call_driver("cuDeviceGetCount", ctypes.byref(count))
         for index in range(count.value):
             _call_driver("cuDeviceGet", ctypes.byref(device), index)
             _call_driver("cuDeviceGetName", name, len(name), device)
             _call_driver("cuDeviceGetUuid", serial, device)
-            cards.append(f"{name.value.decode()} {serial.raw.hex()}")
+            found.append(f"{name.value.decode()} ({serial.raw.hex()})")
     except OSError:
+        return []
+    return found
+
+
+def identity() -> str | None:
+    """The driver's version, and the cards. None if there is no card."""
+    if not cards():
         return None
-    return f"CUDA {version.value}: {', '.join(cards)}" if cards else None
+    version = ctypes.c_int()
+    _call_driver("cuDriverGetVersion", ctypes.byref(version))
+    return f"CUDA {version.value}: {', '.join(cards())}"
 
 
 def create_stream() -> int:
@@ -50,8 +58,8 @@ def create_stream() -> int:
     return stream.value
 
 
-def why_unusable() -> str | None:
-    """It runs a kernel, because torch also calls a card available that it has no code for."""
+def why_unusable(card: int = 0) -> str | None:
+    """For torch, which also calls a card available that it has no code for. So it runs a kernel."""
     import torch
 
     if torch.version.cuda is None:
@@ -60,13 +68,13 @@ def why_unusable() -> str | None:
         if not torch.cuda.is_available():
             return "PyTorch finds no CUDA device or driver"
         try:
-            torch.ones(1, device="cuda").add(1).item()
+            torch.ones(1, device=f"cuda:{card}").add(1).item()
         except Exception as error:  # torch's errors share no base
             return f"PyTorch {torch.__version__} cannot use this card ({first_line(error)})"
     return None
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """CUDA's errors go on with a paragraph on how to debug kernels."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 

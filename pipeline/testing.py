@@ -14,9 +14,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from hopline import gpu
 from hopline.api.graph import Graph
 from hopline.api.streamify import streamify
+from hopline.backends.gpu import cuda_ways
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.errors import HoplineError
@@ -265,7 +265,7 @@ def check(
     }
     under.run(other, [], "native")  # another signal must leave nothing behind
     results["reset"] = _agreement(under.run(x, [], "native").outputs, first.outputs)
-    backends = ["torch"] if gpu.why_unusable() else ["torch", "cuda"]
+    backends = ["torch"] if cuda_ways.why_unusable(list(cuda_ways.WAYS)) else ["torch", "cuda"]
     if importlib.util.find_spec("onnxruntime"):
         backends.insert(0, "onnx")
     else:

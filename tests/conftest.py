@@ -15,6 +15,7 @@ def private_cache(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     os.environ["HOPLINE_CACHE"] = str(run / "cache")
+    os.environ["POCL_CACHE_DIR"] = str(run / "pocl")
 
 
 @pytest.fixture(scope="session")

@@ -9,12 +9,13 @@ import shutil
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from hopline import cache, gpu
 from hopline.backends import choice
+from hopline.backends.gpu import cuda_ways
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.extras import install_command, installed_builds
 from hopline.live.realtime import promoted
@@ -41,12 +42,29 @@ def _runs(backend: str, *packages: str) -> str:
     return _versions(*packages)
 
 
-def _runs_on_gpu(backend: str, *packages: str) -> str:
-    if reason := gpu.why_unusable():
-        raise HoplineError(
-            f"{reason}.\nFor a GPU, install NVIDIA's driver, and a torch built for that card."
-        )
+def _runs_on_card(backend: str, way: str, *packages: str) -> str:
+    if reason := cuda_ways.why_unusable([way]):
+        torch_too = ", and a torch built for that card" if way == "graph" else ""
+        raise HoplineError(f"{reason}.\nFor an NVIDIA card, install its driver{torch_too}.")
     return _runs(backend, *packages)
+
+
+def _numbered(backend: str, devices: Iterable[str]) -> str:
+    """Each with the name that picks it."""
+    return "; ".join(f"{backend}:{number} is {device}" for number, device in enumerate(devices))
+
+
+def _cuda_devices() -> str:
+    if not gpu.cards():
+        raise HoplineError("NVIDIA's driver is missing, or finds no card.")
+    return _numbered("cuda", gpu.cards())
+
+
+def _opencl_devices() -> str:
+    choice.require_usable("opencl")
+    from hopline.backends.gpu import opencl
+
+    return _numbered("opencl", map(opencl.description, opencl.devices()))
 
 
 def _opencv() -> str:
@@ -120,8 +138,12 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "compile cache": _cache,
     "native backend": lambda: _runs("native", "llvmlite"),
     "onnx backend": lambda: _runs("onnx", *installed_builds("onnx")),
-    "cuda backend": lambda: _runs_on_gpu("cuda", "torch"),
-    "onnx-cuda backend": lambda: _runs_on_gpu("onnx-cuda", *installed_builds("onnx-gpu")),
+    "CUDA devices": _cuda_devices,
+    "cuda backend, kernels": lambda: _runs_on_card("cuda+kernels", "kernels", "cuda-bindings"),
+    "cuda backend, graph": lambda: _runs_on_card("cuda+graph", "graph", "torch"),
+    "onnx-cuda backend": lambda: _runs_on_card("onnx-cuda", "graph", *installed_builds("onnx-gpu")),
+    "OpenCL devices": _opencl_devices,
+    "opencl backend": lambda: _runs("opencl", "pyopencl"),
     "camera library": _opencv,
     "PortAudio": lambda: devices.portaudio().get_portaudio_version()[1],
     "microphone": lambda: _device("input"),

@@ -65,7 +65,7 @@ def _start(compilation: Compilation, streaming: StreamingProgram, backend: str) 
 
     chosen = choice.choose(backend, streaming)
     chosen, executor = choice.start_chosen(chosen, streaming.program, 1, verify)
-    notes = [f"it runs on torch: {chosen.why}"] if chosen.is_fallback else []
+    notes = [chosen.fallback_note] if chosen.is_fallback else []
     return Started(streaming, executor, chosen.name, notes)
 
 

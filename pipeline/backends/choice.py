@@ -5,23 +5,30 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from hopline import gpu
-from hopline.backends import gpu_trial
 from hopline.backends.executor import Executor
-from hopline.errors import HoplineError, HoplineWarning, suggest
+from hopline.backends.gpu import cuda_ways, trial
+from hopline.backends.gpu.generated import obstacle
+from hopline.backends.gpu.kernel_executor import KernelExecutor
+from hopline.errors import HoplineError, HoplineWarning, RunError, suggest
 from hopline.extras import require_extra
 from hopline.program.program import Program
 from hopline.program.streaming import StreamingProgram
 
-BACKENDS = ("auto", "native", "onnx", "onnx-cuda", "torch", "cuda")
+if TYPE_CHECKING:
+    import pyopencl
+
+BACKENDS = ("auto", "native", "onnx", "onnx-cuda", "torch", "cuda", "opencl")
+GPU_BACKENDS = ("cuda", "onnx-cuda", "opencl")
 HALF_PRECISIONS = ("fp16", "bf16")
 LOW_PRECISIONS = (*HALF_PRECISIONS, "int8")
-_OPTIONS = (*LOW_PRECISIONS, "compile")
+_OPTIONS = (*LOW_PRECISIONS, "compile", *cuda_ways.WAYS)
 _OPTIONS_OF = {
     "native": ("fp16", "int8"),
     "torch": (*HALF_PRECISIONS, "compile"),
-    "cuda": (*HALF_PRECISIONS, "compile"),
+    "cuda": (*HALF_PRECISIONS, "compile", *cuda_ways.WAYS),
 }
 
 
@@ -35,22 +42,39 @@ class Choice:
     may_take_cpu: bool = False
     """Whether this is a GPU that `auto` picked, so that the CPU will do if it fails."""
 
+    @property
+    def fallback_note(self) -> str:
+        return f"it runs on {self.name}: {self.why}"
+
 
 def parse(backend: str) -> tuple[str, list[str]]:
-    """`cuda+fp16+compile` is a backend with two options."""
-    name, *options = backend.lower().split("+")
+    """`cuda:1+fp16+compile` is the backend `cuda`, on device 1, with two options."""
+    first, *options = backend.lower().split("+")
+    name, colon, device = first.partition(":")
     if name not in BACKENDS:
         raise HoplineError(f"there is no backend '{name}'.\n{suggest(name, BACKENDS)}")
+    if colon and not (name in GPU_BACKENDS and device.isdecimal() and len(device) < 5):
+        raise HoplineError(
+            f"there is no backend '{first}'.\n"
+            "Only a GPU's backend takes a device, by its number in `hopline doctor`: cuda:1."
+        )
     for option in options:
         if option not in _OPTIONS:
             raise HoplineError(f"a backend has no option '{option}'.\n{suggest(option, _OPTIONS)}")
     precisions = {option for option in options if option in LOW_PRECISIONS}
-    if len(precisions) > 1 or any(option not in _OPTIONS_OF.get(name, ()) for option in options):
+    clash = len(precisions) > 1 or ("kernels" in options and len(options) > 1)
+    if clash or any(option not in _OPTIONS_OF.get(name, ()) for option in options):
         raise HoplineError(
             f"there is no backend '{backend}'.\n"
-            "Give cuda or torch, with +fp16 or +bf16, and +compile; or native, with +fp16 or +int8."
+            "Give cuda or torch, with +fp16 or +bf16, and +compile; cuda+kernels or cuda+graph; "
+            "or native, with +fp16 or +int8."
         )
     return name, options
+
+
+def device_of(backend: str) -> int:
+    """The first, unless the name has a number."""
+    return int(backend.partition("+")[0].partition(":")[2] or 0)
 
 
 def precision_of(backend: str) -> str:
@@ -59,9 +83,20 @@ def precision_of(backend: str) -> str:
 
 
 def require_usable(backend: str) -> None:
-    name = parse(backend)[0]
-    if name.endswith("cuda") and (reason := gpu.why_unusable()):
-        raise HoplineError(f"the {name} backend cannot run: {reason}.\nUse the auto backend.")
+    name, options = parse(backend)
+    if name == "opencl":
+        _opencl_device(backend)
+    elif name in GPU_BACKENDS:
+        ways = cuda_ways.asked_for(options) if name == "cuda" else ["graph"]
+        if reason := cuda_ways.why_unusable(ways, device_of(backend)):
+            raise HoplineError(f"the {name} backend cannot run: {reason}.\nUse the auto backend.")
+
+
+def _opencl_device(backend: str) -> pyopencl.Device:
+    require_extra("opencl", "the opencl backend", "pyopencl")
+    from hopline.backends.gpu import opencl
+
+    return opencl.device_numbered(device_of(backend))
 
 
 def warn_of_unused_threads(backend: str, threads: int | None) -> None:
@@ -72,15 +107,31 @@ def warn_of_unused_threads(backend: str, threads: int | None) -> None:
 
 def choose(backend: str, streaming: StreamingProgram, slots: int = 1) -> Choice:
     require_usable(backend)
-    program = streaming.program
-    if program.torch_only and parse(backend)[0] != "torch":
+    program, (name, options) = streaming.program, parse(backend)
+    if program.torch_only and name != "torch":
         return Choice("torch", f"only torch has {', '.join(program.torch_only)}", is_fallback=True)
-    if backend.lower() != "auto":
-        return Choice(backend.lower(), "asked for")
-    verdict = gpu_trial.verdict(streaming, slots, start)
-    if verdict.takes_gpu:
-        return Choice("cuda", verdict.why, may_take_cpu=True)
-    return Choice("native", verdict.why)
+    if name == "auto":
+        verdict = trial.verdict(streaming, slots, start)
+        if not verdict.takes_gpu:
+            return Choice("native", verdict.why)
+        why = f"{verdict.why}; {cuda_ways.pick(program, slots, 0, options).why}"
+        return Choice("cuda", why, may_take_cpu=True)
+    why, reason = "asked for", None
+    if name == "opencl":
+        from hopline.backends.gpu import opencl
+
+        device = _opencl_device(backend)
+        why, reason = (
+            f"{why}; {opencl.description(device)}",
+            obstacle(program, opencl.has_float64(device)),
+        )
+    elif name == "cuda":
+        way = cuda_ways.pick(program, slots, device_of(backend), options)
+        why, reason = (
+            f"{why}; {way.why}",
+            obstacle(program, True) if way.name == "kernels" else None,
+        )
+    return Choice("native", reason, is_fallback=True) if reason else Choice(backend.lower(), why)
 
 
 def start_chosen(
@@ -117,28 +168,34 @@ def start(backend: str, program: Program, slots: int = 1) -> Executor:
         require_extra("onnx", "the onnx backend", "onnxruntime")
         return OnnxExecutor(program, slots)
     if name == "torch":
-        from hopline.backends.static_executor import Device, TorchExecutor
+        from hopline.backends.torch_executor import TorchDevice, TorchExecutor
 
-        return TorchExecutor(program, slots, Device(), options)
+        return TorchExecutor(program, slots, TorchDevice(), options)
     require_usable(backend)
     try:
-        return _start_on_gpu(name, program, slots, options)
-    except HoplineError:
-        raise
-    except Exception as error:  # such as too little memory; torch's errors share no base
+        return _start_on_gpu(backend, program, slots)
+    except Exception as error:  # such as too little memory; the drivers' errors share no base
+        if isinstance(error, HoplineError) and not isinstance(error, RunError):
+            raise
+        cause = error.__cause__ if isinstance(error, RunError) else None  # in the first step
         raise HoplineError(
-            f"the {name} backend failed to start: {gpu.first_line(error)}.\n"
-            "Run `hopline doctor`, or use the native backend."
+            f"the {name} backend failed to start: {gpu.first_line(cause or error)}.\n"
+            "If the device's memory is full, open fewer streams. Or run `hopline doctor`, or use "
+            "the native backend."
         ) from error
 
 
-def _start_on_gpu(name: str, program: Program, slots: int, options: list[str]) -> Executor:
-    from hopline.backends.cuda_device import CudaDevice
-    from hopline.backends.static_executor import TorchExecutor
+def _start_on_gpu(backend: str, program: Program, slots: int) -> Executor:
+    (name, options), card = parse(backend), device_of(backend)
+    if name == "opencl":
+        from hopline.backends.gpu.opencl import OpenClDevice
 
-    device = CudaDevice()
+        return KernelExecutor(program, slots, OpenClDevice(_opencl_device(backend)))
     if name == "cuda":
-        return TorchExecutor(program, slots, device, options)
+        way = cuda_ways.pick(program, slots, card, options).name
+        return cuda_ways.start(way, program, slots, card, options)
+    from hopline.backends.gpu.cuda_graph import CudaGraphDevice
     from hopline.backends.onnx_static import OnnxStaticExecutor
 
+    device = CudaGraphDevice(card)
     return OnnxStaticExecutor(program, slots, device, device.streams["compute"].cuda_stream)

@@ -31,7 +31,7 @@ def runtime(provider: str = "cpu") -> Any:
     return onnxruntime
 
 
-def open_session(model: bytes | str, provider: str = "cpu", stream: int = 0) -> Any:
+def open_session(model: bytes | str, provider: str = "cpu", stream: int = 0, card: int = 0) -> Any:
     """One thread, without spinning. A provider that does not load is an error.
 
     `stream` is the address of a CUDA stream to compute on, in order with other work there.
@@ -42,7 +42,7 @@ def open_session(model: bytes | str, provider: str = "cpu", stream: int = 0) -> 
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 4
     if provider == "cuda":
-        return _open_on_cuda(model, options, stream)
+        return _open_on_cuda(model, options, stream, card)
     return _flushing_session()(model, options, [PROVIDERS["cpu"]], **_SESSION_SETTINGS)
 
 
@@ -72,14 +72,14 @@ def _load_cuda_libraries() -> list[str]:
     return [line for line in printed.getvalue().splitlines() if line.startswith("Failed")]
 
 
-def _open_on_cuda(model: bytes | str, options: Any, stream: int) -> Any:
+def _open_on_cuda(model: bytes | str, options: Any, stream: int, card: int) -> Any:
     def unusable(cause: str, fix: str) -> HoplineError:
         return HoplineError(f"ONNX Runtime could not load its cuda provider: {cause}.\n{fix}")
 
     failures = _load_cuda_libraries()
     if not gpu.identity():
         raise unusable("there is no CUDA device or driver", "Use the CPU.")
-    settings = {"use_tf32": "0"}  # TF32 is off by 1e-3
+    settings = {"device_id": str(card), "use_tf32": "0"}  # TF32 is off by 1e-3
     settings |= {"user_compute_stream": str(stream)} if stream else {}
     try:
         session = runtime("cuda").InferenceSession(

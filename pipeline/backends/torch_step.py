@@ -1,7 +1,8 @@
-"""A Program as a pure function of tensors: the reference, and what a CUDA graph captures."""
+"""A Program as torch's operations: the reference, and what a CUDA graph captures."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, assert_never
 
@@ -11,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hopline.backends.stopwatch import ValueStopwatch
+from hopline.backends.torch_state import StateInHop, TorchState, torch_dtype
 from hopline.program import operations as op
 from hopline.program.program import Program
-from hopline.program.value import DType, Value
+from hopline.program.value import Value
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # One for each row of `POINTWISE`.
@@ -58,18 +60,33 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 _CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
 
-def torch_dtype(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
+def _multiply_adds(program: Program) -> dict[Value, tuple[Value, Value]]:
+    """The sums that are one kernel together with a product: that product, and the other term."""
+    uses = Counter([*program.outputs, *program.updates.values()])
+    for value in program.walk():
+        uses.update(value.args)
+        if isinstance(value.op, op.Scan):
+            uses.update(value.op.body.updated + value.op.body.emitted)
+    return {
+        value: (product, term)
+        for value in program.walk()
+        if value.op.opcode == "add" and value.dtype.kind == "f"
+        for product, term in (value.args, value.args[::-1])
+        if product.op.opcode == "mul" and uses[product] == 1
+    }
 
 
 class TorchStep:
-    """Takes the `active` mask, the inputs and the state. Gives the outputs and the next state."""
+    """Takes the `active` mask, the inputs, the outputs and the state, and writes the last two."""
 
-    def __init__(self, program: Program, most_slots: int, device: str, options: Sequence[str]):
+    def __init__(
+        self, program: Program, most_slots: int, device: torch.device, options: Sequence[str]
+    ) -> None:
         """With fp16 or bf16 among `options`, products run in that, unless they are `exact`."""
-        self._program, self._slots = program, most_slots
+        self._program, self._slots, self._is_traced = program, most_slots, "compile" in options
         self._half = next((_HALVES[name] for name in options if name in _HALVES), None)
         self._rows = torch.arange(most_slots, device=device)
+        self.state = TorchState(program, device)
         self._constants = {
             value: torch.tensor(np.array(value.array)[None]).to(device)
             for value in program.values
@@ -82,20 +99,23 @@ class TorchStep:
             for arg in value.args
             if arg.is_constant
         }
+        self._multiply_adds = _multiply_adds(program)
+        self._fused_products = {product for product, _ in self._multiply_adds.values()}
         self._work = [value for value in program.values if value.op.arity != 0]
         self.stopwatch = ValueStopwatch(self._work)
-        self._histories = {x: x.op for x in self._work if isinstance(x.op, op.History)}
         # Each tensor is dropped after its last use, so that its memory can serve another.
-        kept = {*program.outputs, *program.updates.values(), *self._histories}
+        kept = {*program.outputs, *program.updates.values()}
         last_uses = {arg: value for value in self._work for arg in value.args if arg not in kept}
         self._finished: dict[Value, list[Value]] = {value: [] for value in self._work}
         for arg, value in last_uses.items():
             self._finished[value].append(arg)
 
-    def __call__(self, active: Tensor, *tensors: Tensor) -> list[Tensor]:
-        program, self._slots = self._program, len(active)
-        inputs = dict(zip(program.inputs, tensors, strict=False))
-        self._state = state = dict(zip(program.state, tensors[len(inputs) :], strict=True))
+    def __call__(self, active: Tensor, *tensors: Tensor) -> None:
+        program, self._slots, rest = self._program, len(active), iter(tensors)
+        inputs = {name: next(rest) for name in program.inputs}
+        outputs = [next(rest) for _ in program.outputs]
+        state = dict(zip(program.state, rest, strict=True))
+        self._in_hop = StateInHop(self.state, state)
         known: dict[Value, Any] = dict(self._constants)
         for value in program.values:
             if isinstance(value.op, op.Input):
@@ -106,16 +126,14 @@ class TorchStep:
             self._run([value], known)
             for arg in self._finished[value]:
                 del known[arg]
-        fresh = {old.name: known[new] for old, new in program.updates.items()}
-        for value, history in self._histories.items():
-            fresh[value.name] = known[value].narrow(history.axis + 1, -history.steps, history.steps)
-        return [known[output] for output in program.outputs] + [
-            torch.where(active.view(-1, *[1] * (old.ndim - 1)), fresh[name], old)
-            for name, old in state.items()
-        ]
+        for buffer, output in zip(outputs, program.outputs, strict=True):
+            buffer.copy_(known[output])
+        updates = {old.name: known[new] for old, new in program.updates.items()}
+        self._in_hop.advance(active, updates, self._is_traced)
+        del self._in_hop
 
-    def fused(self, examples: Sequence[Tensor]) -> Callable[..., list[Tensor]]:
-        """The same function, through `torch.compile`, which sees only the operations."""
+    def fused(self, examples: Sequence[Tensor]) -> Callable[..., None]:
+        """The same step through `torch.compile`, which sees only the operations."""
         from torch.fx.experimental.proxy_tensor import make_fx
 
         operations = make_fx(lambda *tensors: self(*tensors))(*(x.clone() for x in examples))
@@ -133,6 +151,11 @@ class TorchStep:
             if self._is_halved(value):
                 halves = [self._halved.get(arg, known[arg]).to(self._half) for arg in value.args]
                 known[value] = self._compute(value, halves, known).float()
+            elif value in self._fused_products:  # its factors wait for the sum that reads them
+                known[value] = [known[arg] for arg in value.args]
+            elif value in self._multiply_adds:
+                product, term = self._multiply_adds[value]
+                known[value] = torch.addcmul(known[term], *known[product])
             else:
                 known[value] = self._compute(value, [known[arg] for arg in value.args], known)
 
@@ -162,8 +185,8 @@ class TorchStep:
                 return self._matmul(*args)
             case op.Conv():
                 return self._conv(value.op, *args)
-            case op.History(axis):
-                return self._concat([self._state[value.name], x], axis)
+            case op.History():
+                return self._in_hop.window(value.name, x)
             case op.Scan():
                 return self._scan(value.op, args, known)
             case op.Result(index):

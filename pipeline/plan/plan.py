@@ -153,7 +153,7 @@ class Plan:
         streaming, chosen = region.lowered(self.hop), self.backend_of(region)
         notes, error = list(region.notes), None
         if chosen.is_fallback:
-            notes.append(f"it runs on torch: {chosen.why}")
+            notes.append(chosen.fallback_note)
         if choice.precision_of(chosen.name) != "fp32":
             rates = [spec.rate if spec.kind == "audio" else None for spec in region.inputs.values()]
             signal = precision.speech_for(rates, streaming.inputs)

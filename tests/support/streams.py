@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -7,7 +8,10 @@ from torch import nn
 
 import hopline
 
-BACKENDS = ["native", "onnx", "torch", pytest.param("cuda", marks=pytest.mark.gpu)]
+ON_A_CARD = [pytest.param(f"cuda+{way}", marks=pytest.mark.gpu) for way in ("kernels", "graph")]
+# OpenCL takes half a second to compile the smallest Program, so most tests take it only on request.
+ON_REQUEST = ["opencl"] if os.environ.get("HOPLINE_TEST_OPENCL") else []
+BACKENDS = ["native", "onnx", "torch", *ON_REQUEST, *ON_A_CARD]
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 

@@ -26,6 +26,13 @@ def _expm1(x: Signal) -> Signal:
     return (x.map("abs") < near_zero).where(series, x.map("exp") - 1)
 
 
+def _asinh(x: Signal) -> Signal:
+    """In this form a small result keeps its digits, and a large x is never squared."""
+    size = x.map("abs")
+    inverse = 1 / size
+    return _log1p(size + size / (inverse + (inverse * inverse + 1).sqrt())).map("copysign", x)
+
+
 def _sign(x: Signal) -> Signal:
     return (x > 0).where(1, (x < 0).where(-1, 0))
 
@@ -116,6 +123,8 @@ _UNARY: dict[str, Callable[[Signal], Signal]] = {
     "cosh": lambda x: (x.map("exp") + (-x).map("exp")) * 0.5,
     "asin": lambda x: (x / ((1 - x) * (1 + x)).sqrt()).map("atan"),
     "acos": lambda x: atan2(((1 - x) * (1 + x)).sqrt(), x),
+    "asinh": _asinh,
+    "acosh": lambda x: _asinh((x - 1).sqrt() * (x + 1).sqrt()),
     "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
     "angle": lambda x: (x < 0).where(math.pi, 0.0),
     "isnan": lambda x: ~x.map("eq", x),

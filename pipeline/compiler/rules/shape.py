@@ -84,10 +84,11 @@ def repeat(op: Operation, x: Signal, repeats: list[Any]) -> Signal:
 @rule("cat", linear=True)
 def concatenate(op: Operation, tensors: list[Signal], dim: int = 0) -> Signal:
     axis = dim % len(op.shape)
-    tensors = [x for x in tensors if x.shape != (0,)]  # which torch skips, as in an empty cache
+    # torch skips a tensor of shape (0,), such as an empty cache, whatever the others' rank.
+    tensors = [x for x in tensors if x.shape != (0,)] or tensors
     if any(x.axis == axis for x in tensors):
         return extend_in_time(op, tensors, axis)
-    return axes.concat([x for x in tensors if x.value.size], axis)
+    return axes.concat([x for x in tensors if x.value.size] or tensors, axis)
 
 
 @rule("unfold", linear=True, frames=True)

@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 import hopline
 from hopline.backends import choice
 from hopline.backends.onnx_static import OnnxStaticExecutor
-from hopline.backends.static_executor import Device, TorchExecutor
-from hopline.backends.torch_step import TorchStep, torch_dtype
+from hopline.backends.torch_executor import TorchDevice, TorchExecutor
+from hopline.backends.torch_state import torch_dtype
+from hopline.backends.torch_step import TorchStep
 from hopline.graph.spec import Spec
 from hopline.tools.bench import gpu
 
@@ -25,7 +26,7 @@ from support.graphs import noise, streamed
 from support.programs import ROOT, require
 from support.streams import assert_close
 
-DEVICES = ["torch", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["torch", pytest.param("cuda+graph", marks=pytest.mark.gpu)]
 
 
 class Tape(TorchDispatchMode):
@@ -52,7 +53,7 @@ class Tape(TorchDispatchMode):
             )
 
 
-class PretendGpu(Device):
+class PretendGpu(TorchDevice):
     """Queued work runs late and in a random order, as far as the events allow. Steps are tapes."""
 
     depth = 2
@@ -177,18 +178,19 @@ def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, opt
     kinds = [
         ((), np.dtype(bool)),
         *((x.shape, x.dtype) for x in program.inputs.values()),
-        *program.state.values(),
+        *((y.shape, y.dtype) for y in program.outputs),
     ]
     with FakeTensorMode():
-        step = TorchStep(program, 2, device, options)
+        step = TorchStep(program, 2, torch.device(device), options)
         tensors = [
             torch.zeros((2, *shape), dtype=torch_dtype(dtype), device=device)
             for shape, dtype in kinds
         ]
+        state = step.state.zeros(2)
         with OnlyOnTheCard() as watch:
-            results = step(*tensors)
+            step(*tensors, *state)
     assert watch.calls > 300
-    assert (tensors[1].dtype == results[0].dtype == torch.uint8) == (
+    assert (tensors[1].dtype == tensors[-1].dtype == torch.uint8) == (
         graph == "upscale"
     )  # frames move as bytes
 
@@ -223,7 +225,7 @@ def test_a_wrong_option_is_refused(backend):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mode", ["inference", "autocast"])
 def test_a_stream_opened_in_one_of_torchs_modes_is_not_changed_by_it(denoise, device, mode):
-    x, kind = noise(3000), "cuda" if device == "cuda" else "cpu"
+    x, kind = noise(3000), "cpu" if device == "torch" else "cuda"
     wanted = streamed(denoise, x, 16000)
     with torch.inference_mode() if mode == "inference" else torch.autocast(kind):
         stream = denoise.open(16000, backend=device)
@@ -251,11 +253,12 @@ def test_an_input_that_onnx_runtime_copies_when_it_is_bound_is_never_stale(
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cuda+kernels", "cuda+graph"])
 @pytest.mark.parametrize("name", ["denoise", "denoise-fast", "widen", "binaural"])
-def test_a_gpu_agrees_with_the_cpu(name):
+def test_a_gpu_agrees_with_the_cpu(name, backend):
     graph, x = hopline.load(name), noise(8000)
     assert_close(
-        streamed(graph, x, 16000, backend="cuda"), streamed(graph, x, 16000, backend="native"), 1e-3
+        streamed(graph, x, 16000, backend=backend), streamed(graph, x, 16000, backend="native")
     )
 
 
@@ -284,10 +287,17 @@ def test_onnx_runtimes_cuda_provider_agrees_with_the_cpu(denoise):
 def test_the_gpu_benchmark_runs_small_on_the_cpu():
     rows = {
         row["case"]: row
-        for row in gpu.run("torch", channels=4, streams=(3,), hops=2, compiles=False)
+        for row in gpu.run(
+            ["native", "torch", "torch+bf16", "cuda:9"], 4, (3,), (32, 24), hops=2, compiles=False
+        )
     }
     assert float(rows["denoise: torch"]["error"]) < 1e-3
-    assert rows["3 denoise streams"]["p99 ms"] > 0
+    assert (
+        rows["3 denoise streams: torch"]["p99 ms"]
+        > 0
+        < rows["video-denoise, 32×24: native"]["× eager"]
+    )
+    assert "cannot run" in rows["denoise: cuda:9"]["error"]
     assert 0 < float(rows["backbone, 5 calls: torch+bf16"]["error"]) < 1
 
 
@@ -299,7 +309,7 @@ def test_what_make_gpu_runs_needs_no_media_library():
     )
     script = (
         "import sys, pytest\n"
-        "sys.modules.update(dict.fromkeys(['av', 'sounddevice', 'cv2', 'h5py']))\n"
+        "sys.modules.update(dict.fromkeys(['av', 'sounddevice', 'cv2', 'h5py', 'pyopencl']))\n"
         "import hopline, hopline.tools.cli\n"
         "[hopline.load(name) for name in ('denoise', 'binaural', 'upscale', 'copy')]\n"
         f"sys.exit(pytest.main(['-q', '--collect-only', '-m', 'gpu', *{folders.split()[2:]}]))"

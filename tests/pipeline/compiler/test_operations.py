@@ -163,6 +163,14 @@ CASES = {
     "stft": lambda: masked_stft,
     "stft to length": lambda: lambda x: masked_stft(x, 12, length=x.shape[-1]),
     "fft": lambda: lambda x: torch.fft.ifft(torch.fft.fft(x, 7, 1) * 1j, dim=1).imag,
+    "asinh and acosh": lambda: (
+        lambda x: torch.cat(
+            [(x * 1e-5).asinh() * 1e5, (x.relu() * 1e30).asinh() / 70, (x.relu() + 1).acosh()], 1
+        )
+    ),
+    "cat of only empty memories": lambda: (
+        lambda x: torch.cat([torch.cat([x[:, :0], x[:, 4:]], 1), x], 1)
+    ),
     "copysign": lambda: lambda x: torch.copysign(x[..., 3:].abs().log1p(), x[..., :-3]),
     "copysign of numbers": lambda: lambda x: x.copysign(-0.0) + 2 * x.copysign(0.0),
     "copysign of integers": lambda: lambda x: (x * 4).long().copysign(x[:, :1].long()),

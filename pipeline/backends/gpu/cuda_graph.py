@@ -1,23 +1,19 @@
-"""A GPU, as the static executor uses it: three CUDA streams, and a CUDA graph for each step."""
+"""An NVIDIA card as torch uses it: three CUDA streams, and a CUDA graph for each step."""
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from hopline import gpu
-from hopline.backends.static_executor import Device, Work
-
-# A capture is broken by another capture, by a wait for the whole card, and by the end of a graph,
-# in whichever thread. All three happen only under this lock. Replays need none.
-_exclusive = threading.Lock()
+from hopline.backends.gpu import captures
+from hopline.backends.static_executor import QUEUES, Work
+from hopline.backends.torch_executor import TorchDevice
+from hopline.program.value import Array
 
 
 @dataclass
@@ -29,52 +25,38 @@ class _Resources:
     cuBLAS workspace of all that were captured on the same stream.
     """
 
-    streams: dict[str, torch.cuda.Stream]
+    card: int
+    streams: Mapping[str, torch.cuda.Stream]
     graphs: list[tuple[torch.cuda.CUDAGraph, Work]] = field(default_factory=list)
 
+    def recycle(self) -> None:
+        self.graphs.clear()
+        _spare.append(self)
 
-_abandoned: deque[_Resources] = deque()
+
 # Streams are used again, not destroyed, because torch's allocator keeps memory for each one.
 _spare: list[_Resources] = []
 
 
-def _recycle_abandoned() -> None:
-    while _abandoned:
-        resources = _abandoned.pop()
-        resources.graphs.clear()
-        _spare.append(resources)
-
-
-def _abandon(resources: _Resources) -> None:
-    """The garbage collector may call this in the middle of a capture, so it must not wait."""
-    _abandoned.append(resources)
-    if _exclusive.acquire(blocking=False):
-        try:
-            _recycle_abandoned()
-        finally:
-            _exclusive.release()
-
-
-def _own_resources() -> _Resources:
-    with _exclusive:
+def _own_resources(card: int) -> _Resources:
+    with captures.exclusive(), torch.cuda.device(card):
         torch.cuda.synchronize()  # which also makes torch's context this thread's, for the driver
-        _recycle_abandoned()
-        card = torch.cuda.current_device()
         for index, resources in enumerate(_spare):
-            if resources.streams["compute"].device_index == card:
+            if resources.card == card:
                 return _spare.pop(index)
-        queues = ("upload", "compute", "download")
-        return _Resources({name: torch.cuda.ExternalStream(gpu.create_stream()) for name in queues})
+        streams = {name: torch.cuda.ExternalStream(gpu.create_stream()) for name in QUEUES}
+        return _Resources(card, streams)
 
 
-class CudaDevice(Device):
-    """The current CUDA card. Each queue is a stream, and captured work is a CUDA graph."""
+class CudaGraphDevice(TorchDevice):
+    """Each queue is a stream, and captured work is a CUDA graph."""
 
-    name, depth = "cuda", 2
+    depth = 2
 
-    def __init__(self) -> None:
-        resources = _own_resources()
-        weakref.finalize(self, _abandon, resources).atexit = False
+    def __init__(self, card: int) -> None:
+        self.label, self.torch_device = f"CUDA device {card}", torch.device("cuda", card)
+        resources = _own_resources(card)
+        captures.release_after(self, resources.recycle)
         self.streams, self._graphs = resources.streams, resources.graphs
         self._events: dict[Hashable, torch.cuda.Event] = defaultdict(torch.cuda.Event)
         # Our graphs run one at a time and keep nothing in their own memory, so they can share it.
@@ -83,12 +65,13 @@ class CudaDevice(Device):
     @contextmanager
     def building(self) -> Iterator[None]:
         """Kernels are chosen at capture, so later changes to torch's settings do not reach them."""
-        with _exclusive, super().building(), gpu.true_float32():
+        on_card = torch.cuda.device(self.torch_device)
+        with captures.exclusive(), on_card, super().building(), gpu.true_float32():
             yield
-            _recycle_abandoned()
+            self.wait_for_all()
 
-    def host_memory(self, size: int) -> Tensor:
-        return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+    def host_memory(self, size: int) -> Array:
+        return torch.zeros(size, dtype=torch.uint8, pin_memory=True).numpy()
 
     def enqueue(
         self, queue: str, work: Work, after: Hashable = None, event: Hashable = None

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
-import json
 import logging
-import pickle
 import statistics
-import threading
 import warnings
-import weakref
 from collections.abc import Callable
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
-from hopline import cache, gpu
+from hopline import gpu
 from hopline.backends.executor import Executor
+from hopline.backends.gpu import cuda_ways
+from hopline.backends.gpu.timings import NotRemembered, remembered
 from hopline.errors import HoplineWarning
 from hopline.program.program import Program, walk_with_turns
 from hopline.program.streaming import StreamingProgram, input_name
@@ -27,7 +24,7 @@ log = logging.getLogger("hopline")
 
 # A trial takes seconds, so these estimates spare those that a GPU has no chance in.
 _LEAST_MULTIPLY_ADDS = 50_000_000  # about 2 ms of one core
-_MULTIPLY_ADDS_A_LAUNCH = 25_000  # what one core does in the microsecond that a kernel costs
+_MULTIPLY_ADDS_AN_OPERATION = 25_000  # what one core does in the microsecond that a GPU needs
 
 _TIMED_HOPS = 12
 _TOLERANCE = 1e-4  # of the output's peak
@@ -36,56 +33,30 @@ _MOST_TIME = 0.8  # of the CPU's. A smaller gain may be noise in the timing
 Start = Callable[[str, Program, int], Executor]
 
 
-@dataclasses.dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     """Whether `auto` takes the GPU for a Program, and the reason that `hopline plan` shows."""
 
     takes_gpu: bool
     why: str
 
 
-_trial_lock = threading.Lock()  # two trials at once would spoil each other's times
-_verdicts: weakref.WeakKeyDictionary[Program, dict[int, Verdict]] = weakref.WeakKeyDictionary()
-
-
 def verdict(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
     """torch is imported only for a trial, and so never on a machine without a GPU."""
     program = streaming.program
-    work, kernels = program.multiply_adds * slots, _kernels(program)
-    if work < max(_LEAST_MULTIPLY_ADDS, kernels * _MULTIPLY_ADDS_A_LAUNCH):
+    work = slots * program.multiply_adds
+    if work < max(_LEAST_MULTIPLY_ADDS, _operations(program) * _MULTIPLY_ADDS_AN_OPERATION):
         return Verdict(False, f"{work:,} multiply-adds a hop are too few for a GPU")
-    if not gpu.identity():
+    if not gpu.cards():
         return Verdict(False, f"{work:,} multiply-adds a hop, but there is no CUDA device")
-    with _trial_lock:
-        known = _verdicts.setdefault(program, {})
-        if slots not in known:
-            known[slots] = _cached_trial(streaming, slots, start)
-        return known[slots]
-
-
-def _kernels(program: Program) -> int:
-    """The fewest that one hop launches. Replaying a CUDA graph still runs each of them."""
-    return sum(turns for value, turns in walk_with_turns(program.values) if value.op.computes)
-
-
-class _GpuFailed(Exception):
-    """It is not cached, since a card that is full today may be free tomorrow."""
-
-
-def _cached_trial(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
     from hopline.backends.cpu.machine import host_target, target_key
 
-    def tried() -> bytes:
-        return json.dumps(dataclasses.asdict(_trial(streaming, slots, start))).encode()
+    question = f"gpu trial {slots} {target_key(host_target())}"
+    return Verdict(*remembered(program, question, lambda: _trial(streaming, slots, start)))
 
-    program = streaming.program
-    digest = program.key or hashlib.sha256(pickle.dumps(program)).hexdigest()
-    cpu = target_key(host_target())
-    key = f"gpu trial {digest} {slots} {gpu.identity()} {cpu} {cache.code_digest()}"
-    try:
-        return Verdict(**json.loads(cache.cached(key, tried)))
-    except _GpuFailed as failure:
-        return _reported(str(failure))
+
+def _operations(program: Program) -> int:
+    """Of one hop. Each waits for the one before it, however many threads a card has."""
+    return sum(turns for value, turns in walk_with_turns(program.values) if value.op.computes)
 
 
 def _reported(problem: str) -> Verdict:
@@ -94,17 +65,16 @@ def _reported(problem: str) -> Verdict:
 
 
 def _trial(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
-    import torch
-
-    if torch.version.cuda is None:  # the user's choice, and no fault of the card
-        return Verdict(False, f"PyTorch {torch.__version__} was built without CUDA")
+    # What is installed is the user's choice, and no fault of the card. It may also change.
+    if reason := cuda_ways.why_unusable(list(cuda_ways.WAYS)):
+        raise NotRemembered(Verdict(False, reason))
     log.info("Trying the GPU beside the CPU (the result is kept for later starts).")
     on_cpu = start("native", streaming.program, slots)
     try:
         on_gpu = start("cuda", streaming.program, slots)
         error, cpu_seconds, gpu_seconds = _race(streaming, on_cpu, on_gpu)
     except Exception as failure:  # torch's errors share no base
-        raise _GpuFailed(gpu.first_line(failure)) from failure
+        raise NotRemembered(_reported(gpu.first_line(failure))) from failure
     if error is None:
         return Verdict(False, "it is silent on noise, so the GPU's output could not be checked")
     if not error <= _TOLERANCE:

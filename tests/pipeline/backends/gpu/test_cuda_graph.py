@@ -16,8 +16,8 @@ import torch
 
 import hopline
 from hopline import gpu
-from hopline.backends import cuda_device
-from hopline.backends.cuda_device import CudaDevice
+from hopline.backends.gpu import cuda_graph
+from hopline.backends.gpu.cuda_graph import CudaGraphDevice
 
 from support.graphs import noise, streamed
 from support.programs import require
@@ -27,7 +27,6 @@ DRIVER = """
 #include <stdio.h>
 #include <string.h>
 int cuInit(unsigned flags) { return STATUS; }
-int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
 int cuDeviceGetCount(int *count) { *count = 2; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
 int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Card%d", device); return 0; }
@@ -89,8 +88,8 @@ def test_cards_are_found_and_streams_made_through_the_driver(status, tmp_path, m
     ]
     subprocess.run(build, input=DRIVER, text=True, check=True)
     monkeypatch.setattr(gpu, "_DRIVER", str(tmp_path / "driver.so"))
-    both = f"CUDA 13000: Card0 {'00' * 16}, Card1 {'01' * 16}"
-    assert gpu.identity.__wrapped__() == (None if status else both)
+    both = [f"Card0 ({'00' * 16})", f"Card1 ({'01' * 16})"]
+    assert gpu.cards.__wrapped__() == ([] if status else both)
     assert gpu.create_stream() == 0x7F0000000001  # all 64 bits, and the flag for non-blocking
 
 
@@ -101,10 +100,11 @@ def test_a_card_that_torch_has_no_kernels_for_is_unusable(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "ones", no_kernel)
+    monkeypatch.setattr(gpu, "cards", lambda: ["an old card"])
     with pytest.raises(
         hopline.HoplineError, match=r"this card \(CUDA error: no kernel image is available\)"
     ):
-        hopline.load("copy").plan(backend="cuda")
+        hopline.load("copy").plan(backend="cuda+graph")
 
 
 @pytest.fixture
@@ -118,8 +118,6 @@ def cuda(monkeypatch):
             cuda.broken.append(what)
 
     class Stream:
-        device_index = 0
-
         def __init__(self, address):
             self.cuda_stream = address
 
@@ -143,7 +141,7 @@ def cuda(monkeypatch):
 
     stand_ins = {
         "synchronize": lambda: forbidden_in_a_capture("the whole card was waited for"),
-        "current_device": lambda: 0,
+        "device": contextlib.nullcontext,
         "graph_pool_handle": tuple,
         "ExternalStream": Stream,
         "CUDAGraph": Graph,
@@ -154,13 +152,13 @@ def cuda(monkeypatch):
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(gpu, "create_stream", lambda: next(addresses))
-    monkeypatch.setattr(cuda_device, "_spare", [])
+    monkeypatch.setattr(cuda_graph, "_spare", [])
     yield cuda
     gc.collect()
 
 
 def captured(work=tuple):
-    device = CudaDevice()
+    device = CudaGraphDevice(0)
     with device.building():
         return device, device.capture(work)
 
@@ -182,10 +180,10 @@ def test_threads_take_turns_to_capture(cuda):
 
 
 def test_devices_never_share_a_stream_and_leave_theirs_to_later_ones(cuda):
-    devices = [CudaDevice() for _ in range(40)]
+    devices = [CudaGraphDevice(0) for _ in range(40)]
     assert len(set(used := addresses(devices))) == 120
     del devices[10:]
-    devices += [CudaDevice() for _ in range(30)]
+    devices += [CudaGraphDevice(0) for _ in range(30)]
     assert sorted(addresses(devices)) == sorted(used)
 
 
@@ -199,13 +197,17 @@ def test_a_graph_lasts_as_long_as_its_step_and_never_ends_inside_a_capture(cuda)
 
 
 @pytest.mark.gpu
-def test_a_long_lived_stream_is_unharmed_by_many_that_other_threads_open_and_close():
+@pytest.mark.parametrize("backend", ["cuda+graph", "cuda+kernels"])
+def test_a_long_lived_stream_is_unharmed_by_many_that_other_threads_open_and_close(backend):
     graph, x = hopline.load("denoise"), noise(64 * 256)
     wanted = streamed(graph, x, 16000, backend="native")
-    with graph.open(16000, backend="cuda") as stream, ThreadPoolExecutor(4) as threads:
+    with graph.open(16000, backend=backend) as stream, ThreadPoolExecutor(4) as threads:
         parts = []
         for chunk in np.split(x, 16):
-            others = [threads.submit(streamed, graph, x, 16000, backend="cuda") for _ in range(3)]
+            others = [
+                threads.submit(streamed, graph, x, 16000, backend=f"cuda+{way}")
+                for way in ("graph", "kernels", "graph")
+            ]
             parts.append(stream.push(chunk))
             for other in others:
                 assert_close(other.result(), wanted, 1e-3)

@@ -11,8 +11,9 @@ import torch
 
 import hopline
 from hopline import gpu
-from hopline.backends import choice, gpu_trial
-from hopline.backends.static_executor import Device, TorchExecutor
+from hopline.backends import choice
+from hopline.backends.gpu import cuda_ways, trial
+from hopline.backends.torch_executor import TorchDevice, TorchExecutor
 
 from support.graphs import noise, streamed
 from support.streams import assert_close
@@ -34,11 +35,11 @@ def card(monkeypatch, tmp_path):
             if card.fault:
                 card.fault(self)
 
-    def start(name, program, slots, options):
+    def start(backend, program, slots):
         card.starts += 1
         if card.failure:
             raise card.failure
-        return OnTheCard(program, slots, Device())
+        return OnTheCard(program, slots, TorchDevice())
 
     def clock():
         card.now += 0.001
@@ -46,10 +47,11 @@ def card(monkeypatch, tmp_path):
 
     monkeypatch.setenv("HOPLINE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(gpu, "identity", lambda: card.name)
-    monkeypatch.setattr(gpu, "why_unusable", lambda: None)
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(gpu, "cards", lambda: [card.name])
+    monkeypatch.setattr(gpu, "why_unusable", lambda number: None)
+    monkeypatch.setattr(cuda_ways, "_why_no_kernels", lambda number: "this card has none")
     monkeypatch.setattr(choice, "_start_on_gpu", start)
-    monkeypatch.setattr(gpu_trial, "perf_counter", clock)
+    monkeypatch.setattr(trial, "perf_counter", clock)
     return card
 
 
