@@ -27,10 +27,10 @@ class Executor(ABC):
     """None if the backend cannot tell which part of a step takes the time."""
     useful_threads = 1
     """How many threads its steps could keep busy."""
+    _threads = 1
 
     def __init__(self, program: Program, slots: int) -> None:
         self.program, self.slots = program, slots
-        self._threads = 1
         self.active = np.ones(slots, bool)
         self.inputs = {
             name: np.zeros((slots, *value.shape), value.dtype)

@@ -54,12 +54,13 @@ def precision_error(
     streaming: StreamingProgram, backend: str, signal: Stimulus = NOISE
 ) -> float | None:
     """The largest difference from float32, as a share of the peak. None in float32."""
-    name, precision = choice.parse(backend)[0], choice.precision_of(backend)
+    name, precision = backend.partition("+")[0], choice.precision_of(backend)
     if precision == "fp32":
         return None
 
     def measured() -> bytes:
-        return str(_largest_error(streaming, f"{name}+{precision}", name, signal)).encode()
+        low = f"{name}+{precision}"
+        return str(_largest_error(streaming, low, without_low_precision(low), signal)).encode()
 
     if key := streaming.program.key:
         given = [x is None or hashlib.sha256(x.tobytes()).hexdigest() for x in signal.inputs]
@@ -124,7 +125,10 @@ def in_float32(executor: Executor, backend: str) -> Executor:
 
 def without_low_precision(backend: str) -> str:
     name, options = choice.parse(backend)
-    return "+".join([name, *(each for each in options if each not in choice.LOW_PRECISIONS)])
+    kept = [each for each in options if each not in choice.LOW_PRECISIONS]
+    if name == "cuda" and options and not kept:  # plain `cuda` could take its other way
+        kept = ["graph"]
+    return "+".join([backend.partition("+")[0], *kept])
 
 
 def describe(error: float, signal: Stimulus) -> str:

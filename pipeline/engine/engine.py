@@ -171,11 +171,13 @@ class Engine:
                     stage.finish(slot)
             elif many is not None and stage in self._block_stages:
                 rest = self._step_blocks(self._block_stages[stage], many)
-            stage.run(rest)
-            for slot in rest:
-                for edge, queue in zip(stage.outputs, stage.slots[slot].outputs, strict=True):
-                    if queue.size:
-                        self.put(slot, edge, queue.take())
+            try:
+                stage.run(rest)
+            finally:  # the hops that it finished before a failure are not lost
+                for slot in rest:
+                    for edge, queue in zip(stage.outputs, stage.slots[slot].outputs, strict=True):
+                        if queue.size:
+                            self.put(slot, edge, queue.take())
 
     def _unfinished(self, slots: Sequence[int]) -> Array:
         ordered = np.sort(slots)

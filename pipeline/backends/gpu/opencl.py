@@ -107,7 +107,7 @@ class OpenClDevice(KernelDevice[cl.Buffer]):
         pinned = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, size)
         both_ways: Any = cl.map_flags.READ | cl.map_flags.WRITE
         mapped, _ = cl.enqueue_map_buffer(self._queue, pinned, both_ways, 0, (size,), BYTE)
-        return mapped
+        return np.asarray(mapped)
 
     def enqueue(
         self, queue: str, work: Work, after: Hashable = None, event: Hashable = None
