@@ -54,6 +54,15 @@ class Compilation:
         return Prober(self.model, self.options)
 
     @functools.cached_property
+    def _first_trace(self) -> Trace | None:
+        return self._prober.first_trace()
+
+    @property
+    def hands_values_to_python(self) -> bool:
+        """Whether the model reads its input's values outside torch, as in a branch."""
+        return bool(self._first_trace and not all(call.outputs for call in self._first_trace.calls))
+
+    @functools.cached_property
     def key(self) -> str | None:
         """A text that changes whenever the model's stream could. None if we cannot be sure.
 
@@ -61,7 +70,7 @@ class Compilation:
         decide what happens at every length, but a model may also read a file, the environment or a
         library's settings. A trace shows what it made of those, but only at one length.
         """
-        if (trace := self._prober.first_trace()) is None:
+        if (trace := self._first_trace) is None:
             return None
         try:
             described = _described(trace)
@@ -90,7 +99,7 @@ class Compilation:
         if is_new and self._was_asked:
             # The model may have been trained since, and the entry must go under its present key.
             self.model.derived_weights = DerivedWeights()
-            del self.key, self._prober
+            del self.key, self._first_trace, self._prober
         self._was_asked = True
         return store.cached(f"{purpose} {self.key}", build)[0] if self.key else build()
 

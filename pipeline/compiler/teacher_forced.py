@@ -82,6 +82,9 @@ def compile_decoder(
     traced = TracedModel(TeacherForced(model, output), (tokens, context), axes)
     options = Options(max_context, sinks) if sinks else Options(longest=max_context)
     compilation = Compilation(traced, options)
+    if compilation.hands_values_to_python:  # as transformers does, to skip a needless mask
+        traced.says_compiling = True
+        compilation = Compilation(traced, options)
     counts = {name: len(pytree.tree_leaves(tree)) for name, tree in context.items()}
 
     def build() -> DecoderPrograms:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import BY_POSITION, WINDOWED, FixedPlace, Refusal
 from hopline.compiler.rules.padding import MOVING_START
 from hopline.compiler.rules.registry import rule
-from hopline.compiler.signal import Signal, align
+from hopline.compiler.signal import Signal, align, static
 from hopline.compiler.tracing.probes import Varying
 from hopline.program import ops
-from hopline.program.value import BOOL, constant, reshape
+from hopline.program.value import BOOL, INT, constant, reshape
 
 _OPEN_END = 2**62
 _ONE_PLACE = FixedPlace(
@@ -153,11 +154,25 @@ def roll(op: Operation, x: Signal, shifts: list[int], dims: list[int]) -> Signal
     return x
 
 
+def _as_one_index(x: Signal, given: list[tuple[int, Signal]]) -> tuple[Signal, Signal]:
+    """For `x[rows, columns]`: `x` with those axes joined, and the places along the joined one."""
+    first, last = given[0][0], given[-1][0]
+    are_plain = all(index.value.dtype == INT and not index.time for _, index in given)
+    if not are_plain or last - first >= len(given) or x.axis in range(first, last + 1):
+        raise Refusal("picks steps in time, or along several axes at once")
+    places = static(0)
+    for axis, index in given:
+        places = places * x.shape[axis] + (index < 0).where(index + x.shape[axis], index)
+    return x.regroup(first, len(given), math.prod(x.shape[first : last + 1])), places
+
+
 @rule("index", linear=True)
 def look_up(op: Operation, x: Signal, indices: list[Signal | None]) -> Signal:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     axis, index = given[0]
-    if len(given) > 1 or x.axis == axis or (x.time and index.time):
+    if len(given) > 1:
+        x, index = _as_one_index(x, given)
+    if x.axis == axis or (x.time and index.time):
         raise Refusal("picks steps in time, or along several axes at once")
     if index.value.dtype == BOOL:
         if not index.value.is_constant or index.ndim > 1:

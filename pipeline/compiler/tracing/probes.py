@@ -5,11 +5,12 @@ Lengths here count units: see `TracedModel`.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -192,6 +193,17 @@ def _share_weights(known: ProbedCall, call: Call) -> None:
                 new.call = None
 
 
+@contextlib.contextmanager
+def _saying_compiling() -> Iterator[None]:
+    """As `torch.export` does. Models then leave out their shortcuts and checks that read values."""
+    before = torch.compiler.is_compiling()
+    vars(torch.compiler)["_is_compiling_flag"] = True
+    try:
+        yield
+    finally:
+        vars(torch.compiler)["_is_compiling_flag"] = before
+
+
 class Probes(AlignedTraces):
     """The aligned traces of the whole model, and the means to take more of them."""
 
@@ -237,7 +249,8 @@ class Probes(AlignedTraces):
         function, module_paths = self.model.fresh()
         substitutions = {**self._substitutions, **(also_substituted or {})}
         tracer = Tracer(self._has_rule, module_paths, substitutions, shapes_only, turn_limit)
-        with progress.deferring_interrupts(), torch.random.fork_rng([]):
+        saying = _saying_compiling() if self.model.says_compiling else contextlib.nullcontext()
+        with progress.deferring_interrupts(), torch.random.fork_rng([]), saying:
             return tracer.record(function, inputs, real_values)
 
     def trace(self, units: int, turn_limit: TurnLimit | None = None) -> Trace:

@@ -75,6 +75,8 @@ class TracedModel:
         weights = modules[0].parameters() if modules else ()
         self._weights = {id(tensor): nn.Parameter(portable(tensor), False) for tensor in weights}
         self.derived_weights = DerivedWeights()
+        self.says_compiling = False
+        """Whether `torch.compiler.is_compiling()` is true in traces. It never is offline."""
         self._fails: dict[int | None, bool] = {}
         self._copies: dict[int, Tensor] = {}  # of buffers, by the original's id
         self.arguments = example if isinstance(example, tuple | list | dict) else (example,)
@@ -230,7 +232,8 @@ class TracedModel:
         leaves = list(self.leaves)
         for place, x, axis in zip(self.places, self.examples, self.axes, strict=True):
             leaves[place] = x.clone() if axis is None else (tuple(x.shape), x.dtype, axis)
-        return [self._model, leaves, self.names, str(self._layout), self.output, self.implied]
+        settings = [self.output, self.implied, self.says_compiling]
+        return [self._model, leaves, self.names, str(self._layout), *settings]
 
     def _copy_of(self, buffer: Tensor) -> Tensor:
         """A large buffer's copy serves the next run too, unless the model has written to it."""

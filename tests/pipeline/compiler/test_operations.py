@@ -89,6 +89,7 @@ def complex_arithmetic(x):
 
 
 CASES = {
+    "index two axes": lambda: lambda x: x.unflatten(1, (2, 2))[:, [1, 0, -1], [-2, 1, 1]],
     "causal conv": lambda: nn.Sequential(
         nn.ConstantPad1d((4, 0), 0), nn.Conv1d(4, 9, 3, dilation=2)
     ),
