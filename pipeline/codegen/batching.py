@@ -10,16 +10,22 @@ operands go through there.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from hopline.codegen.expressions import Buffer, Read, dense_strides, reads
-from hopline.codegen.loops import Axis, LoopNest, Repeat, Schedule, Statement
+from hopline.codegen.loops import Axis, LoopNest, Repeat, Schedule, Statement, nests_in
+from hopline.codegen.memory import buffers_in
 from hopline.codegen.merging import merge_axes
+from hopline.codegen.sections import sections_of
 from hopline.codegen.target import Target
 from hopline.codegen.tiling import tile
 
+CACHED_BYTES = 2**17
+"""So many bytes of weights stay in a core's own cache while the slots go past."""
 _FEWEST_WEIGHTS = 2048  # bytes. Fewer cost less to read again than the operands cost to copy
 _MOST_ROWS = 8
 _ENOUGH_ROWS = 4  # with so many of its own, a product is already bound by arithmetic
@@ -55,17 +61,43 @@ def _tiles(nest: LoopNest, target: Target) -> list[tuple[int, int]]:
     looks_up_own = any(read.row and read.buffer.area in _PER_SLOT for read in nest.accesses)
     if len(widths) != 1 or own_rows >= _ENOUGH_ROWS or looks_up_own:
         return []
-    if weight_bytes(nest) < _FEWEST_WEIGHTS:
+    if weight_bytes(nest) < _FEWEST_WEIGHTS or any(read.guard for read in nest.accesses):
         return []
-    assert nest.vector_axis is not None
+    assert nest.vector_axis is not None and nest.fold is not None
+    registers = target.registers
+    if nest.fold.is_grouped:  # as in tiling.py
+        registers = registers // target.sums_for_each_pair - 1
     panel, whole = widths.pop() // target.lanes, nest.axes[nest.vector_axis].tile // target.lanes
     # A tile spans whole panels. Its rows share a register for each vector, and need one to spare.
     narrowest = min(max(panel, 2), whole)
-    most = min((target.registers - 1) // narrowest - 1, _MOST_ROWS)
+    most = min((registers - 1) // narrowest - 1, _MOST_ROWS)
     counts = sorted({rows for rows in (most, 4, 2) if own_rows < rows <= most}, reverse=True)
-    return [
-        (rows, min((target.registers - 1) // (rows + 1), whole) // panel * panel) for rows in counts
-    ]
+    return [(rows, min((registers - 1) // (rows + 1), whole) // panel * panel) for rows in counts]
+
+
+def is_batched(nest: LoopNest, target: Target) -> bool:
+    """Whether it should run for all the slots of a batch before the next nest runs for any."""
+    return bool(_tiles(nest, target)) or weight_bytes(nest) > CACHED_BYTES
+
+
+def stretches(
+    statements: Iterable[Statement], is_batched: Callable[[LoopNest], bool]
+) -> Iterator[tuple[bool, list[Statement]]]:
+    """Runs of statements, each with whether they hold batched nests.
+
+    One slot goes through the whole of any other stretch before the next slot does.
+    """
+    runs = itertools.groupby(statements, lambda each: any(map(is_batched, nests_in([each]))))
+    return ((has_batched, list(run)) for has_batched, run in runs)
+
+
+def common_scratch(schedule: Schedule, target: Target) -> frozenset[Buffer]:
+    """The buffers that live within one slot's stretch. With one copy, they stay in cache."""
+    uses, batched = Counter[Buffer](), set[Buffer]()
+    for section in sections_of(schedule):
+        for has_batched, run in stretches(section.statements, lambda x: is_batched(x, target)):
+            (batched if has_batched else uses).update(buffers_in(run, "scratch"))
+    return frozenset(buffer for buffer, count in uses.items() if count == 1) - batched
 
 
 def with_operands_in_scratch(schedule: Schedule, target: Target) -> Schedule:

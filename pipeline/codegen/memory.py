@@ -22,6 +22,9 @@ class Layout:
     weights: Array
     scratch_bytes: int
     state_bytes: int  # of one slot
+    common: frozenset[Buffer] = frozenset()
+    """Scratch buffers that the slots of a batch use in turn. They have an area of their own."""
+    common_bytes: int = 0
 
     @property
     def slot_bytes(self) -> int:
@@ -32,29 +35,33 @@ class Layout:
         return self.scratch_bytes | ALIGNMENT
 
 
-def lay_out(schedule: Schedule) -> Layout:
+def lay_out(schedule: Schedule, common: frozenset[Buffer] = frozenset()) -> Layout:
     addresses: dict[Buffer, int] = {}
     state_bytes = 0
     for piece in schedule.state.values():
         addresses[piece.read.buffer] = state_bytes
         state_bytes += _padded(piece.read.buffer)
     weights = _place_weights(schedule, addresses)
-    scratch_bytes = _place_scratch(schedule, addresses)
-    return Layout(addresses, weights, scratch_bytes, state_bytes)
+    used = [buffers_in([statement], "scratch") for statement in schedule.body]
+    scratch_bytes = _place_scratch(
+        [[x for x in each if x not in common] for each in used], addresses
+    )
+    common_bytes = _place_scratch([[x for x in each if x in common] for each in used], addresses)
+    return Layout(addresses, weights, scratch_bytes, state_bytes, common, common_bytes)
 
 
 def _padded(buffer: Buffer) -> int:
     return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def _buffers(statements: Iterable[Statement], area: Area) -> list[Buffer]:
+def buffers_in(statements: Iterable[Statement], area: Area) -> list[Buffer]:
     used = (read.buffer for nest in nests_in(statements) for read in nest.accesses)
     return [buffer for buffer in dict.fromkeys(used) if buffer.area == area]
 
 
 def _place_weights(schedule: Schedule, addresses: dict[Buffer, int]) -> Array:
     """In the order of use. Equal weights are kept once, however many solver calls read them."""
-    buffers = _buffers(schedule.body, "weights")
+    buffers = buffers_in(schedule.body, "weights")
     block = np.zeros(sum(map(_padded, buffers)), np.uint8)  # what is not written takes no memory
     by_digest: dict[bytes, int] = {}
     end = 0
@@ -72,9 +79,11 @@ def _place_weights(schedule: Schedule, addresses: dict[Buffer, int]) -> Array:
     return block[:end]
 
 
-def _place_scratch(schedule: Schedule, addresses: dict[Buffer, int]) -> int:
-    """Each buffer takes the lowest gap between those still in use. Returns the bytes needed."""
-    used = [_buffers([statement], "scratch") for statement in schedule.body]
+def _place_scratch(used: list[list[Buffer]], addresses: dict[Buffer, int]) -> int:
+    """Each buffer takes the lowest gap between those still in use. Returns the bytes needed.
+
+    `used` lists the buffers of each statement.
+    """
     last_use = {buffer: when for when, buffers in enumerate(used) for buffer in buffers}
     live: list[Buffer] = []
     total = 0

@@ -8,20 +8,25 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hopline.codegen import batching
+from hopline.codegen.expressions import reads
 from hopline.codegen.loops import LoopNest, Repeat, Schedule, Statement
 from hopline.codegen.sections import operations
 from hopline.codegen.target import Target
 
 WORTH_THREADS = 300_000
 """The cycles of work from which it pays to wake a thread. That takes tens of microseconds."""
-_LEAST_PIECE = 6000  # cycles. Handing a piece to a thread that is awake takes about a thousand
+_LEAST_SHARED = 4000  # cycles. Sharing a nest with threads that are awake takes about a thousand
+_PIECE_CYCLES = 8000
+_SMALL_CYCLES = 100_000
+_WRITE_WEIGHT = 2  # a line that two cores write costs more than one that they read
+_LANE_SUM_CYCLES = 6
 _MOST_PIECES = 128
-_CACHED_BYTES = 2**17  # of weights, which stay in a core's own cache while the slots go past
 _BYTES_A_CYCLE = 16  # that one core reads from the last cache
 
 
@@ -61,20 +66,33 @@ def pieces_of(
     is_worth_threads = sum(estimates.values()) >= WORTH_THREADS
     found = {}
     for nest in estimates:
-        wanted = min(_cycles(nest, target) // _LEAST_PIECE, _MOST_PIECES) if is_worth_threads else 1
-        stacks = batching.stacks(nest, target, slot_bytes) if slot_bytes else ()
-        weight_bytes = batching.weight_bytes(nest)
-        if stacks or (slot_bytes and weight_bytes > _CACHED_BYTES):
-            wanted = max(wanted, math.ceil(weight_bytes / _CACHED_BYTES))
+        wanted = _wanted_pieces(_cycles(nest, target)) if is_worth_threads else 1
+        if slot_bytes and batching.is_batched(nest, target):
+            wanted = max(wanted, math.ceil(batching.weight_bytes(nest) / batching.CACHED_BYTES))
             cuts = _cuts(nest, batching.weight_axes_first(nest), wanted)
-            found[nest] = Pieces(cuts, True, stacks)
-        elif cuts := _cuts(nest, nest.order, wanted):
+            found[nest] = Pieces(cuts, True, batching.stacks(nest, target, slot_bytes))
+        elif cuts := _cuts(nest, _cutting_order(nest, target), wanted):
             found[nest] = Pieces(cuts)
     return found
 
 
+def _cutting_order(nest: LoopNest, target: Target) -> list[int]:
+    """A large nest's outer loops are cut first, so that one thread walks memory as in the whole.
+
+    A small one is in cache in any order. It matters more that its pieces share few cache lines, so
+    we cut the axis that lies outermost in memory. A guarded axis is last, as its end may be empty.
+    """
+    outermost = Counter[int]()
+    if _cycles(nest, target) < _SMALL_CYCLES:
+        for read in nest.accesses:
+            axis = max(nest.order, key=lambda each: abs(read.stride(each)))
+            weight = _WRITE_WEIGHT if read is nest.into else 1
+            outermost[axis] += weight * abs(read.stride(axis)) * nest.axes[axis].extent
+    return sorted(nest.order, key=lambda axis: (axis == nest.guarded_axis, -outermost[axis]))
+
+
 def _cuts(nest: LoopNest, order: Sequence[int], wanted: int) -> tuple[Cut, ...]:
-    """Outer loops are cut first. One thread then walks memory just as it would in the whole."""
+    """About `wanted` pieces. An axis is cut only if those before it give too few."""
     cuts = []
     for index in order:
         axis = nest.axes[index]
@@ -114,6 +132,21 @@ def estimated_cycles(schedule: Schedule, target: Target) -> dict[LoopNest, int]:
 
 
 def _cycles(nest: LoopNest, target: Target) -> int:
-    """A core does about three vector operations a cycle. A load or a store counts as two."""
-    work = operations(nest).total() + 2 * len(nest.accesses) * math.prod(nest.shape)
-    return work // (3 * target.lanes) + batching.weight_bytes(nest) // _BYTES_A_CYCLE
+    """A core does about three vector operations a cycle, but moves single values one at a time."""
+    results, axis = math.prod(nest.shape), nest.vector_axis
+    assert axis is not None
+    width = min(nest.axes[axis].extent, target.lanes)
+    cycles = operations(nest).total() // (3 * width)
+    if nest.axes[axis].role == "reduce":  # each result comes from adding up a vector's lanes
+        cycles += _LANE_SUM_CYCLES * results
+    for read in reads(nest.statement, into_folds=False):
+        is_scattered = not read.is_packable and read.stride(axis) not in (0, 1)
+        cycles += results if is_scattered else results // width
+    return cycles + batching.weight_bytes(nest) // _BYTES_A_CYCLE
+
+
+def _wanted_pieces(cycles: int) -> int:
+    """A power of two, since so is the number of threads as a rule."""
+    if cycles < _LEAST_SHARED:
+        return 1
+    return min(max(1 << (cycles // _PIECE_CYCLES).bit_length(), 2), _MOST_PIECES)

@@ -25,7 +25,7 @@ COUNTS = (
 AREAS = (
     "active",
     "weights",
-    "scratch",  # for each member of a batch, and that for each thread if batches are split
+    "scratch",  # for each thread that takes batches: the common part, and then each member's
     "state",
     "stopwatch",
     "members",  # two words for each: its slot, and the hops that the slot had made before this one
@@ -60,6 +60,7 @@ class Batch(NamedTuple):
     size: Register
     scratch: Register
     """That of its first member."""
+    common: Register
 
     def starting_at(self, f: Function, index: Register | int, memory: Memory) -> Batch:
         """Its `size` stays as it was."""
@@ -77,6 +78,7 @@ class Addresses:
         """`turns` has the current turn of each enclosing `Repeat`, by its number."""
         self._f, self._layout, self._turns = f, memory.layout, turns
         slot, self.hops = f.load(batch.members, INT), word_at(f, batch.members, 1)
+        self._common = batch.common
         state = from_table(f, batch.table, "state")
         self._areas = {
             "weights": from_table(f, batch.table, "weights"),
@@ -94,7 +96,8 @@ class Addresses:
             at = f.advance(self._ports[buffer], read.offset, item)
         else:
             start = self._layout.addresses[buffer] + read.offset * item
-            at = f.advance(self._areas[buffer.area], start)
+            is_common = buffer in self._layout.common
+            at = f.advance(self._common if is_common else self._areas[buffer.area], start)
         for cursor in read.cursors:
             position: Register | int
             if isinstance(cursor, RingCursor):

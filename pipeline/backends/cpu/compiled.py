@@ -13,7 +13,7 @@ from hopline.backends.cpu import machine
 from hopline.backends.cpu.module import module_text
 from hopline.backends.cpu.workload import Workload
 from hopline.backends.packed_state import PackedState
-from hopline.codegen.batching import with_operands_in_scratch
+from hopline.codegen.batching import common_scratch, with_operands_in_scratch
 from hopline.codegen.caches import with_caches
 from hopline.codegen.loops import Schedule
 from hopline.codegen.memory import ALIGNMENT, lay_out
@@ -47,6 +47,7 @@ class _Built:
     object_code: bytes
     weights: Array  # packed
     slot_bytes: int  # of scratch
+    common_bytes: int
     state_bytes: int  # of one slot
     state: PackedState
     sections: list[dict[str, float]]  # as a `Stopwatch` takes them
@@ -58,12 +59,13 @@ def _build(program: Program, target: Target, precision: str, is_pool: bool) -> _
     schedule = cpu_schedule(program, target, precision)
     if is_pool:
         schedule = with_operands_in_scratch(schedule, target)
-    layout = lay_out(schedule)
+    layout = lay_out(schedule, common_scratch(schedule, target) if is_pool else frozenset())
     pieces = pieces_of(schedule, target, layout.slot_bytes if is_pool else None)
     return _Built(
         machine.object_code(module_text(schedule, layout, target, pieces), target),
         layout.weights,
         layout.slot_bytes,
+        layout.common_bytes,
         layout.state_bytes,
         PackedState.of(program, schedule, layout),
         [section.shares for section in sections_of(schedule)],
@@ -95,6 +97,7 @@ class Compiled:
         self.code = machine.MachineCode(built.object_code)
         self.slot_bytes, self.state_bytes = built.slot_bytes, built.state_bytes
         self.state = built.state
+        self.common_bytes = built.common_bytes
         self.sections, self.workload = built.sections, built.workload
 
 

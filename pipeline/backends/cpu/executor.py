@@ -56,7 +56,8 @@ class CpuExecutor(Executor):
             team.load_code()
             fewest_to_split = self._workload.fewest_to_split(count)
         batches_at_once = min(count, self.slots) if fewest_to_split <= self.slots else 1
-        self._scratch = aligned(batches_at_once * batch * self._compiled.slot_bytes)
+        batch_bytes = self._compiled.common_bytes + batch * self._compiled.slot_bytes
+        self._scratch = aligned(batches_at_once * batch_bytes)
         self._set(scratch=self._scratch, batch=batch, fewest_to_split=fewest_to_split)
         self._set(threads=count, team=0)
         self._team_size = count

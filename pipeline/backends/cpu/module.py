@@ -9,7 +9,6 @@ the table's `team`.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -32,7 +31,8 @@ from hopline.backends.cpu.calls import (
     write_job,
 )
 from hopline.backends.stopwatch import FIRST_SECTION, IS_RUNNING
-from hopline.codegen.loops import LoopNest, Repeat, Schedule, Statement, nests_in
+from hopline.codegen.batching import stretches
+from hopline.codegen.loops import LoopNest, Repeat, Schedule, Statement
 from hopline.codegen.memory import Layout
 from hopline.codegen.pieces import Pieces
 from hopline.codegen.sections import sections_of
@@ -91,16 +91,18 @@ class _BatchWriter:
 
     def _own_members(self, hop: Batch) -> Batch:
         """The batches of a hop differ in size by one at most."""
-        f, number, memory = self._f, Register("%piece", "i64"), self._calls.memory
+        f, number, layout = self._f, Register("%piece", "i64"), self._calls.memory.layout
         batches = word_at(f, Register("%job", "ptr"), _BATCHES)
         first, end = (
             f.binary("udiv", f.binary("mul", index, hop.size), batches)
             for index in (number, f.binary("add", number, 1))
         )
-        before = f.binary("mul", Register("%thread", "i64"), from_table(f, hop.table, "batch"))
-        scratch = f.advance(hop.scratch, before, memory.layout.slot_bytes)
+        own_bytes = f.binary("mul", from_table(f, hop.table, "batch"), layout.slot_bytes)
+        batch_bytes = f.binary("add", own_bytes, layout.common_bytes)
+        common = f.advance(hop.common, f.binary("mul", Register("%thread", "i64"), batch_bytes))
+        scratch = f.advance(common, layout.common_bytes)
         members = f.advance(hop.members, first, MEMBER_BYTES)
-        return Batch(hop.table, members, f.binary("sub", end, first), scratch)
+        return Batch(hop.table, members, f.binary("sub", end, first), scratch, common)
 
     def write(self) -> str:
         f = self._f
@@ -127,14 +129,13 @@ class _BatchWriter:
         ticks = self._f.binary("sub", self._read_counter(), before)
         self._f.emit(f"atomicrmw add {total}, {ticks} monotonic", "i64")
 
-    def _is_batched(self, statement: Statement) -> bool:
-        return any(x in self._pieces and self._pieces[x].is_batched for x in nests_in([statement]))
+    def _is_batched(self, nest: LoopNest) -> bool:
+        return nest in self._pieces and self._pieces[nest].is_batched
 
     def _run_for_batch(self, statements: Iterable[Statement]) -> None:
-        """A member runs all that lies between two batched nests in one go, while it is in cache."""
-        for is_batched, stretch in itertools.groupby(statements, self._is_batched):
+        for is_batched, stretch in stretches(statements, self._is_batched):
             if not is_batched:
-                self._run_for_each_member(list(stretch))
+                self._run_for_each_member(stretch)
                 continue
             for statement in stretch:
                 self._run(statement, self._batch, None)
@@ -221,6 +222,6 @@ def _step_function(
             batches = f.select(splits, even, batches)
             members, scratch = from_table(f, table, "members"), from_table(f, table, "scratch")
             within, across = f.select(splits, nobody, team), f.select(splits, team, nobody)
-            write_job(f, job, [*Batch(table, members, count, scratch), batches, within])
+            write_job(f, job, [*Batch(table, members, count, scratch, scratch), batches, within])
             f.lines.append(f"call void @share({across}, {threads}, ptr @batch, {job}, {batches})")
     return "\n".join(["define void @step(ptr %table) nounwind {", *f.lines, "ret void", "}"])

@@ -10,9 +10,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import statistics
 import threading
+import time
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
@@ -21,9 +24,11 @@ from hopline.backends.cpu import team_code
 from hopline.backends.cpu.machine import MachineCode, host_target, object_code
 from hopline.backends.cpu.team_code import (
     ACQUIRE,
+    CREDIT_LINE,
     FIRST_SEAT,
     LINE_WORDS,
     LOCK,
+    MOST_CREDIT,
     RELEASE,
     SIZE,
     STEP,
@@ -31,6 +36,7 @@ from hopline.backends.cpu.team_code import (
 from hopline.errors import HoplineWarning
 from hopline.threads import MOST_THREADS, raise_priority, this_thread
 
+_MOST_CREDIT_SECONDS = 0.03  # several of the turns in which a system runs other programs
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
 # Python's C library has locks on every system. They need no GIL, and any thread may release one.
 _new_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -48,6 +54,17 @@ class _Code:
         self.help = ctypes.CFUNCTYPE(None, _POINTER, _COUNT)(code.address_of("help"))
         deal = ctypes.PYFUNCTYPE(None, _POINTER, _COUNT, _POINTER, _POINTER, _COUNT)
         self.deal = deal(code.address_of("deal"))
+        ticks = ctypes.PYFUNCTYPE(_COUNT)(code.address_of("ticks"))
+        rate = statistics.median(_ticks_a_second(ticks) for _ in range(3))
+        self.most_credit = round(_MOST_CREDIT_SECONDS * rate)
+
+
+def _ticks_a_second(ticks: Callable[[], int]) -> float:
+    """Of the processor's counter."""
+    first, began = ticks(), time.perf_counter()
+    while (seconds := time.perf_counter() - began) < 1e-4:
+        pass
+    return (ticks() - first) / seconds
 
 
 @functools.cache
@@ -73,6 +90,7 @@ class _Seats:
         self.address: int = self._lines.ctypes.data
         acquire, release = (ctypes.cast(x, _POINTER).value or 0 for x in (_acquire, _release))
         self._lines[0, [STEP, ACQUIRE, RELEASE, SIZE]] = self._code.step, acquire, release, 1
+        self._lines[0, MOST_CREDIT] = self._lines[CREDIT_LINE, 0] = self._code.most_credit
         self._add_lock(0)
         weakref.finalize(self, _free_locks, self._locks, self._process).atexit = False
 

@@ -6,6 +6,10 @@ the others' from the back. So nobody waits for a thread that has not begun: the 
 for pieces that are being run.
 
 A thread that waits looks for a few dozen microseconds, and then sleeps on a lock.
+
+Where other programs want the cores too, a helper is often interrupted inside a piece, or takes the
+leader's core. So a team keeps a *credit* of the time that its helpers have saved. While that is
+negative the leader works alone, which slowly earns the helpers another try.
 """
 
 from __future__ import annotations
@@ -17,20 +21,24 @@ from hopline.backends.cpu.module import flushing_denormals
 from hopline.codegen.target import Target
 
 LINE_WORDS = 16  # two cache lines, since a core fetches them in pairs
-STEP, ACQUIRE, RELEASE, SIZE = range(4)
-"""The words of a team's first line: three functions, and its threads with the leader."""
-FIRST_SEAT, LOCK = 2, 2
-"""The line of the leader's seat, which the others' follow; and a seat's word for its lock."""
+CREDIT_LINE, FIRST_SEAT = 2, 3
+"""A team's lines are its `%Team`, its `%Job`, its credit, and a `%Seat` for each thread."""
+STEP, ACQUIRE, RELEASE, SIZE, MOST_CREDIT = range(5)
+"""The words of `%Team`: three functions, its threads with the leader, and a number of ticks."""
+LOCK = 2
+"""The word of `%Seat`."""
 
 _LOOKS = 2000
+_REST = 16  # ticks alone for each that was lost. So helpers cost a sixteenth at worst
 
 # A seat's `pieces` holds their end in its upper half, and in its lower half how many are unclaimed.
 # A thread may read the job only while it holds a piece that it has not yet counted off `left`.
 # Until then the leader cannot return, and so cannot write another job.
 _TEXT = """
 %Line = type [$line_words x i64]
-%Team = type { ptr, ptr, ptr, i64 }  ; step, acquire, release, size
-%Job = type { ptr, ptr, i64, i64 }  ; function, argument, threads, left
+%Team = type { ptr, ptr, ptr, i64, i64 }
+%Tally = type { i64, i64 }  ; ticks, pieces
+%Job = type { ptr, ptr, i64, i64, %Tally }  ; function, argument, threads, left, the helpers' work
 %Seat = type { i64, i64, ptr }  ; pieces, is_asleep, lock
 
 define internal ptr @seat(ptr %team, i64 %thread) nounwind {
@@ -129,8 +137,9 @@ none:
 
 ; Runs the piece that this thread has claimed, and then all that it can find.
 ; Returns whether that finished the job.
-define internal i1 @work(ptr %team, i64 %thread, i64 %first) nounwind {
+define internal i1 @work(ptr %team, i64 %thread, i64 %first, ptr %tally) nounwind {
 entry:
+  %began = call i64 @llvm.readcyclecounter()
   %job = getelementptr %Line, ptr %team, i64 1
   %about = load { ptr, ptr, i64 }, ptr %job
   %function = extractvalue { ptr, ptr, i64 } %about, 0
@@ -157,6 +166,11 @@ move_on:
   %has_seen_all = icmp eq i64 %next_owner, %thread
   br i1 %has_seen_all, label %count_off, label %search
 count_off:
+  %ended = call i64 @llvm.readcyclecounter()
+  %taken = sub i64 %ended, %began
+  %pieces_at = getelementptr %Tally, ptr %tally, i32 0, i32 1
+  atomicrmw add ptr %tally, i64 %taken monotonic
+  atomicrmw add ptr %pieces_at, i64 %done monotonic
   %left_at = getelementptr %Job, ptr %job, i32 0, i32 3
   %left = atomicrmw sub ptr %left_at, i64 %done seq_cst
   %is_last = icmp eq i64 %left, %done
@@ -167,7 +181,7 @@ count_off:
 define void @deal(ptr %team, i64 %threads, ptr %function, ptr %argument, i64 %count) nounwind {
 entry:
   %job = getelementptr %Line, ptr %team, i64 1
-  %with_function = insertvalue %Job poison, ptr %function, 0
+  %with_function = insertvalue %Job zeroinitializer, ptr %function, 0
   %with_argument = insertvalue %Job %with_function, ptr %argument, 1
   %with_threads = insertvalue %Job %with_argument, i64 %threads, 2
   %whole = insertvalue %Job %with_threads, i64 %count, 3
@@ -191,19 +205,99 @@ done:
   ret void
 }
 
-; The leader's part. It returns when `function(argument, piece, thread)` has run for every piece.
-define void @step(ptr %team, i64 %wanted, ptr %function, ptr %argument, i64 %count) nounwind {
-  %size_at = getelementptr %Team, ptr %team, i32 0, i32 3
-  %size = load i64, ptr %size_at
-  %at_hand = call i64 @llvm.umin.i64(i64 %wanted, i64 %size)
-  %threads = call i64 @llvm.umin.i64(i64 %at_hand, i64 %count)
+; What all the pieces would take one thread at the pace of this tally, which may have no pieces.
+define internal i64 @at_pace(ptr %tally, i64 %count) nounwind {
+  %both = load %Tally, ptr %tally
+  %ticks = extractvalue %Tally %both, 0
+  %pieces = extractvalue %Tally %both, 1
+  %has_none = icmp eq i64 %pieces, 0
+  %divisor = select i1 %has_none, i64 1, i64 %pieces
+  %scaled = mul i64 %ticks, %count
+  %all = udiv i64 %scaled, %divisor
+  %result = select i1 %has_none, i64 -1, i64 %all
+  ret i64 %result
+}
+
+; Shares out a job, and returns the ticks that this saved. The quicker pace counts, since the
+; slower may include a time in which its thread was not run.
+define internal i64 @lead(ptr %team, i64 %threads, ptr %function, ptr %argument, i64 %count)
+nounwind {
+  %own = alloca %Tally
+  store %Tally zeroinitializer, ptr %own
+  %began = call i64 @llvm.readcyclecounter()
   call void @deal(ptr %team, i64 %threads, ptr %function, ptr %argument, i64 %count)
-  call i1 @work(ptr %team, i64 0, i64 0)
+  call i1 @work(ptr %team, i64 0, i64 0, ptr %own)
   %job = getelementptr %Line, ptr %team, i64 1
   %left = getelementptr %Job, ptr %job, i32 0, i32 3
   %seat = call ptr @seat(ptr %team, i64 0)
   call void @wait(ptr %team, ptr %seat, ptr %left, i1 true)
+  %ended = call i64 @llvm.readcyclecounter()
+  %helpers = getelementptr %Job, ptr %job, i32 0, i32 4
+  %at_own_pace = call i64 @at_pace(ptr %own, i64 %count)
+  %at_their_pace = call i64 @at_pace(ptr %helpers, i64 %count)
+  %alone = call i64 @llvm.umin.i64(i64 %at_own_pace, i64 %at_their_pace)
+  %taken = sub i64 %ended, %began
+  %saved = sub i64 %alone, %taken
+  ret i64 %saved
+}
+
+; Runs a job without help, and returns the credit that this earns.
+define internal i64 @work_alone(ptr %function, ptr %argument, i64 %count) nounwind {
+entry:
+  %began = call i64 @llvm.readcyclecounter()
+  br label %run
+run:
+  %piece = phi i64 [0, %entry], [%next, %run]
+  call void %function(ptr %argument, i64 %piece, i64 0)
+  %next = add i64 %piece, 1
+  %more = icmp ult i64 %next, %count
+  br i1 %more, label %run, label %done
+done:
+  %ended = call i64 @llvm.readcyclecounter()
+  %taken = sub i64 %ended, %began
+  %earned = sdiv i64 %taken, $rest
+  ret i64 %earned
+}
+
+; The leader's part. It returns when `function(argument, piece, thread)` has run for every piece.
+define void @step(ptr %team, i64 %wanted, ptr %function, ptr %argument, i64 %count) nounwind {
+entry:
+  %about = load %Team, ptr %team
+  %size = extractvalue %Team %about, 3
+  %most_credit = extractvalue %Team %about, 4
+  %credit_at = getelementptr %Line, ptr %team, i64 $credit_line
+  %credit = load i64, ptr %credit_at
+  %is_in_debt = icmp slt i64 %credit, 0
+  br i1 %is_in_debt, label %alone, label %together
+alone:
+  %earned = call i64 @work_alone(ptr %function, ptr %argument, i64 %count)
+  br label %settle
+together:
+  %at_hand = call i64 @llvm.umin.i64(i64 %wanted, i64 %size)
+  %threads = call i64 @llvm.umin.i64(i64 %at_hand, i64 %count)
+  %saved = call i64 @lead(ptr %team, i64 %threads, ptr %function, ptr %argument, i64 %count)
+  br label %settle
+settle:
+  ; One pause of the whole machine, however long, must not use up all the credit.
+  %change = phi i64 [%earned, %alone], [%saved, %together]
+  %worst = sdiv i64 %most_credit, -3
+  %counted = call i64 @llvm.smax.i64(i64 %change, i64 %worst)
+  %sum = add i64 %credit, %counted
+  ; A try begins with a loss, since the helpers are asleep. So a debt includes a stake for the next.
+  %stake = sdiv i64 %most_credit, 16
+  %debt_before = ashr i64 %credit, 63
+  %debt_after = ashr i64 %sum, 63
+  %crossing = sub i64 %debt_after, %debt_before
+  %staked = mul i64 %crossing, %stake
+  %total = add i64 %sum, %staked
+  %kept = call i64 @llvm.smin.i64(i64 %total, i64 %most_credit)
+  store i64 %kept, ptr %credit_at
   ret void
+}
+
+define i64 @ticks() nounwind {
+  %now = call i64 @llvm.readcyclecounter()
+  ret i64 %now
 }
 
 ; A helper's whole life. It ends when it is dealt a job without a function.
@@ -212,6 +306,7 @@ entry:
   %job = getelementptr %Line, ptr %team, i64 1
   %seat = call ptr @seat(ptr %team, i64 %thread)
   %leader = call ptr @seat(ptr %team, i64 0)
+  %tally = getelementptr %Job, ptr %job, i32 0, i32 4
   br label %idle
 idle:
   call void @wait(ptr %team, ptr %seat, ptr %seat, i1 false)
@@ -223,7 +318,7 @@ claimed:
   %is_dismissed = icmp eq ptr %function, null
   br i1 %is_dismissed, label %done, label %work
 work:
-  %is_last = call i1 @work(ptr %team, i64 %thread, i64 %piece)
+  %is_last = call i1 @work(ptr %team, i64 %thread, i64 %piece, ptr %tally)
   br i1 %is_last, label %report, label %idle
 report:
   call void @wake(ptr %team, ptr %leader)
@@ -235,8 +330,9 @@ done:
 
 
 def team_text(target: Target) -> str:
-    """Its functions are `step` for the leader, `help` for each other thread, and `deal`."""
-    declarations = {"declare i64 @llvm.umin.i64(i64, i64)"}
+    """Its functions are `step` for the leader, `help` for each other thread, `deal` and `ticks`."""
+    declarations = {f"declare i64 @llvm.{name}.i64(i64, i64)" for name in ("umin", "smin", "smax")}
+    declarations.add("declare i64 @llvm.readcyclecounter()")
     pause = ""
     if target.is_x86:
         declarations.add("declare void @llvm.x86.sse2.pause()")
@@ -249,6 +345,11 @@ def team_text(target: Target) -> str:
         f.lines.append("call void @serve(ptr %team, i64 %thread)")
     helper = ["define void @help(ptr %team, i64 %thread) nounwind {", *f.lines, "ret void", "}"]
     text = Template(_TEXT).substitute(
-        line_words=LINE_WORDS, first_seat=FIRST_SEAT, pause=pause, looks=_LOOKS
+        line_words=LINE_WORDS,
+        credit_line=CREDIT_LINE,
+        first_seat=FIRST_SEAT,
+        pause=pause,
+        looks=_LOOKS,
+        rest=_REST,
     )
     return "\n".join([*sorted(declarations), text, *helper])

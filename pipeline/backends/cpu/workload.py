@@ -12,7 +12,7 @@ from hopline.codegen.pieces import WORTH_THREADS, Pieces, estimated_cycles
 from hopline.codegen.target import Target
 
 _LARGEST_BATCH = 48  # slots. By then, reading the weights is a small part of a hop
-_CORE_CACHE_BYTES = 2**19
+_WEIGHTS_FOR_SCRATCH = 8  # bytes of weights for each of a batch's scratch, which is read many times
 _LARGE_WEIGHT_BYTES = 2**23
 
 
@@ -41,8 +41,8 @@ class Workload:
         batch = 1
         if any(each.is_batched for each in pieces.values()):
             # A larger batch reads the weights less often, but pushes its own scratch out of cache.
-            fitting = max(layout.weights.size, _CORE_CACHE_BYTES) // layout.slot_bytes
-            batch = max(min(fitting, _LARGEST_BATCH), 1)
+            fitting = layout.weights.size // _WEIGHTS_FOR_SCRATCH // layout.slot_bytes
+            batch = max(min(fitting, _LARGEST_BATCH), *stack_rows, 1)
         is_large = layout.weights.size >= _LARGE_WEIGHT_BYTES
         return cls(sum(estimates.values()), by_pieces, batch, tuple(stack_rows), is_large)
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from hopline.backends import choice
-from hopline.backends.cpu import machine, team_code
+from hopline.backends.cpu import machine, team, team_code
 from hopline.backends.cpu.executor import CpuExecutor
 from hopline.codegen.target import Target
 from hopline.errors import HoplineWarning
@@ -168,6 +168,22 @@ def test_helpers_work_and_then_sleep():
         before = used()
         time.sleep(0.2)
         assert used() - before < 0.005
+
+    on_new_thread(check)
+
+
+def test_a_leader_whose_helpers_have_cost_time_works_alone_and_then_tries_again():
+    def check():
+        executor, lone = on_threads(built(layers), 2), on_threads(built(layers), 1)
+        team.team_address(2)
+        lines = team._teams.by_priority[False]._seats._lines.view(np.int64)
+        job, credit = lines[1], lines[team_code.CREDIT_LINE]
+        credit[0] = debt = -(2**60)
+        assert_same_bits(run(executor), run(lone))
+        assert debt < credit[0] < 0 and not job.any()
+        credit[0] = -1
+        assert_same_bits(run(executor), run(lone))
+        assert job.any()
 
     on_new_thread(check)
 
