@@ -68,7 +68,7 @@ def batch_seconds(engine: Engine, count: int, trials: int, as_pool: bool) -> lis
         feeds = [closing.enter_context(Feed(engine)) for _ in range(count)]
         for _ in range(trials):
             began = time.perf_counter()
-            if feed_batch.push_array(engine, feeds, hops) is None:
+            if hops is None or feed_batch.push_array(engine, feeds, hops) is None:
                 for feed in feeds:
                     feed.put(chunks)
                 engine.run()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hopline.engine.engine import Engine
-from hopline.engine.feed import Feed, is_one_region
+from hopline.engine.feed import CheckedChunks, Feed, is_one_region
 from hopline.graph.definition import Edge
 from hopline.program.value import FLOAT, Array
 from hopline.runtime.guard import LOUDEST, peak_bound
@@ -21,23 +21,23 @@ from hopline.runtime.queue_bank import FEWEST_IN_BLOCK, Block
 _MOST_UNEVEN = 4  # times the mean length. A longer row would make the whole block that wide
 
 
-def push_array(engine: Engine, feeds: Sequence[Feed], chunks: Any) -> list[Array] | None:
+def push_array(engine: Engine, feeds: Sequence[Feed], chunks: Array | Sequence[Any]) -> list[Array] | None:
     """Each feed's output for its row of (feeds, channels, steps), in a graph from audio to audio.
 
-    One channel may come as (feeds, steps), and a single channel then goes out flat too. Returns
-    None, and changes nothing, unless all rows are float32 that every feed would take as it is.
+    The rows may come as a list. One channel may come as (feeds, steps), and a single channel then
+    goes out flat too. Returns None, and changes nothing, unless `can_put` holds.
     """
     specs = [*engine.plan.inputs.values(), *engine.output_specs.values()]
-    if [spec.kind for spec in specs] != ["audio", "audio"] or type(chunks) is not np.ndarray:
+    if [spec.kind for spec in specs] != ["audio", "audio"]:
         return None
+    if type(chunks) is not np.ndarray:
+        forms = {type(x) is np.ndarray and x.dtype == FLOAT and x.shape for x in chunks}
+        if len(forms) != 1 or not all(forms):
+            return None
+        chunks = np.array(chunks)
     rows = chunks[:, None] if chunks.ndim == 2 else chunks
-    if rows.dtype != FLOAT or rows.shape[1:-1] != specs[0].shape or not rows.size:
-        return None
-    # For a small array the bound is a loose one, and only the true peak may turn it away.
-    if not (peak_bound(rows) <= LOUDEST or abs(rows).max() <= LOUDEST):
-        return None
     with engine.lock:
-        if not all(feed.status == "open" and feed.engine is engine for feed in feeds):
+        if not can_put(engine, feeds, rows):
             return None
         made = _push_rows(engine, feeds, rows)
     return [x[0] for x in made] if chunks.ndim == 2 and specs[1].channels == 1 else made
@@ -61,17 +61,34 @@ def _push_rows(engine: Engine, feeds: Sequence[Feed], rows: Array) -> list[Array
     return [next(past if state else through) for state in claims]
 
 
-def _through_queues(engine: Engine, feeds: Sequence[Feed], rows: Array) -> list[Array]:
-    (given,), (made,) = engine.plan.inputs, engine.output_specs
-    edge, steps = Edge(given, "out"), rows.shape[-1]
-    if len(feeds) >= FEWEST_IN_BLOCK and engine.takes_blocks(edge):
+def can_put(engine: Engine, feeds: Sequence[Feed], rows: Array) -> bool:
+    """Whether every feed would take its row just as it is, at the graph's only input."""
+    spec, *others = engine.plan.inputs.values()
+    if others or spec.kind != "audio" or rows.dtype != FLOAT or rows.shape[1:-1] != spec.shape:
+        return False
+    # For a small array the bound is a loose one, and only the true peak may turn it away.
+    if not rows.size or not (peak_bound(rows) <= LOUDEST or abs(rows).max() <= LOUDEST):
+        return False
+    return all(feed.status == "open" and feed.engine is engine for feed in feeds)
+
+
+def put_array(engine: Engine, feeds: Sequence[Feed], rows: Array) -> None:
+    """Queue a row for each feed. `can_put` must hold."""
+    (name,), steps = engine.plan.inputs, rows.shape[-1]
+    with engine.lock:
+        if len(feeds) < FEWEST_IN_BLOCK or not engine.takes_blocks(edge := Edge(name, "out")):
+            for feed, row in zip(feeds, rows, strict=True):
+                feed.put_checked(CheckedChunks({name: row}, bad_values=0))
+            return
         slots = np.array([feed.slot for feed in feeds])
         engine.put_block(edge, Block(slots, rows, np.full(len(feeds), steps)))
         for feed in feeds:
-            feed.queued[given] += steps
-    else:
-        for feed, row in zip(feeds, rows, strict=True):
-            feed.put({given: row})
+            feed.queued[name] += steps
+
+
+def _through_queues(engine: Engine, feeds: Sequence[Feed], rows: Array) -> list[Array]:
+    (made,) = engine.output_specs
+    put_array(engine, feeds, rows)
     engine.run()
     return [
         feed.take()[made] if steps is None else steps
@@ -82,9 +99,9 @@ def _through_queues(engine: Engine, feeds: Sequence[Feed], rows: Array) -> list[
 def take_all(engine: Engine, feeds: Sequence[Feed]) -> list[dict[str, Array]]:
     """What `take` gives for each of these open feeds."""
     name, *others = engine.output_specs
+    if others or len(feeds) < FEWEST_IN_BLOCK or any(feed.engine is not engine for feed in feeds):
+        return [feed.take() for feed in feeds]
     with engine.lock:
-        if others or not all(feed.engine is engine for feed in feeds):
-            return [feed.take() for feed in feeds]
         return [
             feed.take() if steps is None else {name: steps}
             for feed, steps in zip(feeds, _take_block(engine, feeds, name), strict=True)

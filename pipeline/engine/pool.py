@@ -96,8 +96,8 @@ class Pool(Closing):
     def push(self, streams: Sequence[Stream], chunks: Any) -> list[Any]:
         """`queue` a chunk to each stream, `step`, and `take` from each.
 
-        It is far cheaper for many streams if `chunks` is one float32 array of (streams, channels,
-        samples). If one chunk is refused, no stream takes its own.
+        It is far cheaper for many streams if the chunks are float32 of one length, and cheapest as
+        one array of (streams, channels, samples). If one chunk is refused, no stream takes its own.
         """
         distinct = set(streams)
         if not len(chunks) == len(streams) == len(distinct):
@@ -112,8 +112,9 @@ class Pool(Closing):
                 )
             feeds = [stream.feed for stream in streams]
             if (made := feed_batch.push_array(self._engine, feeds, chunks)) is not None:
+                is_flat = chunks[0].ndim == 1
                 for stream in streams:
-                    stream.is_flat = chunks.ndim == 2
+                    stream.is_flat = is_flat
                 return made
             checked = [stream.checked(x) for stream, x in zip(streams, chunks, strict=True)]
             for feed, chunk in zip(feeds, checked, strict=True):

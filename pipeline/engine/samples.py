@@ -120,6 +120,9 @@ def as_steps(given: Any, spec: Spec) -> Array:
 
 def as_chunks(given: Any, specs: Mapping[str, Spec]) -> tuple[dict[str, Array], bool]:
     """What a `Feed` takes, and whether it was flat: given without a channel axis."""
+    if type(given) is np.ndarray and len(specs) == 1:  # the usual case, at half the cost
+        ((name, spec),) = specs.items()
+        return {name: as_steps(given, spec)}, spec.kind == "video" or given.ndim == len(spec.shape)
     if not isinstance(given, Mapping):
         given = dict.fromkeys(specs, given) if len(specs) == 1 else {}
     if not given or not given.keys() <= specs.keys():

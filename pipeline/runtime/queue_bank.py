@@ -9,7 +9,7 @@ import numpy as np
 from hopline.program.value import INT, Array, DType, Shape
 from hopline.runtime.queue import StepQueue
 
-FEWEST_IN_BLOCK = 8  # slots. Fewer are quicker one by one, since a block takes more NumPy calls
+FEWEST_IN_BLOCK = 12  # slots. Fewer are quicker one by one, since a block takes more NumPy calls
 _MOST_KEPT_STEPS = 2**15  # of room, that a slot keeps for its next stream
 
 
@@ -45,6 +45,10 @@ class QueueBank:
         """By slot: where in `memory` its waiting steps begin, and how many they are."""
         self.fronts, self.limits = np.zeros((2, slots), INT)
         """By slot: where its room begins and ends."""
+        self.as_integers: list[memoryview[int]] = [
+            x.data for x in (self.starts, self.sizes, self.fronts, self.limits)
+        ]
+        """The same four. These give Python's own integers, several times sooner than arrays do."""
         self._used = 0
 
     def open(self, slot: int) -> StepQueue:
@@ -135,10 +139,7 @@ class _BankedQueue(StepQueue):
 
     def __init__(self, bank: QueueBank, slot: int) -> None:
         self._bank, self._slot = bank, slot
-        # A memoryview gives Python's own integers, several times sooner than its array does.
-        self._sizes: memoryview[int] = bank.sizes.data
-        self._starts = bank.starts.data
-        self._fronts, self._limits = bank.fronts.data, bank.limits.data
+        self._starts, self._sizes, self._fronts, self._limits = bank.as_integers
 
     @property
     def size(self) -> int:  # type: ignore[override]

@@ -8,16 +8,19 @@ import functools
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from hopline.engine import feed_batch
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.engine.worker import Function, Worker, call_each
 from hopline.errors import HoplineError, PoolFull, RunError
 from hopline.program.value import Array
+from hopline.runtime.queue_bank import FEWEST_IN_BLOCK
 from hopline.serve import wire
 from hopline.serve.caller import Caller, Ending, Packet, Setting
 from hopline.serve.limits import Close, Refusal
@@ -33,6 +36,11 @@ _SLICE_SECONDS = 0.0006  # of compute that one caller gets in a turn
 def _failure(error: Exception) -> Refusal:
     log.warning("A stream failed: %s", error)
     return Refusal(Close.FAILED, "failed", "the graph failed on this stream. See the server's log.")
+
+
+def _ending_of(items: list[Packet | Setting | Ending]) -> Ending | None:
+    """Nothing comes after one, so it can only be the last."""
+    return items[-1] if items and isinstance(items[-1], Ending) else None
 
 
 class Batcher:
@@ -95,10 +103,12 @@ class Batcher:
                 results = await self._do(self._step, batch)
             except Exception as error:  # of the backend, so no one stream is to blame
                 results = dict.fromkeys(batch, _failure(error))
-            now = time.monotonic()
+            now, hops = time.monotonic(), 0
+            for caller, items in batch.items():
+                hops += self._count(caller, items, now if caller in on_time else None)
+            self._metrics.hops.inc(hops)
             for caller, result in results.items():
                 await self._deliver(caller, batch[caller], result)
-                self._count(caller, batch[caller], now if caller in on_time else None)
             await asyncio.sleep(0)
             if len(on_time) < len(batch):  # let all that came meanwhile reach its inbox
                 await asyncio.sleep(0)
@@ -131,9 +141,11 @@ class Batcher:
 
     def _step(self, batch: Batch) -> dict[Caller, list[Any] | Refusal]:
         results: dict[Caller, list[Any] | Refusal] = {}
+        queued = self._queue_alike(batch)
         for caller, items in batch.items():
             try:
-                self._queue(caller, items)
+                if caller not in queued:
+                    self._queue(caller, items)
             except Refusal as refusal:
                 results[caller] = refusal
         stepping = {c.feed.slot: c for c in batch if c not in results and not c.is_dropped}
@@ -145,14 +157,36 @@ class Batcher:
                 if error.slot is None:
                     raise
                 results[stepping.pop(error.slot)] = _failure(error)
+        going_on = [caller for caller in stepping.values() if not _ending_of(batch[caller])]
+        taken = feed_batch.take_all(self.engine, [caller.feed for caller in going_on])
+        ready = dict(zip(going_on, taken, strict=True))
         for caller in stepping.values():
             try:
-                is_last = any(isinstance(item, Ending) for item in batch[caller])
-                ready = caller.feed.flush() if is_last else caller.feed.take()
-                results[caller] = self._messages(caller, ready)
+                steps = ready[caller] if caller in ready else caller.feed.flush()
+                results[caller] = self._messages(caller, steps)
             except RunError as error:
                 results[caller] = _failure(error)
         return {caller: results.get(caller, []) for caller in batch}
+
+    def _queue_alike(self, batch: Batch) -> set[Caller]:
+        """Where many callers each bring one packet of the same form, one array serves them all.
+
+        Returns those callers. If one of their packets is at fault, each is left to `_queue`.
+        """
+        queued = set[Caller]()
+        if self.spec.kind != "audio" or len(batch) < FEWEST_IN_BLOCK:
+            return queued
+        alike = defaultdict[tuple[str, int], dict[Caller, bytes | memoryview]](dict)
+        for caller, items in batch.items():
+            if len(items) == 1 and isinstance(packet := items[0], Packet) and packet.data:
+                alike[caller.wire_format, packet.steps][caller] = packet.data
+        for (wire_format, steps), packets in alike.items():
+            joined = wire.decode(b"".join(packets.values()), wire_format, self.spec)
+            rows = joined.reshape(self.spec.channels, len(packets), steps).swapaxes(0, 1)
+            if feed_batch.can_put(self.engine, feeds := [caller.feed for caller in packets], rows):
+                feed_batch.put_array(self.engine, feeds, rows)
+                queued.update(packets)
+        return queued
 
     def _queue(self, caller: Caller, items: list[Packet | Setting | Ending]) -> None:
         try:
@@ -189,7 +223,7 @@ class Batcher:
         else:
             for message in result:
                 caller.send(message)
-        ending = next((item for item in items if isinstance(item, Ending)), None)
+        ending = _ending_of(items)
         if ending or caller.is_dropped:
             self._metrics.bad_samples.inc(caller.feed.bad_samples)
             try:
@@ -203,19 +237,23 @@ class Batcher:
 
     def _count(
         self, caller: Caller, items: list[Packet | Setting | Ending], now: float | None
-    ) -> None:
-        """A hop's time runs from the arrival of its last packet. Only real time has deadlines."""
+    ) -> int:
+        """Returns the hops that these items completed.
+
+        A hop's time runs from the arrival of its last packet. Only real time has deadlines.
+        """
         hops = int(caller.steps / self.rate / self.hop + 1e-6) - caller.hops
-        first = next((item for item in items if isinstance(item, Packet)), None)
-        if hops and first:
-            caller.hops += hops
-            self._metrics.hops.inc(hops)
-            if now is not None:
-                caller.hop_times.append(seconds := now - first.arrived)
-                self._metrics.hop_seconds.observe(seconds)
-                if seconds > self.hop:
-                    caller.late_hops += 1
-                    self._metrics.late_hops.inc()
+        packets = [item for item in items if isinstance(item, Packet)]
+        if not hops or not packets:
+            return 0
+        caller.hops += hops
+        if now is not None:
+            caller.hop_times.append(seconds := now - packets[0].arrived)
+            self._metrics.hop_seconds.observe(seconds)
+            if seconds > self.hop:
+                caller.late_hops += 1
+                self._metrics.late_hops.inc()
+        return hops
 
     def close(self) -> None:
         self._task.cancel()

@@ -23,6 +23,7 @@ from hopline.live.budget import calibrate
 from hopline.live.governor import Governor
 from hopline.media.timeline import Timed
 from hopline.run import pictures
+from hopline.runtime.queue_bank import FEWEST_IN_BLOCK
 from hopline.tools import Client
 from hopline.tools.bench.loopback import Loopback
 from hopline.tools.bench.room import Room
@@ -92,15 +93,16 @@ def test_a_delay_after_the_flow_does_not_bring_the_click_back(network):
     assert gap > 0.1 and abs(np.diff(found)).max() < 0.06 * gap
 
 
-@pytest.mark.parametrize("slots", [3, 12])  # many streams move as blocks
+@pytest.mark.parametrize("slots", [3, FEWEST_IN_BLOCK])
 def test_each_stream_of_a_pool_has_its_own_steps(graph, network, slots):
     x = noise(slots, 1, 640)
     with graph.open_pool(slots, RATE, realtime=False) as pool:
         streams = [pool.open() for _ in x]
-        hop = int(streams[0].feed.engine.hop * RATE) * slots // 3
+        hop = int(streams[0].feed.engine.hop * RATE)
         streams[1].set("steps", 1)
         streams[2].set("steps", 2)
-        hops = [pool.push(streams, x[..., at : at + hop]) for at in range(0, 640, hop)]
+        size = hop if slots == 3 else hop + 5  # which takes the queues, as blocks
+        hops = [pool.push(streams, x[..., at : at + size]) for at in range(0, 640, size)]
         for row, steps in enumerate([4, 1, 2]):
             found = np.concatenate([*(made[row] for made in hops), streams[row].flush()], -1)
             assert_close(found[0], solved(network, x[row, 0], steps))

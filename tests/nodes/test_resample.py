@@ -7,6 +7,7 @@ from scipy.signal import upfirdn
 
 import hopline
 from hopline.backends import choice
+from hopline.runtime.queue_bank import FEWEST_IN_BLOCK
 from hopline.sinc import polyphase_filters
 
 from support.graphs import decibels, load, noise, streamed, tone
@@ -107,7 +108,7 @@ def card(monkeypatch):
     return card
 
 
-@pytest.mark.parametrize("slots", [1, 3, 10])
+@pytest.mark.parametrize("slots", [1, 3, FEWEST_IN_BLOCK])
 def test_on_a_gpu_a_hop_takes_one_step(slots, card, tmp_path):
     graph, x = load(tmp_path, "a: {type: resample, rate: 16000}"), noise(slots, 5 * 441)
     with graph.open_pool(slots, 44100, backend="cuda", realtime=False) as pool:

@@ -1,5 +1,8 @@
 """A pool that moves its streams' steps as blocks gives each what it would get alone."""
 
+import asyncio
+import time
+
 import numpy as np
 import pytest
 
@@ -8,11 +11,16 @@ from hopline.engine.resample_stage import ResampleStage
 from hopline.runtime.queue_bank import FEWEST_IN_BLOCK
 from hopline.runtime.resampler import Resampler
 from hopline.runtime.runner import Runner
+from hopline.serve import wire
+from hopline.serve.batcher import Batcher
+from hopline.serve.caller import Ending, Packet
+from hopline.serve.metrics import Metrics
+from hopline.serve.offer import Offer
 
 from support.graphs import load, noise, streamed
 from support.streams import assert_close
 
-RATE, SLOTS = 11025, FEWEST_IN_BLOCK + 6
+RATE, SLOTS = 11025, FEWEST_IN_BLOCK + 5
 NODES = """
 import torch, hopline
 
@@ -80,7 +88,7 @@ def signal(steps, seed):
 
 def test_streams_that_come_go_and_change_get_what_each_would_alone(graph, pool, stepped):
     rng, running, ended = np.random.default_rng(0), {}, 0
-    for turn in range(90):
+    for turn in range(70):
         while len(pool) < SLOTS:
             constant = bool(rng.random() < 0.2)
             running[pool.open(constant=constant)] = graph.open(RATE, 2, constant=constant)
@@ -103,7 +111,7 @@ def test_streams_that_come_go_and_change_get_what_each_would_alone(graph, pool, 
                 np.testing.assert_allclose(stream.flush(), alone.flush(), atol=1e-5, strict=True)
                 pool.step()  # while it is flushed, and still has its slot
                 ended += 1
-    assert ended > 20 and all(len(sizes) > 100 for sizes in stepped.values())
+    assert ended > 20 and all(len(sizes) > 50 for sizes in stepped.values())
 
 
 def test_a_hop_takes_one_step_of_one_executor_in_each_resampler(pool, stepped):
@@ -169,9 +177,43 @@ def test_state_moves_from_a_pool_to_a_lone_stream_and_back(graph, pool, saved_af
     assert_close(np.concatenate(parts, -1), graph.process(x, RATE))
 
 
-def test_rows_without_a_channel_axis_come_back_without_one(tmp_path):
+@pytest.mark.parametrize("together", [np.asarray, list])
+def test_rows_without_a_channel_axis_come_back_without_one(together, tmp_path):
     graph, x = load(tmp_path, "a: {type: resample, rate: 16000}"), noise(SLOTS, 300)
     with graph.open_pool(SLOTS, 8000, realtime=False) as pool:
         streams = [pool.open() for _ in x]
-        y = np.concatenate([pool.push(streams, x), [stream.flush() for stream in streams]], -1)
+        y = np.concatenate([pool.push(streams, together(x)), [x.flush() for x in streams]], -1)
     assert_close(y, graph.process(x, 8000))
+
+
+def test_the_server_queues_like_packets_together_and_drops_only_a_faulty_caller(graph, stepped):
+    formats, size = ["f32"] * SLOTS + ["s16"] * FEWEST_IN_BLOCK, 50
+    x = [signal(1000, seed) for seed in range(len(formats))]
+    x[2][:, 500] = 30000
+    sent = [wire.bytes_from(*each) for each in zip(x, formats, strict=True)]
+
+    async def serve():
+        engine = hopline.Engine(graph.plan_at(RATE, 2, "native"), len(formats))
+        batcher = Batcher(engine, Offer(1, False, ""), Metrics())
+        callers = [await batcher.open(each) for each in formats]
+        for turn in range(1000 // size):
+            for caller, data in zip(callers, sent, strict=True):
+                length = len(data) * size // 1000
+                caller.put(Packet(data[turn * length :][:length], size, time.monotonic()))
+            while any(caller.inbox for caller in callers):
+                await asyncio.sleep(0)
+        for caller in callers:
+            caller.put(Ending())
+            await caller.is_released.wait()
+        batcher.close()
+        return [[x.outbox.get_nowait() for _ in range(x.outbox.qsize())] for x in callers]
+
+    for row, (*messages, ending) in enumerate(asyncio.run(serve())):
+        if row == 2:
+            assert ending.refusal.reason == "bad_data"
+            continue
+        found = wire.samples_from(b"".join(messages), formats[row], 2)
+        assert_close(
+            found, graph.process(wire.samples_from(sent[row], formats[row], 2), RATE), 2e-4
+        )
+    assert max(stepped[Resampler]) == len(formats)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from hopline.runtime.queue import StepQueue
-from hopline.runtime.queue_bank import Block, QueueBank
+from hopline.runtime.queue_bank import FEWEST_IN_BLOCK, Block, QueueBank
 
-SLOTS = 12
+SLOTS = FEWEST_IN_BLOCK
 
 
 @pytest.mark.parametrize(("frame", "dtype"), [((1,), "float32"), ((2, 3), "complex64"), ((), "i8")])
