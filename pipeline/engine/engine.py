@@ -73,6 +73,7 @@ class Engine:
         _require_room(plan, slots)
         self.given_threads = checked_threads(threads)
         self.plan, self.capacity, self.lock = plan, slots, threading.RLock()
+        self.is_live = live
         self.output_specs = {name: sink.outputs["out"] for name, sink in plan.outputs.items()}
         mode = RunMode(live, whole_files, slots > 1, plan.backend, self.given_threads)
         self.stages: list[Stage] = []

@@ -13,6 +13,8 @@ from typing import Any
 from hopline.engine.engine import Engine
 from hopline.engine.region_stage import RegionStage
 from hopline.errors import HoplineError, suggest
+from hopline.graph import registry
+from hopline.graph.node import Node
 from hopline.plan.new_weights import Retrace, Retraced, retraced
 from hopline.plan.region import Region
 from hopline.threads import giving_way
@@ -26,7 +28,7 @@ def swap_weights(
 ) -> None:
     """Does all the slow work on this thread, and hands `between_hops` the little that is left."""
     region, stage = _home_of(engine, node)
-    with _loading, giving_way(), _tracer_for(region) as retrace:
+    with _loading, giving_way(), _tracer_for(region, engine.is_live) as retrace:
         between_hops(stage.prepare_weights(node, path, retrace))
         gc.collect()  # traces have cycles. Later, this would have to look at all other objects too
 
@@ -44,14 +46,22 @@ def _home_of(engine: Engine, node: str) -> tuple[Region, RegionStage]:
     )
 
 
-@contextmanager
-def _tracer_for(region: Region) -> Iterator[Retrace]:
-    """A cached start has not imported torch, and that would stop every thread for many hops.
+def _can_be_built_elsewhere(node: Node) -> bool:
+    """Not a user's class of node, nor a model that only this process has."""
+    values = [getattr(node, name) for name in registry.parameters(type(node))]
+    is_local = any(callable(x) or (isinstance(x, str) and x.startswith("__main__")) for x in values)
+    return type(node).__module__.startswith("hopline.") and not is_local
 
-    So it is left to another process, unless that could not import a user's class of node.
+
+@contextmanager
+def _tracer_for(region: Region, is_live: bool) -> Iterator[Retrace]:
+    """Importing torch, which a cached start has not done, would stop every thread for many hops.
+    So does collecting the garbage of a trace, which a device would notice.
+
+    In those cases another process traces the model, if it can build the nodes.
     """
-    are_ours = all(type(bound.node).__module__.startswith("hopline.") for bound in region.nodes)
-    if "torch" in sys.modules or not are_ours:
+    would_stall = is_live or "torch" not in sys.modules
+    if not would_stall or not all(_can_be_built_elsewhere(bound.node) for bound in region.nodes):
         yield retraced
         return
     from hopline.engine.processes import WorkerProcess
