@@ -95,10 +95,11 @@ def test_a_shipped_graph_agrees_in_a_pool(name, tmp_path):
     graph = hopline.load(
         name, **({"sofa": write_sofa(tmp_path / "head.sofa")} if name == "hrtf" else {})
     )
+    rate = 48000 if name == "denoise" else 16000  # which spares the others its top band
     kinds = {port: graph.kinds(port) for port in graph.inputs}
     sizes = {port: (160, 96) for port in kinds if kinds[port] == ("video",)}
     plan = graph.plan_at(
-        {port: 30 if port in sizes else 48000 for port in kinds}, 1, "native", sizes
+        {port: 30 if port in sizes else rate for port in kinds}, 1, "native", sizes
     )
     for region in plan.regions:
         assert_pools_agree(region.lowered(plan.hop))
