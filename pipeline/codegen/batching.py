@@ -57,7 +57,8 @@ def weight_axes_first(nest: LoopNest) -> list[int]:
 def _tiles(nest: LoopNest, target: Target) -> list[tuple[int, int]]:
     """The slots and vectors of each register tile that a batch should use, most slots first."""
     widths = {read.panels.width for read in _weights(nest) if read.panels}
-    own_rows = 1 if nest.row_axis is None else nest.axes[nest.row_axis].tile
+    shares_weights = not any(read.stride(nest.row_axis) for read in _weights(nest))
+    own_rows = nest.axes[nest.row_axis].tile if nest.row_axis is not None and shares_weights else 1
     looks_up_own = any(read.row and read.buffer.area in _PER_SLOT for read in nest.accesses)
     if len(widths) != 1 or own_rows >= _ENOUGH_ROWS or looks_up_own:
         return []

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from hopline.codegen.expressions import Buffer, Panels, Read, dense_strides
 from hopline.codegen.loops import LoopNest
 from hopline.codegen.merging import reduce_order
-from hopline.codegen.tiling import MEMORY_STREAMS, has_large_weights
+from hopline.codegen.tiling import memory_streams
 from hopline.program.value import Array, Shape
 
 
@@ -48,8 +48,7 @@ def pack_weights(nest: LoopNest) -> LoopNest:
 def _panel_width(nest: LoopNest, axis: int) -> int:
     """Where memory is the limit, a tile spans several panels, so that it reads several streams."""
     tile, lanes = nest.axes[axis].tile, nest.axes[axis].lanes
-    is_bound_by_memory = nest.row_axis is None or has_large_weights(nest, axis)
-    most = MEMORY_STREAMS if is_bound_by_memory else 1
+    most = memory_streams(nest, axis)
     return tile // max(count for count in range(1, most + 1) if tile // lanes % count == 0)
 
 

@@ -10,6 +10,24 @@ from hopline.program.operations import Conv
 from hopline.program.quantisation import SIGNAL_PAIR
 from hopline.program.value import FLOAT, Shape, Value
 
+# A signal is worth packing if it has so many channels, so far apart, and each is used so often.
+_MANY_CHANNELS, _FAR_APART, _MANY_USES = 128, 128, 256
+
+
+def badly_laid_signal(value: Value, stored: Sequence[Read]) -> tuple[int, int] | None:
+    """Which argument should be copied with its channels innermost, and their axis.
+
+    Over a long hop with time innermost, each term of a sum comes from another cache line.
+    """
+    if stored[0].is_packable == stored[1].is_packable:
+        return None
+    place = 1 if stored[0].is_packable else 0
+    x = value.args[place]
+    axis = 1 if isinstance(value.op, Conv) else x.ndim - 1 - place
+    is_spread = x.shape[axis] >= _MANY_CHANNELS and stored[place].strides[axis] >= _FAR_APART
+    is_reused = value.op.multiply_adds(value.args) >= _MANY_USES * x.size
+    return (place, axis) if is_spread and is_reused else None
+
 
 def product(value: Value, stored: Sequence[Read]) -> Fold:
     """`stored` holds the value's arguments, which are two factors and perhaps their scales."""

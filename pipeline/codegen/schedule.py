@@ -37,11 +37,12 @@ from hopline.codegen.expressions import (
     rewrite,
 )
 from hopline.codegen.loops import LoopNest, Repeat, Schedule, StateLayout, Statement
-from hopline.codegen.products import product
+from hopline.codegen.products import badly_laid_signal, product
 from hopline.codegen.target import Target
 from hopline.codegen.tiling import memory_order
 from hopline.program import operations as op
 from hopline.program.operations import resized
+from hopline.program.ops import moved_order
 from hopline.program.program import Program
 from hopline.program.streaming import output_name
 from hopline.program.value import Array, DType, Shape, Value
@@ -275,7 +276,13 @@ class _Scheduler:
         return Fold(reduce.kind, rewrite(body, change), extents, value.dtype, value.source)
 
     def _product(self, value: Value) -> Expression:
-        sums = product(value, [self._stored(arg, direct=True) for arg in value.args])
+        stored = [self._stored(arg, direct=True) for arg in value.args]
+        if packing := badly_laid_signal(value, stored):
+            place, axis = packing
+            x = value.args[place]
+            stored[place] = self._copied(x, moved_order(x.ndim, axis, -1))
+            self._expressions[x] = stored[place]
+        sums = product(value, stored)
         if not isinstance(conv := value.op, op.Conv):
             return sums
         grouped = resized(value.shape, 1, conv.groups, value.shape[1] // conv.groups)

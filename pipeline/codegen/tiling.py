@@ -10,11 +10,13 @@ from typing import NamedTuple
 from hopline.codegen.expressions import Apply, Expression, Fold, Read, fold_in, parts, reads
 from hopline.codegen.loops import LoopNest
 from hopline.codegen.target import Target
-from hopline.program.operations import POINTWISE, Operands
+from hopline.program.operations import POINTWISE, Operands, resized
 from hopline.program.value import Shape
 
 MEMORY_STREAMS = 4  # read at once. A single stream gets only about half of the bandwidth
+CACHE_LINE = 64  # bytes
 _CACHED_WEIGHTS = 32768  # elements. So many stay in cache while the signal's rows go past
+_MOST_PADDING = 1 / 32  # of weights, that long streams may add
 _LONGEST_SIDE = 12  # of a register tile, in rows or in vectors
 _DOT_PRODUCT_ROWS = 4
 _APPROXIMATION_COST = 12  # instructions, for a function such as exp
@@ -30,33 +32,89 @@ class _Tile(NamedTuple):
 
 def tile(nest: LoopNest, target: Target) -> LoopNest:
     shape, fold = nest.shape, nest.fold
-    axis = _vector_axis(nest.statement, shape, target)
-    chosen, weights_outermost = _Tile(), False
+    axis, chosen = _vector_axis(nest.statement, shape, target), _Tile()
     if axis is None:
         axis = 0
     elif axis >= len(shape):
         chosen = _dot_product_tile(shape)
     elif fold:
         chosen = _fastest_tile(fold, shape, axis, target)
-        weights_outermost = has_large_weights(nest, axis)
+        if chosen.row_axis is None and (streams := _long_streams(nest, axis, target)):
+            nest, chosen = _with_axis_in_parts(nest, axis, streams.rows), streams
+    elif _turned_access(nest, axis):  # it then uses whole cache lines on both sides
+        chosen = _Tile(max(CACHE_LINE // (target.lanes * nest.into.dtype.itemsize), 1))
     axes = list(nest.axes)
     axes[axis] = replace(axes[axis], tile=chosen.vectors * target.lanes, lanes=target.lanes)
     if chosen.row_axis is not None:
         axes[chosen.row_axis] = replace(axes[chosen.row_axis], tile=chosen.rows)
-    # The tile's axes go innermost. But large weights are best read only once, and then the loop
-    # over them goes outermost.
-    others = [other for other in range(len(shape)) if other != axis]
-    order = sorted(others, key=lambda other: other == chosen.row_axis)
-    if axis < len(shape):
-        order.insert(0 if weights_outermost else len(order), axis)
-    return replace(nest, axes=tuple(axes), order=tuple(order))
+    return replace(nest, axes=tuple(axes), order=_loop_order(nest, axis, chosen.row_axis))
 
 
-def has_large_weights(nest: LoopNest, axis: int) -> bool:
-    """Whether something that its Fold reads along `axis` is too large to stay in cache."""
-    fold = nest.fold
-    assert fold is not None
-    return any(read.stride(axis) and read.buffer.size > _CACHED_WEIGHTS for read in reads(fold))
+def _loop_order(nest: LoopNest, axis: int, row_axis: int | None) -> tuple[int, ...]:
+    """The tile's axes go innermost, unless memory would then be read again and again."""
+    others = [other for other in range(len(nest.shape)) if other != axis]
+    others.sort(key=lambda other: other == row_axis)
+    if axis >= len(nest.shape):
+        return tuple(others)
+    inside = []
+    if large := _large_factor(nest, axis):  # each part of it meets all its rows while in cache
+        inside = [other for other in others if not large.stride(other) or other == row_axis]
+    elif turned := _turned_access(nest, axis):  # the lines that its lanes touch are used up
+        inside = [other for other in others if _is_adjacent(turned, other)]
+    return (*(other for other in others if other not in inside), axis, *inside)
+
+
+def _large_factor(nest: LoopNest, axis: int) -> Read | None:
+    """What its Fold reads along `axis`, if that is too large to stay in cache."""
+    factors = reads(nest.fold.term) if nest.fold else []
+    return next((x for x in factors if x.stride(axis) and x.buffer.size > _CACHED_WEIGHTS), None)
+
+
+def _turned_access(nest: LoopNest, axis: int) -> Read | None:
+    """As in a transposition, its lanes lie in different cache lines, which another axis fills."""
+    for read in reads(nest.statement, into_folds=False):
+        is_spread = abs(read.stride(axis)) * read.dtype.itemsize >= CACHE_LINE
+        others = (other for other in range(len(nest.shape)) if other != axis)
+        if is_spread and not read.is_packable and any(_is_adjacent(read, a) for a in others):
+            return read
+    return None
+
+
+def _is_adjacent(read: Read, axis: int) -> bool:
+    return 1 in (read.stride(axis), read.row and read.row.stride(axis) and read.row_stride)
+
+
+def _long_streams(nest: LoopNest, axis: int, target: Target) -> _Tile | None:
+    """A tile whose rows are equal parts of `axis`, for a product that reads large weights once.
+
+    Each row then reads its part of the weights from end to end. Neighbouring panels would make
+    streams that end before the processor's prefetcher is up to speed.
+    """
+    large, extent = _large_factor(nest, axis), nest.shape[axis]
+    if not large or not large.is_packable or len(nest.shape) > 1:
+        return None
+    for parts in (MEMORY_STREAMS, 5, 6, 3):
+        for vectors in range(_LONGEST_SIDE // parts, 1, -1):
+            padding = parts * (-(extent // parts) % (vectors * target.lanes))
+            if extent % parts == 0 and padding <= _MOST_PADDING * extent:
+                return _Tile(vectors, len(nest.shape), parts)
+    return None
+
+
+def _with_axis_in_parts(nest: LoopNest, axis: int, parts: int) -> LoopNest:
+    """A new last parallel axis counts the parts."""
+    size = nest.shape[axis] // parts
+    split = nest.with_accesses(lambda x: replace(x, strides=(*x.strides, size * x.strides[axis])))
+    shape = (*resized(nest.shape, axis, size), parts)
+    return LoopNest.untiled(split.into, split.expression, shape, nest.sources)
+
+
+def memory_streams(nest: LoopNest, axis: int) -> int:
+    """Into how many panels a tile's vectors may be cut, to be read side by side."""
+    large = _large_factor(nest, axis)
+    if large and large.stride(nest.row_axis):  # its rows are streams already
+        return 1
+    return MEMORY_STREAMS if large or nest.row_axis is None else 1
 
 
 def spans(extent: int, size: int) -> list[tuple[int, int]]:

@@ -135,6 +135,11 @@ class Function:
         x = self.emit(f"load {stored.type}, {pointer}, align 1", stored.scalar, lanes)
         return self.binary("icmp ne", x, 0) if scalar == "i1" else x
 
+    def prefetch(self, pointer: Register) -> None:
+        """Asks for a line of memory without waiting for it. Any address is harmless."""
+        self._declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.lines.append(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 3, i32 1)")
+
     def store(self, pointer: Register, x: Register, stride_bytes: int | None = None) -> None:
         """Lanes go side by side, unless `stride_bytes` is given."""
         x = self.convert("zext", x, "i8") if x.scalar == "i1" else x

@@ -9,10 +9,11 @@ from typing import TypeAlias
 from hopline.backends.cpu.arithmetic import Vector, cast, pair
 from hopline.backends.cpu.assembly import SCALAR_TYPES, Function, Register, literal
 from hopline.backends.cpu.integers import PairSums
+from hopline.backends.cpu.prefetch import prefetch_for
 from hopline.codegen.expressions import Apply, Buffer, Expression, Fold, Read, guard_along, reads
 from hopline.codegen.loops import LoopNest
 from hopline.codegen.target import Target
-from hopline.codegen.tiling import spans
+from hopline.codegen.tiling import CACHE_LINE, spans
 from hopline.program.value import BOOL
 
 Pointers: TypeAlias = dict[Read, Register]
@@ -34,7 +35,7 @@ class _KernelWriter:
     def __init__(self, nest: LoopNest, declarations: set[str], target: Target) -> None:
         assert nest.vector_axis is not None, "the nest must be tiled"
         self._nest, self._fold, self._f = nest, nest.fold, Function(declarations)
-        self._pair_sums = PairSums(self._f, target)
+        self._pair_sums, self._prefetch = PairSums(self._f, target), prefetch_for(nest)
         self._vector_axis, self._row_axis = nest.vector_axis, nest.row_axis
         self._lanes = nest.axes[nest.vector_axis].lanes
         self._reduce_axes = range(len(nest.shape), len(nest.axes))
@@ -43,8 +44,10 @@ class _KernelWriter:
         pointers = {read: Register(f"%p{i}", "ptr") for i, read in enumerate(self._nest.accesses)}
         if self._fold:
             self._sums = self._f.emit(f"alloca i8, i32 {_TILE_BYTES}, align 64", "ptr")
-        self._parallel_loops(self._nest.order, pointers, {})
         signature = ", ".join(map(str, pointers.values()))
+        if prefetch := self._prefetch:
+            pointers[prefetch.place] = self._f.advance(pointers[prefetch.weights], prefetch.ahead)
+        self._parallel_loops(self._nest.order, pointers, {})
         return "\n".join([f"({signature}) nounwind {{", *self._f.lines, "ret void", "}"])
 
     def _moved(
@@ -115,7 +118,8 @@ class _KernelWriter:
             self._finish(pointers, width, {})
             return
         fold = self._fold
-        inside = {read: pointers[read] for read in reads(fold) if read in pointers}
+        moving = [*reads(fold), *([self._prefetch.place] if self._prefetch else [])]
+        inside = {read: pointers[read] for read in moving if read in pointers}
         if self._vector_axis in self._reduce_axes:
             sums = self._dot_products(fold, inside, rows)
         else:
@@ -163,6 +167,10 @@ class _KernelWriter:
         unrolled = (2 if 4 * len(sums) > _UNROLLED_TERMS else 4) if is_innermost else 1
 
         def turn(at: Pointers, span: int, sums: list[Register]) -> list[Register]:
+            if self._prefetch and is_innermost:
+                place = self._prefetch.place
+                for offset in range(0, span * place.stride(axes[0]), CACHE_LINE):
+                    self._f.prefetch(self._f.advance(at[place], offset))
             for index in range(span):
                 sums = self._reduce_loops(
                     axes[1:], innermost, self._moved(at, axes[0], index), sums
