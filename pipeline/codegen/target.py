@@ -36,6 +36,11 @@ class Target:
         return _is_x86(self.triple)
 
     @property
+    def has_float16(self) -> bool:
+        """Whether one instruction widens a vector of them."""
+        return not self.is_x86 or "+f16c" in self.features.split(",")
+
+    @property
     def sums_for_each_pair(self) -> int:
         """Of products of integers. x86 adds a pair's two products at once, and Arm does not."""
         return 1 if self.is_x86 else 2

@@ -85,7 +85,8 @@ POINTWISE: dict[str, PointwiseFunction] = {
     "pow": PointwiseFunction(np.power, 2, Operands.FLOAT32),
 }
 REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.sum, "max": np.max, "min": np.min}
-QUANTISED_DTYPES = ("int8", "float16")  # only for the constant factor of a product
+# Only for the constant factor of a product. A uint16 holds the bits of a bfloat16.
+QUANTISED_DTYPES = ("int8", "float16", "uint16")
 
 
 class Malformed(Exception):

@@ -94,7 +94,7 @@ def quantised(program: Program, precision: str) -> Program:
     by_output = functools.cache(_weight_by_output)
 
     def change(product: Value) -> Value:
-        if (found := _weight_of(product)) is None:
+        if (found := weight_of(product)) is None:
             return product
         position, summed = found
         weight, x = product.args[position], product.args[1 - position]
@@ -112,7 +112,7 @@ def quantised(program: Program, precision: str) -> Program:
     return rewritten(program, change)
 
 
-def _weight_of(value: Value) -> tuple[int, tuple[int, ...]] | None:
+def weight_of(value: Value) -> tuple[int, tuple[int, ...]] | None:
     """Which argument is a weight that may be quantised, and which of its axes are summed over."""
     match value.op:
         case Conv() if value.args[1].is_constant:

@@ -60,6 +60,8 @@ class Vector(Operators):
 
 def cast(x: Vector, old: DType, new: DType) -> Vector:
     scalar = SCALAR_TYPES[new.name]
+    if old.name == "uint16":  # a bfloat16, which is the upper half of a float32
+        return x.convert("zext", "i32").instruction("shl", 16).convert("bitcast", scalar)
     if old.name in QUANTISED_DTYPES:
         return x.convert("fpext" if old.kind == "f" else "sitofp", scalar)
     if new.kind == "b":

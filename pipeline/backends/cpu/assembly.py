@@ -18,6 +18,7 @@ SCALAR_TYPES = {
     "uint8": "i8",
     "int8": "i8",
     "int16": "i16",
+    "uint16": "i16",
     "int32": "i32",
     "int64": "i64",
     "float16": "half",

@@ -22,6 +22,7 @@ from hopline.codegen.pieces import pieces_of
 from hopline.codegen.sections import sections_of
 from hopline.codegen.target import Target
 from hopline.program import store
+from hopline.program.half_weights import with_half_weights
 from hopline.program.program import Program
 from hopline.program.quantisation import quantised
 from hopline.program.value import Array
@@ -37,7 +38,9 @@ def aligned(size: int) -> Array:
 def cpu_schedule(program: Program, target: Target, precision: str = "fp32") -> Schedule:
     """The loop nests that the CPU runs. `precision` is that of large weights."""
     program = with_caches(program)
-    if precision != "fp32":
+    if precision == "fp32":
+        program = with_half_weights(program, target.has_float16)
+    else:
         program = quantised(program, precision)
     return tiled_schedule(program, target)
 

@@ -5,6 +5,7 @@ import dataclasses
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+import torch
 
 from hopline.backends import choice
 from hopline.backends.cpu.compiled import cpu_schedule
@@ -14,6 +15,7 @@ from hopline.backends.cpu.module import module_text
 from hopline.codegen.memory import lay_out
 from hopline.codegen.target import Target
 from hopline.program import ops
+from hopline.program.half_weights import with_half_weights
 from hopline.program.program import Program
 from hopline.program.quantisation import GroupedConv, GroupedMatmul, quantised
 from hopline.program.value import constant
@@ -90,6 +92,24 @@ def test_a_pool_gives_the_bits_of_a_lone_stream(name):
     pool.inputs["x"][:] = x
     pool.step()
     assert np.array_equal(pool.outputs[0], [result(program, each) for each in x])
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+def test_weights_that_fit_16_bits_are_halved_and_give_the_same_bits(half):
+    matrix = torch.from_numpy(noise(384, 200, seed=1)).to(half).float().numpy().T
+    matrix[9, :3] = 2.0**-24, -0.0, 32768  # the first is subnormal in float16
+    other, x = matrix.copy(order="K"), noise(1, 200)
+    other[-1, -1] = np.nextafter(other[-1, -1], np.float32(1))
+    signal = given(1, 200)
+    fits, fails = (
+        Program.build([signal], [ops.matmul(signal, constant(each))], {})
+        for each in (matrix, other)
+    )
+    assert with_half_weights(fits, True).weight_bytes == matrix.nbytes // 2
+    assert with_half_weights(fails, True).weight_bytes == matrix.nbytes
+    found, in_full = result(fits, x, "native"), result(fails, x, "native")
+    assert np.array_equal(found[:, :-1], in_full[:, :-1])
+    assert_close(found, x @ matrix, 1e-6)
 
 
 def test_a_large_weight_costs_only_its_group_precision():
