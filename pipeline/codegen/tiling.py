@@ -14,6 +14,7 @@ from hopline.program.operations import POINTWISE, Operands, resized
 from hopline.program.value import Shape
 
 MEMORY_STREAMS = 4  # read at once. A single stream gets only about half of the bandwidth
+_STREAM_COUNTS = (MEMORY_STREAMS, 5, 6, 3)  # the best first
 CACHE_LINE = 64  # bytes
 _CACHED_WEIGHTS = 32768  # elements. So many stay in cache while the signal's rows go past
 _MOST_PADDING = 1 / 32  # of weights, that long streams may add
@@ -93,19 +94,19 @@ def _long_streams(nest: LoopNest, axis: int, target: Target) -> _Tile | None:
     large, extent = _large_factor(nest, axis), nest.shape[axis]
     if not large or not large.is_packable or len(nest.shape) > 1:
         return None
-    for parts in (MEMORY_STREAMS, 5, 6, 3):
-        for vectors in range(_LONGEST_SIDE // parts, 1, -1):
-            padding = parts * (-(extent // parts) % (vectors * target.lanes))
-            if extent % parts == 0 and padding <= _MOST_PADDING * extent:
-                return _Tile(vectors, len(nest.shape), parts)
+    for count in _STREAM_COUNTS:
+        for vectors in range(_LONGEST_SIDE // count, 1, -1):
+            padding = count * (-(extent // count) % (vectors * target.lanes))
+            if extent % count == 0 and padding <= _MOST_PADDING * extent:
+                return _Tile(vectors, len(nest.shape), count)
     return None
 
 
-def _with_axis_in_parts(nest: LoopNest, axis: int, parts: int) -> LoopNest:
+def _with_axis_in_parts(nest: LoopNest, axis: int, count: int) -> LoopNest:
     """A new last parallel axis counts the parts."""
-    size = nest.shape[axis] // parts
+    size = nest.shape[axis] // count
     split = nest.with_accesses(lambda x: replace(x, strides=(*x.strides, size * x.strides[axis])))
-    shape = (*resized(nest.shape, axis, size), parts)
+    shape = (*resized(nest.shape, axis, size), count)
     return LoopNest.untiled(split.into, split.expression, shape, nest.sources)
 
 

@@ -21,7 +21,9 @@ from hopline.runtime.queue_bank import FEWEST_IN_BLOCK, Block
 _MOST_UNEVEN = 4  # times the mean length. A longer row would make the whole block that wide
 
 
-def push_array(engine: Engine, feeds: Sequence[Feed], chunks: Array | Sequence[Any]) -> list[Array] | None:
+def push_array(
+    engine: Engine, feeds: Sequence[Feed], chunks: Array | Sequence[Any]
+) -> list[Array] | None:
     """Each feed's output for its row of (feeds, channels, steps), in a graph from audio to audio.
 
     The rows may come as a list. One channel may come as (feeds, steps), and a single channel then
