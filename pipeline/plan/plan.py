@@ -10,6 +10,7 @@ from fractions import Fraction
 from typing import Any, TypeVar
 
 from hopline.backends import choice, precision
+from hopline.backends.gpu import cuda_ways
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.definition import Definition, Edge
 from hopline.graph.node import HostNode, Sink, Source
@@ -270,9 +271,15 @@ class Plan:
 
     @property
     def resamplers_backend(self) -> str:
-        """A GPU only if it was asked for: `auto` times regions, which says nothing about these."""
-        is_on_gpu = choice.parse(self.backend)[0] in ("cuda", "opencl")
-        return precision.without_low_precision(self.backend) if is_on_gpu else "native"
+        """A GPU only if it was asked for: `auto` times regions, which says nothing about these.
+
+        Of the backend's options, only its way applies. The others are for matrices.
+        """
+        name, options = choice.parse(self.backend)
+        if name not in ("cuda", "opencl"):
+            return "native"
+        device = self.backend.lower().partition("+")[0]
+        return "+".join([device, *(each for each in options if each in cuda_ways.WAYS)])
 
     def program_of(self, region: Region, whole_files: bool) -> StreamingProgram:
         """Files take a long hop, unless the live one already makes good use of its weights."""

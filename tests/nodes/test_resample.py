@@ -7,11 +7,12 @@ from scipy.signal import upfirdn
 
 import hopline
 from hopline.backends import choice
+from hopline.backends.cpu.executor import CpuExecutor
 from hopline.runtime.queue_bank import FEWEST_IN_BLOCK
 from hopline.sinc import polyphase_filters
 
 from support.graphs import decibels, load, noise, streamed, tone
-from support.streams import assert_close
+from support.streams import ON_A_CARD, assert_close
 
 PAIRS = [
     (44100, 16000),
@@ -75,7 +76,9 @@ def test_a_control_signal_holds_its_first_and_last_values(tmp_path):
         ("native+int8", "native"),
         ("torch", "native"),
         ("onnx-cuda", "native"),
-        ("cuda+fp16", "cuda"),
+        ("cuda:1+fp16+compile", "cuda:1"),
+        ("cuda+graph+bf16", "cuda+graph"),
+        ("opencl", "opencl"),
     ],
 )
 def test_the_plan_says_where_it_runs(backend, runs_on, tmp_path, monkeypatch):
@@ -123,3 +126,27 @@ def test_a_gpu_that_gives_a_wrong_output_is_refused(card, tmp_path):
     card.gain = 1.01
     with pytest.raises(hopline.HoplineError, match="node 'a': on cuda it differs"):
         load(tmp_path, "a: {type: resample, rate: 16000}").open(44100, backend="cuda")
+
+
+@pytest.mark.parametrize("backend", ["opencl", *ON_A_CARD])
+@pytest.mark.parametrize(("rate", "slots"), [(44100, FEWEST_IN_BLOCK + 1), (48000, 1)])
+def test_on_a_device_it_gives_the_cpu_s_output_and_takes_over_its_state(
+    backend, rate, slots, tmp_path
+):
+    nodes = "a: {type: resample, rate: 16000}\nb: {type: resample, like: input}"
+    graph, x = load(tmp_path, nodes), noise(slots, 2, 12000)
+    with (
+        graph.open_pool(slots, rate, 2, backend=backend, realtime=False) as pool,
+        graph.open(rate, 2, backend="native") as on_cpu,
+    ):
+        streams = [pool.open() for _ in x]
+        assert not any(isinstance(each, CpuExecutor) for each in streams[0].feed.engine.executors)
+        heard = [[on_cpu.push(x[0, :, :100])], *([] for _ in x[1:])]
+        streams[0].load_state(on_cpu.save_state())
+        for start, end in [(0, 700), (700, 711), (711, 12000)]:
+            chunks = [x[0, :, max(start, 100) : end], *x[1:, :, start:end]]
+            for parts, made in zip(heard, pool.push(streams, chunks), strict=True):
+                parts.append(made)
+        for parts, stream, given in zip(heard, streams, x, strict=True):
+            found = np.concatenate([*parts, stream.flush()], -1)
+            assert_close(found, graph.process(given, rate, backend="native"), 1e-5)

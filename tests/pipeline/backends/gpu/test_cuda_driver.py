@@ -13,6 +13,7 @@ from hopline.backends import choice
 from hopline.backends.gpu import cuda_ways, nvrtc
 from hopline.backends.gpu.generated import generate
 from hopline.codegen.gpu_passes import GpuTarget
+from hopline.sinc import RateChange, block_program
 
 from support.gpu_programs import GRID, ONE_BLOCK, every_function, every_kind
 from support.programs import ROOT, require
@@ -74,6 +75,15 @@ def test_denoise_is_one_launch_a_region_and_spills_no_register(rate, architectur
         assert len(generated.launches) == 1
         log = nvrtc.compiled(generated.text, architecture).log
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+
+
+@pytest.mark.parametrize(("up", "down", "count"), [(160, 441, 320), (3, 1, 960)])
+def test_a_resampler_is_one_launch_and_spills_no_register(up, down, count):
+    generated = generate(block_program(RateChange(up, down, 30), 1, count), H100)
+    assert len(generated.launches) == 1
+    assert set(re.findall(r"(\d+) bytes spill", nvrtc.compiled(generated.text, "sm_90").log)) == {
+        "0"
+    }
 
 
 def test_a_card_newer_than_nvrtc_gets_ptx_and_an_older_one_nothing():
