@@ -4,6 +4,7 @@ latency: 144ms  # until speech is detected. Whisper's text follows when it is re
 params:
   model: openai/whisper-base
   language: auto
+  prompt: ""
   pause: 500ms
   partials: 1s
 nodes:
@@ -12,6 +13,6 @@ nodes:
   mono:    {type: downmix}
   narrow:  {type: resample, rate: 16000, keep_offset: true}
   chance:  {type: speech_probability}
-  vad:     {type: vad, pause: $pause}
-  words:   {type: captions, from: {in: narrow, speech: vad}, model: $model, language: $language, partials: $partials}
+  vad:     {type: vad, pause: $pause, early_notice: true}
+  words:   {type: captions, from: {in: narrow, speech: vad}, model: $model, language: $language, prompt: $prompt, partials: $partials}
   text:    {type: events_out}

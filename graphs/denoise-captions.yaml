@@ -4,6 +4,7 @@ latency: 48ms
 params:
   model: openai/whisper-base
   language: auto
+  prompt: ""
   strength: 1.0
 nodes:
   input:  {type: audio_in}
@@ -11,5 +12,5 @@ nodes:
   output: {type: audio_out}
 
   # Whisper hears the input, so `strength` changes only the sound.
-  words:  {type: graph, path: captions, from: input, model: $model, language: $language}
+  words:  {type: graph, path: captions, from: input, model: $model, language: $language, prompt: $prompt}
   text:   {type: events_out}

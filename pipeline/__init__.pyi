@@ -17,6 +17,7 @@ from .errors import NotStreamable as NotStreamable
 from .errors import PoolFull as PoolFull
 from .errors import RunError as RunError
 from .events import Event as Event
+from .events import Word as Word
 from .events import events_in as events_in
 from .graph.node import HostNode as HostNode
 from .graph.node import Live as Live

@@ -14,6 +14,15 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
+class Word:
+    """A word of a text with its punctuation, and when it is said."""
+
+    text: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
 class Event:
     """Something that happened at a time in the stream, such as a word or the start of speech."""
 
@@ -26,6 +35,8 @@ class Event:
     score: float | None = None
     settled: int | None = None
     """Of a partial text: how many of its characters later partial texts will keep."""
+    words: tuple[Word, ...] | None = None
+    """Of a final text."""
 
 
 def event_steps(count: int, events: Sequence[Event | Future[list[Event]]] = ()) -> NDArray[Any]:

@@ -17,10 +17,3 @@ def first_loop(text: str) -> slice | None:
     if not loop:
         return None
     return slice(places[loop.end(loop.lastindex or 0) - 1] + 1, places[loop.end() - 1] + 1)
-
-
-def without_loops(text: str) -> str:
-    """With one round of each."""
-    while loop := first_loop(text):
-        text = text[: loop.start] + text[loop.stop :]
-    return text

@@ -25,6 +25,7 @@ from hopline.runtime.queue import StepQueue
 from hopline.units import Duration
 
 Share = Annotated[float, Field(gt=0, lt=1)]
+_NOTICE_SECONDS = 0.16  # most gaps inside a phrase are shorter
 
 
 def require_mono(inputs: Specs, port: str = "in") -> Spec:
@@ -78,6 +79,8 @@ class Vad(Listener):
     """A sound must last this long to be speech. This adds latency."""
     pause: Duration = Fraction(400, 1000)
     """A silence this long ends it."""
+    early_notice: bool = False
+    """Also give `speech_pause` after 160 ms of silence, and `speech_resume` if speech goes on."""
 
     def output_specs(self, inputs: Specs) -> Specs:
         spec = require_one_a_frame(inputs, "in", "Connect a `speech_probability` node.")
@@ -107,6 +110,14 @@ class Vad(Listener):
         self._began = -1
         return [event]
 
+    def _notices(self, goes_on: bool) -> list[Event]:
+        """A pause has the times that the end will have, unless the speech resumes."""
+        times = self._began / self._rate, self._heard_until / self._rate
+        late_by = self._position - self._heard_until - math.ceil(_NOTICE_SECONDS * self._rate)
+        if goes_on:
+            return [Event("speech_resume", *times)] if late_by > 0 else []
+        return [Event("speech_pause", *times)] if late_by == 0 else []
+
     def _next_frame(self, chance: float, threshold: float) -> list[Event]:
         follows_speech = self._position > 0 and self._heard_until == self._position
         if self._run or follows_speech:
@@ -115,13 +126,14 @@ class Vad(Listener):
         self._position += 1
         self._run = self._run + 1 if is_speech else 0
         is_long_enough = self._run >= self._lead
-        events = []
+        # After a gap, a sound again has to last long enough before it extends the speech.
+        goes_on = is_long_enough or (is_speech and follows_speech)
+        events = self._notices(goes_on) if self.early_notice and self._began >= 0 else []
         if self._began < 0 and is_long_enough:
             self._began = self._position - self._run
             seconds = self._began / self._rate
             events.append(Event("speech_start", seconds, seconds))
-        # After a gap, a sound again has to last long enough before it extends the speech.
-        if self._began >= 0 and (is_long_enough or (is_speech and follows_speech)):
+        if self._began >= 0 and goes_on:
             self._heard_until = self._position
         elif self._position - self._run - self._heard_until >= self._pause:
             events += self._ending()

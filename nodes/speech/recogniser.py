@@ -5,40 +5,72 @@ from __future__ import annotations
 import atexit
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from hopline import gpu
 from hopline.backends import choice
 from hopline.engine.worker import Worker
-from hopline.errors import HoplineWarning
+from hopline.errors import HoplineError, HoplineWarning
 from hopline.models.speech.languages import LanguageFollower
+from hopline.models.speech.transcript import Transcript
+from hopline.models.speech.whisper.running import RunningWhisper
+from hopline.models.speech.whisper.transcriber import Whisper
+from hopline.models.speech.whisper.vocabulary import vocabulary_of
 from hopline.program.value import Array
-
-_MOST_IN_A_BATCH = 8
 
 
 class Model(Protocol):
+    def use_threads(self, count: int) -> None: ...
+
     def transcribe(
-        self, utterances: Sequence[Array], languages: Sequence[str | LanguageFollower]
-    ) -> list[str]: ...
+        self,
+        samples: Array,
+        language: str | LanguageFollower,
+        prompt: str,
+        between_steps: Callable[[], None],
+    ) -> Transcript: ...
 
 
-class Utterance(NamedTuple):
+@dataclass
+class Utterance:
+    """Whoever has submitted one may still change its last two fields."""
+
     samples: Array
     language: str | LanguageFollower
+    prompt: str = ""
+    threads: int = 1
+    gives_way: bool = False
+    """Whether work on it stops as soon as a required job waits."""
+    is_wanted: bool = True
 
 
-class Recogniser(Worker[Utterance, str]):
-    """Transcribes whatever waits as one batch. Submit a partial text as an optional job."""
+class _GivenUp(Exception):
+    pass
+
+
+class Recogniser(Worker[Utterance, Transcript]):
+    """Transcribes utterances in turn. One whose work is stopped gets an empty text."""
 
     def __init__(self, model: Model) -> None:
-        def transcribe(batch: list[Utterance]) -> list[str]:
-            return model.transcribe([x.samples for x in batch], [x.language for x in batch])
+        self._model = model
+        super().__init__("recogniser", lambda batch: [self._transcribe(x) for x in batch])
+        atexit.register(self.close)  # the interpreter must not free the code that it is running
 
-        super().__init__("recogniser", transcribe, _MOST_IN_A_BATCH)
-        atexit.register(self.close)  # torch aborts if the interpreter ends under it
+    def _transcribe(self, utterance: Utterance) -> Transcript:
+        def stop_if_unwanted() -> None:
+            if not utterance.is_wanted or (utterance.gives_way and self.has_required_jobs):
+                raise _GivenUp
+
+        self._model.use_threads(utterance.threads)
+        try:
+            return self._model.transcribe(
+                utterance.samples, utterance.language, utterance.prompt, stop_if_unwanted
+            )
+        except _GivenUp:
+            return Transcript()
 
 
 _loaded: dict[tuple[Path, str], Recogniser] = {}
@@ -46,25 +78,24 @@ _loading = threading.Lock()
 
 
 def recogniser_for(folder: Path, backend: str) -> Recogniser:
-    """It runs on the GPU for the CUDA backends, and for `auto` if the GPU works."""
-    name = choice.parse(backend)[0]
-    if name != "auto":
-        return _recogniser_on(folder, "cuda" if name.endswith("cuda") else "cpu")
+    """For `auto`, it runs on the GPU if that works."""
+    if choice.parse(backend)[0] != "auto":
+        return _recogniser_on(folder, backend.lower())
     if not gpu.identity():
-        return _recogniser_on(folder, "cpu")
+        return _recogniser_on(folder, "native")
     if not (reason := gpu.why_unusable()):
         try:
             return _recogniser_on(folder, "cuda")
-        except RuntimeError as error:  # as when its memory is full
+        except (HoplineError, RuntimeError) as error:  # as when its memory is full
             reason = gpu.first_line(error)
+    recogniser = _recogniser_on(folder, "native")  # a fault of the checkpoint's is raised here
     warnings.warn(f"Whisper runs on the CPU, since the GPU cannot: {reason}", HoplineWarning, 2)
-    return _recogniser_on(folder, "cpu")
+    return recogniser
 
 
-def _recogniser_on(folder: Path, device: str) -> Recogniser:
+def _recogniser_on(folder: Path, backend: str) -> Recogniser:
     with _loading:
-        if (folder, device) not in _loaded:
-            from hopline.models.speech.whisper import Whisper
-
-            _loaded[folder, device] = Recogniser(Whisper(folder, device))
-        return _loaded[folder, device]
+        if (folder, backend) not in _loaded:
+            whisper = Whisper(RunningWhisper(folder, backend), vocabulary_of(folder))
+            _loaded[folder, backend] = Recogniser(whisper)
+        return _loaded[folder, backend]

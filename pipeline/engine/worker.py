@@ -55,6 +55,12 @@ class Worker(Generic[Item, Result]):
             self._changed.notify()
         return job
 
+    @property
+    def has_required_jobs(self) -> bool:
+        """Whether any wait. Optional work that has begun can ask, and give way."""
+        with self._changed:
+            return not self._optional.issuperset(self._waiting)
+
     def _forget(self, job: Future[Result]) -> None:
         with self._changed:
             self._waiting.pop(job, None)

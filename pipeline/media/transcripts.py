@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import html
+import itertools
 import json
 import math
 import shutil
@@ -39,16 +41,33 @@ def _label(event: Event) -> str:
 
 
 def cues(event: Event, letters: int = LINE_LETTERS) -> Iterator[tuple[float, float, list[str]]]:
-    """A long text is shared out evenly over its time, by its letters."""
+    """A long text gives several cues, each of which lasts until the next one's first word."""
     words = _label(event)
     count = max(math.ceil(len(words) / (1.7 * letters)), 1)
     even = len(words) // (2 * count) + 6  # so that no cue is left with a word or two
     lines = textwrap.wrap(words, letters if len(words) <= letters else min(even, letters))
-    start, pace = event.start, (event.end - event.start) / max(sum(map(len, lines)), 1)
+    start = event.start
     for first in range(0, len(lines), 2):
-        end = start + pace * sum(map(len, pair := lines[first : first + 2]))
-        yield start, end, pair
+        end = _time_of_rest(event, lines[: first + 2], lines[first + 2 :])
+        yield start, end, lines[first : first + 2]
         start = end
+
+
+def _time_of_rest(event: Event, shown: list[str], rest: list[str]) -> float:
+    """Without times that fit its words, a text is shared out evenly by its letters."""
+    if not rest:
+        return event.end
+    words = event.words or ()
+    counts = [_letter_count(word.text) for word in words]
+    if sum(counts) != _letter_count("".join(shown + rest)):  # a node may have changed the text
+        share = sum(map(len, shown)) / sum(map(len, shown + rest))
+        return event.start + share * (event.end - event.start)
+    passed = bisect.bisect(list(itertools.accumulate(counts)), _letter_count("".join(shown)))
+    return words[passed].start
+
+
+def _letter_count(text: str) -> int:
+    return len(plain(text).replace(" ", ""))
 
 
 def _for_srt(line: str) -> str:

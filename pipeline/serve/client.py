@@ -18,7 +18,7 @@ from websockets.sync.client import connect
 
 from hopline.engine.samples import as_channels_first
 from hopline.errors import HoplineError, PoolFull, RunError
-from hopline.events import Event
+from hopline.events import Event, Word
 from hopline.media.targets import shown_url
 from hopline.program.value import Array
 from hopline.runtime.closing import Closing
@@ -202,7 +202,10 @@ class Client(Closing):
             return True
         message = json.loads(data)
         if message["type"] == "event":
-            self.events.append(Event(**message["event"]))
+            fields = message["event"]
+            if "words" in fields:
+                fields["words"] = tuple(Word(**word) for word in fields["words"])
+            self.events.append(Event(**fields))
         elif message["type"] == "stats":
             self._unanswered -= 1
         elif message["type"] == "error":

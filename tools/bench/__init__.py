@@ -24,7 +24,7 @@ SUITES = {
     "tasks": "each shipped audio graph on one thread, a hop at a time, paced at real time",
     "nodes": "the times that `hopline plan` gives for the nodes, beside that of an untimed hop",
     "video": "H.264 files to H.264 files, on every core",
-    "speech": "captions paced at real time on every core",
+    "speech": "captions paced at real time, on a file beside CTranslate2, and their start",
     "captions_hour": "the memory of `captions` over an hour of audio",
     "gpu": "the cuda backend, beside eager torch on the same card",
     "endurance": "a million frames through the causal transformer",

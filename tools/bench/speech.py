@@ -1,24 +1,43 @@
-"""Captions, as they keep up with a speaker."""
+"""Captions: how soon they follow a speaker, and how fast they are on files, beside CTranslate2."""
 
 from __future__ import annotations
 
+import importlib.util
+import tempfile
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 import hopline
+from hopline.errors import RunError
+from hopline.models import hub
 from hopline.models.speech.configs import HOP, RATE
-from hopline.tools.bench import Rows
+from hopline.program.value import Array
+from hopline.tools.bench import NOT_INSTALLED, Rows
+from hopline.tools.bench.material import command
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
+from hopline.tools.scoring.transcripts import word_errors
 
-_PACED_TURNS = 4
+MODELS = ("openai/whisper-tiny", "openai/whisper-base")
+_PACED_TURNS, _ROUNDS = 4, 3
+_WINDOW = 30 * RATE
+_MOST_DIFFERENT = 0.25  # of the words, between two that are said to do the same work
+
+Transcribe = Callable[[Array], str]
 
 
-def _paced_captions(model: str) -> dict[str, object]:
+def turns(count: int) -> Array:
+    """The demo clip every ten seconds, so that three turns fill Whisper's window."""
+    clip = read_mono(CLIP, RATE)
+    return np.tile(np.pad(clip, (0, 10 * RATE - len(clip))), count)
+
+
+def paced(model: str, signal: Array) -> dict[str, object]:
     """`denoise-captions`, fed at real time, with partial texts on."""
-    clip = np.pad(read_mono(CLIP, RATE), (0, 2 * RATE))
-    hops = np.tile(clip, _PACED_TURNS)[: len(clip) * _PACED_TURNS // HOP * HOP].reshape(-1, HOP)
+    hops = signal[: len(signal) // HOP * HOP].reshape(-1, HOP)
     waits, pushes, partials = [], [], 0
     with hopline.load("denoise-captions", model=model).open(RATE) as stream:
         began = time.perf_counter()
@@ -29,8 +48,10 @@ def _paced_captions(model: str) -> dict[str, object]:
             pushes.append((now := time.perf_counter()) - before)
             waits += [now - began - event.end for event in events if event.type == "final"]
             partials += sum(event.type == "partial" for event in events)
+        late = stream.flush()["text"]
+        waits += [time.perf_counter() - began - event.end for event in late]
     return {
-        "case": f"captions, {model}",
+        "case": f"live, {model}",
         "partial texts": partials,
         "final after, s": float(np.median(waits)),
         "at worst": max(waits),
@@ -38,5 +59,80 @@ def _paced_captions(model: str) -> dict[str, object]:
     }
 
 
+def _ours(model: str, backend: str, threads: int) -> Transcribe:
+    graph = hopline.load("captions", model=model, language="en")
+    return lambda signal: " ".join(
+        event.text for event in graph.process(signal, RATE, backend=backend, threads=threads)
+    )
+
+
+def _ctranslate2(model: str, precision: str, threads: int) -> Transcribe:
+    """Greedy, on full windows in turn. It is spared our voice detection and word times."""
+    ctranslate2, folder = importlib.import_module("ctranslate2"), hub.fetch(model)
+    with tempfile.TemporaryDirectory() as converted:
+        ctranslate2.converters.TransformersConverter(str(folder)).convert(converted, force=True)
+        peer = ctranslate2.models.Whisper(converted, compute_type=precision, intra_threads=threads)
+    processor = hub.transformers().WhisperProcessor.from_pretrained(folder)
+    task = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+
+    def window(samples: Array) -> str:
+        features = processor(samples, sampling_rate=RATE, return_tensors="np").input_features
+        given = ctranslate2.StorageView.from_array(np.ascontiguousarray(features))
+        (result,) = peer.generate(given, [task], beam_size=1)
+        return str(processor.decode(result.sequences_ids[0]))
+
+    return lambda x: " ".join(window(x[at : at + _WINDOW]) for at in range(0, len(x), _WINDOW))
+
+
+def on_file(
+    model: str, signal: Array, threads: int, precision: str = "float32", rounds: int = _ROUNDS
+) -> dict[str, object]:
+    """The two take turns. The first round, which loads the models, is not timed."""
+    ways = {"Hopline": _ours(model, "native+int8" if precision == "int8" else "native", threads)}
+    row: dict[str, object] = {"case": f"file, {model}, {precision}, {threads} thread(s)"}
+    if importlib.util.find_spec("ctranslate2"):
+        ways["CTranslate2"] = _ctranslate2(model, precision, threads)
+    else:
+        row["CTranslate2, × real time"] = NOT_INSTALLED
+    ours, *others = (way(signal) for way in ways.values())
+    for theirs in others:
+        errors, words = word_errors(ours, theirs)
+        if errors > _MOST_DIFFERENT * words:
+            raise RunError(
+                f"CTranslate2 differs in {errors} of {words} words, so times mean nothing."
+            )
+        row["words that differ"] = f"{errors} of {words}"
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for name in [*ways] * rounds:
+        began = time.perf_counter()
+        ways[name](signal)
+        times[name].append(time.perf_counter() - began)
+    seconds = len(signal) / RATE
+    return row | {f"{name}, × real time": seconds / np.median(x) for name, x in times.items()}
+
+
+def starts(model: str) -> dict[str, object]:
+    """`hopline run captions` on the demo clip, from launch to exit. The model is on the disk."""
+    with tempfile.TemporaryDirectory() as name:
+        arguments = ("run", "captions", "-i", CLIP, "-o", Path(name, "out.txt"), "--force")
+        (first, first_peak), (later, later_peak) = (
+            command(*arguments, "--set", f"model={model}", cache=Path(name, "cache"))
+            for _ in range(2)
+        )
+    return {
+        "case": f"start, {model}",
+        "first, s": first,
+        "later, s": later,
+        "first, peak MiB": first_peak,
+        "later, peak MiB": later_peak,
+    }
+
+
 def run() -> Rows:
-    return [_paced_captions(f"openai/whisper-{size}") for size in ("tiny", "base")]
+    signal = turns(3)
+    return [
+        *(paced(model, turns(_PACED_TURNS)) for model in MODELS),
+        *(on_file(model, signal, threads) for model in MODELS for threads in (1, 2)),
+        *(on_file(model, signal, 2, "int8") for model in MODELS),
+        *map(starts, MODELS),
+    ]

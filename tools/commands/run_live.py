@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from hopline.graph.roles import Listener
 from hopline.run.live import LiveRun
 from hopline.tools import console, exits
 from hopline.tools.commands.reports import save_json
@@ -17,6 +18,9 @@ def attend(live: LiveRun, report: Path | None, trace: Path | None) -> None:
         with live:
             try:
                 console.say(latency_sum(live.report()))
+                if any(isinstance(bound.node, Listener) for bound in live.plan.nodes.values()):
+                    # Its model may have taken seconds to load, and it shows nothing in silence.
+                    console.say("Listening.")
                 watch(live)
             except exits.Terminated:
                 live.close(within=_SIGTERM_SECONDS)

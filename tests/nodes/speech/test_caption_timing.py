@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hopline
+from hopline.models.speech.transcript import Transcript
 from hopline.nodes.speech import captions
 from hopline.nodes.speech.recogniser import Recogniser, Utterance
 from hopline.tools import LiveRun
@@ -22,15 +23,25 @@ class Scripted:
     """A recogniser that waits to be let go, and says a word for each half second."""
 
     def __init__(self):
-        self.batches, self.going = [], threading.Event()
+        self.begun, self.ended, self.going = [], [], threading.Event()
 
-    def transcribe(self, utterances, languages):
-        self.batches.append([len(x) / 16000 for x in utterances])
-        self.going.wait()
-        turn = len(self.batches)
-        return [
-            " ".join(f"w{n}" for n in range(len(x) // 8000)) + f" guess{turn}" for x in utterances
-        ]
+    def use_threads(self, count):
+        self.threads = count
+
+    def transcribe(self, samples, language, prompt, between_steps):
+        self.begun.append(len(samples) / 16000)
+        while not self.going.wait(0.001):
+            between_steps()
+        self.ended.append(len(samples) / 16000)
+        words = [(f" w{n}", (n / 2, n / 2 + 0.5)) for n in range(len(samples) // 8000)]
+        return Transcript.of([*words, (f" guess{len(self.begun)} {prompt}", (99, 99))])
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
 
 
 @pytest.fixture
@@ -62,7 +73,7 @@ def test_partial_text_settles_and_one_final_text_follows(scripted, phrase):
         )
 
 
-def test_a_stuck_recogniser_never_holds_up_the_audio_and_then_takes_a_batch(scripted, phrase):
+def test_a_stuck_recogniser_never_holds_up_the_audio(scripted, phrase):
     x = placed(phrase, 1)
     with hopline.load("denoise-captions", **TINY).open_pool(3, 16000, realtime=False) as pool:
         streams = [pool.open() for _ in range(3)]
@@ -79,25 +90,49 @@ def test_a_stuck_recogniser_never_holds_up_the_audio_and_then_takes_a_batch(scri
     assert [e.type for each in made for e in each[0]["text"]] == ["final"] * (
         len(made[-1][0]["text"])
     )
-    assert (
-        len(scripted.batches[1]) >= 3 and len(scripted.batches) == 2
-    )  # no partial text was worked on after the first
+    assert min(scripted.ended) > len(phrase) / 16000 - 1  # every partial text gave way
 
 
-def test_partial_texts_are_dropped_while_a_final_one_waits():
-    recogniser = Recogniser(model := Scripted())
-    first = recogniser.submit(Utterance(np.zeros(8000), "en"), is_optional=True)
-    while not model.batches:
-        time.sleep(0.001)
-    partial, final = (
-        recogniser.submit(Utterance(np.zeros(16000), "en"), is_optional)
-        for is_optional in (True, False)
-    )
+def test_partial_texts_give_way_to_a_final_one(scripted):
+    recogniser, model = captions.recogniser_for(), scripted
+    begun = recogniser.submit(Utterance(np.zeros(8000), "en", gives_way=True), is_optional=True)
+    wait_until(lambda: model.begun)
+    waiting = recogniser.submit(Utterance(np.zeros(8000), "en", gives_way=True), is_optional=True)
+    final = recogniser.submit(Utterance(np.zeros(16000), "en"))
+    assert begun.result(30).text == ""
     model.going.set()
-    assert (
-        final.result() == "w0 w1 guess2" and first.result() == "w0 guess1" and partial.cancelled()
-    )
-    recogniser.close()
+    assert final.result().text == "w0 w1 guess2" and waiting.cancelled()
+
+
+def test_a_final_text_is_begun_in_the_pause_from_the_same_sound(scripted, phrase):
+    graph, x = hopline.load("captions", **TINY, partials=0, pause="2s"), placed(phrase, 1)
+    longer = np.concatenate([x, x[-16000:], x[-16000:]])
+    with graph.open(16000) as stream:
+        assert stream.push(x) == []
+        scripted.going.set()
+        wait_until(lambda: scripted.ended)
+        (live,) = stream.push(longer[len(x) :]) + stream.flush()
+    (on_file,) = graph.process(longer, 16000, threads=1)
+    assert scripted.threads == 1
+    assert scripted.begun[0] == scripted.begun[1] and len(scripted.begun) == 2
+    assert live.words[:-1] == on_file.words[:-1] and live.end == on_file.end
+    assert live.words[1].start == pytest.approx(live.start + 0.25, abs=0.002)
+
+
+@pytest.mark.parametrize("change", ["speech resumes", "prompt"])
+def test_a_text_begun_in_a_pause_is_not_final_after_a_change(scripted, phrase, change):
+    x = placed(phrase, 1)
+    with hopline.load("captions", **TINY, partials=0, pause="2s").open(16000) as stream:
+        stream.push(x)
+        wait_until(lambda: scripted.begun)
+        if change == "prompt":
+            stream.set("prompt", "Zoë")
+        stream.push(x[16000:] if change == "speech resumes" else np.tile(x[-16000:], 2))
+        wait_until(lambda: len(scripted.begun) == 2)  # so the first was stopped midway
+        scripted.going.set()
+        (final,) = stream.flush()
+    assert final.text.endswith("guess2 Zoë" if change == "prompt" else "guess2")
+    assert len(scripted.ended) == 1 and (change == "prompt" or final.end > 2 * len(phrase) / 16000)
 
 
 def test_speech_without_a_pause_is_cut_to_fit_and_memory_stays_flat(scripted, phrase):
@@ -108,7 +143,7 @@ def test_speech_without_a_pause_is_cut_to_fit_and_memory_stays_flat(scripted, ph
             events += stream.push(phrase)
             held.append(len(stream.feed.host_nodes[-1]._audio) / 16000)
         events += stream.flush()
-    assert max(held) < 30 > max(max(batch) for batch in scripted.batches)
+    assert max(held) < 30 > max(scripted.begun)
     assert [e.start for e in events[1:]] == [e.end for e in events[:-1]] and events[
         -1
     ].end > 19.9 * len(phrase) / 16000
@@ -128,7 +163,7 @@ def test_speech_that_gives_no_text_is_reported(scripted, phrase, tmp_path):
     source = encode(tmp_path / "talk.wav", placed(phrase, 1)[:40000], 16000)
     scripted.going.set()
     run(hopline.load("captions", **TINY), source, tmp_path / "words.txt")
-    scripted.transcribe = lambda utterances, _: [""] * len(utterances)
+    scripted.transcribe = lambda *_: Transcript()
     with pytest.warns(hopline.HoplineWarning, match="has sound, but no speech was found"):
         run(hopline.load("captions", **TINY), source, tmp_path / "none.txt")
 

@@ -1,14 +1,25 @@
 """Captions from a real Whisper."""
 
+import socket
+import subprocess
+import sys
+import threading
+
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import hopline
-from hopline.tools import scoring
+from hopline.models.speech.whisper.running import RunningWhisper
+from hopline.models.speech.whisper.vocabulary import vocabulary_of
+from hopline.tools import Client, scoring
+from hopline.tools.commands.demo import CLIP
+from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.transcripts import word_errors
 
 from support.graphs import noise
-from support.programs import DATA, encode, ffmpeg, hopline_command, needs_data
+from support.programs import DATA, HOPLINE, encode, ffmpeg, hopline_command, needs_data
+from support.server import serving
 from support.speech import TINY, badly_recorded, placed
 
 
@@ -39,6 +50,64 @@ def test_whisper_hears_at_any_level_offset_and_polarity(whisper, phrase):
     )
     errors, words = word_errors(wanted, found)
     assert words > 8 and errors <= 1
+
+
+def test_the_sampled_padding_gives_the_chances_of_the_whole_window(whisper, phrase):
+    model, vocabulary = RunningWhisper(whisper, "native"), vocabulary_of(whisper)
+
+    def log_chances(samples):
+        model.listen(samples, lambda: None)
+        steps = [[vocabulary.start, *vocabulary.task("en")], *([token] for token in said)]
+        return log_softmax([model.read(tokens)[0] for tokens in steps], axis=1)
+
+    said = vocabulary.prompt("Write the model once, in plain PyTorch.")[1:]
+    short = phrase[:44000]
+    whole, sampled = log_chances(np.pad(short, (0, 30 * 16000 - len(short)))), log_chances(short)
+    divergence = (np.exp(whole) * (whole - sampled)).sum(1)
+    assert 0 < divergence.mean() < 0.002
+
+
+def test_a_prompt_mends_a_name_and_words_keep_their_times_through_the_server(whisper):
+    # The clip's first sentence ends at 2.9 s, and the name follows at 3.25 s. Here they are later.
+    x = np.pad(np.insert(read_mono(CLIP, 16000), 49600, np.zeros(16000)), (32000, 0))
+    graph = hopline.load("captions", **TINY, pause="2s", partials=0)
+    (plain,) = graph.process(x, 16000)
+    settings = [f"--set={name}={value}" for name, value in (TINY | {"pause": "2s"}).items()]
+    server = serving("captions", *settings, "--rate", 16000)
+    with server as served, Client(served.url, 16000) as client:
+        client.set("prompt", "Hopline, PyTorch.")
+        client.push(x)
+        client.flush()
+    final = client.events[-1]
+    assert "Hopline" in final.text and "Hopline" not in plain.text
+    assert " ".join(word.text for word in final.words) == final.text
+    name = [word.text for word in final.words].index("Hopline")
+    before, after = final.words[name - 1 : name + 1]
+    np.testing.assert_allclose([before.end, after.start], [4.9, 6.25], atol=0.25)
+
+
+def test_a_later_start_imports_neither_torch_nor_transformers(whisper):
+    hopline.load("captions", **TINY).open(16000).close()
+    script = (
+        f"import hopline, sys; hopline.load('captions', **{TINY}).open(16000).close()\n"
+        "assert not {'torch', 'transformers'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_live_run_says_when_it_listens(phrase, tmp_path):
+    sound = encode(tmp_path / "talk.wav", phrase[:16000], 16000).read_bytes()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def send():
+            with server.accept()[0] as connection:
+                connection.sendall(sound)
+
+        threading.Thread(target=send, daemon=True).start()
+        url = f"tcp://127.0.0.1:{server.getsockname()[1]}"
+        command = [*HOPLINE, "run", "vad", "-i", url, "-o", tmp_path / "events.jsonl"]
+        said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "Listening." in said.splitlines()
 
 
 @needs_data

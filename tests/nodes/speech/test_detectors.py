@@ -3,12 +3,14 @@
 import importlib.util
 import itertools
 import json
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hopline
+from hopline.nodes.speech.activity import Vad
 from hopline.testing import check
 from hopline.tools import scoring
 from hopline.tools.recordings import resampled
@@ -40,6 +42,23 @@ def test_vad_finds_both_ends_of_speech_in_noise_however_it_is_cut(phrase):
         2.5, abs=0.1
     )  # cut off in mid-speech
     assert graph.process(noise(80000), 16000) == graph.process(np.zeros(80000, "f"), 16000) == []
+
+
+def test_vad_gives_early_notice_of_pauses_and_changes_nothing_else():
+    def events(early_notice):
+        vad = Vad(early_notice=early_notice)
+        vad.open({"in": hopline.Spec("features", Fraction(125, 2), (1,))})
+        # Gaps of 5, 15 and 30 frames, where a pause takes 10 and an end 25. The last has a click.
+        chances = np.repeat([1, 0, 1, 0, 1, 0, 1, 0], [10, 5, 10, 15, 10, 12, 2, 16])
+        return [
+            (e.type, round(e.end * 62.5)) for e in hopline.events_in(vad.process(chances[None])[0])
+        ]
+
+    assert events(False) == [("speech_start", 0), ("speech_end", 50)]
+    assert events(True) == [
+        ("speech_start", 0), ("speech_pause", 25), ("speech_resume", 25), ("speech_pause", 50),
+        ("speech_end", 50),
+    ]  # fmt: skip
 
 
 def boundaries(events):

@@ -1,13 +1,14 @@
 """Events written as subtitles, JSON and terminal lines."""
 
+import dataclasses
 import json
 
 import pytest
 
-from hopline import Event
+from hopline import Event, Word
 from hopline.events import event_steps
 from hopline.media.timeline import Timed
-from hopline.media.transcripts import TranscriptWriter
+from hopline.media.transcripts import TranscriptWriter, cues
 
 from support.programs import ffmpeg
 
@@ -51,3 +52,15 @@ def test_text_stays_text_in_a_terminal_and_in_json(tmp_path, capsys):
     assert [json.loads(line)["text"] for line in lines] == ["so far", HOSTILE] and "".join(
         lines
     ).isprintable()
+
+
+def test_a_cue_lasts_until_the_next_one_is_said():
+    words = tuple(Word(f"word{n:02}", n**2 / 10, n**2 / 10 + 0.1) for n in range(30))
+    event = Event("final", 0, 90, " ".join(word.text for word in words), words=words)
+    starts, ends, lines = zip(*cues(event), strict=True)
+    times = {word.text: word.start for word in words}
+    assert len(starts) > 2 and list(starts) == [times[pair[0].split()[0]] for pair in lines]
+    assert ends == (*starts[1:], 90)
+    # A text that a node has changed no longer fits its words.
+    changed = dataclasses.replace(event, text=event.text.replace("word", "Begriff"))
+    assert list(cues(changed)) == list(cues(dataclasses.replace(changed, words=None)))

@@ -1,0 +1,1 @@
+"""Whisper, through the compiler. Only `network` and `compiling` need torch."""
