@@ -1,6 +1,7 @@
 """The flow node with `block`, against a plain loop that runs the network on all finished blocks."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ import hopline
 from hopline.engine.engine import Engine
 from hopline.graph.spec import Spec
 from hopline.models import spectral
+from hopline.tools.train.own_flow import GraphAroundFlow
 
 from support.graphs import noise, streamed
-from support.streams import Net, assert_close, every_backend, random_cuts
+from support.streams import Net, assert_close, random_cuts
 from support.velocity import plain_loop, seeded, sound_graph
 
 RATE, BLOCK = 1000, 4
@@ -65,7 +67,9 @@ def sound_loop(net, x, **solver):
     return block_loop(net, start[:, None], given[:, None], BLOCK, **solver)[:, 0]
 
 
-@every_backend
+@pytest.mark.parametrize(
+    "backend", ["native", *(pytest.param(x, marks=pytest.mark.long) for x in ("onnx", "torch"))]
+)
 def test_sound_equals_the_plain_loop_to_its_last_short_block(backend):
     net, x = seeded(Samples), noise(70)
     graph = sound_graph(net, 1, block=BLOCK, solver="midpoint")
@@ -73,6 +77,32 @@ def test_sound_equals_the_plain_loop_to_its_last_short_block(backend):
     assert_close(streamed(graph, x, RATE, backend=backend), wanted)
 
 
+def test_each_stream_of_a_pool_feeds_back_its_own_blocks():
+    def velocity(conv, x, t, given):
+        return conv(F.pad(torch.cat([x, t[:, None], given], 1), (6, 0))).tanh() - x
+
+    net, x = seeded(lambda: Net(velocity, nn.Conv1d(3, 1, 7))), noise(3, 1, 40)
+    with sound_graph(net, 1, block=BLOCK).open_pool(3, RATE, realtime=False) as pool:
+        streams = [pool.open() for _ in x]
+        hops = [pool.push(streams, x[..., at : at + BLOCK]) for at in range(0, 40, BLOCK)]
+    for row, given in enumerate(x):
+        found = np.concatenate([made[row] for made in hops], -1)
+        assert_close(found, sound_loop(net, given, steps=1))
+
+
+def test_training_says_that_it_has_no_blocks(tmp_path):
+    (tmp_path / "blocks.yaml").write_text(f"""
+        version: 1
+        nodes:
+          input: {{type: audio_in}}
+          flow: {{type: flow, velocity: '{__file__}:Samples', block: 4}}
+          output: {{type: audio_out}}""")
+    task = SimpleNamespace(spec=Spec.audio(RATE, 1), require_one_of=lambda *_: None)
+    with pytest.raises(hopline.HoplineError, match="a block at a time"):
+        GraphAroundFlow(str(tmp_path / "blocks.yaml"), None, task)
+
+
+@pytest.mark.long
 def test_all_steps_share_one_cache_so_their_number_can_change_and_state_can_be_saved():
     net, x = seeded(Samples), noise(60)
     graph = sound_graph(net, 2, block=BLOCK)

@@ -76,6 +76,11 @@ class GraphAroundFlow(nn.Module):
         self.bound, self._output = nodes[name], nodes[loaded.outputs[0]].sources["in"]
         assert isinstance(self.bound.node, Flow)
         self.node = self.bound.node
+        if self.node.block:
+            raise HoplineError(
+                f"'{name}' solves a block at a time, which `hopline train` does not teach.\n"
+                "Train its network yourself, with a time for each step, and give it as `weights`."
+            )
         if not _are_alike(nodes[loaded.outputs[0]].inputs["in"], task.spec):
             raise HoplineError(f"{path.name} does not give what it takes.\nMake the two alike.")
 

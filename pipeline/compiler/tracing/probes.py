@@ -10,6 +10,7 @@ import copy
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -29,6 +30,7 @@ from hopline.compiler.tracing.tracer import Tracer
 from hopline.errors import Blocker, NotStreamable
 
 _MOST_DRAWN_VALUES = 2**20  # a larger input is left unwritten
+_FLAG_LOCK = threading.RLock()  # or two threads could each restore what the other had set
 
 
 class ModelFailed(Exception):
@@ -196,12 +198,13 @@ def _share_weights(known: ProbedCall, call: Call) -> None:
 @contextlib.contextmanager
 def _saying_compiling() -> Iterator[None]:
     """As `torch.export` does. Models then leave out their shortcuts and checks that read values."""
-    before = torch.compiler.is_compiling()
-    vars(torch.compiler)["_is_compiling_flag"] = True
-    try:
-        yield
-    finally:
-        vars(torch.compiler)["_is_compiling_flag"] = before
+    with _FLAG_LOCK:
+        before = torch.compiler.is_compiling()
+        vars(torch.compiler)["_is_compiling_flag"] = True
+        try:
+            yield
+        finally:
+            vars(torch.compiler)["_is_compiling_flag"] = before
 
 
 class Probes(AlignedTraces):
