@@ -20,6 +20,7 @@ SUITES = {
     "start": "`hopline run denoise` on one second of audio, from launch to exit",
     "compile": "large models on one core, from an empty cache and then from a full one",
     "pool": "pooled 16 kHz `denoise` streams, paced at real time; and a model that no cache holds",
+    "generate": "SmolLM2-135M's tokens on one thread, beside transformers and CTranslate2",
     "serve": "live `denoise` clients over the loopback, while others send garbage and drop",
     "tasks": "each shipped audio graph on one thread, a hop at a time, paced at real time",
     "nodes": "the times that `hopline plan` gives for the nodes, beside that of an untimed hop",
