@@ -17,11 +17,11 @@ _LARGE_WIDTH, _LARGE_ROUNDS = 1024, 8
 
 
 def paced_batches(
-    streams: int, backend: str, hops: int = 600, threads: int = 1
+    streams: int, backend: str, hops: int = 600, threads: int = 1, model: str = "denoise"
 ) -> dict[str, object]:
     """Each turn pushes a hop to every stream, and gets every output."""
     noise = 0.1 * np.random.default_rng(0).standard_normal((streams, 1, _HOP), np.float32)
-    times, period, graph = [], _HOP / _RATE, hopline.load("denoise")
+    times, period, graph = [], _HOP / _RATE, hopline.load("denoise", model=model)
     with graph.open_pool(streams, _RATE, backend=backend, realtime=False, threads=threads) as pool:
         callers = [pool.open() for _ in range(streams)]
         for _ in range(hops + _WARM_UP):
@@ -29,7 +29,7 @@ def paced_batches(
             pool.push(callers, noise)
             times.append(time.perf_counter() - began)
             time.sleep(max(period - times[-1], 0))
-    return _row("denoise, paced", streams, threads, times[_WARM_UP:]) | {
+    return _row(f"{model}, paced", streams, threads, times[_WARM_UP:]) | {
         "late": f"{sum(seconds > period for seconds in times[_WARM_UP:])} of {hops}"
     }
 
@@ -72,4 +72,5 @@ def large_model(cores: int) -> Rows:
 def run() -> Rows:
     cores = allowed_cores()
     rows = [paced_batches(streams, "native") for streams in (1, 50, 100)]
-    return [*rows, paced_batches(150, "native", 3000, cores), *large_model(cores)]
+    rows += [paced_batches(150, "native", 3000, cores, x) for x in ("denoise-16k", "denoise")]
+    return rows + large_model(cores)
