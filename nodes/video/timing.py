@@ -112,7 +112,7 @@ class Latest(HostNode, BlocksTransparency):
 
     def open(self, inputs: Specs) -> None:
         spec, self._rate = self.output_specs(inputs)["out"], inputs["in"].rate
-        self._stream = Stream(Feed(Engine(self._plan(inputs))))
+        self._stream = Stream(Feed(Engine(self._plan(inputs), threads=self.runs_on_threads)))
         self._worker = Worker[Function, Array](self.name, call_each)
         # The thread also ends if the stream is dropped without being closed, or Python exits.
         self._close_worker = weakref.finalize(self, self._worker.close)

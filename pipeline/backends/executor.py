@@ -27,6 +27,8 @@ class Executor(ABC):
     """None if the backend cannot tell which part of a step takes the time."""
     useful_threads = 1
     """How many threads its steps could keep busy."""
+    batch_sizes: tuple[int, ...] = ()
+    """The numbers of active slots for which it runs other code than for one."""
     _threads = 1
 
     def __init__(self, program: Program, slots: int) -> None:
@@ -53,11 +55,6 @@ class Executor(ABC):
 
     def _use_threads(self, count: int) -> None:  # noqa: B027
         """For a backend that has `useful_threads`."""
-
-    @property
-    def slots_to_verify(self) -> range:
-        """Stepped together, these run all of its code."""
-        return range(self.slots - 1, self.slots)
 
     @abstractmethod
     def step(self) -> None: ...

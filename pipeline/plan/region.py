@@ -103,14 +103,13 @@ class Region:
 
     def _verify(self, runner: Runner, backend: str) -> None:
         expected = self._expected_of[runner.streaming]
-        slots = runner.executor.slots_to_verify
-        if expected and len(slots) > 1 and expected.mismatch_in_batch(runner, slots):
+        if expected and runner.executor.batch_sizes and expected.mismatch_in_batches(runner):
             with self.nodes[0].blamed():
                 raise HoplineError(
                     f"on the {backend} backend, its output in a batch differs from that alone.\n"
                     "This is a fault in Hopline: please report it. Another backend may work."
                 )
-        if not expected or not expected.mismatch(runner, slots[-1]):
+        if not expected or not expected.mismatch(runner, runner.executor.slots - 1):
             return
         # A mismatch may only be rounding that tipped a quantiser the other way. So before we
         # refuse the backend, we compare it with the module itself, on other noise.

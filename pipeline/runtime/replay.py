@@ -29,14 +29,18 @@ class Expected:
         found = streamed(runner, noise(runner.streaming, self.units, self.seed), slot)
         return mismatch([thinned(y) for y in found], self.outputs)
 
-    def mismatch_in_batch(self, runner: Runner, slots: Sequence[int]) -> str:
+    def mismatch_in_batches(self, runner: Runner) -> str:
         """How slots that are stepped together differ from one alone. A few hops show that."""
         streaming = runner.streaming
         units = min(self.units, (streaming.hops_before_output + _BATCH_HOPS) * streaming.hop)
         signals = [noise(streaming, units, seed) for seed in (0, 1)]
         alone = [streamed(runner, inputs) for inputs in signals]
-        together = _streamed_together(runner, {slot: signals[slot % 2] for slot in slots})
-        return next(filter(None, (mismatch(together[x], alone[x % 2]) for x in slots)), "")
+        for size in runner.executor.batch_sizes:
+            together = _streamed_together(runner, {slot: signals[slot % 2] for slot in range(size)})
+            for slot, found in together.items():
+                if problem := mismatch(found, alone[slot % 2]):
+                    return problem
+        return ""
 
 
 def noise(streaming: StreamingProgram, units: int, seed: int) -> list[Array]:

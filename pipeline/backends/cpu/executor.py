@@ -37,6 +37,8 @@ class CpuExecutor(Executor):
         self._members = aligned(slots * MEMBER_BYTES)
         self.stopwatch = Stopwatch(compiled.sections)
         self.useful_threads = min(self._workload.useful_threads(slots), MOST_THREADS)
+        largest = min(self._workload.batch, slots)
+        self.batch_sizes = tuple(x for x in {2, *self._workload.stack_rows} if x <= largest)
         ports = [array.ctypes.data for array in (*self.inputs.values(), *self.outputs)]
         self._table = np.array([0] * len(WORDS) + ports, np.uint64)
         self._set(slots=slots, active=self.active, weights=compiled.weights, state=self._state)
@@ -66,12 +68,6 @@ class CpuExecutor(Executor):
         """Any thread may be the next to step, and each has a team of its own."""
         if self._team_size > 1:
             self._table[_TEAM] = team.team_address(self._team_size)
-
-    @property
-    def slots_to_verify(self) -> range:
-        """One more than all the kernels for several slots take, as far as a batch goes."""
-        count = min(sum(self._workload.stack_rows) + 1, self._workload.batch, self.slots)
-        return range(self.slots - count, self.slots)
 
     def step(self) -> None:
         if self._team_size > 1:

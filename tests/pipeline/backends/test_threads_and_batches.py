@@ -127,7 +127,7 @@ def test_so_has_one_whose_products_have_rows_of_their_own():
 def test_so_has_one_with_other_weights_and_tiles(precision, lanes, registers):
     target = dataclasses.replace(machine.host_target(), lanes=lanes, registers=registers)
     pool = assert_pool_equals_lone_streams(built(layers), 15, 1, target=target, precision=precision)
-    assert len(pool.slots_to_verify) > 4, "no product took the slots as its rows"
+    assert max(pool.batch_sizes) > 2, "no product took the slots as its rows"
 
 
 def test_threads_step_their_own_streams_at_once_and_their_helpers_end_with_them():

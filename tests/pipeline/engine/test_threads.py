@@ -1,6 +1,8 @@
 """How many threads each kind of run takes. The tests pretend to have four cores."""
 
 import json
+from concurrent.futures import Future
+from unittest import mock
 
 import loky
 import numpy as np
@@ -13,6 +15,8 @@ from hopline.backends.cpu.executor import CpuExecutor
 from hopline.engine import cost, keeping_up
 from hopline.engine.timed_feed import Profile
 from hopline.live.budget import calibrate
+from hopline.run.folders import local
+from hopline.run.recipe import Recipe
 from hopline.runtime import replay
 
 from support.commands import invoke
@@ -156,6 +160,27 @@ def test_the_command_takes_threads_and_reports_them(wide, tmp_path):
         invoke("run", wide.definition.path, *files, "--report", tmp_path / name, *option)
         assert json.loads((tmp_path / name).read_text())["threads"] == wanted
     assert (tmp_path / "a.wav").read_bytes() == (tmp_path / "b.wav").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("files", "threads", "processes", "each"), [(9, None, 4, 1), (2, None, 2, 2), (9, 2, 2, 2)]
+)
+def test_a_folder_s_processes_share_the_cores(files, threads, processes, each, monkeypatch):
+    environments = []
+
+    def start_process(environment):
+        environments.append(environment)
+        return mock.Mock(submit=lambda *_: finished())
+
+    def finished():
+        job = Future()
+        job.set_result(None)
+        return job
+
+    monkeypatch.setattr(local, "WorkerProcess", start_process)
+    order = mock.Mock(recipe=Recipe("copy", {}, threads=threads))
+    assert len(list(local.run_here(order, [mock.Mock()] * files, None))) == files
+    assert environments == [{"OMP_NUM_THREADS": str(each)}] * processes
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, "2", True])
