@@ -90,6 +90,7 @@ def assert_pools_agree(streaming):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", reader.shipped())
 def test_a_shipped_graph_agrees_in_a_pool(name, tmp_path):
     graph = hopline.load(
