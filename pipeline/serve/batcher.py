@@ -173,7 +173,7 @@ class Batcher:
 
         Returns those callers. If one of their packets is at fault, each is left to `_queue`.
         """
-        queued = set[Caller]()
+        queued: set[Caller] = set()
         if self.spec.kind != "audio" or len(batch) < FEWEST_IN_BLOCK:
             return queued
         alike = defaultdict[tuple[str, int], dict[Caller, bytes | memoryview]](dict)

@@ -9,7 +9,8 @@ import hopline
 from hopline.backends import choice
 from hopline.backends.cpu.executor import CpuExecutor
 from hopline.runtime.queue_bank import FEWEST_IN_BLOCK
-from hopline.sinc import polyphase_filters
+from hopline.runtime.resampler import resample_whole
+from hopline.sinc import RateChange, polyphase_filters
 
 from support.graphs import decibels, load, noise, streamed, tone
 from support.streams import ON_A_CARD, assert_close
@@ -34,6 +35,7 @@ def test_it_equals_its_filter_applied_to_the_whole_signal(rate, new_rate, length
     whole = upfirdn(np.pad(response, (lead, 0)), x, up, down)[:, (reach * up + lead) // down :]
     y = streamed(load(tmp_path, f"a: {{type: resample, rate: {new_rate}}}"), x, rate)
     assert_close(y, whole[:, : -(-length * up // down)])
+    assert_close(resample_whole(x, RateChange(up, down, 30)), y)  # which is the offline form
 
 
 @pytest.mark.parametrize(("rate", "new_rate"), PAIRS)
