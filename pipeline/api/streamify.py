@@ -53,7 +53,7 @@ def streamify(
         example: an input that it accepts; a tuple for several, or a dict for keyword arguments.
         time_axis: the axis of time in each input, or None for a static one.
         hop: the steps of the first input that one call of the program takes. Default: the least.
-        backend: auto, native, onnx, onnx-cuda, torch or cuda; also as cuda+fp16+compile.
+        backend: auto, native, onnx, onnx-cuda, torch, cuda or opencl; or as cuda:1+fp16.
         output: the one of the model's results to stream, by position or name; or a list of them.
         inputs, outputs: the names of the tensors between which to cut a part out of an .onnx file.
         state: the first state of a model that is called as `y, h = model(x, h)`. The stream

@@ -32,7 +32,7 @@ Settings = Annotated[
 ]
 Backend = Annotated[
     str,
-    typer.Option(help="auto, native, onnx, onnx-cuda, torch or cuda; also as cuda+fp16+compile."),
+    typer.Option(help="auto, native, onnx, onnx-cuda, torch, cuda or opencl; or as cuda:1+fp16."),
 ]
 Threads = Annotated[
     int | None,
