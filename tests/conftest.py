@@ -1,12 +1,15 @@
 import os
 import signal
+import sys
 
 import pytest
 import torch
 
-from support.programs import DATA
+from support.programs import DATA, require_opencl
 
 torch.set_num_threads(1)
+# NVIDIA's libraries do not exist for macOS.
+collect_ignore_glob = ["*/test_cuda_driver.py"] if sys.platform == "darwin" else []
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,6 +40,12 @@ def seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def opencl_driver(request, private_cache):
+    if "opencl" in request.node.nodeid:
+        require_opencl()
 
 
 @pytest.fixture(scope="session", autouse=True)

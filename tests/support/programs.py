@@ -21,6 +21,14 @@ def require(*programs):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {program}")
 
 
+def require_opencl():
+    pytest.importorskip("pyopencl")
+    from hopline.backends.gpu import opencl
+
+    if not opencl.devices():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs an OpenCL driver")
+
+
 def hopline_command(*arguments, status=0, **options):
     options.setdefault("text", True)
     done = subprocess.run(
