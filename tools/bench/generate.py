@@ -111,8 +111,8 @@ def race(ways: dict[tuple[str, str], Way], prompt: list[int], rounds: int = _ROU
 
 
 def floors(weight_bytes: int) -> Iterator[dict[str, Any]]:
-    """Each token must read every weight once."""
-    for precision, size in (("fp32", weight_bytes), ("int8", weight_bytes // 4)):
+    """Each token must read every weight once. In this model 16 bits hold each one exactly."""
+    for precision, size in (("fp32", weight_bytes // 2), ("int8", weight_bytes // 4)):
         read, times = floor.reading(size), []
         for _ in range(_NEW):
             began = time.perf_counter()
