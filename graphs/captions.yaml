@@ -7,6 +7,7 @@ params:
   prompt: ""
   pause: 500ms
   partials: 1s
+  whole_window: false
 nodes:
   input:   {type: audio_in}
   aligned: {type: align_polarity}
@@ -14,5 +15,6 @@ nodes:
   narrow:  {type: resample, rate: 16000, keep_offset: true}
   chance:  {type: speech_probability}
   vad:     {type: vad, pause: $pause, early_notice: true}
-  words:   {type: captions, from: {in: narrow, speech: vad}, model: $model, language: $language, prompt: $prompt, partials: $partials}
+  words:   {type: captions, from: {in: narrow, speech: vad}, model: $model, language: $language, prompt: $prompt, partials: $partials,
+            whole_window: $whole_window}
   text:    {type: events_out}

@@ -96,6 +96,8 @@ class Captions(Listener):
     """Names and jargon to expect, spelt as they should be written. At most 223 tokens."""
     partials: Duration = Fraction(1)
     """How often a partial text is asked for. 0 turns them off."""
+    whole_window: bool = False
+    """Encode all of the padding in Whisper's 30 s, and not a sample. This takes longer."""
 
     def __post_init__(self) -> None:
         self.language = self.language.lower()
@@ -162,6 +164,7 @@ class Captions(Listener):
             follower if language == "auto" else language,
             prompt,
             self._threads,
+            self.whole_window,
             gives_way=kind == "partial",
         )
         seconds = end - self._began if kind == "final" else 0  # the others take no room

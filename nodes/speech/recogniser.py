@@ -23,7 +23,7 @@ from hopline.program.value import Array
 
 
 class Model(Protocol):
-    def use_threads(self, count: int) -> None: ...
+    def configure(self, threads: int, whole_window: bool) -> None: ...
 
     def transcribe(
         self,
@@ -42,6 +42,7 @@ class Utterance:
     language: str | LanguageFollower
     prompt: str = ""
     threads: int = 1
+    whole_window: bool = False
     gives_way: bool = False
     """Whether work on it stops as soon as a required job waits."""
     is_wanted: bool = True
@@ -64,7 +65,7 @@ class Recogniser(Worker[Utterance, Transcript]):
             if not utterance.is_wanted or (utterance.gives_way and self.has_required_jobs):
                 raise _GivenUp
 
-        self._model.use_threads(utterance.threads)
+        self._model.configure(utterance.threads, utterance.whole_window)
         try:
             return self._model.transcribe(
                 utterance.samples, utterance.language, utterance.prompt, stop_if_unwanted

@@ -22,7 +22,7 @@ from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.transcripts import word_errors
 
 MODELS = ("openai/whisper-tiny", "openai/whisper-base")
-_PACED_TURNS, _ROUNDS = 4, 3
+_ROUNDS = 3
 _WINDOW = 30 * RATE
 _MOST_DIFFERENT = 0.25  # of the words, between two that are said to do the same work
 
@@ -59,19 +59,19 @@ def paced(model: str, signal: Array) -> dict[str, object]:
     }
 
 
-def _ours(model: str, backend: str, threads: int) -> Transcribe:
+def _ours(model: str, threads: int) -> Transcribe:
     graph = hopline.load("captions", model=model, language="en")
     return lambda signal: " ".join(
-        event.text for event in graph.process(signal, RATE, backend=backend, threads=threads)
+        event.text for event in graph.process(signal, RATE, backend="native", threads=threads)
     )
 
 
-def _ctranslate2(model: str, precision: str, threads: int) -> Transcribe:
+def _ctranslate2(model: str, threads: int) -> Transcribe:
     """Greedy, on full windows in turn. It is spared our voice detection and word times."""
     ctranslate2, folder = importlib.import_module("ctranslate2"), hub.fetch(model)
     with tempfile.TemporaryDirectory() as converted:
         ctranslate2.converters.TransformersConverter(str(folder)).convert(converted, force=True)
-        peer = ctranslate2.models.Whisper(converted, compute_type=precision, intra_threads=threads)
+        peer = ctranslate2.models.Whisper(converted, compute_type="float32", intra_threads=threads)
     processor = hub.transformers().WhisperProcessor.from_pretrained(folder)
     task = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 
@@ -84,14 +84,12 @@ def _ctranslate2(model: str, precision: str, threads: int) -> Transcribe:
     return lambda x: " ".join(window(x[at : at + _WINDOW]) for at in range(0, len(x), _WINDOW))
 
 
-def on_file(
-    model: str, signal: Array, threads: int, precision: str = "float32", rounds: int = _ROUNDS
-) -> dict[str, object]:
+def on_file(model: str, signal: Array, threads: int, rounds: int = _ROUNDS) -> dict[str, object]:
     """The two take turns. The first round, which loads the models, is not timed."""
-    ways = {"Hopline": _ours(model, "native+int8" if precision == "int8" else "native", threads)}
-    row: dict[str, object] = {"case": f"file, {model}, {precision}, {threads} thread(s)"}
+    ways = {"Hopline": _ours(model, threads)}
+    row: dict[str, object] = {"case": f"file, {model}, {threads} thread(s)"}
     if importlib.util.find_spec("ctranslate2"):
-        ways["CTranslate2"] = _ctranslate2(model, precision, threads)
+        ways["CTranslate2"] = _ctranslate2(model, threads)
     else:
         row["CTranslate2, × real time"] = NOT_INSTALLED
     ours, *others = (way(signal) for way in ways.values())
@@ -108,7 +106,8 @@ def on_file(
         ways[name](signal)
         times[name].append(time.perf_counter() - began)
     seconds = len(signal) / RATE
-    return row | {f"{name}, × real time": seconds / np.median(x) for name, x in times.items()}
+    speeds = {name: seconds / float(np.median(each)) for name, each in times.items()}
+    return row | {f"{name}, × real time": speed for name, speed in speeds.items()}
 
 
 def starts(model: str) -> dict[str, object]:
@@ -131,8 +130,7 @@ def starts(model: str) -> dict[str, object]:
 def run() -> Rows:
     signal = turns(3)
     return [
-        *(paced(model, turns(_PACED_TURNS)) for model in MODELS),
+        *(paced(model, signal) for model in MODELS),
         *(on_file(model, signal, threads) for model in MODELS for threads in (1, 2)),
-        *(on_file(model, signal, 2, "int8") for model in MODELS),
         *map(starts, MODELS),
     ]

@@ -54,20 +54,23 @@ class RunningWhisper:
             self._encoder = Encoder(compiled.encoder, backend)
             self._decoder = Decoder.start(compiled.decoder, backend)
         self.mel = compiled.mel
-        self._heard_frames = 0
+        self._heard_frames, self._whole_window = 0, False
         if notes := self._decoder.notes:
             warnings.warn(f"Whisper's decoder: {'; '.join(notes)}", HoplineWarning, stacklevel=2)
 
-    def use_threads(self, count: int) -> None:
-        self._decoder.use_threads(count)
+    def configure(self, threads: int, whole_window: bool) -> None:
+        """With `whole_window`, it encodes all of the padding instead of a sample."""
+        self._whole_window = whole_window
+        self._decoder.use_threads(threads)
         for executor in self._encoder.executors:
-            executor.threads = count
+            executor.threads = threads
 
     def listen(self, samples: Samples, between_steps: Callable[[], None]) -> None:
         self._heard_frames = max(len(samples) // self.mel.frame_samples, 1)
         keys, values = context = self._decoder.context
         into = [x for layer in zip(keys, values, strict=True) for x in layer]
-        self._encoder(self.mel(samples), self._heard_frames, into, between_steps)
+        exact = self.mel.frames if self._whole_window else self._heard_frames
+        self._encoder(self.mel(samples), exact, into, between_steps)
         self._decoder.set_context(context)
 
     def forget_tokens(self) -> None:

@@ -68,8 +68,8 @@ class Whisper:
         self._model, self._vocabulary = model, vocabulary
         self._tokenizer = vocabulary.tokenizer
 
-    def use_threads(self, count: int) -> None:
-        self._model.use_threads(count)
+    def configure(self, threads: int, whole_window: bool) -> None:
+        self._model.configure(threads, whole_window)
 
     def transcribe(
         self,

@@ -25,8 +25,8 @@ class Scripted:
     def __init__(self):
         self.begun, self.ended, self.going = [], [], threading.Event()
 
-    def use_threads(self, count):
-        self.threads = count
+    def configure(self, *settings):
+        self.settings = settings
 
     def transcribe(self, samples, language, prompt, between_steps):
         self.begun.append(len(samples) / 16000)
@@ -105,7 +105,8 @@ def test_partial_texts_give_way_to_a_final_one(scripted):
 
 
 def test_a_final_text_is_begun_in_the_pause_from_the_same_sound(scripted, phrase):
-    graph, x = hopline.load("captions", **TINY, partials=0, pause="2s"), placed(phrase, 1)
+    graph = hopline.load("captions", **TINY, partials=0, pause="2s", whole_window=True)
+    x = placed(phrase, 1)
     longer = np.concatenate([x, x[-16000:], x[-16000:]])
     with graph.open(16000) as stream:
         assert stream.push(x) == []
@@ -113,7 +114,7 @@ def test_a_final_text_is_begun_in_the_pause_from_the_same_sound(scripted, phrase
         wait_until(lambda: scripted.ended)
         (live,) = stream.push(longer[len(x) :]) + stream.flush()
     (on_file,) = graph.process(longer, 16000, threads=1)
-    assert scripted.threads == 1
+    assert scripted.settings == (1, True)
     assert scripted.begun[0] == scripted.begun[1] and len(scripted.begun) == 2
     assert live.words[:-1] == on_file.words[:-1] and live.end == on_file.end
     assert live.words[1].start == pytest.approx(live.start + 0.25, abs=0.002)

@@ -55,14 +55,14 @@ def test_whisper_hears_at_any_level_offset_and_polarity(whisper, phrase):
 def test_the_sampled_padding_gives_the_chances_of_the_whole_window(whisper, phrase):
     model, vocabulary = RunningWhisper(whisper, "native"), vocabulary_of(whisper)
 
-    def log_chances(samples):
-        model.listen(samples, lambda: None)
+    def log_chances(whole_window):
+        model.configure(1, whole_window)
+        model.listen(phrase[:44000], lambda: None)
         steps = [[vocabulary.start, *vocabulary.task("en")], *([token] for token in said)]
         return log_softmax([model.read(tokens)[0] for tokens in steps], axis=1)
 
     said = vocabulary.prompt("Write the model once, in plain PyTorch.")[1:]
-    short = phrase[:44000]
-    whole, sampled = log_chances(np.pad(short, (0, 30 * 16000 - len(short)))), log_chances(short)
+    whole, sampled = log_chances(True), log_chances(False)
     divergence = (np.exp(whole) * (whole - sampled)).sum(1)
     assert 0 < divergence.mean() < 0.002
 
