@@ -25,9 +25,9 @@ from hopline.models.speech.configs import RATE
 from hopline.models.speech.languages import LanguageFollower
 from hopline.models.speech.transcript import Transcript
 from hopline.models.speech.utterances import quietest_sample
-from hopline.models.speech.whisper.vocabulary import vocabulary_of
 from hopline.nodes.speech.activity import require_mono
 from hopline.nodes.speech.recogniser import Utterance, recogniser_for
+from hopline.nodes.speech.whisper.vocabulary import vocabulary_of
 from hopline.nodes.weights import AnyModel
 from hopline.program.value import FLOAT, Array
 from hopline.runtime.queue import StepQueue

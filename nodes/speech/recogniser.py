@@ -16,9 +16,9 @@ from hopline.engine.worker import Worker
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.models.speech.languages import LanguageFollower
 from hopline.models.speech.transcript import Transcript
-from hopline.models.speech.whisper.running import RunningWhisper
-from hopline.models.speech.whisper.transcriber import Whisper
-from hopline.models.speech.whisper.vocabulary import vocabulary_of
+from hopline.nodes.speech.whisper.running import RunningWhisper
+from hopline.nodes.speech.whisper.transcriber import Whisper
+from hopline.nodes.speech.whisper.vocabulary import vocabulary_of
 from hopline.program.value import Array
 
 

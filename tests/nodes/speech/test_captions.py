@@ -10,8 +10,8 @@ import pytest
 from scipy.special import log_softmax
 
 import hopline
-from hopline.models.speech.whisper.running import RunningWhisper
-from hopline.models.speech.whisper.vocabulary import vocabulary_of
+from hopline.nodes.speech.whisper.running import RunningWhisper
+from hopline.nodes.speech.whisper.vocabulary import vocabulary_of
 from hopline.tools import Client, scoring
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono

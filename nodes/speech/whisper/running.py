@@ -14,8 +14,8 @@ from hopline.backends import choice
 from hopline.errors import HoplineWarning
 from hopline.models import hub
 from hopline.models.speech.utterances import Samples
-from hopline.models.speech.whisper.encoder import CompiledEncoder, Encoder
-from hopline.models.speech.whisper.features import MelSpectrogram
+from hopline.nodes.speech.whisper.encoder import CompiledEncoder, Encoder
+from hopline.nodes.speech.whisper.features import MelSpectrogram
 from hopline.program import store
 from hopline.program.decoding import DecoderPrograms
 from hopline.program.value import Array
@@ -34,7 +34,7 @@ class CompiledWhisper:
 
 def _compiled(folder: Path, block_frames: int) -> CompiledWhisper:
     def build() -> CompiledWhisper:
-        from hopline.models.speech.whisper.compiling import compile_whisper
+        from hopline.nodes.speech.whisper.compiling import compile_whisper
 
         return CompiledWhisper(*compile_whisper(folder, block_frames))
 

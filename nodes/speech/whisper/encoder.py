@@ -13,8 +13,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from hopline.models.speech.whisper.blocks import Block, RunningBlock
-from hopline.models.speech.whisper.padding import FrameChoice
+from hopline.nodes.speech.whisper.blocks import Block, RunningBlock
+from hopline.nodes.speech.whisper.padding import FrameChoice
 from hopline.program.value import Array
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class CompiledEncoder:
     parts: Sequence[Block]
-    """As `network.encoder_parts` gives them."""
+    """As `encoder_parts` gives them."""
     attention: Block
     """It holds no weights, so all layers share it."""
     references: Sequence[Sequence[Array]]

@@ -18,11 +18,11 @@ from hopline.compiler.teacher_forced import compile_decoder
 from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.errors import HoplineError
 from hopline.models import hub
-from hopline.models.speech.whisper import network
-from hopline.models.speech.whisper.blocks import Block, sampled, trial_inputs
-from hopline.models.speech.whisper.encoder import CompiledEncoder, with_frame_axes
-from hopline.models.speech.whisper.features import MelSpectrogram
-from hopline.models.speech.whisper.padding import frame_distances, reference_sound
+from hopline.models.speech import whisper as network
+from hopline.nodes.speech.whisper.blocks import Block, sampled, trial_inputs
+from hopline.nodes.speech.whisper.encoder import CompiledEncoder, with_frame_axes
+from hopline.nodes.speech.whisper.features import MelSpectrogram
+from hopline.nodes.speech.whisper.padding import frame_distances, reference_sound
 from hopline.program.decoding import DecoderPrograms
 
 _EXAMPLE_FRAMES = 16

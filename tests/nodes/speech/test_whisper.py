@@ -11,11 +11,11 @@ from hopline.models import hub
 from hopline.models.speech.languages import LanguageFollower
 from hopline.models.speech.repetition import first_loop
 from hopline.models.speech.transcript import Transcript
-from hopline.models.speech.whisper.alignment import token_starts
-from hopline.models.speech.whisper.features import MelSpectrogram
-from hopline.models.speech.whisper.transcriber import Whisper
-from hopline.models.speech.whisper.vocabulary import vocabulary_of
 from hopline.nodes.speech import recogniser
+from hopline.nodes.speech.whisper.alignment import token_starts
+from hopline.nodes.speech.whisper.features import MelSpectrogram
+from hopline.nodes.speech.whisper.transcriber import Whisper
+from hopline.nodes.speech.whisper.vocabulary import vocabulary_of
 
 from support.graphs import noise
 from support.speech import TINY

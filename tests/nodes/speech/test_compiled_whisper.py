@@ -11,9 +11,9 @@ import hopline
 from hopline.models import hub
 from hopline.models.speech.languages import LanguageFollower
 from hopline.models.speech.repetition import first_loop
-from hopline.models.speech.whisper.running import RunningWhisper
-from hopline.models.speech.whisper.transcriber import Whisper
-from hopline.models.speech.whisper.vocabulary import Vocabulary
+from hopline.nodes.speech.whisper.running import RunningWhisper
+from hopline.nodes.speech.whisper.transcriber import Whisper
+from hopline.nodes.speech.whisper.vocabulary import Vocabulary
 
 from support.graphs import noise
 from support.published import transformers

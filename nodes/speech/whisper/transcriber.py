@@ -12,9 +12,9 @@ from hopline.models.speech.languages import LanguageFollower
 from hopline.models.speech.repetition import first_loop
 from hopline.models.speech.transcript import Transcript
 from hopline.models.speech.utterances import Samples, at_speaking_level, quietest_sample
-from hopline.models.speech.whisper.alignment import token_starts
-from hopline.models.speech.whisper.running import RunningWhisper
-from hopline.models.speech.whisper.vocabulary import Vocabulary
+from hopline.nodes.speech.whisper.alignment import token_starts
+from hopline.nodes.speech.whisper.running import RunningWhisper
+from hopline.nodes.speech.whisper.vocabulary import Vocabulary
 from hopline.program.value import Array
 
 _SURE_OF_SILENCE, _DOUBTFUL_TEXT = 0.6, -1.0  # the thresholds that Whisper's paper gives

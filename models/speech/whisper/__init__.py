@@ -1,1 +1,0 @@
-"""Whisper, through the compiler. Only `network` and `compiling` need torch."""

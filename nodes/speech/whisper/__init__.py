@@ -1,0 +1,1 @@
+"""Runs Whisper through the compiler. Only `compiling` needs torch."""
