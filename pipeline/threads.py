@@ -27,8 +27,10 @@ this_thread = _ThisThread()
 
 
 def _cores() -> int:
-    import loky
-
+    try:
+        import loky
+    except RuntimeError:  # the main thread has ended, and Python may start no more threads either
+        return 1
     return min(int(loky.cpu_count()), MOST_THREADS)  # by affinity, and by the container's quota
 
 

@@ -1,6 +1,9 @@
 """How many threads each kind of run takes. The tests pretend to have four cores."""
 
 import json
+import subprocess
+import sys
+import textwrap
 from concurrent.futures import Future
 from unittest import mock
 
@@ -66,6 +69,22 @@ def test_files_take_the_allowed_cores_and_give_the_same_bits(wide, counts, monke
         monkeypatch.setenv("OMP_NUM_THREADS", variable)
         assert np.array_equal(wide.process(x, RATE, threads=threads), alone)
         assert counts[-1] == wanted
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_ask_for_the_cores():
+    script = """
+        import threading
+        from hopline.threads import allowed_cores, checked_threads
+
+        def ask():
+            threading.main_thread().join()
+            print(allowed_cores() >= 1, checked_threads(1))
+
+        threading.Thread(target=ask).start()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr) == ("True 1\n", "")
 
 
 def test_streams_give_the_same_bits(wide, counts):
