@@ -223,14 +223,16 @@ class Runner:
         if self.streaming.limits:
             for state, _, units in due:
                 self._check_limits(state, units)
-        for state, _, units in due:
-            self._load(state, units)
-            if state.crossfade:
-                state.crossfade.step(self.executor)
-            self.executor.active[state.slot] = True
-            state.done += units
-        self.executor.submit()
-        self.executor.active[:] = False
+        try:
+            for state, _, units in due:
+                self._load(state, units)
+                if state.crossfade:
+                    state.crossfade.step(self.executor)
+                self.executor.active[state.slot] = True
+                state.done += units
+            self.executor.submit()
+        finally:  # or after Ctrl-C, the next step would take these slots too, whoever has them then
+            self.executor.active[:] = False
         self._queued_hops += 1
 
     def _collect(self, batch: _Due) -> None:

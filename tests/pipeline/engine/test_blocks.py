@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -136,6 +137,19 @@ def test_a_model_s_nan_stays_in_its_own_stream(graph, pool):
     assert np.isfinite(y).all()
     for row, start in [(3, 0), (4, 1400), (5, 0)]:
         assert_close(y[row, :, start:], streamed(graph, clean[row], RATE)[:, start:])
+
+
+@pytest.mark.parametrize("count", [2, SLOTS])
+def test_ctrl_c_in_a_step_does_no_harm_to_later_streams(graph, pool, count, monkeypatch):
+    streams, x = [pool.open() for _ in range(count)], signal(1000, 0)
+    executor = streams[0].feed.engine.regions[0].runner.executor
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(executor, "step", mock.Mock(side_effect=KeyboardInterrupt))
+        pool.push(streams, [x] * count)
+    for stream in streams:
+        stream.close()
+    for stream in [pool.open(), pool.open()]:  # the second is idle while the first is stepped
+        assert_close(np.concatenate([stream.push(x), stream.flush()], -1), graph.process(x, RATE))
 
 
 def test_a_resampler_s_nan_lasts_as_long_as_its_filter_and_stays_in_its_own_stream(tmp_path):
