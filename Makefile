@@ -9,7 +9,8 @@ PEERS := build/peers
 GALLERY := build/gallery
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_REPORT ?= gpu.json
-GPU_TESTS := --ignore=tests/pipeline/backends/gpu/test_opencl.py tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engine tests/models
+# The ignored files have no test for a card, and import what a bare image may lack.
+GPU_TESTS := --ignore=tests/pipeline/backends/gpu/test_opencl.py --ignore=tests/pipeline/engine/test_threads.py tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engine tests/models
 
 .PHONY: demo test test-long test-wheel lint format docs bench models gpu
 
@@ -62,7 +63,7 @@ $(GALLERY)/.installed: tests/gallery/packages.txt | $(VENV)/.installed
 gpu:
 	$(GPU_PYTHON) -m pip install --quiet --no-deps --no-index --no-build-isolation --upgrade --target build/gpu .
 	export PYTHONPATH=$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH}; \
-	$(GPU_PYTHON) -m pytest -q -m gpu $(GPU_TESTS); failed=$$?; \
+	$(GPU_PYTHON) -m pytest -q -m gpu --continue-on-collection-errors $(GPU_TESTS); failed=$$?; \
 	$(GPU_PYTHON) -m hopline.tools bench gpu --report $(GPU_REPORT) && exit $$failed
 
 # With the extras that the README's commands need.

@@ -13,7 +13,7 @@ import numpy as np
 
 from hopline import gpu
 from hopline.backends.executor import Executor
-from hopline.errors import RunError
+from hopline.errors import HoplineError, RunError
 from hopline.program.program import Program
 from hopline.program.value import BOOL, INT, Array, DType, Shape
 
@@ -154,6 +154,8 @@ class StaticExecutor(Executor, Generic[Memory]):
             raise self._failure
         try:
             yield
+        except HoplineError:  # a device's own refusal, which has the fix
+            raise
         except Exception as error:  # the drivers' and torch's errors share no base
             self._failure = self._failure or RunError(
                 f"{self._device.label} failed while running: {gpu.first_line(error)}.\n"

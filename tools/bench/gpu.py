@@ -67,7 +67,8 @@ def _eager(streaming: StreamingProgram) -> Executor:
 
     class Uncaptured(CudaGraphDevice):
         def capture(self, work: Work) -> Work:
-            return work
+            # Without a capture, torch chooses its kernels at each step, and cuDNN would take TF32.
+            return gpu.true_float32()(work)
 
     return TorchExecutor(streaming.program, 1, Uncaptured(0))
 

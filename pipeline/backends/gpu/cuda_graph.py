@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -28,9 +28,15 @@ class _Resources:
     card: int
     streams: Mapping[str, torch.cuda.Stream]
     graphs: list[tuple[torch.cuda.CUDAGraph, Work]] = field(default_factory=list)
+    buffers: list[object] = field(default_factory=list)
 
     def recycle(self) -> None:
+        """A step may still be under way, and torch would give its memory to others at once."""
+        with suppress(RuntimeError):  # a lost card runs nothing
+            for stream in self.streams.values():
+                stream.synchronize()
         self.graphs.clear()
+        self.buffers.clear()
         _spare.append(self)
 
 
@@ -57,7 +63,8 @@ class CudaGraphDevice(TorchDevice):
         self.label, self.torch_device = f"CUDA device {card}", torch.device("cuda", card)
         resources = _own_resources(card)
         captures.release_after(self, resources.recycle)
-        self.streams, self._graphs = resources.streams, resources.graphs
+        self.streams = resources.streams
+        self._graphs, self._buffers = resources.graphs, resources.buffers
         self._events: dict[Hashable, torch.cuda.Event] = defaultdict(torch.cuda.Event)
         # Our graphs run one at a time and keep nothing in their own memory, so they can share it.
         self._memory = torch.cuda.graph_pool_handle()
@@ -70,8 +77,13 @@ class CudaGraphDevice(TorchDevice):
             yield
             self.wait_for_all()
 
+    def memory(self, size: int) -> torch.Tensor:
+        self._buffers.append(memory := super().memory(size))
+        return memory
+
     def host_memory(self, size: int) -> Array:
-        return torch.zeros(size, dtype=torch.uint8, pin_memory=True).numpy()
+        self._buffers.append(pinned := torch.zeros(size, dtype=torch.uint8, pin_memory=True))
+        return pinned.numpy()
 
     def enqueue(
         self, queue: str, work: Work, after: Hashable = None, event: Hashable = None

@@ -11,6 +11,7 @@ from hopline.codegen.gpu_passes import GpuTarget, gpu_schedule
 from hopline.codegen.launches import Launch, plan_launches
 from hopline.codegen.memory import lay_out
 from hopline.program import store
+from hopline.program.operations import History
 from hopline.program.program import Program
 from hopline.program.value import Array
 
@@ -55,11 +56,15 @@ def _generate(program: Program, target: GpuTarget) -> Generated:
 
 def obstacle(program: Program, has_float64: bool) -> str | None:
     """The operation that a device's kernels cannot run, and why, if there is one."""
-    for value in program.walk():
-        if value.op.computes or value.is_constant:
-            where = f"{value.op.opcode} at {value.source}" if value.source else value.op.opcode
-            if value.size > _MOST_ELEMENTS:
-                return f"{where} has {value.size:,} elements, which is too many for a kernel"
-            if value.dtype == "float64" and value.op.computes and not has_float64:
-                return f"{where} needs float64, which this device lacks"
+    # What computes comes first, since it tells the user more than a view or an input does.
+    for value in sorted(program.walk(), key=lambda value: not value.op.computes):
+        where = f"{value.op.opcode} at {value.source}" if value.source else value.op.opcode
+        # A ring is rounded up to whole hops, and stored twice in a row.
+        size = (
+            2 * (value.size + value.args[0].size) if isinstance(value.op, History) else value.size
+        )
+        if size > _MOST_ELEMENTS:
+            return f"{where} has {size:,} elements, which is too many for a kernel"
+        if not has_float64 and value.dtype == "float64":
+            return f"{where} needs float64, which this device lacks"
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,20 @@ _DRIVERS_SHARED_BYTES = 1024  # of a block's shared memory, which some drivers k
 
 
 @functools.cache
+def _drivers_process() -> int:
+    return os.getpid()
+
+
+def _require_drivers_process() -> None:
+    """A forked process has none of the driver's threads, and would wait for them for ever."""
+    if os.getpid() != _drivers_process():
+        raise HoplineError(
+            "OpenCL does not work in a process that was forked after its first use.\n"
+            "Start processes with multiprocessing's spawn method."
+        )
+
+
+@functools.cache
 def devices() -> list[cl.Device]:
     """In the order of their numbers: cards, then integrated GPUs, then all others."""
     found: list[cl.Device] = []
@@ -36,6 +51,7 @@ def devices() -> list[cl.Device]:
 
 
 def device_numbered(number: int) -> cl.Device:
+    _require_drivers_process()
     if not (found := devices()):
         raise HoplineError(
             "the opencl backend cannot run: no OpenCL driver reports a device.\n"
@@ -70,8 +86,9 @@ class OpenClDevice(KernelDevice[cl.Buffer]):
     """Each queue is a command queue."""
 
     def __init__(self, device: cl.Device) -> None:
-        self.identity, self.label = device, f"the OpenCL device {device.name.strip()}"
         self.target, self._device, self._context = target_of(device), device, _context(device)
+        # Two threads that start together may each make a context, and those share no memory.
+        self.identity, self.label = self._context, f"the OpenCL device {device.name.strip()}"
         self._queues = {name: cl.CommandQueue(self._context) for name in QUEUES}
         self._queue = self._queues["compute"]  # that of the work which is being queued
         # pyopencl waits for a copy when its event is dropped, so all of a work's events are kept.
@@ -112,6 +129,7 @@ class OpenClDevice(KernelDevice[cl.Buffer]):
     def enqueue(
         self, queue: str, work: Work, after: Hashable = None, event: Hashable = None
     ) -> None:
+        _require_drivers_process()
         self._queue, self._queued = self._queues[queue], []
         if after is not None:
             cl.enqueue_barrier(self._queue, self._events[after][-1:])

@@ -109,7 +109,9 @@ def _race(
                 (x[:count], y[:count]) for x, y in zip(on_cpu.outputs, on_gpu.outputs, strict=True)
             ]
             differences = np.maximum(differences, [_difference(*pair) for pair in pairs])
-            peaks = np.maximum(peaks, [abs(wanted.astype(float)).max() for wanted, _ in pairs])
+            peaks = np.maximum(
+                peaks, [abs(wanted.astype(float)).max(initial=0) for wanted, _ in pairs]
+            )
     timed = slice(lead_in, lead_in + _TIMED_HOPS)
     error = float(np.max(differences / np.maximum(peaks, 1e-30))) if peaks.any() else None
     return error, statistics.median(cpu_times[timed]), statistics.median(gpu_times[timed])
@@ -132,4 +134,4 @@ def _timed_step(executor: Executor, active_slots: int) -> float:
 def _difference(wanted: Array, found: Array) -> float:
     """A pixel may be rounded to the next level. NaN on either side gives NaN, which fails."""
     rounding = 1 if wanted.dtype == np.uint8 else 0
-    return float(np.maximum(abs(wanted.astype(float) - found).max() - rounding, 0))
+    return float(np.maximum(abs(wanted.astype(float) - found).max(initial=0) - rounding, 0))

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -110,7 +111,7 @@ def test_a_card_that_torch_has_no_kernels_for_is_unusable(monkeypatch):
 @pytest.fixture
 def cuda(monkeypatch):
     """Stands in for torch.cuda, and notes each call that would break a capture on a card."""
-    cuda = types.SimpleNamespace(capturing=False, broken=[], live_graphs=0)
+    cuda = types.SimpleNamespace(capturing=False, broken=[], live_graphs=0, on_wait=tuple)
     addresses = itertools.count(1)
 
     def forbidden_in_a_capture(what):
@@ -120,6 +121,9 @@ def cuda(monkeypatch):
     class Stream:
         def __init__(self, address):
             self.cuda_stream = address
+
+        def synchronize(self):
+            cuda.on_wait()
 
     class Graph:
         def __init__(self):
@@ -194,6 +198,15 @@ def test_a_graph_lasts_as_long_as_its_step_and_never_ends_inside_a_capture(cuda)
     assert not steps and not cuda.broken and cuda.live_graphs == 1
     del kept
     assert cuda.live_graphs == 0
+
+
+def test_a_dropped_device_keeps_its_memory_until_its_streams_are_done(cuda, monkeypatch):
+    monkeypatch.setattr(torch, "zeros", lambda size, **_: torch.empty(size))
+    device, step = captured()
+    memory, was_kept = weakref.ref(device.memory(8)), []
+    cuda.on_wait = lambda: was_kept.append(memory() is not None and cuda.live_graphs == 1)
+    del device, step
+    assert was_kept == [True] * 3 and memory() is None
 
 
 @pytest.mark.gpu

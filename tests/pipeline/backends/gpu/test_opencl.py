@@ -1,7 +1,9 @@
 """The generated kernels on a real OpenCL driver. In CI that is PoCL, which runs them on the CPU."""
 
 import functools
+import os
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -11,8 +13,12 @@ from torch import nn
 import hopline
 from hopline.backends import choice
 from hopline.backends.gpu import opencl
+from hopline.backends.gpu.generated import obstacle
 from hopline.backends.gpu.kernel_executor import KernelExecutor
 from hopline.graph import reader
+from hopline.program import ops
+from hopline.program.program import Program
+from hopline.program.value import DOUBLE
 from hopline.runtime import replay
 from hopline.runtime.runner import Runner
 
@@ -20,6 +26,7 @@ from support import layers
 from support.gpu_programs import GRID, ONE_BLOCK, every_function, every_kind, results_in_a_pool
 from support.graphs import graph_file, load, noise, streamed
 from support.programs import hopline_command
+from support.small_programs import given
 from support.sofa import write_sofa
 from support.streams import assert_close, assert_streams
 
@@ -175,6 +182,43 @@ def test_an_operation_that_the_device_lacks_is_named_and_runs_on_the_cpu(monkeyp
         match=r"runs on native: cast at .*test_opencl.py:\d+.* needs float64",
     ):
         assert hopline.streamify(precise, torch.randn(1, 40), backend="opencl").backend == "native"
+
+
+def test_float64_that_is_only_read_and_a_ring_past_32_bits_are_obstacles():
+    x = given(3, dtype=DOUBLE)
+    narrowing = Program.build([x], [x.map("float32")], {})
+    assert "needs float64" in obstacle(narrowing, has_float64=False)
+    assert obstacle(narrowing, has_float64=True) is None
+    x = given(4)
+    delayed = Program.build([x], [ops.history(x, 0, 2**30 + 2**20, "ring")], {})
+    assert "too many for a kernel" in obstacle(delayed, has_float64=True)
+
+
+def test_devices_that_were_given_two_contexts_share_no_memory(monkeypatch):
+    """As two threads may be, if they start together."""
+    monkeypatch.setattr(opencl, "_context", opencl._context.__wrapped__)
+    program = every_kind()
+    both = [choice.start("opencl", program, 3) for _ in range(2)]
+    assert_all_close(*map(results_in_a_pool, both))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_gets_an_error_and_does_not_hang():
+    program = every_kind()
+    executor = choice.start("opencl", program)
+    if not (child := os.fork()):
+        status = 1
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            for use in (executor.step, lambda: choice.start("opencl", program)):
+                with pytest.raises(hopline.HoplineError, match=r"(?s)forked.*spawn"):
+                    use()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    executor.step()
 
 
 def test_too_little_memory_is_a_clear_error():
