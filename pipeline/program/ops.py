@@ -111,6 +111,8 @@ def reduce(kind: str, x: Value, axes: Iterable[int]) -> Value:
     """A sum, max or min that keeps its axes, at size one."""
     x = cast(x, INT) if x.dtype.kind == "b" else x
     over = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+    if kind == "sum" and over and not x.size:  # generated loops take at least one turn
+        return constant(np.zeros(Reduce(kind, over).result((x,))[0]), x.dtype)
     return make(Reduce(kind, over), x) if over else x
 
 

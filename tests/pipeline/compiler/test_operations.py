@@ -191,6 +191,7 @@ CASES = {
     "pixel shuffle": lambda: Net(lambda s, x: s(x[:, :, None]).flatten(1, 2), nn.PixelShuffle(2)),
     "cumulative norm": lambda: cumulative_norm,
     "einsum": lambda: Net(lambda w, x: torch.einsum("bct,dc->bdt", x, w.weight), nn.Linear(4, 6)),
+    "a sum of no channels": lambda: lambda x: x + x[:, :0].sum(1, keepdim=True),
     "codebook": lambda: Net(quantise, nn.Embedding(11, 4)),
     "one hot": lambda: lambda x: F.one_hot(x.argmax(1), 4).mT * x.logsumexp(1),
     "positions": lambda: lambda x: x * torch.sin(0.1 * torch.arange(x.shape[-1]).float()),
