@@ -218,12 +218,12 @@ def moonshine():
 
 
 @entry("Emformer, as in torchaudio's RNN-T", "`torchaudio`", is_refused=True)
-def emformer():
+def emformer(layers=20):
     without_training_tools(["torchaudio", "torchaudio.models"])
     from torchaudio.models.emformer import Emformer
 
     model = Emformer(
-        512, 8, 2048, 20, 4, activation="gelu", left_context_length=30, right_context_length=1
+        512, 8, 2048, layers, 4, activation="gelu", left_context_length=30, right_context_length=1
     )
     inputs = (torch.randn(1, 81, 512), torch.tensor([81]))
     return Case(
@@ -231,9 +231,9 @@ def emformer():
     )
 
 
-@entry("Emformer, as a loop over its `infer`", "`torchaudio`")
+@entry("Emformer, 2 of its 20 layers, as a loop over its `infer`", "`torchaudio`")
 def emformer_in_blocks():
-    case = emformer()
+    case = emformer(layers=2)  # its turns differ until its context is full, so it compiles slowly
     model, frames = case.model, case.inputs[0]
 
     def in_blocks(model, frames):
