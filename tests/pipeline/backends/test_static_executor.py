@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+import wave
 from collections import deque
 
 import numpy as np
@@ -198,7 +199,10 @@ def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, opt
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("half", "most"), [("fp16", 0.01), ("bf16", 0.1)])
 def test_half_precision_reports_its_error(device, half, most):
-    graph, x = hopline.load("denoise"), noise(4096)
+    """It is reported for speech, so it is compared on speech."""
+    with wave.open(str(ROOT / "tests/compatibility/version1/speech.wav")) as file:
+        x = np.frombuffer(file.readframes(16000), "<i2") / np.float32(2**15)
+    graph = hopline.load("denoise")
     with pytest.warns(hopline.HoplineWarning, match="low precision changes its output by up to"):
         (region,) = graph.plan(16000, backend=f"{device}+{half}")["regions"]
     exact = streamed(graph, x, 16000)
