@@ -279,9 +279,11 @@ def _bounded_pattern(op: Operation, scores: AttentionScores) -> Pattern | None:
             reason = f"can keep at most {most} steps, since the model fails on much more than that"
             raise Refusal(reason, _LIMIT_CONTEXT)
         raise Refusal("has a mask or bias that does not repeat along time")
+    reason = "lets each step attend to the end of the signal"
+    if options.longest:  # a generator has no later tokens to wait for
+        raise Refusal(reason, "Mask it to be causal.")
     raise Refusal(
-        "lets each step attend to the end of the signal",
-        "Mask it to a window or to chunks, or run the model in a `windowed` node.",
+        reason, "Mask it to a window or to chunks, or run the model in a `windowed` node."
     )
 
 

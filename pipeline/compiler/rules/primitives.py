@@ -55,7 +55,7 @@ def open_blocks(op: Operation, start: Signal | Complex, block: int, time_axis: i
     """Placeholders, so that the network is lowered once. `close_blocks` replaces them."""
     parts = parts_of(start)
     if not (time := parts[0].time_along(time_axis)) or time.delay % block:
-        raise Refusal("needs blocks that start with the signal, along time", "Check the layout.")
+        raise Refusal("needs blocks that start with the signal, along time")
     time.require_multiple_of(block)
     if time.steps != block:
         raise Refusal(

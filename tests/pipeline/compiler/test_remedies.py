@@ -17,7 +17,9 @@ from torch import nn
 import hopline
 import hopline.compiler
 
+from support.graphs import noise, streamed
 from support.streams import Net, assert_close, run_chunked
+from support.velocity import sound_graph
 
 pytestmark = pytest.mark.usefixtures("short_loop_searches")
 
@@ -480,6 +482,39 @@ def test_a_node_keeps_time_on_its_last_axis(mistake, words):
     with pytest.raises(hopline.HoplineError, match=words):
         graph_of(Scale, mistake=mistake).process(x, 8000)
     assert_close(graph_of(Scale).process(x, 8000), 2 * x)
+
+
+@follows("Mask it to be causal")
+def test_a_generators_attention_is_masked():
+    def decoder(is_causal):
+        def logits(embed, tokens):
+            return F.scaled_dot_product_attention(*[embed(tokens)] * 3, is_causal=is_causal)
+
+        return Net(logits, table)
+
+    table = nn.Embedding(9, 9)
+    with pytest.raises(hopline.NotStreamable, match="Mask it to be causal"):
+        hopline.generator(decoder(False), 16, prompt_hop=1)
+    (found,) = hopline.generator(decoder(True), 16, prompt_hop=1).feed([1, 5, 2])
+    assert_close(found, decoder(True)(torch.tensor([[1, 5, 2]]))[0].detach())
+
+
+def means_of_four(x, t, given):
+    padded = F.pad(given, (0, -given.shape[-1] % 4))
+    return F.avg_pool1d(padded, 4).repeat_interleave(4, -1)[..., : x.shape[-1]] - x
+
+
+@follows("Make it block-causal", "Set block to a multiple of")
+def test_a_flow_gets_blocks_that_its_network_is_causal_in():
+    def flow(velocity, block):
+        return sound_graph(Net(velocity), 1, block=block)
+
+    with pytest.raises(hopline.HoplineError, match="Make it block-causal"):
+        flow(lambda x, t, given: F.pad(given, (-1, 1)) - x, 4).open(1000)
+    with pytest.raises(hopline.HoplineError, match="Set block to a multiple of"):
+        flow(means_of_four, 6).open(1000)
+    x = noise(48)
+    assert_close(streamed(flow(means_of_four, 12), x, 1000), x.reshape(-1, 4).mean(1).repeat(4))
 
 
 def remedies_in(path):
