@@ -10,6 +10,7 @@ from hopline.compiler.rules.registry import RULES
 from hopline.program import operations as op
 from hopline.program import ops
 from hopline.program.program import Program
+from hopline.program.quantisation import GroupedConv, GroupedMatmul
 from hopline.program.value import DOUBLE, FLOAT, INT, Value, cast, constant, made_at
 from hopline.program.verifier import InvalidProgram, verify
 
@@ -85,7 +86,8 @@ def test_the_table_lists_every_operation_and_the_small_programs_use_them():
             yield from concrete(cls) if cls.__name__.startswith("_") else [cls]
 
     listed = set(typing.get_args(op.Op))
-    assert listed == set(concrete(op.BaseOp))
+    # The CPU's quantised products derive from listed operations, and reach no other backend.
+    assert listed | {GroupedConv, GroupedMatmul} == set(concrete(op.BaseOp))
     used = {type(value.op) for build in PROGRAMS for value in build().walk()}
     assert listed - used == {op.Parameter, op.Torch}
 
