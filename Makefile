@@ -17,7 +17,10 @@ GPU_TESTS := --ignore=tests/pipeline/backends/gpu/test_opencl.py --ignore=tests/
 demo: $(VENV)/.installed
 	$(BIN)/hopline demo
 
+# The tests start the command hundreds of times. Where PYTHONDONTWRITEBYTECODE is set, as in many
+# containers, each start would otherwise compile all of the source again.
 test: $(VENV)/.test-tools
+	$(BIN)/python -m compileall -q pipeline nodes models tools
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not long and not loopback"
 
 # The loopback tests run in real time: alone, and again if the machine itself drops audio.
