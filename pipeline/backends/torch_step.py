@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, assert_never
 
@@ -62,17 +61,13 @@ _CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: 
 
 def _multiply_adds(program: Program) -> dict[Value, tuple[Value, Value]]:
     """The sums that are one kernel together with a product: that product, and the other term."""
-    uses = Counter([*program.outputs, *program.updates.values()])
-    for value in program.walk():
-        uses.update(value.args)
-        if isinstance(value.op, op.Scan):
-            uses.update(value.op.body.updated + value.op.body.emitted)
+    uses = program.uses()
     return {
         value: (product, term)
         for value in program.walk()
         if value.op.opcode == "add" and value.dtype.kind == "f"
         for product, term in (value.args, value.args[::-1])
-        if product.op.opcode == "mul" and uses[product] == 1
+        if product.op.opcode == "mul" and uses[product] == 1 and product is not term
     }
 
 

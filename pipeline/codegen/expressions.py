@@ -9,6 +9,9 @@ from typing import Literal, TypeAlias
 
 from hopline.program.value import Array, DType, Shape
 
+# What a Fold starts from, for floats and for integers.
+NEUTRAL = {"sum": (0, 0), "max": (-math.inf, -(2**63)), "min": (math.inf, 2**63 - 1)}
+
 Area: TypeAlias = Literal["port", "state", "weights", "scratch"]
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import assert_never
@@ -104,11 +103,7 @@ class _Scheduler:
         self._expressions: dict[Value, Expression] = {}
         self._scan_results: dict[Value, list[Read]] = {}
         self._repeat_numbers = itertools.count()
-        self._uses = Counter([*program.outputs, *program.updates.values()])
-        for value in program.walk():
-            self._uses.update(set(value.args))
-            if isinstance(value.op, op.Scan):
-                self._uses.update(value.op.body.updated + value.op.body.emitted)
+        self._uses = program.uses()
 
     def run(self) -> Schedule:
         program, ports = self._program, list(self._inputs.values())

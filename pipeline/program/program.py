@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -64,6 +65,15 @@ class Program:
     def walk(self) -> Iterator[Value]:
         """Every value, those inside scans too."""
         return (value for value, _ in walk_with_turns(self.values))
+
+    def uses(self) -> Counter[Value]:
+        """How many readers each value has. An output, an update and a scan's result each count."""
+        uses = Counter([*self.outputs, *self.updates.values()])
+        for value in self.walk():
+            uses.update(set(value.args))
+            if isinstance(value.op, Scan):
+                uses.update(value.op.body.updated + value.op.body.emitted)
+        return uses
 
     @functools.cached_property
     def state(self) -> dict[str, tuple[Shape, DType]]:

@@ -10,7 +10,16 @@ from hopline.backends.cpu.arithmetic import Vector, cast, pair
 from hopline.backends.cpu.assembly import SCALAR_TYPES, Function, Register, literal
 from hopline.backends.cpu.integers import PairSums
 from hopline.backends.cpu.prefetch import prefetch_for
-from hopline.codegen.expressions import Apply, Buffer, Expression, Fold, Read, guard_along, reads
+from hopline.codegen.expressions import (
+    NEUTRAL,
+    Apply,
+    Buffer,
+    Expression,
+    Fold,
+    Read,
+    guard_along,
+    reads,
+)
 from hopline.codegen.loops import LoopNest
 from hopline.codegen.target import Target
 from hopline.codegen.tiling import CACHE_LINE, spans
@@ -20,8 +29,6 @@ Pointers: TypeAlias = dict[Read, Register]
 """For each access, where it stands at the current turn of the enclosing loops."""
 Turn: TypeAlias = Callable[[Pointers, int, list[Register]], list[Register] | None]
 
-# What a Fold starts from, for floats and for integers.
-_NEUTRAL = {"sum": (0, 0), "max": (-float("inf"), -(2**63)), "min": (float("inf"), 2**63 - 1)}
 _UNROLLED_TERMS = 16  # multiply-adds that a turn of the innermost loop should hold
 _TILE_BYTES = 4096  # the largest register tile: 32 vectors of 16 float64 values
 
@@ -145,7 +152,7 @@ class _KernelWriter:
         self._tiles(self._row_axis, rows, 1, outside | {sums_at: self._sums}, finish_row)
 
     def _neutral(self, fold: Fold, lanes: int) -> Register:
-        for_floats, for_integers = _NEUTRAL[fold.kind]
+        for_floats, for_integers = NEUTRAL[fold.kind]
         number = for_floats if fold.dtype.kind == "f" else for_integers
         return literal(number, SCALAR_TYPES[fold.dtype.name], lanes)
 

@@ -88,10 +88,6 @@ def why_unusable(index: int) -> str | None:
     return None
 
 
-def target_of(index: int) -> GpuTarget:
-    return _card(index).target
-
-
 @dataclass(eq=False)
 class _Owned:
     """What the driver has made. It is freed with this object."""

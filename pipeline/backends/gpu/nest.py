@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from hopline.backends.gpu.arithmetic import C_TYPES, applied, cast, literal
-from hopline.codegen.expressions import Apply, Expression, Fold, Read, dense_strides
+from hopline.codegen.expressions import NEUTRAL, Apply, Expression, Fold, Read, dense_strides
 from hopline.codegen.gpu_passes import work_items
 from hopline.codegen.loops import LoopNest
 
-# What a Fold starts from, for floats and for integers.
-_NEUTRAL = {"sum": (0, 0), "max": (-math.inf, -(2**63)), "min": (math.inf, 2**63 - 1)}
 _UNROLLED_TERMS = 4  # turns of a Fold's innermost loop, whose loads can then overlap
 
 
@@ -99,7 +96,7 @@ class _NestWriter:
         code, body = self._code, fold.body
         sides = "".join(f"[{self._parallel[index].tile}]" for index in self._tiled)
         code.add(f"{C_TYPES[fold.dtype.name]} total{sides};")
-        neutral = _NEUTRAL[fold.kind][fold.dtype.kind != "f"]
+        neutral = NEUTRAL[fold.kind][fold.dtype.kind != "f"]
         with self._each_cell() as total:
             code.add(f"{total} = {literal(neutral, fold.dtype)};")
         with ExitStack() as loops:
