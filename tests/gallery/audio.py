@@ -4,7 +4,8 @@ import functools
 import json
 
 import torch
-from torch import nn
+
+from hopline.tools.bench.race import published
 
 from gallery.cases import Case, entry, folder_of, speech, without_training_tools
 from support.saved_models import PIPER_CUT, piper_voice, run_onnx, run_onnx_part
@@ -56,12 +57,7 @@ def demucs_unnormalised():
 
 @entry("Vocos", "`vocos`")
 def vocos():
-    without_training_tools(["vocos"], ["torchaudio.functional.functional"])
-    from vocos.heads import ISTFTHead
-    from vocos.models import VocosBackbone
-
-    model = nn.Sequential(VocosBackbone(100, 512, 1536, 8), ISTFTHead(512, 1024, 256, "center"))
-    return Case(model, (torch.randn(1, 100, 201),), 64, 24000 / 256)
+    return Case(published.vocos(), (torch.randn(1, 100, 201),), 64, 24000 / 256)
 
 
 @entry("Piper's `flow` and `dec`, cut from its ONNX file", "`rhasspy/piper-voices`", "published")

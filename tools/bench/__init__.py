@@ -13,7 +13,8 @@ Rows: TypeAlias = list[dict[str, Any]]
 NOT_INSTALLED = "not installed: run `make bench`"
 SUITES = {
     "hop": "six models on one thread, beside their peers, interleaved, with outputs checked equal",
-    "threads": "the same models and BigVGAN, on one thread and on every core, beside ONNX Runtime",
+    "published": "the same race for DCCRN, Vocos, BigVGAN and Mimi, at full size",
+    "threads": "the six models and BigVGAN, on one thread and on every core, beside ONNX Runtime",
     "engine": "`push` of 10 ms at 48 kHz, beside peers, with outputs checked equal",
     "rnnoise": "whole arrays on one thread",
     "file": "`hopline run denoise`, decoding and encoding included",

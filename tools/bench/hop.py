@@ -41,13 +41,15 @@ def _back_to_back(ways: dict[str, Contender], hops: Array) -> dict[str, Array]:
     return {name: np.concatenate([each[name] for each in rounds]) for name in ways}
 
 
-def _rows(model: str, heat: Heat, is_paced: bool) -> Rows:
-    program = heat.streaming.program
+def rows_of(model: str, heat: Heat, is_paced: bool = False) -> Rows:
+    """A paced race also has the narrow weights, and says which peers cannot take part."""
+    model, program = f"{model}, {heat.seconds * 1000:.0f} ms", heat.streaming.program
     backend = choice.choose("auto", heat.streaming).name
     ours = stepping(heat.streaming, backend)
     every = {f"{way} {n}": x for way, forms in heat.forms.items() for n, x in enumerate(forms, 1)}
     require_agreement({OURS: ours} | every, heat.hops, heat.tolerance, heat.settling)
-    errors = {name: precision.precision_error(heat.streaming, name) for name in _NARROW * is_paced}
+    narrow = _NARROW if is_paced else ()
+    errors = {name: precision.precision_error(heat.streaming, name) for name in narrow}
     read = floor.reading(program.weight_bytes)
     ways: dict[str, Any] = {OURS: ours}
     ways |= {name: stepping(heat.streaming, name) for name in errors}
@@ -80,5 +82,5 @@ def run(models: Sequence[str] = entries.MODELS) -> Rows:
             row
             for name in models
             for index, heat in enumerate(entries.heats(name))
-            for row in _rows(f"{name}, {heat.seconds * 1000:.0f} ms", heat, is_paced=not index)
+            for row in rows_of(name, heat, is_paced=not index)
         ]

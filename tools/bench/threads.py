@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-import hopline
 from hopline.backends import choice
 from hopline.backends.onnx_backend import OnnxExecutor
 from hopline.errors import RunError
@@ -19,7 +19,6 @@ from hopline.tools.bench import NOT_INSTALLED, Rows
 from hopline.tools.bench.race import entries, peers, published
 from hopline.tools.bench.timing import Contender, race, require_agreement, stepping
 
-BIGVGAN = "BigVGAN base"
 _ROUNDS, _ROUND_SECONDS, _PACED_SECONDS = 6, 0.06, 1.5
 _SETTLING_SECONDS = 0.05  # in which the threads of the way before stop spinning
 
@@ -74,21 +73,16 @@ def _row(model: str, heat: entries.Heat, threads: int) -> dict[str, object]:
     }
 
 
-def _bigvgan_heats() -> list[entries.Heat]:
-    if not (model := published.bigvgan_base()):
-        return []
-    frames = np.random.default_rng(0).standard_normal((1, published.BIGVGAN_BANDS, 40), np.float32)
-    streaming = hopline.streamify(model, frames, backend="native").runner.streaming
-    hops = np.stack(np.split(frames, frames.shape[-1], -1))
-    settling = streaming.hops_before_output
-    return [entries.Heat(streaming, hops, published.BIGVGAN_FRAME_SECONDS, {}, {}, settling, 1e-3)]
+def _heats(name: str) -> Iterable[entries.Heat]:
+    if name in published.MODELS:
+        return itertools.islice(published.heats(name), 1)
+    return entries.heats(name)
 
 
-def run(models: Sequence[str] = (*entries.MODELS, BIGVGAN)) -> Rows:
+def run(models: Sequence[str] = (*entries.MODELS, published.BIGVGAN)) -> Rows:
     rows: Rows = []
     with one_thread():
         for name in models:
-            heats = _bigvgan_heats() if name == BIGVGAN else entries.heats(name)
-            found = [_row(name, heat, allowed_cores()) for heat in heats]
+            found = [_row(name, heat, allowed_cores()) for heat in _heats(name)]
             rows += found or [{"model": name, "note": NOT_INSTALLED}]
     return rows
