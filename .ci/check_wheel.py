@@ -26,14 +26,17 @@ TESTS = [
     "tests/compatibility/test_stored_formats.py",
     "tests/graphs/test_denoise.py",
     "tests/pipeline/media/test_media.py",
-    "tests/pipeline/media/test_real_files.py",
-    "tests/pipeline/media/test_video_files.py",
     "tests/pipeline/compiler/test_streamify.py",
     "tests/test_extras.py",
     # These stand for the libraries that the ones above hardly use.
     "tests/nodes/test_codec.py::test_published_codecs_stream_from_their_own_classes",
     "tests/pipeline/serve/test_endpoint.py",
     "tests/tools/test_commands.py::test_the_catalogues",
+]
+# `make test` runs these too, on a Python for which the floor is the newest PyAV.
+FOR_THE_NEWEST_PYAV = [
+    "tests/pipeline/media/test_real_files.py",
+    "tests/pipeline/media/test_video_files.py",
 ]
 # It is marked as loopback, but does not run in real time. Whether it passes depends on PyAV.
 TLS_TEST = (
@@ -86,7 +89,7 @@ def floors() -> str:
 def build_wheel(folder: Path) -> Path:
     """From a copy, since setuptools would add what earlier builds left in the checkout."""
     source = folder / "source"
-    leftovers = shutil.ignore_patterns(".venv", ".git", "build", "*.egg-info", "__pycache__")
+    leftovers = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, source, ignore=leftovers)
     log = run(sys.executable, "-m", "pip", "wheel", "--verbose", "--no-deps", source, folder=folder)
     if warnings := re.findall(r"^.*[Ww]arning: .*$", log, re.MULTILINE):
@@ -126,7 +129,8 @@ def check(name: str, python: Path, wheel: Path) -> str:
     installed("hopline", *on_onnx)
 
     installed("pip", "install", "--no-compile", f"{wheel}[{EXTRAS}]")
-    tested = installed("pytest", "-q", "-m", "not long and not loopback", *TESTS)
+    tests = [*TESTS, *FOR_THE_NEWEST_PYAV] if name == "newest" else TESTS
+    tested = installed("pytest", "-q", "-m", "not long and not loopback", *tests)
     tested += installed("pytest", "-q", TLS_TEST)
     pattern = r"^(?:av|numpy|torch|transformers)==.*"
     versions = ", ".join(re.findall(pattern, installed("pip", "freeze"), re.MULTILINE))

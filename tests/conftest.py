@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,9 +15,12 @@ collect_ignore_glob = ["*/test_cuda_driver.py"] if sys.platform == "darwin" else
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests never read what an earlier run compiled. The workers of one run share theirs."""
+    """Tests never read the user's cache. The workers of one run share theirs, and so do the runs
+    that are given the same HOPLINE_TEST_CACHE.
+    """
     own = tmp_path_factory.getbasetemp()
     run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    run = Path(os.environ.get("HOPLINE_TEST_CACHE", run))
     os.environ["HOPLINE_CACHE"] = str(run / "cache")
     os.environ["POCL_CACHE_DIR"] = str(run / "pocl")
 

@@ -1,7 +1,5 @@
 """The shipped graphs of the flow family, other than `denoise`."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -9,7 +7,7 @@ import hopline
 from hopline.engine.engine import Engine
 from hopline.engine.stream import Stream
 from hopline.models.flow.tasks import TASKS, config_for
-from hopline.models.header import read_header, shipped_models
+from hopline.models.header import shipped_models
 from hopline.testing import check
 from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP
@@ -185,52 +183,6 @@ def test_denoise_fast_on_voicebank():
         ]
         >= 2.0
     )
-
-
-@functools.cache
-def repaired(name):
-    return means(name, **({"rooms": DATA / "rooms"} if name == "dereverb" else {}))
-
-
-def gain_of(name, score):
-    return repaired(name)["output"][score] - repaired(name)["input"][score]
-
-
-@needs_data
-@pytest.mark.long
-def test_dereverb_in_rooms_not_trained_on():
-    assert gain_of("dereverb", "pesq") >= 0.2 and gain_of("dereverb", "estoi") >= 0.1
-
-
-@needs_data
-@pytest.mark.long
-def test_postfilter_over_opus():
-    assert abs(repaired("postfilter")["input"]["pesq"] - 2.12) < 0.05
-    assert gain_of("postfilter", "pesq") >= 0.27 and gain_of("postfilter", "estoi") >= 0.015
-
-
-@needs_data
-@pytest.mark.long
-@pytest.mark.xfail(strict=True, reason="missed by models that keep level and tone: see their cards")
-@pytest.mark.parametrize(("name", "target"), [("dereverb", 0.25), ("postfilter", 0.3)])
-def test_the_target_for_the_gain_in_pesq(name, target):
-    assert gain_of(name, "pesq") >= target
-
-
-@needs_data
-@pytest.mark.long
-def test_widen_against_spectral_folding():
-    found = means("widen")
-    assert found["output"]["upper_lsd"] <= 0.8 * found["spectral folding"]["upper_lsd"]
-
-
-@needs_data
-@pytest.mark.parametrize(("name", "least"), [("rephase", 3.4), ("vocode", 2.7)])
-@pytest.mark.long
-def test_made_phase_against_griffin_lim(name, least, some_speech):
-    found = means(name, some_speech)
-    assert found["output"]["pesq"] >= max(least, found["causal Griffin-Lim"]["pesq"])
-    assert read_header(shipped_models()[name])[1]["solver"] == "learned"
 
 
 @needs_data

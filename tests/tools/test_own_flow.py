@@ -15,7 +15,7 @@ from hopline.tools.recordings import read_mono
 
 from support.examples import BLOCK
 from support.graphs import decibels, graph_file
-from support.programs import DATA, ROOT, encode, hopline_command, needs_data
+from support.programs import ROOT, encode, hopline_command, needs_data
 
 NETWORKS = """
 import torch
@@ -231,9 +231,9 @@ def test_the_worked_example_runs(speech, tmp_path, monkeypatch):
 
 @needs_data
 @pytest.mark.long
-def test_the_shipped_example_gains_from_more_calls_and_keeps_its_level():
+def test_the_shipped_example_gains_from_more_calls_and_keeps_its_level(some_speech):
     one, five = (
-        scoring.means(list(scoring.cases(graph, DATA / "speech/test")))["output"]
+        scoring.means(list(scoring.cases(graph, some_speech)))["output"]
         for graph in (hopline.load("rephase-transformer", steps=steps) for steps in (1, 5))
     )
     assert five["pesq"] >= one["pesq"] + 1
