@@ -117,6 +117,27 @@ def _snapshot(model: str) -> Path:
         raise HoplineError(f"cannot fetch {model}, and {state}: {reason}") from error
 
 
+def fetch_file(repository: str, file: str, notice: str = "") -> Path:
+    """It is downloaded once, and needs no network after. A download logs the `notice`."""
+    require_extra("speech", f"fetching from {repository}", "huggingface_hub")
+    import huggingface_hub
+
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, file), str):
+        return Path(cached)
+    name = file.rpartition("/")[2]
+    if notice:
+        log.info("Fetching %s from Hugging Face (this is kept for later starts). %s", name, notice)
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, file))
+    except huggingface_hub.errors.RemoteEntryNotFoundError:
+        raise HoplineError(
+            f"{repository} has no {name}.\nSee https://huggingface.co/{repository} for its files."
+        ) from None
+    except Exception as error:  # its HTTP client's errors share no base with its own
+        reason = _why_not_fetched(repository, "main", error)
+        raise HoplineError(f"cannot fetch {name}, and it is not in the cache: {reason}") from error
+
+
 def _why_not_fetched(name: str, revision: str, error: Exception) -> str:
     from huggingface_hub import errors
 

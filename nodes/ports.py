@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from hopline.errors import HoplineError
 from hopline.graph.node import FeatureInput, Sink, Source, Specs, require
 from hopline.graph.spec import Spec
 
@@ -59,6 +60,17 @@ class MediaOut(Sink):
 
     def output_specs(self, inputs: Specs) -> Spec:
         return require(inputs, "in", "video" if inputs["in"].kind == "video" else "audio")
+
+
+class TextIn(Source):
+    """The graph's text: a file, standard input, or strings from Python."""
+
+    kinds = ("text",)
+
+    def own_spec(self, channels: int) -> Spec:
+        if channels != 1:
+            raise HoplineError(f"text cannot have {channels} channels.\nLeave that out.")
+        return Spec.text()
 
 
 class TokensOut(Sink):

@@ -130,6 +130,11 @@ class _Graph:
     """Its inputs all get the same signal."""
 
     def __init__(self, graph: Graph, rate: Any, channels: int, size: Any) -> None:
+        if graph.takes_text:
+            raise HoplineError(
+                "these checks need a signal in time, and this graph takes text.\n"
+                "Check the nodes after its voice in a graph of their own."
+            )
         self._plan: Callable[[str], Plan] = lambda backend: graph.plan_at(
             rate, channels, backend, size
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
@@ -28,6 +28,7 @@ from hopline.graph.node import FeatureInput, Sink, Source
 from hopline.graph.spec import Spec
 from hopline.plan.bound import bind, in_order
 from hopline.plan.plan import Plan, checked_nodes
+from hopline.plan.text import with_sound_at
 
 
 def load(graph: str | Path, /, **settings: Any) -> Graph:
@@ -43,6 +44,7 @@ class Graph:
 
     `rate` and `channels` describe audio. Video has `rate` frames a second, of `size`: a width and
     a height. With several inputs, each may be a dict by name.
+    Text has no rate, so there `rate` is that of the sound that comes out. Default: the graph's own.
     """
 
     def __init__(self, definition: Definition) -> None:
@@ -54,6 +56,8 @@ class Graph:
         self._sources = self.inputs
         self.inputs = (definition.entry,) if definition.entry else self.inputs
         self.outputs = tuple(each.name for each in nodes if isinstance(each.node, Sink))
+        self.takes_text = any(self.kinds(port) == ("text",) for port in self.inputs)
+        self._by_sound_rate: dict[int, Graph] = {}
 
     def _repr_svg_(self) -> str:
         """What a notebook shows. It needs no input, and compiles nothing."""
@@ -95,6 +99,15 @@ class Graph:
         node = self.definition.nodes[port].node
         return node.kinds if isinstance(node, Source | Sink) else ("features",)
 
+    def _giving(self, rate: Any) -> Graph:
+        """Itself, or for text, a graph whose sound comes out at this rate."""
+        if not self.takes_text or (rate := self._by_input(rate, "rates")[self.inputs[0]]) is None:
+            return self
+        hertz = int(Spec.audio(rate, 1).rate)
+        if hertz not in self._by_sound_rate:
+            self._by_sound_rate[hertz] = Graph(with_sound_at(self.definition, hertz))
+        return self._by_sound_rate[hertz]
+
     def _specs_at(self, rate: Any, channels: Any, size: Any) -> dict[str, Spec]:
         def given_for(name: str, given: Any) -> Any:
             return given.get(name) if isinstance(given, Mapping) else given
@@ -109,6 +122,8 @@ class Graph:
             node = self.definition.nodes[source].node
             if isinstance(node, Source) and (own := node.own_spec(count)):
                 specs[source] = own
+            elif rates[name] is None:
+                raise HoplineError(f"'{name}' needs a rate.\nPass one, such as rate=48000.")
             elif sides and "video" in kinds:
                 specs[source] = Spec.video(rates[name], *sides)
             else:
@@ -130,7 +145,7 @@ class Graph:
 
         It compiles nothing, so it cannot tell the latency. `plan` does that.
         """
-        nodes = checked_nodes(self.definition, self._specs_at(rate, channels, size))
+        nodes = checked_nodes(self._giving(rate).definition, self._specs_at(rate, channels, size))
         return {name: nodes[name].outputs["out"] for name in self.outputs}
 
     def plan_for(
@@ -151,7 +166,7 @@ class Graph:
         self, rate: Any, channels: Any, backend: str, size: Any = None, taps: Sequence[str] = ()
     ) -> Plan:
         """`plan_for`, with the inputs described as `open` takes them."""
-        return self.plan_for(self._specs_at(rate, channels, size), backend, taps)
+        return self._giving(rate).plan_for(self._specs_at(rate, channels, size), backend, taps)
 
     def plan_at_own_rate(self, channels: int, backend: str, taps: Sequence[str] = ()) -> Plan:
         """For features that come with no rate: at the one that the graph makes them at."""
@@ -174,7 +189,7 @@ class Graph:
 
     def open(
         self,
-        rate: Any,
+        rate: Any = None,
         channels: Any = 1,
         *,
         size: Any = None,
@@ -197,7 +212,7 @@ class Graph:
     def open_pool(
         self,
         slots: int,
-        rate: Any,
+        rate: Any = None,
         channels: Any = 1,
         *,
         size: Any = None,
@@ -218,7 +233,7 @@ class Graph:
     def process(
         self,
         samples: Any,
-        rate: Any,
+        rate: Any = None,
         *,
         backend: str = "auto",
         taps: Sequence[Listener] = (),
@@ -237,24 +252,27 @@ class Graph:
                 sizes[name] = as_frames(x, None).shape[2:0:-1]
             elif kinds in (("features",), ("tokens",)):
                 counts[name] = len(x) if np.ndim(x) > 2 else 1
-            else:
+            elif kinds != ("text",):
                 counts[name] = len(as_channels_first(x, None))
         plan = self.plan_at(rate, counts, backend, sizes, _nodes_of(taps))
         plan.check_budget(live=False)
         chunks, is_flat = as_chunks(given, plan.inputs)
-        rates = {name: spec.rate for name, spec in plan.inputs.items()}
-        seconds = max(x.shape[-1] / rates[name] for name, x in chunks.items())
-        engine, parts = Engine(plan, whole_files=True, threads=threads), []
+        engine = Engine(plan, whole_files=True, threads=threads)
         with _tapped(Feed(engine), taps) as feed:
-            for start in range(math.ceil(seconds)):  # a second at a time keeps the queues short
-                second = {
-                    name: x[..., int(start * rates[name]) : int((start + 1) * rates[name])]
-                    for name, x in chunks.items()
-                }
-                parts.append(feed.push(second))
+            parts = [*map(feed.push, [chunks] if plan.takes_text else _by_second(chunks, plan))]
             parts.append(feed.flush())
         whole = {name: np.concatenate([x[name] for x in parts], -1) for name in self.outputs}
         return as_given(whole, engine.output_specs, is_flat)
+
+
+def _by_second(chunks: Mapping[str, Any], plan: Plan) -> Iterator[dict[str, Any]]:
+    """A second at a time keeps the queues short."""
+    rates = {name: spec.rate for name, spec in plan.inputs.items()}
+    for start in range(math.ceil(max(x.shape[-1] / rates[name] for name, x in chunks.items()))):
+        yield {
+            name: x[..., int(start * rates[name]) : int((start + 1) * rates[name])]
+            for name, x in chunks.items()
+        }
 
 
 def _nodes_of(taps: Sequence[Listener]) -> list[str]:

@@ -14,6 +14,7 @@ from hopline.engine import feed_batch
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.engine.timed_feed import TimedFeed, TimedPush, joint_name
+from hopline.errors import HoplineError
 from hopline.plan.region import Region
 from hopline.program.value import Array
 
@@ -41,6 +42,10 @@ def seconds_of_region(region: Region, seconds: Mapping[str, float]) -> float:
 
 def noise(engine: Engine) -> dict[str, Array]:
     """A hop for each input."""
+    if engine.plan.takes_text:
+        raise HoplineError(
+            "a graph that takes text has no hop to time.\nRun `hopline bench speak`."
+        )
     rng, hops = np.random.default_rng(0), {}
     for name, spec in engine.plan.inputs.items():
         steps = rng.standard_normal((*spec.shape, math.ceil(engine.hop * spec.rate)), np.float32)

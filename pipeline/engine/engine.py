@@ -20,10 +20,11 @@ from hopline.engine.listening import Duration, Listener, Reader, Trimmed
 from hopline.engine.region_stage import RegionStage
 from hopline.engine.resample_stage import ResampleStage
 from hopline.engine.slow_stage import SlowStage
+from hopline.engine.speaking_stage import SpeakingStage
 from hopline.errors import HoplineError, PoolFull
 from hopline.graph.definition import Edge
 from hopline.graph.node import HostNode
-from hopline.graph.roles import ChangesRate
+from hopline.graph.roles import ChangesRate, Speaks
 from hopline.plan.plan import Plan
 from hopline.plan.region import Region
 from hopline.program.value import Array
@@ -82,6 +83,8 @@ class Engine:
                 self.stages.append(RegionStage(plan, stage, slots, whole_files))
             elif isinstance(stage.node, ChangesRate):
                 self.stages.append(ResampleStage(stage, plan.resamplers_backend, slots, self.hop))
+            elif isinstance(stage.node, Speaks):
+                self.stages.append(SpeakingStage(stage, mode, slots))
             elif isinstance(stage.node, HostNode):
                 kind = SlowStage if live and stage.node.slow else HostStage
                 self.stages.append(kind(stage, mode, slots))
@@ -219,15 +222,19 @@ class Engine:
         with self.lock:
             self._listening.setdefault(slot, ExitStack()).callback(listener.close)
             readers = self._readers[slot]
-            inputs = {n: Duration(x) for n, x in self.plan.inputs.items() if x.kind != "video"}
-            if spec.kind == "audio" and inputs:
-                for name, duration in inputs.items():
-                    readers.setdefault(Edge(name, "out"), []).append(duration)
-                trimmed = Trimmed(listener, spec, [*inputs.values()])
+            clocks = [x for x in self.plan.clocks.values() if self.plan.spec(x).kind != "video"]
+            if spec.kind == "audio" and clocks:
+                trimmed = Trimmed(listener, spec, [self.duration(slot, x) for x in clocks])
                 self._to_trim.setdefault(slot, []).append(trimmed)
                 readers.setdefault(edge, []).append(trimmed)
             else:
                 readers.setdefault(edge, []).append(listener)
+
+    def duration(self, slot: int, edge: Edge) -> Duration:
+        """From now on it counts what passes along the edge in this slot, before others read it."""
+        duration = Duration(self.plan.spec(edge))
+        self._readers[slot].setdefault(edge, []).insert(0, duration)
+        return duration
 
     def _close_listeners(self, slot: int) -> None:
         self._to_trim.pop(slot, None)

@@ -15,6 +15,7 @@ from hopline.engine.engine import Engine
 from hopline.engine.host_stage import HostStage
 from hopline.engine.samples import require_fit, screened
 from hopline.engine.slow_stage import SlowStage
+from hopline.engine.speaking import Speaking
 from hopline.engine.weight_swap import Swap, swap_weights
 from hopline.errors import HoplineError, HoplineWarning, RunError, suggest
 from hopline.graph.definition import Edge
@@ -25,6 +26,7 @@ from hopline.runtime.fast_path import CutShort
 from hopline.runtime.runner import Runner
 from hopline.runtime.saved_state import SavedState
 from hopline.runtime.slot_state import SlotState
+from hopline.text import END_OF_TEXT, text_steps
 
 Chunks = Mapping[str, Array]
 
@@ -50,8 +52,11 @@ class Feed(Closing):
 
     def __init__(self, engine: Engine, constant: bool = False, is_pooled: bool = False) -> None:
         self.engine, self.constant, self._lock = engine, constant, engine.lock
+        if constant and engine.plan.takes_text:
+            raise HoplineError("text has no pace for the output to keep.\nLeave out `constant`.")
         with self._lock:
             self.slot, self._outputs = engine.start()
+            self._speaking = Speaking(engine, self.slot) if engine.plan.takes_text else None
         self.status = "open"
         """Then "flushed", and at last "closed"."""
         self._states = [stage.slots[self.slot] for stage in engine.stages]
@@ -126,6 +131,8 @@ class Feed(Closing):
             if name not in specs:
                 raise HoplineError(f"this graph has no input '{name}'.\n{suggest(name, specs)}")
             require_fit(chunk, specs[name], name)
+            if self._speaking:
+                self._speaking.require_room(chunk.shape[-1])
             clean[name], count = screened(chunk, refuse_loud and specs[name].kind == "audio")
             bad += count
         return CheckedChunks(clean, bad)
@@ -185,7 +192,8 @@ class Feed(Closing):
 
     def _owed(self, output: str) -> int:
         """The steps by which an output is shorter than the input so far."""
-        return self.engine.plan.length_of(output, self.queued) - self.taken[output]
+        steps = self._speaking.steps_made if self._speaking else self.queued
+        return self.engine.plan.length_of(output, steps) - self.taken[output]
 
     def _take(self) -> dict[str, Array]:
         ready = {}
@@ -249,6 +257,33 @@ class Feed(Closing):
             return None
         self._bypassed += hop
         return self._region_state
+
+    # Text. It has no time of its own, so each run makes a piece of sound from what waits.
+
+    @property
+    def has_more(self) -> bool:
+        """Whether another run would go on with its text, though no more were put in."""
+        return self._speaking is not None and self.status == "open" and self._speaking.has_more
+
+    def end_phrase(self) -> None:
+        """The text so far is whole, so its last words need not wait for what follows."""
+        with self._lock:
+            self._require_text()
+            for edge in self._edges.values():
+                self.engine.put(self.slot, edge, text_steps(END_OF_TEXT))
+
+    def cancel(self) -> dict[str, Array]:
+        """Drop the text that has not become sound, and return the rest, which ends in a fade."""
+        with self._lock:
+            self._require_text().cancel()
+            self.engine.run([self.slot])
+            return self._take()
+
+    def _require_text(self) -> Speaking:
+        self.require_open()
+        if not self._speaking:
+            raise HoplineError("this graph takes no text.\nTo end its stream, flush or close it.")
+        return self._speaking
 
     # Slow nodes. These do nothing unless the engine is live.
 

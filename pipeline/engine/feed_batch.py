@@ -113,7 +113,7 @@ def take_all(engine: Engine, feeds: Sequence[Feed]) -> list[dict[str, Array]]:
 def _take_block(engine: Engine, feeds: Sequence[Feed], output: str) -> list[Array | None]:
     """The steps that each feed has ready at this output, or None where it must take its own."""
     bank = engine.output_banks[output]
-    if len(feeds) < FEWEST_IN_BLOCK or not bank.takes_blocks:
+    if len(feeds) < FEWEST_IN_BLOCK or not bank.takes_blocks or engine.plan.takes_text:
         return [None] * len(feeds)
     slots = np.array([feed.slot for feed in feeds])
     queued = {name: np.array([feed.queued[name] for feed in feeds]) for name in engine.plan.inputs}

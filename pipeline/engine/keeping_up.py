@@ -50,7 +50,7 @@ def add_threads_to_keep_up(engine: Engine) -> None:
     }
 
     def is_too_slow() -> bool:
-        seconds = {executor: _bare_seconds(executor) / _BARE_SHARE for executor in heavy}
+        seconds = {executor: bare_seconds(executor) / _BARE_SHARE for executor in heavy}
         load = sum(seconds[executor] / hop for executor, hop in heavy.items())
         return load > _USABLE or sum(seconds.values()) > spare_seconds(engine.plan)
 
@@ -58,7 +58,7 @@ def add_threads_to_keep_up(engine: Engine) -> None:
         pass
 
 
-def _bare_seconds(executor: Executor) -> float:
+def bare_seconds(executor: Executor) -> float:
     """It steps the first slot, which must be free. A signal resets its slot when it starts."""
     times = []
     executor.active[0] = True

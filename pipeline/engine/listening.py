@@ -37,10 +37,14 @@ class Duration:
     """Adds up how long the signal on an edge has lasted."""
 
     def __init__(self, spec: Spec) -> None:
-        self.seconds, self._rate = Fraction(0), spec.rate
+        self.steps, self._rate = 0, spec.rate
+
+    @property
+    def seconds(self) -> Fraction:
+        return self.steps / self._rate
 
     def put(self, steps: Array) -> None:
-        self.seconds += steps.shape[-1] / self._rate
+        self.steps += steps.shape[-1]
 
 
 class Trimmed:

@@ -35,7 +35,7 @@ class Pool(Closing):
         self._why_full = (
             f"all {self.capacity} slots are taken.\nClose a stream, or open a larger pool."
         )
-        if realtime:
+        if realtime and not engine.plan.takes_text:  # text has no hop that could be late
             self._limit_to_real_time()
         else:
             while engine.add_threads():

@@ -12,6 +12,7 @@ from hopline.events import events_in
 from hopline.graph.spec import MOST_CHANNELS, Spec
 from hopline.program.value import Array, DType
 from hopline.runtime.guard import LOUDEST, peak_bound
+from hopline.text import text_steps
 
 
 def as_channels_first(samples: Any, channels: int | None) -> Array:
@@ -113,6 +114,8 @@ def _keeps_scale(given: DType, wanted: str) -> bool:
 
 
 def as_steps(given: Any, spec: Spec) -> Array:
+    if spec.kind == "text":
+        return text_steps(given)
     if spec.kind == "audio":
         return as_channels_first(given, spec.channels)
     return as_frames(given, spec) if spec.kind == "video" else as_features(given, spec)
@@ -128,7 +131,7 @@ def as_chunks(given: Any, specs: Mapping[str, Spec]) -> tuple[dict[str, Array], 
     if not given or not given.keys() <= specs.keys():
         raise HoplineError(f"this graph's inputs are {list(specs)}.\nPass a dict with those keys.")
     is_flat = all(
-        specs[name].kind == "video" or np.ndim(x) == len(specs[name].shape)
+        specs[name].kind in ("video", "text") or np.ndim(x) == len(specs[name].shape)
         for name, x in given.items()
     )
     return {name: as_steps(x, specs[name]) for name, x in given.items()}, is_flat

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +15,37 @@ from hopline.engine.samples import as_chunks, as_given
 from hopline.errors import HoplineError
 from hopline.runtime import saved_state
 from hopline.runtime.closing import Closing
+from hopline.text import END_OF_TEXT
 
 
 class Stream(Closing):
     """One signal passing through a graph. It converts what it is given, and hands it to a `Feed`.
 
     Samples are float32 (channels, n) in -1..1, or dicts of them where there are several ports.
-    Frames are uint8 RGB of (n, height, width, 3), and events come as a list.
+    Frames are uint8 RGB of (n, height, width, 3), and events come as a list. Text is a str.
 
     Use a stream from one thread at a time. `set` and `load_weights` may be called from any.
     """
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
-        self.is_flat = False  # whether the last chunk came without a channel axis
+        self.is_flat = feed.engine.plan.takes_text
+        """Whether the last chunk came without a channel axis."""
+        self._cancels = 0
 
     @property
     def delay(self) -> Any:
         """The most samples that output lags input by. With `constant=True`, exactly this many."""
         delays = self.feed.delays
         return dict(delays) if len(delays) > 1 else next(iter(delays.values()))
+
+    @property
+    def rate(self) -> int:
+        """The sample rate of the sound that it gives. With several such outputs, of the first."""
+        for spec in self.feed.engine.output_specs.values():
+            if spec.kind == "audio":
+                return int(spec.rate)
+        raise HoplineError("this graph gives no sound.\n`graph.check()` has its outputs' rates.")
 
     @property
     def bad_samples(self) -> int:
@@ -63,6 +76,39 @@ class Stream(Closing):
     def flush(self) -> Any:
         """End the signal and return the rest: in all, the output lasts as long as the input."""
         return self.as_given(self.feed.flush())
+
+    @property
+    def has_more(self) -> bool:
+        """Whether text waits to be spoken. Each push makes one piece of it, so push "" for more."""
+        return self.feed.has_more
+
+    def end_phrase(self) -> None:
+        """The text so far is whole, so its last words need not wait. The stream stays open."""
+        self.feed.end_phrase()
+
+    def cancel(self) -> Any:
+        """Drop the text that has not been spoken, and return a short fade. It stays open."""
+        self._cancels += 1
+        return self.as_given(self.feed.cancel())
+
+    def say(self, text: str | Iterable[str]) -> Iterator[Any]:
+        """The output for a whole text or for its tokens, piece by piece as it is made.
+
+        It ends early, and takes no more tokens, if `cancel` is called meanwhile.
+        """
+
+        def pieces(token: str) -> Iterator[dict[str, Any]]:
+            yield self.feed.push(as_chunks(token, self.feed.engine.plan.inputs)[0])
+            while self.has_more:
+                yield self.feed.push({})
+
+        cancels = self._cancels
+        for token in itertools.chain([text] if isinstance(text, str) else text, [END_OF_TEXT]):
+            for ready in pieces(token):
+                if any(steps.size for steps in ready.values()):
+                    yield self.as_given(ready)
+                if self._cancels != cancels:
+                    return
 
     def set(self, name: str, value: float | str) -> None:
         """Move a live parameter to `value` over 50 ms. `name` is the graph's, or `node.param`."""

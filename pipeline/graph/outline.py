@@ -15,7 +15,7 @@ OPTIONS = ("latency", "hop", "overload")
 """What a graph says about itself as a whole. Only those of the outermost graph apply."""
 INCLUDE = "graph"
 """The type of a node that includes the graph at its `path`."""
-_INPUT_TYPES = ("audio_in", "video_in", "media_in", "tokens_in")
+_INPUT_TYPES = ("audio_in", "video_in", "media_in", "tokens_in", "text_in")
 
 
 def error_at(where: str, message: str) -> HoplineError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from hopline.graph.node import HostNode, Node, Specs, TensorNode
 from hopline.graph.spec import Spec
@@ -62,6 +62,26 @@ class Listener(HostNode):
     listens_for: ClassVar[str] = "speech"
 
     def has_heard(self) -> bool:
+        raise NotImplementedError
+
+
+class Speaks(HostNode):
+    """Makes sound from text, a piece for each call of `process`, so that none has to wait for long.
+
+    While it `has_more`, the engine calls it at each run, if need be with an empty chunk.
+    """
+
+    @property
+    def has_more(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def waiting_characters(self) -> int:
+        """Those that it has been given, and has not begun to speak."""
+        raise NotImplementedError
+
+    def cancel(self, silence_seconds: float) -> Any:
+        """Drops all that it has not returned. Returns a fade, and after that this much silence."""
         raise NotImplementedError
 
 

@@ -52,7 +52,7 @@ class Spec:
     """
 
     kind: str
-    """audio, spectrum, features, video, tokens or events."""
+    """audio, spectrum, features, video, tokens, text or events."""
     rate: Fraction
     """Steps a second."""
     shape: tuple[int, ...]
@@ -101,6 +101,11 @@ class Spec:
         """Each step is None, or a list of the events that became known with it."""
         return Spec("events", rate, (1,), "object")
 
+    @staticmethod
+    def text() -> Spec:
+        """Each step is a character. Its rate is about that of speech, but times nothing."""
+        return Spec("text", Fraction(15), (1,), "<U1")
+
     def require_within_limits(self) -> None:
         if self.kind == "video":
             Spec.video(1, *self.size)
@@ -136,7 +141,7 @@ class Spec:
         """All but the rate, in words."""
         if self.kind == "video":
             return "video {}×{} {}".format(*self.size, self.colour)
-        if self.kind == "events":
+        if self.kind in ("events", "text"):
             return self.kind
         return f"{self.kind} {'×'.join(map(str, self.shape))}"
 

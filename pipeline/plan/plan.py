@@ -22,6 +22,7 @@ from hopline.plan.fusion import fuse
 from hopline.plan.latency import Latency, Timing
 from hopline.plan.region import Region
 from hopline.plan.taps import tapped_edges, with_tapped_ports
+from hopline.plan.text import clock_edges, refuse_text_beside_others
 from hopline.program.sources import node_in
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
@@ -58,6 +59,7 @@ def checked_nodes(definition: Definition, inputs: Mapping[str, Spec]) -> dict[st
     """Every node with its specs, in running order. It makes all checks that need no compiling."""
     nodes = bind(definition, inputs)
     _refuse_dead_ends(definition, nodes)
+    refuse_text_beside_others(nodes)
     _refuse_huge_hops(_least_hop(definition), nodes)
     return entered_at(nodes, definition) if definition.entry else nodes
 
@@ -124,6 +126,9 @@ class Plan:
             name: b.outputs["out"] for name, b in self.nodes.items() if isinstance(b.node, Source)
         }
         self.outputs = {name: b for name, b in self.nodes.items() if isinstance(b.node, Sink)}
+        self.takes_text = any(spec.kind == "text" for spec in self.inputs.values())
+        self.clocks = clock_edges(self.nodes)
+        """The edges whose lengths decide those of the outputs: the inputs, unless they are text."""
         self._timings: dict[Edge, Timing] = {}
         for stage in self.stages:
             if isinstance(stage, Region):
@@ -192,15 +197,16 @@ class Plan:
         return [bound for name, bound in self.nodes.items() if name in reaching]
 
     def _ratios_to_inputs(self, output: str) -> list[tuple[str, int, int]]:
-        """Each input that decides the output's length, and the ratio of their rates."""
+        """Each clock that decides the output's length, and the ratio of their rates."""
         spec = self.outputs[output].outputs["out"]
-        inputs = [bound.name for bound in self._upstream(output) if bound.name in self.inputs]
+        upstream = {bound.name for bound in self._upstream(output)}
+        clocks = {name: self.spec(x) for name, x in self.clocks.items() if x.node in upstream}
         if spec.kind == "video":  # it does not run on for audio that only its captions came from
-            inputs = [name for name in inputs if self.inputs[name].kind == "video"] or inputs
-        return [(x, *(spec.rate / self.inputs[x].rate).as_integer_ratio()) for x in inputs]
+            clocks = {name: x for name, x in clocks.items() if x.kind == "video"} or clocks
+        return [(name, *(spec.rate / x.rate).as_integer_ratio()) for name, x in clocks.items()]
 
     def length_of(self, output: str, input_steps: Mapping[str, int]) -> int:
-        """In steps. An output lasts as long as the longest input that reaches it."""
+        """In steps. An output lasts as long as the longest of the `clocks` that reach it."""
         return max(self.lengths_by_input(output, input_steps))
 
     def lengths_by_input(self, output: str, input_steps: Mapping[str, Count]) -> list[Count]:

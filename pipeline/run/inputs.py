@@ -98,6 +98,11 @@ class Inputs:
 
     def _open(self, port: str, target: str) -> tuple[Any, Spec]:
         kinds, how = self.graph.kinds(port), self.options
+        if kinds == ("text",):
+            raise HoplineError(
+                f"'{port}' takes text, which has no clock.\n"
+                "Use `hopline run` on one text, or push it into a stream from `open`."
+            )
         if kinds == ("tokens",) and not targets.is_array(target):
             bitstream = self._keep(BitstreamReader(target))
             return bitstream, bitstream.spec

@@ -11,7 +11,16 @@ from support.graphs import load
 # These take audio alone, and need no file or download.
 PLAIN = sorted(
     set(reader.shipped())
-    - {"call", "decode", "denoise-captions", "hrtf", "subtitle", "upscale", "video-denoise"}
+    - {
+        "call",
+        "decode",
+        "denoise-captions",
+        "hrtf",
+        "speak",
+        "subtitle",
+        "upscale",
+        "video-denoise",
+    }
 )
 PAST_FRAME = """
 import torch

@@ -13,11 +13,14 @@ from hopline.models import hub
 from support import version1
 from support.sofa import write_sofa
 from support.speech import TINY
+from support.voices import write_voice
 
 
 def settings_for(name, folder):
     if name == "hrtf":
         return {"sofa": write_sofa(folder / "head.sofa")}
+    if name == "speak":
+        return {"voice": str(write_voice(folder / "tiny.onnx"))}
     if "language" not in reader.read(reader.find(name)).params:
         return {}
     try:
@@ -32,6 +35,8 @@ def signal_for(graph, port):
     speech = version1.speech()[:24000]
     if graph.kinds(port) == ("video",):
         return np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8), 2
+    if graph.kinds(port) == ("text",):
+        return "Some words.", 16000
     if graph.kinds(port) == ("tokens",):
         return hopline.load("encode").process(speech, 16000), 16000
     return speech, 16000

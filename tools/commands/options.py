@@ -100,7 +100,7 @@ def plan_for(
     fps: str = "30",
 ) -> tuple[Plan, bool]:
     """The plan, and whether it would run live."""
-    if not inputs:
+    if not inputs or graph.takes_text:
         filmed = [port for port in graph.inputs if graph.kinds(port) == ("video",)]
         rates = {port: fps if port in filmed else rate for port in graph.inputs}
         return graph.plan_at(

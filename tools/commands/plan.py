@@ -50,6 +50,7 @@ def plan(
     planned, live = options.plan_for(
         options.load_graph(graph, settings), inputs, rate, channels, backend, size, fps
     )
+    measure &= not planned.takes_text  # text has no hop to time
     planned.check_budget(live and not measure)
     measured = MeasuredPlan(planned, threads) if measure else None
     if svg:

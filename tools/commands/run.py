@@ -1,4 +1,4 @@
-"""`hopline run`: its options, and the choice between files, a folder and a live run."""
+"""`hopline run`: its options, and the choice between files, a folder, text and a live run."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def run(
         typer.Option(
             "-o",
             "--output",
-            help="A file, -, a URL, speaker[:NAME], virtual-mic, window or terminal."
+            help="A file, -, a URL, speaker[:NAME], virtual-mic, window, camera[:N] or terminal."
             " With several, NAME=TARGET.",
         ),
     ] = None,
@@ -81,7 +81,7 @@ def run(
         str | None, typer.Option(help="Live: take only these microphone channels, as 2 or 1,2.")
     ] = None,
     rate: Annotated[
-        str | None, typer.Option(help="Live: open devices at this rate, not their own.")
+        str | None, typer.Option(help="Live: open devices at this rate. Text: speak at it.")
     ] = None,
     size: Annotated[
         str | None, typer.Option(help="Live: ask the camera for this size, as 640x360.")
@@ -122,7 +122,7 @@ def run(
     sources, sinks = bind(loaded, inputs, "input"), bind(loaded, outputs, "output")
     taps = parse_taps(tap or ())
     records = [str(path) for path in (report, trace) if path]
-    is_batch = any(map(is_folder, sources.values()))
+    is_batch = not loaded.takes_text and any(map(is_folder, sources.values()))
     tap_files = [each.file for each in taps]
     refuse_clashes(loaded, sources, () if is_batch else sinks.values(), records + tap_files)
     if is_batch:
@@ -146,6 +146,20 @@ def run(
         "slack": _margin("--slack", slack),
         "reconnect": reconnect or None,
     }
+    if loaded.takes_text:
+        from hopline.run.live_options import LiveOptions
+        from hopline.tools.commands.run_text import speak
+
+        timed = {"start": start or None, "duration": duration, "realtime": realtime or None}
+        timed |= {name: live_only.pop(name) for name in ("channel", "size", "timeout", "ca_file")}
+        _refuse(timed | {"track": track}, "does not apply to text.\nRemove it.")
+        chosen = LiveOptions(
+            backend, threads, codec=codecs, quality=quality, bit_rate=bits,
+            allow_loss=encoding.allowed_losses, force=force, tap=tap or (),
+            **{name: value for name, value in live_only.items() if value is not None},
+        )  # fmt: skip
+        speak(loaded, sources[loaded.inputs[0]], sinks, chosen, report, trace)
+        return
     if not is_batch and any(map(targets.is_live, (*sources.values(), *sinks.values()))):
         from hopline.run.live import LiveRun
         from hopline.tools.commands.run_live import attend

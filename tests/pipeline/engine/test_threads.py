@@ -108,7 +108,7 @@ def test_live_runs_take_only_the_threads_that_they_need(
     def seconds(stepper):
         return milliseconds / 1000 / stepper.threads
 
-    monkeypatch.setattr(keeping_up, "_bare_seconds", seconds)
+    monkeypatch.setattr(keeping_up, "bare_seconds", seconds)
     monkeypatch.setattr(cost, "measure", lambda x, *_, **__: cost.Cost(*[seconds(x)] * 2, "net"))
     monkeypatch.setattr(cost, "batch_seconds", lambda x, *_, **__: [seconds(x)] * 12)
     with wide.open(RATE, threads=given) as stream:

@@ -1,0 +1,1 @@
+"""The `speak` node, and the Piper voice that runs inside it."""
