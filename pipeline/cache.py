@@ -16,7 +16,8 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 import platformdirs
@@ -46,6 +47,7 @@ COMPILED_FROM = (
     "runtime",
 )
 _STARTED_NS = time.time_ns()
+_before_miss: ContextVar[Callable[[], None] | None] = ContextVar("before_miss", default=None)
 
 
 def folder() -> Path:
@@ -124,6 +126,16 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     return content
 
 
+@contextlib.contextmanager
+def before_first_miss(function: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile, this thread calls it when it first lacks an entry, and then looks again."""
+    token = _before_miss.set(function)
+    try:
+        yield
+    finally:
+        _before_miss.reset(token)
+
+
 def read(key: str) -> bytes | None:
     if path := _entry_path(key):
         with contextlib.suppress(OSError):
@@ -132,6 +144,10 @@ def read(key: str) -> bytes | None:
             if seal == _seal(path.name, content):
                 mark_used(path)
                 return content
+        if function := _before_miss.get():
+            _before_miss.set(None)
+            function()
+            return read(key)
     return None
 
 

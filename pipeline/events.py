@@ -47,6 +47,12 @@ def event_steps(count: int, events: Sequence[Event | Future[list[Event]]] = ()) 
     return steps
 
 
+def late_events(steps: NDArray[Any]) -> list[Future[list[Event]]]:
+    """What `events_in` would wait for."""
+    held = [each for step in steps[0] if step for each in step]
+    return [each for each in held if isinstance(each, Future) and not each.done()]
+
+
 def events_in(steps: NDArray[Any]) -> list[Event]:
     """The events in a chunk of an events edge. It waits for those that a worker still owes."""
     found: list[Event] = []

@@ -6,18 +6,25 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hopline.run.async_live import AsyncLiveRun
     from hopline.run.live import LiveRun
+    from hopline.serve.async_client import AsyncClient
     from hopline.serve.client import Client
 
-__all__ = ["Client", "LiveRun"]
-_HOMES = {"Client": "hopline.serve.client", "LiveRun": "hopline.run.live"}
+__all__ = ["AsyncClient", "AsyncLiveRun", "Client", "LiveRun"]
+_HOMES = {
+    "AsyncClient": "hopline.serve.async_client",
+    "AsyncLiveRun": "hopline.run.async_live",
+    "Client": "hopline.serve.client",
+    "LiveRun": "hopline.run.live",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'hopline.tools' has no attribute '{name}'")
-    if name == "Client":
+    if name.endswith("Client"):
         from hopline.extras import require_extra
 
-        require_extra("serve", "Client", "websockets")
+        require_extra("serve", name, "websockets")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hopline.api import drawing
+from hopline.engine.background_compiling import PlanRequest, note_request
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.engine.keeping_up import add_threads_to_keep_up
@@ -29,6 +31,9 @@ from hopline.graph.spec import Spec
 from hopline.plan.bound import bind, in_order
 from hopline.plan.plan import Plan, checked_nodes
 from hopline.plan.text import with_sound_at
+
+if TYPE_CHECKING:
+    from hopline.engine.async_stream import AsyncPool, AsyncStream
 
 
 def load(graph: str | Path, /, **settings: Any) -> Graph:
@@ -158,6 +163,7 @@ class Graph:
             )
         ordered = {name: specs[name] for name in self._sources}
         key = (*ordered.values(), backend, *taps)
+        note_request(PlanRequest(self.definition, ordered, backend, taps))
         if key not in self._plans:
             self._plans[key] = Plan(self.definition, ordered, backend, taps=taps)
         return self._plans[key]
@@ -263,6 +269,27 @@ class Graph:
             parts.append(feed.flush())
         whole = {name: np.concatenate([x[name] for x in parts], -1) for name in self.outputs}
         return as_given(whole, engine.output_specs, is_flat)
+
+    # These two import asyncio only when they are used, since that would slow every other start.
+
+    def open_async(
+        self, rate: Any = None, channels: Any = 1, *, max_unread: float = 60, **options: Any
+    ) -> AsyncStream:
+        """`open` for asyncio, with the same options. Use it in `async with`, or await it.
+
+        A push waits while more than `max_unread` seconds of output have not been read.
+        """
+        from hopline.engine.async_stream import AsyncStream
+
+        return AsyncStream(functools.partial(self.open, rate, channels, **options), max_unread)
+
+    def open_pool_async(
+        self, slots: int, rate: Any = None, channels: Any = 1, **options: Any
+    ) -> AsyncPool:
+        """`open_pool` for asyncio, with the same options. Use it in `async with`, or await it."""
+        from hopline.engine.async_stream import AsyncPool
+
+        return AsyncPool(functools.partial(self.open_pool, slots, rate, channels, **options), slots)
 
 
 def _by_second(chunks: Mapping[str, Any], plan: Plan) -> Iterator[dict[str, Any]]:

@@ -46,7 +46,7 @@ def _home_of(engine: Engine, node: str) -> tuple[Region, RegionStage]:
     )
 
 
-def _can_be_built_elsewhere(node: Node) -> bool:
+def can_be_built_elsewhere(node: Node) -> bool:
     """Not a user's class of node, nor a model that only this process has."""
     values = [getattr(node, name) for name in registry.parameters(type(node))]
     is_local = any(callable(x) or (isinstance(x, str) and x.startswith("__main__")) for x in values)
@@ -61,7 +61,7 @@ def _tracer_for(region: Region, is_live: bool) -> Iterator[Retrace]:
     In those cases another process traces the model, if it can build the nodes.
     """
     would_stall = is_live or "torch" not in sys.modules
-    if not would_stall or not all(_can_be_built_elsewhere(bound.node) for bound in region.nodes):
+    if not would_stall or not all(can_be_built_elsewhere(bound.node) for bound in region.nodes):
         yield retraced
         return
     from hopline.engine.processes import WorkerProcess

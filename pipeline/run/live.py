@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from hopline.api.graph import Graph
 from hopline.engine.controls import Controls
 from hopline.errors import HoplineError, RunError
+from hopline.events import Event
 from hopline.media import targets
 from hopline.media.camera import Camera
 from hopline.media.reader import MediaReader
@@ -37,9 +38,18 @@ class LiveRun(Closing):
 
     `input` and `output` take the targets of `hopline run`: one, a list, or a dict by port. The
     keyword arguments are that command's other options, with times in seconds: see `LiveOptions`.
+    `on_event` is called with each event as it comes, on one of the run's threads.
     """
 
-    def __init__(self, graph: Graph, input: Targets, output: Targets, **options: Any) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        input: Targets,
+        output: Targets = (),
+        *,
+        on_event: Callable[[Event], None] | None = None,
+        **options: Any,
+    ) -> None:
         chosen = LiveOptions(**options)
         sources, self.sinks = bind(graph, input, "input"), bind(graph, output, "output")
         _require_live_targets(graph, sources, self.sinks)
@@ -59,6 +69,9 @@ class LiveRun(Closing):
         self._readers: dict[Camera | MediaReader, threading.Thread] = {}
         self._computing: list[threading.Thread] = []
         self._is_closed = self._has_raised = False
+        for port, target in self.sinks.items():
+            if on_event and graph.kinds(port) == ("events",):
+                rig.recorders[target].hand_events_to(on_event)
         self._start_threads()
 
     def _start_threads(self) -> None:

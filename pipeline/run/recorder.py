@@ -5,9 +5,10 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from concurrent.futures import Future
+from collections.abc import Callable
 
 from hopline.errors import RunError
+from hopline.events import Event, events_in, late_events
 from hopline.media import targets
 from hopline.media.timeline import Timed
 from hopline.media.writer import Writer
@@ -37,7 +38,13 @@ class Recorder:
         self._items = queue.SimpleQueue[Timed | None]()
         self._room = threading.Semaphore(_MOST_FRAMES)
         self._is_cut_short = False
+        self._on_event: Callable[[Event], None] | None = None
+        self._is_terminal = target == targets.TERMINAL
         self.dropped = 0
+
+    def hand_events_to(self, on_event: Callable[[Event], None]) -> None:
+        """It takes the place of the terminal, and a file gets them as well."""
+        self._on_event = on_event
 
     def start(self, subject: str) -> None:
         """From now on its thread owns the writer, and keeps what was recorded whatever happens."""
@@ -50,6 +57,8 @@ class Recorder:
         return self._items.qsize() / _MOST_CHUNKS
 
     def __call__(self, item: Timed) -> None:
+        if self.backlog > 1 and self._on_event:
+            raise RunError("the run's events were not read for minutes.\nRead them sooner.")
         if self.backlog > 1:
             raise RunError(
                 f"{self.name} cannot be written fast enough.\nUse a faster disk, or .wav."
@@ -73,14 +82,17 @@ class Recorder:
                 self._wait_for_texts(item)
             if self._is_cut_short:
                 raise RunError(f"the run was stopped before all of {self.name} was written.")
-            self._writer.write(item)
+            if not (self._on_event and self._is_terminal):
+                self._writer.write(item)
+            if self._on_event:
+                for event in events_in(item.data):
+                    self._on_event(event)
             if _is_frame(item):
                 self._room.release()
 
     def _wait_for_texts(self, item: Timed) -> None:
         """The writer would wait for them too, but could not be told to give up."""
-        held = [each for step in item.data[0] if step for each in step]
-        while not self._is_cut_short and any(isinstance(x, Future) and not x.done() for x in held):
+        while not self._is_cut_short and late_events(item.data):
             time.sleep(_POLL_SECONDS)
 
     def end(self) -> None:

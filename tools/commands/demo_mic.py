@@ -46,8 +46,8 @@ def mic(
         run_files(denoise, {"input": before}, {"output": after})
         for words, file in (("as it was recorded", before), ("cleaned", after)):
             console.say(f"Playing it {words}.")
-            margins = {"block": _ROOMY_BLOCK_SECONDS, "slack": _ROOMY_SLACK_SECONDS}
-            with LiveRun(copy, file, sink, **margins) as playing:
+            block, slack = _ROOMY_BLOCK_SECONDS, _ROOMY_SLACK_SECONDS
+            with LiveRun(copy, file, sink, block=block, slack=slack) as playing:
                 playing.wait()
     if not headphones and not _is_wearing_headphones():
         console.say(
