@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -21,6 +23,8 @@ DEFAULT_BLOCK_SECONDS = 0.005
 SOUND_SERVERS = ("pulse", "default", "pipewire")
 # An ALSA device that is no sound card offers this many channels or more, whatever is behind it.
 _ANY_NUMBER_OF_CHANNELS = 32
+# On Windows we prefer it to PortAudio's own default, MME, which adds 90 ms each way.
+_WASAPI = "Windows WASAPI"
 
 
 def portaudio() -> Any:
@@ -46,14 +50,16 @@ def find(name: str, side: str) -> dict[str, Any]:
     usable = [each for each in library.query_devices() if each[f"max_{side}_channels"]]
     if not usable:
         raise HoplineError(f"there is no {kind}.\nConnect one, or start the sound server.")
-    default = library.default.device[side == "output"]
+    systems = [each["name"] for each in library.query_hostapis()]
+    system = systems.index(_WASAPI) if _WASAPI in systems else library.default.hostapi
+    default = library.query_hostapis(system)[f"default_{side}_device"]
     found = (
         [each for each in usable if name in (str(each["index"]), each["name"])]
         or [each for each in usable if not name and each["index"] == default]
         or [each for each in usable if name.lower() in each["name"].lower()]
     )
     # Windows lists a device once for each of its audio systems.
-    found = [each for each in found if each["hostapi"] == library.default.hostapi] or found
+    found = [each for each in found if each["hostapi"] == system] or found
     if not found:
         raise HoplineError(
             f"there is no {kind} '{name}'.\n{suggest(name, (each['name'] for each in usable))}"
@@ -87,6 +93,14 @@ class Device:
         opener = library.InputStream if self.side == "input" else library.OutputStream
         block, self.stopped = max(round(block_seconds * self.rate), 1), False
 
+        settings = None
+        if library.query_hostapis(self._info["hostapi"])["name"] == _WASAPI:
+            # Otherwise it takes only the rate and the channels of the system's mixer.
+            settings = library.WasapiSettings(auto_convert=True)
+        if sys.platform == "win32":
+            # WASAPI needs COM on each thread that opens a stream, and PortAudio starts it on one.
+            ctypes.windll.ole32.CoInitializeEx(None, 0)
+
         def finished() -> None:
             self.stopped = True
 
@@ -102,7 +116,7 @@ class Device:
                 self._stream = opener(
                     self.rate, block, self._info["index"], count, "float32",
                     max(self._info[f"default_low_{self.side}_latency"], 2 * block_seconds),
-                    callback=guarded, finished_callback=finished,
+                    extra_settings=settings, callback=guarded, finished_callback=finished,
                 )  # fmt: skip
                 self._stream.start()
             except library.PortAudioError as error:
