@@ -9,6 +9,8 @@ import torch
 from support.programs import DATA, require_opencl
 
 torch.set_num_threads(1)
+# Some tests import ONNX Runtime themselves, and it would report usage to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # NVIDIA's libraries do not exist for macOS.
 collect_ignore_glob = ["*/test_cuda_driver.py"] if sys.platform == "darwin" else []
 

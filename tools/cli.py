@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import traceback
+from collections.abc import Collection
 from typing import Annotated, Any
 
 import typer
@@ -18,12 +19,15 @@ from hopline.tools.commands import (
     demo_mic,
     export,
     measure,
+    options,
     plan,
     run,
     serve,
     system,
     train,
 )
+
+_BAD_USAGE = 2
 
 app = typer.Typer(
     help="Run offline PyTorch audio and video models live: same output, known latency, faster.",
@@ -72,12 +76,22 @@ def _options(
     console.show_notices()
 
 
+def _propose_a_command(misplaced: Collection[str] = ()) -> None:
+    from hopline.tools import guesses
+
+    commands = typer.main.get_group(app).commands
+    if words := guesses.corrected(sys.argv[1:], commands, misplaced):
+        print(f"Try:  {guesses.as_typed(words)}", file=sys.stderr)
+
+
 def _run_command() -> int:
     try:
         app(prog_name="hopline")
     except SystemExit as ending:
         if not isinstance(ending.code, int):
             raise
+        if ending.code == _BAD_USAGE:
+            _propose_a_command()
         return ending.code
     except Exception as error:
         if os.environ.get("HOPLINE_DEBUG"):
@@ -86,7 +100,10 @@ def _run_command() -> int:
             console.say(str(error))
         else:
             console.say(f"{type(error).__name__}: {error}\nSet HOPLINE_DEBUG=1 for the traceback.")
-        return 2 if isinstance(error, HoplineError) and not isinstance(error, RunError) else 1
+        if isinstance(error, RunError) or not isinstance(error, HoplineError):
+            return 1
+        _propose_a_command(error.flags if isinstance(error, options.MisplacedOptions) else ())
+        return _BAD_USAGE
     return 0
 
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from hopline.errors import HoplineError, suggest
+from hopline.errors import HoplineError
 from hopline.graph import registry
 from hopline.graph.node import Node
-from hopline.graph.outline import Given, Outline, error_at
+from hopline.graph.outline import Given, Outline, error_at, suggest_key
 
 
 class Edge(NamedTuple):
@@ -105,7 +105,10 @@ def _explained(
         where = params[key].where
     known = registry.parameters(cls)
     if first["type"] == "unexpected_keyword_argument":
-        return error_at(where, f"node '{name}' has no parameter '{key}'.\n{suggest(key, known)}")
+        fix = suggest_key(key, known)
+        if isinstance(inner := params[key].value, dict) and inner and {*inner} <= {*known}:
+            fix = f"Write {', '.join(inner)} beside `type`, without `{key}:`."
+        return error_at(where, f"node '{name}' has no parameter '{key}'.\n{fix}")
     if first["type"] == "missing":
         meaning = known[key].get("description", "")
         return error_at(where, f"node '{name}' needs '{key}'.\nAdd it: {meaning}")

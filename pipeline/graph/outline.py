@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,13 @@ OPTIONS = ("latency", "hop", "overload")
 INCLUDE = "graph"
 """The type of a node that includes the graph at its `path`."""
 _INPUT_TYPES = ("audio_in", "video_in", "media_in", "tokens_in", "text_in")
+
+
+def suggest_key(key: str, known: Iterable[str]) -> str:
+    """The fix for a parameter that a node does not have."""
+    if key.lower() in ("after", "form", "in", "input", "inputs", "source", "sources", "src"):
+        return f"To say what a node reads, write `from:` in place of `{key}:`."
+    return suggest(key, known)
 
 
 def error_at(where: str, message: str) -> HoplineError:
@@ -120,6 +127,6 @@ class Outline:
                 fix = suggest(node, nodes)
                 raise error_at(given.where, f"{self.path.name} has no node '{node}'.\n{fix}")
             else:
-                fix = suggest(name, [*params, *(f"{each}.…" for each in nodes)])
+                fix = suggest_key(name, [*params, *(f"{each}.…" for each in nodes)])
                 raise error_at(given.where, f"{self.path.name} has no parameter '{name}'.\n{fix}")
         return replace(self, params=params, nodes=nodes, settings={**self.settings, **settings})

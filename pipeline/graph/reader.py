@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import importlib.resources
 from collections.abc import Collection
@@ -21,6 +22,21 @@ NODE_KEYS = ("type", "from")
 _INNER_GRAPH_KEYS = ("description", "params", "nodes")
 _FILE_KEYS = ("version", "extends", *OPTIONS, *_INNER_GRAPH_KEYS)
 
+# What people call these jobs. The words only lead a message to the right name.
+_OTHER_WORDS = {
+    "cancel-echo": "aec echo echo-cancel remove-echo",
+    "captions": "asr speech-to-text srt stt transcribe transcript whisper",
+    "copy": "convert passthrough transcode",
+    "denoise": "clean enhance improve noise noise-reduction remove-noise suppress",
+    "dereverb": "deverb remove-reverb",
+    "keywords": "kws wake-word",
+    "podcast": "loudness master normalise",
+    "speak": "piper say text-to-speech tts",
+    "upscale": "super-resolution",
+    "vad": "detect-speech voice-activity",
+    "video-denoise": "denoise-video",
+}
+
 
 @functools.cache
 def shipped() -> dict[str, Path]:
@@ -34,8 +50,18 @@ def find(graph: str | Path, folder: Path = Path()) -> Path:
         return shipped()[graph.lower()]
     path = folder / graph
     if not path.exists() and not path.suffix:
-        raise HoplineError(f"there is no graph '{graph}'.\n{suggest(str(graph), shipped())}")
+        meant = meant_by(str(graph))
+        fix = f"Did you mean '{meant}'?" if meant else suggest(str(graph), shipped())
+        raise HoplineError(f"there is no graph '{graph}'.\n{fix}")
     return path
+
+
+def meant_by(word: str) -> str | None:
+    """The shipped graph that a word names, misspells, or is another word for."""
+    names = {other: name for name, others in _OTHER_WORDS.items() for other in others.split()}
+    names |= {name: name for name in shipped()}
+    close = difflib.get_close_matches(word[:100].lower().replace("_", "-"), names, 1, cutoff=0.8)
+    return names[close[0]] if close and not Path(word).suffix else None
 
 
 def read(path: Path, depth: int = 0) -> Outline:

@@ -52,6 +52,14 @@ Ray = Annotated[
 ]
 
 
+class MisplacedOptions(HoplineError):
+    """Options that mean nothing for this kind of run."""
+
+    def __init__(self, flags: Sequence[str], reason: str) -> None:
+        super().__init__(f"{flags[0]} {reason}")
+        self.flags = flags
+
+
 def parsed(parse: Any, flag: str, text: str | None) -> Any:
     try:
         return None if text is None else parse(text)

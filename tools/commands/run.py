@@ -175,7 +175,10 @@ def run(
         )  # fmt: skip
         attend(live, report, trace)
         return
-    _refuse(live_only, "is for live runs.\nRemove it, or use a device or a URL.")
+    fix = "Remove it, or use a device or a URL."
+    if rate and not channel:
+        fix += " A file keeps its own rate, unless the graph ends with a `resample` node."
+    _refuse(live_only, f"is for live runs.\n{fix}")
     recipe = Recipe(graph, options.parse_settings(settings), backend, threads=threads)
     order = Order(recipe, "", force, duration, track, encoding, start)
     if is_batch:
@@ -195,9 +198,8 @@ def run(
 
 def _refuse(values: dict[str, Any], reason: str) -> None:
     """Refuses any of these options that was given."""
-    for name, value in values.items():
-        if value is not None:
-            raise HoplineError(f"--{name.replace('_', '-')} {reason}")
+    if given := [name for name, value in values.items() if value is not None]:
+        raise options.MisplacedOptions([f"--{name.replace('_', '-')}" for name in given], reason)
 
 
 def _margin(flag: str, text: str | None) -> float | None:

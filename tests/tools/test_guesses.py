@@ -1,0 +1,117 @@
+"""A wrong first guess is answered with the command that works."""
+
+import shlex
+
+import pytest
+import typer
+
+import hopline
+from hopline.graph import reader
+from hopline.tools import guesses
+from hopline.tools.cli import app
+
+from support.commands import invoke
+from support.graphs import load, noise
+from support.programs import decode, encode, hopline_command
+
+COMMANDS = typer.main.get_group(app).commands
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("in.wav", "far.wav", "my talk.MP3", "film.mp4", "far-denoise.wav"):
+        (tmp_path / name).touch()
+    (tmp_path / "takes").mkdir()
+
+
+def corrected(typed):
+    words = guesses.corrected(shlex.split(typed), COMMANDS)
+    return words and shlex.join(words)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("enhance in.wav", "run denoise -i in.wav -o in-denoise.wav"),
+        ("denoise in.wav out.wav", "run denoise -i in.wav -o out.wav"),
+        ("run denoise in.wav out.wav", "run denoise -i in.wav -o out.wav"),
+        ("run in.wav denoise out.wav", "run denoise -i in.wav -o out.wav"),
+        ("run denoise in.wav -o out.wav", "run denoise -i in.wav -o out.wav"),
+        ("run denoise 'my talk.MP3'", "run denoise -i 'my talk.MP3' -o 'my talk-denoise.mp3'"),
+        ("run denoise film.mp4", "run denoise -i film.mp4 -o film-denoise.mp4"),
+        ("run denoise takes", "run denoise -i takes -o takes-denoise"),
+        ("run denoise mic", "run denoise -i mic -o speaker"),
+        ("run denoise far.wav", "run denoise -i far.wav -o far-denoise-2.wav"),
+        ("run denoise -i in.wav -o o.wav --strength 0.5", "run denoise -i in.wav -o o.wav --set strength=0.5"),
+        ("run denoise -i in.wav -o o.wav --gain -6 --bypass", "run denoise -i in.wav -o o.wav --set gain=-6 --set bypass=true"),
+        ("run denoise -i in.wav -o o.wav strength=0.5", "run denoise -i in.wav -o o.wav --set strength=0.5"),
+        ("run denoise -i in.wav -o o.wav --set link=false", "run denoise -i in.wav -o o.wav --set flow.link=false"),
+        ("run podcast -i in.wav -o o.wav --set link=false", "run podcast -i in.wav -o o.wav --set clean/flow.link=false"),
+        ("run denoise --in in.wav --out o.wav --thread 1", "run denoise -i in.wav -o o.wav --threads 1"),
+        ("run transcribe", "run captions -i FILE"),
+        ("transcribe in.wav --language en", "run captions -i in.wav --set language=en"),
+        ("aec in.wav far.wav o.wav", "run cancel-echo -i near=in.wav -i far=far.wav -o o.wav"),
+        ("server denoice --strength=0.5", "serve denoise --set strength=0.5"),
+        ("device", "devices"),
+    ],
+)  # fmt: skip
+def test_a_guess_is_corrected_in_one_go(typed, meant):
+    assert corrected(typed) == meant
+    assert corrected(meant) is None
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "run denoise -i missing.wav -o out.wav",
+        "run denoise missing.wav out.wav",
+        "run denoise -i in.wav -o out.wav --colour red",
+        "run denoise in.wav far.wav film.mp4",
+        "frobnicate in.wav",
+        "frobnicate",
+    ],
+)
+def test_nothing_is_proposed_that_would_fail_too(typed):
+    assert corrected(typed) is None
+
+
+def test_a_file_that_exists_is_never_proposed_as_the_output():
+    assert corrected("denoise in.wav far.wav") == "run denoise -i in.wav -o in-denoise.wav"
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "enhance in.wav --strength 0.5 --set link=false",
+        "run denoise -i in.wav -o in-denoise.wav --rate 8000 --reconnect",
+    ],
+)
+def test_the_proposed_command_works(typed):
+    encode("in.wav", noise(4000), 16000)
+    said = hopline_command(*shlex.split(typed), status=2).stderr
+    program, *words = shlex.split(said.splitlines()[-1].removeprefix("Try:"))
+    invoke(*words)
+    assert program == "hopline" and decode("in-denoise.wav").shape == (1, 4000)
+
+
+def test_another_word_for_a_graph_is_no_name_for_it():
+    assert set(reader._OTHER_WORDS) <= set(reader.shipped())
+    with pytest.raises(hopline.HoplineError, match="Did you mean 'captions'"):
+        hopline.load("transcribe")
+
+
+@pytest.mark.parametrize(
+    ("node", "fix"),
+    [
+        ("{type: denoise}", "Write {type: graph, path: denoise}"),
+        ("{type: gain, input: input}", "write `from:` in place of `input:`"),
+        ("{type: mix, inputs: [input, input]}", "write `from:` in place of `inputs:`"),
+        ("{type: graph, path: denoise, input: input}", "write `from:` in place of `input:`"),
+        ("{type: gain, params: {db: -6}}", "Write db beside `type`"),
+    ],
+)
+def test_a_guess_in_yaml_gets_what_to_write(node, fix, tmp_path):
+    with pytest.raises(hopline.HoplineError) as caught:
+        load(tmp_path, f"level: {node}")
+    assert fix in str(caught.value)
