@@ -34,8 +34,9 @@ class VideoIn(Source):
     """The graph's pictures: a file, a camera, a network stream or an array, upright."""
 
     kinds = ("video",)
-    colour: Literal["rgb", "native"] = "rgb"
-    """`native` leaves YCbCr as it is, which is faster and loses nothing."""
+    colour: Literal["auto", "rgb", "native"] = "auto"
+    """`native` leaves YCbCr as it is, which is faster and loses nothing. `auto` does so where
+    frames can [stay in their planes](video.md#speed), and otherwise gives RGB."""
 
 
 class VideoOut(Sink):

@@ -19,7 +19,7 @@ from hopline.backends.gpu import cuda_ways
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.extras import install_command, installed_builds
 from hopline.live.realtime import promoted
-from hopline.media import camera, devices
+from hopline.media import camera, devices, virtual_camera
 from hopline.program import ops
 from hopline.program.program import Program
 from hopline.program.value import FLOAT, constant
@@ -69,6 +69,11 @@ def _opencl_devices() -> str:
 
 def _opencv() -> str:
     return f"OpenCV {camera.opencv().__version__}"
+
+
+def _virtual_camera() -> str:
+    device = virtual_camera.find("camera")
+    return f"'{device.label}', {device.path}"
 
 
 def _device(side: str) -> str:
@@ -145,6 +150,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "OpenCL devices": _opencl_devices,
     "opencl backend": lambda: _runs("opencl", "pyopencl"),
     "camera library": _opencv,
+    "virtual camera": _virtual_camera,
     "PortAudio": lambda: devices.portaudio().get_portaudio_version()[1],
     "microphone": lambda: _device("input"),
     "speaker": lambda: _device("output"),

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from hopline.errors import HoplineError
+from hopline.graph import planes
 from hopline.graph.node import HostNode, Mismatch, Specs, require
 from hopline.graph.roles import MovesPixels
 from hopline.graph.spec import LONGEST_SIDE, RGB, Spec
@@ -79,10 +80,16 @@ class Resize(_Converting, MovesPixels):
         near = (x for x in (spec.pixel_aspect, Fraction(1)) if abs(aspect / x - 1) < rounding)
         return spec.resized(width, height).but(pixel_aspect=next(near, aspect))
 
+    def takes_planes(self, inputs: Specs) -> bool:
+        return self.method != "nearest"  # which is for moving pixels whole, with their colour
+
     def process(self, *chunks: Array) -> Array:
-        return each_frame(
-            lambda x: self._converter.resized(x, self._made.size, self.method), *chunks
-        )
+        return each_frame(self._resized, *chunks)
+
+    def _resized(self, frame: Array) -> Array:
+        if self._given.in_planes:
+            return self._converter.resized_planes(frame, self._given, self._made.size, self.method)
+        return self._converter.resized(frame, self._made.size, self.method)
 
     def moved_matte(self, mattes: list[Array], output: Spec) -> Array:
         return Converter().resized_matte(mattes[0], output.size, self.method)
@@ -124,17 +131,34 @@ class Crop(HostNode, MovesPixels):
             raise HoplineError(
                 "it reaches outside the {}×{} frame.\nMake it smaller.".format(*spec.size)
             )
-        return spec.but(shape=(3, self.height, self.width))
+        return spec.resized(self.width, self.height)
+
+    def takes_planes(self, inputs: Specs) -> bool:
+        return not any(corner % 2 for corner in (self.x or 0, self.y or 0))
+
+    def open(self, inputs: Specs) -> None:
+        self._given, self._made = inputs["in"], self.output_specs(inputs)
 
     def process(self, *chunks: Array) -> Array:
-        (chunk,) = chunks
-        # Even corners keep subsampled chroma whole.
-        x = (chunk.shape[2] - self.width) // 4 * 2 if self.x is None else self.x
-        y = (chunk.shape[1] - self.height) // 4 * 2 if self.y is None else self.y
-        return chunk[:, y : y + self.height, x : x + self.width]
+        frames = planes.empty(self._made, chunks[0].shape[-1])
+        parts = planes.split(frames, self._made), planes.split(chunks[0], self._given)
+        for made, given, scale in zip(*parts, planes.scales(self._made), strict=True):
+            made[...] = self._cut(given, scale)
+        return frames
 
     def moved_matte(self, mattes: list[Array], output: Spec) -> Array:
-        return self.process(mattes[0][None, ..., None])[0, ..., 0]
+        return np.asarray(self._cut(mattes[0][None], 1)[0])
+
+    def _cut(self, part: Array, scale: int) -> Array:
+        """From (planes, rows, columns, ...), whose samples each span `scale` pixels."""
+        # Even corners keep subsampled chroma whole.
+        x = (part.shape[2] * scale - self.width) // 4 * 2 if self.x is None else self.x
+        y = (part.shape[1] * scale - self.height) // 4 * 2 if self.y is None else self.y
+        rows = slice(y // scale, (y + self.height) // scale)
+        return part[:, rows, x // scale : (x + self.width) // scale]
+
+    def save(self) -> dict[str, Any]:
+        return {}
 
 
 class SideBySide(HostNode, MovesPixels):
@@ -161,27 +185,35 @@ class SideBySide(HostNode, MovesPixels):
         is_deep = any(spec.dtype != "uint8" for spec in inputs.values())
         return first.resized(width, height).but(dtype="float32" if is_deep else "uint8")
 
+    def takes_planes(self, inputs: Specs) -> bool:
+        return len({spec.in_planes for spec in inputs.values()}) == 1
+
     def open(self, inputs: Specs) -> None:
-        spec = self.output_specs(inputs)
-        self._canvas = np.empty(spec.shape, spec.dtype)
-        self._canvas[:] = black(spec.colour or RGB, spec.dtype)
+        self._given, self._made = [*inputs.values()], self.output_specs(inputs)
 
     def process(self, *chunks: Array) -> Array:
-        frames = np.moveaxis(np.stack([self._canvas] * chunks[0].shape[-1]), 0, -1)
-        return self._placed([x if x.dtype == frames.dtype else x / 255 for x in chunks], frames)
+        spec = self._made
+        frames = planes.filled(spec, chunks[0].shape[-1], black(spec.colour or RGB, spec.dtype))
+        given = [
+            planes.split(x if x.dtype == frames.dtype else x / 255, own)
+            for x, own in zip(chunks, self._given, strict=True)
+        ]
+        for index, scale in enumerate(planes.scales(spec)):
+            self._placed([x[index] for x in given], planes.split(frames, spec)[index], scale)
+        return frames
 
     def moved_matte(self, mattes: list[Array], output: Spec) -> Array:
-        transparent = np.zeros((1, *output.shape[1:], 1), np.uint16)
-        return self._placed([matte[None, ..., None] for matte in mattes], transparent)[0, ..., 0]
+        transparent = np.zeros((1, *output.size[::-1]), np.uint16)
+        return np.asarray(self._placed([matte[None] for matte in mattes], transparent, 1)[0])
 
-    def _placed(self, chunks: list[Array], frames: Array) -> Array:
-        """Writes the chunks into the frames."""
+    def _placed(self, chunks: list[Array], frames: Array, scale: int) -> Array:
+        """Writes the chunks into the frames. Their samples each span `scale` pixels."""
         # Side by side is one above another, with height and width swapped.
         rows = frames if self.vertical else frames.swapaxes(1, 2)
         at = 0
         for chunk in chunks:
             part = chunk if self.vertical else chunk.swapaxes(1, 2)
-            margin = (rows.shape[2] - part.shape[2]) // 4 * 2
+            margin = (rows.shape[2] - part.shape[2]) * scale // 4 * 2 // scale
             rows[:, at : at + part.shape[1], margin : margin + part.shape[2]] = part
             at += part.shape[1]
         return frames

@@ -15,6 +15,7 @@ from pydantic import Field
 
 from hopline.errors import HoplineError
 from hopline.events import events_in
+from hopline.graph import planes
 from hopline.graph.node import HostNode, Mismatch, RelativePath, Specs, require
 from hopline.graph.roles import BlocksTransparency
 from hopline.graph.spec import RGB, Spec
@@ -57,6 +58,9 @@ class _Lettering(HostNode, BlocksTransparency):
     font: RelativePath | None = None
     """A TrueType or OpenType file. The built-in font has only basic Latin letters."""
 
+    def takes_planes(self, inputs: Specs) -> bool:
+        return True
+
     def _size(self, spec: Spec) -> int:
         return self.size or max(spec.size[1] // 20, 10)
 
@@ -69,10 +73,16 @@ class _Lettering(HostNode, BlocksTransparency):
         edge_y, edge_x = min(size // 2, spare_y), min(size // 2, spare_x)
         y = edge_y if at.startswith("top") else spare_y - edge_y
         x = {"left": edge_x, "right": spare_x - edge_x}.get(at.partition("-")[2], spare_x // 2)
-        box = frame[:, y : y + ink.shape[0], x : x + ink.shape[1]]
-        shaded = box * (1 - _SHADE) + black(colour, spec.dtype) * _SHADE
-        lettered = shaded + (white(colour, spec.dtype) - shaded) * ink
-        box[:] = lettered.round() if spec.dtype == "uint8" else lettered
+        darks, lights = (np.split(each(colour, spec.dtype), [1]) for each in (black, white))
+        parts = zip(planes.split(frame, spec), planes.scales(spec), darks, lights, strict=True)
+        for part, scale, dark, light in parts:
+            # A sample of chroma takes the ink of the first pixel that it spans.
+            own = ink[-y % scale :: scale, -x % scale :: scale]
+            top, left = -(-y // scale), -(-x // scale)
+            box = part[:, top : top + own.shape[0], left : left + own.shape[1]]
+            shaded = box * (1 - _SHADE) + dark * _SHADE
+            lettered = shaded + (light - shaded) * own
+            box[:] = lettered.round() if spec.dtype == "uint8" else lettered
 
 
 class Text(_Lettering):

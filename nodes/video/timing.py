@@ -48,6 +48,9 @@ class FrameRate(HostNode):
         spec = require(inputs, "in", "video")
         return spec.but(rate=units.frame_rate(self.rate or inputs["like"].rate))
 
+    def takes_planes(self, inputs: Specs) -> bool:
+        return True
+
     def changes_nothing(self, inputs: Specs) -> bool:
         return self.output_specs(inputs).rate == inputs["in"].rate
 

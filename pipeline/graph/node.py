@@ -110,6 +110,10 @@ class Node:
         """If true, the planner leaves the node out."""
         return False
 
+    def takes_planes(self, inputs: Specs) -> bool:
+        """Whether it also takes video that is `in_planes`, and in any kind of YCbCr."""
+        return False
+
     def as_in_version_1(self) -> Node:
         """Itself, or a copy with the defaults that state of version 1 was saved with."""
         return self
@@ -262,6 +266,9 @@ class Sink(Node):
     """Where a graph gives its output."""
 
     kinds: ClassVar[tuple[str, ...]] = ("audio",)
+
+    def takes_planes(self, inputs: Specs) -> bool:
+        return "video" in self.kinds
 
 
 class FeatureInput(Node):

@@ -48,7 +48,8 @@ class Spec:
 
     A chunk of it has the shape `(*shape, steps)`, where `shape[0]` counts channels.
     Video is (3, height, width): bytes, or float32 in 0..1 where a file has more than 8 bits.
-    Inside a tensor node's module, it is always floats in 0..1.
+    Inside a tensor node's module, it is always floats in 0..1. Only a node that `takes_planes`
+    meets video that is `in_planes`, which `hopline.graph.planes` describes.
     """
 
     kind: str
@@ -72,6 +73,8 @@ class Spec:
     """
     pixel_aspect: Fraction = Fraction(1)
     """Of video: how much wider than high each pixel is shown."""
+    chroma_siting: str | None = None
+    """Of video in planes, and no other: where its chroma samples stand, by FFmpeg's name."""
 
     @staticmethod
     def audio(rate: Any, channels: int, speakers: tuple[str, ...] | None = None) -> Spec:
@@ -124,7 +127,21 @@ class Spec:
     @property
     def size(self) -> tuple[int, int]:
         """Of video: its width and height."""
-        return self.shape[2], self.shape[1]
+        return self.shape[2], self.shape[1] * 2 // 3 if self.in_planes else self.shape[1]
+
+    @property
+    def in_planes(self) -> bool:
+        """Whether it is video whose chroma has half the width and height: 4:2:0, in bytes."""
+        return self.chroma_siting is not None
+
+    def as_planes(self, chroma_siting: str = "left") -> Spec:
+        """Of video: the same frames in 4:2:0."""
+        width, height = self.size
+        if width % 2 or height % 2 or self.dtype != "uint8" or self.colour == RGB:
+            raise HoplineError(
+                f"{self.form} cannot be in planes.\nGive YCbCr in bytes, with even sides."
+            )
+        return self.but(shape=(1, height * 3 // 2, width), chroma_siting=chroma_siting)
 
     def but(self, **changes: Any) -> Spec:
         """A copy with some fields changed. Another count of channels forgets the speakers."""
@@ -133,14 +150,16 @@ class Spec:
         return replace(self, **changes)
 
     def resized(self, width: int, height: int) -> Spec:
-        """Of video: frames of another size, with the same rate, colour, depth and pixel shape."""
-        return self.but(shape=Spec.video(self.rate, width, height).shape)
+        """Of video: frames of another size, and otherwise the same."""
+        spec = self.but(shape=Spec.video(self.rate, width, height).shape, chroma_siting=None)
+        return spec.as_planes(self.chroma_siting) if self.chroma_siting else spec
 
     @property
     def form(self) -> str:
         """All but the rate, in words."""
         if self.kind == "video":
-            return "video {}×{} {}".format(*self.size, self.colour)
+            words = "video {}×{} {}".format(*self.size, self.colour)
+            return f"{words} 4:2:0" if self.in_planes else words
         if self.kind in ("events", "text"):
             return self.kind
         return f"{self.kind} {'×'.join(map(str, self.shape))}"

@@ -9,8 +9,9 @@ import numpy as np
 
 from hopline.engine.samples import as_features
 from hopline.errors import HoplineError
-from hopline.graph.spec import Spec
+from hopline.graph.spec import RGB, Spec
 from hopline.media.output_file import OutputFile
+from hopline.media.pixels import Converter, unpacked
 from hopline.media.timeline import Timed
 from hopline.media.writer import writing
 
@@ -78,3 +79,16 @@ class ArrayWriter:
 
     def discard(self) -> None:
         self.file.discard()
+
+
+class FullFrameWriter(ArrayWriter):
+    """Takes frames in planes, and writes them as (3, height, width), in RGB or their own colour."""
+
+    def __init__(self, target: str, spec: Spec, colour: str, force: bool, live: bool) -> None:
+        self._given, self._converter = spec, Converter()
+        self._colour = RGB if colour == RGB else spec.colour or RGB
+        super().__init__(target, Spec.video(spec.rate, *spec.size), force, live)
+
+    def write(self, item: Timed) -> None:
+        frame, size = unpacked(item.data, self._given), self._given.size
+        super().write(item._replace(data=self._converter.to_array(frame, self._colour, size)))

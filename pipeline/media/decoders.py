@@ -89,6 +89,10 @@ class Decoder:
     def flush(self) -> Iterator[Timed]:
         yield from ()
 
+    def converted(self, item: Timed) -> Timed:
+        """What `decode` or `flush` gave, in the form that the spec has by now."""
+        return item
+
 
 class SoundDecoder(Decoder):
     """Turns one sound track's packets into samples of one rate and layout."""

@@ -85,7 +85,11 @@ def _frame_rate(stream: Any) -> Fraction:
 
 
 class PictureDecoder(Decoder):
-    """Turns one video track's packets into upright frames of one size."""
+    """Turns one video track's packets into upright frames of one size.
+
+    Its first frame is decoded before there is a plan, so frames stay FFmpeg's until `converted`.
+    Until then, `spec` may be set to `spec_in_planes`.
+    """
 
     def __init__(
         self,
@@ -157,6 +161,14 @@ class PictureDecoder(Decoder):
         self.spec = spec.but(pixel_aspect=aspect, dtype="float32" if is_deep else "uint8")
         self.is_ready = True
 
+    @property
+    def spec_in_planes(self) -> Spec | None:
+        """None unless that form holds all that the track has."""
+        width, height = self.spec.size
+        if self.storage[:2] != (8, "420") or width % 2 or height % 2:
+            return None
+        return self.spec.but(colour=self.own_colour).as_planes(self.chroma_siting)
+
     def _take(self, frame: Any, seconds: Fraction | None, context: Any) -> Iterator[Timed]:
         if self._packet_times:
             seconds = self._packet_times.popleft()
@@ -193,13 +205,21 @@ class PictureDecoder(Decoder):
         return (width, height) if is_nearly_whole else (max(fitted[0], 1), max(fitted[1], 1))
 
     def _timed(self, frame: Any, seconds: Fraction) -> Timed:
-        size, whole = self._fitting_size(), (self._whole.width, self._whole.height)
+        return Timed("video", (frame, self._fitting_size()), seconds)
+
+    def converted(self, item: Timed) -> Timed:
+        (frame, size), whole = item.data, (self._whole.width, self._whole.height)
         colour, dtype = self.spec.colour or RGB, self.spec.dtype
-        array = self._converter.to_array(frame, colour, size, is_deep=dtype != "uint8")
-        if size != whole:
-            array = pixels.centred(array, whole, colours.black(colour, dtype))
+        if self.spec.in_planes and size == whole and self._matrix == pixels.UNTURNED:
+            array = self._converter.to_planes(frame, colour, size)
+        else:
+            array = self._converter.to_array(frame, colour, size, is_deep=dtype != "uint8")
+            if size != whole:
+                array = pixels.centred(array, whole, colours.black(colour, dtype))
+            array = pixels.upright(array, self._matrix)
+            array = pixels.averaged_to_planes(array, self.spec) if self.spec.in_planes else array
         matte = None
         if self.is_transparent:
             matte = pixels.centred(self._converter.matte_of(frame, size), whole, 0)
             matte = pixels.upright(matte, self._matrix)
-        return Timed("video", pixels.upright(array, self._matrix), seconds, matte)
+        return item._replace(data=array, matte=matte)

@@ -39,7 +39,7 @@ class PictureEncoder:
         self._storage, self._converter = Storage.of(choice.layout), pixels.Converter()
         self._given = spec.colour or RGB
         self._colour = self._chosen_colour()
-        self._was_repeated = bool(
+        self._was_repeated = spec.in_planes or bool(
             like and like.storage.chroma_step != (1, 1) and self._given != RGB
         )
         takes_any_size = choice.codec in ("ffv1", "raw", "vp8", "vp9", "mjpeg")
@@ -107,7 +107,7 @@ class PictureEncoder:
             options |= codec.live_options
         if self._storage.chroma_step != (1, 1):
             siting = like.chroma_siting if like and self._was_repeated else "left"
-            options["chroma_sample_location"] = siting
+            options["chroma_sample_location"] = self._spec.chroma_siting or siting
         if name in _PARAMETER_OPTIONS:
             parameters = ["log-level=none"] if name == "hevc" else []
             parameters += like.light_levels.parameters(name) if like and like.light_levels else []
@@ -155,18 +155,26 @@ class PictureEncoder:
     def encode(self, item: Timed) -> list[Any]:
         packets = []
         for each in self._steady(item) if self._steady else [item]:
-            array, matte = pixels.padded_to_multiple(each.data, *self._multiples), each.matte
-            if matte is not None:
-                matte = pixels.padded_to_multiple(matte, *self._multiples)
-            frame = self._converter.to_frame(
-                array, self._given, self._choice.layout, self._colour, matte, self._was_repeated
-            )
+            frame = self._frame(each)
             if self._like:  # ProRes and PNG take these from each frame
                 frame.color_primaries, frame.color_trc = self._like.primaries, self._like.transfer
             self._last = max(round(each.seconds / self._tick), self._last + 1)
             frame.pts, frame.time_base = self._last, self._tick
             packets += self.stream.encode(frame)
         return self._lasting(packets)
+
+    def _frame(self, item: Timed) -> Any:
+        array, matte, layout = item.data, item.matte, self._choice.layout
+        if self._spec.in_planes:
+            if (layout, self._colour) == ("yuv420p", self._given):
+                return pixels.unpacked(array, self._spec)
+            array = pixels.repeated_from_planes(array, self._spec)
+        array = pixels.padded_to_multiple(array, *self._multiples)
+        if matte is not None:
+            matte = pixels.padded_to_multiple(matte, *self._multiples)
+        return self._converter.to_frame(
+            array, self._given, layout, self._colour, matte, self._was_repeated
+        )
 
     def _lasting(self, packets: list[Any]) -> list[Any]:
         """Without a duration, a file's last frame would be cut off."""

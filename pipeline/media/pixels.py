@@ -1,4 +1,4 @@
-"""Between FFmpeg's frames and a graph's, which are (3, height, width)."""
+"""Between FFmpeg's frames and a graph's, which are (3, height, width) or in planes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from hopline.errors import HoplineError
-from hopline.graph.spec import RGB
+from hopline.graph.planes import joined, split
+from hopline.graph.spec import RGB, Spec
 from hopline.media.colours import (
     MATRIX_TAGS,
     as_floats,
@@ -43,6 +44,10 @@ def _planes(frame: Any) -> list[Array]:
         for plane in frame.planes
     ]
     return [views[2], *views[:2], *views[3:]] if storage.chroma == RGB else views
+
+
+def _scaling(method: str) -> Any:
+    return Interpolation[method.upper().replace("NEAREST", "POINT")] | Interpolation.ACCURATE_RND
 
 
 def _is_planar_as(layout: str, storage: Storage) -> bool:
@@ -78,6 +83,36 @@ def _subsampled(plane: Array, storage: Storage, was_repeated: bool) -> Array:
         parts = [np.concatenate([here[:, :1], right[:, :-1]], 1), here, here, right]
     count = len(parts) * down
     return np.asarray((functools.reduce(np.add, parts) + count // 2) // count)
+
+
+def packed(frame: Any) -> Array:
+    """A frame of 4:2:0 in bytes, as a graph has it in planes: without FFmpeg's padding."""
+    pixels = np.empty((1, frame.height * 3 // 2, frame.width), np.uint8)
+    (luma,), chroma = split(pixels, Spec.video(1, frame.width, frame.height, "bt601").as_planes())
+    luma[...], chroma[0], chroma[1] = _planes(frame)[:3]
+    return pixels
+
+
+def unpacked(pixels: Array, spec: Spec) -> Any:
+    """The inverse of `packed`. The scaler reads past a row's end, so it gets padded rows too."""
+    frame, (luma, chroma) = av.VideoFrame(*spec.size, "yuv420p"), split(pixels, spec)
+    for plane, values in zip(_planes(frame), (*luma, *chroma), strict=True):
+        plane[...] = values
+    frame.colorspace, frame.color_range = tags_of(spec.colour or RGB)
+    return frame
+
+
+def averaged_to_planes(pixels: Array, spec: Spec) -> Array:
+    """From (3, height, width). Chroma that was only repeated comes back as it was."""
+    chroma = [_subsampled(plane, Storage(), was_repeated=True) for plane in pixels[1:]]
+    frame: Array = joined(pixels[:1], np.array(chroma, np.uint8), spec)
+    return frame
+
+
+def repeated_from_planes(pixels: Array, spec: Spec) -> Array:
+    """To (3, height, width)."""
+    luma, chroma = split(pixels, spec)
+    return _repeated([*luma, *chroma], Storage())
 
 
 class Converter:
@@ -150,22 +185,47 @@ class Converter:
         frame.colorspace, frame.color_range = tags_of(colour)
         return self._converted(frame, colour, layout, colour, (width, height), _CAREFUL)
 
+    def to_planes(
+        self, frame: Any, colour: str, size: tuple[int, int], how: Any = _CAREFUL
+    ) -> Array:
+        """A frame that is 4:2:0 in this colour and size keeps its very bytes."""
+        given, layout = colour_of(frame), frame.format.name
+        layout = layout if layout in ("yuvj420p", "yuva420p") and given == colour else "yuv420p"
+        return packed(self._converted(frame, given, layout, colour, size, how))
+
+    def frame_of(self, pixels: Array, spec: Spec) -> Any:
+        """A graph's frame as FFmpeg's, in bytes, with its own colour and all its chroma."""
+        if spec.in_planes:
+            return unpacked(pixels, spec)
+        colour = spec.colour or RGB
+        return self.to_frame(pixels, colour, "gbrp" if colour == RGB else "yuv444p", colour)
+
     def recoloured(self, pixels: Array, given: str, colour: str) -> Array:
         if pixels.dtype != np.uint8:
             return recoloured_floats(pixels, given, colour)
         frame = self.to_frame(pixels, given, "gbrp" if given == RGB else "yuv444p", given)
         return self.to_array(frame, colour, (frame.width, frame.height))
 
-    def for_display(self, pixels: Array, colour: str) -> Array:
-        """Bytes of RGB."""
-        return as_stored(pixels if colour == RGB else self.recoloured(pixels, colour, RGB), RGB, 8)
+    def as_rgb(self, pixels: Array, spec: Spec, size: tuple[int, int] | None = None) -> Array:
+        """Bytes of (height, width, 3), from a frame in either form. It scales by area."""
+        return self.to_rgb(self.frame_of(pixels, spec), size or spec.size)
+
+    def to_rgb(self, frame: Any, size: tuple[int, int]) -> Array:
+        """The same from one of FFmpeg's frames. It takes the scaler's quick way."""
+        frame = self._converted(frame, colour_of(frame), "rgb24", RGB, size, Interpolation.AREA)
+        pixels: Array = frame.to_ndarray()
+        return pixels
 
     def resized(self, pixels: Array, size: tuple[int, int], method: str) -> Array:
         """Each plane by itself, whatever its colour."""
         is_deep = pixels.dtype != np.uint8
         frame = self.to_frame(pixels, "bt601", "yuv444p16le" if is_deep else "yuv444p", "bt601")
-        how = Interpolation[method.upper().replace("NEAREST", "POINT")] | Interpolation.ACCURATE_RND
-        return self.to_array(frame, "bt601", size, how, is_deep)
+        return self.to_array(frame, "bt601", size, _scaling(method), is_deep)
+
+    def resized_planes(
+        self, pixels: Array, spec: Spec, size: tuple[int, int], method: str
+    ) -> Array:
+        return self.to_planes(unpacked(pixels, spec), spec.colour or RGB, size, _scaling(method))
 
     def matte_of(self, frame: Any, size: tuple[int, int]) -> Array:
         storage = Storage.of(frame.format.name)

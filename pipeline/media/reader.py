@@ -141,6 +141,8 @@ class MediaReader:
             else self._picture_decoder(stream, as_rgb=False, keeps_depth=True)
         )
         self._spec(decoder)
+        if isinstance(decoder, PictureDecoder) and decoder is not self.pictures:
+            decoder.spec = decoder.spec_in_planes or decoder.spec
         kind = f"{stream.type} {index}"
         self.aside[kind] = decoder
         return kind
@@ -193,6 +195,7 @@ class MediaReader:
                 if not block.size:
                     continue
                 item = Timed("audio", block, Fraction(0))
+            item = decoder.converted(item)
             if decoder in (self.sound, self.pictures):
                 yield item
             if (kind := f"{item.kind} {index}") in self.aside:

@@ -21,6 +21,8 @@ class Timed(NamedTuple):
     seconds: Fraction
     matte: Array | None = None
     """Of a frame with transparency: how opaque each pixel is."""
+    arrived: float | None = None
+    """Of a live run's frame: when it reached the run, by `time.monotonic`."""
 
 
 def exact(rational: Any) -> Fraction | None:

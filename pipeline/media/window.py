@@ -7,18 +7,16 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
-import time
-from collections import deque
 from pathlib import Path
 
 from hopline.errors import HoplineError
 from hopline.extras import installed_builds, missing_extra, require_extra
-from hopline.graph.spec import RGB, Spec
+from hopline.graph.spec import Spec
 from hopline.media.pixels import Converter
+from hopline.media.screen import Screen
 from hopline.program.value import Array
 
-_MOST_WAITING = 64
+_PIPE_BYTES = 2**20  # the most that Linux gives any user. A frame then takes few turns
 
 
 def _failure(cause: str) -> HoplineError:
@@ -30,15 +28,18 @@ def _failure(cause: str) -> HoplineError:
     return HoplineError(f"cannot open a window: {cause}\n{fix}")
 
 
-class Window:
-    """`show` never waits. Of the frames whose time has come, only the newest is drawn."""
+def require_screen() -> None:
+    if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+        raise HoplineError("there is no screen to open a window on.\nWrite to a file instead.")
+    require_extra("opencv", "a window", "cv2")
+
+
+class Window(Screen):
+    """It sends its frames to the process that shows them."""
 
     def __init__(self, title: str, spec: Spec) -> None:
-        if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
-            raise HoplineError("there is no screen to open a window on.\nWrite to a file instead.")
-        require_extra("opencv", "a window", "cv2")
-        self._spec, self._waiting = spec, deque[tuple[float, Array]](maxlen=_MOST_WAITING)
-        self._changed, self._ending = threading.Condition(), False
+        require_screen()
+        self._spec, self._converter = spec, Converter()
         script = Path(__file__).with_name("window_process.py")
         with tempfile.TemporaryFile() as complaints:
             self._process = subprocess.Popen(
@@ -52,44 +53,27 @@ class Window:
                 complaints.seek(0)
                 cause = " ".join(complaints.read().decode(errors="replace").split())[-300:]
                 raise _failure(cause)
-        self._thread = threading.Thread(target=self._draw, name="hopline-window", daemon=True)
-        self._thread.start()
+        if sys.platform == "linux" and self._process.stdin:
+            import fcntl
+
+            with contextlib.suppress(OSError):  # a smaller pipe is only slower
+                fcntl.fcntl(self._process.stdin, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        super().__init__("window")
 
     @property
     def was_closed(self) -> bool:
         return self._process.poll() is not None
 
-    def show(self, pixels: Array, in_seconds: float = 0) -> None:
-        with self._changed:
-            self._waiting.append((time.monotonic() + in_seconds, pixels))
-            self._changed.notify()
-
-    def _next(self) -> Array | None:
-        with self._changed:
-            pixels = None
-            while pixels is None and not self._ending:
-                while self._waiting and self._waiting[0][0] <= time.monotonic():
-                    pixels = self._waiting.popleft()[1]
-                if pixels is None:
-                    self._changed.wait(
-                        self._waiting[0][0] - time.monotonic() if self._waiting else None
-                    )
-            return pixels
-
-    def _draw(self) -> None:
-        converter, colour, pipe = Converter(), self._spec.colour or RGB, self._process.stdin
-        assert pipe
-        with contextlib.suppress(OSError), pipe:  # the user has closed it
-            while (pixels := self._next()) is not None:
-                pipe.write(converter.for_display(pixels, colour).tobytes())
-                pipe.flush()
+    def _draw(self, pixels: Array) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # the user has closed it
+            self._process.stdin.write(self._converter.as_rgb(pixels, self._spec).ravel().data)
+            self._process.stdin.flush()
 
     def close(self) -> None:
-        with self._changed:
-            self._ending = True
-            self._changed.notify()
         self._process.kill()
-        self._thread.join()
+        super().close()
         self._process.wait()
-        if self._process.stdout:
-            self._process.stdout.close()
+        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+            with contextlib.suppress(OSError):
+                pipe.close()

@@ -8,29 +8,31 @@ import contextlib
 import queue
 import sys
 import threading
+from typing import Any
 
 _ESCAPE = 27
+_WIDEST_AT_FIRST = 1920  # so that it opens within most screens
 
 
 def main(title: str, width: int, height: int) -> None:
     import cv2
     import numpy as np
 
-    frames = queue.Queue[bytes](1)
+    cv2.setNumThreads(1)  # the cores are for the graph
+    frames = queue.Queue[Any](1)
 
     def read() -> None:
         # Unbuffered, so that leaving while this thread waits is safe.
-        stdin, size = open(0, "rb", buffering=0), 3 * width * height  # noqa: SIM115
-        frame = bytearray()
-        while part := stdin.read(size - len(frame)):
-            frame += part
-            if len(frame) == size:
-                frames.put(bytes(frame))
-                frame.clear()
-        frames.put(b"")
+        stdin = open(0, "rb", buffering=0)  # noqa: SIM115
+        rgb, filled = np.empty((height, width, 3), np.uint8), 0
+        while count := stdin.readinto(rgb.reshape(-1)[filled:].data):
+            if not (filled := (filled + count) % rgb.size):
+                frames.put(cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
+        frames.put(None)
 
     cv2.namedWindow(title, cv2.WINDOW_NORMAL | cv2.WINDOW_KEEPRATIO | cv2.WINDOW_GUI_NORMAL)
-    cv2.resizeWindow(title, width, height)
+    shown = min(width, _WIDEST_AT_FIRST)
+    cv2.resizeWindow(title, shown, max(height * shown // width, 1))
     cv2.imshow(title, np.zeros((height, width, 3), np.uint8))
     cv2.waitKey(50)
     print("ready", flush=True)
@@ -39,10 +41,9 @@ def main(title: str, width: int, height: int) -> None:
         if cv2.getWindowProperty(title, cv2.WND_PROP_VISIBLE) < 1:
             return
         with contextlib.suppress(queue.Empty):
-            if not (frame := frames.get(timeout=0.02)):
+            if (frame := frames.get(timeout=0.02)) is None:
                 return
-            planes = np.frombuffer(frame, np.uint8).reshape(3, height, width)
-            cv2.imshow(title, cv2.merge(list(planes[::-1])))
+            cv2.imshow(title, frame)
 
 
 if __name__ == "__main__":

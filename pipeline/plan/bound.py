@@ -119,6 +119,8 @@ def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, BoundNo
             each.name, each.type, each.node, each.where, sources, specs
         )
         with node.blamed():
+            if any(x.in_planes for x in specs.values()) and not each.node.takes_planes(specs):
+                raise HoplineError("it does not take video in planes.\nGive it (3, height, width).")
             found = each.node.output_specs(
                 {"in": given[each.name]} if isinstance(each.node, Source) else specs
             )

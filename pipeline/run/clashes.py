@@ -32,7 +32,8 @@ def _identity_of_target(target: str, descriptor: int) -> Identity | None:
     if target in (targets.PIPE, targets.TERMINAL):
         return identity(descriptor)
     if targets.is_camera(target):
-        return identity(target.partition(":")[2])  # OpenCV also plays a file as a camera
+        name = target.partition(":")[2]  # OpenCV also plays a file as a camera
+        return identity(name) if os.path.isfile(name) else None  # noqa: PTH113 (never raises)
     return None if targets.is_live(target) else identity(target)
 
 

@@ -188,5 +188,9 @@ class _FileRun:
         }
         frames = [n for port, n in feed.received.items() if plan.inputs[port].kind == "video"]
         if frames:
-            figures["video"] = {"frames": max(frames), "fps": max(frames) / seconds_taken}
+            figures["video"] = {
+                "frames": max(frames),
+                "fps": max(frames) / seconds_taken,
+                "in_planes": any(spec.in_planes for spec in plan.inputs.values()),
+            }
         return figures

@@ -16,11 +16,12 @@ from hopline.media.arrays import ArrayReader
 from hopline.media.bitstream import BitstreamReader
 from hopline.media.camera import Camera
 from hopline.media.devices import Microphone
-from hopline.media.formats import format_of
+from hopline.media.formats import PICTURE_CODECS, format_of
 from hopline.media.network import Network
 from hopline.media.reader import MediaReader
 from hopline.plan.plan import Plan
 from hopline.run.depth import refuse_bytes_only_nodes
+from hopline.run.frame_form import use_planes_if_possible
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,21 @@ class InputOptions:
     network: Network = field(default_factory=Network)
     duration: float | None = None
     allowed_losses: tuple[str, ...] = ()
+    codecs: tuple[str, ...] = ()
+    """Those that the outputs were asked to have."""
 
 
 def _takes_only_video(target: str) -> bool:
     if targets.only_kind(target) or targets.is_array(target):
-        return targets.is_window(target)
+        return targets.device_kind(target) == "video"
     return not format_of(target).own("audio")
+
+
+def _stores_all_chroma(target: str, codecs: Sequence[str]) -> bool:
+    """Of a camera's frames. A codec that has no quality to set is lossless, or for editing."""
+    names = ["raw"] if target.lower().endswith(".y4m") else codecs
+    asked = (PICTURE_CODECS[name] for name in names if name in PICTURE_CODECS)
+    return not targets.only_kind(target) and any(codec.coarsest is None for codec in asked)
 
 
 class Inputs:
@@ -76,6 +86,19 @@ class Inputs:
                 raise HoplineError(
                     f"the start option is for media files, not {targets.shown(target)}.\nRemove it."
                 )
+        self.array_colour = next((x.colour for x in self.specs.values() if x.colour), None)
+        """That of the frames in a tap's array, which has all three planes at full size."""
+        if self._suit_planes(outputs):
+            self.specs |= use_planes_if_possible(self.graph.definition, self.sources, self.specs)
+
+    def _suit_planes(self, outputs: Mapping[str, str]) -> bool:
+        """Whether 4:2:0 holds all that these outputs would keep of the inputs."""
+        filmed = [target for port, target in outputs.items() if "video" in self.graph.kinds(port)]
+        has_camera = any(isinstance(source, Camera) for source in self.sources.values())
+        return not any(
+            targets.is_array(x) or (has_camera and _stores_all_chroma(x, self.options.codecs))
+            for x in filmed
+        )
 
     @property
     def first(self) -> Any:
@@ -130,7 +153,7 @@ class Inputs:
         reader = self._reader(target, kinds)
         is_silent = self._wants_video or not reader.tracks("audio")
         if kinds == ("video",) or ("video" in kinds and is_silent and reader.tracks("video")):
-            as_rgb = getattr(self.graph.definition.nodes[port].node, "colour", "") == "rgb"
+            as_rgb = getattr(self.graph.definition.nodes[port].node, "colour", "native") != "native"
             return reader, reader.decode_pictures(as_rgb, self._keeps_depth)
         return reader, reader.decode_sound(how.track)
 

@@ -58,6 +58,7 @@ class LiveOptions:
             network=Network(self.timeout, self.reconnect, self.ca_file),
             duration=self.duration,
             allowed_losses=_names(self.allow_loss),
+            codecs=_names(self.codec),
         )
 
     def for_encoders(self) -> Encoding:

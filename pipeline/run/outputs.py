@@ -110,7 +110,9 @@ class Outputs:
         self._taps = taps
         for tap in taps:
             spec = plan.spec(plan.taps[tap.node])
-            self.writers[tap.file] = open_tap_file(tap, spec, force, self._is_live)
+            self.writers[tap.file] = open_tap_file(
+                tap, spec, force, self._is_live, inputs.array_colour
+            )
             closing.callback(self.writers[tap.file].discard)
 
     def connect_taps(self, feed: Feed, write: Callable[[str, Timed], None]) -> None:

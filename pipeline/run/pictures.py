@@ -1,6 +1,6 @@
 """The pictures of a live run, on a thread of their own.
 
-If it falls behind, frames for a recording wait, and those for a window or a URL are dropped.
+If it falls behind, frames for a recording wait, and those for a screen or a URL are dropped.
 """
 
 from __future__ import annotations
@@ -24,10 +24,12 @@ from hopline.live.governor import Governor
 from hopline.media import targets
 from hopline.media.camera import Camera
 from hopline.media.reader import MediaReader
+from hopline.media.screen import Screen
 from hopline.media.timeline import Timed
 from hopline.plan.plan import Plan
 from hopline.program.value import Array
 from hopline.run.outputs import keeps_frame_times
+from hopline.run.recorder import Recorder
 from hopline.run.stamps import Stamps
 
 _MOST_WAITING = 48
@@ -63,12 +65,16 @@ class Pictures:
         can_keep_up = not isinstance(source, Camera) or self.compute * source.spec.rate < 1
         self.keeps_every_frame = can_keep_up and not all(map(targets.is_live, sinks))
         is_relayed = isinstance(source, MediaReader) and source.demuxer.is_network
-        lag = _BURST_SECONDS if is_relayed and not any(map(targets.is_window, sinks)) else 0
+        lag = _BURST_SECONDS if is_relayed and not any(map(targets.device_kind, sinks)) else 0
         self._patience = math.inf if self.keeps_every_frame else lag
         """A frame is dropped if a newer one is due, and it has waited this many seconds."""
         self._stamps = {port: Stamps(spec) for port, spec in engine.output_specs.items()}
         self._waiting, self._changed = deque[tuple[Timed, float]](), threading.Condition()
         self.figures, self.dropped, self.seconds, self._ended = Statistics(), 0, 0.0, False
+        self.outlets: list[Screen | Recorder] = []
+        """What takes the frames. Each times their way to it."""
+        self._camera = source if isinstance(source, Camera) else None
+        self._first_seconds = 0.0
 
     @property
     def is_full(self) -> bool:
@@ -78,7 +84,8 @@ class Pictures:
         with self._changed:
             if self.is_full:
                 self._drop()
-            self._waiting.append((frame, time.monotonic()))
+            now = time.monotonic()
+            self._waiting.append((frame._replace(arrived=frame.arrived or now), now))
             self._changed.notify()
 
     def tell(self, port: str, item: Timed) -> None:
@@ -113,7 +120,11 @@ class Pictures:
                     self._drop()
                 early = waiting[0][0].seconds - due if waiting else math.inf
                 if early <= 0:
-                    return waiting.popleft()[0]
+                    frame, offered = waiting.popleft()
+                    if self._arrives_live:
+                        return frame
+                    # A file is read ahead, so its frame counts as arriving when it is due.
+                    return frame._replace(arrived=max(offered, time.monotonic() + early))
                 self._changed.wait(min(early, 0.05))
         return None
 
@@ -122,10 +133,10 @@ class Pictures:
     ) -> None:
         """`playhead` gives the input's time that is now being played: frames wait for theirs."""
 
-        def deliver(ready: Mapping[str, Array]) -> None:
+        def deliver(ready: Mapping[str, Array], arrived: float | None = None) -> None:
             for port, steps in ready.items():
                 for item in self._stamps[port](steps):
-                    sinks[port](item)
+                    sinks[port](item._replace(arrived=arrived))
 
         keeps_times = keeps_frame_times(self.plan)
         while frame := self._next(playhead):
@@ -145,7 +156,10 @@ class Pictures:
             ready = self.feed.push({self._port: frame.data[..., None]})
             self._end_frame(began, time.perf_counter())
             self.seconds = float(frame.seconds)
-            deliver(ready)
+            if self.figures.hops == 1:
+                self._first_seconds = self.seconds
+            # What a model with look-ahead gives now belongs to an earlier frame.
+            deliver(ready, frame.arrived and frame.arrived - float(self.plan.latency.delay))
         deliver(self.feed.flush())
 
     @property
@@ -165,9 +179,16 @@ class Pictures:
                     self._trace.add("video", f"{self._governor.steps} solver steps", ended)
 
     def report(self) -> dict[str, Any]:
-        return {
+        lasted = self.seconds - self._first_seconds
+        latencies = [each.latency.hop_ms() for each in self.outlets]
+        camera = {"camera": self._camera.mode._asdict()} if self._camera else {}
+        return camera | {
             "frames": self.figures.hops,
-            "dropped_frames": self.dropped,
+            "fps": round((self.figures.hops - 1) / lasted, 2) if lasted > 0 else 0.0,
+            "dropped_frames": self.dropped
+            + sum(x.dropped for x in self.outlets if isinstance(x, Screen)),
+            "in_planes": self.plan.inputs[self._port].in_planes,
+            "measured_latency_ms": max(latencies, key=lambda each: each["p99"], default=None),
             "threads": self.feed.engine.threads,
             "solver_steps": self._solver_steps,
             "frame_ms": self.figures.hop_ms(),

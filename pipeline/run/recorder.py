@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from hopline.errors import RunError
 from hopline.events import Event, events_in, late_events
+from hopline.live.figures import Statistics
 from hopline.media import targets
 from hopline.media.timeline import Timed
 from hopline.media.writer import Writer
@@ -40,7 +41,7 @@ class Recorder:
         self._is_cut_short = False
         self._on_event: Callable[[Event], None] | None = None
         self._is_terminal = target == targets.TERMINAL
-        self.dropped = 0
+        self.dropped, self.latency = 0, Statistics()
 
     def hand_events_to(self, on_event: Callable[[Event], None]) -> None:
         """It takes the place of the terminal, and a file gets them as well."""
@@ -89,6 +90,8 @@ class Recorder:
                     self._on_event(event)
             if _is_frame(item):
                 self._room.release()
+            if item.arrived is not None:
+                self.latency.count_hop(time.monotonic() - item.arrived)
 
     def _wait_for_texts(self, item: Timed) -> None:
         """The writer would wait for them too, but could not be told to give up."""

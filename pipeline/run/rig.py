@@ -12,9 +12,12 @@ from typing import Any
 from hopline.engine.feed import Feed
 from hopline.engine.timed_feed import Profile
 from hopline.errors import HoplineError
-from hopline.media import targets
+from hopline.graph.spec import Spec
+from hopline.live.realtime import quiet_interpreter
+from hopline.media import targets, virtual_camera
 from hopline.media.camera import Camera
 from hopline.media.reader import MediaReader
+from hopline.media.screen import Screen
 from hopline.media.timeline import Timed
 from hopline.media.window import Window
 from hopline.plan.parts import by_kind
@@ -46,6 +49,10 @@ class Rig:
     ) -> None:
         self.inputs, self._sinks, self._options, self._threads = inputs, sinks, options, threads
         self._closing, self._undo = closing, undo
+        self._cameras = [x for x in inputs.sources.values() if isinstance(x, Camera)]
+        for camera in self._cameras:
+            camera.announce()
+        self._loopbacks = self._find_loopbacks()  # before compiling, which may take a while
         self.plan = plan = inputs.plan(options.backend, taps=[tap.node for tap in options.taps])
         self.profile = Profile(options.trace) if options.trace or options.time_nodes else None
         parts = by_kind(plan)
@@ -62,11 +69,24 @@ class Rig:
         self.began = time.perf_counter()
         """When the run's threads started."""
         self.feeds: list[Feed] = []
-        self.windows: list[Window] = []
+        self.windows: list[Screen] = []
+        """And virtual cameras."""
         self._picture_sinks: dict[str, Callable[[Timed], None]] = {}
-        self._has_camera = any(isinstance(each, Camera) for each in inputs.sources.values())
         self.pictures = self._open_pictures(parts["video"]) if "video" in parts else None
         self.sound = self._open_sound(parts["audio"]) if "audio" in parts else None
+        if not self.sound:  # which sees to it otherwise. A full collection would drop frames
+            closing.enter_context(quiet_interpreter())
+
+    def _find_loopbacks(self) -> dict[str, virtual_camera.Loopback]:
+        read = [camera.name for camera in self._cameras]
+        found = {
+            port: virtual_camera.find(target, read)
+            for port, target in self._sinks.items()
+            if targets.is_camera(target)
+        }
+        if len({device.path.resolve() for device in found.values()}) < len(found):
+            raise HoplineError("one camera is given for two outputs.\nNumber each, as camera:10.")
+        return found
 
     def _sources_of(self, part: Plan) -> dict[str, Any]:
         sources = self.inputs.sources
@@ -88,14 +108,21 @@ class Rig:
         pictures = Pictures(part, source, sinks.values(), stopping, self.profile, threads)
         self._adopt(part, pictures.feed)
         for port, sink in part.outputs.items():
-            if targets.is_window(sinks[port]):
-                window = Window(f"Hopline: {part.definition.path.stem}", sink.outputs["out"])
-                self.windows.append(window)
-                self._closing.callback(window.close)
-                self._picture_sinks[port] = functools.partial(self._show, window)
+            if targets.device_kind(sinks[port]):
+                screen = self._open_screen(port, sink.outputs["out"])
+                self.windows.append(screen)
+                self._closing.callback(screen.close)
+                self._picture_sinks[port] = functools.partial(self._show, screen)
+                pictures.outlets.append(screen)
             else:
-                self._picture_sinks[port] = self.recorders[sinks[port]]
+                self._picture_sinks[port] = recorder = self.recorders[sinks[port]]
+                pictures.outlets.append(recorder)
         return pictures
+
+    def _open_screen(self, port: str, spec: Spec) -> Screen:
+        if port in self._loopbacks:
+            return virtual_camera.VirtualCamera(self._loopbacks[port], spec)
+        return Window(f"Hopline: {self.plan.definition.path.stem}", spec)
 
     def _open_sound(self, part: Plan) -> Sound:
         writes: dict[str, Callable[[Timed], None]] = {}
@@ -106,8 +133,8 @@ class Rig:
             elif recorder := self.recorders.get(self._sinks[port]):
                 writes[port] = recorder
         least_latency = 0.0
-        if self.pictures and self._has_camera and self.windows:
-            least_latency = self.pictures.latency  # so that the sound keeps time with the window
+        if self.pictures and self._cameras and self.windows:
+            least_latency = self.pictures.latency  # so that the sound keeps time with the screen
         sound = Sound(
             part, self._sources_of(part), self._sinks, writes, self._options, least_latency,
             self._threads.stopping, self._closing, self.profile,
@@ -115,13 +142,13 @@ class Rig:
         self._adopt(part, sound.session.feed)
         return sound
 
-    def _show(self, window: Window, frame: Timed) -> None:
-        window.show(frame.data, max(frame.seconds - self.playhead(), 0))
+    def _show(self, screen: Screen, frame: Timed) -> None:
+        screen.show(frame, max(frame.seconds - self.playhead(), 0))
 
     def run_pictures(self) -> None:
         """The work of the pictures' thread. A camera's frames never wait for their time."""
         assert self.pictures
-        playhead = (lambda: math.inf) if self._has_camera else self.playhead
+        playhead = (lambda: math.inf) if self._cameras else self.playhead
         self.pictures.run(playhead, self._picture_sinks)
 
     def playhead(self) -> float:

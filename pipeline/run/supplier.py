@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.005
 def _skip_stale_frames(camera: Camera) -> None:
     """Those that piled up before the run began. Such a frame is there without any wait."""
     until = time.monotonic() + _MOST_SKIPPING_SECONDS
-    while (asked := time.monotonic()) < until and camera.read() is not None:
+    while (asked := time.monotonic()) < until and camera.skip():
         if time.monotonic() - asked > 0.5 / camera.spec.rate:
             return
 
@@ -45,7 +45,7 @@ class Supplier:
         assert self.pictures
         # A sender can be kept waiting, but a real camera would drop frames that no one counts.
         can_wait = self.pictures.keeps_every_frame and targets.is_url(camera.name)
-        if can_wait:
+        if camera.is_live:
             _skip_stale_frames(camera)
         while not self.stopping.is_set():
             if (pixels := camera.read()) is None:
@@ -55,14 +55,15 @@ class Supplier:
                 break
             while can_wait and self.pictures.is_full and not self.stopping.wait(_POLL_SECONDS):
                 pass
-            self.pictures.offer(Timed("video", pixels, Fraction(round(max(now, 0) * 1e5), 10**5)))
+            seconds = Fraction(round(max(now, 0) * 1e5), 10**5)
+            self.pictures.offer(Timed("video", pixels, seconds, arrived=camera.arrived))
         self._end()
 
     def _wait_for(self, camera: Camera, reconnect: bool) -> None:
         if not reconnect:
             raise RunError(f"{camera.name} stopped.\nPass reconnect=True to wait for it.")
         log.info("%s is gone. Waiting for it.", camera.name)
-        while camera.open() is None:
+        while not camera.open():
             if self.stopping.wait(0.3):
                 return
         log.info("%s is back.", camera.name)

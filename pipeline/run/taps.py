@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hopline.errors import HoplineError
-from hopline.graph.spec import Spec
+from hopline.graph.spec import RGB, Spec
 from hopline.media import targets
-from hopline.media.arrays import ArrayWriter
+from hopline.media.arrays import ArrayWriter, FullFrameWriter
 from hopline.media.formats import Encoding
 from hopline.media.spectrogram import SpectrogramWriter
 from hopline.media.timeline import Timed
@@ -49,8 +49,10 @@ def parse_taps(given: Iterable[str]) -> list[TapTarget]:
     return taps
 
 
-def open_tap_file(tap: TapTarget, spec: Spec, force: bool, live: bool = False) -> Writer:
-    """The suffix gives the format."""
+def open_tap_file(
+    tap: TapTarget, spec: Spec, force: bool, live: bool = False, colour: str | None = None
+) -> Writer:
+    """The suffix gives the format. `colour` is for an array of frames that come in planes."""
     file, suffix = tap.file, Path(tap.file).suffix.lower()
     is_text, is_media = suffix in targets.EVENT_SUFFIXES, spec.kind in ("audio", "video")
     fits = is_text == (spec.kind == "events") and (is_text or is_media or suffix in _ANY_ARRAY)
@@ -62,6 +64,8 @@ def open_tap_file(tap: TapTarget, spec: Spec, force: bool, live: bool = False) -
     if is_text:
         return TranscriptWriter(file, force, live)
     if suffix == ".npy":
+        if spec.in_planes:
+            return FullFrameWriter(file, spec, colour or RGB, force, live)
         return ArrayWriter(file, spec, force, live)
     if suffix == ".png":
         return SpectrogramWriter(file, spec, force)

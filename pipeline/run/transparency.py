@@ -63,7 +63,7 @@ class Mattes:
     def _matte(self, name: str, index: int, oldest_used: dict[str, int]) -> Array:
         bound = self._plan.nodes[name]
         node, spec = bound.node, next(x for x in bound.outputs.values() if x.kind == "video")
-        opaque = np.broadcast_to(np.uint16(OPAQUE), spec.shape[1:])
+        opaque = np.broadcast_to(np.uint16(OPAQUE), spec.size[::-1])
         if isinstance(node, Source):
             index = min(index, self._received[name] - 1)
             oldest_used[name] = min(index, oldest_used.get(name, index))

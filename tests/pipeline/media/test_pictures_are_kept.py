@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hopline
+from hopline.graph.spec import Spec
 from hopline.media.pixel_shape import _children, _element
 from hopline.media.pixels import Converter
 
@@ -252,7 +253,8 @@ def test_a_codec_or_a_node_that_would_lose_depth_is_refused(tmp_path):
 
 def test_deep_frames_are_shown_as_their_bytes_would_be():
     pixels = np.random.default_rng(0).integers(90, 160, (3, 8, 8), np.uint8)
-    shown = [Converter().for_display(x, "bt709") for x in (pixels, pixels / np.float32(255))]
+    spec = Spec.video(25, *pixels.shape[:0:-1], "bt709")
+    shown = [Converter().as_rgb(x, spec) for x in (pixels, pixels / np.float32(255))]
     assert abs(shown[0].astype(int) - shown[1]).max() <= 1
 
 

@@ -1,0 +1,76 @@
+"""What a window and a virtual camera share: each shows a frame when its time has come."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+
+from hopline.live.figures import Statistics
+from hopline.media.timeline import Timed
+from hopline.program.value import Array
+
+_MOST_WAITING = 64
+
+
+class Screen:
+    """`show` never waits. Of the frames whose time has come, only the newest is drawn.
+
+    It draws on a thread of its own, so that converting a frame overlaps making the next.
+    """
+
+    def __init__(self, name: str) -> None:
+        """A subclass calls this once it is ready to draw."""
+        self._waiting = deque[tuple[float, Timed]](maxlen=_MOST_WAITING)
+        self._changed, self._is_ending = threading.Condition(), False
+        self.dropped, self.latency = 0, Statistics()
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name=f"hopline-{name}", daemon=True)
+        self._thread.start()
+
+    @property
+    def was_closed(self) -> bool:
+        """By the user, which ends the run."""
+        return False
+
+    def show(self, frame: Timed, in_seconds: float = 0) -> None:
+        """Raises if an earlier frame could not be drawn."""
+        if self._failure:
+            raise self._failure
+        with self._changed:
+            self.dropped += len(self._waiting) == _MOST_WAITING
+            self._waiting.append((time.monotonic() + in_seconds, frame))
+            self._changed.notify()
+
+    def _next(self) -> Timed | None:
+        with self._changed:
+            while not self._is_ending:
+                due = []
+                while self._waiting and self._waiting[0][0] <= time.monotonic():
+                    due.append(self._waiting.popleft()[1])
+                if due:
+                    self.dropped += len(due) - 1
+                    return due[-1]
+                self._changed.wait(
+                    self._waiting[0][0] - time.monotonic() if self._waiting else None
+                )
+            return self._waiting.popleft()[1] if self._waiting else None
+
+    def _run(self) -> None:
+        try:
+            while frame := self._next():
+                self._draw(frame.data)
+                if frame.arrived is not None:
+                    self.latency.count_hop(time.monotonic() - frame.arrived)
+        except Exception as error:
+            self._failure = error
+
+    def _draw(self, pixels: Array) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """The frames that still wait are drawn at once."""
+        with self._changed:
+            self._is_ending = True
+            self._changed.notify()
+        self._thread.join()
