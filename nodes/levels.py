@@ -13,7 +13,7 @@ from hopline.graph.node import Live, Specs, require
 from hopline.graph.spec import Spec
 from hopline.nodes.base import BuiltIn, widest
 from hopline.nodes.weights import PreparesForModel
-from hopline.units import IN_DECIBELS, Duration
+from hopline.units import IN_DECIBELS, Duration, unit
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Gain(BuiltIn):
     """Makes the signal louder or quieter."""
 
-    db: Live[Annotated[float, Field(ge=-120, le=60), IN_DECIBELS]] = 0.0
+    db: Live[Annotated[float, Field(ge=-120, le=60), IN_DECIBELS, unit("dB")]] = 0.0
     """The gain in decibels."""
 
     def build(self, inputs: Specs) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ from hopline.graph.roles import LimitsPeaks, Normaliser, OnFiles
 from hopline.graph.spec import Spec
 from hopline.nodes.base import BuiltIn
 from hopline.nodes.levels import Gain
-from hopline.units import IN_DECIBELS, IN_HERTZ, Duration
+from hopline.units import IN_DECIBELS, IN_HERTZ, Duration, unit
 
 Hertz = Annotated[float, Field(ge=5), IN_HERTZ]
 
@@ -94,7 +94,7 @@ class Eq(_OnAudio):
 class Compressor(_OnAudio):
     """Turns loud passages down, by their level over 10 ms."""
 
-    threshold: Live[Annotated[float, Field(ge=-80, le=0), IN_DECIBELS]] = -24.0
+    threshold: Live[Annotated[float, Field(ge=-80, le=0), IN_DECIBELS, unit("dB")]] = -24.0
     """The RMS level, in dB of full scale, from which it acts."""
     ratio: Live[Annotated[float, Field(ge=1, le=50)]] = 3.0
     """Decibels in, for each one out, above the threshold."""
@@ -120,13 +120,13 @@ class Loudness(_OnAudio, Normaliser):
     If the sound goes on far more quietly, as after a loud opening, it measures afresh.
     """
 
-    lufs: Live[Annotated[float, Field(ge=-50, le=-5), IN_DECIBELS]] = -16.0
+    lufs: Live[Annotated[float, Field(ge=-50, le=-5), IN_DECIBELS, unit("LUFS")]] = -16.0
     """The loudness to reach, as ITU-R BS.1770 measures it."""
     memory: Duration = Fraction(8)
     """About how much past sound it measures over."""
     most_gain: Annotated[float, Field(ge=0, le=60), IN_DECIBELS] = 36.0
     """The most decibels that it adds."""
-    start_gain: Live[Annotated[float, Field(ge=-60, le=60), IN_DECIBELS]] = 0.0
+    start_gain: Live[Annotated[float, Field(ge=-60, le=60), IN_DECIBELS, unit("dB")]] = 0.0
     """Its gain until it has heard something to measure."""
     follows: Literal["sound", "speech", "speakers"] = "sound"
     """`speech` measures and turns up only while someone speaks. `speakers` also meets a louder or
@@ -182,7 +182,7 @@ class Loudness(_OnAudio, Normaliser):
 class Limiter(_OnAudio, LimitsPeaks):
     """Keeps true peaks, those between samples too, under a ceiling."""
 
-    ceiling: Live[Annotated[float, Field(ge=-40, le=0), IN_DECIBELS]] = -1.5
+    ceiling: Live[Annotated[float, Field(ge=-40, le=0), IN_DECIBELS, unit("dB")]] = -1.5
     """In dB of full scale. A lossy codec can overshoot it by a decibel or so."""
     look_ahead: Duration = Fraction(2, 1000)
     """How long it takes to turn down. This adds latency."""

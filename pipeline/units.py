@@ -97,7 +97,12 @@ def compute_time(seconds: float) -> str:
     return f"{seconds * 1000:.2f} ms" if seconds >= 0.001 else f"{seconds * 1e6:.0f} µs"
 
 
+def unit(symbol: str) -> Any:
+    """Marks a parameter with the unit that the studio shows beside its value."""
+    return Field(json_schema_extra={"unit": symbol})
+
+
 Rate = Annotated[int, BeforeValidator(sample_rate)]
 IN_HERTZ, IN_DECIBELS = BeforeValidator(_frequency), BeforeValidator(_decibels)
 FrameRate = Annotated[Fraction, BeforeValidator(frame_rate)]
-Duration = Annotated[Fraction, BeforeValidator(seconds), Field(json_schema_extra={"unit": "s"})]
+Duration = Annotated[Fraction, BeforeValidator(seconds), unit("s")]

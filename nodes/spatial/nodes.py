@@ -18,9 +18,10 @@ from hopline.models.spatial.sofa import HeadResponses, direction_of
 from hopline.models.spatial.trajectory import Trajectory, pose_at, turned
 from hopline.nodes.spatial.propagation import Propagation, distance_of
 from hopline.program.value import FLOAT, Array
+from hopline.units import unit
 
 _BLOCK_SECONDS = Fraction(1, 400)
-Degrees = Annotated[float, Field(ge=-36000, le=36000)]
+Degrees = Annotated[float, Field(ge=-36000, le=36000), unit("°")]
 
 
 def _version(path: Path) -> tuple[int, ...]:
@@ -62,9 +63,9 @@ class Pose(HostNode):
     """A CSV or JSON file of poses. It takes the place of azimuth, elevation, distance and orbit."""
     azimuth: Live[Degrees] = 0.0
     """The source's direction in degrees: 0 is ahead, and 90 to the left."""
-    elevation: Live[Annotated[float, Field(ge=-90, le=90)]] = 0.0
+    elevation: Live[Annotated[float, Field(ge=-90, le=90), unit("°")]] = 0.0
     """Its degrees above the horizon."""
-    distance: Live[Annotated[float, Field(ge=0.1, le=1000)]] = 1.0
+    distance: Live[Annotated[float, Field(ge=0.1, le=1000), unit("m")]] = 1.0
     """Its distance in metres."""
     orbit: Annotated[float, Field(ge=-3600, le=3600)] = 0.0
     """Degrees a second by which it circles the listener."""

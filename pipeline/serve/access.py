@@ -63,6 +63,7 @@ class Access:
         if self._token and path.startswith(_GUARDED):
             scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
             given = bearer if scheme.lower() == "bearer" else request.query_params.get("token", "")
-            if not secrets.compare_digest(given.encode(errors="replace"), self._token.encode()):
+            pasted = given.strip().encode(errors="replace")  # a copy often takes a space along
+            if not secrets.compare_digest(pasted, self._token.encode()):
                 return "The token is missing or wrong. Send it as a Bearer, or as ?token=.", 401
         return None

@@ -12,8 +12,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from hopline.serve import messages
 from hopline.serve.access import Access
 from hopline.serve.connection import attend
-from hopline.serve.limits import Refusal
+from hopline.serve.limits import Close, Refusal
 from hopline.serve.service import Service
+from hopline.serve.upload import Uploads
 
 _STUDIO = Path(__file__).parent / "studio"
 _TYPES = {
@@ -36,10 +37,15 @@ def create_app(service: Service, **options: Any) -> FastAPI:
     app = FastAPI(openapi_url=None, **options)
     app.add_middleware(Access, settings=service.settings)
     files = {x.name: (x, _TYPES[x.suffix]) for x in _STUDIO.iterdir() if x.suffix in _TYPES}
+    uploads = Uploads(service)
 
     @app.websocket("/v1/stream")
     async def stream(socket: WebSocket) -> None:
         await attend(socket, service)
+
+    @app.websocket("/v1/file")
+    async def file(socket: WebSocket) -> None:
+        await uploads.attend(socket)
 
     @app.get("/healthz")
     async def health() -> dict[str, str]:
@@ -56,7 +62,8 @@ def create_app(service: Service, **options: Any) -> FastAPI:
 
     @app.get("/v1/graph")
     async def about() -> dict[str, Any]:
-        definition = service.graph.definition
+        """What the studio needs to know. It asks every second, to see how the server is."""
+        definition, video = service.graph.definition, service.usual_offer("video")
         return {
             "name": definition.path.stem,
             "description": definition.description,
@@ -65,6 +72,8 @@ def create_app(service: Service, **options: Any) -> FastAPI:
             "rates": [form.rate for form in service.prepared if not form.size],
             "channels": service.settings.channels,
             "sizes": service.settings.sizes if "video" in service.kinds else [],
+            "video_load": video and video.load,  # at the first of those sizes
+            "parameters": {kind: service.parameters_of(kind) for kind in service.kinds},
         }
 
     @app.get("/v1/graph.svg")
@@ -73,7 +82,12 @@ def create_app(service: Service, **options: Any) -> FastAPI:
             form, _ = messages.read_query(request.query_params, service.kinds, service.settings)
             batcher = await service.batcher_for(form)
         except Refusal as refusal:
-            return Response(str(refusal), 400, _HEADERS, "text/plain")
+            return Response(
+                str(refusal),
+                503 if refusal.code == Close.TRY_LATER else 400,
+                _HEADERS,
+                "text/plain",
+            )
         return Response(batcher.offer.drawing, headers=_HEADERS, media_type=_TYPES[".svg"])
 
     @app.get("/")

@@ -23,6 +23,7 @@ from hopline.program.value import Array
 from hopline.runtime.queue_bank import FEWEST_IN_BLOCK
 from hopline.serve import wire
 from hopline.serve.caller import Caller, Ending, Packet, Setting
+from hopline.serve.deadlines import Stalls
 from hopline.serve.limits import Close, Refusal
 from hopline.serve.metrics import Metrics
 from hopline.serve.offer import Offer
@@ -55,7 +56,7 @@ class Batcher:
         self.callers: set[Caller] = set()
         # Handing a light graph to a thread would cost more than its step.
         self._worker = Worker[Function, Any]("server", call_each) if offer.is_heavy else None
-        self.joining = 0
+        self.joining, self.stalls = 0, Stalls()
         self._ready, self._woken = dict[Caller, None](), asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
@@ -87,6 +88,7 @@ class Batcher:
 
         caller.feed.supervise_slow_nodes(on_done=wake_for_slow_node)
         self.callers.add(caller)
+        self.stalls.watch_while(lambda: bool(self.callers))
         return caller
 
     def _wake(self, caller: Caller) -> None:
@@ -105,7 +107,7 @@ class Batcher:
                 results = dict.fromkeys(batch, _failure(error))
             now, hops = time.monotonic(), 0
             for caller, items in batch.items():
-                hops += self._count(caller, items, now if caller in on_time else None)
+                hops += self._count(caller, items, now)
             self._metrics.hops.inc(hops)
             for caller, result in results.items():
                 await self._deliver(caller, batch[caller], result)
@@ -126,8 +128,7 @@ class Batcher:
         """Every caller that keeps real time, and in turn one of those that run ahead of it."""
         for caller in [caller for caller in self._ready if self._must_wait(caller)]:
             del self._ready[caller]  # until its slow node wakes it
-        now = time.monotonic()
-        on_time = {caller for caller in self._ready if caller.is_dropped or caller.is_on_time(now)}
+        on_time = {caller for caller in self._ready if caller.keeps_real_time}
         ahead = next((caller for caller in self._ready if caller not in on_time), None)
         batch: Batch = {}
         for caller in [*on_time, *([ahead] if ahead else [])]:
@@ -235,25 +236,24 @@ class Batcher:
             caller.send(ending)
             caller.is_released.set()
 
-    def _count(
-        self, caller: Caller, items: list[Packet | Setting | Ending], now: float | None
-    ) -> int:
+    def _count(self, caller: Caller, items: list[Packet | Setting | Ending], now: float) -> int:
         """Returns the hops that these items completed.
 
-        A hop's time runs from the arrival of its last packet. Only real time has deadlines.
+        A hop's time runs from when its last packet was due. Only real time has deadlines.
         """
-        hops = int(caller.steps / self.rate / self.hop + 1e-6) - caller.hops
         packets = [item for item in items if isinstance(item, Packet)]
-        if not hops or not packets:
-            return 0
-        caller.hops += hops
-        if now is not None:
-            caller.hop_times.append(seconds := now - packets[0].arrived)
-            self._metrics.hop_seconds.observe(seconds)
-            if seconds > self.hop:
-                caller.late_hops += 1
-                self._metrics.late_hops.inc()
-        return hops
+        steps, before = caller.steps - sum(packet.steps for packet in packets), caller.hops
+        for packet in packets:
+            steps += packet.steps
+            hops = int(steps / self.rate / self.hop + 1e-6) - caller.hops
+            caller.hops += hops
+            if hops and packet.due is not None:
+                caller.hop_times.append(seconds := now - packet.due)
+                self._metrics.hop_seconds.observe(seconds)
+                if seconds > self.hop:
+                    caller.late_hops += hops
+                    self._metrics.late_hops.inc(hops)
+        return caller.hops - before
 
     def close(self) -> None:
         self._task.cancel()

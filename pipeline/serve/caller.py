@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from hopline.engine.feed import Feed
 from hopline.serve import limits
+from hopline.serve.deadlines import CLOCK_TOLERANCE, LEAD_SECONDS
 from hopline.serve.limits import Refusal
 
-_CREDIT_SECONDS, _CLOCK_TOLERANCE = 0.5, 1.02
 _KEPT_TIMES = 256
 
 
@@ -22,7 +22,8 @@ class Packet(NamedTuple):
     data: bytes | memoryview | None
     """None for a gap."""
     steps: int
-    arrived: float
+    due: float | None
+    """When it should have been read. None if it came faster than real time, and so can wait."""
 
 
 class Setting(NamedTuple):
@@ -55,8 +56,6 @@ class Caller:
         self.has_run_ahead = False
         """Whether it has ever sent more than a live source could have, as a file's sender does."""
         self._opened_at = time.monotonic()
-        # The seconds of input that may still step as if they came in real time.
-        self._credit, self._credited_at = _CREDIT_SECONDS, self._opened_at
 
     def put(self, item: Packet | Setting | Ending) -> None:
         if self.is_ending:
@@ -65,17 +64,17 @@ class Caller:
         self.is_ending = isinstance(item, Ending)
         if isinstance(item, Packet):
             self._waiting += item.steps
-            live_seconds = (item.arrived - self._opened_at) * _CLOCK_TOLERANCE + _CREDIT_SECONDS
+            live_seconds = (time.monotonic() - self._opened_at) * CLOCK_TOLERANCE + LEAD_SECONDS
             self.has_run_ahead |= self.steps + self._waiting > live_seconds * self._rate
         if self._waiting > limits.WAITING_SECONDS * self._rate:
             self.has_room.clear()
         self._wake(self)
 
-    def is_on_time(self, now: float) -> bool:
-        """False while it sends faster than real time."""
-        earned = (now - self._credited_at) * _CLOCK_TOLERANCE
-        self._credit, self._credited_at = min(self._credit + earned, _CREDIT_SECONDS), now
-        return self._credit > 0
+    @property
+    def keeps_real_time(self) -> bool:
+        """False while it sends faster than that."""
+        packets = (item for item in self.inbox if isinstance(item, Packet))
+        return next((packet.due is not None for packet in packets), True)
 
     def take(self, most_steps: int) -> list[Packet | Setting | Ending]:
         """Any settings, then a run of packets. An ending comes alone."""
@@ -89,7 +88,6 @@ class Caller:
             steps += item.steps if isinstance(item, Packet) else 0
         self._waiting -= steps
         self.steps += steps
-        self._credit = max(self._credit - steps / self._rate, -_CREDIT_SECONDS)
         if self._waiting <= limits.WAITING_SECONDS * self._rate:
             self.has_room.set()
         return taken

@@ -15,19 +15,20 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from hopline.errors import HoplineError
 from hopline.events import events_in
-from hopline.serve import limits, messages, wire
+from hopline.serve import limits, messages, parameters, wire
 from hopline.serve.batcher import Batcher
 from hopline.serve.caller import Caller, Ending, Packet, Setting
+from hopline.serve.deadlines import StreamClock
 from hopline.serve.limits import Close, Refusal
 from hopline.serve.service import Service
 
 log = logging.getLogger("hopline")
-_GONE = (WebSocketDisconnect, OSError, RuntimeError)
+GONE = (WebSocketDisconnect, OSError, RuntimeError)
 
 
 async def attend(socket: WebSocket, service: Service) -> None:
     reason = "vanished"
-    with contextlib.suppress(*_GONE):
+    with contextlib.suppress(*GONE):
         await socket.accept()
         try:
             form, wire_format = messages.read_query(
@@ -36,13 +37,13 @@ async def attend(socket: WebSocket, service: Service) -> None:
             batcher, caller = await service.admit(form, wire_format)
         except Refusal as refusal:
             reason = refusal.reason
-            await _close(socket, refusal)
+            await refuse(socket, refusal)
         else:
             reason = await _Connection(socket, batcher, caller, service.settings.idle_seconds).run()
     service.metrics.closed.labels(reason).inc()
 
 
-async def _close(socket: WebSocket, refusal: Refusal) -> None:
+async def refuse(socket: WebSocket, refusal: Refusal) -> None:
     await socket.send_text(json.dumps(refusal.as_message()))
     await socket.close(refusal.code, refusal.close_reason())
 
@@ -53,13 +54,8 @@ def _ready(batcher: Batcher, caller: Caller) -> dict[str, Any]:
             return {"rate": int(spec.rate), "channels": spec.channels}
         return {"rate": float(spec.rate), "width": spec.size[0], "height": spec.size[1]}
 
-    engine, controls = batcher.engine, caller.feed.controls
+    engine = batcher.engine
     media = [name for name, spec in engine.output_specs.items() if spec.kind != "events"]
-    parameters = {}
-    for name in controls.names:
-        schema, value = controls.schema(name), controls.get(name)
-        kept = {k: schema[k] for k in ("type", "minimum", "maximum", "description") if k in schema}
-        parameters[name] = kept | {"value": bool(value) if kept.get("type") == "boolean" else value}
     return {
         "type": "ready",
         **described(batcher.spec),
@@ -69,7 +65,7 @@ def _ready(batcher: Batcher, caller: Caller) -> dict[str, Any]:
         "delay": caller.feed.delays[media[0]] if media else 0,
         "hop_ms": round(batcher.hop * 1000, 3),
         "latency_ms": engine.plan.latency.as_milliseconds(),
-        "parameters": parameters,
+        "parameters": parameters.described(caller.feed.controls),
     }
 
 
@@ -81,6 +77,7 @@ class _Connection:
         self._heard_at, self._allowance = time.monotonic(), float(limits.MESSAGE_BURST)
         self._step_bytes = wire.SAMPLE_BYTES.get(caller.wire_format, 0) * batcher.spec.channels
         self._partial_sample, self._reason = b"", "vanished"
+        self._clock = StreamClock(batcher.stalls, self._heard_at)
 
     async def run(self) -> str:
         """Returns why it ended."""
@@ -123,7 +120,7 @@ class _Connection:
                 await caller.has_room.wait()
             if message.get("code") == Close.TOO_LARGE and self._reason == "vanished":
                 self._reason = "too_large"
-        except _GONE:
+        except GONE:
             pass
         finally:
             caller.drop()
@@ -144,7 +141,7 @@ class _Connection:
             self._obey(messages.read_text(text), now)
         elif not self._step_bytes:
             self._pay(0, now)
-            self._caller.put(Packet(data, 1, now))
+            self._put(data, 1, self._clock.due(now, 1 / self._batcher.rate))
         elif len(data) > limits.MESSAGE_BYTES:
             problem = f"a message is over {limits.MESSAGE_BYTES >> 20} MiB. Send shorter packets."
             raise Refusal(Close.TOO_LARGE, "too_large", problem)
@@ -157,10 +154,15 @@ class _Connection:
 
     def _put_in_slices(self, data: memoryview | None, steps: int, now: float) -> None:
         most, size = self._batcher.slice_steps, self._step_bytes
+        due = self._clock.due(now, steps / self._batcher.rate)
         for start in range(0, steps, most):
             count = min(steps - start, most)
             part = None if data is None else data[start * size : (start + count) * size]
-            self._caller.put(Packet(part, count, now))
+            self._put(part, count, due)
+
+    def _put(self, data: bytes | memoryview | None, steps: int, due: float) -> None:
+        is_live = self._clock.keeps_real_time(due, steps / self._batcher.rate)
+        self._caller.put(Packet(data, steps, due if is_live else None))
 
     def _obey(self, message: dict[str, Any], now: float) -> None:
         caller = self._caller
@@ -199,12 +201,12 @@ class _Connection:
                 caller.unread_bytes -= caller.weight(message)
             if message.refusal:
                 self._reason = message.refusal.reason
-                await _close(socket, message.refusal)
+                await refuse(socket, message.refusal)
             elif not caller.is_dropped:
                 self._reason = "end"
                 await socket.send_text(json.dumps({"type": "end"}))
                 await socket.close(Close.DONE)
-        except _GONE:
+        except GONE:
             pass
         finally:
             caller.drop()

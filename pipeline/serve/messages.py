@@ -12,8 +12,11 @@ from hopline.serve import limits, wire
 from hopline.serve.limits import Close, Refusal
 from hopline.serve.settings import Form, Settings
 
-_QUERY = ("rate", "channels", "format", "width", "height", "token")
-_FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
+_QUERY = ("rate", "channels", "format", "width", "height", "steps", "token")
+Fields = dict[str, dict[str, tuple[type, ...]]]
+"""For each type of message, the JSON types that each of its fields may have."""
+FILE_FIELDS: Fields = {"file": {"bytes": (int,), "suffix": (str,), "set": (dict,)}}
+_STREAM_FIELDS: Fields = {
     "set": {"name": (str,), "value": (bool, int, float, str)},
     "gap": {"samples": (int,)},
     "stats": {},
@@ -52,20 +55,21 @@ def read_query(
         raise _bad_query(
             f"there is no format '{wire_format}'. {suggest(wire_format, wire.FORMATS[kind])}"
         )
+    steps = _number(query, "steps", range(limits.SOLVER_STEPS + 1)) if "steps" in query else None
     if kind == "audio":
         rate = _number(query, "rate", (*limits.RATES, *settings.rates))
         channels = _number(
             query, "channels", (*range(1, limits.CHANNELS + 1), settings.channels), "1"
         )
-        return Form(kind, rate, channels), wire_format
+        return Form(kind, rate, channels, steps=steps), wire_format
     width = _number(query, "width", (width for width, _ in settings.sizes))
     height = _number(
         query, "height", (height for other, height in settings.sizes if other == width)
     )
-    return Form(kind, limits.FRAME_RATE, size=(width, height)), wire_format
+    return Form(kind, limits.FRAME_RATE, size=(width, height), steps=steps), wire_format
 
 
-def read_text(text: str) -> dict[str, Any]:
+def read_text(text: str, known: Fields = _STREAM_FIELDS) -> dict[str, Any]:
     """A mistake here raises `HoplineError`, and need not end the stream."""
     if len(text.encode(errors="replace")) > limits.TEXT_BYTES:
         raise Refusal(
@@ -77,9 +81,9 @@ def read_text(text: str) -> dict[str, Any]:
         message = None
     if not isinstance(message, dict) or not isinstance(kind := message.get("type"), str):
         raise HoplineError('a text message must be JSON with a type, as {"type": "end"}.')
-    if kind not in _FIELDS:
-        raise HoplineError(f"there is no message type '{kind[:40]}'. {suggest(kind[:40], _FIELDS)}")
-    fields = _FIELDS[kind]
+    if kind not in known:
+        raise HoplineError(f"there is no message type '{kind[:40]}'. {suggest(kind[:40], known)}")
+    fields = known[kind]
     if message.keys() != {"type", *fields} or any(
         type(message[name]) not in types for name, types in fields.items()
     ):

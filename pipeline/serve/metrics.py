@@ -21,12 +21,12 @@ class Metrics:
         self.slots = Gauge("hopline_slots", "Streams that would fit in all.", registry=registry)
         self.ready = Gauge("hopline_ready", "1 if a newcomer would be let in.", registry=registry)
         self.hops = counter("hops", "Hops run.")
-        self.late_hops = counter("late_hops", "Hops whose output took longer than a hop.")
+        self.late_hops = counter("late_hops", "Hops not ready within a hop of being due.")
         self.bad_samples = counter("bad_samples", "NaN and infinite values, in closed streams.")
         self.closed = counter("connections_closed", "Connections, by why they ended.", "reason")
         self.hop_seconds = Histogram(
             "hopline_hop_seconds",
-            "From a packet's arrival until its output is ready.",
+            "From when a packet was due until its output is ready.",
             buckets=_BUCKETS,
             registry=registry,
         )

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from hopline.engine.engine import Engine
 from hopline.engine.processes import WorkerProcess
 from hopline.errors import HoplineError
 from hopline.graph.fingerprint import fingerprint_of
 from hopline.graph.node import TensorNode
-from hopline.serve import limits, offer
+from hopline.run.recipe import Recipe
+from hopline.serve import limits, offer, parameters
 from hopline.serve.batcher import Batcher
 from hopline.serve.caller import Caller, Ending
 from hopline.serve.limits import Close, Refusal
@@ -49,11 +53,16 @@ class Service:
         return sum(map(len, self.batchers.values()))
 
     def _room_for(self, batcher: Batcher) -> int:
-        """How many more streams it could take. A first stream always fits: it delays no other."""
+        """How many more streams it could take.
+
+        Sound and pictures are counted apart, since pictures step on a thread of their own.
+        The first stream of each always fits.
+        """
         if self.settings.slots:
             return self.settings.slots - self.streams
-        used = sum(len(each) * each.offer.share for each in self.batchers.values())
-        fitting = max(int((_USABLE - used) / batcher.offer.share), not self.streams)
+        alike = (x for x in self.batchers.values() if x.spec.kind == batcher.spec.kind)
+        used = sum(len(each) * each.offer.share for each in alike)
+        fitting = max(int((_USABLE - used) / batcher.offer.share), not used)
         return min(fitting, batcher.engine.capacity - len(batcher))
 
     @property
@@ -82,9 +91,9 @@ class Service:
                     raise
                 self._unfit[form] = str(error)
         if not self.prepared:
-            raise HoplineError(
-                f"{next(iter(self._unfit.values()))}\nOr serve it with the rate option."
-            )
+            form, problem = next(iter(self._unfit.items()))
+            option = "size" if form.size else "rate"
+            raise HoplineError(f"{problem}\nOr serve it with the {option} option.")
         for form, problem in self._unfit.items():
             log.info("Not serving %s: %s", form, problem.partition("\n")[0])
         fitting = max(int(_USABLE / each.offer.share) for each in self.batchers.values())
@@ -94,8 +103,47 @@ class Service:
             )
         self._is_open.set()
 
+    def usual_offer(self, kind: str) -> Offer | None:
+        """That of the form which the studio starts with: for sound, the highest rate."""
+        forms = [form for form in self.prepared if form.kind == kind]
+        return self.batchers[max(forms, key=lambda form: form.rate)].offer if forms else None
+
+    def parameters_of(self, kind: str) -> parameters.Descriptions:
+        """All that the studio may set for streams of this kind, and for files."""
+        if not (usual := self.usual_offer(kind)):
+            return {}
+        if not usual.fixed_solvers or "steps" in usual.parameters:
+            return usual.parameters
+        return usual.parameters | {"steps": parameters.steps_parameter(usual.fixed_solvers)}
+
+    def _recipe(self, settings: Mapping[str, Any]) -> Recipe:
+        recipe = self.settings.recipe
+        return dataclasses.replace(recipe, settings={**recipe.settings, **settings})
+
+    def _steps_settings(self, kind: str, steps: int | None) -> dict[str, int]:
+        usual = self.usual_offer(kind)
+        if steps is None:
+            return {}
+        if not usual or not self.parameters_of(kind).get("steps", {}).get("in_url"):
+            raise HoplineError("this graph takes no steps in the URL.\nRemove them.")
+        parameters.require_allowed({"steps": steps}, self.parameters_of(kind))
+        return dict.fromkeys(usual.fixed_solvers, steps)
+
+    async def recipe_with(self, chosen: Mapping[str, Any]) -> Recipe:
+        """For a file: the served graph, with a client's values for its live parameters."""
+        await self._is_open.wait()
+        known = {name: x for kind in self.kinds for name, x in self.parameters_of(kind).items()}
+        parameters.require_allowed(chosen, known)
+        settings = {name: x for name, x in chosen.items() if not known[name].get("in_url")}
+        for kind in self.kinds:
+            if self.parameters_of(kind).get("steps", {}).get("in_url"):
+                settings |= self._steps_settings(kind, chosen.get("steps"))
+        return self._recipe(settings)
+
     def _build(self, form: Form, measured: Offer | None) -> tuple[Engine, Offer]:
-        plan = offer.plan_for(self.graph, form, self.settings.recipe.backend)
+        steps = self._steps_settings(form.kind, form.steps)
+        graph = self._recipe(steps).graph() if steps else self.graph
+        plan = offer.plan_for(graph, form, self.settings.recipe.backend)
         engine = offer.engine_for(plan, form, self.settings)
         return engine, measured or offer.measure(engine)
 
@@ -106,8 +154,9 @@ class Service:
         self.batchers[form] = Batcher(engine, measured, self.metrics)
 
     async def _compile_elsewhere(self, form: Form) -> Offer:
+        recipe = self._recipe(self._steps_settings(form.kind, form.steps))
         with WorkerProcess() as process:
-            job = process.submit(offer.compile_and_measure, self.settings, form)
+            job = process.submit(offer.compile_and_measure, self.settings, recipe, form)
             try:
                 return await asyncio.wrap_future(job)
             except HoplineError:
@@ -123,7 +172,8 @@ class Service:
             return
         if self.streams:  # the user's own Python is traced in this process, and holds it up
             problem = f"compiling {form} now would make other streams late."
-            raise Refusal(Close.TRY_LATER, "busy", f"{problem} Try later, or serve it with --rate.")
+            fix = f"Try later, or serve it with {'--size' if form.size else '--rate'}."
+            raise Refusal(Close.TRY_LATER, "busy", f"{problem} {fix}")
         self._is_open.clear()
         try:
             self._keep(form, *await asyncio.to_thread(self._build, form, None))

@@ -15,6 +15,8 @@ class Form(NamedTuple):
     rate: int
     channels: int = 1
     size: tuple[int, int] | None = None
+    steps: int | None = None
+    """For the solvers whose steps a running stream cannot change."""
 
     def __str__(self) -> str:
         if self.size:
@@ -35,3 +37,5 @@ class Settings:
     token: str | None
     hosts: tuple[str, ...]
     origins: tuple[str, ...]
+    file_bytes: int
+    """Of the largest file that the studio may send."""

@@ -49,12 +49,13 @@ class Server:
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
-    def metric(self, name):
-        found = re.search(rf"^hopline_{re.escape(name)} (\S+)$", self.get("/metrics")[1], re.M)
+    def metric(self, name, **headers):
+        text = self.get("/metrics", **headers)[1]
+        found = re.search(rf"^hopline_{re.escape(name)} (\S+)$", text, re.M)
         return float(found[1]) if found else 0
 
-    def socket(self, query="rate=16000", **options):
-        url = f"{self.url.replace('http', 'ws')}/v1/stream?{query}"
+    def socket(self, query="rate=16000", route="stream", **options):
+        url = f"{self.url.replace('http', 'ws')}/v1/{route}?{query}"
         return connect(url, **{"max_size": None, "max_queue": None, "proxy": None} | options)
 
 

@@ -28,7 +28,7 @@ def serve(
     channels: Annotated[int, typer.Option(help="The channels to compile for at the start.")] = 1,
     sizes: Annotated[
         list[str] | None,
-        typer.Option("--size", help="A size of frames to serve. Default: 320x180 and 640x360."),
+        typer.Option("--size", help="A size of frames to serve. Default: the usual, up to 720p."),
     ] = None,
     settings: options.Settings = None,
     backend: options.Backend = "auto",
@@ -51,6 +51,9 @@ def serve(
     drain_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that streams may go on after SIGTERM.")
     ] = 30,
+    max_file: Annotated[
+        int, typer.Option(min=0, help="MiB of the largest file that the studio may send. 0: none.")
+    ] = 1024,
     ray: options.Ray = None,
     replicas: Annotated[int | None, typer.Option(min=1, help="With --ray. Default: 2.")] = None,
 ) -> None:
@@ -61,6 +64,7 @@ def serve(
     from hopline.serve import access, limits, offer, server
     from hopline.serve.settings import Settings
 
+    token = (token or "").strip()  # as the server strips what clients present
     if not token and not access.is_loopback(host):
         raise HoplineError(
             f"other machines can reach {host or 'every address'}, so it needs a token.\n"
@@ -74,7 +78,7 @@ def serve(
         Recipe(graph, options.parse_settings(settings), backend, threads=threads), slots,
         tuple(options.parsed(units.sample_rate, "--rate", rate) for rate in rates or ()), channels,
         tuple(map(options.parse_size, sizes or ())) or limits.SIZES, idle_timeout, drain_timeout,
-        token or None, (host, *(allow_host or ())), tuple(allow_origin or ()),
+        token or None, (host, *(allow_host or ())), tuple(allow_origin or ()), max_file << 20,
     )  # fmt: skip
     if ray:
         from hopline.serve.replicas import serve_on_ray

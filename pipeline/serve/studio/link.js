@@ -1,40 +1,46 @@
-// The page's requests and sockets.
+// One live stream's socket.
 
-export class Server {
-  token = "";
+import { Refusal } from "./server.js";
 
-  fetch(path) {
-    return fetch(path, { headers: this.token ? { Authorization: `Bearer ${this.token}` } : {} });
-  }
-
-  /** Resolves with a Link once the server is ready. `on` has `data`, `message` and `close`. */
-  open(query, on) {
-    const parameters = new URLSearchParams(this.token ? { ...query, token: this.token } : query);
-    const url = new URL(`v1/stream?${parameters}`, location.href);
-    url.protocol = url.protocol.replace("http", "ws");
-    const socket = new WebSocket(url);
-    socket.binaryType = "arraybuffer";
+export class Link {
+  /**
+   * Resolves once the server is ready. `on` hears each `data` and `message`, and of a `failure`.
+   * The signal cuts the socket without a word, whether it is ready or not.
+   */
+  static open(server, query, on, signal) {
+    signal.throwIfAborted();
+    const socket = server.socket("v1/stream", query);
     return new Promise((resolve, reject) => {
-      let problem = "the connection to the server was lost.";
       let link = null;
+      let problem = new Refusal();
       socket.onmessage = ({ data }) => {
         if (typeof data !== "string") return on.data(data);
         const message = JSON.parse(data);
-        if (message.type === "ready") return resolve((link = new Link(socket, message)));
-        if (message.type === "end") problem = null;
-        if (message.type === "error" && message.reason !== "bad_message") problem = message.message;
+        if (message.type === "ready") resolve((link = new Link(socket, message)));
+        else if (message.type === "end") problem = null;
+        else if (message.type === "error" && message.reason !== "bad_message") problem = new Refusal(message);
+        else if (message.type === "stats") on.message((link.stats = message), link);
         else on.message(message, link);
       };
-      socket.onclose = () => (link ? on.close(problem) : reject(new Error(problem)));
+      socket.onclose = () => {
+        link?.markClosed();
+        if (!link) reject(problem);
+        else if (problem) on.failure(problem);
+      };
+      signal.addEventListener("abort", () => {
+        socket.onmessage = socket.onclose = null;
+        socket.close();
+        link?.markClosed();
+        reject(signal.reason);
+      });
     });
   }
-}
 
-class Link {
+  stats = { hops: 0, late_hops: 0 };
+
   constructor(socket, ready) {
-    this.socket = socket;
-    this.ready = ready;
-    this.closed = new Promise((resolve) => socket.addEventListener("close", resolve));
+    Object.assign(this, { socket, ready });
+    this.closed = new Promise((resolve) => (this.markClosed = resolve));
   }
 
   send(data) {

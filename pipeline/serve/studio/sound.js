@@ -1,76 +1,83 @@
-// Sound through the server and back to the speakers, with the A/B switch.
+// Live sound through the server and back to the speakers.
 
-const KEPT_SECONDS = 600;
+import { byId, setShown } from "./dom.js";
+import { Link } from "./link.js";
+import { SIDES, Speakers } from "./speakers.js";
+import { Spectrogram } from "./spectrogram.js";
+
+const LONGEST_HOLD_MS = 1500;
 
 export class Sound {
-  /** `connect` makes the source's node in a given AudioContext. */
-  static async start(server, rate, channels, connect, on) {
-    const sound = new Sound();
-    const context = (sound.context = new AudioContext({ sampleRate: rate }));
-    try {
-      await context.audioWorklet.addModule("studio/worklet.js");
-      sound.link = await server.open({ rate, channels }, { ...on, data: (x) => sound.receive(x) });
-      sound.wire(connect(context), channels);
-    } catch (error) {
-      await sound.stop();
-      throw error;
-    }
+  /** `source` is an audio node. `on.samples` hears what comes back. */
+  static async start(server, query, source, on, signal) {
+    const sound = new Sound(source);
+    const data = (buffer) => {
+      const samples = new Float32Array(buffer);
+      on.samples(samples, sound.link.ready.output);
+      sound.node.port.postMessage({ samples });
+    };
+    sound.link = await Link.open(server, query, { ...on, data }, signal);
+    sound.wire();
+    sound.draw();
     return sound;
   }
 
-  kept = [];
-  keptSamples = 0;
+  lagSeconds = 0;
 
-  wire(source, channels) {
-    const { context, link } = this;
-    const { output, delay } = link.ready;
-    this.node = new AudioWorkletNode(context, "hopline", {
+  constructor(source) {
+    Object.assign(this, { source, context: source.context, speakers: new Speakers(source.context) });
+  }
+
+  wire() {
+    const { rate, channels, output, delay } = this.link.ready;
+    this.node = new AudioWorkletNode(this.context, "hopline", {
       numberOfOutputs: 2,
       outputChannelCount: [channels, output?.channels ?? 1],
       channelCount: channels,
       channelCountMode: "explicit",
-      processorOptions: { channels, output, delay },
+      processorOptions: { rate, channels, output, delay },
     });
-    this.node.port.onmessage = ({ data }) => link.send(data);
-    source.connect(this.node);
-    [this.before, this.after] = [0, 1].map((side) => {
-      const analyser = new AnalyserNode(context, { fftSize: windowSize(context), smoothingTimeConstant: 0 });
-      const volume = new GainNode(context, { gain: 0 });
-      this.node.connect(analyser, side).connect(volume).connect(context.destination);
-      return { analyser, volume };
-    });
+    this.node.port.onmessage = ({ data }) => {
+      this.link.send(data.packet);
+      this.lagSeconds = data.lagSeconds;
+    };
+    this.source.connect(this.node);
+    this.speakers.analysers.forEach((analyser, side) => this.node.connect(analyser, side));
+    this.charts = SIDES.map((side) => new Spectrogram(byId(side), this.context.sampleRate, this.speakers.analysers[0].fftSize));
+    setShown("after-figure", output !== null);
   }
 
-  receive(buffer) {
-    const samples = new Float32Array(buffer);
-    const { rate, channels } = this.link.ready.output;
-    this.kept.push(samples);
-    this.keptSamples += samples.length;
-    while (this.keptSamples > KEPT_SECONDS * rate * channels) this.keptSamples -= this.kept.shift().length;
-    this.node?.port.postMessage(samples);
+  draw() {
+    if (this.isStopped) return;
+    this.charts.forEach((chart, side) => chart.scrollToNow(this.speakers.analysers[side]));
+    this.speakers.showLevels();
+    requestAnimationFrame(() => this.draw());
   }
 
-  choose(isAfter, isHeard) {
-    const playsResult = isAfter && this.link.ready.output !== null;
-    for (const [side, isOn] of [[this.before, !playsResult], [this.after, playsResult]]) {
-      side.volume.gain.setTargetAtTime(Number(isOn && isHeard), this.context.currentTime, 0.01);
-    }
+  get speakerDelay() {
+    return 1000 * (this.context.baseLatency + (this.context.outputLatency ?? 0));
   }
 
-  /** What came back, as a WAV of floats. */
-  recording() {
-    const { rate, channels } = this.link.ready.output;
-    const bytes = 4 * this.keptSamples;
-    const words = (...numbers) => new Uint32Array(numbers);
-    const format = [words(16), new Uint16Array([3, channels]), words(rate, 4 * rate * channels), new Uint16Array([4 * channels, 32])];
-    return new Blob(["RIFF", words(36 + bytes), "WAVEfmt ", ...format, "data", words(bytes), ...this.kept], { type: "audio/wav" });
+  /** The milliseconds from a sample's capture until it is heard. */
+  get delay() {
+    return 1000 * this.lagSeconds + this.speakerDelay;
   }
 
-  async stop() {
-    this.node?.port.postMessage(null);
-    await this.context.close();
-    await this.link?.end();
+  /** Plays no sooner than this after the capture, so that slower pictures can keep up. */
+  holdFor(ms) {
+    this.node.port.postMessage({ holdSeconds: (Math.min(ms, LONGEST_HOLD_MS) - this.speakerDelay) / 1000 });
+  }
+
+  choose({ side, isHeard }) {
+    this.speakers.choose({ side: this.link.ready.output ? side : 0, isHeard });
+  }
+
+  stop() {
+    this.isStopped = true;
+    this.node.port.postMessage({ isStopped: true });
+    this.source.disconnect();
+    this.node.disconnect();
+    this.speakers.hideLevels();
+    return this.link.end();
   }
 }
-
-const windowSize = ({ sampleRate }) => 2 ** Math.round(Math.log2(sampleRate / 30));
