@@ -19,12 +19,24 @@ from hopline.program import ops
 from hopline.program.value import Array, Value, constant, reshape
 
 _NAMES = ("fft_rfft", "fft_irfft", "fft_fft", "fft_ifft")
+# Up to here, each row has a matrix of its own for the second round, which saves a pass. Beyond it
+# those would take a megabyte, so the rows are first turned by their twiddle factors, and share one.
+_LONGEST_WITH_FOLDED_TWIDDLES = 1024
 
 
 def _as_real_map(matrix: Array, inputs: int, outputs: int) -> Array:
     """A complex (..., from, to) matrix as a real (..., parts * from, parts, to) one."""
     rows = [np.stack([m.real, m.imag][:outputs], -2) for m in (matrix, 1j * matrix)[:inputs]]
     return np.concatenate(rows, -3)
+
+
+def _times_complex(x: Value, factors: Array) -> Value:
+    """`x` has its real and imaginary parts on its last axis but one, which `factors` lack."""
+    from_real, from_imaginary = (
+        ops.narrow(x, x.ndim - 2, part, 1) * constant(np.stack([z.real, z.imag], -2), x.dtype)
+        for part, z in enumerate((factors, 1j * factors))
+    )
+    return from_real + from_imaginary
 
 
 def _transform(parts: list[Value], n: int, turn: complex, count: int, outputs: int) -> list[Value]:
@@ -45,11 +57,21 @@ def _transform(parts: list[Value], n: int, turn: complex, count: int, outputs: i
     first = _as_real_map(np.exp(turn * (a * p % rows) / rows), len(parts), 2)
     first = first.T.reshape(2 * rows, -1)
     inner = ops.matmul(constant(first, dtype), ops.concat(grids, 1), exact=True)
-    inner = ops.move_axis(reshape(inner, (frames, rows, 2 * columns)), 1, 0)
     b, q = np.arange(columns)[:, None], np.arange(ceil_div(count, rows))
-    second = _as_real_map(np.exp(turn * (b * (p[:, None, None] + rows * q) % n) / n), 2, outputs)
-    terms = ops.matmul(inner, constant(second.reshape(rows, 2 * columns, -1), dtype), exact=True)
-    terms = ops.transpose(reshape(terms, (rows, frames, outputs, len(q))), [2, 1, 3, 0])
+    if n <= _LONGEST_WITH_FOLDED_TWIDDLES:
+        inner = ops.move_axis(reshape(inner, (frames, rows, 2 * columns)), 1, 0)
+        second = np.exp(turn * (b * (p[:, None, None] + rows * q) % n) / n)
+        second = _as_real_map(second, 2, outputs).reshape(rows, 2 * columns, -1)
+        terms = ops.matmul(inner, constant(second, dtype), exact=True)
+        terms = ops.transpose(reshape(terms, (rows, frames, outputs, len(q))), [2, 1, 3, 0])
+    else:
+        twiddles = np.exp(turn * p[:, None] * b.T / n)
+        inner = _times_complex(reshape(inner, (frames, rows, 2, columns)), twiddles)
+        second = _as_real_map(np.exp(turn * (b * q % columns) / columns), 2, outputs)
+        second = second.reshape(2 * columns, -1)
+        inner = reshape(inner, (frames * rows, 2 * columns))
+        terms = ops.matmul(inner, constant(second, dtype), exact=True)
+        terms = ops.transpose(reshape(terms, (frames, rows, outputs, len(q))), [2, 0, 3, 1])
     terms = ops.narrow(reshape(terms, (outputs, frames, len(q) * rows)), 2, 0, count)
     return [reshape(ops.narrow(terms, 0, part, 1), (frames, count)) for part in range(outputs)]
 

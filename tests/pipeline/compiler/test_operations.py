@@ -228,3 +228,12 @@ def test_three_dimensional_convolutions(backend):
         nn.AdaptiveAvgPool3d((None, 1, 1)),
     )
     assert_streams(model, torch.randn(1, 3, 9, 10, 12), backend, axis=2)
+
+
+@pytest.mark.parametrize("size", [1031, 1536])
+def test_a_long_fft_that_keeps_its_twiddle_factors_apart(size):
+    def model(x):
+        spectrum = torch.fft.rfft(x, size, 1)
+        return torch.fft.irfft(spectrum * spectrum, size, 1)
+
+    assert_streams(model, torch.randn(1, 900, 9))
