@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from hopline.graph.chunk_program import ChunkProgram, Exportable
 from hopline.graph.node import HostNode, Specs, require
 from hopline.graph.spec import Spec
 from hopline.nodes.base import BuiltIn, widest
+from hopline.nodes.chunk_programs import polarity_program
 from hopline.program.value import FLOAT, Array
 
 _POLARITY_BLOCK_SECONDS, _POLARITY_MEMORY_SECONDS = 0.016, 0.3
+_POLARITY_DECAY = 1 - _POLARITY_BLOCK_SECONDS / _POLARITY_MEMORY_SECONDS
 _RELATED = 0.4  # channels that correlate less than this do not hold the same sound
 
 
@@ -59,7 +62,7 @@ class Downmix(BuiltIn):
         return lambda x: x.mean(0, keepdim=True)
 
 
-class AlignPolarity(HostNode):
+class AlignPolarity(HostNode, Exportable):
     """Inverts each channel that would cancel the others in a `downmix`. It adds no latency.
 
     It is meant for nodes that listen: a channel may click at the moment when it is inverted.
@@ -71,9 +74,17 @@ class AlignPolarity(HostNode):
     def changes_nothing(self, inputs: Specs) -> bool:
         return inputs["in"].channels == 1
 
+    @staticmethod
+    def _block_steps(inputs: Specs) -> int:
+        return round(inputs["in"].rate * _POLARITY_BLOCK_SECONDS)
+
+    def chunk_program(self, inputs: Specs) -> ChunkProgram:
+        block = self._block_steps(inputs)
+        return polarity_program(inputs["in"].channels, block, _POLARITY_DECAY, _RELATED)
+
     def open(self, inputs: Specs) -> None:
-        channels, rate = inputs["in"].channels, inputs["in"].rate
-        self._block = np.zeros((channels, round(rate * _POLARITY_BLOCK_SECONDS)), FLOAT)
+        channels = inputs["in"].channels
+        self._block = np.zeros((channels, self._block_steps(inputs)), FLOAT)
         self._filled = 0
         self._covariance = np.zeros((channels, channels))
         self._signs = np.ones((channels, 1), FLOAT)
@@ -100,7 +111,7 @@ class AlignPolarity(HostNode):
         """Inverts each channel that has lately run against the sum of those that it resembles."""
         offsets = self._block.mean(1, dtype=float, keepdims=True)
         sound = self._block - offsets
-        self._covariance *= 1 - _POLARITY_BLOCK_SECONDS / _POLARITY_MEMORY_SECONDS
+        self._covariance *= _POLARITY_DECAY
         self._covariance += sound @ sound.T
         levels = np.sqrt(self._covariance.diagonal())
         shared = self._covariance * (abs(self._covariance) > _RELATED * np.outer(levels, levels))

@@ -13,12 +13,14 @@ from pydantic import Field
 
 from hopline.events import Event, event_steps
 from hopline.files import digest
+from hopline.graph.chunk_program import ChunkProgram, Exportable
 from hopline.graph.node import HostNode, Live, Mismatch, Specs, require
 from hopline.graph.roles import Listener
 from hopline.graph.spec import Spec
 from hopline.models.header import read_header
 from hopline.models.speech.configs import HOP, RATE
 from hopline.nodes.base import BuiltIn
+from hopline.nodes.chunk_programs import gate_program, vad_program
 from hopline.nodes.weights import Weights
 from hopline.program.value import FLOAT, Array
 from hopline.runtime.queue import StepQueue
@@ -26,6 +28,7 @@ from hopline.units import Duration
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 _NOTICE_SECONDS = 0.16  # most gaps inside a phrase are shorter
+_GOES_ON_AT = 2 / 3  # of the threshold
 
 
 def require_mono(inputs: Specs, port: str = "in") -> Spec:
@@ -66,7 +69,7 @@ class SpeechProbability(BuiltIn):
         return Probabilities(storage.load(Path(self.model)))
 
 
-class Vad(Listener):
+class Vad(Listener, Exportable):
     """Turns a probability of speech, ours or Silero's, into starts and ends.
 
     Port `out` has the events, whose times are those of the speech itself. Port `active` is 1 from
@@ -89,11 +92,17 @@ class Vad(Listener):
     def delay_steps(self, inputs: Specs) -> int:
         return max(math.ceil(self.shortest * inputs["in"].rate), 1)
 
+    def _pause_steps(self, inputs: Specs) -> int:
+        return max(math.ceil(self.pause * inputs["in"].rate), 1)
+
+    def chunk_program(self, inputs: Specs) -> ChunkProgram:
+        return vad_program(self.delay_steps(inputs), self._pause_steps(inputs), _GOES_ON_AT)
+
     def open(self, inputs: Specs) -> None:
         # All but the rate count frames. Saved state holds them under these names.
         self._rate = float(inputs["in"].rate)
         self._lead = self.delay_steps(inputs)  # a sound must last this long
-        self._pause = max(math.ceil(self.pause * inputs["in"].rate), 1)
+        self._pause = self._pause_steps(inputs)
         self._position = 0
         self._run = 0  # the frames in a row, up to now, that were over the threshold
         self._heard_until = 0  # where the last speech ended, or how far the present one has come
@@ -121,7 +130,7 @@ class Vad(Listener):
     def _next_frame(self, chance: float, threshold: float) -> list[Event]:
         follows_speech = self._position > 0 and self._heard_until == self._position
         if self._run or follows_speech:
-            threshold = threshold * (2 / 3)
+            threshold = threshold * _GOES_ON_AT
         is_speech = chance > threshold
         self._position += 1
         self._run = self._run + 1 if is_speech else 0
@@ -155,7 +164,7 @@ class Vad(Listener):
         return event_steps(0, self._ending()), active
 
 
-class Gate(HostNode):
+class Gate(HostNode, Exportable):
     """Turns audio down while no one speaks. It fades over 10 ms."""
 
     input_ports = ("in", "active")
@@ -167,11 +176,23 @@ class Gate(HostNode):
         require_one_a_frame(inputs, "active", "Connect a port such as `vad.active`.")
         return require(inputs, "in", "audio")
 
+    @property
+    def _floor(self) -> float:
+        return float(10 ** (self.db / 20))
+
+    @staticmethod
+    def _fade_steps(inputs: Specs) -> int:
+        return max(int(inputs["in"].rate) // 100, 1)
+
+    def chunk_program(self, inputs: Specs) -> ChunkProgram:
+        audio, fade = inputs["in"], self._fade_steps(inputs)
+        return gate_program(audio.channels, inputs["active"].rate / audio.rate, fade, self._floor)
+
     def open(self, inputs: Specs) -> None:
         self._frames_a_sample = inputs["active"].rate / inputs["in"].rate
         self._audio = StepQueue(inputs["in"].shape, FLOAT)  # it waits here for its frames
         self._active = StepQueue((1,), FLOAT)
-        self._recent = np.zeros(max(int(inputs["in"].rate) // 100, 1))
+        self._recent = np.zeros(self._fade_steps(inputs))
         self._made = self._first_frame = 0
 
     def process(self, *chunks: Array) -> Array:
@@ -194,8 +215,7 @@ class Gate(HostNode):
         size = len(self._recent)
         with_recent = np.append(self._recent, is_active)
         sums = with_recent.cumsum()
-        floor = 10 ** (self.db / 20)
-        gains = floor + (1 - floor) * (sums[size:] - sums[:-size]) / size
+        gains = self._floor + (1 - self._floor) * (sums[size:] - sums[:-size]) / size
         self._recent = with_recent[-size:]
         self._made += audio.shape[1]
         self._first_frame += self._active.take(int(frames[-1])).shape[1]
