@@ -1,1 +1,1 @@
-"""Writes a graph, or a picture of its plan, for use outside Hopline."""
+"""Writes a graph for use outside Hopline: as C, as an audio plug-in, or one region as ONNX."""

@@ -17,8 +17,13 @@ from hopline.program.streaming import StreamingProgram, input_name, output_name
 FORMAT_VERSION = 1
 
 
-def exported(streaming: StreamingProgram, rate: Fraction, controls: Mapping[str, float]) -> bytes:
-    """`rate` is in units a second. `end`, `seed` and live parameters become optional inputs."""
+def exported(
+    streaming: StreamingProgram, rate: Fraction, controls: Mapping[str, float], notice: str
+) -> bytes:
+    """`rate` is in units a second. `end`, `seed` and live parameters become optional inputs.
+
+    `notice` has the licences and credits.
+    """
     program, executor = streaming.program, OnnxExecutor(streaming.program, 1)
     model = to_onnx(program, 1)
     for name, value in {"end": UNKNOWN_END, "seed": 0, **controls}.items():
@@ -57,5 +62,13 @@ def exported(streaming: StreamingProgram, rate: Fraction, controls: Mapping[str,
         ],
         "state": state,
     }
-    helper.set_model_props(model, {"hopline": json.dumps(description)})
+    # A viewer shows each key by itself, and a caller can read these with no JSON parser.
+    first_input, first_output = streaming.inputs[0], streaming.outputs[0]
+    plain = {
+        "rate": f"{hertz(first_input.steps):.10g}",
+        "hop": str(first_input.steps),
+        "delay": str(first_output.delay),
+        "notice": notice,
+    }
+    helper.set_model_props(model, {"hopline": json.dumps(description), **plain})
     return bytes(model.SerializeToString())

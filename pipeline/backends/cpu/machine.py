@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import llvmlite
@@ -46,6 +47,32 @@ def object_code(assembly: str, target: Target | None = None) -> bytes:
 
     with _llvm_lock:
         return cache.cached(f"{target_key(target)}\n{assembly}", build)
+
+
+def linkable_object(modules: Sequence[str], target: Target) -> bytes:
+    """One object file for a linker, which may put it into a program or a shared library.
+
+    Each module may have a `step` of its own, since those stay inside the file.
+    """
+
+    def build() -> bytes:
+        host_target()  # which initialises LLVM
+        machine = llvm.Target.from_triple(target.triple).create_target_machine(
+            target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        )
+        whole = llvm.parse_assembly("")
+        for assembly in modules:
+            module = llvm.parse_assembly(assembly)
+            for function in module.functions:
+                if function.name == "step":
+                    function.linkage = "internal"
+            whole.link_in(module)
+        whole.triple, whole.data_layout = target.triple, str(machine.target_data)
+        whole.verify()
+        return bytes(machine.emit_object(whole))
+
+    with _llvm_lock:
+        return cache.cached("\n".join([f"linkable {target_key(target)}", *modules]), build)
 
 
 class MachineCode:
