@@ -20,6 +20,7 @@ from hopline.errors import HoplineError, HoplineWarning
 from hopline.extras import install_command, installed_builds
 from hopline.live.realtime import promoted
 from hopline.media import camera, devices, virtual_camera
+from hopline.models.voice import espeak
 from hopline.program import ops
 from hopline.program.program import Program
 from hopline.program.value import FLOAT, constant
@@ -155,6 +156,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "microphone": lambda: _device("input"),
     "speaker": lambda: _device("output"),
     "virtual-mic": _virtual_microphone,
+    "espeak-ng, for speak": espeak.find_program,
     "real-time priority": _priority,
 }
 

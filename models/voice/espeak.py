@@ -12,8 +12,10 @@ from hopline.errors import HoplineError
 
 _PATIENCE_SECONDS = 30
 # It prints a line for each clause that it finds, so its lines cannot be counted off against ours.
-# This goes between them. It is written in phonemes, which no text can be.
-_SEPARATOR = "[[p@t@k@p@t@k@]]"
+# This goes between them. It is given as phonemes, in an order that no language has.
+_SEPARATOR = "[[kptkp]]"
+# It makes sound of its own even when told to be quiet. At its top speed that takes half as long.
+_HURRIED = ("-s", "449", "-z")
 _BRACKETS = str.maketrans("[]", "()")
 _CHANGE_OF_LANGUAGE = re.compile(r"\([\w-]+\)")
 
@@ -42,7 +44,7 @@ def to_ipa(texts: Sequence[str], language: str) -> list[str]:
     Each must be under 1,000 bytes, which is as much as it reads of a line at once.
     """
     lines = "".join(f"{_SEPARATOR}\n{_as_plain_line(text)}\n" for text in texts)
-    command = [find_program(), "-q", "--ipa", "-b", "1", "-v", language]
+    command = [find_program(), "-q", "--ipa", "-b", "1", *_HURRIED, "-v", language]
     try:
         done = subprocess.run(
             command, input=lines.encode(), capture_output=True, timeout=_PATIENCE_SECONDS

@@ -15,6 +15,7 @@ from hopline.models.voice.phrases import CLAUSE_MARKS, CLOSERS, SENTENCE_MARKS, 
 
 _MARKS = SENTENCE_MARKS | CLAUSE_MARKS
 _BETWEEN_WORDS = {" ", *_MARKS.values()}
+_DASH = re.compile(r"(?<=[^\s,;:-])(?: [-–] | ?(?:—|--) ?)(?=[^\s\d-])")  # in any way of typing it
 # A mark inside a word, as in "1,000" or "10:30", ends no clause.
 _CLAUSE = re.compile(
     rf".*?(?:[{''.join(CLAUSE_MARKS)}][{re.escape(CLOSERS)}]* |[{UNSPACED_MARKS}]|.$)"
@@ -57,7 +58,7 @@ def _transcribed(phrase: str, words: list[str], config: VoiceConfig) -> list[str
     """The phrase's symbols, and then those of each word by itself."""
     if config.phoneme_type == "text":
         return [each.casefold() for each in (phrase, *words)]
-    clauses = [each.strip() for each in _CLAUSE.findall(phrase)]
+    clauses = [each.strip() for each in _CLAUSE.findall(_DASH.sub(", ", phrase))]
     found = espeak.to_ipa([*clauses, *words], config.language)
     # The voices were trained with each clause's punctuation, which espeak-ng leaves out.
     marks = [_MARKS.get(clause.rstrip(CLOSERS + " ")[-1:], "") for clause in clauses]

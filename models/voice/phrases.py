@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import string
 import unicodedata
 
 from hopline.text import END_OF_TEXT
@@ -16,12 +17,11 @@ CLOSERS = "\"'”’»«“)]}*_」』）"
 SENTENCE_MARKS = (
     dict.fromkeys(".…。।۔։", ".") | dict.fromkeys("!！", "!") | dict.fromkeys("?？؟", "?")
 )
-CLAUSE_MARKS = (
-    dict.fromkeys(",，、،—–", ",") | dict.fromkeys(";；؛", ";") | dict.fromkeys(":：", ":")
-)
+CLAUSE_MARKS = dict.fromkeys(",，、،", ",") | dict.fromkeys(";；؛", ";") | dict.fromkeys(":：", ":")
 """Each with the mark that a voice knows it by."""
 UNSPACED_MARKS = "。！？，、；："  # no space follows these
 _LINE_BREAKS = dict.fromkeys("\n\r\v\x85\u2028", 1) | dict.fromkeys("\f\u2029", 2)
+_CODE_NUMBERS = "0123456789;?"
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling in Persian and in Indic scripts
 # These come before a name, so the capital that follows them starts no sentence.
 _BEFORE_NAMES = re.compile(
@@ -62,13 +62,16 @@ class PhraseCutter:
         self._language, self._comma_after = language, comma_after
         self._phrase = self._previous = ""
         self._has_gap, self._line_breaks = False, 0  # since the last character of the phrase
+        self._is_in_code = False
         self._whole: list[str] = []
 
     def add(self, text: str) -> list[str]:
         """The phrases that are whole with this. `END_OF_TEXT` ends one, and is passed on."""
         for character in text:
             category = unicodedata.category(character)
-            if character == END_OF_TEXT:
+            if self._is_colour_code(character):
+                pass
+            elif character == END_OF_TEXT:
                 self._cut()
                 self._whole.append(END_OF_TEXT)
             elif character.isspace() or category == "Cc":
@@ -78,6 +81,13 @@ class PhraseCutter:
             self._previous = character
         whole, self._whole = self._whole, []
         return whole
+
+    def _is_colour_code(self, character: str) -> bool:
+        """What a program prints may hold a terminal's codes: ESC, [, numbers and a letter."""
+        is_inside = self._is_in_code and character in _CODE_NUMBERS
+        is_last = self._is_in_code and character in string.ascii_letters
+        self._is_in_code = is_inside or self._previous + character == "\x1b["
+        return self._is_in_code or is_last or character == "\x1b"
 
     def _add_gap(self, character: str) -> None:
         if self._previous + character != "\r\n":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from hopline.runtime.runner import Runner
 from hopline.threads import allowed_cores
 
 _KEPT_VOICES = 4  # in memory, for the streams that open later
+_LOADING = threading.Lock()
 _MOST_LOAD = 0.6  # of real time, for the decoder. The rest is for the encoder and the flow
 
 
@@ -38,7 +40,8 @@ class Voice:
 
 def load_voice(path: Path) -> Voice:
     status = path.stat()
-    return _loaded(path, status.st_mtime_ns, status.st_size)
+    with _LOADING:  # streams that open together compile it once
+        return _loaded(path, status.st_mtime_ns, status.st_size)
 
 
 @functools.lru_cache(_KEPT_VOICES)

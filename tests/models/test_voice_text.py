@@ -48,6 +48,7 @@ def test_other_languages_and_layouts():
         "Title",
         "well-known soft tab x",
     ]
+    assert phrases(*"\x1b[1;32mDr.\x1b[0m No\x1b[m, [1m") == ["Dr. No, [1m"]
     assert phrases("cafe\u0301") == ["caf\u00e9"]
 
 
@@ -81,6 +82,8 @@ def test_punctuation_is_put_back_and_each_phoneme_is_followed_by_a_gap(voice):
     said = symbols(pronounce("No, Dr. Smith; why?", voice()).ids)
     assert set(said[1::2]) == {"_"}
     assert said[::2] == "^nˈoʊ, dˈɑːktɚ smˈɪθ; wˈaɪ?$"
+    for dash in (" - ", " – ", "—", " -- "):
+        assert pronounce(f"No{dash}why?", voice()).ids == pronounce("No, why?", voice()).ids
 
 
 def test_words_are_found_where_spaces_do_not_tell(voice):
@@ -100,7 +103,7 @@ def test_text_is_never_an_option_a_command_or_markup(tmp_path, monkeypatch):
         "[[hello]] world": "hello world",
         "[[[hello": "hello",
         "a\x0150S b\x00c\nd": "a 50S b c d",
-        espeak._SEPARATOR: "p@t@k@p@t@k@",
+        espeak._SEPARATOR: "kptkp",
     }
     assert espeak.to_ipa([*pairs], "en-us") == espeak.to_ipa([*pairs.values()], "en-us")
     assert "bɹˈeɪk" in espeak.to_ipa(['<break time="9s"/>'], "en-us")[0]

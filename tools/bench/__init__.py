@@ -28,6 +28,7 @@ SUITES = {
     "nodes": "the times that `hopline plan` gives for the nodes, beside that of an untimed hop",
     "video": "H.264 files to H.264 files, on every core",
     "speech": "captions paced at real time, on a file beside CTranslate2, and their start",
+    "speak": "the first sound of a sentence on one thread, beside ONNX Runtime, checked equal",
     "captions_hour": "the memory of `captions` over an hour of audio",
     "gpu": "the cuda backend, beside eager torch on the same card",
     "endurance": "a million frames through the causal transformer",
