@@ -127,8 +127,8 @@ def _option(
     bare = flag.lstrip("-")
     if _OTHER_FLAGS.get(flag) in takes_value:
         return _OTHER_FLAGS[flag], value
-    if graph and (key := _setting(bare.replace("-", "_"), graph)):
-        return "--set", f"{key}={'true' if value is None else value}"
+    if graph and (setting := _setting(bare.replace("-", "_"), graph)):
+        return "--set", f"{setting}={'true' if value is None else value}"
     if meant := _close_to(f"--{bare}", takes_value):
         return meant, value
     raise HoplineError(f"nothing is like {flag}.")
