@@ -10,7 +10,10 @@ from hopline.media.ogg import link_urls
 
 # FFmpeg's readers of formats that hold all their own media. It follows the references in a
 # QuickTime file only when it is told to.
-_FORMATS = "aac,ac3,aiff,amr,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav,wv,yuv4mpegpipe"  # noqa: E501
+_FORMATS = (
+    "aac,ac3,aiff,amr,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav,"
+    "wv,yuv4mpegpipe"
+)
 _MOST_LINKS = 1000
 
 

@@ -24,6 +24,8 @@ class Stalls:
 
     def __init__(self) -> None:
         self.began = self.ended = -math.inf
+        self.seconds = 0.0
+        """Of all stalls so far."""
         self._seen_at = math.inf
         self._is_watching = False
 
@@ -33,6 +35,7 @@ class Stalls:
             if self._seen_at - self.ended > _STALL_SECONDS:  # otherwise the last one goes on
                 self.began = self._seen_at
             self.ended = now
+            self.seconds += now - self._seen_at
         self._seen_at = now
 
     def watch_while(self, is_needed: Callable[[], bool]) -> None:
@@ -54,14 +57,14 @@ class StreamClock:
     def __init__(self, stalls: Stalls, now: float) -> None:
         self._stalls = stalls
         self._read_at = self._due = now  # of the last message
-        self._waited = 0.0
+        self._waited, self._stalled = 0.0, stalls.seconds
         self._lead, self._lead_at = 0.0, now
 
     def due(self, now: float, seconds: float) -> float:
         """When a message was due that holds `seconds` of the signal, and is read `now`."""
         stalls = self._stalls
         stalls.look(now)
-        waited = now - max(self._read_at, stalls.ended)
+        waited = now - self._read_at - (stalls.seconds - self._stalled)  # while we were listening
         self._waited = max(self._waited + waited - _BACKLOG_PACE * seconds, 0)
         follows_on = self._due + seconds
         if self._due < self._read_at and self._waited < _BACKLOG_SLACK_SECONDS:
@@ -71,7 +74,7 @@ class StreamClock:
             due, self._waited = max(follows_on, stalls.began), 0
         else:
             due = now
-        self._read_at, self._due = now, min(due, now)
+        self._read_at, self._due, self._stalled = now, min(due, now), stalls.seconds
         return self._due
 
     def keeps_real_time(self, due: float, seconds: float) -> bool:

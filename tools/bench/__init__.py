@@ -24,6 +24,7 @@ SUITES = {
     "pool": "pooled 16 kHz `denoise` streams, paced at real time; and a model that no cache holds",
     "generate": "SmolLM2-135M's tokens on one thread, beside transformers and CTranslate2",
     "serve": "live `denoise` clients over the loopback, while others send garbage and drop",
+    "studio": "a long file through the studio, beside `hopline run`, and beside live clients",
     "tasks": "each shipped audio graph on one thread, a hop at a time, paced at real time",
     "nodes": "the times that `hopline plan` gives for the nodes, beside that of an untimed hop",
     "video": "H.264 files to H.264 files, on every core",
@@ -51,5 +52,7 @@ def machine() -> str:
 
 def run_suite(name: str, seconds: float | None) -> Rows:
     suite = importlib.import_module(f"{__name__}.{name}")
-    rows: Rows = suite.run(seconds) if name in ("live", "serve") and seconds else suite.run()
+    rows: Rows = (
+        suite.run(seconds) if name in ("live", "serve", "studio") and seconds else suite.run()
+    )
     return rows

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
@@ -44,7 +45,7 @@ def _socket(port: int) -> connect:
     return connect(url, compression=None, proxy=None, max_size=None, close_timeout=1)
 
 
-async def _call(port: int, packets: Array, seconds: float, seed: int) -> _Caller:
+async def call(port: int, packets: Array, seconds: float, seed: int) -> _Caller:
     rng, caller, sent_at = np.random.default_rng(seed), _Caller(), deque[float]()
     count = int(seconds * _RATE / _PACKET)
     delays = rng.uniform(0, _JITTER_SECONDS, count) + _STALL_SECONDS * (rng.random(count) < _STALLS)
@@ -91,7 +92,7 @@ async def _misbehave(port: int, kind: int, rng: np.random.Generator) -> None:
 
 
 async def _load(port: int, packets: Array, seconds: float) -> tuple[list[_Caller], int]:
-    calls = asyncio.gather(*(_call(port, packets, seconds, seed) for seed in range(_CLIENTS)))
+    calls = asyncio.gather(*(call(port, packets, seconds, seed) for seed in range(_CLIENTS)))
     rng = np.random.default_rng(0)
     await asyncio.sleep(0.5)
     for visits in itertools.count():
@@ -111,10 +112,9 @@ def _longest_stall(seconds: float) -> float:
     return longest
 
 
-def run(seconds: float = 300) -> Rows:
-    clip = read_mono(CLIP, _RATE)
-    packets = clip[: len(clip) // _PACKET * _PACKET].reshape(-1, _PACKET)
-    wanted = hopline.load("denoise").process(np.tile(packets.ravel(), 2), _RATE)
+@contextlib.contextmanager
+def serving_denoise() -> Iterator[tuple[int, int]]:
+    """Gives the server's port, and its slots."""
     command = ["serve", "denoise", "--port", "0", "--rate", str(_RATE)]
     with subprocess.Popen(
         [sys.executable, "-m", "hopline.tools", *command], stderr=subprocess.PIPE, text=True
@@ -128,13 +128,27 @@ def run(seconds: float = 300) -> Rows:
                 raise RunError(f"the server did not start: {said}")
             gc.collect()
             gc.freeze()  # a collection here would count against the server
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere:
-                elsewhere.submit(_longest_stall, 0).result()
-                stall = elsewhere.submit(_longest_stall, seconds)
-                callers, visits = asyncio.run(_load(int(ready[2]), packets, seconds))
+            yield int(ready[2]), int(ready[1])
         finally:
             gc.unfreeze()
             server.terminate()
+
+
+def speech_packets() -> Array:
+    clip = read_mono(CLIP, _RATE)
+    return clip[: len(clip) // _PACKET * _PACKET].reshape(-1, _PACKET)
+
+
+def run(seconds: float = 300) -> Rows:
+    packets = speech_packets()
+    wanted = hopline.load("denoise").process(np.tile(packets.ravel(), 2), _RATE)
+    with (
+        serving_denoise() as (port, slots),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere,
+    ):
+        elsewhere.submit(_longest_stall, 0).result()
+        stall = elsewhere.submit(_longest_stall, seconds)
+        callers, visits = asyncio.run(_load(port, packets, seconds))
     for caller in callers:
         heard = np.frombuffer(b"".join(caller.output), "f")[: len(caller.waits) * _HOP]
         if not abs(heard - wanted[: len(heard)]).max() < 1e-4:
@@ -145,7 +159,7 @@ def run(seconds: float = 300) -> Rows:
     return [
         {
             "clients": _CLIENTS,
-            "slots": int(ready[1]),
+            "slots": slots,
             "misbehaving visits": visits,
             "hops": len(waits),
         }

@@ -3,6 +3,9 @@
 import { byId, element } from "./dom.js";
 
 export class Drawings {
+  /** For each kind of stream, the solver steps that it starts with unless it asks for others. */
+  usualSteps = {};
+
   constructor(server) {
     this.server = server;
   }
@@ -13,7 +16,7 @@ export class Drawings {
     const images = await Promise.all(queries.map((query) => this.image(query).catch(() => null)));
     if (wanted !== this.wanted || images.includes(null)) return false;
     for (const old of byId("drawings").querySelectorAll("img")) URL.revokeObjectURL(old.src);
-    const figures = images.map((image, index) => [element("p", { className: "hint" }, describe(queries[index])), image]);
+    const figures = images.map((image, index) => [element("p", { className: "hint" }, describe(queries[index], this.usualSteps)), image]);
     byId("drawings").replaceChildren(...figures.flat());
     return true;
   }
@@ -28,8 +31,9 @@ export class Drawings {
   }
 }
 
-function describe({ rate, width, height, steps }) {
+function describe({ rate, width, height, ...query }, usualSteps) {
+  const steps = query.steps ?? usualSteps[width ? "video" : "audio"];
   const form = width ? `${width}×${height}` : `${rate / 1000} kHz`;
   const solver = steps === undefined ? "" : ` with ${steps} solver ${steps === 1 ? "step" : "steps"}`;
-  return `Each node's time for a hop, measured on the server at ${form}${solver}.`;
+  return `One hop, measured at ${form}${solver}.`;
 }

@@ -81,6 +81,7 @@ export class Studio {
     if (this.graph && identity(graph) === identity(this.graph)) return;
     this.graph = graph;
     this.hasDrawings = false;
+    for (const kind of graph.kinds) this.drawings.usualSteps[kind] = graph.parameters[kind].steps?.value;
     this.controls.show(this.parameters);
     for (const id of ["microphone", "sample"]) setShown(id, graph.rates.length > 0);
     for (const id of ["webcam", "size"]) setShown(id, this.takes("video"));

@@ -50,6 +50,7 @@ def test_a_stall_while_a_client_is_silent_is_soon_forgotten():
     paused = STEADY + 3 * (STEADY > 2)
     assert not lateness(paused, [(3, 4)]).any()
     assert (lateness(paused, [(4.5, 5.01)]) > HOP).sum() <= 25
+    assert lateness(paused, [(1.5, 2.1), (4.9, 5.01)])[200:].max() < 0.2
 
 
 def test_a_sender_has_no_deadlines_while_it_is_ahead_of_real_time():

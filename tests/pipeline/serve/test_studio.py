@@ -48,6 +48,7 @@ def site(tmp_path_factory):
 def blank(site):
     """A page that may raise nothing, and ask nothing of any other site."""
     page, problems = site.browser.new_page(viewport={"width": 1360, "height": 900}), []
+    page.set_default_timeout(120_000)
     page.add_init_script(studio.SPY)
     page.on("pageerror", lambda error: problems.append(error))
     page.on("request", lambda x: site.server.url in x.url or problems.append(x.url))
@@ -154,6 +155,16 @@ def test_the_page_s_resampler_keeps_a_tone_and_lets_none_alias(page):
     assert decibels(page.evaluate(resample, [44100, 16000, 9000])) < -60
 
 
+def test_a_live_recording_of_620_seconds_keeps_its_start(page):
+    record = """async () => {
+      const recording = new (await import("./studio/recording.js")).Recording();
+      for (let i = 1; i <= 6200; i++) recording.add(new Float32Array(800).fill(i), { rate: 8000, channels: 1 });
+      const samples = new Float32Array(await recording.asWav().slice(44).arrayBuffer());
+      return [samples.length, samples[0], samples.at(-1)];
+    }"""
+    assert page.evaluate(record) == [620 * 8000, 1, 6200]
+
+
 def test_a_dropped_file_is_saved_as_hopline_run_writes_it_and_can_be_sought(page, tmp_path):
     speech = read_mono(CLIP, RATE)[: round(4.158 * RATE)]
     x = np.stack([speech, np.roll(speech, 999)])
@@ -164,9 +175,12 @@ def test_a_dropped_file_is_saved_as_hopline_run_writes_it_and_can_be_sought(page
       dataTransfer.items.add(new File([Uint8Array.from(bytes, (x) => x.charCodeAt())], name));
       dispatchEvent(new DragEvent("drop", { dataTransfer }));
     }"""
-    page.fill("input[name=gain]", "-6")
     page.evaluate(drop, [source.read_bytes().decode("latin-1"), source.name])
     processed(page)
+    page.fill("#position", "2")
+    page.fill("input[name=gain]", "-6")
+    processed(page)  # again, and it keeps its place
+    expect(page.locator("#time")).to_have_text("0:02.0 of 0:04.2")
     hopline_command("run", "denoise", "-i", source, "-o", tmp_path / "out.wav", "--set", "gain=-6")
     result = saved(page)
     assert result.suggested_filename.endswith(".wav")
@@ -334,10 +348,12 @@ def test_a_stopped_server_is_said_and_the_page_goes_on_when_it_is_back(site, pag
         expect(page.locator("#advice")).to_contain_text("cannot be reached")
         expect(page.locator("#microphone")).to_be_disabled()
         assert decode(saved(page).path()).size
-        page.set_input_files("#file", encode(tmp_path / "later.wav", noise(2, RATE), RATE))
+        later = noise(2, 20 * RATE)  # which travels in several pieces
+        page.set_input_files("#file", encode(tmp_path / "later.wav", later, RATE))
         expect(page.locator("#notice")).to_contain_text("as soon as the server can")
     finally:
         site.start(urlsplit(site.server.url).port)
     processed(page)
+    assert decode(saved(page).path(), 2).shape == later.shape
     go_live(page)
     expect(page.locator("input[name=gain]")).to_have_value("-3")
