@@ -34,8 +34,8 @@ class Output(NamedTuple):
 
     def as_bytes(self) -> Output:
         """With 0..1 as 0..255."""
-        scaled = self.value.float() * 255
-        bounded = (scaled > 0).where(scaled, 0).map("min", 255)  # NaN becomes 0
+        level = self.value.float()
+        bounded = (level > 0).where(level, 0).map("min", 1) * 255  # NaN becomes 0
         return Output(replace(self.port, dtype=BYTE), cast(bounded.map("round"), BYTE))
 
 

@@ -35,6 +35,8 @@ def _linear_map(x: Signal, axis: int, apply: Callable[[torch.Tensor], torch.Tens
     """Any linear operation along an axis that is not time, read off from its unit responses."""
     unit_steps = torch.from_numpy(np.eye(x.shape[axis], dtype=_floats_for(x)))
     matrix = apply(unit_steps[None])[0].numpy()
+    if np.array_equal(matrix, unit_steps.numpy()):
+        return x
     if ((matrix != 0).sum(0) > 2).any():
         product = matmul(x.move_axis(axis, -1), Signal(constant(matrix, matrix.dtype)))
         return product.move_axis(-1, axis)
