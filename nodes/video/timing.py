@@ -22,7 +22,7 @@ from hopline.engine.worker import Function, Worker, call_each, wait_for
 from hopline.errors import HoplineError
 from hopline.graph import reader
 from hopline.graph.node import HostNode, Specs, locate, require
-from hopline.graph.roles import BlocksTransparency
+from hopline.graph.roles import BlocksTransparency, RepeatsFrames
 from hopline.graph.spec import Spec
 from hopline.media.colours import black
 from hopline.plan.plan import Plan
@@ -30,7 +30,7 @@ from hopline.program.value import Array
 from hopline.run.depth import refuse_bytes_only_nodes
 
 
-class FrameRate(HostNode):
+class FrameRate(HostNode, RepeatsFrames):
     """Drops or repeats frames. Each one that it gives is the newest at its time."""
 
     references = ("like",)
@@ -54,6 +54,9 @@ class FrameRate(HostNode):
     def changes_nothing(self, inputs: Specs) -> bool:
         return self.output_specs(inputs).rate == inputs["in"].rate
 
+    def repeats_frames(self, inputs: Specs) -> bool:
+        return self.output_specs(inputs).rate > inputs["in"].rate
+
     def open(self, inputs: Specs) -> None:
         self._ratio, self._received = self.output_specs(inputs).rate / inputs["in"].rate, 0
 
@@ -76,7 +79,7 @@ class _SharedPlans(dict[Spec, Plan]):
         return self  # each stream copies its node, but they all run one plan
 
 
-class Latest(HostNode, BlocksTransparency):
+class Latest(HostNode, BlocksTransparency, RepeatsFrames):
     """Runs another graph on only some frames, and gives its latest result for every frame.
 
     Port `age` has the seconds since the frame that the result came from, or -1 before the first.

@@ -69,8 +69,8 @@ def read(path: Path) -> Any:
 
 
 def read_value(text: str) -> Any:
-    """One value, as given to `--set`."""
-    return _Reader("--set").read(text)
+    """One value, as given to `--set`. A colour such as #204060 is text here, and no comment."""
+    return text if text.startswith("#") else _Reader("--set").read(text)
 
 
 def write(content: dict[str, Any]) -> str:

@@ -95,3 +95,14 @@ class MovesPixels:
 
 class BlocksTransparency:
     """What it makes opaque or transparent depends on more than the frames' sizes."""
+
+
+class RepeatsFrames:
+    """May give an earlier frame's result again, in place of the present one's."""
+
+    def repeats_frames(self, inputs: Specs) -> bool:
+        return True
+
+
+class NeedsSameFrames:
+    """Its inputs must all come from the same frame, as a picture and its mask must."""

@@ -13,6 +13,7 @@ from hopline.errors import HoplineError, NotStreamable, suggest
 from hopline.graph.definition import Declared, Definition, Edge
 from hopline.graph.node import Mismatch, Node, Sink, Source, Specs, TensorNode
 from hopline.graph.outline import error_at
+from hopline.graph.roles import NeedsSameFrames, RepeatsFrames
 from hopline.graph.spec import Spec
 
 MOST_STATE_BYTES = 2**30
@@ -127,12 +128,29 @@ def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, BoundNo
             if found is None:
                 found = _traced_specs(each.node, specs)
             node.outputs = {"out": found} if isinstance(found, Spec) else dict(found)
+            if isinstance(each.node, NeedsSameFrames):
+                _refuse_repeats_on_one_side(node, bound)
             node.left_out = each.node.changes_nothing(specs)
             for spec in node.outputs.values():
                 spec.require_within_limits()
             if (state_bytes := state_bytes + each.node.state_bytes(specs)) > MOST_STATE_BYTES:
                 raise HoplineError(TOO_MUCH_STATE)
     return bound
+
+
+def _refuse_repeats_on_one_side(join: BoundNode, nodes: Mapping[str, BoundNode]) -> None:
+    repeaters: dict[str, set[str]] = {}  # for each node, those that its signal has passed
+    for name, bound in nodes.items():
+        repeaters[name] = {x for edge in bound.sources.values() for x in repeaters[edge.node]}
+        if isinstance(bound.node, RepeatsFrames) and bound.node.repeats_frames(bound.inputs):
+            repeaters[name].add(name)
+    for edge in join.sources.values():
+        if name := min(repeaters[join.name] - repeaters[edge.node], default=""):
+            raise HoplineError(
+                f"its inputs must come from the same frame, but '{name}' repeats older ones on the "
+                f"way to only one of them.\nRemove '{name}'. If the graph is then too slow, lower "
+                "the rate of all its inputs with one `frame_rate` node."
+            )
 
 
 def _traced_specs(node: Node, inputs: Specs) -> Specs:

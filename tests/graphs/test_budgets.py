@@ -12,6 +12,7 @@ from support.graphs import load
 PLAIN = sorted(
     set(reader.shipped())
     - {
+        "blur",
         "call",
         "decode",
         "denoise-captions",

@@ -11,6 +11,7 @@ from hopline.graph import reader
 from hopline.models import hub
 
 from support import version1
+from support.segmenter import made_up_segmenter
 from support.sofa import write_sofa
 from support.speech import TINY
 from support.voices import write_voice
@@ -19,6 +20,8 @@ from support.voices import write_voice
 def settings_for(name, folder):
     if name == "hrtf":
         return {"sofa": write_sofa(folder / "head.sofa")}
+    if name == "blur":
+        return {"model": made_up_segmenter(folder)}
     if name == "speak":
         return {"voice": str(write_voice(folder / "tiny.onnx"))}
     if "language" not in reader.read(reader.find(name)).params:

@@ -9,7 +9,7 @@ from hopline.api.graph import Graph
 from hopline.errors import HoplineError
 from hopline.models.header import read_header
 from hopline.nodes.speech.captions import Captions
-from hopline.tools.scoring import binaural, echo, events, speech, video
+from hopline.tools.scoring import binaural, echo, events, masks, speech, video
 from hopline.tools.scoring.case import Case, as_rows, means
 
 __all__ = ["Case", "as_rows", "cases", "means"]
@@ -52,7 +52,8 @@ def cases(
         raise HoplineError("this graph has no inputs `near` and `far`.\nLeave out --calls.")
     if len(graph.inputs) > 1 or len(graph.outputs) > 1:
         raise HoplineError("this graph has several inputs or outputs.\nScore one with one of each.")
-    task, is_video = _task(graph), graph.kinds(graph.inputs[0]) == ("video",)
+    task = "blur" if masks.background_node(graph) else _task(graph)
+    is_video = graph.kinds(graph.inputs[0]) == ("video",)
     sources = (noisy, rooms, sofa, words, white_noise_db)
     if sum(source is not None for source in sources) + is_video > 1:
         raise HoplineError("these options do not go together.\nGive one, and for video none.")
@@ -72,6 +73,8 @@ def cases(
         )
     if peers or white_noise_db is not None:
         raise HoplineError("this graph gives no speech.\nLeave out --peer and --white-noise.")
+    if task == "blur":
+        return masks.cases(graph, clean, backend)
     if is_video:
         return video.cases(graph, clean, backend)
     if sofa:

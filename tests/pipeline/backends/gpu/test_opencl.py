@@ -26,6 +26,7 @@ from support import layers
 from support.gpu_programs import GRID, ONE_BLOCK, every_function, every_kind, results_in_a_pool
 from support.graphs import graph_file, load, noise, streamed
 from support.programs import hopline_command
+from support.segmenter import made_up_segmenter
 from support.small_programs import given
 from support.sofa import write_sofa
 from support.streams import assert_close, assert_streams
@@ -100,9 +101,9 @@ def assert_pools_agree(streaming):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", reader.shipped())
 def test_a_shipped_graph_agrees_in_a_pool(name, tmp_path):
-    graph = hopline.load(
-        name, **({"sofa": write_sofa(tmp_path / "head.sofa")} if name == "hrtf" else {})
-    )
+    files = {"sofa": write_sofa(tmp_path / "head.sofa")} if name == "hrtf" else {}
+    files |= {"model": made_up_segmenter(tmp_path)} if name == "blur" else {}
+    graph = hopline.load(name, **files)
     rate = 48000 if name == "denoise" else 16000  # which spares the others its top band
     kinds = {port: graph.kinds(port) for port in graph.inputs}
     sizes = {port: (160, 96) for port in kinds if kinds[port] == ("video",)}
