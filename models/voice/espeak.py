@@ -37,6 +37,18 @@ def _as_plain_line(text: str) -> str:
     return plain.translate(_BRACKETS)
 
 
+def _run(command: list[str], lines: str) -> subprocess.CompletedProcess[bytes]:
+    def once() -> subprocess.CompletedProcess[bytes]:
+        return subprocess.run(
+            command, input=lines.encode(), capture_output=True, timeout=_PATIENCE_SECONDS
+        )
+
+    try:
+        return once()
+    except subprocess.TimeoutExpired:  # the time also passes while we are suspended, as by Ctrl-Z
+        return once()
+
+
 def to_ipa(texts: Sequence[str], language: str) -> list[str]:
     """The phonemes of each text, with spaces between words and without punctuation.
 
@@ -46,9 +58,7 @@ def to_ipa(texts: Sequence[str], language: str) -> list[str]:
     lines = "".join(f"{_SEPARATOR}\n{_as_plain_line(text)}\n" for text in texts)
     command = [find_program(), "-q", "--ipa", "-b", "1", *_HURRIED, "-v", language]
     try:
-        done = subprocess.run(
-            command, input=lines.encode(), capture_output=True, timeout=_PATIENCE_SECONDS
-        )
+        done = _run(command, lines)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise HoplineError(f"cannot run espeak-ng: {error}.\nInstall it again.") from None
     separator, *printed = done.stdout.decode(errors="replace").strip().splitlines() or [""]

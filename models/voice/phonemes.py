@@ -12,6 +12,7 @@ import numpy as np
 from hopline.models.voice import espeak
 from hopline.models.voice.config import END, GAP, START, VoiceConfig
 from hopline.models.voice.phrases import CLAUSE_MARKS, CLOSERS, SENTENCE_MARKS, UNSPACED_MARKS
+from hopline.models.voice.wording import as_said
 
 _MARKS = SENTENCE_MARKS | CLAUSE_MARKS
 _BETWEEN_WORDS = {" ", *_MARKS.values()}
@@ -38,7 +39,7 @@ def pronounce(phrase: str, config: VoiceConfig) -> Pronunciation:
     words = phrase.split()
     whole, *alone = (
         [new for old in unicodedata.normalize("NFD", x) for new in config.phoneme_map.get(old, old)]
-        for x in _transcribed(phrase, words, config)
+        for x in _transcribed(words, config)
     )
     numbers = config.phoneme_id_map
     unknown = {symbol for symbol in whole if symbol not in numbers and symbol.isalnum()}
@@ -54,10 +55,12 @@ def pronounce(phrase: str, config: VoiceConfig) -> Pronunciation:
     return Pronunciation(ids, [(x, firsts[a], firsts[b]) for x, (a, b) in spans], unknown)
 
 
-def _transcribed(phrase: str, words: list[str], config: VoiceConfig) -> list[str]:
+def _transcribed(words: list[str], config: VoiceConfig) -> list[str]:
     """The phrase's symbols, and then those of each word by itself."""
     if config.phoneme_type == "text":
-        return [each.casefold() for each in (phrase, *words)]
+        return [each.casefold() for each in (" ".join(words), *words)]
+    words = as_said(words, config.language)
+    phrase = " ".join(filter(None, words))
     clauses = [each.strip() for each in _CLAUSE.findall(_DASH.sub(", ", phrase))]
     found = espeak.to_ipa([*clauses, *words], config.language)
     # The voices were trained with each clause's punctuation, which espeak-ng leaves out.

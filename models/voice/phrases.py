@@ -29,6 +29,10 @@ _BEFORE_NAMES = re.compile(
     r"Sra?|Srta|Ste?|bzw|ca|cf|e\.g|i\.e|vs|z|z\.B|д|им|ул"
 )
 _LONG_ABBREVIATIONS = ("approx", "assoc", "suppl")
+# What a line may start with, before a space.
+_ITEM_MARK = re.compile(r"[-*+•◦▪‣]|(?P<number>\d{1,3})[.)]")
+_ONE_LINE_MARK = re.compile(r"#{1,6}|\|")  # of a heading or a table's row, which are never wrapped
+_LONGEST_MARK = 6
 # In these languages a full stop makes a number an ordinal, as in "3. Mai".
 _WITH_ORDINAL_STOPS = re.compile(r"(cs|da|de|et|fi|hr|hu|is|lb|lv|nb|no|pl|sk|sl|sr|tr)\b")
 
@@ -55,6 +59,7 @@ class PhraseCutter:
     """A phrase is a sentence, or a part of a long one. Its words have one space between them.
 
     An empty line ends a phrase too. A single line break does not, since text is often wrapped.
+    But an item of a list, a heading and a table's row each start a phrase.
     """
 
     def __init__(self, language: str, comma_after: int) -> None:
@@ -63,6 +68,8 @@ class PhraseCutter:
         self._phrase = self._previous = ""
         self._has_gap, self._line_breaks = False, 0  # since the last character of the phrase
         self._is_in_code = False
+        self._first_word: str | None = ""  # of this line, until a gap has followed it
+        self._is_in_list = self._is_one_line = False
         self._whole: list[str] = []
 
     def add(self, text: str) -> list[str]:
@@ -74,6 +81,7 @@ class PhraseCutter:
             elif character == END_OF_TEXT:
                 self._cut()
                 self._whole.append(END_OF_TEXT)
+                self._first_word, self._is_one_line, self._is_in_list = "", False, False
             elif character.isspace() or category == "Cc":
                 self._add_gap(character)
             elif category not in ("Cf", "Co", "Cs") or character in _JOINERS:
@@ -90,11 +98,32 @@ class PhraseCutter:
         return self._is_in_code or is_last or character == "\x1b"
 
     def _add_gap(self, character: str) -> None:
+        if self._first_word:
+            self._start_line(self._first_word)
+            self._first_word = None
         if self._previous + character != "\r\n":
             self._line_breaks += _LINE_BREAKS.get(character, 0)
-        if self._line_breaks > 1 or (not self._has_gap and self._is_whole(following="")):
+        ends_block = self._line_breaks > (0 if self._is_one_line else 1)
+        if ends_block or (not self._has_gap and self._is_whole(following="")):
             self._cut()
+        if self._line_breaks:
+            self._first_word, self._is_one_line = "", False
+        if ends_block:
+            self._is_in_list = False
         self._has_gap = True
+
+    def _start_line(self, word: str) -> None:
+        """Moves the line's first word to a new phrase, if it is a mark such as "-" or "2."."""
+        self._is_one_line = bool(_ONE_LINE_MARK.fullmatch(word))
+        item = _ITEM_MARK.fullmatch(word)
+        # A wrapped sentence may end in a number too, so only 1 starts a list inside a paragraph.
+        if item and item["number"] not in (None, "1") and not self._is_in_list:
+            item = item if self._phrase == word else None
+        self._is_in_list |= bool(item)
+        if (item or self._is_one_line) and self._phrase.endswith(word):
+            self._phrase = self._phrase.removesuffix(word)
+            self._cut()
+            self._phrase = word
 
     def _add_visible(self, character: str) -> None:
         phrase = self._phrase
@@ -112,6 +141,9 @@ class PhraseCutter:
         if len(self._phrase) >= MOST_PHRASE_CHARACTERS or len(word) >= _MOST_WORD_CHARACTERS:
             self._cut()
         self._phrase += character
+        if self._first_word is not None:
+            is_short = len(self._first_word) < _LONGEST_MARK
+            self._first_word = self._first_word + character if is_short else None
         self._has_gap, self._line_breaks = False, 0
 
     def _is_whole(self, following: str) -> bool:

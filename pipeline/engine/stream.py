@@ -104,6 +104,8 @@ class Stream(Closing):
 
         cancels = self._cancels
         for token in itertools.chain([text] if isinstance(text, str) else text, [END_OF_TEXT]):
+            if self._cancels != cancels:  # by the code that made the token
+                return
             for ready in pieces(token):
                 if any(steps.size for steps in ready.values()):
                     yield self.as_given(ready)

@@ -18,7 +18,6 @@ from hopline.media import targets
 MOST_FILE_BYTES = 2**24
 _PART = 4096  # characters of a file, or bytes of a pipe
 _STDIN, _POLL_SECONDS = 0, 0.25
-_MARK_BYTES = 4  # tell the encoding
 
 
 def read_text(target: str) -> Iterator[str]:
@@ -66,10 +65,15 @@ def _standard_input() -> Iterator[bytes]:
         yield part
 
 
+def _tells_encoding(first: bytes) -> bool:
+    """Four bytes always do. A line as short as "Hi" must not wait for the next, though."""
+    return len(first) >= 4 or (len(first) >= 2 and first.isascii() and b"\0" not in first)
+
+
 def _decoded(parts: Iterator[bytes]) -> Iterator[str]:
     """In the encodings that a file may have."""
     first = b""
-    while len(first) < _MARK_BYTES and (part := next(parts, None)) is not None:
+    while not _tells_encoding(first) and (part := next(parts, None)) is not None:
         first += part
         yield ""
     decoder = codecs.getincrementaldecoder(json.detect_encoding(first))()

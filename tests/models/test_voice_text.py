@@ -1,15 +1,18 @@
 """Text on its way to a voice: phrases, phonemes and the places of words."""
 
 import random
+import subprocess
 import textwrap
 
 import pytest
 
 import hopline
+from hopline.media import text_reader
 from hopline.models.voice import espeak
 from hopline.models.voice.config import read_config
 from hopline.models.voice.phonemes import pronounce
 from hopline.models.voice.phrases import MOST_PHRASE_CHARACTERS, PhraseCutter
+from hopline.models.voice.wording import as_said
 from hopline.text import END_OF_TEXT
 
 from support.programs import require
@@ -52,6 +55,43 @@ def test_other_languages_and_layouts():
     assert phrases("cafe\u0301") == ["caf\u00e9"]
 
 
+@pytest.mark.parametrize("line_break", ["\n", "\r\n"])
+def test_items_headings_and_rows_are_phrases_of_their_own(line_break):
+    lines = ["# Plan", "Do this:", "1. Open it", "2. Wait.", "  - a bit", "3) Go", "* Stay",
+             "| a | b |", "| 1 | 2 |", "The end"]  # fmt: skip
+    text = line_break.join(lines)
+    assert phrases(text) == phrases(*text) == [line.strip() for line in lines]
+    wrapped = "- One that\n  wraps\n\nI am\n25. It is\n-5 in\n#3".replace("\n", line_break)
+    assert phrases(wrapped) == ["- One that wraps", "I am 25.", "It is -5 in #3"]
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ("$5, $1 or $3.50.", "5 dollars,|1 dollar|or|3 dollars and 50 cents."),
+        ("£0.01 €1,200.00 $.99 $0.00", "1 penny|1,200 euros|99 cents|0 dollars"),
+        ("$2.50 million $5k-$1.5M US$4", "2.50|million dollars|5 thousand to 1.5 million dollars|US 4 dollars"),
+        ("-$5 $5-10 $ 7 $PATH", "minus 5 dollars|5 to 10 dollars||7 dollars|$PATH"),
+        ("9:00, 9:00 a.m. 3:05pm 14:00 10:30 1:02:03", "9 o'clock,|9|a.m.|3 oh 5pm|14 hundred|10:30|1:02:03"),
+        ("9:00-5:30 8:00–9:00 $2each", "9 o'clock to 5:30|8 o'clock to 9 o'clock|2 dollars each"),
+        ("10–20 2^8 5 - 3 = 2", "10 to 20|2 to the power of 8|5|minus|3|=|2"),
+        ("> a < b > 5 <$1 <b>5</b>", ">|a|less than|b|greater than|5|less than 1 dollar|<b>5</b>"),
+        ("2. 𝐛𝐨𝐥𝐝 ｗ１ | ❤️👍🏽.", "2,|bold|w1,||❤ 👍 ."),
+    ],
+)  # fmt: skip
+def test_what_espeak_would_misread_is_written_out(written, said):
+    assert as_said(written.split(), "en-us") == said.split("|")
+
+
+def test_each_word_keeps_a_wording_of_its_own():
+    rng = random.Random(0)
+    parts = [*"$€-–<>^|.,:015km  ", "million", "00", "👍", "\ufe0f"]
+    for _ in range(2000):
+        words = ("a " + "".join(rng.choices(parts, k=12))).split()
+        assert len(as_said(words, "en")) == len(words)
+    assert as_said(["$5", "9:00"], "de") == ["$5", "9:00"]
+
+
 def test_a_sentence_is_given_up_as_soon_as_its_end_is_sure():
     cutter = PhraseCutter("en", 120)
     assert cutter.add("It is 3.") == cutter.add("5 degrees.") == []
@@ -66,6 +106,14 @@ def test_any_text_gives_bounded_phrases_that_hold_all_of_it():
         assert found == phrases(*text)
         assert max(len(phrase.encode()) for phrase in found) <= 4 * MOST_PHRASE_CHARACTERS
         assert len("".join("".join(found).split())) >= len("".join(text.split()))
+
+
+def test_a_short_first_line_of_a_pipe_does_not_wait_for_the_next(monkeypatch):
+    parts = iter([b"Hi\n", b"Later"])
+    monkeypatch.setattr(text_reader, "_standard_input", lambda: parts)
+    assert next(filter(None, text_reader.read_text("-"))) == "Hi\n"
+    parts = (bytes([each]) for each in "Hi".encode("utf-16-le"))
+    assert "".join(text_reader.read_text("-")) == "Hi"
 
 
 @pytest.fixture
@@ -92,6 +140,26 @@ def test_words_are_found_where_spaces_do_not_tell(voice):
         ("- 1,000", "wˈʌn θˈaʊzənd"), ("in", "ɪn"), ("the", "ðə"), ("box —", "bˈɑːks"), ("no,", "nˈoʊ"), ("no", "nˈoʊ"),
     ]  # fmt: skip
     assert not pronounce("... --- ()", voice()).words
+
+
+def test_words_stay_as_written_where_they_are_said_otherwise(voice):
+    phrase = pronounce("Pay $2 million now", voice())
+    said = pronounce("Pay 2 million dollars now", voice())
+    assert phrase.ids == said.ids
+    assert phrase.words[2] == ("million", said.words[2][1], said.words[3][2])
+    assert [text for text, _, _ in phrase.words] == ["Pay", "$2", "million", "now"]
+
+
+def test_being_suspended_while_espeak_runs_is_no_failure(monkeypatch):
+    require("espeak-ng")
+    wanted = espeak.to_ipa(["a"], "en-us")
+
+    def time_out_once(command, **options):
+        monkeypatch.undo()
+        raise subprocess.TimeoutExpired(command, options["timeout"])
+
+    monkeypatch.setattr(subprocess, "run", time_out_once)
+    assert espeak.to_ipa(["a"], "en-us") == wanted
 
 
 def test_text_is_never_an_option_a_command_or_markup(tmp_path, monkeypatch):

@@ -128,6 +128,16 @@ def test_a_cancel_fades_out_and_the_next_text_starts_clean(graph, whole):
         assert np.array_equal(joined(stream.say(TEXT))[0], speech)  # with no pause before it
 
 
+def test_a_token_that_comes_after_a_cancel_is_not_spoken(graph):
+    def tokens():
+        yield "Half a sent"
+        stream.cancel()
+        yield "ence is here. And more"
+
+    with graph.open() as stream:
+        assert not list(stream.say(tokens())) and not len(stream.flush()["speech"])
+
+
 def test_other_nodes_can_follow(voice, whole, tmp_path):
     def chain(build, first):
         build.add("audio_out", build.add("gain", build.add("resample", first, rate=22050), db=-6))
