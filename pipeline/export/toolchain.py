@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shlex
 import shutil
@@ -16,6 +17,7 @@ from hopline.errors import HoplineError, RunError
 from hopline.export.targets import ExportTarget
 from hopline.extras import install_command
 
+log = logging.getLogger("hopline")
 _OLDEST_GLIBC = "2.17"  # the first for Arm64, from 2012
 
 
@@ -31,6 +33,8 @@ class Compiler:
 
     def link_program(self, folder: Path, sources: Sequence[str], is_emulated: bool) -> Path:
         command = self.for_emulation if is_emulated else self.for_libraries
+        if is_emulated and "ziglang" in command:
+            log.info("Building the check. The first time, Zig takes some minutes to build libc.")
         return _build([*command, *sources], folder / "program")
 
 

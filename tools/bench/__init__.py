@@ -16,7 +16,7 @@ SUITES = {
     "published": "the same race for DCCRN, Vocos, BigVGAN and Mimi, at full size",
     "threads": "the six models and BigVGAN, on one thread and on every core, beside ONNX Runtime",
     "engine": "`push` of 10 ms at 48 kHz, beside peers, with outputs checked equal",
-    "export": "the C export beside `native`: means for 16 ms of audio, with outputs checked equal",
+    "export": "the C export beside `native`: median `push` of 16 ms, with outputs checked equal",
     "rnnoise": "whole arrays on one thread",
     "file": "`hopline run denoise`, decoding and encoding included",
     "start": "`hopline run denoise` on one second of audio, from launch to exit",

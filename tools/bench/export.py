@@ -29,34 +29,38 @@ _CASES = (
     ("denoise-fast", "denoise-fast", 48000),
     ("gate", "vad", 48000),
 )
-_CHUNK_SECONDS, _CHUNKS, _ROUNDS = 0.016, 125, 8
+_CHUNK_SECONDS, _CHUNKS, _ROUNDS = 0.016, 125, 16
 
 
 class _Stream:
     """One stream of an export, which is linked as a shared library and called through ctypes."""
 
-    def __init__(self, library: Library, folder: Path, chunk: int) -> None:
+    def __init__(self, library: Library, folder: Path) -> None:
         library.write_to(folder)
         code = ctypes.CDLL(
             str(require_compiler(library.target).link_library(folder, library.linked))
         )
         create, self._destroy = (code[f"{library.prefix}_{x}"] for x in ("create", "destroy"))
-        self._process, self._handle = code[f"{library.prefix}_process"], ctypes.c_void_p()
+        self._push, self._handle = code[f"{library.prefix}_push"], ctypes.c_void_p()
         began = time.perf_counter()
         if create(ctypes.byref(self._handle)):
             raise RunError(f"the export of {library.name} does not start here.")
         self.create_seconds = time.perf_counter() - began
         """In a library that was only just loaded, so that none of its pages is mapped yet."""
-        self._samples = np.zeros(chunk, FLOAT)
+        self._samples = np.zeros(library.manifest.max_output, FLOAT)
         self._channels = (ctypes.c_void_p * 1)(self._samples.ctypes.data)
 
     def __call__(self, chunk: Array) -> Array:
-        self._samples[:] = chunk
-        self._process(self._handle, self._channels, len(chunk), self._channels)
-        return self._samples
+        self._samples[: len(chunk)] = chunk
+        return self._samples[: self._push(self._handle, self._channels, len(chunk), self._channels)]
 
     def close(self) -> None:
         self._destroy(self._handle)
+
+
+def _for_all(push: Contender) -> Contender:
+    """The first chunks give less than the others, so we compare all the output at once."""
+    return lambda chunks: np.concatenate([push(chunk).copy() for chunk in chunks])
 
 
 def _row(name: str, weights: str, rate: int) -> dict[str, object]:
@@ -67,12 +71,12 @@ def _row(name: str, weights: str, rate: int) -> dict[str, object]:
     chunks = np.resize(read_mono(CLIP, rate), (_CHUNKS, size))
     with (
         tempfile.TemporaryDirectory() as folder,
-        graph.open(rate, backend="native", constant=True, threads=1) as stream,
+        graph.open(rate, backend="native", threads=1) as stream,
     ):
-        exported = _Stream(library, Path(folder), size)
+        exported = _Stream(library, Path(folder))
         ways: dict[str, Contender] = {"native": stream.push, "C": exported}
-        require_agreement(ways, chunks)
-        times = {way: float(np.mean(x)) for way, x in race(ways, chunks, _ROUNDS).items()}
+        require_agreement({way: _for_all(push) for way, push in ways.items()}, chunks[None])
+        times = {way: float(np.median(x)) for way, x in race(ways, chunks, _ROUNDS).items()}
         exported.close()
     extra = sum(map(len, library.files.values())) - shipped_models()[weights].stat().st_size
     return {
