@@ -212,5 +212,7 @@ def test_on_real_webcams_it_flickers_half_as_much_and_lags_by_under_a_frame():
     for case in cases:
         ours, theirs = case.scores["output"], case.scores["segmenter"]
         assert ours["flicker"] < 0.5 * theirs["flicker"] and abs(ours["lag"]) < 1
-        is_kept = (case.samples["output"] == case.samples["input"]).all(-1)
-        assert is_kept[-200:, 600:680].mean() > 0.99 and is_kept[:200, :200].mean() < 0.2
+        given, made = case.samples["input"], case.samples["output"]
+        person, room = np.s_[-200:, 600:680], np.s_[:300, 200:400]
+        assert (made == given)[person].mean() > 0.99
+        assert detail(made[room]).mean() < 0.2 * detail(given[room]).mean()
