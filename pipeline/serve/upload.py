@@ -16,6 +16,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,19 +41,27 @@ def _out_of_turn() -> Refusal:
     return Refusal(Close.REFUSED, "bad_request", "a message came that was not asked for.")
 
 
+def _failure(error: Exception) -> Refusal:
+    log.warning("A file failed: %s", error)
+    cause = f": {error.strerror}" if isinstance(error, OSError) and error.strerror else ""
+    return Refusal(Close.FAILED, "failed", f"the server failed on this file{cause}. See its log.")
+
+
 class _Workplace:
     """A folder and a process for one file. A crash or a flood of work there harms no stream."""
 
     def __init__(self) -> None:
-        self.process = WorkerProcess()
-        self.folder = Path(tempfile.mkdtemp(prefix="hopline-upload-"))
-        resource_tracker.register(str(self.folder), "folder")  # which removes it if we are killed
-        if hasattr(os, "nice"):
-            self.process.submit(os.nice, limits.NICENESS)
-        self.process.submit(file_job.prepare_process)
+        with contextlib.ExitStack() as undo:
+            self.folder = Path(tempfile.mkdtemp(prefix="hopline-upload-"))
+            undo.callback(self._remove_folder)
+            resource_tracker.register(str(self.folder), "folder")  # to go even if we are killed
+            self.process = undo.enter_context(WorkerProcess())
+            if hasattr(os, "nice"):
+                self.process.submit(os.nice, limits.NICENESS)
+            self.process.submit(file_job.prepare_process)
+            self.close = undo.pop_all().close
 
-    def close(self) -> None:
-        self.process.close()
+    def _remove_folder(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         resource_tracker.unregister(str(self.folder), "folder")
 
@@ -87,6 +96,8 @@ class Uploads:
             raise
         except HoplineError as error:
             raise Refusal(Close.BAD_DATA, "bad_data", str(error)) from None
+        except (OSError, BrokenExecutor) as error:  # or they would pass for a client that has gone
+            raise _failure(error) from None
         await upload.end()
 
     @contextlib.asynccontextmanager
@@ -98,6 +109,7 @@ class Uploads:
             if self._turn.locked():
                 await upload.tell({"type": "waiting"})
             async with self._turn:
+                upload.require_open()  # so that a drain starts no process for each waiting file
                 # Opening and closing block, so they run on a thread, which cannot be cancelled.
                 # The turn must not pass on until that thread has left no process and no folder.
                 opening = asyncio.create_task(asyncio.to_thread(_Workplace))
@@ -143,13 +155,13 @@ class _Upload:
         await self.tell({"type": "end"})
         await self._socket.close(Close.DONE)
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         if self._service.is_draining:
             raise Refusal(Close.TRY_LATER, "draining", "the server is shutting down.")
 
     async def _exchange(self, message: bytes | str | None) -> bytes | str:
         """Sends it, and waits for the client's answer."""
-        self._require_open()
+        self.require_open()
         try:
             async with asyncio.timeout(limits.PIECE_SECONDS):
                 if message is not None:
@@ -210,7 +222,7 @@ class _Upload:
         finished, loop = asyncio.Event(), asyncio.get_running_loop()
         job.add_done_callback(lambda _: loop.call_soon_threadsafe(finished.set))
         while not job.done():
-            self._require_open()
+            self.require_open()
             if time.monotonic() > until:
                 raise HoplineError(f"it takes over {limits.WORK_MINUTES} min. Use `hopline run`.")
             with contextlib.suppress(ValueError):  # it is being written just now
@@ -223,17 +235,11 @@ class _Upload:
         except HoplineError:
             raise
         except Exception as error:
-            log.warning("A file failed: %s", error)
-            problem = "the server failed on this file. See its log."
-            raise Refusal(Close.FAILED, "failed", problem) from None
+            raise _failure(error) from None
 
     async def process(self, place: _Workplace) -> None:
         upload = place.folder / f"upload{self._suffix}"
-        try:
-            await self._receive(upload)
-        except OSError as error:
-            problem = f"the server cannot store this file: {error.strerror}."
-            raise Refusal(Close.FAILED, "failed", problem) from None
+        await self._receive(upload)
         # Live streams keep the cores that they step on.
         taken = (self._recipe.threads or 1) if self._service.streams else 0
         recipe = dataclasses.replace(self._recipe, threads=max(allowed_cores() - taken, 1))

@@ -21,6 +21,7 @@ export class FileRun {
   job = null;
   files = {};
   events = [];
+  warnings = [];
   losses = 0;
 
   constructor(studio, file) {
@@ -50,7 +51,7 @@ export class FileRun {
   async process() {
     const { studio, file } = this;
     this.cancel();
-    this.files = {};
+    [this.files, this.warnings] = [{}, []];
     if (!studio.state.takesFiles) return this.waitForServer();
     const { signal } = (this.job = new AbortController());
     const on = { progress: (...news) => this.showProgress(...news), result: (...news) => this.takeResult(...news) };
@@ -72,21 +73,27 @@ export class FileRun {
     if (stage !== this.stage) [this.stage, this.stageBegan] = [stage, performance.now()];
     const isSlowToStart = stage === "run" && share === null && performance.now() > this.stageBegan + USUAL_START_MS;
     const why = isSlowToStart ? " The server compiles the graph once for each kind of file." : "";
-    notice(`${STAGES[stage]} ${this.file.name}…${why}`);
+    this.say(`${STAGES[stage]} ${this.file.name}…${why}`);
     setShown("progress", true);
     if (share === null) byId("progress").removeAttribute("value");
     else byId("progress").value = share;
     this.studio.render();
   }
 
-  takeResult(figures, files) {
-    Object.assign(this, { figures, files, losses: 0 });
+  /** A result can be saved before it can be played, so its warnings go with every notice. */
+  say(text, isProblem = false) {
+    const warnings = this.warnings.map((warning) => `Warning: ${warning}.`);
+    notice([text, ...warnings].join(" "), isProblem || warnings.length > 0);
+  }
+
+  takeResult({ warnings, ...figures }, files) {
+    Object.assign(this, { figures, files, warnings, losses: 0 });
     this.studio.render();
   }
 
   /** A new result takes over from the last one where that had got to. */
   showResult(player, events) {
-    const { seconds, took, warnings } = this.figures;
+    const { seconds, took } = this.figures;
     const old = this.player;
     [this.player, this.events] = [player, events ?? []];
     if (old) player.seek(old.seconds);
@@ -98,8 +105,7 @@ export class FileRun {
     setShown("words", Boolean(events));
     setShown("save-words", Boolean(events && this.files.result));
     listEvents(this.events, (start) => player.seek(start));
-    const done = `${this.file.name}: ${clock(seconds)} processed in ${took.toFixed(1)} s.`;
-    notice([done, ...warnings.map((warning) => `Warning: ${warning}.`)].join(" "), warnings.length > 0);
+    this.say(`${this.file.name}: ${clock(seconds)} processed in ${took.toFixed(1)} s.`);
   }
 
   followPlayer() {
@@ -113,12 +119,12 @@ export class FileRun {
     const isPassing = ["busy", "draining"].includes(error.reason) || (error.reason === LOST && ++this.losses < MOST_LOSSES);
     const earlier = this.player ? " What plays is the earlier result." : "";
     if (isPassing) this.waitForServer();
-    else notice(`${this.file.name}: ${sentence(error.message)}${earlier}`, true);
+    else this.say(`${this.file.name}: ${sentence(error.message)}${earlier}`, true);
   }
 
   waitForServer() {
     this.isPending = true;
-    notice(`${this.file.name} will be processed as soon as the server can take it.`);
+    this.say(`${this.file.name} will be processed as soon as the server can take it.`);
     this.studio.render();
   }
 
@@ -152,7 +158,7 @@ export class FileRun {
   }
 
   stop() {
-    if (this.job || this.isPending) notice(this.player ? "Stopped. What plays is the earlier result." : "Stopped.");
+    if (this.job || this.isPending) this.say(this.player ? "Stopped. What plays is the earlier result." : "Stopped.");
     this.cancel();
     this.player?.media.pause();
     this.studio.render();

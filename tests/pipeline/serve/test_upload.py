@@ -28,6 +28,7 @@ def serving_files(folder):
     options = ("--rate", 8000, "--token", "sesame", "--max-file", 12)
     environment = os.environ | {"TMPDIR": str(temporary)}
     with serving(graph_file(folder, GAIN), *options, env=environment) as server:
+        server.temporary = temporary
         server.left = lambda: list(temporary.glob("hopline-upload-*"))
         yield server
 
@@ -112,6 +113,23 @@ def test_files_take_turns_and_one_that_leaves_or_oversends_leaves_nothing(server
         first.send(bytes(10))
         assert read_to_end(first)[1][-1]["reason"] == "bad_request"
         assert json.loads(waiting[0].recv(60))["type"] == "more"
+    wait_until(lambda: not server.left())
+
+
+def test_a_server_that_cannot_store_a_file_says_so_and_takes_the_next(server, tmp_path):
+    def first_message():
+        with asking(server, 9) as socket:
+            said = json.loads(socket.recv(60))
+            return json.loads(socket.recv(60)) if said["type"] == "waiting" else said
+
+    assert first_message()["type"] == "more"  # so it has chosen its temporary folder
+    wait_until(lambda: not server.left())
+    moved = server.temporary.rename(tmp_path / "moved")
+    try:
+        assert "No such file or directory" in first_message()["message"]
+    finally:
+        moved.rename(server.temporary)
+    assert first_message()["type"] == "more"
     wait_until(lambda: not server.left())
 
 
