@@ -14,7 +14,7 @@ from hopline.errors import HoplineError
 from hopline.files import digest
 from hopline.graph import planes
 from hopline.graph.node import Live, Mismatch, Specs, locate, require
-from hopline.graph.roles import NeedsSameFrames
+from hopline.graph.roles import BlocksTransparency, HidesRoom, NeedsSameFrames
 from hopline.graph.spec import RGB, Spec
 from hopline.media.colours import recoloured_floats
 from hopline.nodes.base import BuiltIn
@@ -71,7 +71,7 @@ def _scenery(replace: str | Path, spec: Spec) -> tuple[Array, Array]:
     return pixels[:1], chroma
 
 
-class Background(BuiltIn, NeedsSameFrames):
+class Background(BuiltIn, BlocksTransparency, HidesRoom, NeedsSameFrames):
     """Blurs or replaces all but the person that `mask` shows.
 
     The mask is features of (1, height, width) at any size: 1 for the person, and 0 or NaN for the

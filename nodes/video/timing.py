@@ -22,7 +22,7 @@ from hopline.engine.worker import Function, Worker, call_each, wait_for
 from hopline.errors import HoplineError
 from hopline.graph import reader
 from hopline.graph.node import HostNode, Specs, locate, require
-from hopline.graph.roles import BlocksTransparency, RepeatsFrames
+from hopline.graph.roles import BlocksTransparency, HidesRoom, RepeatsFrames
 from hopline.graph.spec import Spec
 from hopline.media.colours import black
 from hopline.plan.plan import Plan
@@ -79,7 +79,7 @@ class _SharedPlans(dict[Spec, Plan]):
         return self  # each stream copies its node, but they all run one plan
 
 
-class Latest(HostNode, BlocksTransparency, RepeatsFrames):
+class Latest(HostNode, BlocksTransparency, HidesRoom, RepeatsFrames):
     """Runs another graph on only some frames, and gives its latest result for every frame.
 
     Port `age` has the seconds since the frame that the result came from, or -1 before the first.
@@ -111,6 +111,9 @@ class Latest(HostNode, BlocksTransparency, RepeatsFrames):
             if plan.outputs[graph.outputs[0]].outputs["out"].rate != spec.rate:
                 raise HoplineError(f"{self.path} changes the rate.\nSet `rate` here instead.")
         return self._plans[spec]
+
+    def hides_room(self, inputs: Specs) -> bool:
+        return any(bound.hides_room for bound in self._plan(inputs).nodes.values())
 
     def output_specs(self, inputs: Specs) -> Specs:
         (sink,), rate = self._plan(inputs).outputs.values(), inputs["in"].rate

@@ -104,5 +104,12 @@ class RepeatsFrames:
         return True
 
 
+class HidesRoom:
+    """Hides where a person is, so a run lets no picture or place go round the graph."""
+
+    def hides_room(self, inputs: Specs) -> bool:
+        return True
+
+
 class NeedsSameFrames:
     """Its inputs must all come from the same frame, as a picture and its mask must."""

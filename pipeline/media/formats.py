@@ -221,6 +221,8 @@ class Destination:
     is_network: bool = False
     wants_floats: bool = False
     """Whether sound that has no input to take its depth from is stored as floats, not 16 bits."""
+    hides_room: bool = False
+    """Whether the graph hides the room, so that nothing taken from the input may give it away."""
 
     def codecs(self, kind: str) -> list[str]:
         """The one that the user asked for, or else all that the format takes."""

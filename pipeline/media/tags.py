@@ -33,6 +33,7 @@ _MEASURED_FROM_THE_SOUND = re.compile(
 # From FFmpeg 9 on, the notes that iTunes puts in ID3 comments come under a longer name.
 _ITUNES_COMMENT = re.compile(r"^comment-(iTun\w+)-\w*$")
 _PLACE = re.compile(r"location|gps|xyz|latitude|longitude|xmp", re.IGNORECASE)
+_PICTURE = re.compile(r"picture|cover.?art|thumbnail|preview|id3v2_priv", re.IGNORECASE)
 # Bytes that are not UTF-8 arrive as surrogates. Old Western taggers wrote Windows-1252.
 _FROM_WINDOWS_1252 = {
     0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)
@@ -81,7 +82,7 @@ class Tags:
         filmed = {track.index for track in like.tracks("video")}
         is_only_the_sound = filmed and not self._frame_rate and filmed.isdisjoint(copied)
         # People share sound, and publish streams, without a thought of where it was filmed.
-        self._hides_place = to.is_network or is_only_the_sound
+        self._hides_place = to.is_network or is_only_the_sound or to.hides_room
         contexts = (track.codec_context for track in like.tracks("audio"))
         rate = next((each.sample_rate for each in contexts if each and each.sample_rate), 1)
         new_rate = int(specs["audio"].rate) if "audio" in specs else rate
@@ -110,7 +111,8 @@ class Tags:
             key = _ITUNES_COMMENT.sub(r"\1", name)
             is_stale = (is_changed or self._is_part) and _MEASURED_FROM_THE_SOUND.fullmatch(key)
             is_private = self._hides_place and _PLACE.search(key)
-            if is_stale or is_private or _OF_THE_OLD_FILE.fullmatch(key):
+            may_show_room = self._to.hides_room and _PICTURE.search(key)
+            if is_stale or is_private or may_show_room or _OF_THE_OLD_FILE.fullmatch(key):
                 continue
             if key.lower() == "time_reference" and re.fullmatch(r"\d{1,19}", value):
                 key, value = key.lower(), str(self._retiming.time_of_day(int(value)))
@@ -174,7 +176,8 @@ class Tags:
                 container.metadata[f"CHAPTER{number:03}NAME"] = chapter.tags.get("title", "")
         else:
             container.set_chapters(self._chapters_for_ffmpeg())
-        for number, (mime, picture) in enumerate(self._like.covers()):
+        covers = [] if self._to.hides_room else self._like.covers()
+        for number, (mime, picture) in enumerate(covers):
             if self._container == "matroska":
                 container.add_attachment(f"cover{number or ''}.{mime[6:]}", mime, picture)
             elif self._container == "ogg" and not number:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Collection
 from fractions import Fraction
@@ -18,6 +19,7 @@ _TEXT_SUBTITLES = ("subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text")
 _MP4_COVERS = ("mjpeg", "png")
 _APPLE_HEVC_TAGS = ("hvc1", "dvh1")  # its players take no hev1, which FFmpeg would write
 _STORE_ROTATION = ("mp4", "mov", "matroska", "webm")
+_FONT_TYPE = re.compile(r"font|opentype|truetype", re.IGNORECASE)
 _MILLISECOND = Fraction(1, 1000)
 _PLAIN_STYLE = (
     b"[Script Info]\nScriptType: v4.00+\n\n[V4+ Styles]\n"
@@ -33,8 +35,17 @@ def _codec_of(stream: Any) -> str | None:
     return stream.codec_context.codec.canonical_name if stream.codec_context else None
 
 
+def _may_give_room_away(stream: Any) -> bool:
+    """A cover is often a frame of the film, and a camera's data may say where it was shot."""
+    if stream.type == "attachment":
+        return not _FONT_TYPE.search(stream.metadata.get("mimetype", ""))  # subtitles need those
+    return is_cover(stream) or stream.type == "data"
+
+
 def _has_place(stream: Any, like: MediaReader, to: Destination) -> bool:
     form = to.form
+    if to.hides_room and _may_give_room_away(stream):
+        return False
     if is_cover(stream):
         return form.has_cover and (form.container != "mp4" or _codec_of(stream) in _MP4_COVERS)
     if stream.type in ("audio", "video"):
@@ -81,6 +92,12 @@ def other_tracks(
                 _warn(f"{to.name} cannot hold the subtitles in {codec}, so they are left out")
         elif kind in kinds and not to.form.has_tracks:
             continue
+        elif kind == "video" and to.hides_room:
+            problem = (
+                f"track {stream.index + 1} of {like.name} is video that the graph does not read, "
+                "so it could show the room"
+            )
+            to.encoding.refuse_unless_allowed("tracks", problem, "Remove that track first")
         elif not codec:
             _leave_out_undecodable(stream, like, to)
         else:

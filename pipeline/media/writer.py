@@ -123,14 +123,15 @@ class MediaWriter:
         live: bool = False,
         unchanged: Collection[str] = (),
         floats: bool = False,
+        hides_room: bool = False,
     ) -> None:
         """`specs` has one for each kind of item to encode. `copied` are tracks of `like`.
 
         `unchanged` are the kinds that the graph gives just as it got them from `like`.
-        `floats` is the destination's `wants_floats`.
+        `floats` and `hides_room` are the destination's `wants_floats` and `hides_room`.
         """
         to = destination(target, "video" in specs, like, encoding or Encoding(), live)
-        self._to = to = dataclasses.replace(to, wants_floats=floats)
+        self._to = to = dataclasses.replace(to, wants_floats=floats, hides_room=hides_room)
         if target == targets.PIPE and sys.stdout.isatty():
             raise HoplineError(
                 "output='-' would write media to the terminal.\nPipe it into a program."

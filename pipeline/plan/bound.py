@@ -13,7 +13,7 @@ from hopline.errors import HoplineError, NotStreamable, suggest
 from hopline.graph.definition import Declared, Definition, Edge
 from hopline.graph.node import Mismatch, Node, Sink, Source, Specs, TensorNode
 from hopline.graph.outline import error_at
-from hopline.graph.roles import NeedsSameFrames, RepeatsFrames
+from hopline.graph.roles import HidesRoom, NeedsSameFrames, RepeatsFrames
 from hopline.graph.spec import Spec
 
 MOST_STATE_BYTES = 2**30
@@ -40,6 +40,10 @@ class BoundNode:
     @property
     def edges(self) -> list[Edge]:
         return [Edge(self.name, port) for port in self.outputs]
+
+    @property
+    def hides_room(self) -> bool:
+        return isinstance(self.node, HidesRoom) and self.node.hides_room(self.inputs)
 
     def by_port(self, result: Any) -> tuple[Any, ...]:
         """What the node returned, in the order of its output ports."""

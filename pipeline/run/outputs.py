@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import time
@@ -143,6 +144,9 @@ class Outputs:
                 return ArrayWriter(target, spec, self._force, self._is_live)
         like, copied = self._inputs.first_reader, list[int]()
         to = destination(target, "video" in specs, like, self._encoding, self._is_live)
+        to = dataclasses.replace(
+            to, hides_room=any(x.hides_room for x in self._plan.nodes.values())
+        )
         ports = [port for port, each in self.targets.items() if each == target]
         unchanged = [self._kind_of(port) for port in ports if self._is_unchanged(port)]
         for port in ports:
@@ -170,6 +174,7 @@ class Outputs:
                 self._network,
                 self._is_live,
                 unchanged,
+                hides_room=to.hides_room,
             )
 
         waits = self._network.reconnect and targets.scheme_of(target)

@@ -8,6 +8,7 @@ from onnx import parser, save
 from PIL import Image
 
 import hopline
+from hopline.graph.spec import Spec
 from hopline.nodes.video import segmenter
 from hopline.testing import check
 from hopline.tools import scoring
@@ -106,6 +107,57 @@ def test_a_picture_replaces_the_room_in_a_file_of_planes(model, tmp_path):
     assert abs(made - video.frames(tmp_path / "in.y4m"))[:, INSIDE].max() <= 1
     assert abs(made[:, :, :24] - (30, 60, 220)).max() <= 3
     assert abs(made[:, :, -24:] - (240, 200, 40)).max() <= 3
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
+def test_no_picture_or_place_goes_round_the_graph(suffix, graph, tmp_path):
+    room, notes, source = tmp_path / "room.png", tmp_path / "notes", tmp_path / f"in{suffix}"
+    Image.fromarray(FRAME).save(room)
+    notes.write_text("anything")
+    # In RGB and at this rate, the file takes the plan that the other tests have made.
+    options = "-map 0 -map 0 -c:v libx264rgb -metadata title=Talk"
+    options += " -metadata location=+48.8577+002.2950/"
+    if suffix == ".mp4":
+        options += " -map 0 -c:v:2 png -disposition:v:2 attached_pic"
+    else:
+        options += " -metadata coverart=AAAA"
+        attached = {"image/png": room, "application/octet-stream": notes, "font/ttf": notes}
+        for number, (mime, path) in enumerate(attached.items()):
+            options += f" -attach {path} -metadata:s:t:{number} mimetype={mime}"
+    ffmpeg("-r", 30, "-i", room, *options.split(), source)
+
+    def contents(path):
+        tags = {key.lower() for key in video.ffprobe(path, "-show_format")["format"]["tags"]}
+        kinds = [track["codec_type"] for track in video.tracks(path)]
+        return (
+            kinds.count("video"),
+            kinds.count("attachment"),
+            tags & {"title", "location", "coverart"},
+        )
+
+    pictures, _, tags = contents(source)
+    assert pictures == 3 and "location" in tags
+    target = tmp_path / f"out{suffix}"
+    with pytest.raises(hopline.HoplineError, match=r"(?s)show the room.*allow_loss='tracks'"):
+        video.run(graph, source, target)
+    assert not target.exists()
+    video.run(graph, source, target, allow=["tracks"])
+    assert contents(target) == (1, suffix == ".mkv", {"title"})
+
+
+def test_transparency_is_refused_and_a_graph_inside_latest_hides_the_room_too(
+    graph, model, tmp_path
+):
+    Image.fromarray(np.dstack([FRAME, FRAME[..., 0]])).save(tmp_path / "room.png")
+    ffmpeg("-r", 30, "-i", tmp_path / "room.png", "-c", "ffv1", tmp_path / "in.mkv")
+    with pytest.raises(hopline.HoplineError, match="transparency cannot follow node 'background'"):
+        video.run(graph, tmp_path / "in.mkv", tmp_path / "out.mkv")
+    for inner, hides in ((f"blur, settings: {{model: {model}}}", True), ("copy", False)):
+        nodes = f"input: {{type: video_in}}\nslow: {{type: latest, rate: 30, path: {inner}}}\n"
+        plan = load(tmp_path, nodes + "output: {type: video_out}").plan_for(
+            {"input": Spec.video(30, *SIZE)}
+        )
+        assert plan.nodes["slow"].hides_room == hides
 
 
 def test_a_users_own_model_can_give_the_mask_and_a_colour_can_replace_the_room(tmp_path):
