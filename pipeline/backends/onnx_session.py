@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import os
 from typing import Any
 
 from hopline import gpu
@@ -24,6 +25,8 @@ def runtime(provider: str = "cpu") -> Any:
     """The `onnxruntime` module, of whichever build is installed, if that has the provider."""
     extra, user = "onnx-gpu" if provider == "cuda" else "onnx", f"running ONNX on {provider}"
     require_extra(extra, user, "onnxruntime")
+    # Its published builds report their use to Microsoft, unless this is set before they load.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     if PROVIDERS[provider] not in onnxruntime.get_available_providers():

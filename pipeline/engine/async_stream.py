@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import threading
 import weakref
@@ -111,6 +112,7 @@ class AsyncStream(AsyncOpening):
         self._outbox, self._turn = Outbox(max_unread), asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._status = "open"
+        self._has_text = self._is_text_whole = False  # text becomes sound only as it is read
 
     async def _open(self) -> None:
         require_unopened(self._worker)
@@ -133,6 +135,11 @@ class AsyncStream(AsyncOpening):
         return self._stream.delay
 
     @property
+    def rate(self) -> int:
+        """As `Stream.rate`."""
+        return self._stream.rate
+
+    @property
     def bad_samples(self) -> int:
         return self._stream.bad_samples
 
@@ -142,6 +149,9 @@ class AsyncStream(AsyncOpening):
         While more than `max_unread` is waiting to be read, it first waits for the reader. If it
         is cancelled in that wait, none of the samples is taken. After that, all of them are.
         """
+        if self._takes_text:
+            await self._add_text(functools.partial(self._stream.queue, samples))
+            return
         push = Push(self._stream, samples)
         await self._outbox.room()
 
@@ -153,7 +163,13 @@ class AsyncStream(AsyncOpening):
 
     async def flush(self) -> None:
         """End the signal. It never waits for the reader, whose loop ends after the last output."""
-        if self._status != "flushed":
+        if self._status == "flushed" or self._is_text_whole:
+            return
+        if self._takes_text:
+            await self.end_phrase()
+            self._is_text_whole = True
+            self._outbox.notify()
+        else:
             await self._in_turn(self._flush)
 
     async def _flush(self) -> None:
@@ -169,8 +185,49 @@ class AsyncStream(AsyncOpening):
         return self
 
     async def __anext__(self) -> Any:
-        _ = self._stream
+        while self._takes_text and not (self._outbox or self._outbox.has_ended):
+            await self._outbox.until(lambda: self._outbox or self._has_text or self._is_text_whole)
+            # The outbox has a failure too, and a stream that was closed only ends the loop.
+            with contextlib.suppress(HoplineError):
+                await self._in_turn(self._speak_a_piece)
         return await self._outbox.get()
+
+    @property
+    def _takes_text(self) -> bool:
+        return self._stream.feed.engine.plan.takes_text
+
+    async def end_phrase(self) -> None:
+        """As `Stream.end_phrase`."""
+        await self._add_text(self._stream.end_phrase)
+
+    async def cancel(self) -> None:
+        """Drop the text that has not become sound. The reader gets a short fade."""
+
+        async def fade() -> None:
+            await self._deliver(await self._stepper.call(self._stream.feed.cancel))
+
+        await self._in_turn(fade)
+
+    async def _add_text(self, add: Callable[[], None]) -> None:
+        async def add_and_tell() -> None:
+            if self._is_text_whole:
+                raise HoplineError("this stream is flushed.\nOpen another for a new signal.")
+            await self._stepper.call(add)
+            self._has_text = True
+            self._outbox.notify()
+
+        await self._in_turn(add_and_tell)
+
+    async def _speak_a_piece(self) -> None:
+        try:
+            if self._has_text:
+                await self._deliver(await self._stepper.step(Push(self._stream, "")))
+                self._has_text = self._stream.has_more
+            elif self._is_text_whole:
+                await self._flush()
+        except HoplineError as error:  # as when its pool was closed
+            self._outbox.end(error)
+            raise
 
     async def set(self, name: str, value: float | str) -> None:
         """As `Stream.set`. New solver steps compile on a third thread, so that a pool goes on."""

@@ -30,6 +30,8 @@ SUITES = {
     "video": "H.264 files to H.264 files, on every core",
     "speech": "captions paced at real time, on a file beside CTranslate2, and their start",
     "speak": "the first sound of a sentence on one thread, beside ONNX Runtime, checked equal",
+    "agent": "the local voice agent's turns and interruptions, on a PulseAudio loopback with echo",
+    "pipecat": "Pipecat's input filters on frames of 20 ms, paced at real time",
     "captions_hour": "the memory of `captions` over an hour of audio",
     "gpu": "the cuda backend, beside eager torch on the same card",
     "endurance": "a million frames through the causal transformer",
@@ -38,6 +40,7 @@ SUITES = {
     "live": "graphs at 48 kHz through PortAudio, on a private PulseAudio loopback",
 }
 DEFAULT_SUITES = ("hop", "engine", "rnnoise", "file", "start", "serve")
+_TIMED = ("agent", "live", "serve", "studio")  # these take the seconds to run for
 
 
 def machine() -> str:
@@ -52,7 +55,5 @@ def machine() -> str:
 
 def run_suite(name: str, seconds: float | None) -> Rows:
     suite = importlib.import_module(f"{__name__}.{name}")
-    rows: Rows = (
-        suite.run(seconds) if name in ("live", "serve", "studio") and seconds else suite.run()
-    )
+    rows: Rows = suite.run(seconds) if name in _TIMED and seconds else suite.run()
     return rows

@@ -24,6 +24,7 @@ from support.async_streams import FAIL, WAIT, Moody, graph_of, joined, run, turn
 from support.graphs import noise
 from support.server import wait_until
 from support.streams import assert_close, random_cuts
+from support.voices import write_voice
 
 
 @pytest.fixture
@@ -302,3 +303,26 @@ assert "torch" not in sys.modules
 def test_a_first_start_leaves_torch_whose_import_would_stop_the_loop_to_another_process(tmp_path):
     environment = os.environ | {"HOPLINE_CACHE": str(tmp_path)}
     subprocess.run([sys.executable, "-c", FIRST_START], env=environment, check=True)
+
+
+def test_text_becomes_sound_only_as_it_is_read_and_can_be_cancelled(tmp_path):
+    write_voice(tmp_path / "tiny.onnx")
+    graph, text = hopline.load("speak", voice=str(tmp_path / "tiny.onnx")), "One two three. " * 9
+
+    async def speak():
+        async with graph.open_async() as stream:
+            reading = asyncio.create_task(anext(stream))
+            await stream.push(text)
+            first = await reading
+            await stream.cancel()
+            await stream.flush()
+            cancelled = [first] + [piece async for piece in stream]
+        async with graph.open_async() as stream:
+            for token in text:
+                await stream.push(token)
+            await stream.flush()
+            return cancelled, [piece async for piece in stream]
+
+    cancelled, whole = (np.hstack([piece["speech"] for piece in x]) for x in run(speak()))
+    assert_close(whole, graph.process(text)["speech"])
+    assert 0 < len(cancelled) < len(whole) / 4

@@ -1,0 +1,1 @@
+"""Hopline's graphs as parts of other frameworks. Each needs the extra of its name."""
