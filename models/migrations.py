@@ -12,6 +12,8 @@ from typing import Any
 from hopline.models.header import shipped_models
 
 _TASKS_IN_VERSION_1 = {"denoise": "denoise-16k"}
+# Models that came later, and took another's place in a shipped graph. That one is still shipped.
+_MODELS_IN_VERSION_1 = {"video-denoise-fast": "video-denoise"}
 
 # The other tasks of version 1 had FlowConfig's default rate and frames.
 _FRAMING_IN_VERSION_1 = {"denoise-fast": {"hop": 64, "synthesis": 128}, "binaural": {"rate": 48000}}
@@ -23,10 +25,14 @@ def task_in_version_1(name: str) -> str:
 
 
 def weights_in_version_1(path: str) -> str:
-    """For a shipped model that has changed, the file that it was. It has no name of its own."""
-    former = Path(path).parent / "version1" / Path(path).name
-    is_shipped = Path(path) in shipped_models().values()
-    return str(former) if is_shipped and former.exists() else path
+    """For a shipped model that has changed, the file that it was."""
+    file, shipped = Path(path), shipped_models()
+    if file not in shipped.values():
+        return path
+    if file.stem in _MODELS_IN_VERSION_1:
+        return str(shipped[_MODELS_IN_VERSION_1[file.stem]])
+    former = file.parent / "version1" / file.name
+    return str(former) if former.exists() else path
 
 
 def with_framing(header: dict[str, Any]) -> dict[str, Any]:

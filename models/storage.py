@@ -25,6 +25,7 @@ from hopline.models.speech.codec import Codec, StoredCodecConfig
 from hopline.models.speech.configs import KeywordConfig, VoiceConfig
 from hopline.models.speech.detectors import KeywordSpotter, VoiceDetector
 from hopline.models.video.denoiser import VideoDenoiser, VideoDenoiserConfig
+from hopline.models.video.fast.denoiser import FastDenoiser, FastDenoiserConfig
 from hopline.models.video.upscaler import Upscaler, UpscalerConfig
 
 _FAMILIES = {"restorer": Restorer, "rephaser": Rephaser, "spatialiser": Spatialiser}
@@ -50,6 +51,7 @@ _MAKERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "keywords": lambda fields: KeywordSpotter(KeywordConfig((*fields["words"],), fields["width"])),
     "upscale": lambda fields: Upscaler(UpscalerConfig(**fields)),
     "video-denoise": lambda fields: VideoDenoiser(VideoDenoiserConfig(**fields)),
+    "video-denoise-fast": lambda fields: FastDenoiser(FastDenoiserConfig(**fields)),
 }
 
 

@@ -52,6 +52,25 @@ class OnFrames(nn.Module):
         return to_rgb(made) if self.is_rgb else made
 
 
+class OnPlanes(nn.Module):
+    """Runs a denoiser on 4:2:0 as it is stored: (1, height * 3 / 2, width, time)."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, frames: Tensor) -> Tensor:
+        clip = frames.movedim(-1, 1)
+        height, width = clip.shape[2] * 2 // 3, clip.shape[3]
+        chroma = clip[:, :, height:].flatten(2).unflatten(2, (2, height // 2, width // 2))
+        luma, chroma = self.model.planes(
+            motion.padded_to(clip[:, :, None, :height], 16), motion.padded_to(chroma, 8)
+        )
+        parts = luma[..., :height, :width], chroma[..., : height // 2, : width // 2]
+        joined = torch.cat([part.flatten(2) for part in parts], 2)
+        return torch.unflatten(joined, 2, (-1, width)).movedim(1, -1)
+
+
 def optical_flow(frames: Tensor, is_rgb: bool, levels: int) -> Tensor:
     """(2, height, width, time): where each pixel was in the frame before. The first is still."""
     height, width = frames.shape[1:3]

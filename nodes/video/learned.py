@@ -9,23 +9,24 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from hopline.files import digest
-from hopline.graph.node import Mismatch, Specs, require
+from hopline.graph.node import Mismatch, Node, Specs, require
 from hopline.graph.roles import BlocksTransparency
 from hopline.graph.spec import RGB, Spec
 from hopline.models.header import read_header
 from hopline.nodes.base import BuiltIn
-from hopline.nodes.weights import Weights
+from hopline.nodes.weights import Weights, with_weights_of_version_1
 
 
 class _Trained(BuiltIn):
     """A node that runs one of our trained video models."""
 
-    holds: ClassVar[str]
-    """The kind of model that its file must hold."""
+    holds: ClassVar[tuple[str, ...]]
+    """The kinds of model that its file may hold."""
     model: Weights
 
     def output_specs(self, inputs: Specs) -> Spec:
-        read_header(Path(self.model), self.holds)
+        if read_header(Path(self.model))[0] not in self.holds:
+            read_header(Path(self.model), self.holds[0])  # this says what is wrong
         return require(inputs, "in", "video")
 
     def _module(self, inputs: Specs, **options: Any) -> Callable[..., Any]:
@@ -41,7 +42,7 @@ class _Trained(BuiltIn):
 class Upscale(_Trained):
     """Doubles the width and height, guided by its own last frame. It starts afresh at a cut."""
 
-    holds = "upscale"
+    holds = ("upscale",)
     model: Weights = "upscale"
     """A shipped model, or a file that `hopline train` wrote."""
     steps: Annotated[int, Field(ge=0, le=16)] = 1
@@ -60,12 +61,23 @@ class Upscale(_Trained):
 class VideoDenoise(_Trained):
     """Removes camera noise, at a strength that it measures. It starts afresh at a cut."""
 
-    holds = "video-denoise"
+    holds = ("video-denoise", "video-denoise-fast")
     model: Weights = "video-denoise"
-    """A shipped model, or a file that `hopline train` wrote."""
+    """`video-denoise`, `video-denoise-fast`, or a file that `hopline train` wrote."""
+
+    def takes_planes(self, inputs: Specs) -> bool:
+        return True
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
+        from hopline.models import storage
+        from hopline.models.video.adapter import OnPlanes
+
+        if inputs["in"].in_planes:
+            return OnPlanes(storage.load(Path(self.model)))
         return self._module(inputs)
+
+    def as_in_version_1(self) -> Node:
+        return with_weights_of_version_1(self, "model")
 
 
 class OpticalFlow(BuiltIn):

@@ -61,6 +61,13 @@ def record_states(folder, outputs):
         outputs[name] = np.concatenate([stream(after), stream.flush()], -1)
 
 
+def record_call(folder):
+    with version1.open_call() as stream:
+        stream.push(version1.call_signal(0))
+        (folder / "state/call.npz").write_bytes(stream.save_state())
+        np.save(folder / "call.npy", stream.push(version1.call_signal(1))["clean_picture"])
+
+
 def record_training(folder):
     """Keeps the checkpoint of step 50, as a run that was killed soon after would have."""
     save = Trainer._save
@@ -116,6 +123,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     record_states(target, recorded)
+    record_call(target)
     record_training(target)
     record_weights(target, recorded)
     record_files(target, recorded)

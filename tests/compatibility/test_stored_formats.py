@@ -105,6 +105,16 @@ def test_a_stream_that_went_on_with_a_former_model_saves_and_loads_again():
         assert_close(other.push(after), wanted[1])
 
 
+@pytest.mark.long
+def test_a_call_goes_on_with_the_video_model_that_it_had():
+    with version1.open_call() as stream:
+        stream.load_state(saved_state("call"))
+        found = stream.push(version1.call_signal(1))["clean_picture"]
+    wanted = np.load(FOLDER / "call.npy")
+    assert found.shape == wanted.shape == (3, 16, 24, 3)
+    assert abs(found.astype(int) - wanted).max() <= 1
+
+
 def test_a_checkpoint_of_the_task_denoise_goes_on_with_the_16_khz_model(tmp_path):
     """Twice, since the first run writes the checkpoint anew in today's format."""
     version1.write_training_data(tmp_path)

@@ -21,6 +21,7 @@ PLAIN = sorted(
         "subtitle",
         "upscale",
         "video-denoise",
+        "video-denoise-fast",
     }
 )
 PAST_FRAME = """

@@ -79,5 +79,7 @@ def test_upscale_beats_lanczos_and_itself_without_the_past():
 @pytest.mark.long
 def test_video_denoise_beats_hqdn3d_at_its_best():
     require("ffmpeg")
-    means = scoring.means(list(scoring.cases(hopline.load("video-denoise"), DATA / "video/test")))
+    white = {"psnr": video.CAMERAS["psnr"]}
+    cases = video.cases(hopline.load("video-denoise"), DATA / "video/test", "auto", white)
+    means = scoring.means(list(cases))
     assert means["output"]["psnr"] > means["hqdn3d"]["psnr"] + 1 > means["input"]["psnr"] + 8

@@ -96,6 +96,16 @@ def upscaled(weights):
         return np.concatenate([stream.push(frames()), stream.flush()])
 
 
+def open_call():
+    return hopline.load("call").open({"sound": RATE, "picture": 30}, size=(24, 16))
+
+
+def call_signal(seed):
+    """A tenth of a second of a still, noisy picture, with its sound."""
+    noise = np.random.default_rng(seed).integers(-20, 21, (3, 16, 24, 3))
+    return {"sound": excerpt()[:1600], "picture": (frames()[0] + noise).astype("uint8")}
+
+
 def write_training_data(folder):
     write_wav(folder / "speech/a.wav", speech())
     write_wav(folder / "noise/a.wav", 0.1 * np.sin(0.7 * np.arange(50000.0) ** 2))

@@ -30,7 +30,7 @@ Device = Annotated[
     Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes a GPU if there is one.")
 ]
 Seed = Annotated[int, typer.Option(min=0)]
-Video = Annotated[Path | None, _path("upscale, video-denoise: a folder of videos.")]
+Video = Annotated[Path | None, _path("upscale and the video denoisers: a folder of videos.")]
 Graph = Annotated[str | None, _path("Your own graph, for the velocity network in its flow node.")]
 Task = Annotated[str | None, _path("With --graph: the task that your flow is for.", "--task")]
 Target = Annotated[str | None, _path("With --graph: the node that gives the end of the path.")]

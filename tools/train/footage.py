@@ -32,10 +32,10 @@ def _runs(path: Path, count: int, rng: np.random.Generator) -> list[Array]:
     return runs
 
 
-def read_runs(folder: Path) -> list[Array]:
+def read_runs(folder: Path, runs_in_a_file: int = _RUNS_IN_A_FILE) -> list[Array]:
     """A few hundred at most, however much video there is."""
     files, rng = video_files(folder), np.random.default_rng(0)
-    each = max(min(_RUNS_IN_A_FILE, _MOST_RUNS // len(files)), 2)
+    each = max(min(runs_in_a_file, _MOST_RUNS // len(files)), 2)
     with console.progress_bar() as bar:
         tracked = bar.track(files, description=f"Reading {folder}")
         runs = [run for path in tracked for run in _runs(path, each, rng)]
@@ -48,12 +48,12 @@ class Footage:
     def __init__(self, runs: Sequence[Array]) -> None:
         self._runs = runs
 
-    def _crop(self, rng: np.random.Generator, frames: int, side: int) -> Array:
+    def _crop(self, rng: np.random.Generator, frames: int, side: int, pans: bool) -> Array:
         run = self._runs[int(rng.integers(len(self._runs)))]
         pace = rng.choice([0, 1, 1, 1, 1, -1])
         turn = (rng.integers(2 * _RUN) + pace * np.arange(frames)) % (2 * _RUN - 2)
         times = np.minimum(turn, 2 * _RUN - 2 - turn)  # to and fro, for as long as is wanted
-        pan = rng.normal(0, 1.5, 2) * (rng.random() < (0.4 if pace else 0.85))
+        pan = rng.normal(0, 1.5, 2) * (rng.random() < (0.4 if pace else 0.85)) * pans
         room = np.array(run.shape[2:]) - side
         corners = rng.random(2) * room + pan * (np.arange(frames)[:, None] - frames + 3)
         places = corners.round().clip(0, room).astype(int)
@@ -61,9 +61,9 @@ class Footage:
             [run[t, :, y : y + side, x : x + side] for t, (y, x) in zip(times, places, strict=True)]
         )
 
-    def clip(self, rng: np.random.Generator, frames: int, side: int) -> Array:
+    def clip(self, rng: np.random.Generator, frames: int, side: int, pans: bool = True) -> Array:
         """(frames, 3, side, side) in 0..1, with a leaning to crops that hold some detail."""
-        crops = [self._crop(rng, frames, side) for _ in range(rng.integers(1, 5))]
+        crops = [self._crop(rng, frames, side, pans) for _ in range(rng.integers(1, 5))]
         crop = max(crops, key=lambda x: abs(np.diff(x[-1, 0].astype(np.int16))).mean())
         crop = crop[..., :: rng.choice([-1, 1]), :: rng.choice([-1, 1])]
         crop = crop.swapaxes(2, 3) if rng.random() < 0.5 else crop

@@ -17,6 +17,7 @@ from hopline.models.speech.codec import Codec, StoredCodecConfig
 from hopline.models.speech.configs import KeywordConfig
 from hopline.models.speech.detectors import KeywordSpotter, VoiceDetector
 from hopline.models.video.denoiser import VideoDenoiser
+from hopline.models.video.fast.denoiser import FastDenoiser
 from hopline.models.video.upscaler import Upscaler
 from hopline.tools.train import corruptions, flow_stages, video_stages
 from hopline.tools.train.codec_stages import codec_stages
@@ -24,6 +25,7 @@ from hopline.tools.train.data import Data
 from hopline.tools.train.detector_stages import keyword_stages, voice_stages
 from hopline.tools.train.ears import binaural_pairs
 from hopline.tools.train.echo_stages import echo_stages
+from hopline.tools.train.fast_video_stages import fast_denoise_stages
 from hopline.tools.train.flow_stages import Examples, FlowLosses
 from hopline.tools.train.losses import Weights
 from hopline.tools.train.mixer import Mixer
@@ -269,6 +271,11 @@ TASKS: dict[str, Task | FlowTask] = {
         lambda _: VideoDenoiser(),
         video_stages.denoise_stages,
         Recipe(("video",), _paces(predictor=(4000, 6e-3)), frames=6),
+    ),
+    "video-denoise-fast": Task(
+        lambda _: FastDenoiser(),
+        fast_denoise_stages,
+        Recipe(("video",), _paces(predictor=(7000, 6e-3)), batch=16, frames=32),
     ),
 }
 

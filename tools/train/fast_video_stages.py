@@ -1,0 +1,108 @@
+"""The stage that trains `video-denoise-fast`.
+
+No gradient goes back through time, since a Kalman gain that is best now is also best for later. So
+a step needs only one frame of each clip. Many clips play at once, and each step moves some on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hopline.models.video.fast.blocks import BLOCK
+from hopline.models.video.fast.denoiser import FastDenoiser
+from hopline.models.video.fast.meter import LEAST_NOISE
+from hopline.models.video.fast.scales import pooled
+from hopline.models.video.fast.temporal import Average
+from hopline.program.value import Array
+from hopline.tools.train.camera import as_planes
+from hopline.tools.train.data import Data
+from hopline.tools.train.footage import read_runs
+from hopline.tools.train.recipes import Recipe
+from hopline.tools.train.scenes import SIDE, Scenes
+from hopline.tools.train.trainer import Stage
+from hopline.tools.train.video_stages import decibels
+
+_RUNS_IN_A_FILE, _BATCHES_PLAYING = 20, 8
+_VALIDATION_CLIPS, _VALIDATION_FRAMES = 4, 5
+_LEAST_ERROR = 8e-6  # 51 dB, which is as good as perfect
+Planes = tuple[Tensor, Tensor]
+
+
+@dataclass
+class _Player:
+    """One clip after another, and what the model remembers of the present one."""
+
+    frames: Iterator[tuple[Array, Array]]
+    past: Average
+
+
+def _meter_loss(levels: Tensor, luma_noise: Tensor, chroma_noise: Tensor) -> Tensor:
+    """Against the noise that each block really has. Bars, which have none at all, do not count."""
+    variances = [
+        pooled(luma_noise.square(), BLOCK),
+        pooled(pooled(luma_noise, 4).square(), BLOCK // 4) * 16,
+        pooled(pooled(chroma_noise, 2).square(), BLOCK // 4).mean(1, keepdim=True) * 4,
+    ]
+    wanted = 0.5 * (torch.cat(variances, 1) + LEAST_NOISE**2).log()
+    is_bar = (variances[0] == 0) & (variances[0].amax((2, 3), keepdim=True) > 0)
+    return (F.smooth_l1_loss(levels, wanted, reduction="none", beta=0.2) * ~is_bar).mean()
+
+
+def fast_denoise_stages(model: FastDenoiser, data: Data, recipe: Recipe) -> list[Stage]:
+    scenes = Scenes(data.share_of(data.load(read_runs, "video", _RUNS_IN_A_FILE)))
+    nothing = Average.of_nothing(model.spatial.head.weight, 1, SIDE, SIDE)
+
+    def new_players(count: int) -> list[_Player]:
+        return [_Player(iter(()), nothing) for _ in range(count)]
+
+    def play(
+        players: Sequence[_Player], rng: np.random.Generator, length: int
+    ) -> tuple[Average, Planes, Planes]:
+        """One frame of each. Also gives those frames: clean, and then noisy."""
+        pairs = []
+        for player in players:
+            if (pair := next(player.frames, None)) is None:
+                player.frames, player.past = zip(*scenes.pair(rng, length), strict=True), nothing
+                pair = next(player.frames)
+            pairs.append(pair)
+        clean, noisy = (
+            as_planes(np.stack(x), nothing.luma.device) for x in zip(*pairs, strict=True)
+        )
+        past = Average(*map(torch.cat, zip(*(player.past for player in players), strict=True)))
+        average = model.temporal(past, *noisy)
+        for index, player in enumerate(players):
+            player.past = Average(*(x[index : index + 1].detach().clone() for x in average))
+        return average, clean, noisy
+
+    def error(average: Average, clean: Planes, noisy: Planes) -> Tensor:
+        """The average counts too. Noise that is left to the spatial filter comes out as flicker."""
+        luma, chroma = model.spatial(average)
+        return (
+            decibels(luma - clean[0], _LEAST_ERROR)
+            + 0.3 * decibels(chroma - clean[1], _LEAST_ERROR)
+            + 0.2 * decibels(average.luma - clean[0], _LEAST_ERROR)
+            + 3 * _meter_loss(average.levels, noisy[0] - clean[0], noisy[1] - clean[1])
+        )
+
+    playing = new_players(_BATCHES_PLAYING * recipe.batch)
+
+    def loss(rng: np.random.Generator) -> Tensor:
+        chosen = [playing[index] for index in rng.choice(len(playing), recipe.batch, False)]
+        return error(*play(chosen, rng, int(rng.integers(3, recipe.frames))))
+
+    def validation_loss(rng: np.random.Generator) -> Tensor:
+        """It must be the same at each call, so its clips start afresh."""
+        players = new_players(_VALIDATION_CLIPS)
+        return error(
+            *[play(players, rng, _VALIDATION_FRAMES) for _ in range(_VALIDATION_FRAMES)][-1]
+        )
+
+    return [
+        recipe.stage("predictor", model, validation_loss if data.part == "validation" else loss)
+    ]
