@@ -15,7 +15,7 @@ from hopline.program.value import Shape
 
 MEMORY_STREAMS = 4  # read at once. A single stream gets only about half of the bandwidth
 _STREAM_COUNTS = (MEMORY_STREAMS, 5, 6, 3)  # the best first
-CACHE_LINE = 64  # bytes
+CACHE_LINE, _PAGE = 64, 4096  # bytes
 _CACHED_WEIGHTS = 32768  # elements. So many stay in cache while the signal's rows go past
 _MOST_PADDING = 1 / 32  # of weights, that long streams may add
 _LONGEST_SIDE = 12  # of a register tile, in rows or in vectors
@@ -54,7 +54,9 @@ def tile(nest: LoopNest, target: Target) -> LoopNest:
 def _loop_order(nest: LoopNest, axis: int, row_axis: int | None) -> tuple[int, ...]:
     """The tile's axes go innermost, unless memory would then be read again and again."""
     others = [other for other in range(len(nest.shape)) if other != axis]
-    others.sort(key=lambda other: other == row_axis)
+    # Rows that lie pages apart, as a picture's do, stay outside. Else it would walk down columns.
+    if _large_factor(nest, axis) or nest.into.stride(row_axis) * nest.into.dtype.itemsize < _PAGE:
+        others.sort(key=lambda other: other == row_axis)
     if axis >= len(nest.shape):
         return tuple(others)
     inside = []
