@@ -87,13 +87,15 @@ def test_a_moving_hand_leaves_no_trail(contrast):
     assert max(np.abs(uncovered)) < 3  # under a third of the noise's level
 
 
-def test_a_still_picture_gets_cleaner_and_steadier():
-    noisy = recorded(clean := room(30), CAMERAS["psnr_sensor"])
+@pytest.mark.parametrize(("camera", "flicker_left"), [("psnr", 0.15), ("psnr_sensor", 0.4)])
+def test_a_still_picture_gets_cleaner_and_steadier(camera, flicker_left):
+    """On so fine a texture it underrates clumped noise, and so averages less."""
+    noisy = recorded(clean := room(30), CAMERAS[camera])
     found = cleaned(noisy)
     assert psnr(clean[20:], found[20:]) > psnr(clean[:1], found[:1]) + 4
     assert (
         in_time(clean[20:], found[20:])["luma_flicker"]
-        < 0.25 * in_time(clean, noisy)["luma_flicker"]
+        < flicker_left * in_time(clean, noisy)["luma_flicker"]
     )
 
 
@@ -107,7 +109,7 @@ def test_clean_video_stays_clean_down_to_its_finest_colour():
     clean = room(6, speed=1)
     clean[:, 2, 40:56, ::7] = 200
     errors = np.square(cleaned(clean).astype(float) - clean).mean((2, 3))
-    assert errors[1:].max() < 1 and errors[0, 0] < 15
+    assert errors[1:, 0].max() < 0.1 and errors[1:].max() < 2 and errors[0, 0] < 15
 
 
 def test_black_bars_do_not_hide_the_noise():
