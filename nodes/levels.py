@@ -10,6 +10,7 @@ from pydantic import Field
 
 from hopline.errors import HoplineError
 from hopline.graph.node import Live, Specs, require
+from hopline.graph.roles import RepeatsFrames
 from hopline.graph.spec import Spec
 from hopline.nodes.base import BuiltIn, widest
 from hopline.nodes.weights import PreparesForModel
@@ -97,7 +98,7 @@ class Bypass(BuiltIn):
         return crossfade
 
 
-class Delay(BuiltIn):
+class Delay(BuiltIn, RepeatsFrames):
     """Moves the signal later, as an echo is. It adds no latency, and the length stays."""
 
     time: Duration | None = None
@@ -111,6 +112,9 @@ class Delay(BuiltIn):
 
     def _steps(self, spec: Spec) -> int:
         return self.steps or round((self.time or 0) * spec.rate)
+
+    def repeats_frames(self, inputs: Specs) -> bool:
+        return self._steps(inputs["in"]) > 0
 
     def output_specs(self, inputs: Specs) -> Spec:
         if self.state_bytes(inputs) > 4 * 2**24:

@@ -98,7 +98,7 @@ class BlocksTransparency:
 
 
 class RepeatsFrames:
-    """May give an earlier frame's result again, in place of the present one's."""
+    """May give an earlier frame's result in place of the present one's."""
 
     def repeats_frames(self, inputs: Specs) -> bool:
         return True

@@ -185,6 +185,7 @@ def test_a_users_own_model_can_give_the_mask_and_a_colour_can_replace_the_room(t
     [
         ("late: {type: latest, path: copy, rate: 30}", "'late' repeats older ones"),
         ("few: {type: frame_rate, rate: 10}\nmany: {type: frame_rate, rate: 30}", "'many' repeats"),
+        ("late: {type: delay, steps: 2}", "'late' repeats older ones"),
         ("few: {type: frame_rate, rate: 10}", "a mask for every frame"),
     ],
 )
