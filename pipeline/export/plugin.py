@@ -63,7 +63,9 @@ def _control_port(parameter: Parameter) -> _Port:
     port, initial = _Port(parameter.name or "", "CONTROL | INPUT"), parameter.initial
     if parameter.kind == "boolean":
         return port._replace(hints=f"TOGGLED | DEFAULT_{initial:.0f}", upper=1)
-    span = 100 * max(abs(initial), 1)  # a host's slider needs ends, even where the node has none
+    # A host's slider needs ends, even where the node has none. The host works out the default from
+    # them in float32, so ends far beyond a small value would round it away.
+    span = 100 * (abs(initial) or 1)
     lower = parameter.lowest if parameter.lowest > -LARGEST else initial - span
     upper = parameter.highest if parameter.highest < LARGEST else initial + span
     default, lower, upper = _default_hint(initial, round(lower, 12), round(upper, 12))

@@ -44,6 +44,26 @@ def test_it_has_a_fixed_latency_for_any_blocks_and_starts_at_its_controls(own, p
             assert_close(made[:, latency:], wanted[:, :-latency])
 
 
+SCALE = """
+import hopline
+
+
+class Scale(hopline.TensorNode):
+    factor: hopline.Live[float] = 0.0003
+
+    def build(self, inputs):
+        return lambda x: 1000 * x * self.live("factor", x)
+"""
+
+
+def test_a_small_default_without_limits_survives_the_hosts_rounding(tmp_path):
+    (tmp_path / "scale.py").write_text(SCALE)
+    path = graph_file(tmp_path, "a: {type: 'scale.py:Scale'}", "by-scale.yaml")
+    invoke("export", path, "-o", plugin := tmp_path / "a.so")
+    for host in ("ffmpeg", "sox"):
+        assert_hosted(host, plugin, "by-scale", hopline.load(path), SOUND[:1], 48000, tmp_path)
+
+
 def hosts(plugin, label, source, target):
     """The commands that apply it with its default controls, and take its latency out."""
     require("ffmpeg", "sox")
