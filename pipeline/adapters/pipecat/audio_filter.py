@@ -141,7 +141,7 @@ class FilterProcessor(FrameProcessor):
         await self._filter.start(setup.audio_in_sample_rate)
 
     async def cleanup(self) -> None:
-        await super().cleanup()
+        await super().cleanup()  # type: ignore[no-untyped-call]
         await self._filter.stop()
 
     async def process_frame(self, frame: Frame, direction: FrameDirection) -> None:

@@ -91,5 +91,5 @@ class BargeIn(FrameProcessor):
             self._resuming.cancel()
 
     async def cleanup(self) -> None:
-        await super().cleanup()
+        await super().cleanup()  # type: ignore[no-untyped-call]
         self._cancel_resuming()

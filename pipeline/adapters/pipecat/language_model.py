@@ -71,7 +71,7 @@ class HoplineLLMService(FrameProcessor):
         self._generate = await self._stepper.call(self._model.generate.copy)
 
     async def cleanup(self) -> None:
-        await super().cleanup()
+        await super().cleanup()  # type: ignore[no-untyped-call]
         if self._stepper:
             self._stepper.submit(self._stepper.close)
 

@@ -97,7 +97,7 @@ class HoplineSTTService(STTService):
         await super().stop(frame)
 
     async def cleanup(self) -> None:
-        await super().cleanup()
+        await super().cleanup()  # type: ignore[no-untyped-call]
         if self._listening:
             await self.cancel_task(self._listening)
         if self._seat:

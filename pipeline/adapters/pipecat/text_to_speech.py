@@ -37,7 +37,7 @@ class _EarlyStart(SimpleTextAggregator):
             so_far = "" if self._has_begun else self.text.text
             if character == " " and so_far.endswith(",") and len(so_far.split()) >= _FEWEST_WORDS:
                 clause, self._has_begun = self.text, True
-                await super().reset()
+                await super().reset()  # type: ignore[no-untyped-call]
                 yield clause
             async for sentence in super().aggregate(character):
                 self._has_begun = True
@@ -49,7 +49,7 @@ class _EarlyStart(SimpleTextAggregator):
 
     async def handle_interruption(self) -> None:
         self._has_begun = False
-        await super().handle_interruption()
+        await super().handle_interruption()  # type: ignore[no-untyped-call]
 
 
 class HoplineTTSService(TTSService):
@@ -68,7 +68,7 @@ class HoplineTTSService(TTSService):
             push_stop_frames=True,
             stop_frame_timeout_s=_MOST_WAIT_SECONDS,
         )
-        self._text_aggregator = _EarlyStart()
+        self._text_aggregator = _EarlyStart()  # type: ignore[no-untyped-call]
         self._graph_settings, self._backend = {"voice": voice, **settings}, backend
         self._seat: Seat | None = None
         self._reply, self._samples = "", 0  # the context's name, and how much of it was sent
@@ -94,7 +94,7 @@ class HoplineTTSService(TTSService):
             await self._seat.pool()
 
     async def cleanup(self) -> None:
-        await super().cleanup()
+        await super().cleanup()  # type: ignore[no-untyped-call]
         if self._seat:
             await self._seat.leave()
 

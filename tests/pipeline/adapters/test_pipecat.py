@@ -49,7 +49,7 @@ def assert_begins(made, expected, most_missing):
     assert abs(made - expected[: len(made)]).max() < ROUNDING
 
 
-@pytest.mark.parametrize("rate", [16000, 44100])
+@pytest.mark.parametrize("rate", [16000, pytest.param(44100, marks=pytest.mark.long)])
 def test_calls_share_pools_and_each_gets_the_file_run_at_any_frame_size(rate):
     signals = [in_16_bits(noise(rate // 3, seed=seed)) for seed in range(18)]
 
