@@ -81,7 +81,7 @@ def _propose_a_command(misplaced: Collection[str] = ()) -> None:
 
     commands = typer.main.get_group(app).commands
     if words := guesses.corrected(sys.argv[1:], commands, misplaced):
-        print(f"Try:  {guesses.as_typed(words)}", file=sys.stderr)
+        print(f"Try:  {console.as_typed(words)}", file=sys.stderr)
 
 
 def _run_command() -> int:

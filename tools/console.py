@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import re
+import shlex
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +23,12 @@ if TYPE_CHECKING:
 
 def say(message: str) -> None:
     print(with_flags(message), file=sys.stderr, flush=True)
+
+
+def as_typed(words: Sequence[str]) -> str:
+    """A `hopline` command with these arguments, quoted for this system's shell."""
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join(["hopline", *words])
 
 
 class _WithoutSecrets:

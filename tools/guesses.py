@@ -5,9 +5,6 @@ from __future__ import annotations
 import difflib
 import itertools
 import os
-import shlex
-import subprocess
-import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,11 +37,6 @@ class _Line:
 
     def values(self, *flags: str) -> list[str]:
         return [value for flag, value in self.options if flag in flags and value is not None]
-
-
-def as_typed(words: Sequence[str]) -> str:
-    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return join(["hopline", *words])
 
 
 def corrected(

@@ -68,8 +68,15 @@ def demo(
     before, after, picture = (folder / name for name in files)
     console.show(
         f"\nCleaned {report['seconds']:.1f} s of speech at {report['speed']:.0f}× real time.\n"
-        f"Listen to {before} and {after}. {picture} shows the one above the other.\n"
-        "With a microphone, try `hopline demo mic`."
+        f"  {before}  the noisy clip\n"
+        f"  {after}  the same, cleaned\n"
+        f"  {picture}  both as pictures, the one above the other\n\n"
+        "Listen to them in any player, or with:\n"
+        f"  {console.as_typed(['run', 'copy', '-i', str(after), '-o', 'speaker'])}\n\n"
+        "Try next:\n"
+        "  hopline run denoise -i YOUR-FILE -o clean.wav   clean a recording of your own\n"
+        "  hopline demo mic                                hear your own voice cleaned\n"
+        "  hopline graphs                                  see what else is shipped"
     )
 
 
