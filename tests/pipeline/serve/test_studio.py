@@ -197,10 +197,17 @@ def test_a_dropped_file_is_saved_as_hopline_run_writes_it_and_can_be_sought(page
     box = page.locator("#after").bounding_box()
     page.click("#after", position={"x": 0.77 * box["width"], "y": 99})  # where there is only noise
     expect(page.locator("#time")).to_have_text("0:03.2 of 0:04.2")
+    # Only a second is left to play, so the page itself notes what it shows meanwhile.
+    page.evaluate("""() => {
+      const read = (id) => document.getElementById(id).textContent;
+      window.seen = [];
+      setInterval(() => seen.push([read("status"), read("before-level"), read("after-level")]), 20);
+    }""")
     page.press("#play", "Enter")
-    says(page, "Playing")
-    eventually(page, lambda: page.text_content("#before-level") and levels(page)[0] > -36)
-    assert levels(page)[1] < levels(page)[0] - 15
+    playing = "seen.filter(([status, level]) => status.includes('Playing') && parseInt(level) > -36)"
+    eventually(page, lambda: page.evaluate(playing))
+    before, after = (int(level.split()[0]) for level in page.evaluate(playing)[-1][1:])
+    assert after < before - 15
     says(page, "Ready")  # at its end
     expect(page.locator("#play")).to_have_text("Play")
     expect(page.locator("#play")).to_be_focused()
