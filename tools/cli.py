@@ -17,6 +17,7 @@ from hopline.tools.commands import (
     check,
     demo,
     demo_mic,
+    demo_webcam,
     export,
     measure,
     options,
@@ -56,6 +57,7 @@ for _name, _command in _COMMANDS.items():
     app.command(_name)(_command)
 _demos = typer.Typer(callback=demo.demo, invoke_without_command=True)
 _demos.command("mic")(demo_mic.mic)
+_demos.command("webcam")(demo_webcam.webcam)
 app.add_typer(_demos, name="demo")
 
 

@@ -35,6 +35,12 @@ def latency_sum(report: dict[str, Any]) -> str:
     return f"Latency: {', and '.join(lines)}"
 
 
+def frame_counts(video: dict[str, Any]) -> str:
+    words = "{frames} frames, {dropped_frames} dropped, {fps:.1f} a second".format(**video)
+    latency = video["measured_latency_ms"]
+    return f"{words}, {latency['p50']:.0f} ms from in to out" if latency else words
+
+
 @contextmanager
 def _keys() -> Iterator[Callable[[], str]]:
     """Gives a function that returns what was typed since it was last called."""
@@ -139,9 +145,7 @@ def _panel(run: LiveRun, knobs: Knobs) -> Table:
     if run.pictures:
         video = run.pictures.report()
         times = "p50 {p50:.1f}  p99 {p99:.1f}  max {max:.1f} ms".format(**video["frame_ms"])
-        grid.add_row(
-            "frame", f"{times}   made {video['frames']}   dropped {video['dropped_frames']}"
-        )
+        grid.add_row("frame", f"{times}   {frame_counts(video)}")
     grid.add_row("set", knobs.line())
     grid.add_row("", Text("Tab picks, + and - change, b bypasses, q stops", "dim"))
     return grid

@@ -187,7 +187,7 @@ class Camera:
         if (frame := self._next_frame()) is None:
             return None
         if self.spec.in_planes:
-            return self._converter.to_planes(frame, _COLOUR, self.spec.size, Interpolation.AREA)
+            return self._converter.to_planes(frame, _COLOUR, self.spec.size, Interpolation.BILINEAR)
         return self._converter.to_rgb(frame, self.spec.size).transpose(2, 0, 1)
 
     def close(self) -> None:

@@ -35,8 +35,7 @@ class Screen:
 
     def show(self, frame: Timed, in_seconds: float = 0) -> None:
         """Raises if an earlier frame could not be drawn."""
-        if self._failure:
-            raise self._failure
+        self._raise_failure()
         with self._changed:
             self.dropped += len(self._waiting) == _MOST_WAITING
             self._waiting.append((time.monotonic() + in_seconds, frame))
@@ -74,3 +73,9 @@ class Screen:
             self._is_ending = True
             self._changed.notify()
         self._thread.join()
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure

@@ -12,6 +12,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+import av
+from av.video.reformatter import Interpolation
+
 from hopline.errors import HoplineError, RunError
 from hopline.graph.spec import Spec
 from hopline.media import targets, v4l2
@@ -106,7 +109,8 @@ class VirtualCamera(Screen):
     """It writes 4:2:0 in bytes, with square pixels and even sides, as a webcam gives."""
 
     def __init__(self, device: Loopback, spec: Spec) -> None:
-        self._path, self._given, self._converter = device.path, spec, Converter()
+        self._path, self._given = device.path, spec
+        self._to_rgb, self._to_planes = Converter(), Converter()
         width, height = round(spec.size[0] * spec.pixel_aspect), spec.size[1]
         self._size = (width + width % 2, height + height % 2)
         try:
@@ -133,8 +137,11 @@ class VirtualCamera(Screen):
     def _draw(self, pixels: Array) -> None:
         given = self._given
         if not (given.in_planes and (given.colour, given.size) == (_COLOUR, self._size)):
-            frame = self._converter.frame_of(pixels, given)
-            pixels = self._converter.to_planes(frame, _COLOUR, self._size)
+            # The scaler changes a matrix by way of RGB too, but takes three times as long.
+            rgb = av.VideoFrame.from_ndarray(
+                self._to_rgb.as_rgb(pixels, given, self._size), "rgb24"
+            )
+            pixels = self._to_planes.to_planes(rgb, _COLOUR, self._size, Interpolation.BILINEAR)
         try:
             # The driver takes each write as one frame, so the rest of a short one cannot follow.
             if os.write(self._descriptor, pixels.ravel().data) < pixels.size:
@@ -143,5 +150,7 @@ class VirtualCamera(Screen):
             raise RunError(f"cannot write to {self._path}: {error.strerror}.") from None
 
     def close(self) -> None:
-        super().close()
-        os.close(self._descriptor)
+        try:
+            super().close()
+        finally:
+            os.close(self._descriptor)

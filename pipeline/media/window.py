@@ -72,8 +72,7 @@ class Window(Screen):
 
     def close(self) -> None:
         self._process.kill()
-        super().close()
-        self._process.wait()
-        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
-            with contextlib.suppress(OSError):
-                pipe.close()
+        try:
+            super().close()
+        finally:
+            self._process.communicate()  # which closes its pipes, and waits for it

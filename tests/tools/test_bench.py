@@ -8,10 +8,11 @@ import torch
 
 import hopline
 from hopline.models.transformer import CausalTransformer
-from hopline.tools.bench import chart, serve
+from hopline.tools.bench import chart, serve, webcam
 from hopline.tools.bench.race import by_hand, models, peers
 from hopline.tools.bench.timing import require_agreement
 
+from support.programs import require
 from support.streams import assert_close
 
 
@@ -48,3 +49,13 @@ def test_the_serve_suite_accounts_for_every_hop(monkeypatch):
     monkeypatch.setattr(serve, "_CLIENTS", 2)
     (row,) = serve.run(2)
     assert row["hops"] == 2 * 124 and row["misbehaving visits"] >= 5
+
+
+@pytest.mark.loopback
+def test_the_webcam_suite_measures_frames_on_their_way_through(monkeypatch):
+    require("ffmpeg")
+    monkeypatch.setattr(webcam, "GRAPHS", ["copy"])
+    monkeypatch.setattr(webcam, "_CLIP_SECONDS", 0.2)
+    stored, live = webcam.run(1)
+    assert stored["case"] == "copy, a file of 30 frames"
+    assert live["latency p50 ms"] > live["graph ms"] > 0 and live["dropped %"] < 100

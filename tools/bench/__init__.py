@@ -28,6 +28,7 @@ SUITES = {
     "tasks": "each shipped audio graph on one thread, a hop at a time, paced at real time",
     "nodes": "the times that `hopline plan` gives for the nodes, beside that of an untimed hop",
     "video": "H.264 files to H.264 files, on every core",
+    "webcam": "720p at 30 frames a second, from a paced camera to a stream, and from file to file",
     "speech": "captions paced at real time, on a file beside CTranslate2, and their start",
     "speak": "the first sound of a sentence on one thread, beside ONNX Runtime, checked equal",
     "agent": "the local voice agent's turns and interruptions, on a PulseAudio loopback with echo",
@@ -40,7 +41,7 @@ SUITES = {
     "live": "graphs at 48 kHz through PortAudio, on a private PulseAudio loopback",
 }
 DEFAULT_SUITES = ("hop", "engine", "rnnoise", "file", "start", "serve")
-_TIMED = ("agent", "live", "serve", "studio")  # these take the seconds to run for
+_TIMED = ("agent", "live", "serve", "studio", "webcam")  # these take the seconds to run for
 
 
 def machine() -> str:

@@ -13,10 +13,15 @@ from hopline.errors import HoplineError
 from hopline.tools.bench import Rows
 from hopline.tools.bench.material import command
 
-_H264 = ("-c:v", "libx264", "-preset", "veryfast", "-crf", "18")  # Hopline's defaults
+H264 = ("-c:v", "libx264", "-preset", "veryfast", "-crf", "18")  # Hopline's defaults
 
 
-def _ffmpeg(*arguments: str | Path) -> float:
+def require_ffmpeg() -> None:
+    if not shutil.which("ffmpeg"):
+        raise HoplineError("this suite needs the ffmpeg command.\nInstall FFmpeg.")
+
+
+def ffmpeg(*arguments: str | Path) -> float:
     began = time.perf_counter()
     subprocess.run(["ffmpeg", "-v", "error", "-y", *arguments], check=True)
     return time.perf_counter() - began
@@ -25,8 +30,8 @@ def _ffmpeg(*arguments: str | Path) -> float:
 def _clip(folder: Path, size: str, seconds: int) -> Path:
     """A moving test picture with camera noise: two seconds of it, over and over."""
     short, path = folder / "short.mp4", folder / f"{size}-{seconds}.mp4"
-    _ffmpeg("-f", "lavfi", "-i", f"testsrc2=s={size}:r=30:d=2,noise=alls=12:allf=t", *_H264, short)
-    _ffmpeg("-stream_loop", str(seconds // 2 - 1), "-i", short, "-c", "copy", path)
+    ffmpeg("-f", "lavfi", "-i", f"testsrc2=s={size}:r=30:d=2,noise=alls=12:allf=t", *H264, short)
+    ffmpeg("-stream_loop", str(seconds // 2 - 1), "-i", short, "-c", "copy", path)
     return path
 
 
@@ -47,7 +52,7 @@ def _copy(source: Path) -> dict[str, object]:
         ours.append(
             command("run", "copy", "-i", source, "-o", target, "--codec", "h264", "--force")
         )
-        theirs.append(_ffmpeg("-i", source, *_H264, target))
+        theirs.append(ffmpeg("-i", source, *H264, target))
     seconds, memory = min(ours)
     return {
         "case": "copy, {}, {} s".format(*source.stem.split("-")),
@@ -59,8 +64,7 @@ def _copy(source: Path) -> dict[str, object]:
 
 
 def run() -> Rows:
-    if not shutil.which("ffmpeg"):
-        raise HoplineError("this suite needs the ffmpeg command.\nInstall FFmpeg.")
+    require_ffmpeg()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         return [

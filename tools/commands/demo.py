@@ -31,7 +31,7 @@ def demo(
     ),
     force: options.Force = False,
 ) -> None:
-    """Clean a bundled clip of noisy speech. `hopline demo mic` cleans your own voice.
+    """Clean a bundled clip of noisy speech. `mic` cleans your own voice, and `webcam` your picture.
 
     The clip needs no network and no sound device.
     """

@@ -100,11 +100,11 @@ def bench(
         typer.Argument(
             metavar="[SUITE]...",
             help="hop, engine, rnnoise, file, start and serve, by default; pool, tasks, video,"
-            " speech, compile, gpu, endurance, captions_hour, scale, day, live.",
+            " webcam, speech, compile, gpu, endurance, captions_hour, scale, day, live.",
         ),
     ] = None,
     seconds: Annotated[
-        float | None, typer.Option(min=1, help="How long each case of live and serve runs.")
+        float | None, typer.Option(min=1, help="How long a case of live, serve or webcam runs.")
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write the figures here, as JSON.")] = None,
 ) -> None:

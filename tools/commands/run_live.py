@@ -8,7 +8,7 @@ from hopline.graph.roles import Listener
 from hopline.run.live import LiveRun
 from hopline.tools import console, exits
 from hopline.tools.commands.reports import save_json
-from hopline.tools.live_view import latency_sum, watch
+from hopline.tools.live_view import frame_counts, latency_sum, watch
 
 _SIGTERM_SECONDS = 3  # to drain in. Whoever sent it will not ask twice, but may kill
 
@@ -35,5 +35,5 @@ def attend(live: LiveRun, report: Path | None, trace: Path | None) -> None:
     if live.sound:
         counts.append("{hops} hops, {late_hops} late, {dropouts} dropouts".format(**figures))
     if "video" in figures:
-        counts.append("{frames} frames, {dropped_frames} dropped".format(**figures["video"]))
+        counts.append(frame_counts(figures["video"]))
     console.say(f"Ran {figures['seconds']:.1f} s: {'; '.join(counts)}.")

@@ -13,8 +13,10 @@ import pytest
 
 import hopline
 from hopline.media import v4l2, virtual_camera
+from hopline.run.files import run_files
 from hopline.tools import LiveRun
 
+from support import webcam
 from support.programs import ROOT, ffmpeg, require
 from support.video import make
 
@@ -152,11 +154,11 @@ def test_any_video_becomes_what_a_call_expects(options, size, plug_in, driver):
     ],
 )
 def test_nothing_else_is_written_to(target, words, plug_in, clip):
-    webcam = plug_in(0, WEBCAM)
+    real = plug_in(0, WEBCAM)
     Path("kept.mp4").write_text("mine")
     with pytest.raises(hopline.HoplineError, match=words):
         play(clip, target)
-    assert not webcam.unplugged() and Path("kept.mp4").read_text() == "mine"
+    assert not real.unplugged() and Path("kept.mp4").read_text() == "mine"
     assert sorted(path.name for path in Path().iterdir()) == ["dev", "kept.mp4"]
 
 
@@ -174,6 +176,32 @@ def test_a_device_that_keeps_another_format_gets_no_frame(plug_in, driver, clip)
     with pytest.raises(hopline.HoplineError, match="keeps its format of 640×48"):
         play(clip, "camera")
     assert not device.unplugged()
+
+
+def test_a_device_that_fails_ends_the_run(plug_in, clip, monkeypatch):
+    plug_in(10, LOOPBACK)
+    monkeypatch.setattr(os, "write", lambda descriptor, data: 1)
+    with pytest.raises(hopline.RunError, match="video10: it took only part of a frame"):
+        play(clip, "camera")
+
+
+def test_a_file_that_is_named_camera_is_left_alone(plug_in, clip):
+    Path("camera").write_text("mine")
+    graph = hopline.load("copy")
+    with pytest.raises(hopline.HoplineError, match="cannot tell a format"):
+        run_files(graph, {"input": clip}, {"output": "camera"}, force=True)
+    assert Path("camera").read_text() == "mine"
+
+
+def test_camera_means_the_webcam_as_an_input_and_the_loopback_as_an_output(plug_in, monkeypatch):
+    webcam.plug_in(monkeypatch, {"YUYV": {(64, 48): 30}})
+    real, device = plug_in(0, WEBCAM), plug_in(10, LOOPBACK)
+    with LiveRun(hopline.load("copy"), "camera", "camera") as run:
+        while not run.report()["video"]["frames"]:
+            assert not run.wait(0.02)
+    quarters = np.frombuffer(device.unplugged(), "u1").reshape(-1, 6, 64 * 48 // 4)
+    assert len(quarters) and (quarters.swapaxes(1, 2) == (81, 81, 81, 81, 90, 240)).all()
+    assert not real.unplugged()
 
 
 def test_other_systems_are_pointed_to_obs(monkeypatch):

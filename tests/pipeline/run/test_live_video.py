@@ -403,3 +403,19 @@ def test_a_played_file_shows_its_flash_with_its_click(screen, tmp_path):
         )
     ]
     assert abs(flashed - float(clicked["pts_time"])) < 0.1
+
+
+def test_a_cameras_frames_wait_for_the_microphones_sound(screen, tmp_path):
+    require("pulseaudio")
+    nodes = "sound: {type: audio_in}\nheard: {type: audio_out}\npicture: {type: video_in}\nseen: {type: video_out}"
+    with closing(Loopback()) as loop, camera() as (name, _):
+        hopline_command(
+            *("run", graph_file(tmp_path, nodes), "-i", "mic:pulse", "-i", name),
+            *("-o", "speaker:pulse", "-o", "window", "--report", "run.json", "--duration", 2.5),
+            *("--rate", RATE, "--block", "20ms", "--slack", "300ms"),
+            env=loop.environment | {"DISPLAY": screen},
+        )
+    report = json.loads((tmp_path / "run.json").read_text())
+    video, heard_after = report["video"], report["latency_ms"]["end_to_end"]
+    assert video["in_planes"] and video["camera"]["format"] == "MJPG"
+    assert heard_after > 300 and abs(video["measured_latency_ms"]["p50"] - heard_after) < 100
