@@ -204,7 +204,9 @@ def test_a_dropped_file_is_saved_as_hopline_run_writes_it_and_can_be_sought(page
       setInterval(() => seen.push([read("status"), read("before-level"), read("after-level")]), 20);
     }""")
     page.press("#play", "Enter")
-    playing = "seen.filter(([status, level]) => status.includes('Playing') && parseInt(level) > -36)"
+    playing = (
+        "seen.filter(([status, level]) => status.includes('Playing') && parseInt(level) > -36)"
+    )
     eventually(page, lambda: page.evaluate(playing))
     before, after = (int(level.split()[0]) for level in page.evaluate(playing)[-1][1:])
     assert after < before - 15
