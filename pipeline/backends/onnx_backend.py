@@ -9,7 +9,7 @@ import numpy as np
 
 from hopline.backends.executor import Executor
 from hopline.backends.onnx_graph import state_names, to_onnx
-from hopline.backends.onnx_session import open_session
+from hopline.backends.onnx_session import open_session, runtime
 from hopline.program.program import Program
 from hopline.program.streaming import output_name
 from hopline.program.value import Array
@@ -21,20 +21,19 @@ class OnnxExecutor(Executor):
     def __init__(
         self, program: Program, slots: int, opener: Callable[[bytes], Any] = open_session
     ) -> None:
-        from onnxruntime import OrtValue
-
+        shared = runtime().OrtValue.ortvalue_from_numpy
         super().__init__(program, slots)
         self._session = opener(to_onnx(program, slots, slots > 1).SerializeToString())
         self._states = [
             {
-                name: OrtValue.ortvalue_from_numpy(np.zeros((slots, *shape), dtype))
+                name: shared(np.zeros((slots, *shape), dtype))
                 for name, (shape, dtype) in program.state.items()
             }
             for _ in range(2)
         ]
         given = self.inputs | ({"active": self.active} if slots > 1 else {})
-        self._inputs = {name: OrtValue.ortvalue_from_numpy(x) for name, x in given.items()}
-        self._outputs = [OrtValue.ortvalue_from_numpy(y) for y in self.outputs]
+        self._inputs = {name: shared(x) for name, x in given.items()}
+        self._outputs = [shared(y) for y in self.outputs]
         self._bindings = [self._bind(*self._states), self._bind(*self._states[::-1])]
         self._turn = 0
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hopline.backends.onnx_session import open_session
+from hopline.backends import onnx_session
 from hopline.program.value import Array
 from hopline.tools.bench.race.by_hand import Step
 from hopline.tools.bench.timing import Contender
@@ -39,10 +39,9 @@ def eager(step: Step) -> Contender:
 
 def session(model: bytes, threads: int) -> Any:
     """Of ONNX Runtime. Several threads spin while they wait, which is its fastest way."""
-    import onnxruntime
-
+    onnxruntime = onnx_session.runtime()
     if threads == 1:
-        return open_session(model)
+        return onnx_session.open_session(model)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
@@ -50,13 +49,11 @@ def session(model: bytes, threads: int) -> Any:
 
 def onnx_runtime(step: Step, example: Array, threads: int = 1) -> Contender:
     """Every buffer is bound once, and state ping-pongs between two sets."""
-    from onnxruntime import OrtValue
-
     with torch.no_grad():
         shapes = [example.shape, *(x.shape for x in step(torch.from_numpy(example)))]
     given, made, *state = (np.zeros(shape, np.float32) for shape in shapes)
     runtime = session(_exported(step, tuple(map(torch.from_numpy, (given, *state)))), threads)
-    wrap = OrtValue.ortvalue_from_numpy
+    wrap = onnx_session.runtime().OrtValue.ortvalue_from_numpy
     sets, bindings = [[wrap(x.copy()) for x in state] for _ in "ab"], []
     for old, new in (sets, sets[::-1]):
         bindings.append(binding := runtime.io_binding())
