@@ -10,7 +10,7 @@ GALLERY := build/gallery
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_REPORT ?= gpu.json
 # The ignored files have no test for a card, and import what a bare image may lack.
-GPU_TESTS := --ignore=tests/pipeline/backends/gpu/test_opencl.py --ignore=tests/pipeline/engine/test_threads.py tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engine tests/models
+GPU_TESTS := --ignore=tests/pipeline/backends/gpu/test_opencl.py --ignore=tests/pipeline/engine/test_threads.py --ignore=tests/pipeline/engine/test_async_stream.py --ignore=tests/models/test_background.py tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engine tests/models
 
 .PHONY: demo test test-long test-wheel lint format docs bench models gpu
 

@@ -43,6 +43,7 @@ ELSEWHERE = {
     "speech/test_detectors.py": "speech_probability keyword_probability",
     "test_video_nodes.py": "optical_flow warp",
     "test_video_models.py": "upscale video_denoise",
+    "test_blur.py": "background",
     "test_cancel_echo.py": "cancel_echo",
     "test_flow_tasks.py": "magnitude spatial_flow",
 }
