@@ -9,7 +9,7 @@ from hopline import cache
 from support.programs import ROOT
 
 # These only run what is compiled. A new folder belongs either here or in `COMPILED_FROM`.
-RUNNING_ONLY = {"api", "engine", "export", "live", "run", "serve"}
+RUNNING_ONLY = {"adapters", "api", "engine", "export", "live", "run", "serve"}
 
 
 def test_the_code_digest_covers_all_that_can_change_a_program():

@@ -267,7 +267,13 @@ def test_500_streams_that_are_cancelled_and_fail_at_random_leave_nothing_behind(
     async def memory_after(pool, count):
         room = asyncio.Semaphore(8)  # as many as the pool has, so a slot that is not freed shows
         await asyncio.gather(*(attempt(pool, room) for _ in range(count)))
+        # A pool remembers its last streams, up to one for each slot. Now those are alike each time.
+        async with contextlib.AsyncExitStack() as closing:
+            for _ in range(8):
+                await closing.enter_async_context(pool.open())
         await asyncio.to_thread(wait_until, lambda: not Moody.open_count and len(steppers()) == 1)
+        gc.collect()
+        await asyncio.sleep(0.05)  # a collected stream leaves its last step to the loop
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

@@ -208,7 +208,7 @@ def test_the_server_queues_like_packets_together_and_drops_only_a_faulty_caller(
 
     async def serve():
         engine = hopline.Engine(graph.plan_at(RATE, 2, "native"), len(formats))
-        batcher = Batcher(engine, Offer(1, False, ""), Metrics())
+        batcher = Batcher(engine, Offer(1, False, "", {}, {}), Metrics())
         callers = [await batcher.open(each) for each in formats]
         for turn in range(1000 // size):
             for caller, data in zip(callers, sent, strict=True):

@@ -43,7 +43,7 @@ def in_a_pool(graph, x, folder):
 def on_the_server(graph, x, folder):
     async def serve():
         engine = hopline.Engine(graph.plan_at(8000, 1, "native"), slots=2)
-        batcher = Batcher(engine, Offer(0.01, False, ""), Metrics())
+        batcher = Batcher(engine, Offer(0.01, False, "", {}, {}), Metrics())
         callers = [await batcher.open("f32") for _ in range(2)]
         for caller in callers:
             for packet in x.reshape(-1, 100):  # which is no whole number of hops
