@@ -103,4 +103,4 @@ async def running(worker):
     finally:
         await runner.cancel()
         await task
-        assert not errors
+        assert not errors, errors
