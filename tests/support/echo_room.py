@@ -44,6 +44,7 @@ class Room:
     """
 
     def __init__(self, params, echo=0.3, pause=None):
+        params.audio_out_write_timeout_secs = 600  # the speaker waits out a first compilation too
         self._microphone, self._speaker = _Microphone(params), _Speaker(params)
         self._speaker.room, self._echo, self._pause = self, echo, pause
         self.played, self._to_say = [], np.zeros(0, "f")

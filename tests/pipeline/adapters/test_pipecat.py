@@ -149,9 +149,6 @@ def test_the_reference_keeps_step_through_jitter_and_catches_up_after_lost_packe
 
 @pytest.mark.long
 def test_the_echo_of_what_was_played_is_gone_from_the_first_sample_of_a_later_reply():
-    # This room's speaker waits for its microphone, and Pipecat allows it less than a compilation.
-    rates = {"near": 16000, "far": 24000}
-    hopline.load("cancel-echo").open_pool(16, rates, realtime=False, threads=1).close()
     playback, speech, heard = parts.Playback(), read_mono(CLIP, 24000), []
     audio_filter = parts.HoplineFilter("cancel-echo", echo_of=playback)
     params = {"audio_in_filter": audio_filter, "audio_out_mixer": playback}
