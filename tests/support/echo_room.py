@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import os
 import time
 
 import numpy as np
 import pytest
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 pytest.importorskip("pipecat")
 
 from pipecat.frames.frames import InputAudioRawFrame

@@ -116,7 +116,7 @@ def run(
     from hopline.run.recipe import Recipe
     from hopline.run.taps import parse_taps
     from hopline.tools.commands import run_offline
-    from hopline.tools.commands.reports import save_json
+    from hopline.tools.commands.reports import save_json, save_report_and_trace
 
     loaded = options.load_graph(graph, settings)
     sources, sinks = bind(loaded, inputs, "input"), bind(loaded, outputs, "output")
@@ -188,9 +188,7 @@ def run(
     else:
         profile = Profile(keeps_trace=bool(trace)) if records else None
         figures = run_offline.on_files(loaded, sources, sinks, order, taps, profile, realtime)
-        save_json(report, figures)
-        if profile and profile.trace:
-            save_json(trace, profile.trace.as_json())
+        save_report_and_trace(report, figures, trace, profile)
         run_offline.sum_up_files(figures, sinks)
         if realtime:
             run_offline.sum_up_realtime(loaded, figures)

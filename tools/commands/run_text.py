@@ -11,7 +11,7 @@ from hopline.media import targets
 from hopline.run.live_options import LiveOptions
 from hopline.run.text import run_text
 from hopline.tools import console, exits
-from hopline.tools.commands.reports import save_json
+from hopline.tools.commands.reports import save_report_and_trace
 
 
 def speak(
@@ -32,7 +32,5 @@ def speak(
             figures = run_text(graph, source, sinks, options, profile, show)
         files = ", ".join(sink for sink in sinks.values() if sink != targets.TERMINAL) or "events"
         summary = f"Wrote {files}: {figures['seconds']:.1f} s at {figures['speed']:.1f}× real time."
-    save_json(report, figures)
-    if profile and profile.trace:
-        save_json(trace, profile.trace.as_json())
+    save_report_and_trace(report, figures, trace, profile)
     console.say(summary)
