@@ -11,6 +11,7 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import math
 import os
 import re
 import sys
@@ -28,6 +29,7 @@ from hopline.files import write_atomically
 
 _DIGEST_BYTES = 32
 _MOST_BYTES = 4 * 2**30  # of the files that no process is using
+_MOST_GROWTH = 1 / 64  # of that limit, which a process may write between two evictions
 _ABANDONED_SECONDS = 24 * 3600
 # Only such files are ever deleted, since HOPLINE_CACHE may name a folder that holds others too.
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.(entry|array)")
@@ -48,6 +50,7 @@ COMPILED_FROM = (
 )
 _STARTED_NS = time.time_ns()
 _before_miss: ContextVar[Callable[[], None] | None] = ContextVar("before_miss", default=None)
+_written_since_eviction = math.inf  # bytes. A new process cannot know what others have written
 
 
 def folder() -> Path:
@@ -154,22 +157,32 @@ def read(key: str) -> bytes | None:
 def write(key: str, content: bytes) -> None:
     if path := _entry_path(key):
         write_file(path, _seal(path.name, content) + content)
-        evict()
+        evict_if_grown()
 
 
 def write_file(path: Path, content: bytes | memoryview) -> bool:
     """Returns whether it could."""
+    global _written_since_eviction
     try:
         write_atomically(path, content)
     except OSError as error:
         _bypass(f"cannot be written ({error.strerror})")
         return False
+    _written_since_eviction += len(content)
     return True
 
 
 def mark_used(path: Path) -> None:
     with contextlib.suppress(OSError):  # a cache on a read-only disk still serves
         os.utime(path)
+
+
+def evict_if_grown() -> None:
+    """Evicting looks at every file, and in a full cache that takes longer than a small compile."""
+    global _written_since_eviction
+    if _written_since_eviction >= _MOST_GROWTH * _MOST_BYTES:
+        _written_since_eviction = 0
+        evict()
 
 
 def evict() -> None:

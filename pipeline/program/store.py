@@ -47,7 +47,7 @@ def shared(content: Array) -> Array:
     if not _belongs_in_store(content):
         return content
     _, stored = _put(content)
-    cache.evict()
+    cache.evict_if_grown()
     return stored
 
 

@@ -43,3 +43,15 @@ def test_only_an_abandoned_draft_is_deleted(tmp_path, monkeypatch):
     os.utime(old, (time.time() - 2 * 24 * 3600,) * 2)
     cache.evict()
     assert list(tmp_path.iterdir()) == [recent]
+
+
+def test_many_small_entries_keep_the_limit_with_few_evictions(tmp_path, monkeypatch):
+    limit, evictions, evict = 64_000, [], cache.evict
+    monkeypatch.setenv("HOPLINE_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "_MOST_BYTES", limit)
+    monkeypatch.setattr(cache, "evict", lambda: evictions.append(evict()))
+    cache.write("large", bytes(limit - 1000))
+    for key in range(40):
+        cache.write(str(key), bytes(68))  # 100 bytes with its seal
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= limit + 1000
+    assert len(evictions) == 5
