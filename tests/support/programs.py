@@ -1,8 +1,12 @@
+import atexit
+import functools
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +15,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 DATA = ROOT.parent / "shared" / "data"
 HOPLINE = [sys.executable, "-m", "hopline.tools"]
+_FORK_SERVER = Path(__file__).with_name("fork_server.py")
+_FIRST_ENVIRONMENT = dict(os.environ)  # before any test has changed it
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="needs the recordings in ../shared/data")
 
 
@@ -29,10 +35,42 @@ def require_opencl():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs an OpenCL driver")
 
 
-def hopline_command(*arguments, status=0, **options):
+@functools.cache
+def forked_python():
+    """A command like `python`, for `-c`, `-m` or a script, that has torch and Hopline imported.
+
+    Do not use it to test imports, signals, resource limits, teardown, or a process's memory.
+    """
+    if sys.platform != "linux":  # elsewhere, a fork is missing or unsafe
+        return (sys.executable,)
+    folder = tempfile.mkdtemp()  # pytest's folders can be too deep for a socket's address
+    address = f"{folder}/socket"
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+        server = subprocess.Popen(
+            [sys.executable, "-P", _FORK_SERVER, "serve", str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+            env=_FIRST_ENVIRONMENT,
+        )
+
+    @atexit.register
+    def stop():
+        server.kill()
+        server.communicate()
+        shutil.rmtree(folder)
+
+    return (sys.executable, "-I", "-S", str(_FORK_SERVER), "python", address)
+
+
+def hopline_command(*arguments, status=0, fresh=False, **options):
+    """Runs it in a process of its own. That is a fork, unless `fresh` asks for a new interpreter."""
     options.setdefault("text", True)
+    if fresh or "preexec_fn" in options:
+        command = HOPLINE
+    else:
+        command = [*forked_python(), "-m", "hopline.tools"]
     done = subprocess.run(
-        [*HOPLINE, *map(str, arguments)], capture_output=True, timeout=300, **options
+        [*command, *map(str, arguments)], capture_output=True, timeout=300, **options
     )
     assert done.returncode == status, done.stderr
     assert "Traceback" not in str(done.stderr)
