@@ -43,6 +43,15 @@ def read_text(path: Path, most_bytes: int, errors: str = "strict") -> str:
         raise HoplineError(f"{path}:{line}: this is not UTF-8 text.\nSave it as UTF-8.") from None
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise HoplineError(
+            f"cannot make the folder {path}: {error.strerror}.\nChoose another place."
+        ) from None
+
+
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
     draft = create_draft(path)
     try:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hopline.errors import HoplineError
+from hopline.files import make_folder
 from hopline.tools import console
 from hopline.tools.commands import options
 from hopline.tools.commands.plan import show_plan
@@ -44,12 +45,7 @@ def demo(
     from hopline.tools.picture import spectrograms, stacked
     from hopline.tools.recordings import read_mono
 
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise HoplineError(
-            f"cannot make {folder}: {error.strerror}.\nChoose another with -o."
-        ) from None
+    make_folder(folder)
     graph = load("denoise")
     plan, _ = options.plan_for(graph, [str(CLIP)], "", 1, "auto")
     with tempfile.TemporaryDirectory() as scratch:
