@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from hopline.codegen.expressions import (
@@ -60,7 +61,7 @@ class LoopNest:
         axes += [Axis(extent, "reduce") for extent in (fold.extents if fold else ())]
         return LoopNest(into, expression, tuple(axes), tuple(range(len(shape))), sources)
 
-    @property
+    @cached_property
     def extents(self) -> Shape:
         return tuple(axis.extent for axis in self.axes)
 
@@ -69,7 +70,7 @@ class LoopNest:
         """Of what it writes."""
         return self.extents[: len(self.order)]
 
-    @property
+    @cached_property
     def fold(self) -> Fold | None:
         return fold_in(self.expression)
 
@@ -93,7 +94,7 @@ class LoopNest:
         """The write and the expression as one tree, for code that treats all accesses alike."""
         return Apply("store", (self.into, self.expression), self.into.dtype)
 
-    @property
+    @cached_property
     def accesses(self) -> list[Read]:
         """The write, and then each read that needs memory. A kernel takes a pointer for each."""
         return [read for read in reads(self.statement) if not read.is_literal]
