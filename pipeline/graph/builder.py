@@ -23,22 +23,37 @@ OVERLOAD_POLICIES = ("degrade", "conceal", "fail")
 _NAME = re.compile(r"[\w-]+")
 
 
-def define(path: Path, settings: Mapping[str, Any], folder: Path = Path()) -> Definition:
-    """Reads and checks a graph file. Relative paths among the `settings` start from `folder`."""
-    outline = reader.read(path)
-    others = {}
+def define(
+    path: Path,
+    settings: Mapping[str, Any],
+    folder: Path = Path(),
+    files: dict[Path, Outline] | None = None,
+) -> Definition:
+    """Reads and checks a graph file. Relative paths among the `settings` start from `folder`.
+
+    Graph files that are in `files` are not read again, and all others are added to it.
+    """
+    files = {} if files is None else files
+    outline = _read_once(path, files)
+    options, others = dict(outline.options), {}
     for name, value in settings.items():
         given = Given(value, f"{path}: setting {name}", folder.absolute())
         if name in OPTIONS:
-            outline.options[name] = given
+            options[name] = given
         else:
             others[name] = given
-    return check(outline.with_settings(others))
+    return check(replace(outline, options=options).with_settings(others), files)
 
 
-def check(outline: Outline) -> Definition:
+def _read_once(path: Path, files: dict[Path, Outline]) -> Outline:
+    if path not in files:
+        files[path] = reader.read(path)
+    return files[path]
+
+
+def check(outline: Outline, files: dict[Path, Outline] | None = None) -> Definition:
     """Makes every node, flattens the includes, and sees that the graph has inputs and outputs."""
-    build = _Build(outline)
+    build = _Build(outline, files)
     _Scope(build, outline).add_all({})
     for declared in build.definition.nodes.values():
         for edges in (declared.sources, declared.references):
@@ -129,10 +144,10 @@ def _with_entry(whole: Any, path: Sequence[str], entry: Given, name: str) -> Any
 class _Build:
     """The definition that is being made, and what a graph shares with those that it includes."""
 
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: Outline, files: dict[Path, Outline] | None = None) -> None:
         self.definition = Definition(outline.path, outline.description, outline=outline)
         self.forwarded = self.definition.forwarded
-        self._files: dict[Path, Outline] = {}
+        self._files = {} if files is None else files
         self._values = 0
         self._set_options(outline.options)
 
@@ -155,9 +170,7 @@ class _Build:
 
     def read(self, path: Path) -> Outline:
         """Each file is read once, however often it is included."""
-        if path not in self._files:
-            self._files[path] = reader.read(path)
-        return self._files[path]
+        return _read_once(path, self._files)
 
     def count_values(self, count: int, where: str) -> None:
         """Includes multiply what a file holds, so the limit on values is held here too."""

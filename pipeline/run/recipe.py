@@ -17,6 +17,7 @@ from hopline.files import digest as file_digest
 from hopline.graph import builder, reader
 from hopline.graph.named_files import TooManyFiles, files_in
 from hopline.graph.node import Node, TensorNode
+from hopline.graph.outline import Outline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +31,18 @@ class Recipe:
     """That relative paths start from."""
     threads: int | None = None
     """They change no output, so the digest leaves them out."""
+    outlines: dict[Path, Outline] | None = None
+    """The graph's YAML files as they were when it was pinned."""
 
     def graph(self) -> Graph:
-        return Graph(
-            builder.define(reader.find(self.name, self.folder), self.settings, self.folder)
-        )
+        path = reader.find(self.name, self.folder)
+        return Graph(builder.define(path, self.settings, self.folder, self.outlines))
+
+    def pinned(self) -> Recipe:
+        """One that keeps giving today's graph, though its YAML files are edited or removed."""
+        recipe = dataclasses.replace(self, outlines=dict(self.outlines or {}))
+        recipe.graph()
+        return recipe
 
     def portable(self) -> Recipe:
         """For a process with another working folder."""

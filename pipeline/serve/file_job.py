@@ -85,6 +85,15 @@ def _part_for(graph: Graph, reader: MediaReader) -> Graph:
     return graph if len(fed) == len(graph.inputs) else Graph(fed_by(graph.definition, fed.pop()))
 
 
+def _check_settings(graph: Graph) -> None:
+    """A client's values must pass the nodes' own checks, as those that it sets on a stream do."""
+    for name, declared in graph.definition.nodes.items():
+        try:
+            declared.node.check_setting()
+        except HoplineError as error:
+            raise HoplineError(f"node '{name}': {error}") from None
+
+
 def _result_suffix(reader: MediaReader) -> str:
     """The input's own, if Hopline can write that."""
     kinds = [kind for kind in ("audio", "video") if reader.tracks(kind)]
@@ -141,6 +150,7 @@ def run(recipe: Recipe, upload: Path) -> Outcome:
     with closing(MediaReader(str(upload))) as reader:
         _require_short_enough(reader.seconds)
         graph = _part_for(recipe.graph(), reader)
+        _check_settings(graph)
         has_pictures = bool(reader.tracks("video")) and "video" in offer.sources_by_kind(graph)
         if reader.tracks("audio"):
             _require_small_enough(reader.decode_sound())

@@ -82,7 +82,8 @@ def plan_for(graph: Graph, form: Form, backend: str) -> Plan:
 
 def engine_for(plan: Plan, form: Form, settings: Settings) -> Engine:
     slots = settings.slots or _MOST_SLOTS[form.kind]
-    engine = Engine(plan, slots, live=bool(plan.slow_outputs), threads=settings.recipe.threads)
+    threads = settings.recipe.threads or 1
+    engine = Engine(plan, slots, live=bool(plan.slow_outputs), threads=threads)
     for region in engine.regions:
         region.prepare_all()  # or one client's change of `steps` would make all the others wait
     return engine

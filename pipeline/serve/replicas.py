@@ -100,7 +100,7 @@ def serve_on_ray(settings: Settings, ray_address: str, replicas: int, host: str,
         from ray import serve
 
         each = cluster.cores_on_one_node(ray, settings.recipe.threads)
-        recipe = dataclasses.replace(settings.recipe.portable(), threads=each)
+        recipe = dataclasses.replace(settings.recipe.portable().pinned(), threads=each)
         settings = dataclasses.replace(settings, recipe=recipe)
         if (cores := int(ray.cluster_resources().get("CPU", 0))) < replicas * each:
             log.info("The cluster has %d core(s). Waiting for %d for each replica.", cores, each)

@@ -20,6 +20,7 @@ from hopline.serve.caller import Caller, Ending
 from hopline.serve.limits import Close, Refusal
 from hopline.serve.metrics import Metrics
 from hopline.serve.offer import Offer
+from hopline.serve.own_files import OwnFiles
 from hopline.serve.settings import Form, Settings
 
 log = logging.getLogger("hopline")
@@ -33,7 +34,11 @@ class Service:
     """The server without its sockets: a batcher for each form of stream, and who may join one."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.graph, self.metrics = settings, settings.recipe.graph(), Metrics()
+        # Files and later forms load the graph again, and must get the one that is being served.
+        self.settings = dataclasses.replace(settings, recipe=settings.recipe.pinned())
+        self.graph = self.settings.recipe.graph()
+        self.own_files = OwnFiles(self.graph)
+        self.metrics = Metrics()
         self.kinds = [*offer.sources_by_kind(self.graph)]
         self.batchers: dict[Form, Batcher] = {}
         self.prepared: list[Form] = []

@@ -47,6 +47,12 @@ def _failure(error: Exception) -> Refusal:
     return Refusal(Close.FAILED, "failed", f"the server failed on this file{cause}. See its log.")
 
 
+def threads_for_file(most: int | None, has_streams: bool) -> int:
+    """`most` is the server's own option. Live streams keep the cores that they step on."""
+    spare = max(allowed_cores() - ((most or 1) if has_streams else 0), 1)
+    return min(most or spare, spare)
+
+
 class _Workplace:
     """A folder and a process for one file. A crash or a flood of work there harms no stream."""
 
@@ -240,16 +246,16 @@ class _Upload:
     async def process(self, place: _Workplace) -> None:
         upload = place.folder / f"upload{self._suffix}"
         await self._receive(upload)
-        # Live streams keep the cores that they step on.
-        taken = (self._recipe.threads or 1) if self._service.streams else 0
-        recipe = dataclasses.replace(self._recipe, threads=max(allowed_cores() - taken, 1))
+        threads = threads_for_file(self._recipe.threads, bool(self._service.streams))
+        recipe = dataclasses.replace(self._recipe, threads=threads)
         began = time.monotonic()
         outcome = await self._work(place, "run", file_job.run, recipe, upload)
         figures = {"seconds": outcome.seconds, "took": time.monotonic() - began}
         await self._send("result", outcome.result)
         await self._send("events", outcome.events)
         await self._send("captions", outcome.captions)
-        await self.tell({"type": "result", **figures, "warnings": outcome.warnings})
+        warnings = [*outcome.warnings, *await asyncio.to_thread(self._service.own_files.warnings)]
+        await self.tell({"type": "result", **figures, "warnings": warnings})
         made = await self._work(place, "comparison", comparison.make, upload, outcome)
         await self._send("comparison", made.media)
         await self._send("overview", made.overview)

@@ -33,9 +33,13 @@ def serve(
     settings: options.Settings = None,
     backend: options.Backend = "auto",
     threads: Annotated[
-        int,
-        typer.Option(min=1, help="The most that step the streams. With --ray, in each replica."),
-    ] = 1,
+        int | None,
+        typer.Option(
+            min=1,
+            help="The most that step the streams, and that run a file. With --ray, in each "
+            "replica. Default: one for streams, and the other cores for a file.",
+        ),
+    ] = None,
     token: Annotated[
         str | None, typer.Option(envvar="HOPLINE_TOKEN", help="What clients must present.")
     ] = None,

@@ -13,6 +13,7 @@ import hopline
 from hopline.run.recipe import Recipe
 from hopline.serve import comparison, file_job, limits, offer
 from hopline.serve.overview import Overview
+from hopline.serve.upload import threads_for_file
 
 from support.graphs import graph_file, load, noise, tone
 from support.programs import decode, encode, ffmpeg
@@ -139,6 +140,57 @@ def test_a_server_that_is_killed_leaves_no_file(tmp_path):
         assert server.left()
         server.process.kill()
         wait_until(lambda: not server.left())
+
+
+SCALE = """
+import hopline
+
+class Scale(hopline.HostNode):
+    factor: hopline.Live[float] = 1.0
+
+    def check_setting(self):
+        if self.factor < 0:
+            raise hopline.HoplineError("it cannot invert.")
+
+    def process(self, x):
+        return self.factor * x
+"""
+
+
+def test_a_file_gets_the_served_graph_though_that_is_edited_on_disk(tmp_path):
+    (code := tmp_path / "scale.py").write_text(SCALE)
+    inner = graph_file(tmp_path, "a: {type: scale.py:Scale, factor: 0.5}", "inner.yaml")
+    outer = graph_file(
+        tmp_path, "a: {type: graph, path: inner.yaml}\nb: {type: scale.py:Scale, factor: 0.25}"
+    )
+    source = encode(tmp_path / "in.wav", x := noise(800), 8000, "-c:a", "pcm_f32le")
+    with serving(outer, "--rate", 8000) as server:
+        inner.write_text(inner.read_text().replace("0.5", "2"))
+        outer.unlink()
+        code.write_text(f"{SCALE}# edited")
+        files, said = upload(server, source.read_bytes())
+    (result := tmp_path / "result.wav").write_bytes(files["result"])
+    assert np.array_equal(decode(result)[0], x / 8)
+    (warning,) = said["result"]["warnings"]
+    assert warning.startswith("scale.py changed after the server started")
+
+
+def test_a_node_may_refuse_a_setting_for_a_file_as_it_may_for_a_stream(tmp_path):
+    (tmp_path / "scale.py").write_text(SCALE)
+    source = encode(tmp_path / "upload.wav", noise(800), 8000)
+    with pytest.raises(hopline.HoplineError, match="node 'a': it cannot invert"):
+        run_job(tmp_path, source, "a: {type: scale.py:Scale}", **{"a.factor": -1})
+
+
+@pytest.mark.parametrize(
+    ("option", "has_streams", "threads"),
+    [(None, False, 8), (None, True, 7), (1, False, 1), (2, True, 2), (6, True, 2), (8, True, 1)],
+)
+def test_a_file_keeps_to_the_threads_option_and_leaves_streams_their_cores(
+    option, has_streams, threads, monkeypatch
+):
+    monkeypatch.setattr("hopline.serve.upload.allowed_cores", lambda: 8)
+    assert threads_for_file(option, has_streams) == threads
 
 
 def run_job(folder, source, nodes=GAIN, **settings):
