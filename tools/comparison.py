@@ -51,9 +51,6 @@ def side_by_side(effect: Graph, readout: Readout) -> Graph:
     before = build.add("text", camera, text="before")
     # A stream copies its nodes, and all that they hold but functions.
     label = _Label(text="after", says=lambda: f"after   {readout()}".strip())
-    after = build.add(label, build.add(effect, camera, name="effect"))
+    after = build.add(label, build.add_with_params(effect, camera, name="effect"))
     build.add("video_out", build.add("side_by_side", before, after))
-    whole = build.build().definition
-    # An included graph's parameters are not offered to the keyboard, unless they have plain names.
-    aliases = {name.removeprefix("effect/"): uses for name, uses in whole.aliases.items()}
-    return Graph(replace(whole, path=effect.definition.path, aliases=aliases))
+    return Graph(replace(build.build().definition, path=effect.definition.path))

@@ -64,10 +64,7 @@ class GraphBuilder:
     def param(self, name: str, default: Any) -> Parameter:
         """Declares a parameter of the graph. Pass the result to nodes in place of a value."""
         where = _caller()
-        if earlier := self._outline.params.get(name):
-            raise error_at(
-                where, f"'{name}' is already set at {earlier.where}.\nUse what that call returned."
-            )
+        self._require_new_param(name, where)
         self._outline.params[name] = _given(default, where)
         return Parameter(name)
 
@@ -85,7 +82,47 @@ class GraphBuilder:
         becomes a `torch` node. Modules, tensors and arrays are copied as they are now. By default,
         a node is named after its type.
         """
-        where = _caller()
+        return self._add(what, inputs, name, params, _caller())
+
+    def add_with_params(
+        self, graph: Graph, /, *inputs: Output, name: str | None = None, **named_inputs: Output
+    ) -> Output:
+        """Adds a graph as `add` does, and makes its parameters this graph's own.
+
+        They keep their names and present values, so those that are live can be set as before.
+        """
+        where, outline = _caller(), graph.definition.outline
+        assert outline is not None
+        for key in outline.params:
+            self._require_new_param(key, where)
+        added = self._add(graph, inputs, name, named_inputs, where)
+        self._outline.params |= outline.params
+        passed_on = {key: _given(Parameter(key), where) for key in outline.params}
+        self._outline.nodes[added.source] = self._outline.nodes[added.source].with_params(passed_on)
+        return added
+
+    def build(self) -> Graph:
+        """The graph so far. Later calls on this builder do not change it."""
+        outline = self._outline
+        frozen = replace(
+            outline, where=_caller(), params=dict(outline.params), nodes=dict(outline.nodes)
+        )
+        return Graph(builder.check(frozen))
+
+    def _require_new_param(self, name: str, where: str) -> None:
+        if earlier := self._outline.params.get(name):
+            raise error_at(
+                where, f"'{name}' is already set at {earlier.where}.\nUse what that call returned."
+            )
+
+    def _add(
+        self,
+        what: object,
+        inputs: Sequence[Output],
+        name: str | None,
+        params: Mapping[str, Any],
+        where: str,
+    ) -> Output:
         if name in self._outline.nodes:
             earlier = self._outline.nodes[name].where
             raise error_at(where, f"'{name}' is already set at {earlier}.\nGive another name.")
@@ -108,14 +145,6 @@ class GraphBuilder:
         builder.check_node(self._outline, node)
         self._outline.nodes[node.name] = node
         return Output(node.name, self)
-
-    def build(self) -> Graph:
-        """The graph so far. Later calls on this builder do not change it."""
-        outline = self._outline
-        frozen = replace(
-            outline, where=_caller(), params=dict(outline.params), nodes=dict(outline.nodes)
-        )
-        return Graph(builder.check(frozen))
 
     def _unused(self, name: str) -> str:
         stem = re.sub(r"[^\w-]", "_", name).lower()

@@ -130,6 +130,21 @@ def test_a_graph_parameter_is_live_and_a_budget_is_held():
         build.build().open(8000)
 
 
+def test_an_added_graph_can_keep_its_parameters_with_their_names_and_values(tmp_path):
+    path = graph_file(tmp_path, "a: {type: gain, db: $level}", head="params: {level: 0}\n")
+    inner, build, x = hopline.load(path, level=-20), hopline.GraphBuilder(), noise(1, 999)
+    quiet = build.add_with_params(inner, build.add("audio_in"))
+    with pytest.raises(hopline.HoplineError, match="'level' is already set"):
+        build.add_with_params(inner, quiet)
+    build.add("audio_out", quiet)
+    for graph in (build.build(), reloaded(build.build(), tmp_path / "elsewhere")):
+        with graph.open(8000) as stream:
+            assert stream.feed.controls.names == ["level"]
+            assert_close(stream.push(x), x / 10)
+            stream.set("level", 0)
+            assert_close(stream.push(x)[:, 500:], x[:, 500:])
+
+
 def test_a_module_is_taken_as_it_is_when_it_is_added():
     net = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Dropout())
     with pytest.warns(FutureWarning):
