@@ -46,9 +46,13 @@ class NotStreamable(HoplineError):
     """The model cannot be streamed exactly. `blockers` lists every reason."""
 
     def __init__(self, blockers: Iterable[Blocker], subject: str = "this model") -> None:
-        self.blockers = tuple(dict.fromkeys(blockers))
+        self.blockers, self._subject = tuple(dict.fromkeys(blockers)), subject
         listed = "".join(f"\n  {blocker}" for blocker in self.blockers)
         super().__init__(f"{subject} cannot be streamed exactly:{listed}")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle would pass the message as the blockers, when a worker process raises this."""
+        return type(self), (self.blockers, self._subject)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
