@@ -15,11 +15,14 @@ import secrets
 import shutil
 import stat
 import sys
+import time
 from pathlib import Path
 
 from hopline.errors import HoplineError
 
 _ACCESS_LIST = "system.posix_acl_access"
+STARTED_NS = time.time_ns()
+"""When Hopline was imported."""
 
 
 def read_bytes(path: Path, most_bytes: int) -> bytes:
@@ -135,3 +138,8 @@ def _sync_folder(folder: Path) -> None:
 def digest(path: str | Path) -> str:
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def was_edited_since_start(path: Path) -> bool:
+    """Python does not import a file again, so this process may then be running its older text."""
+    return path.stat().st_ctime_ns > STARTED_NS

@@ -8,7 +8,6 @@ import hashlib
 import inspect
 import re
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -16,12 +15,11 @@ from pathlib import Path
 
 from pydantic_core import PydanticSerializationError
 
-from hopline.files import digest
+from hopline.files import digest, was_edited_since_start
 from hopline.graph import registry, user_code
 from hopline.graph.named_files import TooManyFiles, files_in
 from hopline.graph.node import TensorNode
 
-_STARTED_NS = time.time_ns()
 _MOST_FOLDER_BYTES = 2**30  # to trace a node again is quicker than to read more at every start
 # With any of these, which code runs is decided only as it runs. Unpickling imports modules too.
 _RUNS_OTHER_CODE = re.compile(
@@ -92,8 +90,8 @@ def _code_digest(cls: type) -> str | None:
         for module in sys.modules.copy().values()
         if inspect.ismodule(module) and not user_code.folder_of(module.__name__)
     }
-    if any(str(path) in imported and path.stat().st_ctime_ns > _STARTED_NS for path in files):
-        return None  # it was edited while this program ran, and Python does not import it again
+    if any(str(path) in imported and was_edited_since_start(path) for path in files):
+        return None
     return hashlib.sha256(repr([(path, digest(path)) for path in files]).encode()).hexdigest()
 
 

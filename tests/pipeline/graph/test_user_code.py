@@ -197,22 +197,28 @@ def test_a_plug_in_that_was_edited_after_its_import_is_not_cached(tmp_path):
     write(tmp_path, {"effects/__init__.py": DECLARED, "effects/other.py": ""})
     script = """
         import pathlib, sys, time
-        from hopline.graph.fingerprint import fingerprint_of
         import effects
-        print(fingerprint_of(effects.Trim(table=None)))
+
+        def show():
+            from hopline.graph.fingerprint import fingerprint_of
+            print(fingerprint_of(effects.Trim(table=None)))
+
+        if "--show-first" in sys.argv:
+            show()
         time.sleep(0.05)  # file times are coarser than the clock
         with open(sys.argv[1], "a") as file:
             file.write("# edited")
-        print(fingerprint_of(effects.Trim(table=None)))
+        show()
     """
 
-    def fingerprints(edited):
-        command = [sys.executable, "-c", textwrap.dedent(script), edited]
+    def fingerprints(*arguments):
+        command = [sys.executable, "-c", textwrap.dedent(script), *arguments]
         environment = os.environ | {"PYTHONPATH": str(tmp_path)}
         return subprocess.check_output(
             command, cwd=tmp_path, env=environment, text=True
         ).splitlines()
 
-    first, second = fingerprints("effects/other.py")
+    first, second = fingerprints("effects/other.py", "--show-first")
     assert len({first, second, "None"}) == 3
-    assert fingerprints("effects/__init__.py") == [second, "None"]
+    assert fingerprints("effects/__init__.py", "--show-first") == [second, "None"]
+    assert fingerprints("effects/__init__.py") == ["None"]  # before the first graph is loaded
