@@ -50,10 +50,13 @@ class HoplineFrameProcessor(rtc.FrameProcessor[rtc.AudioFrame]):
                 fitted = sound.as_filter(sound.graph_of(graph, settings), rate, channels)
                 return fitted.open(rate, channels, backend=backend, constant=True)
 
+        opening = asyncio.get_running_loop().run_in_executor(None, opened)
         try:
-            return cls(await asyncio.to_thread(opened), on_event)
-        finally:
-            is_unwanted.set()  # which ends a compilation, if this task was cancelled
+            return cls(await asyncio.shield(opening), on_event)
+        except asyncio.CancelledError:
+            is_unwanted.set()  # which ends a compilation in another process
+            opening.add_done_callback(_close_if_opened)
+            raise
 
     @property
     def enabled(self) -> bool:
@@ -84,3 +87,8 @@ class HoplineFrameProcessor(rtc.FrameProcessor[rtc.AudioFrame]):
 
     def _close(self) -> None:
         self._stream.close()
+
+
+def _close_if_opened(opening: asyncio.Future[Stream]) -> None:
+    if not opening.exception():
+        opening.result().close()

@@ -1,6 +1,7 @@
 """The frame processor, inside LiveKit's own `AudioStream`."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -56,6 +57,28 @@ def test_stereo_frames_of_any_size_keep_their_size_and_other_formats_are_refused
     with pytest.raises(hopline.HoplineError, match="rate=24000, channels=1"):
         processor._process(frame_of(noise(1, 240), 24000))
     processor._close()
+
+
+def test_an_opening_that_is_cancelled_leaves_no_node_open():
+    class Late(hopline.HostNode):
+        has_begun, may_go_on, is_closed = (threading.Event() for _ in range(3))
+
+        def open(self, inputs):
+            Late.has_begun.set()
+            assert Late.may_go_on.wait(60)
+
+        def close(self):
+            Late.is_closed.set()
+
+    async def call():
+        opening = asyncio.create_task(HoplineFrameProcessor.open(graph_of(Late)))
+        assert await asyncio.to_thread(Late.has_begun.wait, 60)
+        opening.cancel()
+        await asyncio.wait([opening])
+        Late.may_go_on.set()
+        assert await asyncio.to_thread(Late.is_closed.wait, 60)
+
+    asyncio.run(call())
 
 
 @pytest.mark.parametrize(
