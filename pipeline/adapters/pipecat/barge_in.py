@@ -25,8 +25,10 @@ from hopline.adapters.pipecat.playback import Playback
 from hopline.adapters.pipecat.speech_to_text import NoWordsFrame
 from hopline.errors import HoplineError
 
-_WORDS_SECONDS = 2.0  # that a recogniser has after the sound, unless it says that there were none
-_INTERRUPTION_SECONDS = 1.0  # in case a processor keeps the interruption from the output
+# After the voice has stopped, a reply waits this long for words, unless told that there are none.
+_WORDS_SECONDS = 2.0
+# The longest wait for an interruption to reach the output. A processor might keep it back.
+_INTERRUPTION_SECONDS = 1.0
 
 
 class BargeIn(FrameProcessor):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipecat.frames.frames import (
@@ -18,12 +18,12 @@ from pipecat.processors.frame_processor import FrameDirection, FrameProcessor, F
 
 import hopline
 from hopline.engine.stepper import Stepper, result_of
-from hopline.errors import HoplineError, HoplineWarning
+from hopline.errors import HoplineWarning
 from hopline.models import hub
 from hopline.threads import allowed_cores
 
 Message = dict[str, Any]
-_MOST_THREADS = 4  # by default. Reading the weights is what takes the time
+_MOST_THREADS = 4  # by default. More gain little, since the time goes into reading the weights
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # a token may end in the middle of a character
 
 
@@ -63,7 +63,7 @@ class HoplineLLMService(FrameProcessor):
         super().__init__()
         self._model, self._max_new = model, max_new
         self._stepper: Stepper | None = None
-        self._forgotten = 0  # of the oldest messages, which the context has no room for
+        self._forgotten: list[Message] = []  # the oldest turns, which the context has no room for
 
     async def setup(self, setup: FrameProcessorSetup) -> None:  # type: ignore[override]
         await super().setup(setup)
@@ -82,14 +82,15 @@ class HoplineLLMService(FrameProcessor):
             return
         await self.push_frame(LLMFullResponseStartFrame())
         try:
-            await self._reply([x for x in frame.context.get_messages() if isinstance(x, dict)])
-        except HoplineError as error:
+            messages = frame.context.get_messages()
+            await self._reply([_as_text(each) for each in messages if isinstance(each, dict)])
+        except Exception as error:  # later processors must still be told that the reply is over
             await self.push_error(str(error), error)
         finally:
             self._generate.cancel()  # an interruption need not wait for a long prompt to be read
         await self.push_frame(LLMFullResponseEndFrame())
 
-    async def _reply(self, messages: list[Any]) -> None:
+    async def _reply(self, messages: list[Message]) -> None:
         assert self._stepper
         tokens = await self._stepper.call(
             lambda: self._generate(self._fitting_prompt(messages), self._max_new)
@@ -108,13 +109,32 @@ class HoplineLLMService(FrameProcessor):
         """To forget anything means reading the rest again, so it forgets much and seldom."""
         rules = [message for message in messages if message["role"] == "system"]
         turns = [message for message in messages if message["role"] != "system"]
-        if self._forgotten >= len(turns):  # the history has been replaced
-            self._forgotten = 0
+        first = len(self._forgotten)
+        if first >= len(turns) or turns[:first] != self._forgotten:  # the history was replaced
+            first = 0
+
+        def prompt_from(turn: int) -> list[int]:
+            return self._model.prompt(rules + turns[turn:])
+
         room = self._model.max_context - self._max_new
-        if len(self._model.prompt(rules + turns[self._forgotten :])) > room:
-            while self._forgotten < len(turns) - 1 and (
-                len(self._model.prompt(rules + turns[self._forgotten :])) > room // 3
-                or turns[self._forgotten]["role"] != "user"
+        if len(prompt_from(first)) > room:
+            while first < len(turns) - 1 and (
+                len(prompt_from(first)) > room // 3 or turns[first]["role"] != "user"
             ):
-                self._forgotten += 1
-        return self._model.prompt(rules + turns[self._forgotten :])
+                first += 1
+        self._forgotten = turns[:first]
+        return prompt_from(first)
+
+
+def _as_text(message: Mapping[str, Any]) -> Message:
+    """In the form that every chat template takes.
+
+    Pipecat's messages may come in parts, and from a `developer`, whom small models do not know.
+    """
+    content = message.get("content") or ""
+    if not isinstance(content, str):
+        content = " ".join(part["text"] for part in content if part.get("type") == "text")
+    return {
+        "role": "user" if message["role"] == "developer" else message["role"],
+        "content": content,
+    }

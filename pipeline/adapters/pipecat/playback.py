@@ -21,7 +21,7 @@ _SPARE_SECONDS, _WINDOW_SECONDS = 0.04, 0.5
 # After the event loop was held up, the microphone may be served before the speaker has caught up.
 # To fill that lack with silence would move the echo's delay, so we wait this long for each chunk.
 _PATIENCE_SECONDS = 0.008
-_MOST_SECONDS = 5  # that are kept while no microphone asks for them
+_MOST_SECONDS = 5  # of played sound are kept while no microphone asks for them
 
 
 class Playback(BaseAudioMixer):
@@ -61,7 +61,9 @@ class Playback(BaseAudioMixer):
         self._paused_output = output
 
     def resume(self, was_interrupted: bool = False) -> None:
-        self._paused_output, self._drops_held_chunk = None, was_interrupted
+        """After an interruption, the chunk that was waiting is dropped and not played."""
+        self._paused_output = None
+        self._drops_held_chunk |= was_interrupted
 
     async def mix(self, audio: bytes) -> bytes:
         if not self._is_faded_out:
@@ -84,6 +86,7 @@ class Playback(BaseAudioMixer):
         return pcm_of(samples * np.linspace(first_gain, last_gain, samples.shape[1]))
 
     async def _note(self, audio: bytes) -> bytes:
+        """Adds the inner mixer's sound, and keeps the result for the canceller."""
         if self._mixer:
             audio = await self._mixer.mix(audio)
         self._played += audio

@@ -7,13 +7,17 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from hopline.engine.async_stream import AsyncPool, AsyncStream
+from hopline.errors import HoplineError
 
+CALLS_IN_A_POOL = 16
 # Pipecat gives a pipeline 20 s to set up, and a first compilation can take longer.
 _SETUP_SECONDS = 10
 
 
 @dataclass
 class _Shared:
+    """A pool, from when it begins to open, and how many calls have a seat in it."""
+
     key: Hashable
     opening: asyncio.Task[AsyncPool]
     calls: int = 0
@@ -23,7 +27,8 @@ _pools: list[_Shared] = []
 
 
 async def _opened(make_pool: Callable[[], AsyncPool]) -> AsyncPool:
-    return await (await asyncio.to_thread(make_pool))  # loading a graph reads files
+    pool = await asyncio.to_thread(make_pool)  # loading a graph reads files
+    return await pool
 
 
 class Seat:
@@ -44,7 +49,8 @@ class Seat:
 
     async def set_up(self) -> None:
         """Raises what opening does. A long compilation goes on while the pipeline starts."""
-        if (await asyncio.wait([self._shared.opening], timeout=_SETUP_SECONDS))[0]:
+        await asyncio.wait([self._shared.opening], timeout=_SETUP_SECONDS)
+        if self._shared.opening.done():
             await self.pool()
 
     async def pool(self) -> AsyncPool:
@@ -58,10 +64,12 @@ class Seat:
         _pools[:] = [x for x in _pools if x is not self._shared]
 
     async def new_stream(self) -> AsyncStream:
-        """It takes the place of the last one."""
+        """Closes the seat's last stream, and opens another in its place."""
         pool = await self.pool()
         if self._stream:
             await self._stream.close()
+        if self._has_left:  # meanwhile, and the slot may be another call's by now
+            raise HoplineError("this call has ended.\nMake new parts for each call.")
         self._stream = pool.open()
         return await self._stream
 

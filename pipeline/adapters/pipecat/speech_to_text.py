@@ -22,17 +22,16 @@ from pipecat.services.stt_service import STTService
 from pipecat.transcriptions.language import Language
 from pipecat.utils.time import time_now_iso8601
 
-from hopline.adapters.pipecat.pools import Seat
+from hopline.adapters.pipecat.pools import CALLS_IN_A_POOL, Seat
 from hopline.adapters.sound import samples_of
 from hopline.api.graph import load
 from hopline.engine.async_stream import AsyncPool
-from hopline.errors import HoplineError
 from hopline.events import Event
 
 Utterance = asyncio.Queue[bytes | None]  # its sound, and None at its end
-_CALLS_IN_A_POOL = 16
 _LEAD_SECONDS = 1  # of sound before a detector's start, which always comes late
-_MOST_WAIT_SECONDS = 2.0  # for a text. Pipecat then ends the turn with the texts that it has
+# Pipecat waits this long for a text, and then ends the turn with the texts that it has.
+_MOST_WAIT_SECONDS = 2.0
 
 
 class NoWordsFrame(DataFrame):
@@ -74,11 +73,11 @@ class HoplineSTTService(STTService):
 
         def make_pool() -> AsyncPool:
             return load("captions", **settings).open_pool_async(
-                _CALLS_IN_A_POOL, self.sample_rate, backend=self._backend, realtime=False
+                CALLS_IN_A_POOL, self.sample_rate, backend=self._backend, realtime=False
             )
 
         key = "captions", repr(settings), self.sample_rate, self._backend
-        self._seat = Seat(key, make_pool, _CALLS_IN_A_POOL)
+        self._seat = Seat(key, make_pool, CALLS_IN_A_POOL)
         await self._seat.set_up()
         self._listening = self.create_task(self._listen(self._seat))
 
@@ -110,7 +109,7 @@ class HoplineSTTService(STTService):
             self._follows_detector = True
         elif isinstance(frame, VADUserStartedSpeakingFrame):
             self._follows_detector = True
-            self._present_utterance()
+            self._add_to_utterance(b"")
         elif isinstance(frame, VADUserStoppedSpeakingFrame):
             self._end_utterance()
         await super().process_frame(frame, direction)
@@ -118,20 +117,21 @@ class HoplineSTTService(STTService):
     async def run_stt(self, audio: bytes) -> AsyncGenerator[Frame | None, None]:
         """It only queues the sound, which must go on to the detector without waiting."""
         if self._utterance or not self._follows_detector:
-            self._present_utterance().put_nowait(audio)
+            self._add_to_utterance(audio)
         else:
             self._lead += audio
             del self._lead[: -2 * _LEAD_SECONDS * self.sample_rate]
         yield None
 
-    def _present_utterance(self) -> Utterance:
+    def _add_to_utterance(self, audio: bytes) -> None:
+        """If none is going on, one begins, with the sound that led up to it."""
+        if not self._listening:  # the setup has failed, and nothing would ever read it
+            return
         if not self._utterance:
             self._utterance = Utterance()
-            self._utterance.put_nowait(bytes(self._lead))
-            self._lead.clear()
-            if self._listening:
-                self._utterances.put_nowait(self._utterance)
-        return self._utterance
+            self._utterances.put_nowait(self._utterance)
+        self._utterance.put_nowait(bytes(self._lead) + audio)
+        self._lead.clear()
 
     def _end_utterance(self) -> None:
         if self._utterance:
@@ -143,7 +143,7 @@ class HoplineSTTService(STTService):
             utterance = await self._utterances.get()
             try:
                 await self._transcribe(seat, utterance)
-            except HoplineError as error:
+            except Exception as error:  # if this task ended, `stop` would wait for ever
                 if self._utterance is utterance:
                     self._utterance = None
                 await self.push_error(str(error), error)
@@ -157,16 +157,16 @@ class HoplineSTTService(STTService):
                 await stream.set("language", language := self._language)
             await stream.push(samples_of(audio, 1))
             for event in stream.take():
-                has_words |= await self._tell(event, is_last=not self._follows_detector)
+                has_words |= await self._push_text(event, is_last=not self._follows_detector)
         await stream.flush()
         events = stream.take()
         for event in events:
             is_last = event is events[-1] and self._utterances.empty()
-            has_words |= await self._tell(event, is_last)
+            has_words |= await self._push_text(event, is_last)
         if not has_words:
             await self.push_frame(NoWordsFrame())
 
-    async def _tell(self, event: Event, is_last: bool) -> bool:
+    async def _push_text(self, event: Event, is_last: bool) -> bool:
         """Returns whether it was a final text. Pipecat may end the turn on the last one."""
         if not any(map(str.isalnum, event.text)):
             return False

@@ -1,35 +1,33 @@
-"""The adapters, inside Pipecat's own pipelines and transports."""
+"""The filter and its echo reference, inside Pipecat's own pipelines and transports."""
 
 import asyncio
 import itertools
 from fractions import Fraction
+from unittest import mock
 
 import numpy as np
 import pytest
+from torch import nn
 
 from support.echo_room import Room, running, until
 
 # isort: split
 from pipecat.frames import frames
 from pipecat.pipeline.pipeline import Pipeline
-from pipecat.pipeline.worker import PipelineParams, PipelineWorker
-from pipecat.processors.aggregators.llm_context import LLMContext
-from pipecat.processors.aggregators.llm_response_universal import LLMAssistantAggregator
-from pipecat.tests.utils import SleepFrame, run_test
+from pipecat.pipeline.worker import PipelineWorker
+from pipecat.processors.frame_processor import FrameDirection
 from pipecat.transports.base_transport import TransportParams
 
 import hopline
 from hopline.adapters import pipecat as parts
 from hopline.adapters.pipecat import pools
-from hopline.adapters.pipecat.speech_to_text import NoWordsFrame
-from hopline.adapters.sound import pcm_of, samples_of
+from hopline.adapters.sound import as_filter, pcm_of, samples_of
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
 from support.async_streams import FAIL, Moody, graph_of, run
-from support.graphs import decibels, noise
+from support.graphs import decibels, graph_file, noise
 from support.streams import random_cuts
-from support.voices import write_voice
 
 pytestmark = pytest.mark.xdist_group("pipecat")
 ROUNDING = 1.1 / 32768
@@ -126,17 +124,93 @@ def test_a_graph_of_another_rate_comes_back_to_the_calls_and_keeps_its_parameter
     assert abs(run(call())[1000:3000] - x[1000:3000] / 10).max() < 1e-3
 
 
+def test_a_graph_that_is_brought_back_to_the_calls_rate_keeps_its_hop():
+    build = hopline.GraphBuilder(hop="10ms")
+    build.add("audio_out", build.add("resample", build.add("audio_in"), rate=16000))
+    assert as_filter(build.build(), 8000, 1).definition.hop == Fraction(1, 100)
+
+
+def test_a_setting_may_come_while_the_first_sound_opens_the_stream(tmp_path):
+    x = pcm_of(np.full(800, 0.5))
+
+    async def call():
+        await (audio_filter := parts.HoplineFilter(graph_file(tmp_path, "a: {type: gain}"))).start(
+            8000
+        )
+        setting = frames.FilterUpdateSettingsFrame({"a.db": -20})
+        first, _ = await asyncio.gather(audio_filter.filter(x), audio_filter.process_frame(setting))
+        second = await audio_filter.filter(x)
+        await audio_filter.stop()
+        with pytest.raises(hopline.HoplineError, match="not started"):
+            await audio_filter.filter(x)
+        return first, second
+
+    first, second = run(call())
+    assert first == x and second[-200:] == pcm_of(np.full(100, 0.05)) and not pools._pools
+
+
+def test_calls_whose_modules_only_print_alike_share_no_pool(tmp_path):
+    path = graph_file(tmp_path, "net: {type: torch, module: $net}", head="params: {net: null}\n")
+
+    async def heard_through(slope):
+        await (audio_filter := parts.HoplineFilter(path, net=nn.PReLU(init=slope))).start(8000)
+        made = await audio_filter.filter(pcm_of(np.array([-0.5])))
+        await audio_filter.stop()
+        return samples_of(made, 1).item()
+
+    async def calls():
+        return await asyncio.gather(heard_through(0.5), heard_through(0.25))
+
+    assert run(calls()) == [-0.25, -0.125]
+
+
+def test_a_processor_keeps_what_a_frame_says_of_itself_and_takes_the_filters_frames():
+    def sound():
+        frame = frames.InputAudioRawFrame(pcm_of(np.array([0.5])), 16000, 1)
+        frame.transport_source, frame.metadata["speaker"] = "microphone", "Ada"
+        return frame
+
+    async def passed_on(processor, frame):
+        with mock.patch.object(processor, "push_frame") as push_frame:
+            await processor.process_frame(frame, FrameDirection.DOWNSTREAM)
+        return [call.args[0] for call in push_frame.call_args_list]
+
+    async def call():
+        await (audio_filter := parts.HoplineFilter(graph_of(Moody))).start(16000)
+        processor, given = parts.FilterProcessor(audio_filter), sound()
+        (halved,) = await passed_on(processor, given)
+        assert halved.audio == pcm_of(np.array([0.25])) and given.audio == sound().audio
+        assert (halved.transport_source, halved.metadata) == ("microphone", {"speaker": "Ada"})
+        await passed_on(processor, frames.FilterEnableFrame(False))
+        assert [frame.audio for frame in await passed_on(processor, given)] == [given.audio]
+        await audio_filter.stop()
+
+    run(call())
+
+
+def test_what_is_played_while_the_filter_is_off_does_not_pile_up_for_the_canceller():
+    async def call():
+        await (playback := parts.Playback()).start(1000)
+        await (audio_filter := parts.HoplineFilter("cancel-echo", echo_of=playback)).start(8000)
+        await audio_filter.process_frame(frames.FilterEnableFrame(False))
+        await playback.mix(pcm_of(np.full(10, 0.5)))
+        await audio_filter.filter(pcm_of(np.zeros(80)))
+        await playback.mix(pcm_of(np.full(10, 0.25)))
+        return await playback.take(Fraction(1, 100))
+
+    assert (run(call()) == 0.25).all()
+
+
 def test_the_reference_keeps_step_through_jitter_and_catches_up_after_lost_packets():
     async def call():
         await (playback := parts.Playback()).start(1000)
-        ramp = iter(np.arange(1, 9999, dtype=np.int16).reshape(-1, 1)[:9000].reshape(-1, 10))
+        ramp = iter(np.arange(1, 9001, dtype=np.int16).reshape(-1, 10))
 
         async def exchange(chunks_played, chunks_heard):
             for _ in range(chunks_played):
                 await playback.mix(next(ramp).tobytes())
-            return np.hstack([await playback.take(Fraction(1, 100)) for _ in range(chunks_heard)])[
-                0
-            ]
+            taken = [await playback.take(Fraction(1, 100)) for _ in range(chunks_heard)]
+            return np.hstack(taken)[0]
 
         in_bursts = np.hstack([await exchange(20, 20) for _ in range(10)])
         assert np.array_equal(in_bursts * 32768, np.arange(1, 2001))
@@ -173,81 +247,3 @@ def test_the_echo_of_what_was_played_is_gone_from_the_first_sample_of_a_later_re
     echo = asyncio.run(call())
     assert decibels(echo) > -45
     assert decibels(samples_of(b"".join(heard), 1)) < decibels(echo) - 30
-
-
-@pytest.fixture(scope="module")
-def voice(tmp_path_factory):
-    write_voice(path := tmp_path_factory.mktemp("voice") / "tiny.onnx")
-    return str(path)
-
-
-def test_a_sound_pauses_a_reply_and_words_end_it_so_that_the_history_has_what_was_heard(voice):
-    text = " ".join(["One two three four five six seven eight nine ten eleven twelve"] * 3) + "."
-    whole = hopline.load("speak", voice=voice).process(text, 16000)
-    words, speech = [word for x in whole["words"] for word in x.words], in_16_bits(whole["speech"])
-    playback, history = parts.Playback(), LLMContext()
-    params = {"audio_in_enabled": True, "audio_out_enabled": True, "audio_out_10ms_chunks": 1}
-    room = Room(TransportParams(**params, audio_out_mixer=playback), echo=0, pause=0.004)
-
-    def chunks_of_speech():
-        return [chunk for chunk in room.played if chunk.any()]
-
-    async def call():
-        barge_in, tts = parts.BargeIn(playback, room.output()), parts.HoplineTTSService(voice)
-        stages = [room.input(), barge_in, tts, room.output(), LLMAssistantAggregator(history)]
-        rates = PipelineParams(audio_out_sample_rate=16000)
-        worker = PipelineWorker(Pipeline(stages), params=rates, enable_rtvi=False)
-
-        async def pause_after(chunks):
-            await until(lambda: len(chunks_of_speech()) >= chunks)
-            await worker.queue_frame(frames.VADUserStartedSpeakingFrame())
-            await room.wait(0.3)
-            assert not room.is_sounding()
-            return len(chunks_of_speech())
-
-        async with running(worker):
-            reply = frames.LLMFullResponseStartFrame(), frames.LLMTextFrame(text)
-            await worker.queue_frames([*reply, frames.LLMFullResponseEndFrame()])
-            count = await pause_after(20)
-            await worker.queue_frames([frames.VADUserStoppedSpeakingFrame(), NoWordsFrame()])
-            count = await pause_after(count + 20)
-            await worker.queue_frames(
-                [frames.VADUserStoppedSpeakingFrame(), frames.TranscriptionFrame("Stop.", "", "")]
-            )
-            await until(lambda: history.messages)
-            await room.wait(0.3)
-            assert len(chunks_of_speech()) == count
-
-    asyncio.run(call())
-    played = np.concatenate(chunks_of_speech())
-    differs = abs(played - speech[: len(played)]).reshape(-1, 160).max(1) > ROUNDING
-    assert differs.sum() == 3  # the chunks that fade out, in, and out again
-    seconds, (message,) = len(played) / 16000, history.messages
-    kept = message["content"].split()
-    middles = np.array([(word.start + word.end) / 2 for word in words])
-    assert kept == text.split()[: len(kept)] and 0 < len(kept) < len(words)
-    assert (middles < seconds - 0.011).sum() <= len(kept) <= (middles < seconds + 0.021).sum()
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("has_detector", [False, True])
-def test_speech_becomes_text_and_with_a_detector_only_what_that_marks(has_detector):
-    speech = read_mono(CLIP, 16000)
-    graph = hopline.load("captions", model="openai/whisper-tiny", language="en")
-    expected = " ".join(event.text for event in graph.process(speech, 16000)).lower().split()
-
-    def sound(x):
-        return [frames.InputAudioRawFrame(pcm_of(y), 16000, 1) for y in np.array_split(x, 50)]
-
-    sent = sound(speech)
-    if has_detector:
-        start, stop = frames.VADUserStartedSpeakingFrame, frames.VADUserStoppedSpeakingFrame
-        unmarked = sound(np.pad(speech, (0, 16000)))
-        sent = [start(), *sound(np.zeros(8000)), stop(), *unmarked, start(), *sent, stop()]
-    stt = parts.HoplineSTTService("openai/whisper-tiny", "en", partials=0)
-    down, _ = asyncio.run(run_test(stt, frames_to_send=[*sent, SleepFrame()], start_timeout=60))
-    texts = [frame for frame in down if isinstance(frame, frames.TranscriptionFrame)]
-    words = " ".join(frame.text for frame in texts).lower().split()
-    assert abs(len(words) - len(expected)) <= 2 and len(set(words) ^ set(expected)) <= 6
-    assert texts[-1].finalized
-    assert sum(isinstance(frame, NoWordsFrame) for frame in down) == has_detector
