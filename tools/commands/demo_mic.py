@@ -56,7 +56,7 @@ def mic(
         )
         return
     console.say("Going live. Press b to bypass the cleaning, and q or Ctrl-C to stop.")
-    attend(LiveRun(denoise, source, sink), report=None, trace=None)
+    attend(LiveRun(denoise, source, sink))
 
 
 def _checked_devices(microphone: str, speaker: str) -> tuple[str, str]:

@@ -37,7 +37,7 @@ def webcam(
     live = LiveRun(side_by_side(effect, readout), source, "window", size=granted, duration=duration)
     readout.pictures = live.pictures
     console.say("Nothing is recorded. Close the window, or press q, to stop.")
-    attend(live, report=None, trace=None)
+    attend(live)
 
 
 def _of_pictures(graph: Graph, name: str) -> Graph:

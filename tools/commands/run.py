@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hopline.errors import HoplineError
-from hopline.tools import exits
 from hopline.tools.commands import options
 
+if TYPE_CHECKING:
+    from hopline.tools.commands.run_request import Kind
+
 _LONGEST_MARGIN_SECONDS = 2
+_ONLY_FOR_FOLDERS = ("format", "jobs", "ray")
+_ONLY_FOR_LIVE = ("channel", "rate", "size", "timeout", "ca_file", "block", "slack", "reconnect")
+_NOT_FOR_FOLDERS = ("trace", "tap", "realtime")
+_NOT_FOR_TEXT = ("start", "duration", "realtime", "channel", "size", "timeout", "ca_file", "track")
 
 
 def run(
@@ -104,100 +113,106 @@ def run(
     ] = False,
 ) -> None:
     """Run a graph on files, folders, pipes, devices or network streams."""
-    from hopline import units
-    from hopline.engine.timed_feed import Profile
-    from hopline.media import targets
-    from hopline.media.formats import Encoding
-    from hopline.media.output_file import OutputFile
-    from hopline.run.binding import bind
-    from hopline.run.clashes import refuse_clashes
-    from hopline.run.folders.jobs import is_folder
-    from hopline.run.folders.work import Order
-    from hopline.run.recipe import Recipe
-    from hopline.run.taps import parse_taps
-    from hopline.tools.commands import run_offline
-    from hopline.tools.commands.reports import save_json, save_report_and_trace
+    with _importing():
+        from hopline import units
+        from hopline.run.binding import bind
+        from hopline.run.live_options import LiveOptions
+        from hopline.run.recipe import Recipe
+        from hopline.tools.commands.run_request import RunRequest
 
     loaded = options.load_graph(graph, settings)
     sources, sinks = bind(loaded, inputs, "input"), bind(loaded, outputs, "output")
-    taps = parse_taps(tap or ())
-    records = [str(path) for path in (report, trace) if path]
-    is_batch = not loaded.takes_text and any(map(is_folder, sources.values()))
-    tap_files = [each.file for each in taps]
-    refuse_clashes(loaded, sources, () if is_batch else sinks.values(), records + tap_files)
-    if is_batch:
-        for_one_file = {"trace": trace, "tap": tap or None, "realtime": realtime or None}
-        _refuse(for_one_file, "is for single files.\nRemove it, or give -i one of them.")
+    for_live = _given(
+        channel=options.parsed(options.channel_numbers, "--channel", channel),
+        rate=options.parsed(units.sample_rate, "--rate", rate),
+        size=options.parse_size(size) if size else None,
+        timeout=timeout,
+        ca_file=ca_file,
+        block=_margin("--block", block),
+        slack=_margin("--slack", slack),
+        reconnect=reconnect,
+    )
+    excerpt = _given(start=start or None, duration=duration, track=track)
+    chosen = LiveOptions(
+        backend=backend,
+        threads=threads,
+        codec=tuple(name.lower() for name in codec or ()),
+        quality=quality,
+        bit_rate=options.parsed(units.bit_rate, "--bit-rate", bit_rate),
+        allow_loss=tuple(allow_loss or ()),
+        force=force,
+        tap=tuple(tap or ()),
+        trace=bool(trace),
+        time_nodes=bool(report),
+        **for_live,
+        **excerpt,
+    )
+    request = RunRequest(loaded, sources, sinks, chosen, report, trace)
+    request.refuse_clashes()
+    others = _given(
+        trace=trace,
+        tap=tap or None,
+        realtime=realtime,
+        format=formats or None,
+        jobs=jobs,
+        ray=ray or None,
+    )
+    _refuse_misplaced(request.kind, [*for_live, *excerpt, *others])
+    request.refuse_to_replace_records()
+
+    match request.kind:
+        case "text":
+            from hopline.tools.commands.run_text import speak
+
+            speak(request)
+        case "live":
+            from hopline.tools.commands.run_live import go_live
+
+            go_live(request)
+        case "folder":
+            from hopline.tools.commands.run_folder import process_folder
+
+            recipe = Recipe(graph, options.parse_settings(settings), backend, threads=threads)
+            process_folder(request, recipe, formats or (), jobs, ray)
+        case "files":
+            from hopline.tools.commands.run_files import process_files
+
+            process_files(request, realtime)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """What imports make is never garbage, so the collector is spared it, now and at the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if not (value is None or value is False)}
+
+
+def _refuse_misplaced(kind: Kind, given: Collection[str]) -> None:
+    def refuse(names: Sequence[str], reason: str) -> None:
+        if flags := [f"--{name.replace('_', '-')}" for name in names if name in given]:
+            raise options.MisplacedOptions(flags, reason)
+
+    if kind == "folder":
+        refuse(_NOT_FOR_FOLDERS, "is for single files.\nRemove it, or give -i one of them.")
     else:
-        for_folders = {"format": formats or None, "jobs": jobs, "ray": ray or None}
-        _refuse(for_folders, "is for folders.\nRemove it, or give -i a folder.")
-    codecs = tuple(name.lower() for name in codec or ())
-    bits = options.parsed(units.bit_rate, "--bit-rate", bit_rate)
-    encoding = Encoding(codecs, quality, bits, allowed_losses=tuple(allow_loss or ()))
-    for path in records:
-        OutputFile(path, force).discard()
-    live_only = {
-        "channel": options.parsed(options.channel_numbers, "--channel", channel),
-        "rate": options.parsed(units.sample_rate, "--rate", rate),
-        "size": options.parse_size(size) if size else None,
-        "timeout": timeout,
-        "ca_file": ca_file,
-        "block": _margin("--block", block),
-        "slack": _margin("--slack", slack),
-        "reconnect": reconnect or None,
-    }
-    if loaded.takes_text:
-        from hopline.run.live_options import LiveOptions
-        from hopline.tools.commands.run_text import speak
-
-        timed = {"start": start or None, "duration": duration, "realtime": realtime or None}
-        timed |= {name: live_only.pop(name) for name in ("channel", "size", "timeout", "ca_file")}
-        _refuse(timed | {"track": track}, "does not apply to text.\nRemove it.")
-        chosen = LiveOptions(
-            backend, threads, codec=codecs, quality=quality, bit_rate=bits,
-            allow_loss=encoding.allowed_losses, force=force, tap=tap or (),
-            **{name: value for name, value in live_only.items() if value is not None},
-        )  # fmt: skip
-        speak(loaded, sources[loaded.inputs[0]], sinks, chosen, report, trace)
-        return
-    if not is_batch and any(map(targets.is_live, (*sources.values(), *sinks.values()))):
-        from hopline.run.live import LiveRun
-        from hopline.tools.commands.run_live import attend
-
-        _refuse({"realtime": realtime or None}, "is for files, and this run is live.\nRemove it.")
-        exits.had_live_run.set()
-        live = LiveRun(
-            loaded, sources, sinks, backend=backend, start=start, duration=duration, track=track,
-            codec=codecs, quality=quality, bit_rate=bits, allow_loss=encoding.allowed_losses,
-            force=force, tap=tap or (), trace=bool(trace), time_nodes=bool(report),
-            threads=threads,
-            **{name: value for name, value in live_only.items() if value is not None},
-        )  # fmt: skip
-        attend(live, report, trace)
-        return
-    fix = "Remove it, or use a device or a URL."
-    if rate and not channel:
-        fix += " A file keeps its own rate, unless the graph ends with a `resample` node."
-    _refuse(live_only, f"is for live runs.\n{fix}")
-    recipe = Recipe(graph, options.parse_settings(settings), backend, threads=threads)
-    order = Order(recipe, "", force, duration, track, encoding, start)
-    if is_batch:
-        figures = run_offline.on_folder(sources, sinks, order, formats or (), jobs, ray, records)
-        save_json(report, figures)
-        run_offline.sum_up_folder(figures)
+        refuse(_ONLY_FOR_FOLDERS, "is for folders.\nRemove it, or give -i a folder.")
+    if kind == "text":
+        refuse(_NOT_FOR_TEXT, "does not apply to text.\nRemove it.")
+    elif kind == "live":
+        refuse(["realtime"], "is for files, and this run is live.\nRemove it.")
     else:
-        profile = Profile(keeps_trace=bool(trace)) if records else None
-        figures = run_offline.on_files(loaded, sources, sinks, order, taps, profile, realtime)
-        save_report_and_trace(report, figures, trace, profile)
-        run_offline.sum_up_files(figures, sinks)
-        if realtime:
-            run_offline.sum_up_realtime(loaded, figures)
-
-
-def _refuse(values: dict[str, Any], reason: str) -> None:
-    """Refuses any of these options that was given."""
-    if given := [name for name, value in values.items() if value is not None]:
-        raise options.MisplacedOptions([f"--{name.replace('_', '-')}" for name in given], reason)
+        fix = "Remove it, or use a device or a URL."
+        if "rate" in given and "channel" not in given:
+            fix += " A file keeps its own rate, unless the graph ends with a `resample` node."
+        refuse(_ONLY_FOR_LIVE, f"is for live runs.\n{fix}")
 
 
 def _margin(flag: str, text: str | None) -> float | None:

@@ -7,13 +7,19 @@ from pathlib import Path
 from hopline.graph.roles import Listener
 from hopline.run.live import LiveRun
 from hopline.tools import console, exits
-from hopline.tools.commands.reports import save_json
+from hopline.tools.commands.run_request import RunRequest, save_json
 from hopline.tools.live_view import frame_counts, latency_sum, watch
 
 _SIGTERM_SECONDS = 3  # to drain in. Whoever sent it will not ask twice, but may kill
 
 
-def attend(live: LiveRun, report: Path | None, trace: Path | None) -> None:
+def go_live(request: RunRequest) -> None:
+    exits.had_live_run.set()
+    live = LiveRun(request.graph, request.sources, request.sinks, **vars(request.options))
+    attend(live, request.report, request.trace)
+
+
+def attend(live: LiveRun, report: Path | None = None, trace: Path | None = None) -> None:
     try:
         with live:
             try:

@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
-
-from hopline.api.graph import Graph
-from hopline.engine.timed_feed import Profile
 from hopline.media import targets
-from hopline.run.live_options import LiveOptions
 from hopline.run.text import run_text
 from hopline.tools import console, exits
-from hopline.tools.commands.reports import save_report_and_trace
+from hopline.tools.commands.run_request import RunRequest
 
 
-def speak(
-    graph: Graph,
-    source: str,
-    sinks: Mapping[str, str],
-    options: LiveOptions,
-    report: Path | None,
-    trace: Path | None,
-) -> None:
-    profile = Profile(keeps_trace=bool(trace)) if report or trace else None
+def speak(request: RunRequest) -> None:
+    graph, sinks, options = request.graph, request.sinks, request.options
+    source, profile = request.sources[graph.inputs[0]], request.new_profile()
     if any(map(targets.is_speaker, sinks.values())):
         exits.had_live_run.set()
         figures = run_text(graph, source, sinks, options, profile)
@@ -32,5 +20,5 @@ def speak(
             figures = run_text(graph, source, sinks, options, profile, show)
         files = ", ".join(sink for sink in sinks.values() if sink != targets.TERMINAL) or "events"
         summary = f"Wrote {files}: {figures['seconds']:.1f} s at {figures['speed']:.1f}× real time."
-    save_report_and_trace(report, figures, trace, profile)
+    request.save_records(figures, profile)
     console.say(summary)
