@@ -14,9 +14,16 @@ PAGES = [
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("models/*/*.md")),
 ]
+README = ROOT / "README.md"
+WITH_EXAMPLES = [page for page in PAGES if page != README and has_examples(page)]
 
 
-@pytest.mark.parametrize("page", [*filter(has_examples, PAGES)], ids=lambda page: page.name)
+def test_the_readmes_examples_run(tmp_path):
+    run_examples(README, tmp_path, fresh=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     run_examples(page, tmp_path)
 

@@ -13,7 +13,7 @@ import torch
 import hopline
 import hopline.tools
 
-from support.examples import BLOCK, has_examples, run_examples
+from support.examples import BLOCK, run_examples
 from support.programs import ROOT, hopline_command
 from support.version1 import FOLDER, own_model
 
@@ -37,14 +37,16 @@ def blocks(page):
     return [block for block in found if block[1] or block[0] in ("python", "sh")]
 
 
-def changed_since():
-    """A page whose examples are still the same is run by test_manual.py."""
-    today = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    current = [blocks(page) for page in today if has_examples(page)]
-    return [page for page in PAGES if blocks(page) not in current]
+def is_still_in_the_manual(page):
+    """Then test_manual.py runs it: a page of today begins with the very same examples."""
+    released, today = blocks(page), [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    return any(blocks(each)[: len(released)] == released for each in today)
 
 
-@pytest.mark.parametrize("page", changed_since(), ids=lambda page: page.stem)
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if not is_still_in_the_manual(page)], ids=lambda page: page.stem
+)
 def test_the_released_examples_run(page, tmp_path):
     run_examples(page, tmp_path)
 

@@ -3,16 +3,19 @@
 import contextlib
 import os
 import re
+import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from hopline.tools.commands.demo import CLIP
 
-from support.programs import ffmpeg
+from support.programs import ffmpeg, forked_python
 from support.server import serving
 
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
+_PROGRAMS = Path(sys.executable).parent
 
 
 def has_examples(page):
@@ -32,19 +35,33 @@ def _text_of(page):
         yield text.replace("http://127.0.0.1:8000", server.url)
 
 
-def run_examples(page, folder):
-    """Blocks with a title are files. `sh` blocks and the other Python blocks run, in order."""
+@contextlib.contextmanager
+def _folder_with_hopline(python):
+    """For the front of PATH. Its `hopline` is the installed script, started by that Python."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = shlex.join([*python, str(_PROGRAMS / "hopline")])
+        (script := Path(folder, "hopline")).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        script.chmod(0o700)
+        yield folder
+
+
+def run_examples(page, folder, fresh=False):
+    """Blocks with a title are files. `sh` blocks and the other Python blocks run, in order.
+
+    Each program is a fork with its imports done, unless `fresh` asks for new interpreters.
+    """
     assert has_examples(page)
     ffmpeg("-i", CLIP, "-t", 2, "-ar", 44100, folder / "noisy.mp3")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    with _text_of(page) as text:
+    python = [sys.executable] if fresh else forked_python()
+    interpreters = {"python": [*python, "-c"], "sh": ["sh", "-ec"]}
+    with _text_of(page) as text, _folder_with_hopline(python) as commands:
+        path = os.pathsep.join([commands, str(_PROGRAMS), os.environ["PATH"]])
         for language, title, code in BLOCK.findall(text):
             if title:
                 (folder / title).write_text(code)
-            elif language in ("python", "sh"):
-                program = [sys.executable, "-c"] if language == "python" else ["sh", "-ec"]
+            elif language in interpreters:
                 done = subprocess.run(
-                    [*program, code],
+                    [*interpreters[language], code],
                     cwd=folder,
                     env=os.environ | {"PATH": path},
                     capture_output=True,
