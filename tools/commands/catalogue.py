@@ -43,7 +43,7 @@ def parameter_rows(cls: Any) -> list[tuple[str, str, str]]:
 
     # pydantic reads the docstrings of a class's own attributes, and not of those it inherits.
     meanings = {
-        name: schema["description"]
+        name: " ".join(schema["description"].split())
         for base in reversed(cls.__mro__)
         if dataclasses.is_dataclass(base)
         for name, schema in registry.parameters(base).items()  # type: ignore[arg-type]
