@@ -91,10 +91,10 @@ class Time:
     """Whether that reflection repeats the signal's first step, as NumPy's symmetric mode does."""
 
     def __post_init__(self) -> None:
-        if (denominator := (self.rate * self.clock.hop).denominator) > 1:
-            raise NeedsLargerHop(denominator)
-        early = (-self.delay - self.blank) / self.rate
-        self.clock.head_start = max(self.clock.head_start, early)
+        if self.clock.hop % self.rate.denominator:
+            raise NeedsLargerHop((self.rate * self.clock.hop).denominator)
+        if (early := -self.delay - self.blank) > 0:
+            self.clock.head_start = max(self.clock.head_start, early / self.rate)
 
     def but(self, **changes: Any) -> Time:
         return replace(self, **changes)
@@ -102,7 +102,7 @@ class Time:
     @property
     def steps(self) -> int:
         """In one hop."""
-        return int(self.rate * self.clock.hop)
+        return self.rate.numerator * self.clock.hop // self.rate.denominator
 
     def require_multiple_of(self, steps: int) -> None:
         if self.steps % steps:

@@ -14,7 +14,7 @@ from hopline.compiler.analysis import Analysis
 from hopline.compiler.object_digest import Unknowable, digest_of
 from hopline.compiler.options import Options
 from hopline.compiler.probing import Prober
-from hopline.compiler.rules import COMPLEX_RULES, RULES
+from hopline.compiler.rules import added_rules
 from hopline.compiler.tracing.calls import Call, Ref, Trace, map_leaves
 from hopline.compiler.tracing.derived_weights import DerivedWeights
 from hopline.compiler.tracing.traced_model import TracedModel
@@ -74,7 +74,7 @@ class Compilation:
             return None
         try:
             described = _described(trace)
-            compiler = cache.code_digest(), RULES, COMPLEX_RULES  # a program may add rules
+            compiler = cache.code_digest(), added_rules()
             return digest_of(compiler, self.options, self.model.identity(), described)
         except (Unknowable, RecursionError):
             return None

@@ -57,4 +57,4 @@ def _signals_in(tree: Any) -> Iterator[Signal]:
 def _delay(signal: Signal) -> Fraction:
     """In units, so that signals of different rates compare."""
     assert signal.time
-    return signal.time.delay / Fraction(signal.time.rate)
+    return signal.time.delay / signal.time.rate

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hopline.compiler.refusal import REWRITE
-from hopline.compiler.tracing.tracer import is_in_library
+from hopline.compiler.tracing.call_sites import is_in_library
 from hopline.errors import Blocker, NotStreamable
 
 UNFORESEEN = (

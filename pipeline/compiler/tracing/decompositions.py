@@ -2,6 +2,9 @@
 
 Each takes the positional arguments of its ATen schema, defaults filled in. One that returns
 NotImplemented leaves the call as it is.
+
+torch has its own forms of many, which the tracer falls back on. But those import its compiler,
+which takes seconds, so the usual ones are here too.
 """
 
 from __future__ import annotations
@@ -27,6 +30,9 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, slope: torch.where(x < 0, x * slope, x),
     "_prelu_kernel": lambda x, slope: torch.where(x < 0, x * slope, x),
     "hardtanh": torch.clamp,
+    "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
+    "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
+    "mish": lambda x: x * F.softplus(x).tanh(),
     "clamp_min": lambda x, low: x.clamp(min=low),
     "clamp_max": lambda x, high: x.clamp(max=high),
     "glu": lambda x, dim: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
@@ -57,7 +63,10 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-_ROUNDED_ONCE = re.compile(r"silu|gelu|elu|glu|linear|.*mm|.*_norm|.*softmax|logsumexp|.*attention")
+_ROUNDED_ONCE = re.compile(
+    r"silu|gelu|elu|glu|mish|softplus|hardswish|hardsigmoid|lerp"
+    r"|linear|.*mm|.*_norm|.*softmax|logsumexp|.*attention"
+)
 
 
 def decomposed(name: str, args: list[Any]) -> Any:
@@ -167,6 +176,22 @@ def _gelu(x: Tensor, approximate: str) -> Tensor:
 @_decomposes("elu")
 def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+@_decomposes("softplus")
+def _softplus(x: Tensor, beta: float, linear_from: float) -> Tensor:
+    scaled = x * beta
+    return torch.where(scaled > linear_from, x, scaled.exp().log1p() / beta)
+
+
+@_decomposes("lerp")
+def _blend(start: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
+    """It is measured from the nearer end, so that weights of 0 and 1 are both exact."""
+    weight = weight if isinstance(weight, Tensor) else start.new_full((), weight)
+    is_near_end = weight.abs() >= 0.5
+    share = torch.where(is_near_end, weight - 1, weight)
+    nearer = torch.where(is_near_end, end, start)
+    return share * (end - start) + nearer
 
 
 @_decomposes("log_softmax", "_log_softmax")

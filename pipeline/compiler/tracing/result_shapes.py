@@ -133,6 +133,17 @@ def _on_empty_batch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> T
     return _meta((len(args[0]), *y.shape[1:]), y.dtype)
 
 
+def _upsampled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """Even for an empty batch, torch would work out where each new step comes from."""
+    x, sizes = args[0], _argument(func, args, kwargs, "output_size")
+    if sizes is None:
+        factors = _argument(func, args, kwargs, "scale_factors")
+        sizes = [int(size * factor) for size, factor in zip(x.shape[2:], factors, strict=True)]
+    if len(sizes) != x.ndim - 2 or min(*sizes, *x.shape[1:]) < 1:
+        raise ValueError
+    return _meta((*x.shape[:2], *sizes), x.dtype)
+
+
 def _transformed(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     shape = list(args[0].shape)
     axis = _argument(func, args, kwargs, "dim") % len(shape)
@@ -178,7 +189,8 @@ _SHORTCUTS = {
     r"matmul|b?mm": _product,
     r"cat": _joined,
     r"conv(_transpose)?\dd|_?convolution|(adaptive_)?(avg|max)_pool\dd": _on_empty_batch,
-    r"_?upsample_\w+|grid_sampler(_2d)?|col2im|pad": _on_empty_batch,
+    r"grid_sampler(_2d)?|col2im|pad": _on_empty_batch,
+    r"_?upsample_\w+": _upsampled,
     r"fft_i?r?fft": _transformed,
     r"index": _looked_up,
     "|".join(RECURRENT): _recurrent,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -254,6 +255,10 @@ class TracedModel:
             for tensor in _tensors_of(module):
                 if id(tensor) not in memo:
                     memo[id(tensor)] = self._copy_of(tensor)
+            # Each module has a dozen empty tables of hooks, which `deepcopy` is slow to copy.
+            for held in vars(module).values():
+                if type(held) in (OrderedDict, set) and not held:
+                    memo[id(held)] = held.copy()
         if isinstance(self._model, torch.jit.ScriptFunction):  # it holds nothing to copy
             memo[id(self._model)] = self._model
         try:

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import copy
-import dis
 import functools
-import itertools
-import os
 import sys
-import traceback
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -25,6 +18,7 @@ from torch.utils._pytree import tree_map
 
 from hopline import primitives
 from hopline.compiler.tracing import portable
+from hopline.compiler.tracing.call_sites import CallSites
 from hopline.compiler.tracing.calls import (
     CREATIONS,
     DATA_SHAPE,
@@ -39,18 +33,9 @@ from hopline.compiler.tracing.calls import (
 )
 from hopline.compiler.tracing.decompositions import DECOMPOSITIONS, decomposed
 from hopline.compiler.tracing.loops.sites import TurnLimit
-from hopline.compiler.tracing.loops.thresholds import thresholds_in
 from hopline.compiler.tracing.shapes_only import ShapesOnly
 
-_LIBRARIES = (
-    f"{Path(torch.__file__).parent}{os.sep}",
-    str(Path(__file__).parents[1]),
-    primitives.__file__,
-    copy.__file__,
-)
 _OWN_FILES = {__file__, portable.__file__}
-_VISITS_OF_A_LOOP = 5  # a site that is visited this often may be in a loop over time
-_CACHE, _PRECALL = dis.opmap["CACHE"], dis.opmap.get("PRECALL")
 _ALIASES = {"alias", "detach", "lift_fresh", "resolve_conj", "resolve_neg"}
 _WRITE_BACK: dict[str, Callable[..., Tensor]] = {
     "slice": torch.slice_scatter,
@@ -61,11 +46,6 @@ _WRITE_BACK: dict[str, Callable[..., Tensor]] = {
     "real": lambda old, new: torch.complex(new, old.imag),
     "imag": lambda old, new: torch.complex(old.real, new),
 }
-
-
-def is_in_library(filename: str) -> bool:
-    """Whether this is torch's code or the compiler's, and so not the place to show a user."""
-    return filename.startswith(_LIBRARIES)
 
 
 @functools.cache
@@ -128,9 +108,6 @@ class Tracer(TorchDispatchMode):
         self._label = ""  # the outermost operation now running, which is the one the user wrote
         self._paused = False
         self._keeps_calls = True
-        self._visits = Counter[int]()  # of each site
-        self._thresholds: set[int] = set()
-        self._places_read: set[object] = set()  # for those
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -140,11 +117,11 @@ class Tracer(TorchDispatchMode):
         self, run: Callable[..., list[Tensor]], inputs: list[Tensor], real_values: bool = False
     ) -> tuple[Trace, list[Tensor]]:
         """Unless `real_values` is set, scans take one turn, so only the shapes are right."""
-        self._root = sys._getframe()
+        self._sites = CallSites(sys._getframe(), self._paths, _OWN_FILES)
         self._keeps_calls = not real_values  # a loop may make very many, and only outputs are read
         with torch.inference_mode(), portable.Portable(None if real_values else self), self:
             trace, outputs = self._subtrace(run, inputs)
-        trace.thresholds = self._thresholds
+        trace.thresholds = self._sites.thresholds
         return trace, outputs
 
     def _subtrace(self, run: Callable[..., Any], inputs: list[Tensor]) -> tuple[Trace, Any]:
@@ -189,34 +166,7 @@ class Tracer(TorchDispatchMode):
         return self._ref(tensor)
 
     def _site(self, name: str) -> Site:
-        """Walks up Python's stack, to the nearest line of the user's and the nearest module."""
-        source = ""
-        module = None
-        stack, has_left_network = [], False
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame is not self._root:
-            code = frame.f_code
-            has_left_network |= code is primitives.call_network.__code__
-            if code.co_filename not in _OWN_FILES and not has_left_network:
-                stack.append((code, _instruction(frame)))
-            if not source and not is_in_library(code.co_filename):
-                source = f"{code.co_filename}:{frame.f_lineno}"
-            if module is None and code.co_name == "_call_impl":
-                module = self._paths.get(id(frame.f_locals["self"]))
-            frame = frame.f_back
-        if module:
-            source = f"{source} (layer '{module}')" if source else f"layer '{module}'"
-        key = hash((name, module, *stack))
-        self._visits[key] += 1
-        if self._visits[key] == _VISITS_OF_A_LOOP:
-            self._thresholds |= thresholds_in(self._model_frames(), self._places_read)
-        return Site(source or "the model", module or "", key)
-
-    def _model_frames(self) -> list[FrameType]:
-        """Outermost first."""
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        inside = itertools.takewhile(lambda frame: frame is not self._root, frames)
-        return [frame for frame in inside if not is_in_library(frame.f_code.co_filename)][::-1]
+        return self._sites.of(name, sys._getframe(1))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._paused:
@@ -258,9 +208,8 @@ class Tracer(TorchDispatchMode):
         if self._has_data_shape(name, func, tensors):
             self._note(Call(DATA_SHAPE, {}, site, self._label), None, from_data=True)
         result = self._run(func, args, kwargs, from_data)
-        if name.startswith(
-            "linalg_solve"
-        ):  # it may give a conjugate view, but not for shapes alone
+        # A solver may give a conjugate view, which it does not in a probe for shapes alone.
+        if name.startswith("linalg_solve"):
             result = tree_map(Tensor.resolve_conj, result)
         if tensors and result is tensors[0]:
             return result
@@ -389,18 +338,6 @@ def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 @functools.cache
 def _defaults(func: Any) -> dict[str, Any]:
     return {arg.name: arg.default_value for arg in func._schema.arguments}
-
-
-def _instruction(frame: FrameType) -> int:
-    """The offset at which a frame stands, however often its code has run.
-
-    Python speeds up code that runs often. It may then stand in the cache that follows an
-    instruction, and 3.11 may make a call one instruction early, in PRECALL.
-    """
-    code, offset = frame.f_code.co_code, frame.f_lasti
-    while code[offset] == _CACHE:
-        offset -= 2
-    return offset + 4 if code[offset] == _PRECALL else offset
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:

@@ -157,6 +157,9 @@ CASES = {
     "activations": lambda: nn.Sequential(
         nn.PReLU(4), nn.GELU(), nn.ELU(), nn.Mish(), nn.Hardswish(), nn.Softplus(), nn.GLU(1)
     ),
+    "lerp and hardsigmoid": lambda: (
+        lambda x: x[..., 2:].lerp(x[..., :-2], F.hardsigmoid(4 * x[..., 2:])).lerp(x[..., 2:], 0.2)
+    ),
     "shapes": lambda: lambda x: torch.stack([*x.flip(1).roll(1, 1).chunk(2, 1)], 1).flatten(1, 2),
     "frames and back": lambda: (
         lambda x: F.pad(x, (0, -x.shape[2] % 5)).unflatten(2, (-1, 5)).flip(3).flatten(2)

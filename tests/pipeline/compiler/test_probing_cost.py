@@ -39,6 +39,8 @@ CALLS = [
     (aten.conv_transpose2d.input, PICTURES, torch.ones(4, 2, 3, 3), None, [2, 1]),
     (aten.avg_pool2d.default, PICTURES, [2, 2], [], [0, 0], True),
     (aten.upsample_nearest2d.vec, PICTURES, None, [2.0, 3.0]),
+    (aten.upsample_linear1d.vec, X, None, False, [0.7]),
+    (aten.upsample_bilinear2d.default, PICTURES, [5, 12], True),
     (aten.grid_sampler.default, PICTURES, torch.zeros(3, 6, 8, 2), 0, 0, True),
     (aten.pad.default, X, [3, 1], "reflect"),
     (aten.pad.default, X, [0, -2, 0, 0, 1, -2]),
@@ -72,6 +74,7 @@ def test_a_result_has_the_shape_and_type_that_torch_gives(call):
         (aten.matmul.default, X, torch.ones(39, 4)),
         (aten.cat.default, [X, X[..., :39]], 1),
         (aten.conv1d.default, X, torch.ones(4, 5, 41)),
+        (aten.upsample_nearest1d.vec, X, None, [0.01]),
     ],
 )
 def test_a_wrong_call_fails_without_values_too(call):
@@ -157,7 +160,8 @@ def test_a_usual_model_compiles_without_the_slow_parts_of_torch():
     script = """
 import sys, torch, hopline
 model = torch.nn.Sequential(torch.nn.Conv1d(1, 64, 5, 2), torch.nn.GELU(), torch.nn.Conv1d(64, 1, 3))
-hopline.streamify(lambda x: torch.cat([model(x)] * 2, 1).softmax(1), torch.randn(1, 1, 4096))
+model.extend([torch.nn.Mish(), torch.nn.Softplus(), torch.nn.Hardswish(), torch.nn.Hardsigmoid()])
+hopline.streamify(lambda x: torch.cat([y := model(x), y.lerp(y.cos(), 0.9)], 1).softmax(1), torch.randn(1, 1, 4096))
 print({"torch._dynamo", "sympy"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

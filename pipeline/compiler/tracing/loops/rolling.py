@@ -21,7 +21,7 @@ from hopline.compiler.tracing.loops.refusals import (
     LoopRefused,
     Unlike,
 )
-from hopline.compiler.tracing.loops.sites import WRITES, Sites
+from hopline.compiler.tracing.loops.sites import WRITES, Sites, shows_a_loop
 from hopline.compiler.tracing.loops.turns import loops_in, turns_of
 
 LAST_STATE = "last state"
@@ -51,7 +51,7 @@ class TimeLoops:
         """The trace with its loops rolled up. If it shows a new loop, the earlier ones too."""
         self._traces[units] = trace
         changed = [units]
-        if Sites([each.calls for each in self._traces.values()]).moving:
+        if shows_a_loop(self._traces.values()):
             sites = Sites([with_constants(each) for each in self._traces.values()])
             if not self._sites or sites.moving != self._sites.moving:
                 self._sites, self._rolled, changed = sites, {}, list(self._traces)

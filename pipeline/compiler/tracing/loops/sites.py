@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hopline.compiler.refusal import ManyTurns
-from hopline.compiler.tracing.calls import Call
+from hopline.compiler.tracing.calls import Call, Trace
 
 READS, WRITES = ("select", "slice"), ("select_scatter", "slice_scatter")
 _CALLS_IN_A_HEAVY_TURN = 200
@@ -102,6 +102,12 @@ class Sites:
             return False
         start = call.args.get("index", call.args.get("start")) or 0
         return start >= 0 and _key(call) in self._fixed
+
+
+def shows_a_loop(traces: Iterable[Trace]) -> bool:
+    """Only reads and writes can move along an axis, so the other calls need no look."""
+    indexing = (*READS, *WRITES)
+    return bool(Sites([[x for x in each.calls if x.name in indexing] for each in traces]).moving)
 
 
 class TurnLimit:
