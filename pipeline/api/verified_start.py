@@ -9,6 +9,7 @@ from hopline.backends import choice, precision, verified
 from hopline.backends.executor import Executor
 from hopline.compiler import verification
 from hopline.compiler.compilation import Compilation
+from hopline.compiler.notes import example_notes, model_notes
 from hopline.compiler.object_digest import digest_of
 from hopline.compiler.tracing.traced_model import TracedModel
 from hopline.program.streaming import StreamingProgram
@@ -28,6 +29,7 @@ class Started:
 @dataclass(frozen=True)
 class _Entry:
     streaming: StreamingProgram
+    checks: list[verification.Check]  # so that another backend needs no new analysis
     notes: list[str]
     notes_by_example: dict[str, list[str]]  # another example of the same shape shares the entry
 
@@ -43,23 +45,29 @@ def start(compilation: Compilation, hop: int, backend: str) -> Started:
         streaming = analysis.lower(hop)
         if compilation.key:
             streaming = replace(streaming, program=streaming.program.with_key())
-        started = _start(compilation, streaming, backend)
+        checks = verification.checks_for(analysis, streaming)
+        started = _start(compilation, streaming, checks, backend)
         if compilation.key:
             started = None  # it has the model's own weights, where the entry will have copies
-        notes = verification.notes(analysis, streaming)
-        return _Entry(streaming, notes, {example: verification.example_notes(analysis, streaming)})
+        notes = model_notes(analysis, streaming)
+        return _Entry(streaming, checks, notes, {example: example_notes(analysis, streaming)})
 
     entry = compilation.cached(f"stream {hop}", compiled)
-    started = started or _start(compilation, entry.streaming, backend)
+    started = started or _start(compilation, entry.streaming, entry.checks, backend)
     notes = [*entry.notes, *entry.notes_by_example.get(example, []), *started.notes]
     return replace(started, notes=notes + _precision_notes(compilation.model, started))
 
 
-def _start(compilation: Compilation, streaming: StreamingProgram, backend: str) -> Started:
+def _start(
+    compilation: Compilation,
+    streaming: StreamingProgram,
+    checks: list[verification.Check],
+    backend: str,
+) -> Started:
     def verify(name: str, executor: Executor) -> None:
         def compare() -> None:
             full = functools.partial(precision.in_float32, executor, name)
-            verification.verify(compilation.analysis, streaming, full)
+            verification.run_checks(checks, compilation.reference, streaming, full)
 
         verified.once(streaming.program, precision.without_low_precision(name), 1, compare)
 

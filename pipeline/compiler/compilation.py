@@ -14,6 +14,7 @@ from hopline.compiler.analysis import Analysis
 from hopline.compiler.object_digest import Unknowable, digest_of
 from hopline.compiler.options import Options
 from hopline.compiler.probing import Prober
+from hopline.compiler.reference import Reference
 from hopline.compiler.rules import added_rules
 from hopline.compiler.tracing.calls import Call, Ref, Trace, map_leaves
 from hopline.compiler.tracing.derived_weights import DerivedWeights
@@ -33,6 +34,8 @@ class Summary:
     """For each of the model's outputs, whether a stream gives it."""
     dtypes: list[torch.dtype]
     """Of those that it gives."""
+    substituted: bool
+    """Whether the stream differs from the model on purpose, as with `max_context`."""
 
 
 @dataclasses.dataclass
@@ -82,13 +85,20 @@ class Compilation:
     @functools.cached_property
     def summary(self) -> Summary:
         def analysed() -> Summary:
-            outputs = zip(
-                self.analysis.probes.ports("outputs"), self.analysis.streamed, strict=True
-            )
+            analysis = self.analysis
+            outputs = zip(analysis.probes.ports("outputs"), analysis.streamed, strict=True)
             dtypes = [output.first.dtype for output, is_streamed in outputs if is_streamed]
-            return Summary(self.analysis.hop, self.analysis.streamed, dtypes)
+            return Summary(analysis.hop, analysis.streamed, dtypes, analysis.substituted)
 
         return self.cached("summary", analysed)
+
+    @property
+    def reference(self) -> Reference:
+        """It takes an analysis only if operations must be replaced in the model."""
+        if self.summary.substituted:
+            return Reference.of(self.analysis)
+        model = self.model
+        return Reference(model, model.offline, self.summary.streamed, self.options.sliding)
 
     def require_streamable(self) -> None:
         _ = self.summary

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hopline import progress
 from hopline.backends.executor import Executor
 from hopline.compiler.analysis import Analysis
+from hopline.compiler.reference import Reference
 from hopline.compiler.rounding import ceil_div, round_up
-from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import ModelFailed
 from hopline.errors import Blocker, NotStreamable
 from hopline.program.operations import History
@@ -40,44 +39,30 @@ _SHORT_SIGNALS = (
 
 def offline(analysis: Analysis, inputs: list[Tensor], hop: int, substituted: bool) -> list[Array]:
     """The model's own outputs, or with `substituted` those that a stream must give."""
-    model = analysis.model
+    return Reference.of(analysis, substituted).outputs(inputs, hop)
 
-    def once(given: list[Tensor]) -> list[Tensor]:
-        if substituted and analysis.substituted:
-            results = analysis.substituted_outputs(given)
-        else:
-            results = model.offline(given)
-        return [portable(y) for y, kept in zip(results, analysis.streamed, strict=True) if kept]
 
-    if not analysis.options.sliding:
-        return [y.resolve_conj().numpy() for y in once(inputs)]
-    timed = [
-        (index, axis, steps)
-        for index, (axis, steps) in enumerate(zip(model.axes, model.steps_per_unit, strict=True))
-        if axis is not None and steps
+class Check(NamedTuple):
+    """A length to compare a stream with its model at, and what to advise if they differ."""
+
+    units: int
+    remedy: str
+    is_main: bool = False
+    """The others are left out if the model fails on them, as there is then no output to give."""
+
+
+def checks_for(analysis: Analysis, streaming: StreamingProgram) -> list[Check]:
+    model, probes = analysis.model, analysis.probes
+    checks = [
+        Check(round_up(units, probes.quantum), remedy)
+        for units, remedy in probes.loops.lengths_to_check(model.units).items()
     ]
-
-    def window(start: int) -> list[Tensor]:
-        cut = list(inputs)
-        for index, axis, steps in timed:
-            cut[index] = inputs[index].narrow(axis, start * steps, model.units * steps)
-        return cut
-
-    index, axis, steps = timed[0]
-    units = inputs[index].shape[axis] // steps
-    results = [once(window(start)) for start in range(0, units - model.units + 1, hop)]
-    return [torch.stack(column, -1).numpy() for column in zip(*results, strict=True)]
-
-
-def _offline_by_step(
-    analysis: Analysis, inputs: list[Tensor], streaming: StreamingProgram, substituted: bool
-) -> list[Array]:
-    outputs = offline(analysis, inputs, streaming.hop, substituted)
-    ports = streaming.outputs
-    return [
-        replay.by_step(y[..., None] if port.is_final else y, port.axis or 0)
-        for y, port in zip(outputs, ports, strict=True)
-    ]
+    checks.append(Check(probe_units(analysis, streaming), _OUTSIDE_TORCH, is_main=True))
+    # The Program was made from the longer probes, and the model may have a branch for short inputs.
+    for units in {model.units, analysis.shortest_probe}:
+        if units < min(probes.traces) and units % probes.quantum == 0:
+            checks.append(Check(units, _SHORT_SIGNALS))
+    return checks
 
 
 def probe_units(analysis: Analysis, streaming: StreamingProgram) -> int:
@@ -128,35 +113,46 @@ def verify(
     `start` is called once the model has run, so that the two do not need their memory at once.
     `draw(units, seed)` gives the inputs, which by default are drawn from the example.
     """
-    model, probes = analysis.model, analysis.probes
+    checks = checks_for(analysis, streaming)
+    return run_checks(checks, Reference.of(analysis), streaming, start, draw)
+
+
+def run_checks(
+    checks: list[Check],
+    reference: Reference,
+    streaming: StreamingProgram,
+    start: Callable[[], Executor],
+    draw: Draw | None = None,
+) -> replay.Expected:
+    """As `verify`, for a cached Program, whose model need not be analysed again."""
+    model = reference.model
     draw = draw or (lambda units, seed: [x.numpy() for x in model.signals(units, seed)])
     runner = functools.cache(lambda: Runner(streaming, start()))
-    compare = functools.partial(_compare, analysis, streaming, runner, draw)
-    for units, remedy in probes.loops.lengths_to_check(model.units).items():
-        with contextlib.suppress(ModelFailed):  # then there is no offline output to give
-            compare(round_up(units, probes.quantum), remedy)
-    units = probe_units(analysis, streaming)
-    try:
-        expected = compare(units, _OUTSIDE_TORCH)
-    except ModelFailed as failure:
-        reason = f"cannot be checked: on {units} steps the model fails with '{failure.__cause__}'"
-        raise NotStreamable([Blocker("it", "the model's output", reason, _OUTSIDE_TORCH)]) from None
-    # The Program was made from the longer probes, and the model may have a branch for short inputs.
-    for units in {model.units, analysis.shortest_probe}:
-        if units < min(probes.traces) and units % probes.quantum == 0:
-            with contextlib.suppress(ModelFailed):  # then there is no offline output to give
-                compare(units, _SHORT_SIGNALS)
+    for check in checks:
+        try:
+            passed = _compare(check, reference, streaming, runner, draw)
+        except ModelFailed as failure:
+            if check.is_main:
+                said = f"on {check.units} steps the model fails with '{failure.__cause__}'"
+                raise _refused("the model's output", f"cannot be checked: {said}", check) from None
+        else:
+            if check.is_main:
+                expected = passed
     return expected
 
 
+def _refused(source: str, reason: str, check: Check) -> NotStreamable:
+    return NotStreamable([Blocker("it", source, reason, check.remedy)])
+
+
 def _compare(
-    analysis: Analysis,
+    check: Check,
+    reference: Reference,
     streaming: StreamingProgram,
     runner: Callable[[], Runner],
     draw: Draw,
-    units: int,
-    remedy: str,
 ) -> replay.Expected:
+    units = check.units
     # Rounding can flip a quantiser at a near-tie. With other noise, only a fault recurs.
     for seed in (1, 2, 3):
         progress.report(f"running the model on {units} steps")
@@ -166,70 +162,11 @@ def _compare(
             for x, port in zip(inputs, streaming.inputs, strict=True)
         ]
         try:
-            wanted = _offline_by_step(analysis, given, streaming, substituted=True)
+            wanted = reference.by_step(given, streaming)
         except Exception as error:
             raise ModelFailed(units) from error
         started = runner()
         progress.report(f"checking {units} steps against the model")
         if not (problem := replay.mismatch(replay.streamed(started, inputs), wanted)):
             return replay.Expected(units, seed, tuple(map(replay.thinned, wanted)))
-    raise NotStreamable([Blocker("it", f"the model's output for {units} steps", problem, remedy)])
-
-
-def notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
-    """What the user should know: what each of their options has replaced, and what that changes."""
-    said = analysis.notes
-    if not all(analysis.streamed):
-        said.append(
-            "a stream gives None for outputs that do not run along time, such as a loss or a "
-            "recurrent layer's last state"
-        )
-    if analysis.substituted:
-        progress.report("measuring what your options change")
-        model = analysis.model
-        probe = model.signals(probe_units(analysis, streaming), seed=1)
-        change = _change(analysis, _swelling(probe, model.axes), streaming)
-        said.append(f"on a signal whose level rises and falls, {change}")
-    return said
-
-
-def example_notes(analysis: Analysis, streaming: StreamingProgram) -> list[str]:
-    """What the options change on the user's own example, if that is more than a shape."""
-    model = analysis.model
-    # An example that all attention sees in full shows nothing of what `max_context` does.
-    is_too_short = (
-        analysis.only_limits_context and model.units < analysis.probes.attention_reach - 2
-    )
-    if not analysis.substituted or model.is_silent or is_too_short:
-        return []
-    return [f"on your example, {_change(analysis, model.examples, streaming)}"]
-
-
-def _swelling(inputs: list[Tensor], time_axes: list[int | None]) -> list[Tensor]:
-    """From 100 dB down, up to full level and down again.
-
-    In steady noise every part is like the whole, so a stream that sees less would seem exact.
-    """
-
-    def swell(x: Tensor, axis: int) -> Tensor:
-        decibels = np.interp(np.linspace(0, 1, x.shape[axis]), [0, 0.3, 0.6, 1], [-100, 0, 0, -40])
-        gains = torch.from_numpy(10 ** (decibels / 20)).to(x.dtype)
-        return (x.movedim(axis, -1) * gains).movedim(-1, axis)
-
-    return [
-        swell(x, axis) if axis is not None and (x.is_floating_point() or x.is_complex()) else x
-        for x, axis in zip(inputs, time_axes, strict=True)
-    ]
-
-
-def _change(analysis: Analysis, inputs: list[Tensor], streaming: StreamingProgram) -> str:
-    """Says in words how far the substitutions move the output."""
-    changed = _offline_by_step(analysis, inputs, streaming, substituted=True)
-    original = _offline_by_step(analysis, inputs, streaming, substituted=False)
-    if [y.shape for y in changed] != [y.shape for y in original]:
-        return "the output now has a step for each step of the signal"
-    errors = max(map(replay.relative_errors, changed, original), key=np.max)
-    return (
-        f"the output differs from the offline model's by {errors.max():.1g} of its peak at most, "
-        f"and {np.median(errors):.1g} at the median"
-    )
+    raise _refused(f"the model's output for {units} steps", problem, check)

@@ -164,7 +164,7 @@ class Region:
 
     def _lower(self, least_hop: Fraction) -> tuple[StreamingProgram, Expected | None, list[str]]:
         analysis = self._analysed()
-        from hopline.compiler import verification
+        from hopline.compiler.notes import model_notes
         from hopline.plan import composite
 
         has_video = any(spec.kind == "video" for specs in self._sides.values() for spec in specs)
@@ -189,7 +189,7 @@ class Region:
         if not self._expected and not streaming.as_version_1:
             with self._blaming_a_node():
                 self._expected, backend = composite.first_check(analysis, streaming)
-                self.notes = verification.notes(analysis, streaming)
+                self.notes = model_notes(analysis, streaming)
             verified.once(streaming.program, backend, 1, lambda: None)
             self._verified.add((streaming.program, backend, 1))
         return streaming, self._expected, self.notes

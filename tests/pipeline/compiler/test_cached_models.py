@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import types
+from dataclasses import replace
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -17,8 +18,10 @@ from torch import nn
 
 import hopline
 from hopline import cache
+from hopline.backends import torch_step
 from hopline.compiler import object_digest
 from hopline.compiler.analysis import Analysis
+from hopline.compiler.rules import RULES
 
 from support.streams import assert_close, run_chunked
 
@@ -63,6 +66,23 @@ def test_an_equal_model_is_not_compiled_again_whatever_its_example_holds(analyse
     second.load_state_dict(first.state_dict())
     assert exact(first).delay == exact(second).delay
     assert len(analyses) == 1
+
+
+def test_another_backend_is_checked_against_the_model_without_a_new_analysis(analyses, monkeypatch):
+    exact(model := lambda x: x.tanh())
+    exact(model, backend="onnx")
+    monkeypatch.setitem(torch_step.KERNELS, "tanh", torch.sin)
+    with pytest.raises(hopline.NotStreamable, match="differs from offline"):
+        exact(model, backend="torch")
+    assert len(analyses) == 1
+
+
+def test_a_rule_that_a_program_replaces_takes_effect(analyses, monkeypatch):
+    exact(model := lambda x: x.tanh())
+    by_sigmoid = replace(RULES["tanh"], lower=lambda op, x: (x * 2).map("sigmoid") * 2 - 1)
+    monkeypatch.setitem(RULES, "tanh", by_sigmoid)
+    exact(model)
+    assert len(analyses) == 2
 
 
 def in_a_closure():

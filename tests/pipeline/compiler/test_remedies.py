@@ -537,7 +537,7 @@ def remedies_in(path):
             yield getattr(module, given.id)
 
 
-REFUSALS = {"Refusal", "FixedPlace", "Blocker", "LoopRefused", "Unlike", "_compare"}
+REFUSALS = {"Refusal", "FixedPlace", "Blocker", "LoopRefused", "Unlike", "Check"}
 
 
 def test_every_remedy_is_followed_by_a_test():
