@@ -117,7 +117,9 @@ class _Connection:
                     problem = limits.for_clients(error)
                     caller.send({"type": "error", "reason": "bad_message", "message": problem})
                 await asyncio.sleep(0)  # or one client's burst would hold up all the others
-                await caller.has_room.wait()
+                if not caller.has_room.is_set():
+                    await caller.has_room.wait()
+                    self._clock.resume(time.monotonic())
             if message.get("code") == Close.TOO_LARGE and self._reason == "vanished":
                 self._reason = "too_large"
         except GONE:

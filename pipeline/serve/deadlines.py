@@ -1,7 +1,8 @@
 """Works out when each packet of a stream was due, which is where a hop's time is counted from.
 
-That is usually when the server read it. But while the server is held up, packets wait unread in
-the socket, and their lateness is the server's. A client's own pauses are not.
+That is usually when the server read it. But while the event loop stands still, or the graph is so
+far behind that the socket is left unread, packets wait there, and their lateness is the server's.
+A client's own pauses are not.
 """
 
 from __future__ import annotations
@@ -57,24 +58,37 @@ class StreamClock:
     def __init__(self, stalls: Stalls, now: float) -> None:
         self._stalls = stalls
         self._read_at = self._due = now  # of the last message
-        self._waited, self._stalled = 0.0, stalls.seconds
+        self._listening_since = now
+        self._stalled = stalls.seconds  # as it stood at that time
+        self._waited = 0.0  # for messages, beyond what a backlog would take
         self._lead, self._lead_at = 0.0, now
+        self._is_live = True
+
+    def resume(self, now: float) -> None:
+        """Says that the socket was left unread from the last message until `now`."""
+        if self._is_live:  # a sender that runs ahead is slowed on purpose
+            self._stalls.look(now)
+            self._listening_since, self._stalled = now, self._stalls.seconds
 
     def due(self, now: float, seconds: float) -> float:
         """When a message was due that holds `seconds` of the signal, and is read `now`."""
         stalls = self._stalls
         stalls.look(now)
-        waited = now - self._read_at - (stalls.seconds - self._stalled)  # while we were listening
+        waited = now - self._listening_since - (stalls.seconds - self._stalled)
+        was_left_unread = self._listening_since > self._read_at and waited < _STALL_SECONDS
         self._waited = max(self._waited + waited - _BACKLOG_PACE * seconds, 0)
         follows_on = self._due + seconds
         if self._due < self._read_at and self._waited < _BACKLOG_SLACK_SECONDS:
             due = follows_on
+        elif was_left_unread:
+            due, self._waited = follows_on, 0
         elif stalls.ended > max(self._read_at, now - _STALL_SECONDS):
             # The client may have paused before the stall, so it is not taken to be due earlier.
             due, self._waited = max(follows_on, stalls.began), 0
         else:
             due = now
-        self._read_at, self._due, self._stalled = now, min(due, now), stalls.seconds
+        self._read_at = self._listening_since = now
+        self._due, self._stalled = min(due, now), stalls.seconds
         return self._due
 
     def keeps_real_time(self, due: float, seconds: float) -> bool:
@@ -82,4 +96,5 @@ class StreamClock:
         passed = (due - self._lead_at) * CLOCK_TOLERANCE
         lead = max(self._lead - passed, 0)
         self._lead, self._lead_at = min(lead + seconds, LEAD_SECONDS + seconds), due
-        return lead < LEAD_SECONDS
+        self._is_live = lead < LEAD_SECONDS
+        return self._is_live

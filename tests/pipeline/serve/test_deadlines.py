@@ -1,26 +1,39 @@
 """When a packet was due: the server's stalls count against it, and a client's pauses do not."""
 
+import json
+import time
+
 import numpy as np
 import pytest
 
 from hopline.serve.deadlines import Stalls, StreamClock
 
+from support.graphs import graph_file
+from support.server import read_to_end, serving
+
 PACKET, HOP = 0.01, 0.016
 
 
-def lateness(sent, stalls_at=(), seconds=PACKET):
-    """For packets sent at these times to a server that stands still from each start to its end."""
+def lateness(sent, stalls_at=(), unread=(0, 0)):
+    """For packets sent at these times to a server that stands still from each start to its end.
+
+    From the start of `unread` to its end, the server runs, but leaves the socket alone.
+    """
+    unread_from, unread_until = unread
+    read_from = [unread_until if unread_from < at < unread_until else at for at in sent]
     stalls, found, now = Stalls(), [], 0.0
     clock = StreamClock(stalls, now)
-    ticks = [(time, False) for time in np.arange(0, max(sent), 0.005)]
-    for time, is_packet in sorted(ticks + [(time, True) for time in sent]):
-        waits = [end for start, end in stalls_at if start < time < end]
-        now = max(now + 0.0003 * is_packet, time, *waits)
+    ticks = [(at, False) for at in np.arange(0, max(sent), 0.005)]
+    for at, is_packet in sorted(ticks + [(at, True) for at in read_from]):
+        waits = [end for start, end in stalls_at if start < at < end]
+        now = max(now + 0.0003 * is_packet, at, *waits)
         if not is_packet:
             stalls.look(now)
             continue
-        due = clock.due(now, seconds)
-        found.append(now - due if clock.keeps_real_time(due, seconds) else np.nan)
+        if at == unread_until:
+            clock.resume(now)
+        due = clock.due(now, PACKET)
+        found.append(now - due if clock.keeps_real_time(due, PACKET) else np.nan)
     return np.array(found)
 
 
@@ -31,6 +44,17 @@ def test_every_packet_that_waited_through_a_stall_is_late_by_its_own_wait():
     late = lateness(STEADY, [(1, 3), (4, 6), (7, 9)])
     assert 600 <= (late > HOP).sum() < 630
     assert late.max() == pytest.approx(2, abs=0.02) and not late[-50:].any()
+
+
+def test_so_is_every_packet_that_a_stalled_graph_left_in_the_socket():
+    late = lateness(STEADY, unread=(2, 6))
+    assert 400 <= (late > HOP).sum() < 420
+    assert late.max() == pytest.approx(4, abs=0.02) and not late[-50:].any()
+
+
+def test_a_sender_that_is_slowed_on_purpose_gets_no_deadlines_by_it():
+    late = lateness([*[0.01] * 300, *[0.02] * 300], unread=(0.015, 3))
+    assert not (late > HOP).any()
 
 
 @pytest.mark.parametrize(
@@ -56,3 +80,31 @@ def test_a_stall_while_a_client_is_silent_is_soon_forgotten():
 def test_a_sender_has_no_deadlines_while_it_is_ahead_of_real_time():
     late = lateness([*[0.01] * 300, *STEADY + 0.2])
     assert np.isnan(late[60:300]).all() and not late[310:].any()
+
+
+STALLING = """
+import time, hopline
+
+class Stalling(hopline.HostNode):
+    def hop_steps(self, inputs):
+        return 400
+
+    def process(self, x):
+        time.sleep(3.5 if x.max() == 1 else 0.004)  # so the server finds it heavy
+        return x
+"""
+
+
+@pytest.mark.loopback
+def test_a_server_counts_every_hop_that_its_worker_s_stall_makes_late(tmp_path):
+    (tmp_path / "stalling.py").write_text(STALLING)
+    graph = graph_file(tmp_path, "a: {type: stalling.py:Stalling}")
+    with serving(graph, "--rate", 8000) as server, server.socket("rate=8000") as socket:
+        assert json.loads(socket.recv())["hop_ms"] == 50
+        began = time.monotonic()
+        for hop in range(68):  # the stall outlasts them all, and 2 s of them fill the inbox
+            time.sleep(max(began + 0.05 * hop - time.monotonic(), 0))
+            socket.send(np.full(400, hop == 0, "f").tobytes())
+        socket.send('{"type": "end"}')
+        read_to_end(socket)
+        assert server.metric("late_hops_total") == server.metric("hops_total") == 68
