@@ -7,10 +7,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from hopline.graph import registry
+from hopline.graph.definition import with_parameter
+from hopline.graph.node import Node
 from hopline.plan.plan import Plan
 
 LARGEST = 1e17  # where a node sets no bound. The driver takes 1e18 for a runaway
+_TRIED_VALUES = 33
 
 
 @dataclass(frozen=True)
@@ -30,15 +35,39 @@ class Parameter:
 def parameters_of(plan: Plan, offered: Sequence[str], controls: Collection[str]) -> list[Parameter]:
     """`offered` are the names that a stream has. `controls` are those that Programs read.
 
-    A solver's `steps` is no control, since each number of steps is another Program.
+    A solver's `steps` is no control, since each number of steps is another Program. Nor is a
+    parameter offered whose values only Python can check.
     """
     found = []
     for name in offered:
         uses = [f"{node}.{parameter}" for node, parameter in plan.definition.aliases.get(name, ())]
-        if all(control in controls for control in uses or [name]):
-            found.append(_parameter(plan, name, uses or [name]))
+        uses = uses or [name]
+        if all(control in controls for control in uses):
+            parameter = _parameter(plan, name, uses)
+            if all(_takes_whole_range(plan, control, parameter) for control in uses):
+                found.append(parameter)
     covered = {control for parameter in found for control in parameter.controls}
     return found + [_parameter(plan, None, [x]) for x in controls if x not in covered]
+
+
+def _takes_whole_range(plan: Plan, control: str, parameter: Parameter) -> bool:
+    """The driver checks only the range, so the node must refuse nothing within it.
+
+    A `check_setting` may refuse any value. Validators and lists of choices are tried on a sample.
+    """
+    node_name, _, field = control.rpartition(".")
+    bound = plan.nodes[node_name]
+    if type(bound.node).check_setting is not Node.check_setting:
+        return False
+    spread = np.linspace(parameter.lowest, parameter.highest, _TRIED_VALUES).tolist()
+    near = [parameter.initial + step for step in (-1, 1)]
+    for value in (x for x in (*spread, *near, 0) if parameter.lowest <= x <= parameter.highest):
+        tried = value if parameter.kind == "number" else round(value)
+        try:
+            with_parameter(bound.node, field, tried, bound.where)
+        except Exception:  # a user's validator may raise anything
+            return False
+    return True
 
 
 def _parameter(plan: Plan, name: str | None, controls: Sequence[str]) -> Parameter:

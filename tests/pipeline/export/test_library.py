@@ -188,6 +188,55 @@ def test_a_model_that_gives_nan_recovers_as_a_stream_does(tmp_path):
     assert assert_same_calls(exported, hopline.load(path), calls, 8000)[-1] > 30
 
 
+CHOOSY = """
+from typing import Literal
+
+import hopline
+
+
+class Scale(hopline.TensorNode):
+    factor: hopline.Live[float] = 2.0
+
+    def build(self, inputs):
+        return lambda x: x * self.live("factor", x)
+
+
+class Checked(Scale):
+    def check_setting(self):
+        if self.factor == 7:
+            raise hopline.HoplineError("seven is unlucky.")
+
+
+class Listed(Scale):
+    factor: hopline.Live[Literal[1, 2, 4]] = 2
+
+
+class Validated(Scale):
+    def __post_init__(self):
+        if self.factor < 0:
+            raise ValueError("it cannot invert")
+"""
+
+
+def test_no_value_can_be_set_that_a_stream_would_refuse(tmp_path):
+    (tmp_path / "choosy.py").write_text(CHOOSY)
+    refused = {"Checked": 7, "Listed": 3, "Validated": -1}
+    path = graph_file(
+        tmp_path, "\n".join(f"{x}: {{type: 'choosy.py:{x}'}}" for x in ("Scale", *refused))
+    )
+    exported = Exported(export_c(path, tmp_path / "c", "--no-check"), ["gcc", "-O0"])
+    with hopline.load(path).open(48000) as stream:
+        for node, value in refused.items():
+            with pytest.raises(hopline.HoplineError):
+                stream.set(f"{node}.factor", value)
+            assert exported.run([("set", f"{node}.factor", value)]) == [UNKNOWN_PARAMETER]
+            assert f'"{node}.factor" was fixed' in exported.header
+    x = SOUND[:1, :99]
+    assert_close(
+        joined(exported.run([("set", "Scale.factor", 1), RESET, ("push", x), FLUSH])), 8 * x
+    )
+
+
 def test_gate_with_the_compiled_forms_of_its_host_nodes(tmp_path):
     exported = Exported(export_c("gate", tmp_path / "c", "--rate", 44100, "--channels", 2, "--no-check"))  # fmt: skip
     x = speech(44100, 2)
