@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hopline.errors import HoplineError, RunError
+from hopline.files import make_folder
 from hopline.tools import console
 from hopline.tools.commands import options
 
@@ -55,6 +56,8 @@ def export(
     force: options.Force = False,
 ) -> None:
     """Write a graph as a C library or an audio plug-in, or one region of it as ONNX."""
+    if str(output) == "-":
+        raise HoplineError("an export cannot go to standard output.\nGive -o a file or a folder.")
     form = form or (Format.LADSPA if output.suffix == ".so" else Format.ONNX)
     if form is Format.ONNX and (target or name):
         raise HoplineError("--target and --name are for c and ladspa.\nPass --format c.")
@@ -156,12 +159,7 @@ def _folder(path: Path) -> Iterator[None]:
     """Makes it and its parents where they are missing, and removes those if the export fails."""
     missing = [each for each in (path, *path.parents) if not each.exists()]
     try:
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise HoplineError(
-                f"cannot make the folder {path}: {error.strerror}.\nChoose another place."
-            ) from None
+        make_folder(path)
         yield
     except BaseException:
         for each in missing:

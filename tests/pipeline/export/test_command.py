@@ -66,6 +66,14 @@ def test_an_export_that_fails_its_check_leaves_nothing(output, graph, tmp_path, 
     assert [*contents(tmp_path)] == [graph]
 
 
+@pytest.mark.parametrize("form", ["c", "ladspa", "onnx"])
+def test_a_dash_is_not_taken_for_a_name(form, graph, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(hopline.HoplineError, match="cannot go to standard output"):
+        invoke("export", graph, "--format", form, "-o", "-")
+    assert [*contents(tmp_path)] == [graph]
+
+
 def test_a_full_disk_leaves_the_old_export(graph, tmp_path, monkeypatch):
     before, write = contents(export_c(graph, tmp_path, "--no-check")), Path.write_bytes
 
