@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from hopline.serve import messages
 from hopline.serve.access import Access
 from hopline.serve.connection import attend
-from hopline.serve.limits import Close, Refusal
+from hopline.serve.refusals import Close, Refusal
 from hopline.serve.service import Service
 from hopline.serve.upload import Uploads
 

@@ -24,9 +24,9 @@ from hopline.runtime.queue_bank import FEWEST_IN_BLOCK
 from hopline.serve import wire
 from hopline.serve.caller import Caller, Ending, Packet, Setting
 from hopline.serve.deadlines import Stalls
-from hopline.serve.limits import Close, Refusal
 from hopline.serve.metrics import Metrics
 from hopline.serve.offer import Offer
+from hopline.serve.refusals import Close, Refusal
 
 log = logging.getLogger("hopline")
 Result = TypeVar("Result")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from hopline.engine.feed import Feed
 from hopline.serve import limits
 from hopline.serve.deadlines import CLOCK_TOLERANCE, LEAD_SECONDS
-from hopline.serve.limits import Refusal
+from hopline.serve.refusals import Refusal, unread_output
 
 _KEPT_TIMES = 256
 
@@ -100,7 +100,7 @@ class Caller:
         if self.unread_bytes > limits.UNREAD_BYTES:
             while not self.outbox.empty():
                 self.outbox.get_nowait()
-            self.drop(limits.backlog())
+            self.drop(unread_output())
 
     @staticmethod
     def weight(message: Any) -> int:

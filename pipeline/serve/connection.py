@@ -19,7 +19,7 @@ from hopline.serve import limits, messages, parameters, wire
 from hopline.serve.batcher import Batcher
 from hopline.serve.caller import Caller, Ending, Packet, Setting
 from hopline.serve.deadlines import StreamClock
-from hopline.serve.limits import Close, Refusal
+from hopline.serve.refusals import Close, Refusal, for_clients
 from hopline.serve.service import Service
 
 log = logging.getLogger("hopline")
@@ -114,7 +114,7 @@ class _Connection:
                 except Refusal as refusal:
                     caller.put(Ending(refusal))
                 except HoplineError as error:
-                    problem = limits.for_clients(error)
+                    problem = for_clients(error)
                     caller.send({"type": "error", "reason": "bad_message", "message": problem})
                 await asyncio.sleep(0)  # or one client's burst would hold up all the others
                 if not caller.has_room.is_set():

@@ -26,6 +26,7 @@ from hopline.plan.parts import fed_by
 from hopline.run.files import run_files
 from hopline.run.recipe import Recipe
 from hopline.serve import limits, offer
+from hopline.serve.refusals import for_clients
 
 PROGRESS = "progress.json"
 """The file in the job's folder that says how far it has come."""
@@ -171,7 +172,7 @@ def run(recipe: Recipe, upload: Path) -> Outcome:
             )  # fmt: skip
         except HoplineError as error:
             raise HoplineError(_OPTION.sub("", str(error))) from None
-    said = (limits.for_clients(x.message) for x in caught if x.category is HoplineWarning)
+    said = (for_clients(x.message) for x in caught if x.category is HoplineWarning)
     return Outcome(
         result if result in targets.values() else None,
         *_join_events([path for path in targets.values() if path != result], folder),

@@ -1,13 +1,9 @@
-"""What one client may use, and how it is told that it may not."""
+"""What one client may use."""
 
 from __future__ import annotations
 
-import re
 import socket
 import sys
-from enum import IntEnum
-
-from hopline.errors import HoplineError
 
 MESSAGE_BYTES, TEXT_BYTES = 4 * 2**20, 4096
 UNREAD_BYTES = 32 * 2**20
@@ -35,46 +31,9 @@ FILE_HOURS, FILE_RATE, FILE_FRAME = 2, 192_000, (4096, 2160)
 WORK_MINUTES, RESULT_BYTES = 60, 2**32
 FRAME_RATE = 30
 _VANISHED_SECONDS = 60
-_REASON_BYTES = 123  # all that a close frame holds
-_FOLDERS = re.compile(r"(?<![\w/])(?:[A-Za-z]:|\.{1,2})?(?:[\\/][^\\/:'\"\n]+)+[\\/]")
-
-
-class Close(IntEnum):
-    DONE = 1000
-    DRAINED = 1001
-    BAD_DATA = 1007
-    REFUSED = 1008
-    TOO_LARGE = 1009
-    FAILED = 1011
-    TRY_LATER = 1013
-
-
-class Refusal(HoplineError):
-    """Ends a connection. `reason` is one word, for programs and metrics."""
-
-    def __init__(self, code: Close, reason: str, message: str) -> None:
-        super().__init__(for_clients(message))
-        self.code, self.reason = code, reason
-
-    def as_message(self) -> dict[str, str]:
-        return {"type": "error", "reason": self.reason, "message": str(self)}
-
-    def close_reason(self) -> str:
-        text = f"{self.reason}: {self}".encode(errors="replace")[:_REASON_BYTES]
-        return text.decode(errors="ignore")
-
-
-def backlog() -> Refusal:
-    problem = f"over {UNREAD_BYTES >> 20} MiB of output was not read."
-    return Refusal(Close.REFUSED, "backlog", f"{problem} Read while you send.")
 
 
 def end_when_peer_vanishes(connection: socket.socket) -> None:
     """On Linux, a ping that TCP cannot deliver ends the connection."""
     if sys.platform == "linux":
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _VANISHED_SECONDS * 1000)
-
-
-def for_clients(message: object) -> str:
-    """One short line, without this machine's folders."""
-    return " ".join(_FOLDERS.sub("", str(message)[:2000]).split())[:500]

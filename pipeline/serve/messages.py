@@ -9,7 +9,7 @@ from typing import Any
 from hopline import units
 from hopline.errors import HoplineError, suggest
 from hopline.serve import limits, wire
-from hopline.serve.limits import Close, Refusal
+from hopline.serve.refusals import Close, Refusal
 from hopline.serve.settings import Form, Settings
 
 _QUERY = ("rate", "channels", "format", "width", "height", "steps", "token")

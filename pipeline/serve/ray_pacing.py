@@ -18,7 +18,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hopline.serve import limits
-from hopline.serve.limits import Close
+from hopline.serve.refusals import Close, unread_output
 
 CLUSTER_CALLBACK = "HOPLINE_CLUSTER_PROXY_CALLBACK"
 """The environment variable that names the cluster's own middlewares, which ours are added to."""
@@ -124,7 +124,7 @@ class _PacedSocket:
     def _refuse_backlog(self) -> None:
         while not self._outbox.empty():
             self._outbox.get_nowait()
-        refusal = limits.backlog()
+        refusal = unread_output()
         self._outbox.put_nowait(
             {"type": "websocket.send", "text": json.dumps(refusal.as_message())}
         )

@@ -17,10 +17,10 @@ from hopline.run.recipe import Recipe
 from hopline.serve import limits, offer, parameters
 from hopline.serve.batcher import Batcher
 from hopline.serve.caller import Caller, Ending
-from hopline.serve.limits import Close, Refusal
 from hopline.serve.metrics import Metrics
 from hopline.serve.offer import Offer
 from hopline.serve.own_files import OwnFiles
+from hopline.serve.refusals import Close, Refusal
 from hopline.serve.settings import Form, Settings
 
 log = logging.getLogger("hopline")

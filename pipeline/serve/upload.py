@@ -28,7 +28,7 @@ from hopline.errors import HoplineError
 from hopline.media.formats import FORMATS
 from hopline.serve import comparison, file_job, limits, messages
 from hopline.serve.connection import GONE, refuse
-from hopline.serve.limits import Close, Refusal
+from hopline.serve.refusals import Close, Refusal
 from hopline.serve.service import Service
 from hopline.threads import allowed_cores
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from hopline.graph.spec import Spec
 from hopline.program.value import Array
-from hopline.serve.limits import Close, Refusal
+from hopline.serve.refusals import Close, Refusal
 
 SAMPLE_BYTES = {"f32": 4, "s16": 2, "mulaw": 1, "alaw": 1}
 FORMATS = {"audio": tuple(SAMPLE_BYTES), "video": ("rgb", "jpeg")}
