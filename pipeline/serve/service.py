@@ -162,13 +162,7 @@ class Service:
         recipe = self._recipe(self._steps_settings(form.kind, form.steps))
         with WorkerProcess() as process:
             job = process.submit(offer.compile_and_measure, self.settings, recipe, form)
-            try:
-                return await asyncio.wrap_future(job)
-            except HoplineError:
-                raise
-            except Exception as error:
-                problem = f"the server failed to compile {form}."
-                raise Refusal(Close.FAILED, "failed", problem) from error
+            return await asyncio.wrap_future(job)
 
     async def _compile(self, form: Form) -> None:
         if self._is_cached:
@@ -196,6 +190,10 @@ class Service:
                     raise
                 except HoplineError as error:
                     self._unfit[form] = str(error)
+                except Exception as error:  # which may pass, so the form can be asked for again
+                    log.warning("Compiling %s failed: %r", form, error)
+                    problem = f"the server failed to compile {form}. See its log."
+                    raise Refusal(Close.FAILED, "failed", problem) from error
         if form in self._unfit:
             raise Refusal(Close.REFUSED, "bad_request", f"cannot serve {form}: {self._unfit[form]}")
         return self.batchers[form]
