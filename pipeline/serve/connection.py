@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 import logging
 import time
@@ -223,5 +222,5 @@ class _Connection:
             self._caller.drop(Refusal(Close.FAILED, "failed", "the graph failed on this stream."))
             return
         for event in events_in(steps):
-            fields = {k: x for k, x in dataclasses.asdict(event).items() if x is not None}
-            await self._socket.send_text(json.dumps({"type": "event", "event": fields}))
+            message = {"type": "event", "event": wire.event_record(event)}
+            await self._socket.send_text(json.dumps(message))

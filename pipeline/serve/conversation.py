@@ -16,7 +16,7 @@ from websockets.exceptions import InvalidStatus, InvalidURI, WebSocketException
 
 from hopline.engine.samples import as_channels_first
 from hopline.errors import HoplineError, PoolFull, RunError
-from hopline.events import Event, Word
+from hopline.events import Event
 from hopline.media.targets import shown_url
 from hopline.program.value import Array
 from hopline.serve import wire
@@ -145,10 +145,7 @@ class Conversation:
             return wire.samples_from(data, self._format, self._channels_out)
         message = json.loads(data)
         if message["type"] == "event":
-            fields = message["event"]
-            if "words" in fields:
-                fields["words"] = tuple(Word(**word) for word in fields["words"])
-            return Event(**fields)
+            return wire.event_from(message["event"])
         if message["type"] == "stats":
             self.unanswered -= 1
         elif message["type"] == "error":

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from hopline.api.graph import Graph
 from hopline.errors import HoplineError, HoplineWarning
-from hopline.events import Event, Word, event_steps
+from hopline.events import event_steps
 from hopline.graph.spec import Spec
 from hopline.media.formats import FORMATS
 from hopline.media.reader import MediaReader
@@ -25,7 +25,7 @@ from hopline.media.transcripts import TranscriptWriter
 from hopline.plan.parts import fed_by
 from hopline.run.files import run_files
 from hopline.run.recipe import Recipe
-from hopline.serve import limits, offer
+from hopline.serve import limits, offer, wire
 from hopline.serve.refusals import for_clients
 
 PROGRESS = "progress.json"
@@ -119,10 +119,6 @@ class Progress:
             (self._folder / PROGRESS).write_text(json.dumps(total and min(done / total, 1)))
 
 
-def _words_of(record: dict[str, Any]) -> tuple[Word, ...]:
-    return tuple(Word(**word) for word in record.get("words", ()))
-
-
 def _join_events(parts: list[Path], folder: Path) -> tuple[Path | None, Path | None]:
     """The events of all outputs in one file, and the captions among them as subtitles."""
     if not parts:
@@ -132,11 +128,7 @@ def _join_events(parts: list[Path], folder: Path) -> tuple[Path | None, Path | N
     ]
     records.sort(key=lambda record: record["start"])
     (events := folder / "events.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
-    finals = [
-        Event("final", x["start"], x["end"], x.get("text", ""), words=_words_of(x))
-        for x in records
-        if x["type"] == "final"
-    ]
+    finals = [wire.event_from(record) for record in records if record["type"] == "final"]
     if not finals:
         return events, None
     writer = TranscriptWriter(str(captions := folder / "captions.srt"))

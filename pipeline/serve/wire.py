@@ -1,12 +1,16 @@
-"""Binary messages to steps, and back."""
+"""What travels over a socket: steps as binary messages, and events as JSON."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import io
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from hopline.events import Event, Word
 from hopline.graph.spec import Spec
 from hopline.program.value import Array
 from hopline.serve.refusals import Close, Refusal
@@ -95,3 +99,15 @@ def encode(steps: Array, wire_format: str, spec: Spec) -> list[bytes]:
     if spec.kind == "audio":
         return [bytes_from(steps, wire_format)] if steps.size else []
     return [_frame_bytes(frame, wire_format) for frame in steps.transpose(3, 1, 2, 0)]
+
+
+def event_record(event: Event) -> dict[str, Any]:
+    return {name: x for name, x in dataclasses.asdict(event).items() if x is not None}
+
+
+def event_from(record: Mapping[str, Any]) -> Event:
+    """Keys that a later release may add are left out."""
+    fields = {x.name: record[x.name] for x in dataclasses.fields(Event) if x.name in record}
+    if "words" in fields:
+        fields["words"] = tuple(Word(x["text"], x["start"], x["end"]) for x in fields["words"])
+    return Event(**fields)

@@ -82,7 +82,7 @@ def test_what_came_before_a_failure_is_read_and_then_pusher_and_reader_both_fail
 
     async def failing(socket):
         await socket.send(json.dumps(READY))
-        await socket.send(json.dumps({"type": "event", "event": event}))
+        await socket.send(json.dumps({"type": "event", "event": event | {"of a later release": 1}}))
         await (socket.recv() if hangs_up else socket.wait_closed())
 
     async def call():
