@@ -22,7 +22,7 @@ from hopline.errors import HoplineError, PoolFull, RunError
 from hopline.program.value import Array
 from hopline.runtime.queue_bank import FEWEST_IN_BLOCK
 from hopline.serve import wire
-from hopline.serve.caller import Caller, Ending, Packet, Setting
+from hopline.serve.caller import Caller, Ending, Item, Packet, Setting
 from hopline.serve.deadlines import Stalls
 from hopline.serve.metrics import Metrics
 from hopline.serve.offer import Offer
@@ -30,7 +30,9 @@ from hopline.serve.refusals import Close, Refusal
 
 log = logging.getLogger("hopline")
 Result = TypeVar("Result")
-Batch = dict[Caller, list[Packet | Setting | Ending]]
+Batch = dict[Caller, list[Item]]
+Results = dict[Caller, list[Any] | Refusal]
+"""For each caller of a batch, the messages to send it, or why its stream has failed."""
 _SLICE_SECONDS = 0.0006  # of compute that one caller gets in a turn
 
 
@@ -39,7 +41,7 @@ def _failure(error: Exception) -> Refusal:
     return Refusal(Close.FAILED, "failed", "the graph failed on this stream. See the server's log.")
 
 
-def _ending_of(items: list[Packet | Setting | Ending]) -> Ending | None:
+def _ending_of(items: list[Item]) -> Ending | None:
     """Nothing comes after one, so it can only be the last."""
     return items[-1] if items and isinstance(items[-1], Ending) else None
 
@@ -52,16 +54,20 @@ class Batcher:
         self.hop = float(engine.hop)
         ((self._input, self.spec),) = engine.plan.inputs.items()
         self.rate = float(self.spec.rate)
-        self.slice_steps = math.ceil(max(self.hop, min(_SLICE_SECONDS / offer.load, 1)) * self.rate)
+        seconds_in_a_slice = max(self.hop, min(_SLICE_SECONDS / offer.load, 1))
+        self.slice_steps = math.ceil(seconds_in_a_slice * self.rate)
+        """The most that one caller has stepped in a turn, so that it holds up no other."""
         self.callers: set[Caller] = set()
         # Handing a light graph to a thread would cost more than its step.
         self._worker = Worker[Function, Any]("server", call_each) if offer.is_heavy else None
-        self.joining, self.stalls = 0, Stalls()
-        self._ready, self._woken = dict[Caller, None](), asyncio.Event()
+        self.stalls = Stalls()
+        self._joining = 0
+        self._ready: dict[Caller, None] = {}  # those with work, in the order of their turns
+        self._woken = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     def __len__(self) -> int:
-        return len(self.callers) + self.joining
+        return len(self.callers) + self._joining
 
     async def _do(self, work: Callable[..., Result], *arguments: Any) -> Result:
         if not self._worker:
@@ -71,7 +77,7 @@ class Batcher:
         return result
 
     async def open(self, wire_format: str) -> Caller:
-        self.joining += 1
+        self._joining += 1
         try:
             caller = Caller(await self._do(Feed, self.engine), wire_format, self.rate, self._wake)
         except PoolFull:
@@ -79,7 +85,7 @@ class Batcher:
         except HoplineError as error:
             raise _failure(error) from None
         finally:
-            self.joining -= 1
+            self._joining -= 1
         loop = asyncio.get_running_loop()
 
         def wake_for_slow_node() -> None:
@@ -140,34 +146,47 @@ class Batcher:
             self._woken.set()
         return batch, on_time
 
-    def _step(self, batch: Batch) -> dict[Caller, list[Any] | Refusal]:
-        results: dict[Caller, list[Any] | Refusal] = {}
-        queued = self._queue_alike(batch)
+    def _step(self, batch: Batch) -> Results:
+        results: Results = {caller: [] for caller in batch}
+        refused = self._queue_all(batch)
+        stepping = [caller for caller in batch if caller not in refused and not caller.is_dropped]
+        refused |= self._run_engine(stepping)
+        stepped = [caller for caller in stepping if caller not in refused]
+        going_on = [caller for caller in stepped if not _ending_of(batch[caller])]
+        taken = feed_batch.take_all(self.engine, [caller.feed for caller in going_on])
+        ready = dict(zip(going_on, taken, strict=True))
+        for caller in stepped:
+            try:
+                steps = ready[caller] if caller in ready else caller.feed.flush()
+                results[caller] = self._messages(caller, steps)
+            except RunError as error:
+                refused[caller] = _failure(error)
+        results.update(refused)
+        return results
+
+    def _run_engine(self, callers: list[Caller]) -> dict[Caller, Refusal]:
+        """Returns the callers on whose streams a node failed. The others go on without them."""
+        by_slot = {caller.feed.slot: caller for caller in callers}
+        failed = {}
+        while True:
+            try:
+                self.engine.run([*by_slot])
+                return failed
+            except RunError as error:
+                if error.slot is None:
+                    raise
+                failed[by_slot.pop(error.slot)] = _failure(error)
+
+    def _queue_all(self, batch: Batch) -> dict[Caller, Refusal]:
+        """Gives each caller's items to its feed. Returns the callers whose input is bad."""
+        queued, refused = self._queue_alike(batch), {}
         for caller, items in batch.items():
             try:
                 if caller not in queued:
                     self._queue(caller, items)
             except Refusal as refusal:
-                results[caller] = refusal
-        stepping = {c.feed.slot: c for c in batch if c not in results and not c.is_dropped}
-        while True:
-            try:
-                self.engine.run([*stepping])
-                break
-            except RunError as error:
-                if error.slot is None:
-                    raise
-                results[stepping.pop(error.slot)] = _failure(error)
-        going_on = [caller for caller in stepping.values() if not _ending_of(batch[caller])]
-        taken = feed_batch.take_all(self.engine, [caller.feed for caller in going_on])
-        ready = dict(zip(going_on, taken, strict=True))
-        for caller in stepping.values():
-            try:
-                steps = ready[caller] if caller in ready else caller.feed.flush()
-                results[caller] = self._messages(caller, steps)
-            except RunError as error:
-                results[caller] = _failure(error)
-        return {caller: results.get(caller, []) for caller in batch}
+                refused[caller] = refusal
+        return refused
 
     def _queue_alike(self, batch: Batch) -> set[Caller]:
         """Where many callers each bring one packet of the same form, one array serves them all.
@@ -189,7 +208,7 @@ class Batcher:
                 queued.update(packets)
         return queued
 
-    def _queue(self, caller: Caller, items: list[Packet | Setting | Ending]) -> None:
+    def _queue(self, caller: Caller, items: list[Item]) -> None:
         try:
             for item in items:
                 if isinstance(item, Setting):
@@ -217,7 +236,7 @@ class Batcher:
         return messages
 
     async def _deliver(
-        self, caller: Caller, items: list[Packet | Setting | Ending], result: list[Any] | Refusal
+        self, caller: Caller, items: list[Item], result: list[Any] | Refusal
     ) -> None:
         if isinstance(result, Refusal):
             caller.drop(result)
@@ -236,7 +255,7 @@ class Batcher:
             caller.send(ending)
             caller.is_released.set()
 
-    def _count(self, caller: Caller, items: list[Packet | Setting | Ending], now: float) -> int:
+    def _count(self, caller: Caller, items: list[Item], now: float) -> int:
         """Returns the hops that these items completed.
 
         A hop's time runs from when its last packet was due. Only real time has deadlines.

@@ -38,35 +38,47 @@ class Ending(NamedTuple):
     refusal: Refusal | None = None
 
 
+Item = Packet | Setting | Ending
+
+
 class Caller:
     """What a connection and its batcher share. The first fills `inbox`, the other `outbox`."""
 
     def __init__(
         self, feed: Feed, wire_format: str, rate: float, wake: Callable[[Caller], None]
     ) -> None:
-        self.feed, self.wire_format, self._rate, self._wake = feed, wire_format, rate, wake
-        self.inbox = deque[Packet | Setting | Ending]()
+        self.feed, self.wire_format = feed, wire_format
+        self._rate, self._wake = rate, wake
+        self.inbox = deque[Item]()
         self.outbox = asyncio.Queue[Any]()
         """Bytes, dicts, steps of events, and at last an `Ending`."""
-        self.has_room, self.is_released = asyncio.Event(), asyncio.Event()
+        self.unread_bytes = 0
+        """About the memory that the outbox holds."""
+        self.has_room = asyncio.Event()
+        """Clear while the inbox is so full that the socket should not be read."""
         self.has_room.set()
+        self.is_released = asyncio.Event()
+        """Set once its slot is free again."""
         self.is_ending = self.is_dropped = False
-        self.steps = self.hops = self.late_hops = self._waiting = self.unread_bytes = 0
+        self.steps = 0
+        """That have been taken from the inbox."""
+        self._waiting_steps = 0
+        self.hops = self.late_hops = 0
         self.hop_times = deque[float](maxlen=_KEPT_TIMES)
         self.has_run_ahead = False
         """Whether it has ever sent more than a live source could have, as a file's sender does."""
         self._opened_at = time.monotonic()
 
-    def put(self, item: Packet | Setting | Ending) -> None:
+    def put(self, item: Item) -> None:
         if self.is_ending:
             return
         self.inbox.append(item)
         self.is_ending = isinstance(item, Ending)
         if isinstance(item, Packet):
-            self._waiting += item.steps
+            self._waiting_steps += item.steps
             live_seconds = (time.monotonic() - self._opened_at) * CLOCK_TOLERANCE + LEAD_SECONDS
-            self.has_run_ahead |= self.steps + self._waiting > live_seconds * self._rate
-        if self._waiting > limits.WAITING_SECONDS * self._rate:
+            self.has_run_ahead |= self.steps + self._waiting_steps > live_seconds * self._rate
+        if self._waiting_steps > limits.WAITING_SECONDS * self._rate:
             self.has_room.clear()
         self._wake(self)
 
@@ -76,9 +88,9 @@ class Caller:
         packets = (item for item in self.inbox if isinstance(item, Packet))
         return next((packet.due is not None for packet in packets), True)
 
-    def take(self, most_steps: int) -> list[Packet | Setting | Ending]:
+    def take(self, most_steps: int) -> list[Item]:
         """Any settings, then a run of packets. An ending comes alone."""
-        taken: list[Packet | Setting | Ending] = []
+        taken: list[Item] = []
         steps = 0
         while self.inbox and steps < most_steps:
             item = self.inbox[0]
@@ -86,9 +98,9 @@ class Caller:
                 break
             taken.append(self.inbox.popleft())
             steps += item.steps if isinstance(item, Packet) else 0
-        self._waiting -= steps
+        self._waiting_steps -= steps
         self.steps += steps
-        if self._waiting <= limits.WAITING_SECONDS * self._rate:
+        if self._waiting_steps <= limits.WAITING_SECONDS * self._rate:
             self.has_room.set()
         return taken
 

@@ -14,6 +14,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from hopline.errors import HoplineError
 from hopline.events import events_in
+from hopline.graph.spec import Spec
 from hopline.serve import limits, messages, parameters, wire
 from hopline.serve.batcher import Batcher
 from hopline.serve.caller import Caller, Ending, Packet, Setting
@@ -23,6 +24,7 @@ from hopline.serve.service import Service
 
 log = logging.getLogger("hopline")
 GONE = (WebSocketDisconnect, OSError, RuntimeError)
+"""What a socket raises once its client has gone."""
 
 
 async def attend(socket: WebSocket, service: Service) -> None:
@@ -48,7 +50,9 @@ async def refuse(socket: WebSocket, refusal: Refusal) -> None:
 
 
 def _ready(batcher: Batcher, caller: Caller) -> dict[str, Any]:
-    def described(spec: Any) -> dict[str, Any]:
+    """The first message of a stream."""
+
+    def described(spec: Spec) -> dict[str, Any]:
         if spec.kind == "audio":
             return {"rate": int(spec.rate), "channels": spec.channels}
         return {"rate": float(spec.rate), "width": spec.size[0], "height": spec.size[1]}
@@ -72,28 +76,30 @@ class _Connection:
     """Reads an admitted client's messages into its inbox, and writes its outbox to the socket."""
 
     def __init__(self, socket: WebSocket, batcher: Batcher, caller: Caller, idle: float) -> None:
-        self._socket, self._batcher, self._caller, self._idle = socket, batcher, caller, idle
-        self._heard_at, self._allowance = time.monotonic(), float(limits.MESSAGE_BURST)
+        self._socket, self._batcher, self._caller = socket, batcher, caller
+        self._idle = idle
+        self._heard_at = time.monotonic()
+        self._allowance = float(limits.MESSAGE_BURST)
+        self._is_video = batcher.spec.kind == "video"
         self._step_bytes = wire.SAMPLE_BYTES.get(caller.wire_format, 0) * batcher.spec.channels
-        self._partial_sample, self._reason = b"", "vanished"
+        self._partial_sample = b""  # a message of audio may end anywhere
+        self._reason = "vanished"
         self._clock = StreamClock(batcher.stalls, self._heard_at)
 
     async def run(self) -> str:
         """Returns why it ended."""
         caller = self._caller
         caller.send(_ready(self._batcher, caller))
-        tasks = [
-            asyncio.create_task(each)
-            for each in (self._write(), self._read(), self._end_when_idle())
-        ]
+        writing, reading = asyncio.create_task(self._write()), asyncio.create_task(self._read())
+        watching = asyncio.create_task(self._end_when_idle())
         try:
             await caller.is_released.wait()
             await asyncio.wait(
-                tasks[:2], timeout=limits.LINGER_SECONDS, return_when="FIRST_COMPLETED"
+                [writing, reading], timeout=limits.LINGER_SECONDS, return_when="FIRST_COMPLETED"
             )
         finally:
             caller.drop()
-            for task in tasks:
+            for task in (writing, reading, watching):
                 task.cancel()
         return self._reason
 
@@ -140,18 +146,22 @@ class _Connection:
         if data is None:
             self._pay(limits.TEXT_WEIGHT, now)
             self._obey(messages.read_text(text), now)
-        elif not self._step_bytes:
+        elif self._is_video:
             self._pay(0, now)
             self._put(data, 1, self._clock.due(now, 1 / self._batcher.rate))
-        elif len(data) > limits.MESSAGE_BYTES:
+        else:
+            self._take_audio(data, now)
+
+    def _take_audio(self, data: bytes, now: float) -> None:
+        if len(data) > limits.MESSAGE_BYTES:
             problem = f"a message is over {limits.MESSAGE_BYTES >> 20} MiB. Send shorter packets."
             raise Refusal(Close.TOO_LARGE, "too_large", problem)
-        else:
-            joined, size = memoryview(self._partial_sample + data), self._step_bytes
-            steps = len(joined) // size
-            self._pay(1 - steps / self._batcher.rate * limits.MESSAGES_A_SECOND, now)
-            self._partial_sample = bytes(joined[steps * size :])
-            self._put_in_slices(joined, steps, now)
+        joined = memoryview(self._partial_sample + data)
+        steps = len(joined) // self._step_bytes
+        earned = steps / self._batcher.rate * limits.MESSAGES_A_SECOND  # audio pays as time does
+        self._pay(1 - earned, now)
+        self._partial_sample = bytes(joined[steps * self._step_bytes :])
+        self._put_in_slices(joined, steps, now)
 
     def _put_in_slices(self, data: memoryview | None, steps: int, now: float) -> None:
         most, size = self._batcher.slice_steps, self._step_bytes
@@ -173,8 +183,7 @@ class _Connection:
             name = message["name"][:200]
             caller.put(Setting(caller.feed.controls.checked(name, message["value"])))
         elif message["type"] == "gap":
-            is_audio = self._batcher.spec.kind == "audio"
-            most = int(limits.GAP_SECONDS * self._batcher.rate) if is_audio else 0
+            most = 0 if self._is_video else int(limits.GAP_SECONDS * self._batcher.rate)
             if not 0 <= message["samples"] <= most:
                 raise HoplineError(f"a gap may have 0 to {most} samples. Send several.")
             self._put_in_slices(None, message["samples"], now)

@@ -21,7 +21,7 @@ from hopline.serve import limits, parameters, wire
 from hopline.serve.settings import Form, Settings
 
 _MOST_SLOTS = {"audio": 64, "video": 4}  # unless the settings say otherwise
-_BATCH, _TRIALS = 8, 8
+_BATCH, _TRIALS, _TRIAL_SECONDS = 8, 8, 0.02  # a heavy graph is timed on a smaller batch
 _HEAVY_SECONDS = 0.003  # a hop: from here on, stepping would hold up the sockets
 _PACKET_SECONDS, _SOCKET_SECONDS = 0.02, 0.00022  # the usual packet, and its way in and out
 
@@ -37,7 +37,9 @@ class Offer:
     drawing: str
     """The plan as SVG, for the studio."""
     parameters: parameters.Descriptions
+    """The live ones."""
     fixed_solvers: dict[str, int]
+    """The steps of each solver that a running stream cannot change, by their setting's name."""
 
     @property
     def share(self) -> float:
@@ -106,7 +108,7 @@ def _jpeg_seconds(engine: Engine) -> float:
 def measure(engine: Engine) -> Offer:
     alone, coding = cost.measure(engine, hops=_TRIALS), _jpeg_seconds(engine)
     is_heavy = alone.median > _HEAVY_SECONDS or engine.plan.takes_video
-    count = min(engine.capacity, math.ceil(0.02 / alone.median), _BATCH)
+    count = min(engine.capacity, math.ceil(_TRIAL_SECONDS / alone.median), _BATCH)
     # The quickest trial counts, since the others may have shared the core.
     seconds = min(cost.batch_seconds(engine, count, _TRIALS, as_pool=False))
     load = (seconds / count + coding) / float(engine.hop)

@@ -66,6 +66,8 @@ class _HttpProtocol(H11Protocol):
 
 
 class _SocketProtocol(WebSocketsSansIOProtocol):
+    """uvicorn's WebSocket, made to bear floods and peers that do not read."""
+
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         # All frames of one read are parsed in one go, so a flood must come in small reads.
@@ -101,9 +103,11 @@ class _SocketProtocol(WebSocketsSansIOProtocol):
 
 
 class _Server(uvicorn.Server):
+    """Leaves signals to us, since uvicorn would cut every stream at once."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn would cut every stream at once
+        yield
 
 
 def _most_connections(slots: int) -> int:

@@ -42,11 +42,14 @@ class Service:
         self.kinds = [*offer.sources_by_kind(self.graph)]
         self.batchers: dict[Form, Batcher] = {}
         self.prepared: list[Form] = []
-        self._unfit: dict[Form, str] = {}
-        self.is_draining, self._waiting = False, 0
-        self._compiling, self._is_open = asyncio.Lock(), asyncio.Event()
+        """The forms that were compiled at the start, whose batchers are never closed."""
+        self._unfit: dict[Form, str] = {}  # why the graph cannot take each of these
+        self.is_draining = False
+        self._waiting = 0  # streams, for their form to be compiled
+        self._compiling = asyncio.Lock()
+        self._is_open = asyncio.Event()  # clear while this process itself compiles
         nodes = (each.node for each in self.graph.definition.nodes.values())
-        self._is_cached = all(
+        self._can_compile_elsewhere = all(
             fingerprint_of(node) is not None for node in nodes if isinstance(node, TensorNode)
         )
         self.metrics.streams.set_function(lambda: self.streams)
@@ -67,7 +70,7 @@ class Service:
             return self.settings.slots - self.streams
         alike = (x for x in self.batchers.values() if x.spec.kind == batcher.spec.kind)
         used = sum(len(each) * each.offer.share for each in alike)
-        fitting = max(int((_USABLE - used) / batcher.offer.share), not used)
+        fitting = max(int((_USABLE - used) / batcher.offer.share), 0 if used else 1)
         return min(fitting, batcher.engine.capacity - len(batcher))
 
     @property
@@ -126,9 +129,10 @@ class Service:
         return dataclasses.replace(recipe, settings={**recipe.settings, **settings})
 
     def _steps_settings(self, kind: str, steps: int | None) -> dict[str, int]:
-        usual = self.usual_offer(kind)
+        """The graph's settings for a client that asks for so many solver steps as it connects."""
         if steps is None:
             return {}
+        usual = self.usual_offer(kind)
         if not usual or not self.parameters_of(kind).get("steps", {}).get("in_url"):
             raise HoplineError("this graph takes no steps in the URL.\nRemove them.")
         parameters.require_allowed({"steps": steps}, self.parameters_of(kind))
@@ -165,7 +169,7 @@ class Service:
             return await asyncio.wrap_future(job)
 
     async def _compile(self, form: Form) -> None:
-        if self._is_cached:
+        if self._can_compile_elsewhere:
             measured = await self._compile_elsewhere(form)
             self._keep(form, *await asyncio.to_thread(self._build, form, measured))
             return
@@ -218,6 +222,9 @@ class Service:
         self._require_room(batcher)
         return batcher, await batcher.open(wire_format)
 
+    def _callers(self) -> list[Caller]:
+        return [caller for batcher in self.batchers.values() for caller in batcher.callers]
+
     async def _emptied(self) -> None:
         while self.streams:
             await asyncio.sleep(0.02)
@@ -225,18 +232,16 @@ class Service:
     async def drain(self, seconds: float, hurry: asyncio.Event) -> None:
         """Lets streams finish. Those that are left get all their output, and are then closed."""
         self.is_draining = True
-        for batcher in self.batchers.values():
-            for caller in batcher.callers:
-                caller.send({"type": "draining", "seconds": seconds})
-        waits = [asyncio.create_task(each) for each in (self._emptied(), hurry.wait())]
-        await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        for caller in self._callers():
+            caller.send({"type": "draining", "seconds": seconds})
+        emptied, hurried = asyncio.create_task(self._emptied()), asyncio.create_task(hurry.wait())
+        await asyncio.wait([emptied, hurried], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         why = Refusal(Close.DRAINED, "drained", "the server is shutting down. Connect again.")
-        for batcher in self.batchers.values():
-            for caller in batcher.callers:
-                caller.put(Ending(why))
-        await asyncio.wait(waits[:1], timeout=_FLUSH_SECONDS)
-        for each in waits:
-            each.cancel()
+        for caller in self._callers():
+            caller.put(Ending(why))
+        await asyncio.wait([emptied], timeout=_FLUSH_SECONDS)
+        emptied.cancel()
+        hurried.cancel()
 
     def close(self) -> None:
         for batcher in self.batchers.values():

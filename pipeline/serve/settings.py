@@ -26,6 +26,8 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `hopline serve`, but for its address."""
+
     recipe: Recipe
     slots: int | None
     """Without it, as many as are measured to keep up."""

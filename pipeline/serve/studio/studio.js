@@ -21,6 +21,9 @@ export class Studio {
   graph = null;
   /** A LiveRun or a FileRun. It stays after its end, so that its result can be saved. */
   run = null;
+  /** From when the server stops until it can take work again. */
+  isAway = false;
+  hasDrawings = false;
 
   takes(kind) {
     return this.graph.kinds.includes(kind);
