@@ -28,7 +28,10 @@ def file_names(name: str) -> list[str]:
 
 
 class Library:
-    """Making one needs no compiler or linker. `notice` has the licences and credits."""
+    """The files of a C export. Making them needs no compiler or linker.
+
+    `notice` has the licences and credits.
+    """
 
     def __init__(self, plan: Plan, name: str, target: ExportTarget, notice: str) -> None:
         refuse_what_compiling_shows(plan)
@@ -110,13 +113,22 @@ def _channels(side: str, rings: dict[str, Ring]) -> list[str]:
     return lines
 
 
+def _limit(word: str, bound: float) -> str:
+    if abs(bound) >= LARGEST:
+        return ""
+    shown = round(bound, 12)  # a bound that is itself not allowed comes as its neighbour
+    if shown == bound:
+        return f" {word} {shown:g}"
+    return f" {word} just {'over' if bound > shown else 'under'} {shown:g}"
+
+
 def _described(parameter: Parameter) -> list[str]:
-    limits = []
-    for word, bound in (("from", parameter.lowest), ("up to", parameter.highest)):
-        shown = round(bound, 12)  # a bound that is itself not allowed comes as its neighbour
-        beside = "" if shown == bound else "just over " if bound > shown else "just under "
-        limits += [f" {word} {beside}{shown:g}"] if abs(bound) < LARGEST else []
-    values = {"number": "a number", "integer": "a whole number"}.get(parameter.kind)
-    allowed = values + "".join(limits) if values else "0 or 1"
-    head = f"{quoted(parameter.name or '')}: {allowed}, at first {parameter.initial:g}"
-    return [head, f"    {quoted(parameter.description)[1:-1]}"] if parameter.description else [head]
+    if parameter.kind == "boolean":
+        allowed = "0 or 1"
+    else:
+        allowed = "a whole number" if parameter.kind == "integer" else "a number"
+        allowed += _limit("from", parameter.lowest) + _limit("up to", parameter.highest)
+    lines = [f"{quoted(parameter.name or '')}: {allowed}, at first {parameter.initial:g}"]
+    if parameter.description:
+        lines.append(f"    {quoted(parameter.description)[1:-1]}")
+    return lines

@@ -54,6 +54,8 @@ class Ring:
 
 
 class Port(NamedTuple):
+    """A stage's buffer for one edge. Each `at` in this file is an offset in a stream's memory."""
+
     ring: Ring
     steps: int
     at: int
@@ -62,20 +64,27 @@ class Port(NamedTuple):
 
 
 class Control(NamedTuple):
+    """A stage's buffer for a live parameter, with its value at each step."""
+
     name: str
     """As `node.parameter`."""
     steps: int
     glide: int
+    """The steps that a change takes."""
     at: int
 
 
 class Resampling(NamedTuple):
+    """What the driver needs to know of a resampler."""
+
     change: RateChange
     padding: str
 
 
 @dataclass
 class Stage:
+    """One function of the object file, with its block of memory and its buffers."""
+
     nodes: list[str]
     kernel: Kernel
     at: int

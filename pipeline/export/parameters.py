@@ -20,6 +20,8 @@ _TRIED_VALUES = 33
 
 @dataclass(frozen=True)
 class Parameter:
+    """A value that one or more of the export's controls follow."""
+
     name: str | None
     """None for one that stays as it is, because the graph does not offer it."""
     controls: tuple[str, ...]

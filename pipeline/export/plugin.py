@@ -20,6 +20,8 @@ _IDS = range(1001, 2**24)  # those below are for development, and hosts may assu
 
 
 class _Port(NamedTuple):
+    """A LADSPA port. `kind` and `hints` are expressions in the constants of c/plugin.c."""
+
     name: str
     kind: str
     hints: str = "0"

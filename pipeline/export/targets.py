@@ -45,6 +45,8 @@ _SAVED_REGISTERS = {4: 0, 8: 0x06, 16: 0xE6}  # by lanes: the bits that XGETBV m
 
 @dataclass(frozen=True)
 class ExportTarget:
+    """A kind of CPU that `--target` can name."""
+
     name: str
     description: str
     architecture: str

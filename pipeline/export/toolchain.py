@@ -23,6 +23,8 @@ _OLDEST_GLIBC = "2.17"  # the first for Arm64, from 2012
 
 @dataclass(frozen=True)
 class Compiler:
+    """The commands that compile and link C for one target."""
+
     for_libraries: tuple[str, ...]
     for_emulation: tuple[str, ...]
     """It makes programs that need none of the target's libraries."""
