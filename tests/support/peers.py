@@ -8,6 +8,12 @@ import time
 from contextlib import contextmanager, suppress
 
 
+def free_port(kind=socket.SOCK_STREAM):
+    with socket.socket(type=kind) as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def serving(handle):
     """Calls `handle` with each connection, on a thread of its own. Yields the port."""

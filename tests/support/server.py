@@ -13,7 +13,7 @@ from pathlib import Path
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from support.programs import HOPLINE
+from support.programs import HOPLINE, forked_python
 
 
 def wait_until(condition, seconds=120):
@@ -41,10 +41,9 @@ class Server:
 
     def get(self, path, **headers):
         request = urllib.request.Request(self.url + path, headers=headers)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                request
-            ) as reply:
+            with direct.open(request) as reply:
                 return reply.status, reply.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
@@ -60,9 +59,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(graph, *arguments, until="Ready", port=0, **options):
+def serving(graph, *arguments, until="Ready", port=0, forked=False, **options):
+    """A `forked` server has no imports to pay for, but its process takes no signals."""
+    program = [*forked_python(), "-m", "hopline.tools"] if forked else HOPLINE
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as file:
-        command = [*HOPLINE, "serve", *map(str, (graph, "--port", port, *arguments))]
+        command = [*program, "serve", *map(str, (graph, "--port", port, *arguments))]
         process = subprocess.Popen(command, stderr=file, **options)
         try:
             (server := Server(process, log)).await_line(until)
@@ -79,8 +80,37 @@ def read_to_end(socket):
     try:
         while True:
             message = socket.recv(120)
-            data.append(message) if isinstance(message, bytes) else texts.append(
-                json.loads(message)
-            )
+            if isinstance(message, bytes):
+                data.append(message)
+            else:
+                texts.append(json.loads(message))
     except ConnectionClosed as closed:
         return data, texts, closed.rcvd
+
+
+@contextlib.contextmanager
+def asking(server, size, suffix=".wav", settings=None):
+    """A socket that has asked to send a file, as the studio does."""
+    with server.socket("token=sesame", "file") as socket:
+        request = {"type": "file", "bytes": size, "suffix": suffix, "set": settings or {}}
+        socket.send(json.dumps(request))
+        yield socket
+
+
+def upload(server, content, **request):
+    """The files by their roles, and the last message of each type."""
+    files, said, pieces = {}, {}, []
+    with asking(server, len(content), **request) as socket:
+        while not said.keys() & {"end", "error"}:
+            if isinstance(data := socket.recv(120), bytes):
+                pieces.append(data)
+                socket.send('{"type": "more"}')
+                continue
+            message = json.loads(data)
+            said[message["type"]] = message
+            if message["type"] == "more":
+                socket.send(content[: message["bytes"]])
+                content = content[message["bytes"] :]
+            elif message["type"] == "file":
+                files[message["role"]], pieces = b"".join(pieces), []
+    return files, said

@@ -34,7 +34,7 @@ def test_it_names_all_that_is_missing():
 
 @pytest.mark.loopback
 def test_it_plays_before_and_after_and_does_not_go_live_unasked(loop, tmp_path):
-    with loop.recording() as channels, loop.speaking(noise(300 * RATE)):
+    with loop.recording() as channels, loop.speaking(noise(120 * RATE)):
         said = hopline_command(*DEMO, env=loop.environment, input="y\n").stderr
     assert re.search(r"(?s)Microphone: .*Speaker: .*Recording.*recorded.*cleaned.*Not going", said)
     played = channels[1]
@@ -50,7 +50,7 @@ def test_it_goes_live_when_told_to_and_has_the_bypass_key(loop):
     ours, theirs = pty.openpty()
     environment = loop.environment | {"TERM": "xterm", "COLUMNS": "100"}
     with (
-        loop.speaking(noise(300 * RATE)),
+        loop.speaking(noise(120 * RATE)),
         subprocess.Popen([*HOPLINE, *DEMO], env=environment, stdin=theirs, stderr=theirs) as demo,
     ):
         os.close(theirs)

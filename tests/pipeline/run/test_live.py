@@ -6,7 +6,6 @@ import pty
 import re
 import signal
 import subprocess
-import sys
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -20,7 +19,8 @@ from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
 from support.graphs import decibels, graph_file, noise
-from support.programs import HOPLINE, decode, encode, hopline_command, require
+from support.live import ended, hopline_run, read_until
+from support.programs import HOPLINE, decode, encode, forked_python, require
 
 pytestmark = pytest.mark.loopback
 # These tests are about what is heard, not how soon, so they ride out a busy machine.
@@ -36,39 +36,12 @@ def loop(tmp_path, monkeypatch):
 
 
 @contextmanager
-def live(loop, graph, source, target, *arguments):
+def live(loop, graph, source, target, *arguments, forked=False):
     """Yields once the run has printed its latency, and so is under way."""
-    command = [
-        *HOPLINE,
-        "run",
-        str(graph),
-        "-i",
-        source,
-        "-o",
-        target,
-        *map(str, (*ROOMY, *arguments)),
-    ]
-    with subprocess.Popen(
-        command, env=loop.environment, stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            process.said = ""
-            read_until(process, "Latency:")
-            yield process
-        finally:
-            process.kill()
-
-
-def read_until(process, words):
-    while words not in process.said:
-        process.said += (line := process.stderr.readline())
-        assert line, process.said
-
-
-def ended(process, status, seconds=20):
-    said = process.said + process.communicate(timeout=seconds)[1]
-    assert process.returncode == status and "Traceback" not in said, said
-    return said
+    words = (graph, "-i", source, "-o", target, *ROOMY, *arguments)
+    with hopline_run(*words, forked=forked, env=loop.environment) as process:
+        read_until(process, "Latency:")
+        yield process
 
 
 def matching_share(wanted, heard):
@@ -91,16 +64,9 @@ def similarity(part, heard):
 
 def test_the_far_end_hears_the_file_run_of_the_same_input(loop):
     nodes = "d: {type: graph, path: denoise}\noutput: {type: audio_out}\nraw: {type: audio_out, from: input}"
-    graph, speech = graph_file(loop._folder, nodes), read_mono(CLIP, RATE)[: 5 * RATE]
-    outputs = (
-        "output=speaker:pulse",
-        "-o",
-        "raw=raw.npy",
-        "--report",
-        "run.json",
-        "--trace",
-        "trace.json",
-    )
+    graph, speech = graph_file(loop._folder, nodes), read_mono(CLIP, RATE)[: 3 * RATE]
+    records = ("--report", "run.json", "--trace", "trace.json")
+    outputs = ("output=speaker:pulse", "-o", "raw=raw.npy", *records)
     with loop.recording() as channels, live(loop, graph, "mic:pulse", *outputs) as process:
         with loop.speaking(np.pad(speech, (2 * RATE, RATE // 2))) as player:
             player.wait()
@@ -126,7 +92,10 @@ def test_the_far_end_hears_the_file_run_of_the_same_input(loop):
 
 def test_a_file_plays_at_real_time_pace_to_its_end(loop):
     encode("in.wav", x := noise(3 * RATE), RATE, "-c:a", "pcm_f32le")
-    with loop.recording() as channels, live(loop, "copy", "in.wav", "speaker:pulse") as process:
+    with (
+        loop.recording() as channels,
+        live(loop, "copy", "in.wav", "speaker:pulse", forked=True) as process,
+    ):
         began = time.monotonic()
         ended(process, 0)
     assert time.monotonic() - began > 2.5
@@ -139,7 +108,15 @@ def test_a_chosen_channel_is_recorded_for_the_duration(channel, hears, loop):
     with (
         loop.speaking(noise(30 * RATE)),
         live(
-            loop, "copy", "mic:pulse", "out.wav", "--channel", channel, "--duration", 2.5
+            loop,
+            "copy",
+            "mic:pulse",
+            "out.wav",
+            "--channel",
+            channel,
+            "--duration",
+            2.5,
+            forked=True,
         ) as process,
     ):
         said = ended(process, 0)
@@ -155,7 +132,7 @@ def test_a_microphone_keeps_its_channels(source, channels, is_default, loop):
         loop.pactl("set-default-source", loop.environment.pop("PULSE_SOURCE"))
     with (
         loop.speaking(noise(30 * RATE)),  # on the left channel alone
-        live(loop, "copy", "mic:pulse", "out.npy", "--duration", 2) as process,
+        live(loop, "copy", "mic:pulse", "out.npy", "--duration", 0.5, forked=True) as process,
     ):
         ended(process, 0)
     assert np.load("out.npy").any(1).tolist() == [True, False][:channels]
@@ -166,17 +143,20 @@ def test_a_slow_node_that_fails_beside_a_speaker_ends_the_run(loop, tmp_path):
         "import sys, time, hopline\nclass Bad(hopline.HostNode):\n    slow = True\n"
         "    def open(self, inputs):\n        self.seen = 0\n"
         "    def process(self, chunk):\n        self.seen += chunk.size\n"
-        "        if self.seen > 72000:\n            sys.exit(0)\n        return chunk\n"
+        "        if self.seen > 36000:\n            sys.exit(0)\n        return chunk\n"
     )
     nodes = "heard: {type: audio_out}\nb: {type: 'bad.py:Bad'}\nkept: {type: audio_out}"
     outputs = ("heard=speaker:pulse", "-o", "kept=out.flac")
-    with live(loop, graph_file(tmp_path, nodes), "mic:pulse", *outputs) as process:
+    with live(loop, graph_file(tmp_path, nodes), "mic:pulse", *outputs, forked=True) as process:
         assert "node 'b' failed: it called sys.exit(0)" in ended(process, 1)
-    assert 60000 < decode("out.flac").shape[1] <= 72000
+    assert 24000 < decode("out.flac").shape[1] <= 36000
 
 
 def test_a_device_that_vanishes_ends_the_run_and_the_recording_is_kept(loop):
-    with loop.speaking(noise(30 * RATE)), live(loop, "copy", "mic:pulse", "out.flac") as process:
+    with (
+        loop.speaking(noise(30 * RATE)),
+        live(loop, "copy", "mic:pulse", "out.flac", forked=True) as process,
+    ):
         time.sleep(1.5)
         loop.stop()
         assert "'pulse' stopped" in ended(process, 1)
@@ -202,26 +182,22 @@ def test_an_exception_in_a_node_ends_the_run_and_the_recording_is_kept(loop, tmp
     (tmp_path / "bad.py").write_text(
         "import hopline\nclass Bad(hopline.HostNode):\n    def open(self, inputs):\n        self.seen = 0\n"
         "    def process(self, chunk):\n        self.seen += chunk.size\n"
-        "        assert self.seen < 96000, 'out of cheese'\n        return chunk\n"
+        "        assert self.seen < 48000, 'out of cheese'\n        return chunk\n"
     )
     with live(
-        loop, graph_file(tmp_path, "b: {type: 'bad.py:Bad'}"), "mic:pulse", "out.wav"
+        loop, graph_file(tmp_path, "b: {type: 'bad.py:Bad'}"), "mic:pulse", "out.wav", forked=True
     ) as process:
         assert "graph.yaml:4: node 'b' failed: AssertionError: out of cheese" in ended(process, 1)
-    assert 90000 < decode("out.wav").shape[1] < 96000
+    assert 42000 < decode("out.wav").shape[1] < 48000
 
 
-def test_the_virtual_microphone_of_stereo_is_stereo(loop):
-    encode("in.wav", noise(2, 30 * RATE), RATE)
-    with live(loop, "copy", "in.wav", "virtual-mic"):
+def test_the_virtual_microphone_has_the_runs_channels_and_goes_with_the_run(loop):
+    encode("stereo.wav", noise(2, 30 * RATE), RATE)
+    encode("in.wav", x := noise(4 * RATE), RATE, "-c:a", "pcm_f32le")
+    with live(loop, "copy", "stereo.wav", "virtual-mic") as killed:
         assert re.search(r"hopline_mic\t.* 2ch ", loop.pactl("list", "short", "sources"))
-
-
-def test_the_virtual_microphone_is_there_for_the_run_and_then_gone(loop):
-    encode("in.wav", x := noise(5 * RATE), RATE, "-c:a", "pcm_f32le")
-    with live(loop, "copy", "in.wav", "virtual-mic") as killed:
         killed.kill()  # what it leaves behind must not stop the next run
-    with live(loop, "copy", "in.wav", "virtual-mic") as process:
+    with live(loop, "copy", "in.wav", "virtual-mic", forked=True) as process:
         assert loop.pactl("list", "short", "sources").count("hopline_mic") == 1
         with loop.recording("hopline_mic") as channels:
             time.sleep(3)
@@ -242,10 +218,12 @@ nodes:
 
 
 @contextmanager
-def live_with_two_inputs(loop, near, far, played, *arguments):
+def live_with_two_inputs(loop, near, far, played, *arguments, **options):
     Path("two.yaml").write_text(TWO_INPUTS)
     others = ("-i", f"far={far}", "-o", "near_kept=near.npy", "-o", "far_kept=far.npy")
-    with live(loop, "two.yaml", f"near={near}", f"played={played}", *others, *arguments) as process:
+    with live(
+        loop, "two.yaml", f"near={near}", f"played={played}", *others, *arguments, **options
+    ) as process:
         yield process
 
 
@@ -271,46 +249,38 @@ def test_a_monitor_follows_the_microphone_in_step_into_the_virtual_microphone(fa
     assert json.loads(Path("run.json").read_text())["followers"]["far"]["late_seconds"] < 0.2
 
 
-@pytest.mark.parametrize("seconds", [(1, 2), (2, 1)])
-def test_two_files_of_unequal_length_play_whole(seconds, loop):
-    signals = dict(zip(("near", "far"), (noise(n * RATE) for n in seconds), strict=True))
+@pytest.mark.parametrize("lengths", [(RATE // 2, RATE), (RATE, RATE // 2)])
+def test_two_files_of_unequal_length_play_whole(lengths, loop):
+    signals = dict(zip(("near", "far"), map(noise, lengths), strict=True))
     for name, x in signals.items():
         encode(f"{name}.wav", x, RATE, "-c:a", "pcm_f32le")
-    with live_with_two_inputs(loop, "near.wav", "far.wav", "speaker:pulse") as process:
+    with live_with_two_inputs(loop, "near.wav", "far.wav", "speaker:pulse", forked=True) as process:
         ended(process, 0)
     for name, x in signals.items():
-        assert np.array_equal(np.load(f"{name}.npy")[0], np.pad(x, (0, 2 * RATE - len(x))))
+        assert np.array_equal(np.load(f"{name}.npy")[0], np.pad(x, (0, RATE - len(x))))
 
 
 def test_a_file_follows_a_microphone_though_it_is_the_first_input(loop):
-    encode("near.wav", x := noise(RATE), RATE, "-c:a", "pcm_f32le")
-    with live_with_two_inputs(loop, "near.wav", "mic:pulse", "a.wav", "--duration", 2) as process:
+    encode("near.wav", x := noise(RATE // 2), RATE, "-c:a", "pcm_f32le")
+    with live_with_two_inputs(
+        loop, "near.wav", "mic:pulse", "a.wav", "--duration", 1, forked=True
+    ) as process:
         ended(process, 0)
     (heard,) = np.load("near.npy")
-    assert len(heard) == 2 * RATE and np.array_equal(heard[heard != 0], x)
+    assert len(heard) == RATE and np.array_equal(heard[heard != 0], x)
 
 
 def test_keys_and_python_change_live_parameters(loop):
     script = (
         "import hopline\nfrom hopline.tools import LiveRun\n"
-        "with LiveRun(hopline.load('denoise', bypass=True), 'mic:pulse', 'python.wav', rate=48000, duration=3) as run:\n"
+        "with LiveRun(hopline.load('denoise', bypass=True), 'mic:pulse', 'python.wav', rate=48000, duration=2.5) as run:\n"
         "    run.wait(1)\n    run.set('bypass', False)\n    run.wait()\n"
     )
     ours, theirs = pty.openpty()
     with loop.speaking(noise(120 * RATE)):
-        subprocess.run([sys.executable, "-c", script], env=loop.environment, check=True)
-        command = [
-            *HOPLINE,
-            "run",
-            "denoise",
-            "-i",
-            "mic:pulse",
-            "-o",
-            "keys.wav",
-            "--set",
-            "bypass=true",
-            *map(str, ROOMY),
-        ]
+        subprocess.run([*forked_python(), "-c", script], env=loop.environment, check=True)
+        words = ("run", "denoise", "-i", "mic:pulse", "-o", "keys.wav", "--set", "bypass=true")
+        command = [*HOPLINE, *words, *map(str, ROOMY)]
         with subprocess.Popen(
             command,
             env=loop.environment | {"TERM": "xterm", "COLUMNS": "100"},
@@ -319,8 +289,8 @@ def test_keys_and_python_change_live_parameters(loop):
         ) as process:
             os.close(theirs)
             for awaited, typed in (
-                ("run +[23] s.*solver steps 0", b"b\t--"),
-                ("run +[5-9] s.*gain -2 +bypass off", b"q"),
+                ("run +[1-3] s.*solver steps 0", b"b\t--"),
+                ("run +[4-9] s.*gain -2 +bypass off", b"q"),
             ):
                 shown = ""
                 while not re.search(awaited, re.sub(r"\x1b\[[\d;?]*\w", "", shown), re.DOTALL):
@@ -329,28 +299,3 @@ def test_keys_and_python_change_live_parameters(loop):
     assert process.returncode == 0
     for recording in (decode("python.wav")[0], decode("keys.wav")[0]):
         assert decibels(recording[-RATE // 2 :]) < decibels(recording[: RATE // 2]) - 15
-
-
-def test_devices_are_listed_and_a_wrong_name_or_channel_is_refused(loop):
-    def refusal(*arguments):
-        return hopline_command(
-            "run", "copy", "-o", "out.wav", "-i", *arguments, status=2, env=loop.environment
-        ).stderr
-
-    assert "pulse" in hopline_command("devices", env=loop.environment).stdout
-    assert "there is no microphone 'pluse'.\nDid you mean 'pulse'" in refusal("mic:pluse")
-    assert "no sink 'buss'.\nDid you mean 'bus'" in refusal("monitor:buss")
-    assert "no channel 99" in refusal("mic:pulse", "--channel", 99)
-    assert not list(Path().iterdir())
-
-
-def test_without_portaudio_files_work_and_live_says_what_to_install(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import ctypes.util\nctypes.util.find_library = lambda name: None\n"
-    )
-    options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}, "cwd": tmp_path}
-    hopline_command("run", "copy", "-i", CLIP, "-o", "out.wav", **options)
-    assert (
-        "apt install libportaudio2"
-        in hopline_command("run", "copy", "-i", "mic", "-o", "new.wav", status=2, **options).stderr
-    )

@@ -16,12 +16,12 @@ import hopline
 from hopline.tools import LiveRun
 
 from support.graphs import graph_file, load, noise
+from support.live import hopline_run
 from support.peers import serving
 from support.programs import HOPLINE, decode, encode, ffmpeg
 from support.server import wait_until
 from support.video import frames
 
-pytestmark = pytest.mark.loopback
 RATE = 16000
 NODES = """
 import pathlib, sys, threading, time
@@ -111,15 +111,13 @@ def film(count):
 
 
 @contextmanager
-def running(graph, *outputs):
-    with stream_of(sound(3)) as url:
-        command = [*HOPLINE, "run", graph, "-i", url, "--timeout", "200"]
-        command += [word for output in outputs for word in ("-o", output)]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                yield process
-            finally:
-                process.kill()
+def running(graph, *outputs, forked=False):
+    targets = [word for output in outputs for word in ("-o", output)]
+    with (
+        stream_of(sound(3)) as url,
+        hopline_run(graph, "-i", url, "--timeout", 200, *targets, forked=forked) as process,
+    ):
+        yield process
 
 
 def ending(process):
@@ -129,13 +127,15 @@ def ending(process):
     return process.returncode, said
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("node", ["Bad", "SlowBad"])
 @pytest.mark.parametrize(
     "deed", ["raises", "exits", "interrupts", "raises_elsewhere", "raises_and_leaves_a_thread"]
 )
 def test_a_failure_names_its_node_and_keeps_the_recording(node, deed, tmp_path):
     graph = graph_file(tmp_path, f"b: {{type: 'mine.py:{node}', deed: {deed}}}")
-    with running(graph, "out.m4a") as process:
+    # A thread that is left must not hold up the interpreter's end, which a fork skips.
+    with running(graph, "out.m4a", forked=deed != "raises_and_leaves_a_thread") as process:
         status, said = ending(process)
     assert status == 1 and "graph.yaml:4: node 'b' failed: " in said, said
     assert decode("out.m4a").any()
@@ -154,6 +154,7 @@ def test_a_slow_nodes_failure_ends_the_run_while_no_input_comes(tmp_path):
         run.wait(30)
 
 
+@pytest.mark.long
 def test_a_failure_does_not_wait_for_a_stuck_node_or_for_text_that_never_comes(tmp_path):
     nodes = (
         "stuck: {type: 'mine.py:SlowBad', deed: hangs, after: 16000}\nlate: {type: audio_out}\n"
@@ -167,6 +168,7 @@ def test_a_failure_does_not_wait_for_a_stuck_node_or_for_text_that_never_comes(t
     assert np.array_equal(decode("kept.flac"), decode("sent.wav")[:, :32000])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("node", ["Bad", "SlowBad"])
 @pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]])
 def test_sigterm_or_a_second_ctrl_c_ends_a_run_with_a_stuck_node(node, signals, tmp_path):
@@ -183,6 +185,7 @@ def test_sigterm_or_a_second_ctrl_c_ends_a_run_with_a_stuck_node(node, signals, 
     assert decode("kept.m4a").shape[1] > 31000
 
 
+@pytest.mark.long
 def test_sigterm_ends_a_run_that_still_waits_for_its_pipe():
     os.mkfifo("pipe")
     with serving(lambda connection: None) as port:
@@ -205,6 +208,7 @@ def test_a_thread_that_is_not_a_nodes_may_fail(monkeypatch):
     assert len(seen) == 1 and threading.excepthook == seen.append
 
 
+@pytest.mark.loopback
 @pytest.mark.parametrize("node", ["Dawdling", "Sluggish"])
 def test_a_recording_keeps_every_frame_of_a_burst(node, tmp_path):
     nodes = f"input: {{type: video_in}}\nn: {{type: 'mine.py:{node}'}}\noutput: {{type: video_out}}"
@@ -224,6 +228,7 @@ def test_a_slow_node_drops_nothing_of_a_burst_of_sound(tmp_path):
     assert np.array_equal(decode("out.wav"), decode("sent.wav"))
 
 
+@pytest.mark.loopback
 def test_frames_that_arrived_before_a_stream_broke_off_are_recorded(tmp_path):
     nodes = "input: {type: video_in}\nn: {type: 'mine.py:Dawdling'}\noutput: {type: video_out}"
     with (

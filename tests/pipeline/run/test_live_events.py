@@ -17,8 +17,6 @@ from support.peers import serving
 from support.programs import ffmpeg
 from support.server import wait_until
 
-pytestmark = pytest.mark.loopback
-
 
 class Seconds(hopline.HostNode):
     """An event for each second, and one at the end."""

@@ -16,7 +16,9 @@ from hopline.tools import LiveRun
 from hopline.tools.bench.loopback import RATE, Loopback
 
 from support.graphs import graph_file, load
-from support.programs import HOPLINE, decode, ffmpeg, hopline_command, require
+from support.live import await_socket, hopline_run, read_until, started
+from support.peers import free_port
+from support.programs import decode, ffmpeg, hopline_command, require
 from support.video import ffprobe, frames, make, stamps, tracks
 
 pytestmark = pytest.mark.loopback
@@ -32,51 +34,18 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "slow.py").write_text(SLOW)
 
 
-def free_port(kind=socket.SOCK_STREAM):
-    with socket.socket(type=kind) as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @contextmanager
-def started(*command, **options):
-    with subprocess.Popen(
-        list(map(str, command)),
-        stdin=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        **options,
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextmanager
-def sender(arguments, sound=False):
-    """An endless count of frames, each brighter than the last, at 25 a second."""
-    tone = "-re -f lavfi -i sine=r=48000 -c:a aac" if sound else ""
-    with started(
-        "ffmpeg",
-        "-v",
-        "error",
-        "-re",
-        "-f",
-        "lavfi",
-        "-i",
-        COUNTING,
-        *f"{tone} {H264} {arguments}".split(),
-    ) as process:
-        time.sleep(0.7)
+def ffmpeg_peer(arguments):
+    """Yields once it can be reached, or has begun to send."""
+    with started("ffmpeg", "-v", "error", *arguments.split()) as process:
+        await_socket(process)
         yield process
 
 
-def until(process, words):
-    said = ""
-    while words not in said:
-        said += (line := process.stderr.readline())
-        assert line, said
+def sender(arguments, sound=False):
+    """An endless count of frames, each brighter than the last, at 25 a second."""
+    tone = "-re -f lavfi -i sine=r=48000 -c:a aac" if sound else ""
+    return ffmpeg_peer(f"-re -f lavfi -i {COUNTING} {tone} {H264} {arguments}")
 
 
 def numbers(path):
@@ -108,9 +77,9 @@ def test_a_slow_graph_takes_the_cameras_newest_frame_and_counts_the_rest(tmp_pat
 def test_a_camera_that_goes_away_keeps_the_recording():
     with (
         camera() as (name, source),
-        started(*HOPLINE, "run", "video-denoise", "-i", name, "-o", "out.mp4") as process,
+        hopline_run("video-denoise", "-i", name, "-o", "out.mp4", forked=True) as process,
     ):
-        until(process, "Latency:")
+        read_until(process, "Latency:")
         time.sleep(1)
         source.kill()
         assert "--reconnect" in process.communicate(timeout=20)[1] and process.returncode == 1
@@ -135,54 +104,23 @@ def test_a_heavy_branch_feeds_its_latest_result_to_a_fast_one(tmp_path):
 @pytest.fixture
 def screen():
     require("Xvfb")
-    with started(
-        "Xvfb",
-        "-displayfd",
-        1,
-        "-screen",
-        0,
-        "400x300x24",
-        "-nolisten",
-        "tcp",
-        stdout=subprocess.PIPE,
-    ) as server:
+    command = "Xvfb -displayfd 1 -screen 0 400x300x24 -nolisten tcp"
+    with started(*command.split(), stdout=subprocess.PIPE) as server:
         yield f":{server.stdout.readline().strip()}"
 
 
 def screenshot(display):
-    raw = ffmpeg(
-        "-f",
-        "x11grab",
-        "-draw_mouse",
-        0,
-        "-s",
-        "400x300",
-        "-i",
-        display,
-        "-frames:v",
-        1,
-        "-f",
-        "rawvideo",
-        "-pix_fmt",
-        "rgb24",
-        "-",
-    )
+    grab = f"-f x11grab -draw_mouse 0 -s 400x300 -i {display} -frames:v 1"
+    raw = ffmpeg(*f"{grab} -f rawvideo -pix_fmt rgb24 -".split())
     return np.frombuffer(raw, np.uint8).reshape(300, 400, 3).astype(int)
 
 
-def test_the_window_shows_the_picture_and_goes_with_the_run(screen):
-    halves = "color=red:s=80x60:d=30,drawbox=x=40:w=40:h=60:color=blue:t=fill"
-    with started(
-        *HOPLINE,
-        "run",
-        "upscale",
-        "-i",
-        make("a.mp4", halves),
-        "-o",
-        "window",
-        env=os.environ | {"DISPLAY": screen},
-    ) as process:
-        until(process, "Latency:")
+def test_the_window_shows_the_picture_and_goes_with_the_run(screen, tmp_path):
+    halves = make("a.mp4", "color=red:s=80x60:d=30,drawbox=x=40:w=40:h=60:color=blue:t=fill")
+    nodes = "input: {type: video_in}\ntwice: {type: resize, scale: 2}\noutput: {type: video_out}"
+    graph, environment = graph_file(tmp_path, nodes), os.environ | {"DISPLAY": screen}
+    with hopline_run(graph, "-i", halves, "-o", "window", env=environment) as process:
+        read_until(process, "Latency:")
         time.sleep(1)
         shot = screenshot(screen)
         process.send_signal(signal.SIGINT)
@@ -192,27 +130,6 @@ def test_the_window_shows_the_picture_and_goes_with_the_run(screen):
     )
     assert min(len(red), len(blue)) > 0.8 * 80 * 120 and red[:, 1].max() < blue[:, 1].min()
     assert not (screenshot(screen)[..., 0] > 240).any()
-
-
-def test_no_screen_no_camera_and_no_sender_are_each_explained():
-    bare = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
-    for source, target, words in (
-        (make("a.y4m", "testsrc2=s=32x32:d=1"), "window", "no screen"),
-        ("camera:no-such-device", "b.mp4", "gives no picture"),
-        (f"tcp://me:secret@127.0.0.1:{free_port()}", "b.mp4", "cannot open tcp://127.0.0.1"),
-        (
-            f"udp://127.0.0.1:{free_port(socket.SOCK_DGRAM)}?localaddr=127.0.0.1",
-            "b.mp4",
-            "nothing came for 0.5 s",
-        ),
-        ("a.y4m", f"tcp://127.0.0.1:{free_port()}", "Start the receiver"),
-    ):
-        assert (
-            words
-            in hopline_command(
-                "run", "copy", "-i", source, "-o", target, "--timeout", 0.5, status=2, env=bare
-            ).stderr
-        )
 
 
 @pytest.mark.parametrize("protocol", ["tcp", "udp", "rtmp"])
@@ -227,26 +144,14 @@ def test_a_sender_that_stops_and_starts_again_is_followed(protocol, tmp_path):
         tmp_path,
         "sound: {type: audio_in}\nheard: {type: audio_out}\npicture: {type: video_in, colour: native}\nseen: {type: video_out}",
     )
-    with started(
-        *HOPLINE,
-        "run",
-        both,
-        "-i",
-        source,
-        "-o",
-        "out.mkv",
-        "--reconnect",
-        "--timeout",
-        2.5,
-        "--report",
-        "run.json",
-    ) as process:
+    words = f"-i {source} -o out.mkv --reconnect --timeout 2.5 --report run.json".split()
+    with hopline_run(both, *words) as process:
         with sender(sending, sound=True):
-            until(process, "Latency:")
+            read_until(process, "Latency:")
             time.sleep(1)
-        until(process, "is gone")
+        read_until(process, "is gone")
         with sender(sending, sound=True):
-            until(process, "is back")
+            read_until(process, "is back")
             time.sleep(1)
             process.send_signal(signal.SIGINT)
             assert process.wait(20) == 0
@@ -265,21 +170,9 @@ def test_a_sender_that_stops_and_starts_again_is_followed(protocol, tmp_path):
 
 def test_without_reconnect_a_silent_sender_ends_the_run_and_keeps_the_recording():
     url = f"udp://127.0.0.1:{free_port(socket.SOCK_DGRAM)}"
-    with (
-        sender(f"-f mpegts {url}") as source,
-        started(
-            *HOPLINE,
-            "run",
-            "copy",
-            "-i",
-            f"{url}?localaddr=127.0.0.1",
-            "-o",
-            "out.mp4",
-            "--timeout",
-            3,
-        ) as process,
-    ):
-        until(process, "Latency:")
+    words = f"copy -i {url}?localaddr=127.0.0.1 -o out.mp4 --timeout 3".split()
+    with sender(f"-f mpegts {url}") as source, hopline_run(*words, forked=True) as process:
+        read_until(process, "Latency:")
         source.kill()
         assert (
             "nothing came for 3 s" in process.communicate(timeout=20)[1] and process.returncode == 1
@@ -292,13 +185,12 @@ def test_a_file_goes_out_to_the_network_at_its_own_pace(protocol):
     url = f"{protocol}://127.0.0.1:{free_port()}" + "/live/a" * protocol.startswith("rt")
     listening = {
         "tcp": f"-i {url}?listen=1",
-        "udp": f"-i {url}?timeout=4000000&localaddr=127.0.0.1",
+        "udp": f"-i {url}?timeout=2000000&localaddr=127.0.0.1",
         "rtmp": f"-listen 1 -i {url}",
         "rtsp": f"-rtsp_flags listen -i {url}",
     }[protocol]
     make("a.mp4", COUNTING, "sine=r=48000", options="-t 2")
-    with started("ffmpeg", "-v", "error", *listening.split(), "-c", "copy", "got.mkv") as receiver:
-        time.sleep(0.7)
+    with ffmpeg_peer(f"{listening} -c copy got.mkv") as receiver:
         with LiveRun(hopline.load("copy"), "a.mp4", url, codec="h264") as run:
             assert not run.wait(1.2) and run.wait(5)
         receiver.wait(30)
@@ -325,29 +217,11 @@ def test_a_receiver_that_comes_late_gets_the_stream_with_reconnect():
 def test_slow_pictures_never_stall_the_sound(tmp_path):
     require("pulseaudio")
     nodes = "sound: {type: audio_in}\nheard: {type: audio_out}\nkept: {type: audio_out}\npicture: {type: video_in}\nslow: {type: 'slow.py:Slow', seconds: 0.4}\nseen: {type: video_out}"
-    outputs = (
-        "-o",
-        "heard=speaker:pulse",
-        "-o",
-        "kept=out.mkv",
-        "-o",
-        "seen=out.mkv",
-        "--report",
-        "run.json",
-    )
+    outputs = "-o heard=speaker:pulse -o kept=out.mkv -o seen=out.mkv --report run.json"
+    roomy = f"--rate {RATE} --block 40ms --slack 200ms --duration 3"
     with closing(Loopback()) as loop, camera() as (name, _):
-        roomy = ("--rate", RATE, "--block", "40ms", "--slack", "200ms", "--duration", 3)
-        hopline_command(
-            "run",
-            graph_file(tmp_path, nodes),
-            "-i",
-            "mic:pulse",
-            "-i",
-            name,
-            *outputs,
-            *roomy,
-            env=loop.environment,
-        )
+        words = f"-i mic:pulse -i {name} {outputs} {roomy}".split()
+        hopline_command("run", graph_file(tmp_path, nodes), *words, env=loop.environment)
     report = json.loads((tmp_path / "run.json").read_text())
     assert report["dropouts"] == 0 and report["video"]["dropped_frames"] > 40
     assert decode("out.mkv").shape[1] == 3 * RATE and 2.5 < stamps("out.mkv")[-1] < 3
@@ -355,11 +229,11 @@ def test_slow_pictures_never_stall_the_sound(tmp_path):
 
 def test_a_played_file_shows_its_flash_with_its_click(screen, tmp_path):
     require("pulseaudio")
-    flash = "color=black:s=160x120:r=25:d=5,negate=enable='between(t,3.99,4.2)'"
+    flash = "color=black:s=160x120:r=25:d=4,negate=enable='between(t,2.99,3.2)'"
     make(
         "a.mkv",
         flash,
-        "aevalsrc='0.8*between(t,4,4.01)':s=48000:d=5",
+        "aevalsrc='0.8*between(t,3,3.01)':s=48000:d=4",
         options="-c:v ffv1 -c:a flac",
     )
     both = graph_file(
@@ -369,25 +243,9 @@ def test_a_played_file_shows_its_flash_with_its_click(screen, tmp_path):
     with closing(Loopback()) as loop:
         environment = loop.environment | {"DISPLAY": screen}
         filming = f"-copyts -f x11grab -draw_mouse 0 -framerate 50 -s 64x64 -i {screen}+40,40 -f pulse -fragment_size 960 -channels 1 -i {environment['PULSE_SINK']}.monitor -c:v ffv1 -c:a pcm_s16le -fps_mode passthrough seen.mkv"
-        with started(
-            *HOPLINE,
-            "run",
-            both,
-            "-i",
-            "a.mkv",
-            "-o",
-            "speaker:pulse",
-            "-o",
-            "window",
-            "--rate",
-            RATE,
-            "--block",
-            "20ms",
-            "--slack",
-            "300ms",
-            env=environment,
-        ) as process:
-            until(process, "Latency:")
+        words = f"-i a.mkv -o speaker:pulse -o window --rate {RATE} --block 20ms --slack 300ms"
+        with hopline_run(both, *words.split(), forked=True, env=environment) as process:
+            read_until(process, "Latency:")
             with started("ffmpeg", "-v", "error", *filming.split(), env=environment) as witness:
                 assert process.wait(20) == 0
                 witness.terminate()

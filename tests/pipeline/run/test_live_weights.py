@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from contextlib import closing
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 from hopline.tools.bench.loopback import RATE, Loopback
 
 from support.graphs import noise
-from support.programs import require
+from support.programs import forked_python, require
 
 pytestmark = pytest.mark.loopback
 PROGRAM = f"""
@@ -42,7 +41,7 @@ print(json.dumps(run.report()))
 def test_weights_change_between_two_hops_and_none_is_late(tmp_path):
     require("pulseaudio", "paplay")
     with closing(Loopback()) as loop, loop.speaking(noise(120 * RATE)):
-        command = [sys.executable, "-c", PROGRAM]
+        command = [*forked_python(), "-c", PROGRAM]
         report = json.loads(subprocess.check_output(command, env=loop.environment, cwd=tmp_path))
     heard, made = (np.load(tmp_path / f"{name}.npy")[0] for name in ("heard", "made"))
     change = int(np.flatnonzero(made != 0.5 * heard)[0])

@@ -12,7 +12,7 @@ from hopline.tools.bench.loopback import RATE, Loopback
 
 from support import arrays
 from support.graphs import graph_file, noise
-from support.programs import HOPLINE, require
+from support.programs import hopline_command, require
 from support.streams import assert_close
 
 pytestmark = pytest.mark.loopback
@@ -48,9 +48,8 @@ def array_hearing(signal, positions, folder):
 
 
 def record(graph, environment, folder, *arguments):
-    command = [*HOPLINE, "run", str(graph), "-i", "mic", "--duration", "1", *ROOMY, *arguments]
-    done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, timeout=120)
-    assert done.returncode == 0, done.stderr
+    words = ("run", graph, "-i", "mic", "--duration", 1, *ROOMY, *arguments)
+    hopline_command(*words, env=environment, cwd=folder)
 
 
 def is_part_of(heard, period):

@@ -15,11 +15,17 @@ from hopline.tools import LiveRun
 
 from support.graphs import graph_file, noise
 from support.peers import mute_server, rtsp_camera, serving
-from support.programs import HOPLINE, decode, encode, ffmpeg, hopline_command, require
+from support.programs import (
+    HOPLINE,
+    decode,
+    encode,
+    ffmpeg,
+    forked_python,
+    hopline_command,
+    require,
+)
 from support.server import wait_until
 from support.video import make
-
-pytestmark = pytest.mark.loopback
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +61,7 @@ def test_no_message_traceback_or_ffmpeg_log_shows_a_urls_secrets(line, tmp_path)
     graph_file(tmp_path, "n: {type: 'noisy.py:Noisy'}", "noisy.yaml")
     with serving(lambda connection: None) as port:
         done = subprocess.run(
-            [*HOPLINE, "run", *line.format(f"127.0.0.1:{port}").split()],
+            [*forked_python(), "-m", "hopline.tools", "run", *line.format(f"127.0.0.1:{port}").split()],
             capture_output=True, text=True, env=os.environ | {"HOPLINE_DEBUG": "1"}, timeout=60,
         )  # fmt: skip
     assert done.returncode and f"127.0.0.1:{port}" in done.stderr
@@ -129,6 +135,7 @@ def test_a_mute_server_is_given_up_after_the_timeout(scheme, side):
         LiveRun(hopline.load("copy"), *ends(side, f"{scheme}://127.0.0.1:{port}/a/b"), timeout=0.3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "line",
     [
@@ -153,6 +160,7 @@ def test_a_signal_does_not_wait_for_a_mute_server(line, stop):
     assert process.returncode >= 0 and not os.path.lexists("out.wav")
 
 
+@pytest.mark.long
 def test_a_mute_receiver_does_not_hold_up_the_rest_of_the_run():
     encode("long.wav", noise(60 * 8000), 8000)
     with mute_server() as (port, called):
@@ -162,6 +170,7 @@ def test_a_mute_receiver_does_not_hold_up_the_rest_of_the_run():
             wait_until(lambda: run.report()["seconds"] > 1)
 
 
+@pytest.mark.loopback
 @pytest.mark.parametrize("transport", ["tcp", "udp"])
 def test_rtsp_is_read_over_the_transport_that_works(transport):
     with rtsp_camera(transport) as port:
@@ -171,6 +180,7 @@ def test_rtsp_is_read_over_the_transport_that_works(transport):
     assert decode("out.wav").shape == (1, 8000) and decode("out.wav").any()
 
 
+@pytest.mark.loopback
 def test_datagrams_hold_whole_packets_also_when_the_url_has_a_query():
     with socket.socket(type=socket.SOCK_DGRAM) as receiver:
         receiver.bind(("127.0.0.1", 0))
@@ -182,6 +192,7 @@ def test_datagrams_hold_whole_packets_also_when_the_url_has_a_query():
     assert max(sizes) == 1316 and not any(size % 188 for size in sizes)
 
 
+@pytest.mark.long
 def test_tracks_that_go_round_the_graph_arrive_as_they_were():
     codecs = ("aac", "eac3", "mp2", "dca")
     tracks = [word for n, codec in enumerate(codecs) for word in ("-map", 0, f"-c:a:{n}", codec)]

@@ -9,7 +9,7 @@ import pytest
 import hopline
 from hopline.tools.bench.loopback import RATE, Loopback, lag
 
-from support.programs import HOPLINE, require
+from support.programs import forked_python, require
 from support.voices import write_voice
 
 pytestmark = pytest.mark.loopback
@@ -19,7 +19,8 @@ def test_a_line_is_played_whole_before_the_pipe_has_ended(tmp_path):
     require("espeak-ng", "pulseaudio", "parec")
     voice, line = str(write_voice(tmp_path / "tiny.onnx")), "a line without a full stop"
     wanted = hopline.load("speak", voice=voice).process(line, RATE)["speech"]
-    command = [*HOPLINE, "run", "speak", "-i", "-", "-o", "speaker", "--set", f"voice={voice}"]
+    command = [*forked_python(), "-m", "hopline.tools", "run", "speak", "-i", "-", "-o", "speaker"]
+    command += ["--set", f"voice={voice}"]
     command += ["--rate", str(RATE), "--block", "40ms", "--slack", "500ms"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (

@@ -22,7 +22,7 @@ READY = {"type": "ready", "delay": 0, "parameters": {}, "output": None, "channel
 @pytest.fixture(scope="module")
 def started(tmp_path_factory):
     path = graph_file(tmp_path_factory.mktemp("graph"), "level: {type: gain, db: -20}")
-    with serving(path, "--slots", 1, "--rate", "16k") as server:
+    with serving(path, "--slots", 1, "--rate", "16k", forked=True) as server:
         yield server
 
 

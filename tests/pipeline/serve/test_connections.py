@@ -53,6 +53,7 @@ def is_closed(connection, seconds):
         return True
 
 
+@pytest.mark.long  # it waits out the 10 s that a request may take
 def test_connections_are_bounded_and_silent_ones_are_closed(server):
     x, address = noise(999), ("127.0.0.1", urlsplit(server.url).port)
     with Client(server.url, 16000, token="sesame") as early, contextlib.ExitStack() as closing:

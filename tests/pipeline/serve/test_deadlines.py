@@ -23,7 +23,7 @@ def lateness(sent, stalls_at=(), unread=(0, 0)):
     read_from = [unread_until if unread_from < at < unread_until else at for at in sent]
     stalls, found, now = Stalls(), [], 0.0
     clock = StreamClock(stalls, now)
-    ticks = [(at, False) for at in np.arange(0, max(sent), 0.005)]
+    ticks = [(at, False) for at in np.arange(0, max(read_from), 0.005)]
     for at, is_packet in sorted(ticks + [(at, True) for at in read_from]):
         waits = [end for start, end in stalls_at if start < at < end]
         now = max(now + 0.0003 * is_packet, at, *waits)
@@ -99,7 +99,10 @@ class Stalling(hopline.HostNode):
 def test_a_server_counts_every_hop_that_its_worker_s_stall_makes_late(tmp_path):
     (tmp_path / "stalling.py").write_text(STALLING)
     graph = graph_file(tmp_path, "a: {type: stalling.py:Stalling}")
-    with serving(graph, "--rate", 8000) as server, server.socket("rate=8000") as socket:
+    with (
+        serving(graph, "--rate", 8000, forked=True) as server,
+        server.socket("rate=8000") as socket,
+    ):
         assert json.loads(socket.recv())["hop_ms"] == 50
         began = time.monotonic()
         for hop in range(68):  # the stall outlasts them all, and 2 s of them fill the inbox

@@ -6,7 +6,6 @@ import json
 import signal
 import socket as sockets
 import struct
-import threading
 import time
 
 import numpy as np
@@ -19,7 +18,7 @@ from hopline.tools import Client
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
-from support.graphs import graph_file, noise
+from support.graphs import noise
 from support.programs import decode, encode, ffmpeg, hopline_command
 from support.server import read_to_end, serving, wait_until
 from support.streams import assert_close, random_cuts
@@ -30,7 +29,7 @@ pytestmark = pytest.mark.xdist_group("endpoint")
 
 @pytest.fixture(scope="module")
 def denoiser():
-    with serving("denoise", "--slots", 3, "--rate", "16k") as server:
+    with serving("denoise", "--slots", 3, "--rate", "16k", forked=True) as server:
         yield server
 
 
@@ -51,7 +50,9 @@ def assert_still_serves(server):
     assert_close(through(server, x), hopline.load("denoise").process(x, 16000))
 
 
-@pytest.mark.parametrize(("rate", "channels"), [(16000, 1), (44100, 2)])
+@pytest.mark.parametrize(
+    ("rate", "channels"), [(16000, 1), pytest.param(44100, 2, marks=pytest.mark.long)]
+)
 def test_output_over_the_socket_equals_the_file_run(server, rate, channels, tmp_path):
     x = np.stack([np.roll(read_mono(CLIP, rate)[: 3 * rate], 999 * c) for c in range(channels)])
     source = encode(tmp_path / "in.wav", x, rate, "-c:a", "pcm_f32le")
@@ -186,7 +187,7 @@ def test_a_vanished_client_frees_its_slot(server):
 
 def test_random_messages_get_answers_and_no_traceback(server):
     rng = np.random.default_rng(0)
-    pieces = [
+    keys = [
         '{"type":',
         '"set"',
         '"gap"',
@@ -196,20 +197,8 @@ def test_random_messages_get_answers_and_no_traceback(server):
         ',"value":',
         ',"samples":',
     ]
-    pieces += [
-        "1e999",
-        "-1",
-        "9" * 400,
-        "NaN",
-        "null",
-        "true",
-        "[",
-        "]",
-        "}",
-        '"\\ud800"',
-        "7",
-        "[" * 2000,
-    ]
+    values = ["1e999", "-1", "9" * 400, "NaN", "null", "true", "[", "]", "}", '"\\ud800"', "7"]
+    pieces = [*keys, *values, "[" * 2000]
     texts = ["".join(rng.choice(pieces, rng.integers(1, 8)))[:4000] for _ in range(300)]
     texts += [
         f'{{"type":"set","name":{a},"value":{b}}}'
@@ -252,7 +241,7 @@ def test_any_address_but_loopback_needs_a_token():
 
 def test_a_token_guards_all_but_the_page_and_the_probes():
     allowed = ("--allow-host", "studio.example", "--allow-origin", "https://app.example")
-    with serving("copy", "--token", "sesame", *allowed) as server:
+    with serving("copy", "--token", "sesame", *allowed, forked=True) as server:
         statuses = [server.get(p)[0] for p in ("/", "/healthz", "/readyz", "/metrics", "/v1/graph")]
         assert statuses == [200, 200, 200, 401, 401]
         assert (
@@ -268,7 +257,7 @@ def test_a_token_guards_all_but_the_page_and_the_probes():
 
 
 def test_an_idle_client_gets_its_output_and_one_that_never_reads_loses_its_slot():
-    with serving("copy", "--idle-timeout", 2, "--slots", 2) as server:
+    with serving("copy", "--idle-timeout", 2, "--slots", 2, forked=True) as server:
         with server.socket() as socket:
             socket.send(noise(99).tobytes())
             chunks, _, close = read_to_end(socket)
@@ -295,113 +284,3 @@ def test_sigterm_lets_streams_finish_and_then_flushes_the_rest():
         assert_close(np.frombuffer(b"".join(chunks), "f"), wanted)
         assert texts[0] == {"type": "draining", "seconds": 3} and close.code == 1001
         assert server.process.wait(30) == 0
-
-
-FRAGILE = """
-import pathlib, time, hopline
-
-class Fragile(hopline.HostNode):
-    def open(self, inputs):
-        while pathlib.Path(__file__).with_name("hold").exists():
-            time.sleep(0.01)
-
-    def process(self, x):
-        if x.max() > 0.9:
-            raise ValueError("too hot")
-        return x
-"""
-
-
-def test_it_is_not_ready_while_it_compiles_and_a_node_s_failure_is_one_stream_s(tmp_path):
-    (tmp_path / "fragile.py").write_text(FRAGILE)
-    (hold := tmp_path / "hold").touch()
-    graph = graph_file(tmp_path, "node: {type: fragile.py:Fragile}")
-    with serving(graph, "--slots", 2, until="Listening") as server:
-        assert server.get("/readyz") == (503, '{"ready":false,"status":"compiling"}')
-        assert server.get("/healthz")[0] == 200
-        threading.Timer(0.3, hold.unlink).start()
-        with Client(server.url, 16000) as lucky, Client(server.url, 16000) as unlucky:
-            head = lucky.push(noise(999))
-            with pytest.raises(hopline.RunError, match="failed on this stream"):
-                unlucky.push(np.ones(9, "f"))
-                unlucky.flush()
-            whole = np.concatenate([head, lucky.push(noise(999)), lucky.flush()])
-        assert np.array_equal(whole, np.tile(noise(999), 2)) and "too hot" in server.log
-
-
-LABOURED = """
-import pathlib, time, hopline
-
-class Laboured(hopline.HostNode):
-    slow = True
-
-    def process(self, x):
-        while x.max() > 0.9 and pathlib.Path(__file__).with_name("hold").exists():
-            time.sleep(0.01)
-        return x
-"""
-
-
-def test_a_slow_node_answers_unprompted_and_its_ending_holds_no_one_up(tmp_path):
-    (tmp_path / "laboured.py").write_text(LABOURED)
-    (hold := tmp_path / "hold").touch()
-    with (
-        serving(graph_file(tmp_path, "node: {type: laboured.py:Laboured}"), "--slots", 2) as server,
-        server.socket() as socket,
-    ):
-        socket.recv()
-        socket.send(quiet := noise(99).tobytes())
-        assert socket.recv(60) == quiet
-        socket.send(loud := np.ones(99, "f").tobytes())
-        socket.send(END)
-        time.sleep(0.3)
-        with Client(server.url, 16000, timeout=30) as other:
-            assert not other.flush().size
-        hold.unlink()
-        assert read_to_end(socket)[:2] == ([loud], [{"type": "end"}])
-
-
-def test_a_sender_that_is_faster_than_a_slow_node_loses_nothing(tmp_path):
-    (tmp_path / "laboured.py").write_text(LABOURED)
-    (hold := tmp_path / "hold").touch()
-    graph, x = graph_file(tmp_path, "node: {type: laboured.py:Laboured}"), noise(20 * 8000)
-    x[0] = 1  # which the node holds on to
-    with serving(graph, "--rate", 8000) as server, Client(server.url, 8000) as client:
-        threading.Timer(1, hold.unlink).start()
-        assert np.array_equal(np.append(client.push(x), client.flush()), x)
-
-
-def test_events_equal_those_of_the_file_run():
-    x = read_mono(CLIP, 16000)
-    with serving("vad", "--rate", 16000) as server, Client(server.url, 16000) as client:
-        assert client.push(x).size + client.flush().size == 0
-    wanted = hopline.load("vad").process(x, 16000)
-    assert wanted and [(e.type, e.start) for e in client.events] == [
-        (e.type, e.start) for e in wanted
-    ]
-
-
-def test_frames_equal_those_of_the_file_run_and_a_bad_one_is_refused(tmp_path):
-    nodes = (
-        "in: {type: video_in}\nsmall: {type: resize, width: 16, height: 12}\nout: {type: video_out}"
-    )
-    graph = graph_file(tmp_path, nodes)
-    frames = np.random.default_rng(0).integers(0, 256, (5, 24, 32, 3), np.uint8)
-    with serving(graph, "--size", "32x24") as server:
-        with server.socket("width=32&height=24") as socket:
-            for message in [*map(np.ndarray.tobytes, frames), END]:
-                socket.send(message)
-            assert (
-                b"".join(read_to_end(socket)[0])
-                == hopline.load(graph).process(frames, 30).tobytes()
-            )
-        with server.socket("width=32&height=24&format=jpeg") as socket:
-            socket.send(b"\xff\xd8 not a picture")
-            assert read_to_end(socket)[2].code == 1007
-
-
-@pytest.mark.parametrize(
-    ("graph", "says"), [("encode", "cannot be served"), ("subtitle", "joins sound")]
-)
-def test_a_graph_that_no_socket_can_carry_is_refused(graph, says):
-    assert says in hopline_command("serve", graph, "--port", 0, status=2).stderr

@@ -166,10 +166,11 @@ def test_a_live_recording_of_620_seconds_keeps_its_start(page):
 
 
 def test_a_dropped_file_is_saved_as_hopline_run_writes_it_and_can_be_sought(page, tmp_path):
-    speech = read_mono(CLIP, RATE)[: round(4.158 * RATE)]
+    rate = 44100  # not the server's own
+    speech = read_mono(CLIP, rate)[: round(4.158 * rate)]
     x = np.stack([speech, np.roll(speech, 999)])
-    x[:, 3 * RATE :] = noise(2, x.shape[1] - 3 * RATE, level=0.03)
-    source = encode(tmp_path / "<u id=planted>.wav", x, RATE)
+    x[:, 3 * rate :] = noise(2, x.shape[1] - 3 * rate, level=0.03)
+    source = encode(tmp_path / "<u id=planted>.wav", x, rate)
     drop = """([bytes, name]) => {
       const dataTransfer = new DataTransfer();
       dataTransfer.items.add(new File([Uint8Array.from(bytes, (x) => x.charCodeAt())], name));

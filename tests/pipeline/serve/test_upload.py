@@ -3,21 +3,17 @@
 import contextlib
 import json
 import os
-import socket as sockets
 
 import numpy as np
 import pytest
 from websockets.exceptions import InvalidStatus
 
-import hopline
-from hopline.run.recipe import Recipe
-from hopline.serve import comparison, file_job, limits, offer
-from hopline.serve.overview import Overview
+from hopline.serve import limits
 from hopline.serve.upload import threads_for_file
 
-from support.graphs import graph_file, load, noise, tone
-from support.programs import decode, encode, ffmpeg
-from support.server import read_to_end, serving, wait_until
+from support.graphs import graph_file, noise
+from support.programs import decode, encode
+from support.server import asking, read_to_end, serving, upload, wait_until
 
 pytestmark = pytest.mark.xdist_group("upload")
 GAIN = "level: {type: gain, db: 0}"
@@ -40,33 +36,7 @@ def server(tmp_path_factory):
         yield server
 
 
-@contextlib.contextmanager
-def asking(server, size, suffix=".wav", settings=None):
-    with server.socket("token=sesame", "file") as socket:
-        request = {"type": "file", "bytes": size, "suffix": suffix, "set": settings or {}}
-        socket.send(json.dumps(request))
-        yield socket
-
-
-def upload(server, content, **request):
-    """The files by their roles, and the last message of each type."""
-    files, said, pieces = {}, {}, []
-    with asking(server, len(content), **request) as socket:
-        while not said.keys() & {"end", "error"}:
-            if isinstance(data := socket.recv(120), bytes):
-                pieces.append(data)
-                socket.send('{"type": "more"}')
-                continue
-            message = json.loads(data)
-            said[message["type"]] = message
-            if message["type"] == "more":
-                socket.send(content[: message["bytes"]])
-                content = content[message["bytes"] :]
-            elif message["type"] == "file":
-                files[message["role"]], pieces = b"".join(pieces), []
-    return files, said
-
-
+@pytest.mark.long
 def test_a_file_of_620_seconds_comes_back_whole_and_nothing_of_it_stays(server, tmp_path):
     source = encode(tmp_path / "long.wav", noise(620 * 8000), 8000)
     files, said = upload(server, source.read_bytes(), suffix="/../x", settings={"level.db": -6})
@@ -148,10 +118,6 @@ import hopline
 class Scale(hopline.HostNode):
     factor: hopline.Live[float] = 1.0
 
-    def check_setting(self):
-        if self.factor < 0:
-            raise hopline.HoplineError("it cannot invert.")
-
     def process(self, x):
         return self.factor * x
 """
@@ -164,7 +130,7 @@ def test_a_file_gets_the_served_graph_though_that_is_edited_on_disk(tmp_path):
         tmp_path, "a: {type: graph, path: inner.yaml}\nb: {type: scale.py:Scale, factor: 0.25}"
     )
     source = encode(tmp_path / "in.wav", x := noise(800), 8000, "-c:a", "pcm_f32le")
-    with serving(outer, "--rate", 8000) as server:
+    with serving(outer, "--rate", 8000, forked=True) as server:
         inner.write_text(inner.read_text().replace("0.5", "2"))
         outer.unlink()
         code.write_text(f"{SCALE}# edited")
@@ -173,13 +139,6 @@ def test_a_file_gets_the_served_graph_though_that_is_edited_on_disk(tmp_path):
     assert np.array_equal(decode(result)[0], x / 8)
     (warning,) = said["result"]["warnings"]
     assert warning.startswith("scale.py changed after the server started")
-
-
-def test_a_node_may_refuse_a_setting_for_a_file_as_it_may_for_a_stream(tmp_path):
-    (tmp_path / "scale.py").write_text(SCALE)
-    source = encode(tmp_path / "upload.wav", noise(800), 8000)
-    with pytest.raises(hopline.HoplineError, match="node 'a': it cannot invert"):
-        run_job(tmp_path, source, "a: {type: scale.py:Scale}", **{"a.factor": -1})
 
 
 @pytest.mark.parametrize(
@@ -191,77 +150,3 @@ def test_a_file_keeps_to_the_threads_option_and_leaves_streams_their_cores(
 ):
     monkeypatch.setattr("hopline.serve.upload.allowed_cores", lambda: 8)
     assert threads_for_file(option, has_streams) == threads
-
-
-def run_job(folder, source, nodes=GAIN, **settings):
-    return file_job.run(Recipe(str(graph_file(folder, nodes)), settings), source)
-
-
-PLAYLISTS = {
-    "concat": "ffconcat version 1.0\nfile private.wav\n",
-    "hls": "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{file}\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n",
-    "dash": '<MPD profiles="urn:mpeg:dash:profile:isoff-live:2011"><BaseURL>{url}</BaseURL></MPD>',
-}
-
-
-@pytest.mark.parametrize("kind", PLAYLISTS)
-@pytest.mark.parametrize("name", ["upload", "upload.wav"])
-def test_a_playlist_leads_to_no_other_file_or_host(tmp_path, kind, name):
-    private = encode(tmp_path / "private.wav", noise(800), 8000)
-    with sockets.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/a.wav"
-        (tmp_path / name).write_text(PLAYLISTS[kind].format(file=private, url=url))
-        with pytest.raises(hopline.HoplineError, match="not a playlist"):
-            run_job(tmp_path, tmp_path / name)
-        listener.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            listener.accept()
-
-
-@pytest.mark.parametrize(
-    ("limit", "value", "says"),
-    [("FILE_HOURS", 1e-4, "hours"), ("FILE_RATE", 4000, "4000 Hz"), ("CHANNELS", 1, "1 channels")],
-)
-def test_a_small_file_that_holds_too_much_is_refused(tmp_path, monkeypatch, limit, value, says):
-    monkeypatch.setattr(limits, limit, value)
-    with pytest.raises(hopline.HoplineError, match=says):
-        run_job(tmp_path, encode(tmp_path / "upload.flac", noise(2, 8000), 8000))
-
-
-def test_the_comparison_holds_both_sides_in_step_at_the_result_s_rate(tmp_path):
-    x = tone(440, 8000)
-    source = encode(tmp_path / "upload.wav", x, 8000)
-    outcome = run_job(tmp_path, source, "wide: {type: resample, rate: 16000}")
-    before, after = decode(comparison.make(source, outcome).media, 2)
-    assert len(after) == 16000 and np.allclose(after, decode(outcome.result)[0], atol=1e-4)
-    assert np.allclose(before, after, atol=1e-3)
-
-
-def test_a_film_is_compared_at_its_true_shape_within_720p_and_with_its_sound(tmp_path):
-    squeezed = ("-f", "lavfi", "-i", "color=red:1440x1080:10:0.2,setsar=4/3")
-    ffmpeg(*squeezed, "-f", "lavfi", "-i", "sine=d=0.2", source := tmp_path / "upload.mp4")
-    outcome = run_job(tmp_path, source, "in: {type: video_in}\nout: {type: video_out}")
-    layout = comparison.make(source, outcome).layout
-    assert layout["sizes"] == [(1280, 720)] * 2 and layout["sound"]["channels"] == 1
-
-
-def test_the_overview_shows_a_tone_when_and_where_it_is_whatever_the_blocks():
-    x = np.zeros((2, 80000), "f")
-    x[1, 40000:] = tone(1000, 8000, 5, 0.01)
-    whole, cut = Overview(8000, 10), Overview(8000, 10)
-    whole.add(x)
-    for block in np.array_split(x, 777, 1):
-        cut.add(block)
-    levels = whole.levels()
-    assert (
-        np.array_equal(levels, cut.levels()) and not levels[0].any() and not levels[1, :447].any()
-    )
-    assert (levels[1, 453:].argmax(1) == 1000 * whole.layout["window"] // 8000).all()
-
-
-def test_a_graph_that_the_studio_cannot_feed_says_why(tmp_path):
-    nodes = "near: {type: audio_in}\nfar: {type: audio_in}\nmix: {type: mix, from: [near, far]}"
-    with pytest.raises(
-        hopline.HoplineError, match=r"since it has several inputs of audio(?s:.*)run"
-    ):
-        offer.sources_by_kind(load(tmp_path, nodes))
