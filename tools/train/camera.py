@@ -44,7 +44,7 @@ class Camera(NamedTuple):
 
     @staticmethod
     def random(rng: np.random.Generator, is_compressed: bool) -> Camera:
-        is_plain, is_clumped = rng.random() < 0.25, rng.random() < 0.4
+        is_plain, is_clumped = rng.random() < 0.25, rng.random() < 0.5
         camera = Camera(
             level=1 + 27 * rng.random() ** 1.5,
             slope=0 if is_plain else rng.uniform(-0.7, 1),

@@ -31,6 +31,7 @@ from hopline.tools.train.video_stages import decibels
 _RUNS_IN_A_FILE, _BATCHES_PLAYING = 20, 8
 _VALIDATION_CLIPS, _VALIDATION_FRAMES = 4, 5
 _LEAST_ERROR = 8e-6  # 51 dB, which is as good as perfect
+_STILL = 1.5 / 255  # a clean pixel that changes by less than this should not change in the output
 Planes = tuple[Tensor, Tensor]
 
 
@@ -40,6 +41,8 @@ class _Player:
 
     frames: Iterator[tuple[Array, Array]]
     past: Average
+    last_luma: Tensor
+    """Two channels for the last frame: the clean luma, and the output's error in it."""
 
 
 def _meter_loss(levels: Tensor, luma_noise: Tensor, chroma_noise: Tensor) -> Tensor:
@@ -57,36 +60,42 @@ def _meter_loss(levels: Tensor, luma_noise: Tensor, chroma_noise: Tensor) -> Ten
 def fast_denoise_stages(model: FastDenoiser, data: Data, recipe: Recipe) -> list[Stage]:
     scenes = Scenes(data.share_of(data.load(read_runs, "video", _RUNS_IN_A_FILE)))
     nothing = Average.of_nothing(model.spatial.head.weight, 1, SIDE, SIDE)
+    no_luma = nothing.luma.new_full((1, 2, SIDE, SIDE), -1)  # so that no pixel counts as still
 
     def new_players(count: int) -> list[_Player]:
-        return [_Player(iter(()), nothing) for _ in range(count)]
+        return [_Player(iter(()), nothing, no_luma) for _ in range(count)]
 
-    def play(
+    def next_frames(
         players: Sequence[_Player], rng: np.random.Generator, length: int
-    ) -> tuple[Average, Planes, Planes]:
-        """One frame of each. Also gives those frames: clean, and then noisy."""
+    ) -> list[Planes]:
+        """One frame of each player: clean, and then noisy."""
         pairs = []
         for player in players:
             if (pair := next(player.frames, None)) is None:
-                player.frames, player.past = zip(*scenes.pair(rng, length), strict=True), nothing
+                player.frames = zip(*scenes.pair(rng, length), strict=True)
+                player.past, player.last_luma = nothing, no_luma
                 pair = next(player.frames)
             pairs.append(pair)
-        clean, noisy = (
-            as_planes(np.stack(x), nothing.luma.device) for x in zip(*pairs, strict=True)
-        )
+        return [as_planes(np.stack(x), no_luma.device) for x in zip(*pairs, strict=True)]
+
+    def play(players: Sequence[_Player], rng: np.random.Generator, length: int) -> Tensor:
+        """Moves each player on by a frame, and gives the loss on those frames."""
+        clean, noisy = next_frames(players, rng, length)
         past = Average(*map(torch.cat, zip(*(player.past for player in players), strict=True)))
+        last_clean, last_error = torch.cat([player.last_luma for player in players]).split(1, 1)
         average = model.temporal(past, *noisy)
+        luma, chroma = model.spatial(average)
+        error = luma - clean[0]
         for index, player in enumerate(players):
             player.past = Average(*(x[index : index + 1].detach().clone() for x in average))
-        return average, clean, noisy
-
-    def error(average: Average, clean: Planes, noisy: Planes) -> Tensor:
-        """The average counts too. Noise that is left to the spatial filter comes out as flicker."""
-        luma, chroma = model.spatial(average)
+            player.last_luma = torch.cat([clean[0][index], error[index].detach()])[None]
+        flicker = (error - last_error) * ((clean[0] - last_clean).abs() < _STILL)
         return (
-            decibels(luma - clean[0], _LEAST_ERROR)
+            decibels(error, _LEAST_ERROR)
             + 0.3 * decibels(chroma - clean[1], _LEAST_ERROR)
-            + 0.2 * decibels(average.luma - clean[0], _LEAST_ERROR)
+            + 0.2 * decibels(flicker, _LEAST_ERROR)
+            # The next frame starts from the average, so its error counts too.
+            + 0.25 * decibels(average.luma - clean[0], _LEAST_ERROR)
             + 3 * _meter_loss(average.levels, noisy[0] - clean[0], noisy[1] - clean[1])
         )
 
@@ -94,14 +103,12 @@ def fast_denoise_stages(model: FastDenoiser, data: Data, recipe: Recipe) -> list
 
     def loss(rng: np.random.Generator) -> Tensor:
         chosen = [playing[index] for index in rng.choice(len(playing), recipe.batch, False)]
-        return error(*play(chosen, rng, int(rng.integers(3, recipe.frames))))
+        return play(chosen, rng, int(rng.integers(3, recipe.frames)))
 
     def validation_loss(rng: np.random.Generator) -> Tensor:
         """It must be the same at each call, so its clips start afresh."""
         players = new_players(_VALIDATION_CLIPS)
-        return error(
-            *[play(players, rng, _VALIDATION_FRAMES) for _ in range(_VALIDATION_FRAMES)][-1]
-        )
+        return [play(players, rng, _VALIDATION_FRAMES) for _ in range(_VALIDATION_FRAMES)][-1]
 
     return [
         recipe.stage("predictor", model, validation_loss if data.part == "validation" else loss)

@@ -38,8 +38,8 @@ def _with_pattern(frame: Tensor, rng: np.random.Generator) -> Tensor:
 def _filmed(footage: Footage, rng: np.random.Generator) -> Tensor:
     """(frames, 3, side, side). Some are as from a camera in the hand, which shakes and turns."""
     clip = torch.from_numpy(footage.clip(rng, FRAMES, _SOURCE_SIDE, pans=False))
-    if rng.random() < 0.2:
-        frame, (down, right) = _with_pattern(clip[0], rng), rng.normal(0, 0.8, 2).round()
+    if rng.random() < 0.3:
+        frame, (down, right) = _with_pattern(clip[0], rng), rng.normal(0, 0.6, 2).round()
         shifts = [(int(down * n), int(right * n)) for n in range(FRAMES)]
         clip = torch.stack([frame.roll(shift, (1, 2)) for shift in shifts])
     if rng.random() < 0.55:
@@ -135,9 +135,8 @@ class Scenes:
                 _add_caption(clean, rng)
                 camera = camera._replace(level=0) if rng.random() < 0.4 else camera
             noisy = camera.record(clean, int(rng.integers(2**62)))
-        if (
-            rng.random() < 0.06
-        ):  # a black bar or a blown-out window, which says nothing of the noise
+        # A black bar or a blown-out window says nothing of the noise.
+        if rng.random() < 0.06:
             rows, level = int(rng.integers(2, 12)) * 4, rng.choice([0, 16, 235, 255])
             for clip in (clean, noisy):
                 clip[:, :rows] = level
