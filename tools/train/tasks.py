@@ -275,7 +275,7 @@ TASKS: dict[str, Task | FlowTask] = {
     "video-denoise-fast": Task(
         lambda _: FastDenoiser(),
         fast_denoise_stages,
-        Recipe(("video",), _paces(predictor=(20000, 6e-3)), batch=16, frames=32),
+        Recipe(("video",), _paces(predictor=(14000, 6e-3)), batch=16, frames=32),
     ),
 }
 
