@@ -10,5 +10,5 @@ nodes:
   voice:         {type: graph, path: denoise, strength: $strength, gain: $gain, bypass: $bypass}
   clean_sound:   {type: audio_out}
   picture:       {type: video_in, colour: native}
-  steady:        {type: graph, path: video-denoise-fast}
+  steady:        {type: graph, path: video-denoise}
   clean_picture: {type: video_out}

@@ -1,5 +1,5 @@
 version: 1
-description: Removes the noise of a dim camera from video.
+description: Removes the noise of a dim camera from video, and keeps up with 720p at 30 frames a second.
 latency: 150ms
 params:
   model: video-denoise

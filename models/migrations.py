@@ -11,9 +11,7 @@ from typing import Any
 
 from hopline.models.header import shipped_models
 
-_TASKS_IN_VERSION_1 = {"denoise": "denoise-16k"}
-# Models that came later, and took another's place in a shipped graph. That one is still shipped.
-_MODELS_IN_VERSION_1 = {"video-denoise-fast": "video-denoise"}
+_TASKS_IN_VERSION_1 = {"denoise": "denoise-16k", "video-denoise": "video-denoise-unet"}
 
 # The other tasks of version 1 had FlowConfig's default rate and frames.
 _FRAMING_IN_VERSION_1 = {"denoise-fast": {"hop": 64, "synthesis": 128}, "binaural": {"rate": 48000}}
@@ -26,13 +24,14 @@ def task_in_version_1(name: str) -> str:
 
 def weights_in_version_1(path: str) -> str:
     """For a shipped model that has changed, the file that it was."""
-    file, shipped = Path(path), shipped_models()
-    if file not in shipped.values():
-        return path
-    if file.stem in _MODELS_IN_VERSION_1:
-        return str(shipped[_MODELS_IN_VERSION_1[file.stem]])
+    file = Path(path)
     former = file.parent / "version1" / file.name
-    return str(former) if former.exists() else path
+    return str(former) if file in shipped_models().values() and former.exists() else path
+
+
+def is_unet_denoiser(header: dict[str, Any]) -> bool:
+    """Whether a `video-denoise` header is for version 1's layers, whose only setting this was."""
+    return "widths" in header
 
 
 def with_framing(header: dict[str, Any]) -> dict[str, Any]:

@@ -21,11 +21,12 @@ from hopline.models.flow.restorer import Restorer
 from hopline.models.flow.spatialiser import Spatialiser
 from hopline.models.flow.tasks import FlowConfig, VelocityConfig
 from hopline.models.header import FORMAT_VERSION, read_header
+from hopline.models.migrations import is_unet_denoiser
 from hopline.models.speech.codec import Codec, StoredCodecConfig
 from hopline.models.speech.configs import KeywordConfig, VoiceConfig
 from hopline.models.speech.detectors import KeywordSpotter, VoiceDetector
-from hopline.models.video.denoiser import VideoDenoiser, VideoDenoiserConfig
-from hopline.models.video.fast.denoiser import FastDenoiser, FastDenoiserConfig
+from hopline.models.video.denoiser.model import VideoDenoiser, VideoDenoiserConfig
+from hopline.models.video.unet_denoiser import UNetDenoiser, UNetDenoiserConfig
 from hopline.models.video.upscaler import Upscaler, UpscalerConfig
 
 _FAMILIES = {"restorer": Restorer, "rephaser": Rephaser, "spatialiser": Spatialiser}
@@ -39,6 +40,12 @@ def flow_model(config: FlowConfig) -> FlowModel:
     return model
 
 
+def _video_denoiser(fields: dict[str, Any]) -> nn.Module:
+    if is_unet_denoiser(fields):
+        return UNetDenoiser(UNetDenoiserConfig(**fields))
+    return VideoDenoiser(VideoDenoiserConfig(**fields))
+
+
 _MAKERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "flow": lambda fields: flow_model(FlowConfig.from_json(fields)),
     "codec": lambda fields: Codec(
@@ -50,8 +57,7 @@ _MAKERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "vad": lambda fields: VoiceDetector(VoiceConfig(**fields)),
     "keywords": lambda fields: KeywordSpotter(KeywordConfig((*fields["words"],), fields["width"])),
     "upscale": lambda fields: Upscaler(UpscalerConfig(**fields)),
-    "video-denoise": lambda fields: VideoDenoiser(VideoDenoiserConfig(**fields)),
-    "video-denoise-fast": lambda fields: FastDenoiser(FastDenoiserConfig(**fields)),
+    "video-denoise": _video_denoiser,
 }
 
 

@@ -20,13 +20,12 @@ from hopline.nodes.weights import Weights, with_weights_of_version_1
 class _Trained(BuiltIn):
     """A node that runs one of our trained video models."""
 
-    holds: ClassVar[tuple[str, ...]]
-    """The kinds of model that its file may hold."""
+    holds: ClassVar[str]
+    """The kind of model that its file must hold."""
     model: Weights
 
     def output_specs(self, inputs: Specs) -> Spec:
-        if read_header(Path(self.model))[0] not in self.holds:
-            read_header(Path(self.model), self.holds[0])  # this says what is wrong
+        read_header(Path(self.model), self.holds)
         return require(inputs, "in", "video")
 
     def _module(self, inputs: Specs, **options: Any) -> Callable[..., Any]:
@@ -42,7 +41,7 @@ class _Trained(BuiltIn):
 class Upscale(_Trained):
     """Doubles the width and height, guided by its own last frame. It starts afresh at a cut."""
 
-    holds = ("upscale",)
+    holds = "upscale"
     model: Weights = "upscale"
     """A shipped model, or a file that `hopline train` wrote."""
     steps: Annotated[int, Field(ge=0, le=16)] = 1
@@ -61,9 +60,9 @@ class Upscale(_Trained):
 class VideoDenoise(_Trained):
     """Removes camera noise, at a strength that it measures. It starts afresh at a cut."""
 
-    holds = ("video-denoise", "video-denoise-fast")
+    holds = "video-denoise"
     model: Weights = "video-denoise"
-    """`video-denoise`, `video-denoise-fast`, or a file that `hopline train` wrote."""
+    """A shipped model, or a file that `hopline train` wrote."""
 
     def takes_planes(self, inputs: Specs) -> bool:
         return True

@@ -42,7 +42,7 @@ def changed(before, after):
     return {name.partition(".")[0] for name in old if not torch.equal(old[name], new[name])}
 
 
-@pytest.mark.parametrize("task", [task for task in TASKS if task != "keywords"])
+@pytest.mark.parametrize("task", sorted(TASKS.keys() - {"keywords", "video-denoise-unet"}))
 def test_any_shipped_model_is_fine_tuned_and_used_by_path(task, command, tmp_path):
     _, *later = TASKS[task].recipe.stages
     steps = ["--steps", 2, *(x for name in later for x in (f"--{name.replace('_', '-')}-steps", 1))]

@@ -22,7 +22,7 @@ from hopline.tools.bench import Rows
 from hopline.tools.bench.material import command
 from hopline.tools.bench.video import H264, ffmpeg, require_ffmpeg
 
-GRAPHS = ("copy", "video-denoise-fast", "blur")
+GRAPHS = ("copy", "video-denoise", "blur")
 _RATE, _CLIP_SECONDS, _FILE_LOOPS = 30, 4, 5
 _TEST_PICTURE = "testsrc2=s=1280x720:r=30,noise=alls=6:allf=t"
 

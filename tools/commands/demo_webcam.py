@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def webcam(
     graph: Annotated[
         str, typer.Argument(metavar="GRAPH", help="One from pictures to pictures, such as blur.")
-    ] = "video-denoise-fast",
+    ] = "video-denoise",
     camera: Annotated[str, typer.Option(help="Its number, or what may follow `camera:`.")] = "0",
     size: Annotated[str, typer.Option(help="Take the camera's nearest to this.")] = "1280x720",
     settings: options.Settings = None,
@@ -45,7 +45,7 @@ def _of_pictures(graph: Graph, name: str) -> Graph:
     if len(ports) != 2 or any("video" not in graph.kinds(port) for port in ports):
         raise HoplineError(
             f"{name} does not have just one input and one output, both of pictures.\n"
-            "Try video-denoise-fast or blur."
+            "Try video-denoise or blur."
         )
     return graph
 
@@ -70,6 +70,6 @@ def _checked_devices(source: str, size: tuple[int, int]) -> tuple[int, int] | No
     except HoplineError as error:
         problems.append(str(error).splitlines()[0])
     if problems:
-        on_a_file = "hopline run video-denoise-fast -i clip.mp4 -o clean.mp4"
+        on_a_file = "hopline run video-denoise -i clip.mp4 -o clean.mp4"
         raise HoplineError("\n".join([*problems, f"A file needs no device:  {on_a_file}"]))
     return granted

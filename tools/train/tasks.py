@@ -16,8 +16,8 @@ from hopline.models.header import shipped_models
 from hopline.models.speech.codec import Codec, StoredCodecConfig
 from hopline.models.speech.configs import KeywordConfig
 from hopline.models.speech.detectors import KeywordSpotter, VoiceDetector
-from hopline.models.video.denoiser import VideoDenoiser
-from hopline.models.video.fast.denoiser import FastDenoiser
+from hopline.models.video.denoiser.model import VideoDenoiser
+from hopline.models.video.unet_denoiser import UNetDenoiser
 from hopline.models.video.upscaler import Upscaler
 from hopline.tools.train import corruptions, flow_stages, video_stages
 from hopline.tools.train.codec_stages import codec_stages
@@ -25,12 +25,12 @@ from hopline.tools.train.data import Data
 from hopline.tools.train.detector_stages import keyword_stages, voice_stages
 from hopline.tools.train.ears import binaural_pairs
 from hopline.tools.train.echo_stages import echo_stages
-from hopline.tools.train.fast_video_stages import fast_denoise_stages
 from hopline.tools.train.flow_stages import Examples, FlowLosses
 from hopline.tools.train.losses import Weights
 from hopline.tools.train.mixer import Mixer
 from hopline.tools.train.recipes import Pace, Recipe
 from hopline.tools.train.trainer import Stage
+from hopline.tools.train.video_denoiser_stage import video_denoiser_stages
 from hopline.tools.train.voices import Voices
 from hopline.tools.train.words import read_words, vocabulary
 from hopline.tools.train.world import World
@@ -269,13 +269,13 @@ TASKS: dict[str, Task | FlowTask] = {
     ),
     "video-denoise": Task(
         lambda _: VideoDenoiser(),
-        video_stages.denoise_stages,
-        Recipe(("video",), _paces(predictor=(4000, 6e-3)), frames=6),
-    ),
-    "video-denoise-fast": Task(
-        lambda _: FastDenoiser(),
-        fast_denoise_stages,
+        video_denoiser_stages,
         Recipe(("video",), _paces(predictor=(14000, 6e-3)), batch=16, frames=32),
+    ),
+    "video-denoise-unet": Task(
+        lambda _: UNetDenoiser(),
+        video_stages.unet_denoiser_stages,
+        Recipe(("video",), _paces(predictor=(4000, 6e-3)), frames=6),
     ),
 }
 
@@ -287,5 +287,7 @@ def graph_of(model: Any) -> str:
 
 def task_of(model: Any) -> str:
     """The task that trains `model` further."""
+    if isinstance(model, UNetDenoiser):
+        return "video-denoise-unet"
     graph = graph_of(model)
     return "denoise-16k" if graph == "denoise" and not model.config.top_bands else graph

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hopline.models.video import motion
-from hopline.models.video.denoiser import VideoDenoiser
+from hopline.models.video.unet_denoiser import UNetDenoiser
 from hopline.models.video.upscaler import Upscaler
 from hopline.tools.train.data import Data
 from hopline.tools.train.footage import Footage, read_runs
@@ -67,7 +67,7 @@ def camera_noise(planes: Tensor, level: Tensor, clumped: Tensor) -> Tensor:
     return ((planes + level * torch.where(clumped, blurred, noise)).clamp(0, 1) * 255).round() / 255
 
 
-def denoise_stages(model: VideoDenoiser, data: Data, recipe: Recipe) -> list[Stage]:
+def unet_denoiser_stages(model: UNetDenoiser, data: Data, recipe: Recipe) -> list[Stage]:
     footage = Footage(data.share_of(data.load(read_runs, "video")))
 
     def loss(rng: np.random.Generator) -> Tensor:

@@ -9,30 +9,30 @@ from torch import Tensor, nn
 
 import hopline
 from hopline.models.video import motion
-from hopline.models.video.fast.blocks import BLOCK
-from hopline.models.video.fast.scales import halved
-from hopline.models.video.fast.spatial import SpatialFilter
-from hopline.models.video.fast.temporal import Average, TemporalFilter
+from hopline.models.video.denoiser.blocks import BLOCK
+from hopline.models.video.denoiser.scales import halved
+from hopline.models.video.denoiser.spatial import SpatialFilter
+from hopline.models.video.denoiser.temporal import Average, TemporalFilter
 
 # Times the variance of the chroma's noise. Noise alone exceeds it in under 1% of places.
 _REAL_COLOUR_DETAIL = 12
 
 
 @dataclass(frozen=True)
-class FastDenoiserConfig:
+class VideoDenoiserConfig:
     meter_width: int = 24
     temporal_width: int = 16
     spatial_width: int = 16
 
 
-class FastDenoiser(nn.Module):
+class VideoDenoiser(nn.Module):
     """It measures the noise in each frame, so it needs no setting, and spares clean video."""
 
-    kind = "video-denoise-fast"
+    kind = "video-denoise"
 
-    def __init__(self, config: FastDenoiserConfig | None = None) -> None:
+    def __init__(self, config: VideoDenoiserConfig | None = None) -> None:
         super().__init__()
-        self.config = config = config or FastDenoiserConfig()
+        self.config = config = config or VideoDenoiserConfig()
         self.temporal = TemporalFilter(config.temporal_width, config.meter_width)
         self.spatial = SpatialFilter(config.spatial_width)
 

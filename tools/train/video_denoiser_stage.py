@@ -1,4 +1,4 @@
-"""The stage that trains `video-denoise-fast`.
+"""The stage that trains `video-denoise`.
 
 No gradient goes back through time, since a Kalman gain that is best now is also best for later. So
 a step needs only one frame of each clip. Many clips play at once, and each step moves some on.
@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hopline.models.video.fast.blocks import BLOCK
-from hopline.models.video.fast.denoiser import FastDenoiser
-from hopline.models.video.fast.meter import LEAST_NOISE
-from hopline.models.video.fast.scales import pooled
-from hopline.models.video.fast.temporal import Average
+from hopline.models.video.denoiser.blocks import BLOCK
+from hopline.models.video.denoiser.meter import LEAST_NOISE
+from hopline.models.video.denoiser.model import VideoDenoiser
+from hopline.models.video.denoiser.scales import pooled
+from hopline.models.video.denoiser.temporal import Average
 from hopline.program.value import Array
 from hopline.tools.train.camera import as_planes
 from hopline.tools.train.data import Data
@@ -57,7 +57,7 @@ def _meter_loss(levels: Tensor, luma_noise: Tensor, chroma_noise: Tensor) -> Ten
     return (F.smooth_l1_loss(levels, wanted, reduction="none", beta=0.2) * ~is_bar).mean()
 
 
-def fast_denoise_stages(model: FastDenoiser, data: Data, recipe: Recipe) -> list[Stage]:
+def video_denoiser_stages(model: VideoDenoiser, data: Data, recipe: Recipe) -> list[Stage]:
     scenes = Scenes(data.share_of(data.load(read_runs, "video", _RUNS_IN_A_FILE)))
     nothing = Average.of_nothing(model.spatial.head.weight, 1, SIDE, SIDE)
     no_luma = nothing.luma.new_full((1, 2, SIDE, SIDE), -1)  # so that no pixel counts as still

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hopline.models.video import motion
-from hopline.models.video.fast.meter import describe
-from hopline.models.video.fast.scales import (
+from hopline.models.video.denoiser.meter import describe
+from hopline.models.video.denoiser.scales import (
     doubled,
     for_bands,
     halved,
@@ -19,7 +19,7 @@ from hopline.models.video.fast.scales import (
     squashed,
     with_border,
 )
-from hopline.models.video.fast.temporal import Average
+from hopline.models.video.denoiser.temporal import Average
 
 _DIRECTIONS = ((0, 1), (1, 0), (1, 1), (1, -1))  # down and right
 # A filter's settings before training: the centre's tap, one for each direction, and a sensitivity.

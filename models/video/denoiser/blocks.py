@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hopline.models.video.fast.scales import blurred, pooled, with_border, with_side_edges
+from hopline.models.video.denoiser.scales import blurred, pooled, with_border, with_side_edges
 
 BLOCK = 16  # pixels of luma
 _STRETCH = 64  # see `_runs`

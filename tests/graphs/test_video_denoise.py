@@ -1,4 +1,4 @@
-"""Compiling this model takes seconds at any size. So two tests show that it streams as it runs
+"""Compiling this model takes seconds at any size. So a few tests show that it streams as it runs
 offline, and most of the others look at what it does offline.
 """
 
@@ -15,8 +15,8 @@ from hopline.graph.spec import Spec
 from hopline.models import storage
 from hopline.models.header import shipped_models
 from hopline.models.video import motion
-from hopline.models.video.fast.blocks import block_flow, moved
-from hopline.models.video.fast.scales import pyramid
+from hopline.models.video.denoiser.blocks import block_flow, moved
+from hopline.models.video.denoiser.scales import pyramid
 from hopline.testing import check
 from hopline.tools import scoring
 from hopline.tools.scoring import video
@@ -25,9 +25,10 @@ from hopline.tools.scoring.video import CAMERAS, recorded
 from hopline.tools.train.camera import Camera
 
 from support.programs import DATA, needs_data, require
+from support.video import psnr as rgb_psnr
 from support.video import scene
 
-NAME = "video-denoise-fast"
+NAME = "video-denoise"
 
 
 @functools.cache
@@ -49,10 +50,15 @@ def room(count, width=128, height=96, seed=0, speed=0):
     return recorded(clip, Camera(0))
 
 
+def grainy(rgb):
+    return (rgb + np.random.default_rng(0).normal(0, 15, rgb.shape)).clip(0, 255).astype(np.uint8)
+
+
 def test_it_streams_as_it_runs_offline_at_an_odd_size():
     assert "within" in check(hopline.load(NAME), rate=30, size=(37, 21))["offline"]
 
 
+@pytest.mark.long
 def test_planes_stream_as_whole_frames_run_offline():
     def as_planes(clip):
         return np.concatenate([clip[:, 0], clip[:, 1:, ::2, ::2].reshape(len(clip), -1, 44)], 1)
@@ -99,9 +105,25 @@ def test_a_still_picture_gets_cleaner_and_steadier(camera, flicker_left):
     )
 
 
+@pytest.mark.long
 def test_a_cut_leaves_nothing_of_the_scene_before():
+    graph = hopline.load(NAME)
+    before, after = (grainy(scene(6, 128, 96, seed)) for seed in (1, 2))
+    fresh = graph.process(after, 30)
+    assert np.array_equal(graph.process(np.concatenate([before, after]), 30)[6:], fresh)
+    # Within a scene, it does remember.
+    assert not np.array_equal(graph.process(after[3:], 30), fresh[3:])
+
+
+def test_offline_too_it_forgets_at_a_cut():
     before, after = (recorded(room(5, seed=seed), Camera(15)) for seed in (1, 2))
     assert np.array_equal(cleaned(np.concatenate([before, after]))[5:], cleaned(after))
+
+
+@pytest.mark.long
+def test_clean_rgb_is_spared():
+    clean = scene(8, 128, 96)
+    assert rgb_psnr(clean, hopline.load(NAME).process(clean, 30)) > 35
 
 
 def test_clean_video_stays_clean_down_to_its_finest_colour():
@@ -124,6 +146,12 @@ def test_a_single_pixel_keeps_its_colour(level):
     assert abs(cleaned(np.full((3, 3, 1, 1), level, np.uint8)).astype(int) - level).max() == 0
 
 
+@pytest.mark.long
+def test_a_single_pixel_of_rgb_streams():
+    x = np.full((3, 1, 1, 3), (200, 90, 30), np.uint8)
+    assert abs(hopline.load(NAME).process(x, 30).astype(int) - x).max() <= 2
+
+
 def test_blocks_move_as_a_dense_warp_moves_them_also_past_the_edges():
     generator = torch.Generator().manual_seed(0)
     planes = torch.rand(2, 2, 24, 32, generator=generator)
@@ -139,14 +167,14 @@ def test_the_flow_of_a_pan_is_found():
 
 
 @pytest.mark.long
-def test_quality_does_not_drift_over_three_thousand_frames():
-    clean = np.concatenate([scene(96, 37, 21, speed=0), scene(165, 37, 21, speed=1)])
-    noisy = (clean + np.random.default_rng(0).normal(0, 15, clean.shape)).clip(0, 255).astype("u1")
+@pytest.mark.parametrize("speed", [0, 1])
+def test_quality_does_not_drift_over_ten_thousand_frames(speed):
+    clean, scores = scene(37 + 128, 37, 21, speed=speed), []  # one whole turn of the pan
+    noisy = grainy(clean)
     with hopline.load(NAME).open(30, size=(37, 21)) as stream:
-        errors = [
-            np.square(stream.push(noisy).astype(float) - clean)[16:].mean() for _ in range(12)
-        ]
-    assert max(errors) < 1.02 * errors[0] < 15**2 / 4
+        while len(scores) * len(clean) < 10000:
+            scores.append(rgb_psnr(clean[16:], stream.push(noisy)[16:]))
+    assert min(scores) > scores[0] - 0.08 > rgb_psnr(clean, noisy) + 6
 
 
 @needs_data

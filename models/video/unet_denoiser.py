@@ -1,4 +1,7 @@
-"""Causal video denoising: an average along the motion, then a small U-Net with a stream buffer."""
+"""The video denoiser of version 1: an average along the motion, then a small U-Net.
+
+Weights, checkpoints and saved state from that version need it. `denoiser/` is better and faster.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _LEAST_NOISE = 1e-3
 
 
 @dataclass(frozen=True)
-class VideoDenoiserConfig:
+class UNetDenoiserConfig:
     widths: tuple[int, int, int] = (16, 24, 32)
 
 
@@ -34,14 +37,14 @@ def _softened(x: Tensor) -> Tensor:
     return x * (4 + x.square() * 0.06).rsqrt()
 
 
-class VideoDenoiser(nn.Module):
+class UNetDenoiser(nn.Module):
     """It measures the noise in each frame, so it needs no setting, and spares clean video."""
 
     kind = "video-denoise"
 
-    def __init__(self, config: VideoDenoiserConfig | None = None) -> None:
+    def __init__(self, config: UNetDenoiserConfig | None = None) -> None:
         super().__init__()
-        self.config = config = config or VideoDenoiserConfig()
+        self.config = config = config or UNetDenoiserConfig()
         fine, middle, coarse = config.widths
         self.doubt = nn.Sequential(nn.Conv2d(6, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 1, 1))
         self.stem = nn.Conv2d(7, fine, 3, padding=1)

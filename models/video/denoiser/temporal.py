@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hopline.models.video import motion
-from hopline.models.video.fast.blocks import BLOCK, block_flow, change_since, moved
-from hopline.models.video.fast.meter import NoiseMeter, describe
-from hopline.models.video.fast.scales import (
+from hopline.models.video.denoiser.blocks import BLOCK, block_flow, change_since, moved
+from hopline.models.video.denoiser.meter import NoiseMeter, describe
+from hopline.models.video.denoiser.scales import (
     blurred,
     for_bands,
     halved,
@@ -23,9 +23,8 @@ from hopline.models.video.fast.scales import (
     squashed,
 )
 
-_FARTHEST = (
-    4  # noise levels. No pixel is pulled further towards its past, whatever the network says
-)
+# No pixel is pulled towards its past by more noise levels than this, whatever the network says.
+_FARTHEST = 4
 
 
 class Average(NamedTuple):

@@ -1,0 +1,1 @@
+"""The video denoiser: small networks that steer cheap filters, to keep up with a webcam."""
