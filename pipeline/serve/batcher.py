@@ -167,7 +167,7 @@ class Batcher:
     def _run_engine(self, callers: list[Caller]) -> dict[Caller, Refusal]:
         """Returns the callers on whose streams a node failed. The others go on without them."""
         by_slot = {caller.feed.slot: caller for caller in callers}
-        failed = {}
+        failed: dict[Caller, Refusal] = {}
         while True:
             try:
                 self.engine.run([*by_slot])
