@@ -83,22 +83,30 @@ def ffmpeg(*arguments, **options):
     return subprocess.run(command, check=True, capture_output=True, **options).stdout
 
 
+_MOST_KEPT_BYTES = 2**20
+_kept_files = {}
+
+
+def ffmpeg_into(path, *arguments, input=b""):
+    """Starting FFmpeg costs more than most tests, so a small file is made once and then copied.
+
+    The arguments must not name another file, whose content may differ from one call to the next.
+    """
+    file = Path(path)
+    recipe = (file.suffix, *map(str, arguments), input)
+    if recipe in _kept_files:
+        file.write_bytes(_kept_files[recipe])
+        return path
+    ffmpeg(*arguments, f"file:{path}", input=input)
+    if file.is_file() and file.stat().st_size + len(input) < _MOST_KEPT_BYTES:
+        _kept_files[recipe] = file.read_bytes()
+    return path
+
+
 def encode(path, x, rate, *arguments):
     x = np.atleast_2d(x).astype("f")
-    ffmpeg(
-        "-f",
-        "f32le",
-        "-ar",
-        rate,
-        "-ac",
-        len(x),
-        "-i",
-        "-",
-        *arguments,
-        f"file:{path}",
-        input=x.T.tobytes(),
-    )
-    return path
+    samples = ("-f", "f32le", "-ar", rate, "-ac", len(x), "-i", "-")
+    return ffmpeg_into(path, *samples, *arguments, input=x.T.tobytes())
 
 
 def decode(path, channels=1):

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 
 import numpy as np
@@ -8,7 +9,26 @@ from hopline.media.formats import Encoding
 from hopline.run.binding import bind
 from hopline.run.files import run_files
 
-from support.programs import ffmpeg
+from support.graphs import load
+from support.programs import ffmpeg, ffmpeg_into
+
+
+class _Quieter(hopline.HostNode):
+    def process(self, chunk):
+        return chunk * np.float32(10 ** (-1 / 20))
+
+
+def quieter():
+    """A graph that takes 1 dB off the sound. Unlike `gain`, it compiles nothing for a new format."""
+    build = hopline.GraphBuilder()
+    build.add("audio_out", build.add(_Quieter, build.add("audio_in")))
+    return build.build()
+
+
+def through(folder, nodes="", colour="native"):
+    """A graph of pictures."""
+    lines = [f"input: {{type: video_in, colour: {colour}}}", nodes, "output: {type: video_out}"]
+    return load(folder, "\n".join(filter(None, lines)))
 
 
 def run(graph, source, target, codec=(), quality=None, allow=(), **options):
@@ -23,16 +43,12 @@ def run(graph, source, target, codec=(), quality=None, allow=(), **options):
 
 def make(path, *sources, options=""):
     """From FFmpeg's own generators."""
-    ffmpeg(
-        *(word for source in sources for word in ("-f", "lavfi", "-i", source)),
-        *options.split(),
-        path,
-    )
-    return path
+    inputs = (word for source in sources for word in ("-f", "lavfi", "-i", source))
+    return ffmpeg_into(path, *inputs, *options.split())
 
 
 def ffprobe(path, *arguments):
-    command = ["ffprobe", "-v", "error", *arguments, "-of", "json", str(path)]
+    command = ["ffprobe", "-v", "error", *arguments, "-of", "json", f"file:{path}"]
     return json.loads(subprocess.check_output(command))
 
 
@@ -44,33 +60,42 @@ def tracks(path, kind=None):
     ]
 
 
+def sound_of(path):
+    return tracks(path, "audio")[0]
+
+
+def picture_of(path):
+    return tracks(path, "video")[0]
+
+
+def track_and_size(path):
+    """Of a file with one track. The size is that of its packets, in bytes."""
+    found = ffprobe(path, "-show_streams", "-show_entries", "packet=size")
+    (track,) = found["streams"]
+    return track, sum(int(packet["size"]) for packet in found["packets"])
+
+
 def stamps(path):
     packets = ffprobe(path, "-select_streams", "v:0", "-show_entries", "packet=pts_time")["packets"]
     return np.sort([float(packet["pts_time"]) for packet in packets])
 
 
+def raw_frames(path, layout, *input_options):
+    """The bytes of all frames, in one of FFmpeg's pixel formats."""
+    output = ("-an", "-fps_mode", "passthrough", "-f", "rawvideo", "-pix_fmt", layout, "-")
+    return ffmpeg(*input_options, "-i", path, *output)
+
+
 def frames(path, layout="rgb24"):
-    """(n, height, width, colours), upright, as the ffmpeg command decodes them."""
-    track = tracks(path, "video")[0]
-    turned = any(abs(data.get("rotation", 0)) == 90 for data in track.get("side_data_list", ()))
-    size = (track["width"], track["height"]) if turned else (track["height"], track["width"])
-    raw = ffmpeg(
-        "-i",
-        path,
-        "-an",
-        "-fps_mode",
-        "passthrough",
-        "-sws_flags",
-        "accurate_rnd+full_chroma_int",
-        "-f",
-        "rawvideo",
-        "-pix_fmt",
-        layout,
-        "-",
-    )
-    return (
-        np.frombuffer(raw, np.uint8).reshape(-1, *size, 3 if layout == "rgb24" else 1).astype(int)
-    )
+    """(n, height, width, colours), upright, as the ffmpeg command decodes them: rgb24 or gray."""
+    codec, colours = {"rgb24": ("ppm", 3), "gray": ("pgm", 1)}[layout]
+    options = "-map 0:v:0 -fps_mode passthrough -sws_flags accurate_rnd+full_chroma_int"
+    images = ffmpeg("-i", path, *options.split(), "-c:v", codec, "-pix_fmt", layout, "-f", "image2pipe", "-")  # fmt: skip
+    header = re.match(rb"P[56]\n(\d+) (\d+)\n255\n", images)  # each image has the same
+    assert header, f"{path} has no frames"
+    shape = (int(header[2]), int(header[1]), colours)
+    rows = np.frombuffer(images, np.uint8).reshape(-1, header.end() + np.prod(shape))
+    return rows[:, header.end() :].reshape(-1, *shape).astype(int)
 
 
 def encoded(path, track):
