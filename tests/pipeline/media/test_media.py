@@ -1,7 +1,5 @@
 """Files in and out, checked with the ffmpeg command."""
 
-import json
-import subprocess
 from contextlib import closing
 
 import numpy as np
@@ -14,6 +12,7 @@ from hopline.run.files import run_files
 from support.graphs import noise, tone
 from support.programs import decode, encode, ffmpeg
 from support.streams import assert_close
+from support.video import ffprobe
 
 
 def copy(source, target, **options):
@@ -25,21 +24,6 @@ def read(path):
     with closing(MediaReader(str(path))) as reader:
         reader.decode_sound()
         return np.concatenate([item.data for item in reader.items()], 1)
-
-
-def probe(path):
-    command = [
-        "ffprobe",
-        "-v",
-        "error",
-        "-show_streams",
-        "-show_format",
-        "-of",
-        "json",
-        f"file:{path}",
-    ]
-    found = json.loads(subprocess.check_output(command))
-    return found["streams"][0] | {"tags": found["format"].get("tags", {})}
 
 
 @pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "m4a", "opus"])
@@ -61,8 +45,9 @@ def test_a_copy_keeps_every_bit_the_layout_and_the_tags(codec, tmp_path):
     source = encode(tmp_path / "a: 100% 音.WAV", noise(6, 999), 96000, "-f", "wav", *options)
     target = copy(source, tmp_path / "b: %d 音.WAV")
     assert np.array_equal(decode(target, 6), decode(source, 6))
-    assert [probe(target)[key] for key in ("codec_name", "channel_layout")] == [codec, "5.1"]
-    assert probe(target)["tags"]["title"] == "Héllo"
+    found = ffprobe(target, "-show_streams", "-show_format")
+    assert [found["streams"][0][key] for key in ("codec_name", "channel_layout")] == [codec, "5.1"]
+    assert found["format"]["tags"]["title"] == "Héllo"
 
 
 def test_two_mp3s_of_different_rates_joined_both_keep_their_pitch(tmp_path):

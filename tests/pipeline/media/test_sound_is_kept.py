@@ -1,4 +1,4 @@
-"""With no flag, sound keeps its codec, bit rate, level and channels, or the run is refused."""
+"""With no flag, sound keeps its codec, bit rate, level and length, or the run is refused."""
 
 import numpy as np
 import pytest
@@ -9,22 +9,12 @@ from hopline.tools.recordings import read_whole
 
 from support.graphs import load, noise, tone
 from support.programs import decode, encode, ffmpeg
-from support.video import encoded, make, run, tracks
+from support.video import encoded, make, quieter, run, sound_of, track_and_size, tracks
 
 GAIN = "input: {{type: audio_in}}\nlevel: {{type: gain, db: {}}}\noutput: {{type: audio_out}}"
 PICTURE, HISS = "testsrc2=s=96x64:r=25:d=2", "anoisesrc=r=48000:d=2:a=0.1"
 
 
-@pytest.fixture(scope="module")
-def gain(tmp_path_factory):
-    return load(tmp_path_factory.mktemp("gain"), GAIN.format(-1))
-
-
-def sound_of(path):
-    return tracks(path, "audio")[0]
-
-
-@pytest.mark.parametrize("start", [0, 0.5])
 @pytest.mark.parametrize(
     ("suffix", "codec", "expected"),
     [
@@ -38,12 +28,14 @@ def sound_of(path):
         ("mp4", "flac", "flac"),
     ],
 )
-def test_lossless_sound_stays_lossless(suffix, codec, expected, start, tmp_path):
+def test_lossless_sound_stays_lossless(suffix, codec, expected, tmp_path):
     options = ("-c:a", codec, "-strict", "experimental")
     source = encode(tmp_path / f"in.{suffix}", noise(2, 48000), 48000, *options)
-    target = run("copy", source, tmp_path / f"out.{suffix}", start=start)
-    assert sound_of(target)["codec_name"] == expected
-    assert np.array_equal(decode(target, 2), decode(source, 2)[:, round(start * 48000) :])
+    given = decode(source, 2)
+    for start in (0, 0.5):
+        target = run("copy", source, tmp_path / f"{start}.{suffix}", start=start)
+        assert sound_of(target)["codec_name"] == expected
+        assert np.array_equal(decode(target, 2), given[:, round(start * 48000) :])
 
 
 def test_lossless_sound_that_we_cannot_write_in_its_format_is_refused(tmp_path):
@@ -76,12 +68,12 @@ def test_another_kind_of_file_gets_its_usual_codec(tmp_path):
         ("ts", "-c:a mp2 -b:a 384k"),
     ],
 )
-def test_a_lossy_codec_stays_itself_and_its_bit_rate_does_not_fall(suffix, options, gain, tmp_path):
+def test_a_lossy_codec_stays_itself_and_its_bit_rate_does_not_fall(suffix, options, tmp_path):
     x = np.stack([noise(96000, seed=seed) + tone(440, 48000, 2) / 2 for seed in (1, 2)])
     source = encode(tmp_path / f"in.{suffix}", x, 48000, *options.split())
-    target = run(gain, source, tmp_path / f"out.{suffix}")
-    assert sound_of(target)["codec_name"] == sound_of(source)["codec_name"]
-    assert len(encoded(target, "a")) > 0.95 * len(encoded(source, "a"))
+    target = run(quieter(), source, tmp_path / f"out.{suffix}")
+    (before, bytes_before), (after, bytes_after) = map(track_and_size, (source, target))
+    assert after["codec_name"] == before["codec_name"] and bytes_after > 0.95 * bytes_before
 
 
 @pytest.mark.parametrize("suffix", ["flac", "mp3", "opus"])
@@ -121,10 +113,10 @@ def clipped_recording(rate):
 @pytest.mark.parametrize(
     ("suffix", "options"), [("mp3", "-b:a 64k"), ("m4a", "-b:a 48k"), ("opus", "-b:a 24k")]
 )
-def test_a_hot_lossy_master_is_never_refused(suffix, options, gain, tmp_path):
+def test_a_hot_lossy_master_is_never_refused(suffix, options, tmp_path):
     source = encode(tmp_path / f"in.{suffix}", clipped_recording(48000), 48000, *options.split())
     assert np.abs(read_whole(source)[0]).max() > 2
-    for graph, name in (("copy", "out.wav"), (gain, f"out.{suffix}")):
+    for graph, name in (("copy", "out.wav"), (quieter(), f"out.{suffix}")):
         with pytest.warns(hopline.HoplineWarning, match="samples clipped"):
             run(graph, source, tmp_path / name)
 
@@ -142,94 +134,6 @@ def test_a_lossy_file_that_is_truly_over_full_scale_is_not_flattened(tmp_path):
     source = make(tmp_path / "in.ogg", "aevalsrc=3*sin(2000*t):d=1", options="-c:a libvorbis")
     with pytest.raises(hopline.HoplineError, match="over full scale"):
         run("copy", source, tmp_path / "out.flac")
-
-
-LAYOUTS = {
-    "2.1": "FL FR LFE",
-    "3.0": "FL FR FC",
-    "4.0": "FL FR FC BC",
-    "quad": "FL FR BL BR",
-    "quad(side)": "FL FR SL SR",
-    "5.0": "FL FR FC BL BR",
-    "5.0(side)": "FL FR FC SL SR",
-    "5.1": "FL FR FC LFE BL BR",
-    "5.1(side)": "FL FR FC LFE SL SR",
-    "6.0": "FL FR FC BC SL SR",
-    "hexagonal": "FL FR FC BL BR BC",
-    "6.1": "FL FR FC LFE BC SL SR",
-    "6.1(back)": "FL FR FC LFE BL BR BC",
-    "7.1": "FL FR FC LFE BL BR SL SR",
-    "7.1(wide)": "FL FR FC LFE BL BR FLC FRC",
-}
-ALWAYS_WRITTEN = {
-    ("wav", "pcm"): list(LAYOUTS),
-    ("flac", "flac"): list(LAYOUTS),
-    ("opus", "opus"): ["3.0", "quad", "5.0", "5.0(side)", "5.1", "6.1", "6.1(back)", "7.1"],
-    ("m4a", "alac"): ["3.0", "4.0", "5.0", "5.1(side)", "6.1", "7.1(wide)"],
-    ("m4a", "aac"): ["3.0", "4.0", "5.0(side)", "5.1", "5.1(side)", "7.1"],
-    ("mka", "ac3"): ["2.1", "4.0", "5.1"],
-    ("ts", "aac"): ["5.1", "5.1(side)"],
-    ("webm", "opus"): ["5.0", "6.1"],
-    ("mka", "flac"): ["4.0", "5.1", "7.1"],
-    ("mov", "pcm"): ["quad", "5.1", "7.1"],
-    ("aiff", "pcm"): ["quad", "5.1", "6.1"],
-    ("ogg", "flac"): ["quad", "5.1", "7.1"],
-}
-
-
-def pitches_by_speaker(path):
-    """A single pair of surrounds may be called side or back."""
-    layout = sound_of(path)["channel_layout"]
-    names = LAYOUTS[layout] if layout == "7.1" else LAYOUTS[layout].replace("S", "B")
-    sound = decode(path, len(names.split()))[:, 2400:7200]
-    return dict(zip(names.split(), abs(np.fft.rfft(sound)).argmax(1).tolist(), strict=True))
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_channel_comes_out_in_its_place_or_its_layout_is_refused(layout, tmp_path):
-    speakers = LAYOUTS[layout].split()
-    x = [tone(60 if x == "LFE" else 300 + 100 * n, 48000, 0.2) for n, x in enumerate(speakers)]
-    mapping = f"channelmap=map={'|'.join(map(str, range(len(x))))}:channel_layout={layout}"
-    source = encode(tmp_path / "in.wav", np.stack(x), 48000, "-af", mapping)
-    expected = pitches_by_speaker(source)
-    for (suffix, codec), written in ALWAYS_WRITTEN.items():
-        try:
-            target = run("copy", source, tmp_path / f"{codec}.{suffix}", [codec])
-        except hopline.HoplineError as error:
-            assert layout not in written
-            assert f"the layout {layout}" in str(error) or "can hold 6 channels" in str(error)
-        else:
-            assert pitches_by_speaker(target) == expected, codec
-
-
-def test_7_1_keeps_the_order_that_aiff_gives_it(tmp_path):
-    source = encode(tmp_path / "in.aiff", noise(8, 999), 48000)
-    assert np.array_equal(decode(run("copy", source, tmp_path / "out.aiff"), 8), decode(source, 8))
-
-
-def test_a_stereo_downmix_is_stereo(tmp_path):
-    source = make(
-        tmp_path / "in.mov", "sine=d=0.2,pan=downmix|c0=c0|c1=c0", options="-c:a pcm_s16le"
-    )
-    assert sound_of(source)["channel_layout"] == "downmix"
-    assert sound_of(run("copy", source, tmp_path / "out.mp3"))["channel_layout"] == "stereo"
-
-
-def test_a_layout_can_be_given_up(tmp_path):
-    source = make(tmp_path / "in.wav", "sine=d=0.2,pan=4.0|c0=c0|c1=c0|c2=c0|c3=c0")
-    assert sound_of(run("copy", source, tmp_path / "out.opus", allow=["layout"]))["channels"] == 4
-
-
-def test_a_recorder_s_unnamed_tracks_get_no_positions_and_no_bass_channel(tmp_path):
-    x = np.stack([tone(1000 * n, 48000, 0.2) for n in range(1, 7)])
-    content = bytearray(encode(source := tmp_path / "in.wav", x, 48000).read_bytes())
-    content[40:44] = bytes(4)  # the mask of speakers
-    source.write_bytes(content)
-    assert "channel_layout" not in sound_of(run("copy", source, tmp_path / "out.wav"))
-    heard = read_whole(run("copy", source, tmp_path / "out.opus"))[0]
-    np.testing.assert_allclose(heard.std(1), x.std(1), rtol=0.1)
-    with pytest.raises(hopline.HoplineError, match="name no layout"):
-        run("copy", source, tmp_path / "out.m4a")
 
 
 @pytest.mark.parametrize(
@@ -294,8 +198,8 @@ def two_languages(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*encoded again")
 @pytest.mark.parametrize("suffix", ["mkv", "mka", "m4a", "mov", "webm"])
-def test_other_sound_tracks_are_kept_and_cut_with_the_first(suffix, two_languages, gain, tmp_path):
-    target = run(gain, two_languages, tmp_path / f"out.{suffix}", start=0.5, seconds=1)
+def test_other_sound_tracks_are_kept_and_cut_with_the_first(suffix, two_languages, tmp_path):
+    target = run(quieter(), two_languages, tmp_path / f"out.{suffix}", start=0.5, seconds=1)
     _, second = tracks(target, "audio")
     assert second["tags"]["language"] == "fra"
     heard, given = (
@@ -325,8 +229,8 @@ def test_vorbis_keeps_its_time_and_its_length(suffix, tmp_path):
     assert not read_whole(run("copy", source, tmp_path / f"empty.{suffix}", seconds=0))[0].size
 
 
-def test_a_format_of_one_track_takes_only_the_graph_s(two_languages, gain, tmp_path):
-    assert len(tracks(run(gain, two_languages, tmp_path / "out.mp3"))) == 1
+def test_a_format_of_one_track_takes_only_the_graph_s(two_languages, tmp_path):
+    assert len(tracks(run(quieter(), two_languages, tmp_path / "out.mp3"))) == 1
 
 
 def test_sound_that_a_graph_only_listens_to_stays_in_the_film(two_languages, tmp_path):

@@ -10,15 +10,9 @@ from hopline.media import timecode
 
 from support.graphs import load, noise
 from support.programs import decode, encode, ffmpeg
-from support.video import encoded, ffprobe, make, run, tracks
+from support.video import encoded, ffprobe, make, quieter, run, tracks
 
 PICTURE, TONE = "testsrc2=s=96x64:r=25:d=3", "sine=r=48000:d=3"
-
-
-@pytest.fixture(scope="module")
-def gain(tmp_path_factory):
-    nodes = "input: {type: audio_in}\nlevel: {type: gain, db: -1}\noutput: {type: audio_out}"
-    return load(tmp_path_factory.mktemp("gain"), nodes)
 
 
 def tags_of(path):
@@ -75,12 +69,12 @@ def test_a_wav_s_id3_tags_are_kept(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["flac", "mp3", "opus", "mka"])
-def test_replaygain_stays_only_while_it_is_true(suffix, gain, tmp_path):
+def test_replaygain_stays_only_while_it_is_true(suffix, tmp_path):
     options = ("-metadata", "REPLAYGAIN_TRACK_GAIN=+12 dB", "-metadata", "R128_ALBUM_GAIN=9")
     source = encode(tmp_path / f"in.{suffix}", noise(48000), 48000, *options)
     measured = {"replaygain_track_gain", "r128_album_gain"}
     assert measured <= tags_of(run("copy", source, tmp_path / f"same.{suffix}")).keys()
-    assert measured.isdisjoint(tags_of(run(gain, source, tmp_path / f"lower.{suffix}")))
+    assert measured.isdisjoint(tags_of(run(quieter(), source, tmp_path / f"lower.{suffix}")))
     assert measured.isdisjoint(tags_of(run("copy", source, tmp_path / f"part.{suffix}", start=0.5)))
 
 
@@ -100,9 +94,8 @@ def test_a_broadcast_wav_keeps_its_place_in_time(tmp_path):
     source = encode(tmp_path / "in.wav", noise(96000), 48000, "-write_bext", 1, *options)
     xml = b"<TIMESTAMP_SAMPLES_SINCE_MIDNIGHT_HI>%d</a><TIMESTAMP_SAMPLES_SINCE_MIDNIGHT_LO>%d</b>"
     with_chunks(source, (b"iXML", xml % (0, 4294967000)))
-    assert tags_of(source).items() - tags_of(
-        run("copy", source, tmp_path / "same.wav")
-    ).items() == {("encoder", tags_of(source)["encoder"])}
+    before, after = tags_of(source), tags_of(run("copy", source, tmp_path / "same.wav"))
+    assert before.items() - after.items() == {("encoder", before["encoder"])}
     late = run("copy", source, tmp_path / "late.wav", start=1)
     assert tags_of(late)["time_reference"] == str(4294967000 + 48000)
     assert xml % divmod(4294967000 + 48000, 2**32) in late.read_bytes()
@@ -168,21 +161,8 @@ def test_text_subtitles_are_converted_and_shifted(given, codec, made, tmp_path):
     )
     (words := tmp_path / "words.srt").write_text("".join(cue.format(*each) for each in cues))
     film, source = make(tmp_path / "film.mp4", PICTURE, TONE), tmp_path / f"in.{given}"
-    ffmpeg(
-        "-i",
-        film,
-        "-i",
-        words,
-        "-c:v",
-        "copy",
-        "-c:a",
-        "alac",
-        "-c:s",
-        codec,
-        "-metadata:s:s",
-        "language=fra",
-        source,
-    )
+    options = f"-c:v copy -c:a alac -c:s {codec} -metadata:s:s language=fra"
+    ffmpeg("-i", film, "-i", words, *options.split(), source)
     target = run("copy", source, tmp_path / f"out.{made}", start=1)
     shown = ffmpeg("-copyts", "-i", target, "-f", "srt", "-").decode().replace("\r", "")
     spans = [line for line in shown.splitlines() if "-->" in line]
@@ -192,7 +172,7 @@ def test_text_subtitles_are_converted_and_shifted(given, codec, made, tmp_path):
     assert tracks(target, "subtitle")[0]["tags"]["language"] == "fra"
 
 
-def test_an_action_camera_s_telemetry_stays_in_its_film(gain, tmp_path):
+def test_an_action_camera_s_telemetry_stays_in_its_film(tmp_path):
     # The ffmpeg command writes such a track's header, and PyAV then fills it.
     (nothing := tmp_path / "nothing").write_bytes(b"DEVC")
     marked = ("-c:d", "copy", "-tag:d", "gpmd", "-metadata:s:d", "handler_name=GoPro MET")
@@ -207,21 +187,21 @@ def test_an_action_camera_s_telemetry_stays_in_its_film(gain, tmp_path):
         for packet in (x for x in given.demux(audio=0) if x.size):
             packet.stream = sound
             made.mux(packet)
-    assert encoded(run(gain, source, tmp_path / "out.mp4"), "d") == b"DEVC" * 4
+    assert encoded(run(quieter(), source, tmp_path / "out.mp4"), "d") == b"DEVC" * 4
 
 
 @pytest.mark.parametrize("suffix", ["mov", "mp4", "mkv"])
-def test_timecode_is_kept_and_shifted(suffix, gain, tmp_path):
+def test_timecode_is_kept_and_shifted(suffix, tmp_path):
     source = make(tmp_path / "in.mov", PICTURE, TONE, options="-timecode 09:59:59:10")
-    assert tags_of(run(gain, source, tmp_path / f"same.{suffix}"))["timecode"] == "09:59:59:10"
-    late = run(gain, source, tmp_path / f"late.{suffix}", start=1.2)
+    assert tags_of(run(quieter(), source, tmp_path / f"same.{suffix}"))["timecode"] == "09:59:59:10"
+    late = run(quieter(), source, tmp_path / f"late.{suffix}", start=1.2)
     assert tags_of(late)["timecode"] == "10:00:00:15"
 
 
 @pytest.mark.parametrize("codec", ["prores", "mjpeg"])
-def test_timecode_stays_with_a_copied_track_that_states_no_frame_rate(codec, gain, tmp_path):
+def test_timecode_stays_with_a_copied_track_that_states_no_frame_rate(codec, tmp_path):
     source = make(tmp_path / "in.mov", PICTURE, TONE, options=f"-c:v {codec} -timecode 01:00:00:00")
-    (picture,) = tracks(run(gain, source, tmp_path / "out.mov"), "video")
+    (picture,) = tracks(run(quieter(), source, tmp_path / "out.mov"), "video")
     assert picture["tags"]["timecode"] == "01:00:00:00"
 
 

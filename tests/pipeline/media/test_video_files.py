@@ -7,9 +7,10 @@ import hopline
 
 from support.graphs import decibels, load
 from support.programs import DATA, decode, ffmpeg, hopline_command, needs_data
-from support.video import encoded, ffprobe, frames, make, psnr, run, stamps, tracks
+from support.video import encoded, ffprobe, frames, make, psnr, run, stamps, through, tracks
 
 PICTURE, HISS = "testsrc2=s=96x64:r=25:d=1", "anoisesrc=r=48000:d=1:a=0.1"
+DOUBLED = "large: {type: resize, scale: 2}"
 THROUGH_RGB = "input: {type: video_in}\noutput: {type: video_out}"
 
 
@@ -27,8 +28,8 @@ def test_each_codec_goes_out_and_in(codec, suffix, tmp_path):
     coded = run("copy", source, tmp_path / f"b.{suffix}", [codec], quality=10)
     assert tracks(coded)[0]["codec_name"] == codec
     back = run("copy", coded, tmp_path / "c.y4m")
-    assert np.array_equal(frames(back, "gray"), frames(coded, "gray"))
-    assert psnr(frames(source, "gray"), frames(back, "gray")) > 38
+    seen = frames(back, "gray")
+    assert np.array_equal(seen, frames(coded, "gray")) and psnr(frames(source, "gray"), seen) > 38
 
 
 @pytest.mark.parametrize("layout", ["yuv420p", "yuv444p"])
@@ -52,7 +53,7 @@ def test_quality_sets_the_size(tmp_path):
 def test_uneven_frames_keep_their_times(suffix, tmp_path):
     kept = "testsrc2=s=96x64:r=30:d=1,select='eq(n,0)+eq(n,1)+eq(n,2)+eq(n,6)+eq(n,7)'"
     source = make(tmp_path / "a.mkv", kept, options="-fps_mode passthrough -c:v ffv1")
-    found = stamps(run("upscale", source, tmp_path / f"b.{suffix}"))
+    found = stamps(run(through(tmp_path, DOUBLED), source, tmp_path / f"b.{suffix}"))
     np.testing.assert_allclose(found, [0, 0.033, 0.067, 0.2, 0.233], atol=0.0011)
     steady = frames(run("copy", source, tmp_path / "b.y4m"))
     assert np.array_equal(steady, frames(source)[[0, 1, 2, 2, 2, 2, 3, 4]])
@@ -63,9 +64,8 @@ def flash_and_click(path):
     start = float(tracks(path, "audio")[0]["start_time"])
     filling_holes = ("-af", "aresample=8000:async=1")
     sound = np.frombuffer(ffmpeg("-i", path, "-vn", *filling_holes, "-f", "f32le", "-"), "f")
-    return stamps(path)[frames(path, "gray").mean((1, 2, 3)).argmax()], start + abs(
-        sound
-    ).argmax() / 8000
+    brightest = frames(path, "gray").mean((1, 2, 3)).argmax()
+    return stamps(path)[brightest], start + abs(sound).argmax() / 8000
 
 
 @pytest.mark.parametrize(
@@ -104,52 +104,45 @@ def test_a_click_and_a_flash_stay_together_for_ten_minutes(thinning, nodes, suff
     assert abs(clicked - 599.5) < 0.005 and abs(flashed - clicked) < 1001 / 30000
 
 
-@pytest.mark.parametrize("graph", ["copy", "upscale", "call"])
+SOUND_AND_PICTURE = f"""
+sound: {{type: audio_in}}
+stft: {{type: stft, window: 512, hop: 256}}
+istft: {{type: istft}}
+heard: {{type: audio_out}}
+picture: {{type: video_in, colour: native}}
+{DOUBLED}
+seen: {{type: video_out}}
+"""
+
+
+@pytest.mark.parametrize("processed", ["sound", "picture", "both"])
 @pytest.mark.filterwarnings(r"ignore:.*lacks 0\.\d\d s of sound at 1")
-def test_late_sound_with_a_hole_in_it_stays_with_the_picture(graph, tmp_path):
+def test_late_sound_with_a_hole_in_it_stays_with_the_picture(processed, tmp_path):
     flash = "color=black:s=32x32:r=25:d=3,negate=enable='between(t,2.39,2.41)'"
     click = "aevalsrc='0.8*between(t,2.399,2.4)':s=16000:d=3:n=320,aselect='between(t,0.5,1)+gte(t,1.6)'"
-    source = make(
-        tmp_path / "a.mkv",
-        flash,
-        click,
-        options="-c:v ffv1 -c:a pcm_s16le -copyts -output_ts_offset 7",
-    )
-    target = run(
-        hopline.load(graph, **{"bypass": True} if graph == "call" else {}),
-        source,
-        tmp_path / "b.mkv",
-    )
+    options = "-c:v ffv1 -c:a pcm_s16le -copyts -output_ts_offset 7"
+    source = make(tmp_path / "a.mkv", flash, click, options=options)
+    graphs = {
+        "sound": hopline.load("copy"),
+        "picture": through(tmp_path, DOUBLED),
+        "both": load(tmp_path, SOUND_AND_PICTURE),
+    }
+    target = run(graphs[processed], source, tmp_path / "b.mkv")
     assert float(tracks(target, "audio")[0]["start_time"]) == pytest.approx(0.5, abs=0.03)
     assert flash_and_click(target) == pytest.approx((2.4, 2.4), abs=0.005)
 
 
-@pytest.fixture
-def talk(tmp_path):
-    (words := tmp_path / "words.srt").write_text("1\n00:00:00,200 --> 00:00:00,700\nHello\n")
-    (marks := tmp_path / "marks.txt").write_text(
+@pytest.fixture(scope="module")
+def talk(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("talk")
+    (words := folder / "words.srt").write_text("1\n00:00:00,200 --> 00:00:00,700\nHello\n")
+    (marks := folder / "marks.txt").write_text(
         ";FFMETADATA1\ntitle=Talk\n[CHAPTER]\nTIMEBASE=1/1000\nSTART=0\nEND=900\ntitle=One\n"
     )
-    inputs = (
-        "-f",
-        "lavfi",
-        "-i",
-        PICTURE,
-        "-f",
-        "lavfi",
-        "-i",
-        HISS,
-        "-i",
-        words,
-        "-i",
-        marks,
-        "-map_metadata",
-        3,
-    )
-    ffmpeg(
-        *inputs, "-c:s", "mov_text", "-metadata:s:a", "language=fra", path := tmp_path / "talk.mp4"
-    )
-    return path
+    inputs = ("-f", "lavfi", "-i", PICTURE, "-f", "lavfi", "-i", HISS, "-i", words, "-i", marks)
+    options = "-map_metadata 3 -c:s mov_text -metadata:s:a language=fra"
+    ffmpeg(*inputs, *options.split(), folder / "talk.mp4")
+    return folder / "talk.mp4"
 
 
 def test_an_audio_graph_copies_the_picture_the_subtitles_and_the_chapters(talk, tmp_path):
@@ -172,10 +165,8 @@ def test_call_cleans_both_from_one_file_to_one(talk, tmp_path):
         "run", "call", "-i", talk, "-o", clean := tmp_path / "clean.mp4", "--duration", 0.6
     ).stderr
     assert "frames a second" in said and len(frames(clean)) == 15
-    assert (
-        abs(decode(clean).shape[1] - 28800) < 1024
-        and decibels(decode(clean)) < decibels(decode(talk)) - 15
-    )
+    heard = decode(clean)
+    assert abs(heard.shape[1] - 28800) < 1024 and decibels(heard) < decibels(decode(talk)) - 15
 
 
 def test_what_a_format_cannot_hold_is_encoded_again_and_said(talk, tmp_path):
@@ -197,19 +188,12 @@ def test_cover_art_is_kept_and_not_taken_for_video(suffix, tmp_path):
 @pytest.mark.parametrize("degrees", [90, 180, 270])
 def test_a_turned_clip_comes_out_upright(degrees, as_rgb, tmp_path):
     plain = make(tmp_path / "plain.mp4", PICTURE, HISS)
-    ffmpeg(
-        "-i",
-        plain,
-        "-c",
-        "copy",
-        "-metadata:s:v",
-        f"rotate={degrees}",
-        turned := tmp_path / "turned.mp4",
-    )
+    turned = tmp_path / "turned.mp4"
+    ffmpeg("-i", plain, "-c", "copy", "-metadata:s:v", f"rotate={degrees}", turned)
     if not tracks(turned)[0].get("side_data_list"):  # FFmpeg 6 has another option for it
         ffmpeg("-display_rotation", degrees, "-i", plain, "-c", "copy", turned)
-    wanted = frames(turned, "gray")
-    assert wanted.shape != frames(plain, "gray").shape or psnr(wanted, frames(plain, "gray")) < 15
+    wanted, unturned = frames(turned, "gray"), frames(plain, "gray")
+    assert wanted.shape != unturned.shape or psnr(wanted, unturned) < 15
     assert psnr(wanted, frames(run(as_rgb, turned, tmp_path / "a.mp4"), "gray")) > 30
     assert np.array_equal(wanted, frames(run("copy", turned, tmp_path / "b.mp4"), "gray"))
     assert psnr(wanted, frames(run("copy", turned, tmp_path / "c.ts"), "gray")) > 30
@@ -222,52 +206,45 @@ def test_odd_sides_go_to_h264_and_it_says_what_it_did(tmp_path):
     assert psnr(frames(source, "gray"), seen[:, :49, :65]) > 33
 
 
+BARS = np.array(
+    [(191, 191, 0), (0, 191, 191), (191, 0, 191), (191, 0, 0), (0, 0, 191), (255,) * 3, (0,) * 3]
+)
+
+
+def colour_bars(path, matrix, extent):
+    options = f"-vf scale=out_color_matrix={matrix}:out_range={extent} -pix_fmt yuv420p -c:v ffv1"
+    options += f" -colorspace {matrix} -color_range {extent}"
+    options += f" -color_primaries {matrix} -color_trc {matrix}"
+    pixels = np.tile(BARS.repeat(16, 0), (3, 32, 1, 1)).astype(np.uint8)
+    given = ("-f", "rawvideo", "-pix_fmt", "rgb24", "-s", "112x32", "-i", "-")
+    ffmpeg(*given, *options.split(), path, input=pixels.tobytes())
+    return path
+
+
+def assert_has_colour_bars(path, matrix, extent):
+    assert abs(frames(path)[0, 16, 8::16] - BARS).max() <= 3
+    (track,) = tracks(path)
+    assert {track[f"color_{key}"] for key in ("space", "primaries", "transfer")} == {matrix}
+    assert track["color_range"] == extent
+
+
 @pytest.mark.parametrize("matrix", ["bt709", "smpte170m"])
 @pytest.mark.parametrize("extent", ["tv", "pc"])
 def test_colour_bars_keep_their_values_and_tags(matrix, extent, as_rgb, tmp_path):
-    bars = np.array(
-        [
-            (191, 191, 0),
-            (0, 191, 191),
-            (191, 0, 191),
-            (191, 0, 0),
-            (0, 0, 191),
-            (255, 255, 255),
-            (0, 0, 0),
-        ],
-        np.uint8,
-    )
-    tags = {
-        "color_space": matrix,
-        "color_range": extent,
-        "color_primaries": matrix,
-        "color_transfer": matrix,
-    }
-    options = f"-vf scale=out_color_matrix={matrix}:out_range={extent} -pix_fmt yuv420p -c:v ffv1 -colorspace {matrix} -color_range {extent} -color_primaries {matrix} -color_trc {matrix}"
-    raw = np.tile(bars.repeat(16, 0), (3, 32, 1, 1)).tobytes()
-    ffmpeg(
-        "-f",
-        "rawvideo",
-        "-pix_fmt",
-        "rgb24",
-        "-s",
-        "112x32",
-        "-i",
-        "-",
-        *options.split(),
-        source := tmp_path / "a.mkv",
-        input=raw,
-    )
-    assert (
-        abs(
-            np.load(run(as_rgb, source, tmp_path / "a.npy"))[:, 16, 8::16, 0].T - bars.astype(int)
-        ).max()
-        <= 2
-    )
-    for index, graph in enumerate([as_rgb, "copy", "video-denoise"]):
+    source = colour_bars(tmp_path / "a.mkv", matrix, extent)
+    seen = np.load(run(as_rgb, source, tmp_path / "a.npy"))
+    assert abs(seen[:, 16, 8::16, 0].T - BARS).max() <= 2
+    for index, graph in enumerate([as_rgb, "copy"]):
         target = run(graph, source, tmp_path / f"{index}.mp4", quality=5)
-        assert abs(frames(target)[0, 16, 8::16] - bars).max() <= 3
-        assert {key: tracks(target)[0][key] for key in tags} == tags
+        assert_has_colour_bars(target, matrix, extent)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("matrix", "extent"), [("bt709", "pc"), ("smpte170m", "tv")])
+def test_a_model_keeps_colour_bars_too(matrix, extent, tmp_path):
+    source = colour_bars(tmp_path / "a.mkv", matrix, extent)
+    target = run("video-denoise", source, tmp_path / "b.mp4", quality=5)
+    assert_has_colour_bars(target, matrix, extent)
 
 
 def test_the_shape_of_pixels_is_kept(tmp_path):
@@ -305,12 +282,8 @@ def test_of_two_inputs_the_shorter_holds_its_last_frame(tmp_path):
 )
 def test_what_cannot_work_is_refused_and_leaves_nothing(graph, target, options, words, tmp_path):
     source = make(tmp_path / "a.y4m", PICTURE)
-    assert (
-        words
-        in hopline_command(
-            "run", graph, "-i", source, "-o", target, *options, status=2, cwd=tmp_path
-        ).stderr
-    )
+    command = ("run", graph, "-i", source, "-o", target, *options)
+    assert words in hopline_command(*command, status=2, cwd=tmp_path).stderr
     assert list(tmp_path.iterdir()) == [source]
 
 
@@ -321,21 +294,9 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(graph, target, options, 
 )
 def test_videos_from_encoders_and_phones(name, tmp_path):
     source = DATA / "formats" / name
-    graph = load(
-        tmp_path,
-        "input: {type: video_in, colour: native}\nsmall: {type: resize, width: 64, height: 64, method: area}\noutput: {type: video_out}",
-    )
+    graph = through(tmp_path, "small: {type: resize, width: 64, height: 64, method: area}")
     target = run(graph, source, tmp_path / "out.mkv", ["ffv1"], seconds=0.5)
-    ffmpeg(
-        "-i",
-        source,
-        "-an",
-        "-frames:v",
-        1,
-        "-vf",
-        "scale=64:64:flags=area",
-        *("-c:v", "ffv1"),
-        first := tmp_path / "first.mkv",
-    )
+    options = "-an -frames:v 1 -vf scale=64:64:flags=area -c:v ffv1"
+    ffmpeg("-i", source, *options.split(), first := tmp_path / "first.mkv")
     assert psnr(frames(first, "gray")[0], frames(target, "gray")[0]) > 27
     assert len(tracks(target, "audio")) == len(tracks(source, "audio"))
