@@ -1,19 +1,24 @@
 """`hopline run` on a folder."""
 
 import json
+import logging
 import os
 import shutil
 import signal
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import loky
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import hopline
+from hopline.run.folders import work
 from hopline.run.recipe import Recipe
+from hopline.tools.cli import app
 
 from support import version1
 from support.batches import files_in, held_graph, held_processes, is_running, write_inputs
@@ -31,9 +36,27 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def batch(graph, *arguments, status=0):
-    done = hopline_command("run", graph, "-i", "in", "-o", "out", *arguments, status=status)
-    return done.stderr
+def batch(graph, *arguments, source="in", target="out", status=0):
+    """Does the command's jobs in this process, since starting workers takes longer than they do.
+
+    Returns what the command said, with the error that ended it.
+    """
+
+    def in_turn(order, jobs, processes):
+        return (work.do(order, job) for job in jobs)
+
+    words = ["run", graph, "-i", source, "-o", target, *arguments]
+    log = logging.getLogger("hopline")
+    level = log.level
+    with (
+        mock.patch("hopline.run.folders.run.run_here", in_turn),
+        mock.patch("hopline.tools.console.show_notices"),
+    ):
+        done = CliRunner().invoke(app, list(map(str, words)))
+    log.setLevel(level)  # a job takes the process for a worker of its own, and makes it quiet
+    ending = {0: type(None), 1: hopline.RunError, 2: hopline.HoplineError}[status]
+    assert type(done.exception) is ending, done.exception
+    return f"{done.stderr}{done.exception or ''}"
 
 
 def test_a_tree_is_mirrored_and_a_bad_file_is_listed_at_the_end(folder):
@@ -42,12 +65,13 @@ def test_a_tree_is_mirrored_and_a_bad_file_is_listed_at_the_end(folder):
     encode("in/deep er/b.au", noise(9000), 16000)
     (folder / "in/0 broken.wav").write_bytes(b"RIFF and no more")
     (folder / "in/notes.txt").touch()
-    said = batch("denoise", "--report", "run.json", status=1)
+    graph = graph_file(folder, "level: {type: gain, db: -20}")
+    command = ("run", graph, "-i", "in", "-o", "out", "--report", "run.json")
+    said = hopline_command(*command, status=1).stderr
     assert "notes.txt" in said and "6/6" in said
     assert said.splitlines()[-1].startswith("  0 broken.wav: cannot decode")
     assert files_in("out") == ["0.wav", "1.wav", "2.wav", "deep er/100% 音.flac", "deep er/b.wav"]
-    wanted = hopline.load("denoise").process(decode("in/1.wav"), 16000)
-    assert_close(decode("out/1.wav"), wanted, 0.02)
+    assert_close(decode("out/1.wav"), decode("in/1.wav") / 10, 0.01)
     report = json.loads((folder / "run.json").read_text())
     assert [report[key] for key in ("written", "skipped", "failed")] == [5, 0, 1]
 
@@ -104,10 +128,9 @@ def test_only_the_result_of_the_same_source_is_replaced(folder):
     (folder / "tuesday").mkdir()
     for source in ("in", "tuesday"):
         encode(f"{source}/1.wav", noise(999), 16000)
-        said = hopline_command("run", "copy", "-i", source, "-o", "out", status=1).stderr
+        said = batch("copy", source=source, status=1)
         assert "made from another file" in said and (folder / "out/1.wav").read_bytes() == monday
-    moved = hopline_command("run", "copy", "-i", "monday", "-o", "out", "--duration", 1)
-    assert "Wrote 3" in moved.stderr
+    assert "Wrote 3" in batch("copy", "--duration", 1, source="monday")
 
 
 def test_a_new_recording_under_an_old_name_leaves_the_earlier_result(folder):
@@ -151,7 +174,7 @@ def test_every_readable_file_is_done_once_and_the_rest_are_counted(folder):
     whole = Path(encode("in/cut.flac", noise(80000), 16000))
     whole.write_bytes(whole.read_bytes()[:50000])
     for done in ("written", "skipped"):
-        said = batch("copy", "--jobs", 1, "--report", f"{done}.json")
+        said = batch("copy", "--report", f"{done}.json")
         report = json.loads((folder / f"{done}.json").read_text())
         assert [report[key] for key in (done, "damaged", "left_out")] == [10, 1, 6]
         assert "1 damaged" in said.splitlines()[-1] and "Left out 6" in said.splitlines()[-1]
@@ -169,7 +192,7 @@ def test_a_lossless_film_in_a_format_that_cannot_be_written_stays_lossless(folde
     pictures = ("-f", "lavfi", "-i", "testsrc2=s=32x32:d=0.2", "-shortest")
     encode("in/master.avi", noise(3200), 16000, *pictures, "-c:v", "huffyuv", "-c:a", "pcm_s16le")
     encode("in/small.avi", noise(3200), 16000, *pictures, "-c:v", "mpeg4", "-c:a", "mp3")
-    batch("copy", "--jobs", 1)
+    batch("copy")
     assert files_in("out") == ["master.mkv", "small.mp4"]
     assert np.array_equal(decode("out/master.mkv"), decode("in/master.avi"))
     assert np.array_equal(frames("out/master.mkv"), frames("in/master.avi"))
@@ -183,7 +206,7 @@ def test_lossless_pictures_in_avi_stay_lossless_through_a_video_graph(folder):
         make(f"in/{name}.avi", "testsrc2=s=32x32:d=0.2", options=f"-c:v {codec}")
     nodes = "input: {type: video_in, colour: native}, output: {type: video_out}"
     Path("pictures.yaml").write_text(f"version: 1\nnodes: {{{nodes}}}")
-    batch("pictures.yaml", "--jobs", 1)
+    batch("pictures.yaml")
     for name in codecs:
         assert np.array_equal(frames(f"out/{name}.mkv"), frames(f"in/{name}.avi"))
 
@@ -193,7 +216,7 @@ def test_a_film_named_ogg_keeps_its_pictures(folder):
     Path("in").mkdir()
     make("in/film.ogg", "testsrc2=s=32x32:d=0.2", "sine=d=0.2", options="-c:v libtheora")
     make("in/song.ogg", "sine=d=0.2")
-    assert "damaged" not in batch("copy", "--jobs", 1)
+    assert "damaged" not in batch("copy")
     assert files_in("out") == ["film.mp4", "song.ogg"]
     assert frames("out/film.mp4").shape == frames("in/film.ogg").shape
 
@@ -211,16 +234,14 @@ def test_colliding_names_are_refused_before_any_work(folder):
     encode("in/1.flac", noise(999), 16000)
     assert "1.flac and 1.wav would both be written" in batch("copy", "--format", "mp3", status=2)
     for target, says in (("in", "holds the inputs"), ("one.wav", "must name one too")):
-        assert says in hopline_command("run", "copy", "-i", "in", "-o", target, status=2).stderr
+        assert says in batch("copy", target=target, status=2)
     assert not (folder / "out").exists()
 
 
 def test_events_go_beside_the_sound_and_an_inner_output_folder_is_not_read(folder):
     nodes = "out: {type: audio_out}\nwords: {type: graph, path: vad}\ntext: {type: events_out}"
     for _ in range(2):
-        hopline_command(
-            "run", graph_file(folder, nodes), "-i", "in", "-o", "in/out", "--format", "srt"
-        )
+        batch(graph_file(folder, nodes), "--format", "srt", target="in/out")
         assert files_in("in/out") == [
             f"{n}.{suffix}" for n in range(3) for suffix in ("srt", "wav")
         ]

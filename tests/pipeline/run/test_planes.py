@@ -14,9 +14,8 @@ from hopline.plan.offline import offline_graph
 from hopline.run.files import run_files
 from hopline.run.taps import TapTarget
 
-from support.graphs import load
 from support.programs import ffmpeg
-from support.video import ffprobe, frames, make, psnr, tracks
+from support.video import ffprobe, frames, make, psnr, through, tracks
 
 PICTURE = "testsrc2=s=100x62:r=25:d=0.2"  # its chroma has an odd count of rows
 NODES = """
@@ -52,8 +51,7 @@ def clip(tmp_path_factory):
 
 def graph_of(folder, nodes="", colour="native"):
     (folder / "nodes.py").write_text(NODES)
-    lines = [f"input: {{type: video_in, colour: {colour}}}", nodes, "output: {type: video_out}"]
-    return load(folder, "\n".join(filter(None, lines)))
+    return through(folder, nodes, colour)
 
 
 def in_planes(graph, source, target, **options):

@@ -52,6 +52,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.long
 def test_killing_a_worker_in_mid_batch_loses_no_file_and_leaves_none_half_written(
     cluster, tmp_path
 ):
@@ -74,21 +75,15 @@ def test_killing_a_worker_in_mid_batch_loses_no_file_and_leaves_none_half_writte
     assert "Skipped 5" in hopline_command(*arguments[:-2], cwd=tmp_path).stderr
 
 
-def test_replicas_serve_the_same_endpoint(cluster):
+@pytest.mark.long
+def test_replicas_serve_the_same_endpoint(cluster, tmp_path):
     address, environment = cluster
-    arguments = (
-        "--ray",
-        address,
-        "--replicas",
-        2,
-        "--slots",
-        2,
-        "--rate",
-        16000,
-        "--token",
-        "sesame",
+    graph = graph_file(
+        tmp_path, "stft: {type: stft}\nistft: {type: istft}\nlevel: {type: gain, db: -6}"
     )
-    with serving("denoise", *arguments, port=free_port(), env=environment) as server:
+    loaded = hopline.load(graph)
+    arguments = f"--ray {address} --replicas 2 --slots 2 --rate 16000 --token sesame".split()
+    with serving(graph, *arguments, port=free_port(), env=environment) as server:
         assert server.get("/")[0] == 200 and server.get("/v1/graph")[0] == 401
         assert server.get("/", Host="rebound.example")[0] == 403
         with contextlib.ExitStack() as closing:
@@ -104,7 +99,7 @@ def test_replicas_serve_the_same_endpoint(cluster):
                 Client(server.url, 16000, token="sesame")
             for seed, client in enumerate(clients):
                 x = noise(9000, seed=seed)
-                wanted = hopline.load("denoise").process(x, 16000)
+                wanted = loaded.process(x, 16000)
                 assert_close(np.append(client.push(x), client.flush()), wanted)
         server.process.terminate()
         assert server.process.wait(120) == 0
@@ -131,6 +126,7 @@ def unread_by_peer(connection):
     raise AssertionError("the connection has gone")
 
 
+@pytest.mark.long
 def test_a_fast_sender_is_slowed_and_loses_nothing(cluster, tmp_path):
     address, environment = cluster
     (tmp_path / "stuck.py").write_text(STUCK)

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import pytest
 import hopline
 from hopline.media.output_file import OutputFile
 
-from support.graphs import noise
+from support.graphs import graph_file, noise
 from support.programs import HOPLINE, decode, encode, ffmpeg, hopline_command
 from support.server import wait_until
 
@@ -22,62 +23,70 @@ def seconds_in(path):
     return len(subprocess.run(command, capture_output=True, check=False).stdout) / 8000
 
 
-def recording(folder, target, *arguments, film=(), **options):
+@contextmanager
+def recording(folder, *arguments, graph="copy", film=(), **options):
     """A live run that has been sent six seconds, by a sender that then stays on the line."""
-    sound = encode(folder / "sent.wav", noise(6 * 48000), 48000)
+    sent = encode(folder / "sent.ts", noise(6 * 48000), 48000, *film, "-c:a", "aac")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
-        command = [*HOPLINE, "run", "copy", "-i", url, "-o", target, "--timeout", "200", *arguments]
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options
+        command = [*HOPLINE, "run", graph, "-i", url, "--timeout", "200", *arguments]
+        pipes = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, **pipes, **options) as process:
+            try:
+                with listener.accept()[0] as line:
+                    line.sendall(sent.read_bytes())
+                    yield process
+                    process.kill()  # before the line closes, which would end the run in order
+            finally:
+                process.kill()
+
+
+def wait_for_recording(condition):
+    """Each look starts FFmpeg, so it does not look often."""
+    wait_until(lambda: time.sleep(0.5) or condition(), 60)
+
+
+def killed_while_recording(folder, suffixes, is_complete, film=()):
+    """One run records a take in each of these formats, and is killed. Returns the takes."""
+    takes = {suffix: folder / f"take.{suffix}" for suffix in suffixes}
+    nodes = "\n".join(f"{suffix}: {{type: audio_out, from: input}}" for suffix in suffixes)
+    outputs = [f"--output={suffix}={take}" for suffix, take in takes.items()]
+    with recording(folder, *outputs, graph=graph_file(folder, nodes), film=film):
+        wait_for_recording(
+            lambda: all(take.exists() and is_complete(take) for take in takes.values())
         )
-        line = listener.accept()[0]
-    line.sendall(ffmpeg("-i", sound, *film, "-c:a", "aac", "-f", "mpegts", "-"))
-    return process, line
+    return takes.values()
 
 
-@pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "m4a", "opus", "mka"])
-def test_after_kill_9_a_recording_plays_up_to_its_last_second(suffix, tmp_path):
-    process, line = recording(tmp_path, target := tmp_path / f"take.{suffix}")
-    with process, line:
-        try:
-            wait_until(lambda: time.sleep(0.2) or seconds_in(target) > 5, 40)
-        finally:
-            process.kill()
-    assert 5 < seconds_in(target) < 6.1
+def test_after_kill_9_a_recording_plays_up_to_its_last_second(tmp_path):
+    suffixes = ["wav", "flac", "mp3", "m4a", "opus", "mka"]
+    for take in killed_while_recording(tmp_path, suffixes, lambda take: seconds_in(take) > 5):
+        assert 5 < seconds_in(take) < 6.1, take
 
 
-@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
-def test_after_kill_9_so_does_a_film(suffix, tmp_path):
-    def frames():
-        command = ["ffmpeg", "-v", "quiet", "-i", target, "-an", "-f", "framecrc", "-"]
-        return subprocess.run(command, capture_output=True, check=False).stdout.count(b"\n0,")
+def test_after_kill_9_so_does_a_film(tmp_path):
+    def is_complete(take):
+        command = ["ffmpeg", "-v", "quiet", "-i", take, "-an", "-f", "framecrc", "-"]
+        frames = subprocess.run(command, capture_output=True, check=False).stdout.count(b"\n0,")
+        return 125 < frames <= 150 and seconds_in(take) > 5
 
     film = ("-f", "lavfi", "-i", "testsrc=64x48:25:d=6", "-pix_fmt", "yuv420p", "-c:v", "libx264")
-    process, line = recording(tmp_path, target := tmp_path / f"take.{suffix}", film=film)
-    with process, line:
-        try:
-            wait_until(lambda: time.sleep(0.2) or (frames() > 125 and seconds_in(target) > 5), 40)
-        finally:
-            process.kill()
-    assert 125 < frames() <= 150 and seconds_in(target) > 5
+    for take in killed_while_recording(tmp_path, ["mp4", "mkv"], is_complete, film):
+        assert is_complete(take), take
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
 def test_a_recording_replaces_an_earlier_one_only_once_it_is_finished(stop, tmp_path):
     (target := tmp_path / "take.m4a").write_text("earlier")
-    process, line = recording(tmp_path, target, "--force")
-    with process, line:
-        try:
-            wait_until(
-                lambda: time.sleep(0.2) or seconds_in(tmp_path / "take.unfinished.m4a") > 5, 40
-            )
-        finally:
-            process.send_signal(stop)
+    unfinished = tmp_path / "take.unfinished.m4a"
+    with recording(tmp_path, "-o", target, "--force") as process:
+        wait_for_recording(lambda: unfinished.exists() and seconds_in(unfinished) > 5)
+        process.send_signal(stop)
+        process.communicate(timeout=60)
     if stop == signal.SIGKILL:
         assert target.read_text() == "earlier"
     else:
-        assert seconds_in(target) > 5.5 and not (tmp_path / "take.unfinished.m4a").exists()
+        assert seconds_in(target) > 5.5 and not unfinished.exists()
 
 
 def test_a_full_disk_ends_a_recording_and_keeps_it(tmp_path):
@@ -85,8 +94,7 @@ def test_a_full_disk_ends_a_recording_and_keeps_it(tmp_path):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
-    process, line = recording(tmp_path, tmp_path / "take.wav", preexec_fn=limit)
-    with process, line:
+    with recording(tmp_path, "-o", tmp_path / "take.wav", preexec_fn=limit) as process:
         assert "cannot write" in process.communicate(timeout=60)[1] and process.returncode == 1
     assert 3 < seconds_in(tmp_path / "take.wav") < 3.2
 
