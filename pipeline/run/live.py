@@ -140,7 +140,7 @@ class LiveRun(Closing):
             time.sleep(max(min(until - time.monotonic(), _WATCH_SECONDS), 0))
 
     def _has_ended(self) -> bool:
-        if self._threads.stopping.is_set() or any(each.was_closed for each in self._rig.windows):
+        if self._threads.stopping.is_set() or any(each.was_closed for each in self._rig.screens):
             return True
         if not any(thread.is_alive() for thread in self._computing):
             return True

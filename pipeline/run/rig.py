@@ -69,12 +69,13 @@ class Rig:
         self.began = time.perf_counter()
         """When the run's threads started."""
         self.feeds: list[Feed] = []
-        self.windows: list[Screen] = []
-        """And virtual cameras."""
+        self.screens: list[Screen] = []
+        """Its windows and virtual cameras."""
         self._picture_sinks: dict[str, Callable[[Timed], None]] = {}
         self.pictures = self._open_pictures(parts["video"]) if "video" in parts else None
         self.sound = self._open_sound(parts["audio"]) if "audio" in parts else None
-        if not self.sound:  # which sees to it otherwise. A full collection would drop frames
+        if not self.sound:
+            # A full garbage collection would drop frames. `Sound` prevents those for its own sake.
             closing.enter_context(quiet_interpreter())
 
     def _find_loopbacks(self) -> dict[str, virtual_camera.Loopback]:
@@ -110,7 +111,7 @@ class Rig:
         for port, sink in part.outputs.items():
             if targets.device_kind(sinks[port]):
                 screen = self._open_screen(port, sink.outputs["out"])
-                self.windows.append(screen)
+                self.screens.append(screen)
                 self._closing.callback(screen.close)
                 self._picture_sinks[port] = functools.partial(self._show, screen)
                 pictures.outlets.append(screen)
@@ -133,7 +134,7 @@ class Rig:
             elif recorder := self.recorders.get(self._sinks[port]):
                 writes[port] = recorder
         least_latency = 0.0
-        if self.pictures and self._cameras and self.windows:
+        if self.pictures and self._cameras and self.screens:
             least_latency = self.pictures.latency  # so that the sound keeps time with the screen
         sound = Sound(
             part, self._sources_of(part), self._sinks, writes, self._options, least_latency,
