@@ -6,11 +6,18 @@ import threading
 import time
 from collections import deque
 
+from hopline.graph.spec import Spec
 from hopline.live.figures import Statistics
 from hopline.media.timeline import Timed
 from hopline.program.value import Array
 
 _MOST_WAITING = 64
+
+
+def size_in_square_pixels(spec: Spec) -> tuple[int, int]:
+    """A screen knows no other pixels, so frames are widened or narrowed to keep their shape."""
+    width, height = spec.size
+    return max(round(width * spec.pixel_aspect), 1), height
 
 
 class Screen:

@@ -19,7 +19,7 @@ from hopline.errors import HoplineError, RunError
 from hopline.graph.spec import Spec
 from hopline.media import targets, v4l2
 from hopline.media.pixels import Converter
-from hopline.media.screen import Screen
+from hopline.media.screen import Screen, size_in_square_pixels
 from hopline.program.value import Array
 
 log = logging.getLogger("hopline")
@@ -111,7 +111,7 @@ class VirtualCamera(Screen):
     def __init__(self, device: Loopback, spec: Spec) -> None:
         self._path, self._given = device.path, spec
         self._to_rgb, self._to_planes = Converter(), Converter()
-        width, height = round(spec.size[0] * spec.pixel_aspect), spec.size[1]
+        width, height = size_in_square_pixels(spec)
         self._size = (width + width % 2, height + height % 2)
         try:
             with ExitStack() as undo:

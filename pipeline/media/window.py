@@ -13,7 +13,7 @@ from hopline.errors import HoplineError
 from hopline.extras import installed_builds, missing_extra, require_extra
 from hopline.graph.spec import Spec
 from hopline.media.pixels import Converter
-from hopline.media.screen import Screen
+from hopline.media.screen import Screen, size_in_square_pixels
 from hopline.program.value import Array
 
 _PIPE_BYTES = 2**20  # the most that Linux gives any user. A frame then takes few turns
@@ -40,10 +40,11 @@ class Window(Screen):
     def __init__(self, title: str, spec: Spec) -> None:
         require_screen()
         self._spec, self._converter = spec, Converter()
+        self._size = size_in_square_pixels(spec)
         script = Path(__file__).with_name("window_process.py")
         with tempfile.TemporaryFile() as complaints:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", script, title, *map(str, spec.size)],
+                [sys.executable, "-P", script, title, *map(str, self._size)],
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=complaints,
                 start_new_session=True,  # Ctrl-C is for the run, which then closes the window
             )  # fmt: skip
@@ -66,8 +67,9 @@ class Window(Screen):
 
     def _draw(self, pixels: Array) -> None:
         assert self._process.stdin
+        rgb = self._converter.as_rgb(pixels, self._spec, self._size)
         with contextlib.suppress(OSError):  # the user has closed it
-            self._process.stdin.write(self._converter.as_rgb(pixels, self._spec).ravel().data)
+            self._process.stdin.write(rgb.ravel().data)
             self._process.stdin.flush()
 
     def close(self) -> None:
