@@ -1,5 +1,6 @@
 """`hopline run` on a folder."""
 
+import errno
 import json
 import logging
 import os
@@ -219,6 +220,22 @@ def test_a_film_named_ogg_keeps_its_pictures(folder):
     assert "damaged" not in batch("copy")
     assert files_in("out") == ["film.mp4", "song.ogg"]
     assert frames("out/film.mp4").shape == frames("in/film.ogg").shape
+
+
+def test_a_file_that_may_not_be_read_fails_alone(folder, monkeypatch):
+    def open_unless_locked(path, *arguments, **options):
+        if path.name == "locked.ogg":  # root, which often runs the tests, may read any real file
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return really_open(path, *arguments, **options)
+
+    encode("in/locked.ogg", noise(999), 16000)
+    really_open = Path.open
+    monkeypatch.setattr(Path, "open", open_unless_locked)
+    said = batch("copy", status=1)
+    assert "Wrote 3" in said and "locked.ogg: Permission denied" in said
+    assert "cannot read in/locked.ogg: Permission denied" in batch(
+        "copy", source="in/locked.ogg", target="one.wav", status=2
+    )
 
 
 def test_no_result_or_report_replaces_an_input(folder):
