@@ -11,9 +11,9 @@ import numpy as np
 
 from hopline.graph.spec import Spec
 from hopline.media.containers import open_container
-from hopline.media.decoders import SoundDecoder
 from hopline.media.formats import Destination
 from hopline.media.reader import MediaReader
+from hopline.media.sound_decoder import SoundDecoder
 from hopline.media.sound_encoder import SoundEncoder
 from hopline.media.timeline import Timed
 from hopline.program.value import Array

@@ -11,7 +11,7 @@ from pathlib import Path
 import av
 
 from hopline.media import integrity
-from hopline.media.decoders import Decoder
+from hopline.media.decoder import Decoder
 from hopline.media.demuxer import Demuxer
 
 _SHORTFALL_SECONDS = 0.15  # headers of lossy formats count their padding too

@@ -8,8 +8,8 @@ from fractions import Fraction
 import numpy as np
 
 from hopline.errors import HoplineWarning
-from hopline.media.decoders import SoundDecoder
 from hopline.media.formats import Destination
+from hopline.media.sound_decoder import SoundDecoder
 from hopline.program.value import Array
 
 _ONE_DB, _SIX_DB = 1.122, 2.0

@@ -12,7 +12,7 @@ import av
 
 from hopline.graph.spec import RGB, Spec
 from hopline.media import colours, pixels
-from hopline.media.decoders import Decoder
+from hopline.media.decoder import Decoder
 from hopline.media.light_levels import LightLevels
 from hopline.media.pixel_formats import Storage
 from hopline.media.survey import PictureForm, Survey, coded_aspect

@@ -14,11 +14,12 @@ from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.spec import Spec
 from hopline.media import targets
 from hopline.media.damage import Damage
-from hopline.media.decoders import Decoder, SoundDecoder
+from hopline.media.decoder import Decoder
 from hopline.media.demuxer import Demuxer, is_cover
 from hopline.media.formats import FORMATS, Format
 from hopline.media.network import Network
 from hopline.media.picture_decoder import PictureDecoder
+from hopline.media.sound_decoder import SoundDecoder
 from hopline.media.survey import Survey
 from hopline.media.timeline import Timed, exact
 

@@ -12,9 +12,9 @@ import numpy as np
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.spec import Spec
 from hopline.media import exact_length, layouts
-from hopline.media.decoders import SoundDecoder
 from hopline.media.formats import SOUND_CODECS, Destination
 from hopline.media.overload import Overload
+from hopline.media.sound_decoder import SoundDecoder
 from hopline.media.timeline import Timed
 
 _STORED_AS = {

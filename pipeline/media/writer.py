@@ -19,7 +19,7 @@ from hopline.graph.spec import Spec
 from hopline.media import exact_length, pixel_shape, targets
 from hopline.media.codec_trial import CodecTrial
 from hopline.media.containers import open_container
-from hopline.media.decoders import Decoder
+from hopline.media.decoder import Decoder
 from hopline.media.formats import FORMATS, Destination, Encoding, format_of
 from hopline.media.network import Network, cannot_open
 from hopline.media.output_file import OutputFile

@@ -1,4 +1,4 @@
-"""One track's packets to a graph's steps, at one spec even if the track changes part way."""
+"""One sound track's packets to a graph's samples, with silence in place of what is missing."""
 
 from __future__ import annotations
 
@@ -10,88 +10,31 @@ import av
 import numpy as np
 
 from hopline.graph.spec import Spec
+from hopline.media.decoder import Decoder
 from hopline.media.integrity import is_partial_mp3_frame
 from hopline.media.layouts import speakers_of
 from hopline.media.survey import Survey
 from hopline.media.timeline import Timed, exact
 
 _MOST_PADDING = 4096  # samples
-_SLIP, _LONGEST_GAP = Fraction(3, 100), 3600  # seconds
-_JITTER = Fraction(45, 1000)  # of the stamps that browsers and phones write
-_HOLE = Fraction(1, 4)
-_PACKETS_AROUND_A_JOIN = 3
+# A gap is how many seconds a frame's stamp lies after the end of the sound before it.
+_SLIP = Fraction(3, 100)  # the largest gap that may be left between sound and pictures
+_JITTER = Fraction(45, 1000)  # the largest that browsers and phones write where nothing is missing
+_HOLE = Fraction(1, 4)  # the smallest that the user is told of, in a film
+_LONGEST_GAP = 3600  # beyond this, the stamp itself is taken to be wrong
 _FULL_BAND_RATE = 44100  # from which a rate holds all that can be heard
 _CHECKED_CODECS = ("flac", "wavpack", "tta", "ac3", "eac3")  # whose packets have check sums
 _PCM_FORMATS = ("u8", "mulaw", "alaw", "s24", "s32", "f32", "f64")
 
 
-class Decoder:
-    """`spec` and `start` are known once `is_ready`."""
-
-    spec: Spec
-
-    def __init__(self, stream: Any, survey: Survey | None) -> None:
-        """Only a file can be surveyed."""
-        self.stream, self._survey, self.is_ready = stream, survey, False
-        codec = stream.codec_context.codec
-        self.codec: str = codec.canonical_name
-        self._is_lossless = bool(codec.lossless and not codec.lossy)
-        self._stated_bit_rate: int = stream.codec_context.bit_rate or 0
-        self.damage: list[Fraction] = []
-        """When each packet that could not be decoded was due."""
-        self.holes: list[tuple[Fraction, Fraction]] = []
-        """The start and length of each stretch that a film's sound leaves out."""
-        self.start = self.end = Fraction(0)
-        self._splices = self._unsure_frames = 0
-        self._packets_since_partial = _PACKETS_AROUND_A_JOIN
-
-    @property
-    def is_lossless(self) -> bool:
-        return self._is_lossless or bool(self._survey and self._survey.is_lossless)
-
-    @property
-    def bit_rate(self) -> int:
-        """Zero where it is unknown."""
-        return max(self._stated_bit_rate, self._survey.bit_rate if self._survey else 0)
-
-    def note_splices(self, count: int) -> None:
-        if count != self._splices:  # a decoder may still hold frames from before it
-            self._splices, self._unsure_frames = count, 4
-            # MPEG-TS numbers its packets, and takes the break in that count at a join for damage.
-            if self._packets_since_partial < _PACKETS_AROUND_A_JOIN:
-                self.damage.pop()
-                self._packets_since_partial = _PACKETS_AROUND_A_JOIN
-
-    def decode(self, packet: Any) -> Iterator[Timed]:
-        try:
-            frames = self._frames(packet)
-        except av.FFmpegError:
-            self.damage.append(self.end)
-            return
-        self._packets_since_partial += 1
-        if self._is_partial(packet):
-            self.damage.append(self.end)
-            self._packets_since_partial = 0
-        for frame in frames:
-            tick = exact(frame.time_base) or exact(packet.stream.time_base)
-            seconds = None if frame.pts is None or not tick else frame.pts * tick
-            yield from self._take(frame, seconds, packet.stream.codec_context)
-
-    def _frames(self, packet: Any) -> Any:
-        return packet.decode()
-
-    def _is_partial(self, packet: Any) -> bool:
-        return bool(packet.is_corrupt)
-
-    def _take(self, frame: Any, seconds: Fraction | None, context: Any) -> Iterator[Timed]:
-        raise NotImplementedError
-
-    def flush(self) -> Iterator[Timed]:
-        yield from ()
-
-    def converted(self, item: Timed) -> Timed:
-        """What `decode` or `flush` gave, in the form that the spec has by now."""
-        return item
+def _sample_format(codec: str, decoded: Any) -> str:
+    """The least that holds a track's samples, by FFmpeg's name. Lossy tracks get s16."""
+    if codec.startswith("pcm_"):
+        return next((x for x in _PCM_FORMATS if x in codec.replace("s8", "u8")), "s16")
+    name = decoded.name if decoded else ""
+    if codec == "wavpack" and name.startswith("flt"):
+        return "f32"
+    return "s24" if name.startswith("s32") else "s16"
 
 
 class SoundDecoder(Decoder):
@@ -115,19 +58,12 @@ class SoundDecoder(Decoder):
         # MP4 states the exact length, but its decoders still give the last frame's padding.
         is_exact = "mp4" in stream.container.format.name and stream.frames and stream.duration
         self._exact_seconds = stream.duration * exact(stream.time_base) if is_exact else 0
-        name, stored = self.codec, stream.codec_context.format
         # WavPack has a lossy mode too, but hardly anyone uses it.
-        self._is_lossless |= name == "wavpack"
-        if name in _CHECKED_CODECS:
+        self._is_lossless |= self.codec == "wavpack"
+        if self.codec in _CHECKED_CODECS:
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
         self._damage_filled = 0  # how much of `damage` has had its silence
-        self.sample_format = "s24" if stored and stored.name.startswith("s32") else "s16"
-        """The least that holds its samples, by FFmpeg's name. Lossy tracks get s16."""
-        if name.startswith("pcm_"):
-            own = (x for x in _PCM_FORMATS if x in name.replace("s8", "u8"))
-            self.sample_format = next(own, "s16")
-        elif stored and stored.name.startswith("flt") and name == "wavpack":
-            self.sample_format = "f32"
+        self.sample_format = _sample_format(self.codec, stream.codec_context.format)
         self.is_float = self.sample_format in ("f32", "f64")
         self._peaks: list[tuple[Fraction, float]] = []  # each block that is the loudest so far
 
@@ -172,15 +108,17 @@ class SoundDecoder(Decoder):
         elapsed = self.end - self.start
         gap = Fraction(0) if seconds is None else seconds - self._first_stamp - elapsed
         if self._keeps_time and -_LONGEST_GAP < gap < -_SLIP:
-            return
-        form = (frame.format.name, frame.layout.name, frame.sample_rate)
+            return  # the sound has already passed this frame's time
+        yield from self._close_gap(gap)
+        yield from self._convert(frame)
+
+    def _close_gap(self, gap: Fraction) -> Iterator[Timed]:
+        """Gives silence for sound that is missing. Other gaps only show that the stamps are off."""
         follows_damage = len(self.damage) > self._damage_filled
-        is_exact = follows_damage or (self.codec in _CHECKED_CODECS and not self._keeps_time)
-        least = _SLIP / 10 if is_exact else _SLIP if self._keeps_time else _JITTER
         is_spliced, self._unsure_frames = self._unsure_frames > 0, max(self._unsure_frames - 1, 0)
         if is_spliced and not self._keeps_time:
             self._first_stamp += gap
-        elif least < gap < _LONGEST_GAP:  # silence keeps the place of what is missing
+        elif self._harmless_gap(follows_damage) < gap < _LONGEST_GAP:
             if not follows_damage and not self._keeps_time:
                 self.damage.append(self.end)
             if gap > _HOLE and not self.holes and not is_spliced:
@@ -190,7 +128,17 @@ class SoundDecoder(Decoder):
         elif not self._keeps_time and not -1 < gap < 0:
             self._first_stamp += gap  # only a sudden step counts, not drift or an early stamp
         self._damage_filled = len(self.damage)
+
+    def _harmless_gap(self, follows_damage: bool) -> Fraction:
+        """The largest that does not mean that sound is missing."""
+        has_exact_stamps = self.codec in _CHECKED_CODECS and not self._keeps_time
+        if follows_damage or has_exact_stamps:
+            return _SLIP / 10
+        return _SLIP if self._keeps_time else _JITTER
+
+    def _convert(self, frame: Any) -> Iterator[Timed]:
         # PyAV's resampler stops checking formats once it passes through, so each gets its own.
+        form = (frame.format.name, frame.layout.name, frame.sample_rate)
         if form != self._form:
             yield from self.flush()
             rate = int(self.spec.rate)
@@ -218,10 +166,8 @@ class SoundDecoder(Decoder):
             yield self._timed(block[:, :-padding] if is_padded else block)
 
     def _timed(self, block: Any) -> Timed:
-        seconds, self._count = (
-            self.start + self._count / self.spec.rate,
-            self._count + block.shape[1],
-        )
+        seconds = self.start + self._count / self.spec.rate
+        self._count += block.shape[1]
         peak = float(np.abs(block).max(initial=0))
         if peak > (self._peaks[-1][1] if self._peaks else 0):
             self._peaks.append((seconds, peak))
