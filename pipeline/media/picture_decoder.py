@@ -11,7 +11,7 @@ from typing import Any
 import av
 
 from hopline.graph.spec import RGB, Spec
-from hopline.media import colours, pixels
+from hopline.media import colours, pixels, placement
 from hopline.media.decoder import Decoder
 from hopline.media.light_levels import LightLevels
 from hopline.media.pixel_formats import Storage
@@ -140,7 +140,7 @@ class PictureDecoder(Decoder):
         """A film whose size changes is given at its largest, so that no part loses detail."""
         later = [self._form(*x) for x in self._survey.picture_forms] if self._survey else []
         self._whole = max([form, *later], key=lambda each: each.width * each.height)
-        self._matrix, self.own_colour = pixels.display_matrix(frame), colours.colour_of(frame)
+        self._matrix, self.own_colour = placement.display_matrix(frame), colours.colour_of(frame)
         self.storage, self.chroma_siting = (
             Storage.of(frame.format.name),
             pixels.chroma_siting(frame),
@@ -210,16 +210,16 @@ class PictureDecoder(Decoder):
     def converted(self, item: Timed) -> Timed:
         (frame, size), whole = item.data, (self._whole.width, self._whole.height)
         colour, dtype = self.spec.colour or RGB, self.spec.dtype
-        if self.spec.in_planes and size == whole and self._matrix == pixels.UNTURNED:
+        if self.spec.in_planes and size == whole and self._matrix == placement.UNTURNED:
             array = self._converter.to_planes(frame, colour, size)
         else:
             array = self._converter.to_array(frame, colour, size, is_deep=dtype != "uint8")
             if size != whole:
-                array = pixels.centred(array, whole, colours.black(colour, dtype))
-            array = pixels.upright(array, self._matrix)
+                array = placement.centred(array, whole, colours.black(colour, dtype))
+            array = placement.upright(array, self._matrix)
             array = pixels.averaged_to_planes(array, self.spec) if self.spec.in_planes else array
         matte = None
         if self.is_transparent:
-            matte = pixels.centred(self._converter.matte_of(frame, size), whole, 0)
-            matte = pixels.upright(matte, self._matrix)
+            matte = placement.centred(self._converter.matte_of(frame, size), whole, 0)
+            matte = placement.upright(matte, self._matrix)
         return item._replace(data=array, matte=matte)

@@ -9,7 +9,7 @@ from typing import Any
 
 from hopline.errors import HoplineWarning
 from hopline.graph.spec import RGB, Spec
-from hopline.media import colours, light_levels, pixels
+from hopline.media import colours, light_levels, pixels, placement
 from hopline.media.formats import PICTURE_CODECS, Destination
 from hopline.media.picture_choice import PictureChoice
 from hopline.media.picture_decoder import PictureDecoder
@@ -169,9 +169,9 @@ class PictureEncoder:
             if (layout, self._colour) == ("yuv420p", self._given):
                 return pixels.unpacked(array, self._spec)
             array = pixels.repeated_from_planes(array, self._spec)
-        array = pixels.padded_to_multiple(array, *self._multiples)
+        array = placement.padded_to_multiple(array, *self._multiples)
         if matte is not None:
-            matte = pixels.padded_to_multiple(matte, *self._multiples)
+            matte = placement.padded_to_multiple(matte, *self._multiples)
         return self._converter.to_frame(
             array, self._given, layout, self._colour, matte, self._was_repeated
         )

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from hopline.errors import HoplineError
 from hopline.graph.planes import joined, split
 from hopline.graph.spec import RGB, Spec
 from hopline.media.colours import (
@@ -22,8 +19,8 @@ from hopline.media.colours import (
     recoloured_floats,
     tags_of,
 )
-from hopline.media.containers import open_container
 from hopline.media.pixel_formats import GREY, Storage
+from hopline.media.placement import padded_to_multiple
 from hopline.program.value import Array
 
 _SCALER_NAMES = {name: name.upper() for name in MATRIX_TAGS} | {
@@ -31,7 +28,6 @@ _SCALER_NAMES = {name: name.upper() for name in MATRIX_TAGS} | {
     "bt601": "ITU601",
 }
 _CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-UNTURNED = (1, 0, 0, 1)  # as `display_matrix` gives it
 OPAQUE = 2**16 - 1
 """A matte says how opaque each pixel is. It is uint16 of (height, width)."""
 
@@ -116,7 +112,10 @@ def repeated_from_planes(pixels: Array, spec: Spec) -> Array:
 
 
 class Converter:
-    """It keeps FFmpeg's scaler from frame to frame. Use it from one thread."""
+    """Converts frames between forms, colours and sizes.
+
+    It keeps FFmpeg's scaler from frame to frame, so use it from one thread.
+    """
 
     def __init__(self) -> None:
         self._scaler = VideoReformatter()
@@ -244,26 +243,6 @@ class Converter:
         return np.asarray(np.rint(levels * OPAQUE), np.uint16)
 
 
-def padded_to_multiple(pixels: Array, across: int, down: int) -> Array:
-    """With its last row and column repeated, until the sides divide by these."""
-    spare = [(0, -pixels.shape[-2] % down), (0, -pixels.shape[-1] % across)]
-    if spare == [(0, 0)] * 2:
-        return pixels
-    return np.pad(pixels, [(0, 0)] * (pixels.ndim - 2) + spare, "edge")
-
-
-def centred(inner: Array, size: tuple[int, int], background: Any) -> Array:
-    """In the middle of a frame of that size. Even margins keep subsampled chroma whole."""
-    (height, width), whole = (
-        inner.shape[-2:],
-        np.empty((*inner.shape[:-2], *size[::-1]), inner.dtype),
-    )
-    x, y = (size[0] - width) // 4 * 2, (size[1] - height) // 4 * 2
-    whole[:] = background
-    whole[..., y : y + height, x : x + width] = inner
-    return whole
-
-
 def chroma_siting(frame: Any) -> str:
     """Where a frame's chroma samples stand, by FFmpeg's name.
 
@@ -278,36 +257,3 @@ def chroma_siting(frame: Any) -> str:
     _, blue, red = _planes(probe.reformat(format="yuv444p", interpolation="BILINEAR"))
     is_left, is_top = blue[8, 8] > 31, red[8, 8] > 31
     return "topleft" if is_left and is_top else "left" if is_left else "center"
-
-
-def display_matrix(frame: Any) -> tuple[int, ...]:
-    """The signs of the four entries that turn and mirror the picture."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return UNTURNED
-    entries = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
-    return tuple(np.rint(entries / max(abs(entries).max(), 1)).astype(int).tolist())
-
-
-def upright(pixels: Array, matrix: tuple[int, ...]) -> Array:
-    a, b, c, d = matrix
-    if a:
-        return pixels[..., :: d or 1, ::a]
-    return pixels.swapaxes(-2, -1)[..., :: b or 1, :: c or 1]
-
-
-def decoded_frames(path: Path) -> Iterator[Any]:
-    """For training and scoring, with `shrunk`."""
-    try:
-        with open_container(f"file:{path}", options={"protocol_whitelist": "file"}) as file:
-            yield from file.decode(video=0)
-    except (av.FFmpegError, IndexError) as error:
-        raise HoplineError(f"cannot decode video from {path}: {error}.\nRemove it.") from None
-
-
-def shrunk(frame: Any, factor: float, least_side: int = 0) -> Array:
-    """As YCbCr, by area, to sides that are multiples of four."""
-    factor = min(factor, min(frame.width, frame.height) / max(least_side, 1))
-    width, height = (round(side / factor / 4) * 4 for side in (frame.width, frame.height))
-    colour = colour_of(frame).replace(RGB, "bt601")
-    return Converter().to_array(frame, colour, (width, height), Interpolation.AREA)

@@ -15,7 +15,8 @@ import av
 
 from hopline.media.containers import open_container
 from hopline.media.ogg import link_urls
-from hopline.media.pixels import OPAQUE, UNTURNED, Converter, display_matrix
+from hopline.media.pixels import OPAQUE, Converter
+from hopline.media.placement import UNTURNED, display_matrix
 from hopline.media.timeline import exact
 
 _MOST_MEASURED_PACKETS, _MOST_MEASURED_BYTES = 100_000, 2**28

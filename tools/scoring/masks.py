@@ -16,7 +16,7 @@ from hopline.api.graph import Graph
 from hopline.errors import HoplineError
 from hopline.graph.definition import Declared
 from hopline.graph.spec import Spec
-from hopline.media import pixels
+from hopline.media import clips, pixels, placement
 from hopline.program.value import Array
 from hopline.tools.scoring.case import Case, Scores
 from hopline.tools.train.corpus import video_files
@@ -112,10 +112,10 @@ def scored(graph: Graph, name: str, frames: Iterable[Array], backend: str = "aut
 
 def upright_frames(path: Path) -> Iterator[Array]:
     converter, size = pixels.Converter(), None
-    for frame in itertools.islice(pixels.decoded_frames(path), _MOST_FRAMES):
+    for frame in itertools.islice(clips.decoded_frames(path), _MOST_FRAMES):
         size = size or (frame.width, frame.height)
         planes = np.moveaxis(converter.to_rgb(frame, size), -1, 0)
-        yield np.moveaxis(pixels.upright(planes, pixels.display_matrix(frame)), 0, -1)
+        yield np.moveaxis(placement.upright(planes, placement.display_matrix(frame)), 0, -1)
 
 
 def cases(graph: Graph, folder: Path, backend: str) -> Iterator[Case]:

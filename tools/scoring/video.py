@@ -14,7 +14,7 @@ from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.errors import HoplineError
 from hopline.graph.spec import RGB, Spec
-from hopline.media import pixels
+from hopline.media import clips, pixels
 from hopline.program.value import Array
 from hopline.tools.scoring.case import HEADINGS, Case
 from hopline.tools.scoring.pictures import in_time, psnr, ssim
@@ -33,8 +33,8 @@ _COLOUR, _MOST_FRAMES, _FRAMES_AFTER_CUT = "bt601", 150, 3
 
 
 def read_clip(path: Path) -> Array:
-    frames = itertools.islice(pixels.decoded_frames(path), _MOST_FRAMES)
-    return np.stack([pixels.shrunk(frame, 2) for frame in frames])
+    frames = itertools.islice(clips.decoded_frames(path), _MOST_FRAMES)
+    return np.stack([clips.shrunk(frame, 2) for frame in frames])
 
 
 def halved(clip: Array) -> Array:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from hopline.errors import HoplineError
-from hopline.media.pixels import decoded_frames, shrunk
+from hopline.media.clips import decoded_frames, shrunk
 from hopline.program.value import Array
 from hopline.tools import console
 from hopline.tools.train.corpus import video_files
