@@ -211,18 +211,25 @@ class Encoding:
 class Destination:
     """An output, as its encoders see it."""
 
-    name: str
-    """As messages show it."""
+    target: str = field(repr=False)  # a URL may hold a secret
     form: Format
     encoding: Encoding
     is_like_input: bool = False
     """Whether it is the same kind of file as the input, and so keeps the input's codecs."""
     is_live: bool = False
-    is_network: bool = False
     wants_floats: bool = False
     """Whether sound that has no input to take its depth from is stored as floats, not 16 bits."""
     hides_room: bool = False
     """Whether the graph hides the room, so that nothing taken from the input may give it away."""
+
+    @property
+    def name(self) -> str:
+        """As messages show it."""
+        return targets.shown(self.target)
+
+    @property
+    def is_network(self) -> bool:
+        return bool(targets.scheme_of(self.target))
 
     def codecs(self, kind: str) -> list[str]:
         """The one that the user asked for, or else all that the format takes."""

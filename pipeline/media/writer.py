@@ -86,12 +86,16 @@ def _keeping_priority() -> Iterator[None]:
 
 
 def destination(
-    target: str, has_video: bool, like: MediaReader | None, encoding: Encoding, is_live: bool
+    target: str,
+    kinds: Collection[str],
+    encoding: Encoding | None = None,
+    like: MediaReader | None = None,
+    is_live: bool = False,
 ) -> Destination:
-    form, is_network = format_of(target, has_video), bool(targets.scheme_of(target))
+    """For an output of these kinds of track. `like` is the input that it takes after."""
+    form, is_network = format_of(target, "video" in kinds), bool(targets.scheme_of(target))
     is_like_input = bool(like and not is_network and like.is_stored_as(form))
-    name = targets.shown(target)
-    return Destination(name, form, encoding, is_like_input, is_live or is_network, is_network)
+    return Destination(target, form, encoding or Encoding(), is_like_input, is_live or is_network)
 
 
 def _is_readable(path: Path) -> bool:
@@ -113,25 +117,20 @@ class MediaWriter:
 
     def __init__(
         self,
-        target: str,
+        to: Destination,
         specs: Mapping[str, Spec],
         force: bool = False,
+        *,
         like: MediaReader | None = None,
         copied: Sequence[int] = (),
-        encoding: Encoding | None = None,
-        network: Network | None = None,
-        live: bool = False,
         unchanged: Collection[str] = (),
-        floats: bool = False,
-        hides_room: bool = False,
+        network: Network | None = None,
     ) -> None:
         """`specs` has one for each kind of item to encode. `copied` are tracks of `like`.
 
         `unchanged` are the kinds that the graph gives just as it got them from `like`.
-        `floats` and `hides_room` are the destination's `wants_floats` and `hides_room`.
         """
-        to = destination(target, "video" in specs, like, encoding or Encoding(), live)
-        self._to = to = dataclasses.replace(to, wants_floats=floats, hides_room=hides_room)
+        self._to, target = to, to.target
         if target == targets.PIPE and sys.stdout.isatty():
             raise HoplineError(
                 "output='-' would write media to the terminal.\nPipe it into a program."
@@ -139,13 +138,13 @@ class MediaWriter:
         is_file = target != targets.PIPE and not to.is_network
         self._like, self._unchanged = like, {*unchanged, *(like.aside if like else ())}
         self._tags = Tags(like, to, specs, unchanged, copied) if like else None
-        self.file = OutputFile(target, force, live) if is_file else None
+        self.file = OutputFile(target, force, to.is_live) if is_file else None
         self._encoders: dict[str, SoundEncoder | PictureEncoder] = {}
         self._carriers: dict[int, TrackCopier | SubtitleConverter] = {}
         self._aspects: dict[int, Fraction] = {}  # of the tracks whose pixels are not square
         self._is_empty, self._muxed_bytes = True, 0
         try:
-            self._open(target, specs, network or Network())
+            self._open(specs, network or Network())
             with _keeping_priority():
                 self._add_tracks(specs, copied)
                 self._muxer.start_encoding()
@@ -160,11 +159,11 @@ class MediaWriter:
                 f"cannot write {what} to {to.name}: {error}.\nWrite a .wav or a .mkv."
             ) from error
 
-    def _open(self, target: str, specs: Mapping[str, Spec], network: Network) -> None:
+    def _open(self, specs: Mapping[str, Spec], network: Network) -> None:
         form = self._to.form
         if self._to.is_network:
             self._container = open_container(io.BytesIO(), "w", format=form.container)
-            self._muxer = Sender(target, self._container, network)
+            self._muxer = Sender(self._to.target, self._container, network)
             return
         # Without `unofficial`, Y4M refuses deep video, and MP4 drops a copy's Dolby Vision.
         options = {"flush_packets": "1", "strict": "unofficial"}
@@ -188,7 +187,8 @@ class MediaWriter:
         decoders |= like.aside if like else {}
         originals = {kind: each.stream.index for kind, each in decoders.items() if each}
         places: list[tuple[int, str]] = [(originals.get(kind, -1), kind) for kind in specs]
-        for index, kind in sorted(places + [(index, "") for index in copied]):
+        places += [(index, "") for index in copied]  # a copy has no kind of item
+        for index, kind in sorted(places):
             original: Any = like.demuxer.container.streams[index] if like and index >= 0 else None
             if kind:
                 stream = self._add_encoder(kind, specs[kind], decoders.get(kind))

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 
 from hopline.engine.feed import Feed
@@ -68,6 +68,21 @@ class _Reconnecting:
             writer.discard()
 
 
+def _specs_by_target(plan: Plan, bound: Mapping[str, str]) -> dict[str, dict[str, Spec]]:
+    """What each target gets, by kind. Only a film, or the terminal, can take two outputs."""
+    by_target: dict[str, dict[str, Spec]] = {}
+    for port, target in bound.items():
+        spec, specs = plan.outputs[port].outputs["out"], by_target.setdefault(target, {})
+        is_film = sorted([*specs, spec.kind]) == ["audio", "video"] and not targets.is_array(target)
+        is_printed = target == targets.TERMINAL and spec.kind == "events"
+        if specs and not (is_film or is_printed):
+            raise HoplineError(
+                f"{targets.shown(target)} is given for two outputs.\nGive each its own file."
+            )
+        specs[spec.kind] = spec
+    return by_target
+
+
 class Outputs:
     """The open writer of each output port that goes to a file, a pipe or a URL, and of each tap.
 
@@ -92,20 +107,7 @@ class Outputs:
         self.writers: dict[str, Writer] = {}
         self.passing: dict[str, list[str]] = {}
         """For each kind of item that goes round the graph, the targets that take it."""
-        tracks: dict[str, dict[str, Spec]] = {}
-        for port, target in bound.items():
-            spec, specs = plan.outputs[port].outputs["out"], tracks.setdefault(target, {})
-            is_shared = target == targets.TERMINAL and spec.kind == "events"
-            if (
-                specs
-                and not is_shared
-                and (sorted([*specs, spec.kind]) != ["audio", "video"] or targets.is_array(target))
-            ):
-                raise HoplineError(
-                    f"{targets.shown(target)} is given for two outputs.\nGive each its own file."
-                )
-            specs[spec.kind] = spec
-        for target, specs in tracks.items():
+        for target, specs in _specs_by_target(plan, bound).items():
             self.writers[target] = self._open(target, specs)
             closing.callback(self.writers[target].discard)
         self._taps = taps
@@ -142,43 +144,49 @@ class Outputs:
                 return BitstreamWriter(target, spec, self._force, self._is_live)
             if kind not in ("audio", "video") or targets.is_array(target):
                 return ArrayWriter(target, spec, self._force, self._is_live)
-        like, copied = self._inputs.first_reader, list[int]()
-        to = destination(target, "video" in specs, like, self._encoding, self._is_live)
-        to = dataclasses.replace(
-            to, hides_room=any(x.hides_room for x in self._plan.nodes.values())
-        )
+        return self._open_media(target, specs)
+
+    def _open_media(self, target: str, specs: dict[str, Spec]) -> Writer:
+        like, nodes = self._inputs.first_reader, self._plan.nodes.values()
+        to = destination(target, specs, self._encoding, like, self._is_live)
+        to = dataclasses.replace(to, hides_room=any(each.hides_room for each in nodes))
         ports = [port for port, each in self.targets.items() if each == target]
         unchanged = [self._kind_of(port) for port in ports if self._is_unchanged(port)]
         for port in ports:
             if self._kind_of(port) == "video":
                 self._keep_transparency(port, to)
-        if like:
-            made = {self._kind_of(port) for port in self._plan.outputs}
-            read = [each.stream for each in (like.sound, like.pictures) if each]
-            replaced = [stream.index for stream in read if stream.type in made]
-            copied, recoded = other_tracks(like, to, [*specs], replaced)
-            like.carried |= set(copied)
-            kinds = [like.decode_aside(index) for index in recoded]
-            specs |= {kind: like.aside[kind].spec for kind in kinds}
-            for kind in [*kinds, "packet"] if copied else kinds:
-                self.passing.setdefault(kind, []).append(target)
+        copied, recoded = self._route_other_tracks(like, to, specs) if like else ([], {})
 
         def connect() -> Writer:
             return MediaWriter(
-                target,
-                specs,
+                to,
+                specs | recoded,
                 self._force,
-                like,
-                copied,
-                self._encoding,
-                self._network,
-                self._is_live,
-                unchanged,
-                hides_room=to.hides_room,
+                like=like,
+                copied=copied,
+                unchanged=unchanged,
+                network=self._network,
             )
 
-        waits = self._network.reconnect and targets.scheme_of(target)
+        waits = self._network.reconnect and to.is_network
         return _Reconnecting(to.name, connect) if waits else connect()
+
+    def _route_other_tracks(
+        self, like: MediaReader, to: Destination, written: Collection[str]
+    ) -> tuple[list[int], dict[str, Spec]]:
+        """Has the reader give the tracks that go round the graph to this output.
+
+        Returns those that are copied, and by kind of item the specs of those to encode again.
+        """
+        made = {self._kind_of(port) for port in self._plan.outputs}
+        read = [each.stream for each in (like.sound, like.pictures) if each]
+        replaced = [stream.index for stream in read if stream.type in made]
+        copied, recoded = other_tracks(like, to, written, replaced)
+        like.carried |= set(copied)
+        kinds = [like.decode_aside(index) for index in recoded]
+        for kind in [*kinds, "packet"] if copied else kinds:
+            self.passing.setdefault(kind, []).append(to.target)
+        return copied, {kind: like.aside[kind].spec for kind in kinds}
 
     def _kind_of(self, port: str) -> str:
         return self._plan.outputs[port].outputs["out"].kind

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from hopline.media.formats import Encoding
 from hopline.media.spectrogram import SpectrogramWriter
 from hopline.media.timeline import Timed
 from hopline.media.transcripts import TranscriptWriter
-from hopline.media.writer import MediaWriter, Writer
+from hopline.media.writer import MediaWriter, Writer, destination
 from hopline.program.value import Array
 from hopline.run.stamps import Stamps
 
@@ -70,8 +71,8 @@ def open_tap_file(
     if suffix == ".png":
         return SpectrogramWriter(file, spec, force)
     # Inside a graph, audio may lie far over full scale, and that must not stop the run.
-    encoding = Encoding(allowed_losses=("clipping",))
-    return MediaWriter(file, {spec.kind: spec}, force, None, (), encoding, None, live, floats=True)
+    to = destination(file, [spec.kind], Encoding(allowed_losses=("clipping",)), is_live=live)
+    return MediaWriter(replace(to, wants_floats=True), {spec.kind: spec}, force)
 
 
 class Forwarder:

@@ -24,7 +24,7 @@ from hopline.graph.spec import Spec
 from hopline.media.formats import LOSSES, Encoding
 from hopline.media.reader import MediaReader
 from hopline.media.timeline import SteadyRate, Timed
-from hopline.media.writer import MediaWriter
+from hopline.media.writer import MediaWriter, destination
 from hopline.program.value import Array
 from hopline.serve import limits
 from hopline.serve.file_job import Outcome, Progress
@@ -142,7 +142,8 @@ def make(upload: Path, outcome: Outcome) -> Comparison:
         media = folder / ("comparison.mp4" if "video" in tracks else "comparison.flac")
         encoding = Encoding(("flac", "h264"), allowed_losses=LOSSES)
         specs = {kind: track.spec for kind, track in tracks.items()}
-        writer, progress = MediaWriter(str(media), specs, encoding=encoding), Progress(folder)
+        writer = MediaWriter(destination(str(media), specs, encoding), specs)
+        progress = Progress(folder)
         stack.callback(writer.discard)
         for item in heapq.merge(*(x.items() for x in tracks.values()), key=lambda x: x.seconds):
             writer.write(item)

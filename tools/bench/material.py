@@ -14,7 +14,7 @@ import numpy as np
 from hopline.errors import RunError
 from hopline.graph.spec import Spec
 from hopline.media.timeline import Timed
-from hopline.media.writer import MediaWriter
+from hopline.media.writer import MediaWriter, destination
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
@@ -23,7 +23,8 @@ def write_speech(path: Path, rate: int, channels: int, seconds: int) -> None:
     """The demo clip, over and over."""
     clip = read_mono(CLIP, rate)
     block = np.stack([np.roll(clip, 7 * channel) for channel in range(channels)])
-    writer = MediaWriter(str(path), {"audio": Spec.audio(rate, channels)}, force=True)
+    specs = {"audio": Spec.audio(rate, channels)}
+    writer = MediaWriter(destination(str(path), specs), specs, force=True)
     for start in range(0, seconds * rate, len(clip)):
         writer.write(Timed("audio", block[:, : seconds * rate - start], Fraction(start, rate)))
     writer.finish()
