@@ -203,15 +203,14 @@ class Outputs:
         transparent = [x for x in readers if x.pictures and x.pictures.is_transparent]
         if not to.form.has_alpha or not transparent:
             return
+        fix = "Write an opaque format, such as .mp4"
         if obstacle := transparency.obstacle(self._plan, port):
-            problem, fix = f"transparency cannot follow node '{obstacle.name}'", "Remove that node"
+            problem = f"transparency cannot follow node '{obstacle.name}'"
         elif self._is_live:
             problem, fix = "a live run cannot keep transparency", "Run it on files"
         elif self._inputs.first_reader not in transparent:
-            problem, fix = (
-                "the output would be opaque, as the first input is",
-                "Put a transparent one first",
-            )
+            problem = "the output would be opaque, as the first input is"
+            fix = "Put a transparent one first"
         else:
             self.mattes[port] = transparency.Mattes(self._plan, port)
             return
