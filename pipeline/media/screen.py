@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from typing import NamedTuple
 
 from hopline.graph.spec import Spec
 from hopline.live.figures import Statistics
@@ -12,6 +13,12 @@ from hopline.media.timeline import Timed
 from hopline.program.value import Array
 
 _MOST_WAITING = 64
+
+
+class _Waiting(NamedTuple):
+    frame: Timed
+    due: float
+    """By `time.monotonic`."""
 
 
 def size_in_square_pixels(spec: Spec) -> tuple[int, int]:
@@ -28,7 +35,7 @@ class Screen:
 
     def __init__(self, name: str) -> None:
         """A subclass calls this once it is ready to draw."""
-        self._waiting = deque[tuple[float, Timed]](maxlen=_MOST_WAITING)
+        self._waiting = deque[_Waiting](maxlen=_MOST_WAITING)
         self._changed, self._is_ending = threading.Condition(), False
         self.dropped, self.latency = 0, Statistics()
         self._failure: Exception | None = None
@@ -44,23 +51,24 @@ class Screen:
         """Raises if an earlier frame could not be drawn."""
         self._raise_failure()
         with self._changed:
-            self.dropped += len(self._waiting) == _MOST_WAITING
-            self._waiting.append((time.monotonic() + in_seconds, frame))
+            if len(self._waiting) == _MOST_WAITING:  # the oldest will make room
+                self.dropped += 1
+            self._waiting.append(_Waiting(frame, time.monotonic() + in_seconds))
             self._changed.notify()
 
     def _next(self) -> Timed | None:
         with self._changed:
             while not self._is_ending:
                 due = []
-                while self._waiting and self._waiting[0][0] <= time.monotonic():
-                    due.append(self._waiting.popleft()[1])
+                while self._waiting and self._waiting[0].due <= time.monotonic():
+                    due.append(self._waiting.popleft().frame)
                 if due:
                     self.dropped += len(due) - 1
                     return due[-1]
                 self._changed.wait(
-                    self._waiting[0][0] - time.monotonic() if self._waiting else None
+                    self._waiting[0].due - time.monotonic() if self._waiting else None
                 )
-            return self._waiting.popleft()[1] if self._waiting else None
+            return self._waiting.popleft().frame if self._waiting else None
 
     def _run(self) -> None:
         try:

@@ -26,9 +26,9 @@ from hopline.program.value import Array
 from hopline.run.file_items import Progress, read_ahead, read_in_step, steps_of
 from hopline.run.inputs import InputOptions, Inputs
 from hopline.run.normalising import Normalising
-from hopline.run.outputs import Outputs, keeps_frame_times
+from hopline.run.outputs import Outputs
 from hopline.run.pacing import Pacer
-from hopline.run.stamps import Stamps
+from hopline.run.stamps import Stamps, keeps_frame_times
 from hopline.run.taps import TapTarget
 from hopline.run.unheard import UnheardSound
 from hopline.run.write_behind import WriteBehind

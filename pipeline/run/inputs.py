@@ -78,11 +78,11 @@ class Inputs:
         self.specs: dict[str, Spec] = {}
         self.busy: set[Any] = set()
         """Sources that a thread is still inside, which must not be closed under it."""
+        # Sound comes first, so that the pictures of the same file find its reader.
         for port, target in sorted(bound.items(), key=lambda each: graph.kinds(each[0])):
             self.sources[port], self.specs[port] = self._open(port, target)
-            if how.start and (
-                targets.is_live(target) or not isinstance(self.sources[port], MediaReader)
-            ):
+            is_media = isinstance(self.sources[port], MediaReader)
+            if how.start and (targets.is_live(target) or not is_media):
                 raise HoplineError(
                     f"the start option is for media files, not {targets.shown(target)}.\nRemove it."
                 )
@@ -116,7 +116,11 @@ class Inputs:
         return next((each for each in in_order if isinstance(each, MediaReader)), None)
 
     def _keep(self, source: Any) -> Any:
-        self._closing.callback(lambda: source in self.busy or source.close())
+        def close() -> None:
+            if source not in self.busy:
+                source.close()
+
+        self._closing.callback(close)
         return source
 
     def _open(self, port: str, target: str) -> tuple[Any, Spec]:
@@ -126,20 +130,12 @@ class Inputs:
                 f"'{port}' takes text, which has no clock.\n"
                 "Use `hopline run` on one text, or push it into a stream from `open`."
             )
-        if kinds == ("tokens",) and not targets.is_array(target):
-            bitstream = self._keep(BitstreamReader(target))
-            return bitstream, bitstream.spec
         if kinds == ("tokens",):
-            array = self._keep(ArrayReader(target))
-            node = self.graph.definition.nodes[port].node
-            spec = node.own_spec(array.channels) if isinstance(node, Source) else None
-            assert spec
-            array.expect(spec)
-            return array, spec
+            return self._open_tokens(port, target)
         if targets.is_array(target):
             self.graph = self.graph.from_features()
             array = self._keep(ArrayReader(target))
-            return array, Spec.audio(16000, array.channels)
+            return array, Spec.audio(16000, array.channels)  # until `plan` finds the features' own
         if (kind := targets.device_kind(target)) and kind not in kinds:
             raise HoplineError(
                 f"'{port}' takes {kinds[0]}, which {targets.shown(target)} is not.\nName another."
@@ -156,6 +152,17 @@ class Inputs:
             as_rgb = getattr(self.graph.definition.nodes[port].node, "colour", "native") != "native"
             return reader, reader.decode_pictures(as_rgb, self._keeps_depth)
         return reader, reader.decode_sound(how.track)
+
+    def _open_tokens(self, port: str, target: str) -> tuple[Any, Spec]:
+        """A bitstream states its own spec. An array has to fit the port's."""
+        if not targets.is_array(target):
+            bitstream = self._keep(BitstreamReader(target))
+            return bitstream, bitstream.spec
+        array, node = self._keep(ArrayReader(target)), self.graph.definition.nodes[port].node
+        spec = node.own_spec(array.channels) if isinstance(node, Source) else None
+        assert spec
+        array.expect(spec)
+        return array, spec
 
     def _reader(self, target: str, kinds: tuple[str, ...]) -> MediaReader:
         for source in self.sources.values():

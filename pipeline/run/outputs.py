@@ -215,15 +215,3 @@ class Outputs:
             self.mattes[port] = transparency.Mattes(self._plan, port)
             return
         self._encoding.refuse_unless_allowed("transparency", problem, fix)
-
-
-def keeps_frame_times(plan: Plan) -> bool:
-    """Whether each frame out is one frame in. If not, the graph needs its frames evenly spaced."""
-    rates = {x.rate for b in plan.nodes.values() for x in b.outputs.values() if x.kind == "video"}
-    is_lettered = any(
-        {x.kind for x in b.inputs.values()} >= {"video", "events"} for b in plan.nodes.values()
-    )
-    return (
-        not is_lettered
-        and len(rates) == sum(spec.kind == "video" for spec in plan.inputs.values()) == 1
-    )

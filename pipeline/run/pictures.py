@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from hopline.engine import cost
 from hopline.engine.engine import Engine
@@ -28,18 +28,26 @@ from hopline.media.screen import Screen
 from hopline.media.timeline import Timed
 from hopline.plan.plan import Plan
 from hopline.program.value import Array
-from hopline.run.outputs import keeps_frame_times
 from hopline.run.recorder import Recorder
-from hopline.run.stamps import Stamps
+from hopline.run.stamps import Stamps, keeps_frame_times
 
-_MOST_WAITING = 48
-_HEADROOM = 1.5
-_TRIALS = 3
+_MOST_WAITING = 48  # frames
+_HEADROOM = 1.5  # times the measured cost of a frame, which is what the run allows for one
+_TRIALS = 3  # frames on which that cost is measured
 _BURST_SECONDS = 1.0  # that a stream which is sent on may lag by before it drops frames
 
 
+class _Waiting(NamedTuple):
+    frame: Timed
+    since: float
+    """By `time.monotonic`."""
+
+
 class Pictures:
-    """A frame enters the graph whole or not at all, so a model sees a drop as faster motion."""
+    """Queues a live run's frames, and takes each through the graph when its time has come.
+
+    A frame enters the graph whole or not at all, so a model sees a drop as faster motion.
+    """
 
     def __init__(
         self,
@@ -60,20 +68,22 @@ class Pictures:
         self.feed = profile.feed(engine) if profile else Feed(engine)
         self._trace, self._told = profile.trace if profile else None, deque[tuple[str, Array]]()
         self._port = next(port for port, spec in plan.inputs.items() if spec.kind == "video")
-        self._arrives_live = isinstance(source, Camera) or source.demuxer.is_network
+        self._camera = source if isinstance(source, Camera) else None
+        is_stream = isinstance(source, MediaReader) and source.demuxer.is_network
+        self._arrives_live = bool(self._camera) or is_stream
         # A camera cannot be slowed down, so a graph that is too slow for it has to drop frames.
-        can_keep_up = not isinstance(source, Camera) or self.compute * source.spec.rate < 1
+        can_keep_up = not self._camera or self.compute * self._camera.spec.rate < 1
         self.keeps_every_frame = can_keep_up and not all(map(targets.is_live, sinks))
-        is_relayed = isinstance(source, MediaReader) and source.demuxer.is_network
-        lag = _BURST_SECONDS if is_relayed and not any(map(targets.device_kind, sinks)) else 0
-        self._patience = math.inf if self.keeps_every_frame else lag
+        is_relayed = is_stream and not any(map(targets.device_kind, sinks))
+        allowed_lag = _BURST_SECONDS if is_relayed else 0
+        self._patience = math.inf if self.keeps_every_frame else allowed_lag
         """A frame is dropped if a newer one is due, and it has waited this many seconds."""
         self._stamps = {port: Stamps(spec) for port, spec in engine.output_specs.items()}
-        self._waiting, self._changed = deque[tuple[Timed, float]](), threading.Condition()
+        self._waiting = deque[_Waiting]()
+        self._changed = threading.Condition()
         self.figures, self.dropped, self.seconds, self._ended = Statistics(), 0, 0.0, False
         self.outlets: list[Screen | Recorder] = []
         """What takes the frames. Each times their way to it."""
-        self._camera = source if isinstance(source, Camera) else None
         self._first_seconds = 0.0
 
     @property
@@ -85,7 +95,7 @@ class Pictures:
             if self.is_full:
                 self._drop()
             now = time.monotonic()
-            self._waiting.append((frame._replace(arrived=frame.arrived or now), now))
+            self._waiting.append(_Waiting(frame._replace(arrived=frame.arrived or now), now))
             self._changed.notify()
 
     def tell(self, port: str, item: Timed) -> None:
@@ -110,15 +120,15 @@ class Pictures:
                 if self._stopping.is_set():
                     # What has arrived is still recorded. A file's frames were only read ahead.
                     is_owed = self._waiting and self.keeps_every_frame and self._arrives_live
-                    return self._waiting.popleft()[0] if is_owed else None
+                    return self._waiting.popleft().frame if is_owed else None
                 due, waiting = playhead() + self.latency, self._waiting
                 while (
                     len(waiting) > 1
-                    and waiting[1][0].seconds <= due
-                    and time.monotonic() - waiting[0][1] >= self._patience
+                    and waiting[1].frame.seconds <= due
+                    and time.monotonic() - waiting[0].since >= self._patience
                 ):
                     self._drop()
-                early = waiting[0][0].seconds - due if waiting else math.inf
+                early = waiting[0].frame.seconds - due if waiting else math.inf
                 if early <= 0:
                     frame, offered = waiting.popleft()
                     if self._arrives_live:
@@ -181,12 +191,12 @@ class Pictures:
     def report(self) -> dict[str, Any]:
         lasted = self.seconds - self._first_seconds
         latencies = [each.latency.hop_ms() for each in self.outlets]
+        not_shown = sum(each.dropped for each in self.outlets if isinstance(each, Screen))
         camera = {"camera": self._camera.mode._asdict()} if self._camera else {}
         return camera | {
             "frames": self.figures.hops,
             "fps": round((self.figures.hops - 1) / lasted, 2) if lasted > 0 else 0.0,
-            "dropped_frames": self.dropped
-            + sum(x.dropped for x in self.outlets if isinstance(x, Screen)),
+            "dropped_frames": self.dropped + not_shown,
             "in_planes": self.plan.inputs[self._port].in_planes,
             "measured_latency_ms": max(latencies, key=lambda each: each["p99"], default=None),
             "threads": self.feed.engine.threads,

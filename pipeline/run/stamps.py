@@ -11,7 +11,20 @@ import numpy as np
 
 from hopline.graph.spec import Spec
 from hopline.media.timeline import Timed
+from hopline.plan.plan import Plan
 from hopline.program.value import Array
+
+
+def keeps_frame_times(plan: Plan) -> bool:
+    """Whether each frame out is one frame in. If not, the graph needs its frames evenly spaced."""
+    nodes = plan.nodes.values()
+    rates = {x.rate for node in nodes for x in node.outputs.values() if x.kind == "video"}
+    inputs = [spec for spec in plan.inputs.values() if spec.kind == "video"]
+    # A node that draws events on frames matches the two by counting frames.
+    draws_events = any(
+        {"video", "events"} <= {x.kind for x in node.inputs.values()} for node in nodes
+    )
+    return len(inputs) == 1 and len(rates) == 1 and not draws_events
 
 
 class Stamps:
