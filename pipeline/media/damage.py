@@ -47,7 +47,7 @@ class Damage:
             at >= decoder.end - _SHORTFALL_SECONDS for at in decoder.damage
         )
         is_cut = is_cut or bool(path and integrity.is_cut(path, self.demuxer.container.format.name))
-        return [f"is cut off or damaged at its end, at {decoded:.2f} s"] * is_cut
+        return [f"is cut off or damaged at its end, at {decoded:.2f} s"] if is_cut else []
 
     def _promised_seconds(self, decoder: Decoder, path: Path) -> float:
         kind, stream = self.demuxer.container.format.name, decoder.stream
@@ -55,11 +55,13 @@ class Damage:
         is_estimate = kind in ("wav", "aiff", "au", "aac", "ac3", "eac3", "asf") or (
             kind == "mp3" and not integrity.mp3_states_its_length(path)
         )
+        if is_estimate:
+            return 0
         hours, _, rest = stream.metadata.get("DURATION", "").partition(":")  # Matroska's
         if hours.isdecimal() and re.fullmatch(r"\d\d:\d\d\.\d*", rest):
             end = 3600 * int(hours) + 60 * int(rest[:2]) + float(rest[3:])
             seconds = end - float(decoder.start) - (stream.container.start_time or 0) / av.time_base
         else:
             seconds = float((stream.duration or 0) * (stream.time_base or 0))
-        # A last frame may be held for any time.
-        return 0 if is_estimate else seconds - (stream.type == "video")
+        # A film's last frame may be held on screen, so its pictures may end a second early.
+        return seconds - 1 if stream.type == "video" else seconds

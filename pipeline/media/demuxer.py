@@ -26,6 +26,7 @@ from hopline.media.timeline import Timed, exact
 log = logging.getLogger("hopline")
 _RUN_UP, _RUN_UP_FOR_SUBTITLES = 2, 15  # seconds
 _BACKWARD, _FORWARD = Fraction(1, 2), 10  # seconds: a larger step in the stamps is a new start
+_JOIN = Fraction(1, 10)  # seconds from the last packet before a new start to the first after it
 
 
 def is_cover(stream: Any) -> bool:
@@ -178,6 +179,7 @@ class Demuxer:
         return True
 
     def _retimed(self, packet: Any) -> Fraction:
+        """Moves the packet's stamps onto the timeline, and returns its time there."""
         stamp = packet.pts if packet.dts is None else packet.dts
         if stamp is None or not (tick := exact(packet.time_base)):
             return self._latest
@@ -187,8 +189,8 @@ class Demuxer:
         if self._is_new or (jumped and self._may_jump and packet.stream.type != "subtitle"):
             # The first stream to jump finds the new origin, and the others follow it.
             if self._is_new or origin == self._origin:
-                pause = (time.monotonic() - self._heard_at) * self.is_network
-                self._origin = own - self._latest - Fraction(round(pause * 1000) + 100, 1000)
+                pause = time.monotonic() - self._heard_at if self.is_network else 0
+                self._origin = own - self._latest - Fraction(round(pause * 1000), 1000) - _JOIN
             origin, self._is_new, self.splices = self._origin, False, self.splices + 1
         shift = round(origin / tick)
         packet.pts, packet.dts = (

@@ -6,6 +6,8 @@ import struct
 from pathlib import Path
 from typing import IO
 
+from hopline.media.ogg import PAGE_HEAD_BYTES
+
 _HEAD_BYTES, _LONGEST_OGG_PAGE = 2**16, 65307
 _ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _SOUND_CHUNKS = {
@@ -15,10 +17,8 @@ _SOUND_CHUNKS = {
 }  # where chunks start, the sound's name, and the form of each one's head
 _MOST_CHUNKS = 1000
 _SEGMENT = bytes.fromhex("18538067")
-_MP3_KBITS = (
-    (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
-    (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
-)
+_MPEG_1_KBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
+_MPEG_2_KBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 
 
 def _is_placeholder(size: int) -> bool:
@@ -37,7 +37,7 @@ def _chunk_end(file: IO[bytes], at: int, name: bytes, layout: str) -> int:
         at = file.tell() + size
         if found == name:
             return int(at)
-        at += size % 2 * is_riff
+        at += size % 2 if is_riff else 0  # RIFF pads a chunk to an even size
     return 0
 
 
@@ -69,9 +69,11 @@ def _stated_bytes(file: IO[bytes], container: str) -> int:
 def _ogg_is_cut(tail: bytes) -> bool:
     """Its last page must be whole, and marked as the last."""
     page = tail[tail.rfind(b"OggS\0") :]
-    return (
-        len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27:][: page[26]])
-    )
+    if len(page) < PAGE_HEAD_BYTES:
+        return True
+    is_marked_as_last, segments = page[5] & 4, page[PAGE_HEAD_BYTES - 1]
+    body = PAGE_HEAD_BYTES + segments  # a table of the segments' sizes comes before it
+    return not is_marked_as_last or len(page) < body + sum(page[PAGE_HEAD_BYTES:body])
 
 
 def is_cut(path: Path, container: str) -> bool:
@@ -91,9 +93,10 @@ def is_cut(path: Path, container: str) -> bool:
 
 def mp3_states_its_length(path: Path) -> bool:
     with path.open("rb") as file:
-        tag = file.read(10)
-        tag_bytes = sum(x << 7 * place for place, x in enumerate(tag[:5:-1]))
-        file.seek((10 + tag_bytes) * tag.startswith(b"ID3"))
+        head = file.read(10)
+        # The head of an ID3 tag ends with the size of the rest, in four digits of seven bits.
+        tag_bytes = sum(digit << 7 * place for place, digit in enumerate(reversed(head[6:])))
+        file.seek(len(head) + tag_bytes if head.startswith(b"ID3") else 0)
         first_frame = file.read(64)
     return any(mark in first_frame for mark in (b"Xing", b"Info", b"VBRI"))
 
@@ -102,4 +105,5 @@ def is_partial_mp3_frame(frame: bytes, rate: int) -> bool:
     if len(frame) < 4 or frame[0] != 0xFF or not rate:
         return False
     is_mpeg_1 = frame[1] & 0x18 == 0x18
-    return len(frame) < 72_000 * (1 + is_mpeg_1) * _MP3_KBITS[is_mpeg_1][frame[2] >> 4] // rate
+    samples, kbits = (1152, _MPEG_1_KBITS) if is_mpeg_1 else (576, _MPEG_2_KBITS)
+    return len(frame) < samples * kbits[frame[2] >> 4] * 1000 // 8 // rate

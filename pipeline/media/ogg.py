@@ -11,7 +11,7 @@ from hopline.errors import HoplineError
 
 # A stream's first page: version 0, the flag that marks it as first, and a position of zero.
 _FIRST_PAGE = re.compile(rb"OggS\x00\x02\x00{8}")
-_PAGE_HEAD_BYTES = 27
+PAGE_HEAD_BYTES = 27
 
 
 def link_urls(target: str) -> list[str]:
@@ -30,14 +30,14 @@ def link_urls(target: str) -> list[str]:
 def _link_starts(path: Path) -> list[int]:
     """Where each link begins. A file that is not Ogg has none."""
     with path.open("rb") as file:
-        if not _FIRST_PAGE.match(file.read(_PAGE_HEAD_BYTES)):
+        if not _FIRST_PAGE.match(file.read(PAGE_HEAD_BYTES)):
             return []
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             starts, previous_end = [], -1
             for start in [match.start() for match in _FIRST_PAGE.finditer(data)]:
                 if start != previous_end:  # one link's tracks have their first pages side by side
                     starts.append(start)
-                table = start + _PAGE_HEAD_BYTES
+                table = start + PAGE_HEAD_BYTES
                 segments = int.from_bytes(data[table - 1 : table])
                 previous_end = table + segments + sum(data[table : table + segments])
             return starts

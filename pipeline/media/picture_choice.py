@@ -40,6 +40,7 @@ class PictureChoice:
     ) -> None:
         self._to, self._spec, self._like, self._is_unchanged = to, spec, like, is_unchanged
         self._kept = like if to.is_like_input else None
+        """The input's track, if the output is to keep its codec."""
         self._stays_lossless = bool(
             self._kept and not to.encoding.asks_for("video") and self._kept.is_lossless
         )

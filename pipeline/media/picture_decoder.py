@@ -80,8 +80,9 @@ def _needs_dolby_vision(stream: Any, frame: Any) -> bool:
 def _frame_rate(stream: Any) -> Fraction:
     guessed, average = exact(stream.guessed_rate), exact(stream.average_rate)
     # Uneven stamps make the guess as fine as their grid.
-    is_sound = guessed and guessed <= 240 and (not average or guessed < 1.9 * average)
-    return min((guessed if is_sound else average or guessed) or Fraction(25), Fraction(1000))
+    is_plausible = guessed and guessed <= 240 and (not average or guessed < 1.9 * average)
+    rate = guessed if is_plausible else average or guessed
+    return min(rate or Fraction(25), Fraction(1000))
 
 
 class PictureDecoder(Decoder):
@@ -105,10 +106,8 @@ class PictureDecoder(Decoder):
         self.start = self.end = start
         # AVI stores no times of display. For these codecs FFmpeg guesses them, late or out of
         # order, so the frames take the packets' own times in turn.
-        self._has_guessed_times = stream.container.format.name == "avi" and self.codec in (
-            "h264",
-            "hevc",
-        )
+        is_avi = stream.container.format.name == "avi"
+        self._has_guessed_times = is_avi and self.codec in ("h264", "hevc")
         self._packet_times = deque[Fraction]()
         self._as_rgb, self._keeps_depth, self._converter = as_rgb, keeps_depth, pixels.Converter()
         context = stream.codec_context
@@ -141,10 +140,8 @@ class PictureDecoder(Decoder):
         later = [self._form(*x) for x in self._survey.picture_forms] if self._survey else []
         self._whole = max([form, *later], key=lambda each: each.width * each.height)
         self._matrix, self.own_colour = placement.display_matrix(frame), colours.colour_of(frame)
-        self.storage, self.chroma_siting = (
-            Storage.of(frame.format.name),
-            pixels.chroma_siting(frame),
-        )
+        self.storage = Storage.of(frame.format.name)
+        self.chroma_siting = pixels.chroma_siting(frame)
         self.primaries, self.transfer = frame.color_primaries, frame.color_trc
         self.has_closed_captions = frame.side_data.get("A53_CC") is not None
         self.needs_dolby_vision = _needs_dolby_vision(self.stream, frame)
@@ -153,7 +150,7 @@ class PictureDecoder(Decoder):
             self._alpha_decoder or not self._survey or self._survey.is_transparent
         )
         width, height, aspect = self._whole
-        if not self._matrix[0]:
+        if not self._matrix[0]:  # it is turned on its side
             width, height, aspect = height, width, 1 / aspect
         rate = self._rate * 2 if frame.interlaced_frame else self._rate
         spec = Spec.video(rate, width, height, RGB if self._as_rgb else self.own_colour)

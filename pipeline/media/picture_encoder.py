@@ -24,7 +24,7 @@ _PARAMETER_OPTIONS = {"h264": "x264-params", "hevc": "x265-params", "av1": "svta
 
 
 class PictureEncoder:
-    """Frames keep their own times, and the depth, transparency and colour tags of `like`."""
+    """Encodes one track. Frames keep their times, and `like`'s depth, transparency and colour."""
 
     def __init__(
         self,
@@ -39,9 +39,9 @@ class PictureEncoder:
         self._storage, self._converter = Storage.of(choice.layout), pixels.Converter()
         self._given = spec.colour or RGB
         self._colour = self._chosen_colour()
-        self._was_repeated = spec.in_planes or bool(
-            like and like.storage.chroma_step != (1, 1) and self._given != RGB
-        )
+        was_subsampled = like is not None and like.storage.chroma_step != (1, 1)
+        self._was_repeated = spec.in_planes or (was_subsampled and self._given != RGB)
+        """Whether the chroma that it gets stands where the input's stood, each sample repeated."""
         takes_any_size = choice.codec in ("ffv1", "raw", "vp8", "vp9", "mjpeg")
         self._multiples = (1, 1) if takes_any_size else self._storage.chroma_step
         if choice.codec == "prores":

@@ -16,7 +16,9 @@ from hopline.media.formats import SOUND_CODECS, Destination
 from hopline.media.overload import Overload
 from hopline.media.sound_decoder import SoundDecoder
 from hopline.media.timeline import Timed
+from hopline.program.value import Array
 
+# For each depth: the format in which FFmpeg takes it, and its bits, or zero for floats.
 _STORED_AS = {
     "u8": ("u8", 8),
     "mulaw": ("s16", 16),
@@ -92,8 +94,17 @@ def _bit_rate(codec: str, rate: int, channels: int, like: SoundDecoder | None) -
     return min(next(enough, most), most) * 1000
 
 
+def _as_integers(samples: Array, bits: int) -> Array:
+    """As FFmpeg holds them: 8 bits without a sign, and 24 in the high bits of 32."""
+    top = 2.0 ** (bits - 1)
+    whole: Array = np.minimum(np.rint(samples * top), top - 1)
+    if bits == 8:
+        return (whole + top).astype(np.uint8)
+    return whole.astype(np.int16) if bits == 16 else whole.astype(np.int32) << (32 - bits)
+
+
 class SoundEncoder:
-    """It keeps the codec, bit rate, sample format and layout of `like`, where it can."""
+    """Encodes one track. It keeps the codec, bit rate, depth and layout of `like` where it can."""
 
     def __init__(
         self, container: Any, to: Destination, spec: Spec, like: SoundDecoder | None
@@ -150,17 +161,7 @@ class SoundEncoder:
             self._overload.count(samples, item.seconds + Fraction(count, self._rate))
             samples = samples.clip(-1, 1) if self._bits else samples.clip(-2, 2)
         if self._bits:
-            top = 2.0 ** (self._bits - 1)
-            whole = np.minimum(np.rint(samples * top), top - 1)
-            if self._bits == 8:
-                samples = (whole + top).astype(np.uint8)
-            else:
-                is_short = self._bits == 16
-                samples = (
-                    whole.astype(np.int16)
-                    if is_short
-                    else whole.astype(np.int32) << 32 - self._bits
-                )
+            samples = _as_integers(samples, self._bits)
         frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), self._stored, self._layout)
         frame.sample_rate, frame.time_base = self._rate, Fraction(1, self._rate)
         start = round(item.seconds * self._rate) if self._position is None else self._position

@@ -99,9 +99,9 @@ class Survey:
         """Of the key frames, since only they change it. Empty where it cannot change."""
         forms: dict[PictureForm, None] = {}
         follows_key_frame = False
-        for number, packet in enumerate(
-            self._packets() if self._codec in _RESIZABLE_CODECS else ()
-        ):
+        packets = self._packets() if self._codec in _RESIZABLE_CODECS else ()
+        for number, packet in enumerate(packets):
+            # In a run of key frames, as Motion JPEG is, only a few are worth decoding.
             is_due = not follows_key_frame or number % _PICTURES_SAMPLED_EVERY == 0
             follows_key_frame = packet.is_keyframe
             for frame in _decoded_alone(packet) if packet.is_keyframe and is_due else ():
@@ -116,9 +116,8 @@ class Survey:
             return False
         for packet in self._packets(export_side_data="venc_params"):
             if self._codec == "hevc":  # x265 writes its settings into the stream
-                return b" lossless " in (packet.stream.codec_context.extradata or b"") + bytes(
-                    packet
-                )
+                header = packet.stream.codec_context.extradata or b""
+                return b" lossless " in header + bytes(packet)
             for frame in _decoded_alone(packet):
                 settings = frame.side_data.get("VIDEO_ENC_PARAMS")
                 return settings is not None and settings.qp == 0

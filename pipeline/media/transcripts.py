@@ -74,7 +74,16 @@ def _for_srt(line: str) -> str:
     """SubRip has no escapes, so what a player would read as markup is parted by an unseen mark."""
     for markup in ("-->", "<", "{", "\\"):
         line = line.replace(markup, markup[:2] + _JOINER + markup[2:])
-    return line + _JOINER * line.isdecimal()
+    return line + _JOINER if line.isdecimal() else line  # a bare number would begin a cue
+
+
+def _for_vtt(line: str) -> str:
+    return html.escape(line, quote=False)
+
+
+def _as_json_line(event: Event) -> str:
+    fields = {name: x for name, x in dataclasses.asdict(event).items() if x not in (None, "")}
+    return json.dumps(fields | {"start": round(event.start, 3), "end": round(event.end, 3)}) + "\n"
 
 
 class TranscriptWriter:
@@ -106,36 +115,28 @@ class TranscriptWriter:
 
     def _text(self, event: Event) -> str:
         if self._form == ".jsonl":
-            fields = {
-                name: x for name, x in dataclasses.asdict(event).items() if x not in (None, "")
-            }
-            return (
-                json.dumps(fields | {"start": round(event.start, 3), "end": round(event.end, 3)})
-                + "\n"
-            )
+            return _as_json_line(event)
         if self._form == ".txt":
-            return _label(event) and _label(event) + "\n"
+            return f"{label}\n" if (label := _label(event)) else ""
         if self._form == TERMINAL:
             return self._for_terminal(event)
-        text = ""
-        for start, end, lines in cues(event):
-            self._count += 1
-            mark, escape = (
-                (",", _for_srt) if self._form == ".srt" else (".", lambda x: html.escape(x, False))
-            )
-            times = f"{clock(start, mark)} --> {clock(end, mark)}"
-            text += "\n".join([str(self._count), times, *map(escape, lines), "", ""])
-        return text
+        return "".join(self._numbered_cue(*cue) for cue in cues(event))
+
+    def _numbered_cue(self, start: float, end: float, lines: list[str]) -> str:
+        self._count += 1
+        mark, escape = (",", _for_srt) if self._form == ".srt" else (".", _for_vtt)
+        times = f"{clock(start, mark)} --> {clock(end, mark)}"
+        return "\n".join([str(self._count), times, *map(escape, lines)]) + "\n\n"
 
     def _for_terminal(self, event: Event) -> str:
-        clear = _CLEAR_LINE * self._stream.isatty()
+        clear = _CLEAR_LINE if self._stream.isatty() else ""
         if event.type == "partial" and clear:
             text, room = plain(event.text), shutil.get_terminal_size().columns - 1
             hidden = max(len(text) - room, 0)
             settled = max(event.settled or 0, hidden)
             return f"{clear}{text[hidden:settled]}\x1b[2m{text[settled:]}\x1b[0m"
         times = f"{clock(event.start, '.')[:-1]}  {clock(event.end, '.')[:-1]}"
-        return clear + (_label(event) and f"{times}  {_label(event)}\n")
+        return f"{clear}{times}  {label}\n" if (label := _label(event)) else clear
 
     def finish(self) -> None:
         if self.file:
