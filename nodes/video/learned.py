@@ -10,7 +10,7 @@ from pydantic import Field
 
 from hopline.files import digest
 from hopline.graph.node import Mismatch, Node, Specs, require
-from hopline.graph.roles import BlocksTransparency
+from hopline.graph.roles import BlocksTransparency, RemovesPictureNoise
 from hopline.graph.spec import RGB, Spec
 from hopline.models.header import read_header
 from hopline.nodes.base import BuiltIn
@@ -57,7 +57,7 @@ class Upscale(_Trained):
         return self._module(inputs, steps=self.steps, past=self.past)
 
 
-class VideoDenoise(_Trained):
+class VideoDenoise(_Trained, RemovesPictureNoise):
     """Removes camera noise, at a strength that it measures. It starts afresh at a cut."""
 
     holds = "video-denoise"

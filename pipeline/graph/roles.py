@@ -111,5 +111,9 @@ class HidesRoom:
         return True
 
 
+class RemovesPictureNoise:
+    """Its frames need far fewer bits than its input's, so a run may spare the encoder's search."""
+
+
 class NeedsSameFrames:
     """Its inputs must all come from the same frame, as a picture and its mask must."""

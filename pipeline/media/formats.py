@@ -221,6 +221,8 @@ class Destination:
     """Whether sound that has no input to take its depth from is stored as floats, not 16 bits."""
     hides_room: bool = False
     """Whether the graph hides the room, so that nothing taken from the input may give it away."""
+    is_denoised: bool = False
+    """Whether its pictures have lost the noise that the input spent its bits on."""
 
     @property
     def name(self) -> str:

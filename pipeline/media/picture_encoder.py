@@ -19,6 +19,11 @@ from hopline.media.timeline import SteadyRate, Timed
 _FINE_TICK, _FINEST_MPEG4_TICK = Fraction(1, 90000), Fraction(1, 60000)
 _BT2020_PRIMARIES = 9
 _BIT_RATE_MARGIN = 1.1  # a single pass tends to fall short of its target
+# At a noisy file's bit rate, x264 takes longer over denoised frames than the denoiser does. These
+# options halve that time, and with a tenth more bits they are as faithful.
+_AMPLE_BITS_PER_PIXEL, _QUICK_MARGIN = 0.5, 1.1
+_QUICK_H264 = {"preset": "superfast", "coder": "cavlc"}
+_LEAST_BIT_RATE = 10_000
 _PRORES_TAGS = ("apco", "apcs", "apcn", "apch", "ap4h", "ap4x")  # in the order of its profiles
 _PARAMETER_OPTIONS = {"h264": "x264-params", "hevc": "x265-params", "av1": "svtav1-params"}
 
@@ -121,27 +126,38 @@ class PictureEncoder:
         return options
 
     def _quality_options(self) -> dict[str, str]:
-        like, choice, asked = self._like, self._choice, self._to.encoding.quality
+        choice, asked = self._choice, self._to.encoding.quality
         codec = PICTURE_CODECS[choice.codec]
         if choice.is_lossless:
             return dict(codec.lossless_options or {})
         if codec.coarsest is None:
             return {"profile": self._profile()}
-        matches = like and self._to.is_like_input and asked is None and not self._to.is_live
-        if like and matches and like.bit_rate and not like.is_lossless:
-            # A smaller or slower picture needs fewer bits for the same quality.
-            share = min(_pixel_rate(self._spec) / _pixel_rate(like.spec), Fraction(1))
-            bit_rate = max(round(like.bit_rate * share * _BIT_RATE_MARGIN), 10_000)
-        elif codec.quality is not None:
+        matched = self._matching_bit_rate()
+        if not matched and codec.quality is not None:
             return {"crf": str(codec.quality if asked is None else asked), "b": "0"}
-        else:
-            bit_rate = max(round(_pixel_rate(self._spec) / 4), 10_000)
+        pixel_rate = _pixel_rate(self._spec)
+        bit_rate, options = matched or pixel_rate / 4, {}
+        is_ample = self._to.is_denoised and bit_rate > _AMPLE_BITS_PER_PIXEL * pixel_rate
+        if choice.codec == "h264" and is_ample:
+            bit_rate, options = bit_rate * _QUICK_MARGIN, dict(_QUICK_H264)
+        target = str(max(round(bit_rate), _LEAST_BIT_RATE))
         # x264 counts its quantisers from a finer one at 10 bits.
         coarsest = codec.coarsest + (6 * (self._storage.bits - 8) if choice.codec == "h264" else 0)
-        options = {"b": str(bit_rate), "bt": str(bit_rate), "qmax": str(coarsest)}
+        options |= {"b": target, "bt": target, "qmax": str(coarsest)}
         if choice.codec in ("vp8", "vp9"):  # libvpx spends far less, unless the rate is constant
-            options |= {"minrate": str(bit_rate), "maxrate": str(bit_rate), "qmin": "0"}
+            options |= {"minrate": target, "maxrate": target, "qmin": "0"}
         return options
+
+    def _matching_bit_rate(self) -> float | None:
+        """The one that keeps the input's quality, where the output is to take after the input."""
+        like, to = self._like, self._to
+        if not like or not to.is_like_input or to.is_live or to.encoding.quality is not None:
+            return None
+        if not like.bit_rate or like.is_lossless:
+            return None
+        # A smaller or slower picture needs fewer bits for the same quality.
+        share = min(_pixel_rate(self._spec) / _pixel_rate(like.spec), 1)
+        return like.bit_rate * share * _BIT_RATE_MARGIN
 
     def _profile(self) -> str:
         """ProRes and DNxHR have a fixed bit rate for each profile."""
@@ -186,5 +202,5 @@ class PictureEncoder:
         return self._lasting(self.stream.encode(None))
 
 
-def _pixel_rate(spec: Spec) -> Fraction:
-    return spec.size[0] * spec.size[1] * spec.rate
+def _pixel_rate(spec: Spec) -> float:
+    return float(spec.size[0] * spec.size[1] * spec.rate)

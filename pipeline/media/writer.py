@@ -217,6 +217,8 @@ class MediaWriter:
                 self.codec_trial = CodecTrial(to, spec, like)
         else:
             is_unchanged = kind in self._unchanged
+            if is_unchanged:  # it has gone round the graph, and still has its noise
+                to = dataclasses.replace(to, is_denoised=False)
             self._encoders[kind] = PictureEncoder(self._container, to, spec, like, is_unchanged)
         return self._encoders[kind].stream
 

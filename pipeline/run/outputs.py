@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 from hopline.engine.feed import Feed
 from hopline.errors import HoplineError
+from hopline.graph.roles import RemovesPictureNoise
 from hopline.graph.spec import Spec
 from hopline.media import targets
 from hopline.media.arrays import ArrayWriter
@@ -155,6 +156,9 @@ class Outputs:
         for port in ports:
             if self._kind_of(port) == "video":
                 self._keep_transparency(port, to)
+                path = transparency.picture_path(self._plan, port)
+                is_denoised = any(isinstance(each.node, RemovesPictureNoise) for each in path)
+                to = dataclasses.replace(to, is_denoised=is_denoised)
         copied, recoded = self._route_other_tracks(like, to, specs) if like else ([], {})
 
         def connect() -> Writer:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hopline
+from hopline.graph.roles import RemovesPictureNoise
 
 from support.programs import ffmpeg
 from support.video import (
@@ -235,3 +236,34 @@ def test_a_part_begins_with_the_slide_that_is_on_screen(start, times, tmp_path):
 def test_duration_leaves_out_the_frame_at_its_end(tmp_path):
     source = make(tmp_path / "in.mp4", "testsrc2=s=96x64:r=25:d=1")
     assert len(frames(run("copy", source, tmp_path / "out.mp4", seconds=0.4))) == 10
+
+
+class Smoothing(hopline.HostNode):
+    def process(self, chunk):
+        return sum(np.roll(chunk, step, 2) // 4 for step in range(4))
+
+
+class Denoising(Smoothing, RemovesPictureNoise):
+    """The same, but it tells the run."""
+
+
+def test_denoised_frames_get_a_quicker_encoder_that_is_as_faithful(tmp_path):
+    def written(node, source, name):
+        build = hopline.GraphBuilder()
+        build.add("video_out", build.add(node, build.add("video_in", colour="native")))
+        return run(build.build(), source, tmp_path / name)
+
+    def is_quick(path):
+        return b" cabac=0 " in path.read_bytes()  # x264 writes its settings into the stream
+
+    noisy = "color=gray:s=256x128:d=2,geq=lum='128+60*sin(X/9+N/5)*cos(Y/7)':cb=128:cr=128,noise=alls=12:allf=t"
+    source = make(tmp_path / "in.mp4", noisy, options="-crf 18")
+    exact = frames(written(Smoothing, source, "exact.y4m"), "gray")
+    usual, quick = written(Smoothing, source, "usual.mp4"), written(Denoising, source, "quick.mp4")
+    assert is_quick(quick) and not is_quick(usual)
+    assert psnr(exact, frames(quick, "gray")) > psnr(exact, frames(usual, "gray")) - 0.1
+    assert quick.stat().st_size > 0.9 * source.stat().st_size
+    few_bits = make(tmp_path / "small.mp4", noisy, options="-crf 35")
+    assert not is_quick(written(Denoising, few_bits, "careful.mp4"))
+    shipped = hopline.load("video-denoise-fast").definition.nodes.values()
+    assert any(isinstance(each.node, RemovesPictureNoise) for each in shipped)
