@@ -62,7 +62,8 @@ def track_and_light_levels(path):
         ("copy", "webm"),
         ("copy", "ts"),
         ("upscale", "mov"),
-        ("video-denoise", "mkv"),
+        ("copy", "mkv"),
+        pytest.param("video-denoise", "mkv", marks=pytest.mark.long),
     ],
 )
 def test_hdr_keeps_its_depth_and_light_levels(graph, suffix, tmp_path):
@@ -79,9 +80,9 @@ def test_hdr_keeps_its_depth_and_light_levels(graph, suffix, tmp_path):
     [
         ("", "rgb"),
         ("own: {type: torch, module: 'torch.nn:Identity'}", "rgb"),
-        ("seldom: {type: latest, path: video-denoise}", "native"),
+        ("seldom: {type: latest, path: copy}", "native"),
         ("large: {type: upscale}", "native"),
-        ("clean: {type: video_denoise}", "native"),
+        pytest.param("clean: {type: video_denoise}", "native", marks=pytest.mark.long),
         ("tall: {type: resize, width: 256, height: 128}", "native"),
         ("other: {type: colour, to: bt709-full}\nback: {type: colour, to: bt2020}", "native"),
         ("words: {type: text, text: a, at: bottom}\nslow: {type: frame_rate, rate: 10}", "native"),

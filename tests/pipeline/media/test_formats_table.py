@@ -13,7 +13,7 @@ from hopline.tools.recordings import read_whole
 from support.programs import DATA, ffmpeg, needs_data
 from support.video import ffprobe, quieter
 
-pytestmark = [needs_data, pytest.mark.filterwarnings("ignore:.*samples clipped")]
+pytestmark = [needs_data, pytest.mark.long, pytest.mark.filterwarnings("ignore:.*samples clipped")]
 UNREADABLE = "tagged-full.wma"  # FFmpeg itself cannot open it
 NAMES = sorted(path.name for path in (DATA / "formats").glob("*") if path.name != UNREADABLE)
 WITH_SOUND = [name for name in NAMES if not name.startswith("codecs")]
@@ -128,7 +128,6 @@ def test_a_file_with_no_sound_to_read_is_refused(name, tmp_path):
         run(hopline.load("denoise"), DATA / "formats" / name, tmp_path / "out.wav")
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("name", WITH_SOUND)
 def test_denoise_keeps_each_file_s_codecs_rate_channels_and_length(name, tmp_path):
     source = DATA / "formats" / name

@@ -1,12 +1,16 @@
 """With no flag, video keeps its codec, bit rate, fields, shape and colour."""
 
+import re
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import hopline
 from hopline.graph.roles import RemovesPictureNoise
 
-from support.programs import ffmpeg
+from support.programs import ffmpeg, require
 from support.video import (
     frames,
     make,
@@ -20,6 +24,18 @@ from support.video import (
 )
 
 PICTURE = "testsrc2=s=96x64:r=25:d=0.4"
+
+
+def as_stored(paths, folder):
+    """Each file's codec with its pixel format, and its frames in that format, by one run of FFmpeg."""
+    require("ffmpeg")
+    command = ["ffmpeg", *(word for path in paths for word in ("-i", path))]
+    outputs = [folder / f"{number}.raw" for number in range(len(paths))]
+    for number, output in enumerate(outputs):
+        command += ["-map", f"{number}:v", "-fps_mode", "passthrough", "-f", "rawvideo", output]
+    said = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    stored = re.findall(r"Video: (\w+)[^,]*, (\w+)", said.partition("Stream mapping")[0])
+    return list(zip(stored, map(Path.read_bytes, outputs), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -46,9 +62,8 @@ def test_lossless_video_comes_out_the_same(suffix, layout, options, tmp_path):
     grainy = f"{PICTURE},format=yuv444p16le,scale=100:68,scale=96:64"
     source = make(tmp_path / f"in.{suffix}", grainy, options=f"-pix_fmt {layout} {options}")
     target = run("copy", source, tmp_path / f"out.{suffix}")
-    before, after = picture_of(source), picture_of(target)
-    assert (after["codec_name"], after["pix_fmt"]) == (before["codec_name"], before["pix_fmt"])
-    assert raw_frames(target, layout) == raw_frames(source, layout)
+    (stored, pixels), (stored_after, pixels_after) = as_stored([source, target], tmp_path)
+    assert stored_after == stored and pixels_after == pixels and pixels
 
 
 @pytest.mark.parametrize("suffix", ["mkv", "avi"])

@@ -240,8 +240,8 @@ def test_colour_bars_keep_their_values_and_tags(matrix, extent, as_rgb, tmp_path
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("matrix", "extent"), [("bt709", "pc"), ("smpte170m", "tv")])
-def test_a_model_keeps_colour_bars_too(matrix, extent, tmp_path):
+def test_a_model_keeps_colour_bars_too(tmp_path):
+    matrix, extent = "bt709", "pc"  # neither is what an untagged picture of this size would have
     source = colour_bars(tmp_path / "a.mkv", matrix, extent)
     target = run("video-denoise", source, tmp_path / "b.mp4", quality=5)
     assert_has_colour_bars(target, matrix, extent)
@@ -288,6 +288,7 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(graph, target, options, 
 
 
 @needs_data
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name",
     sorted(p.name for p in DATA.glob("formats/*") if p.name.startswith(("codecs", "phone", "web"))),

@@ -66,7 +66,10 @@ def test_a_tree_is_mirrored_and_a_bad_file_is_listed_at_the_end(folder):
     encode("in/deep er/b.au", noise(9000), 16000)
     (folder / "in/0 broken.wav").write_bytes(b"RIFF and no more")
     (folder / "in/notes.txt").touch()
-    graph = graph_file(folder, "level: {type: gain, db: -20}")
+    (folder / "tenth.py").write_text(
+        "import hopline\nclass Tenth(hopline.HostNode):\n    def process(self, x): return x / 10\n"
+    )
+    graph = graph_file(folder, "level: {type: 'tenth.py:Tenth'}")
     command = ("run", graph, "-i", "in", "-o", "out", "--report", "run.json")
     said = hopline_command(*command, status=1).stderr
     assert "notes.txt" in said and "6/6" in said

@@ -1,5 +1,6 @@
 """What is left of an output when its run is killed, or its disk fills."""
 
+import functools
 import resource
 import signal
 import socket
@@ -43,7 +44,7 @@ def recording(folder, *arguments, graph="copy", film=(), **options):
 
 def wait_for_recording(condition):
     """Each look starts FFmpeg, so it does not look often."""
-    wait_until(lambda: time.sleep(0.5) or condition(), 60)
+    wait_until(lambda: condition() or time.sleep(0.5), 60)
 
 
 def killed_while_recording(folder, suffixes, is_complete, film=()):
@@ -52,9 +53,9 @@ def killed_while_recording(folder, suffixes, is_complete, film=()):
     nodes = "\n".join(f"{suffix}: {{type: audio_out, from: input}}" for suffix in suffixes)
     outputs = [f"--output={suffix}={take}" for suffix, take in takes.items()]
     with recording(folder, *outputs, graph=graph_file(folder, nodes), film=film):
-        wait_for_recording(
-            lambda: all(take.exists() and is_complete(take) for take in takes.values())
-        )
+        for take in takes.values():
+            wait_until(take.exists)
+            wait_for_recording(functools.partial(is_complete, take))
     return takes.values()
 
 
@@ -80,7 +81,8 @@ def test_a_recording_replaces_an_earlier_one_only_once_it_is_finished(stop, tmp_
     (target := tmp_path / "take.m4a").write_text("earlier")
     unfinished = tmp_path / "take.unfinished.m4a"
     with recording(tmp_path, "-o", target, "--force") as process:
-        wait_for_recording(lambda: unfinished.exists() and seconds_in(unfinished) > 5)
+        wait_until(unfinished.exists)
+        wait_for_recording(lambda: seconds_in(unfinished) > 5)
         process.send_signal(stop)
         process.communicate(timeout=60)
     if stop == signal.SIGKILL:
