@@ -10,7 +10,8 @@ from typing import NamedTuple
 from hopline.codegen.expressions import Apply, Expression, Fold, Read, fold_in, parts, reads
 from hopline.codegen.loops import LoopNest
 from hopline.codegen.target import Target
-from hopline.program.operations import POINTWISE, Operands, resized
+from hopline.program.functions import POINTWISE, Operands
+from hopline.program.operations import resized
 from hopline.program.value import Shape
 
 MEMORY_STREAMS = 4  # read at once. A single stream gets only about half of the bandwidth

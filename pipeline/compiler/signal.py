@@ -14,7 +14,8 @@ from hopline.compiler.clock import Time
 from hopline.compiler.refusal import WINDOWED, Refusal
 from hopline.compiler.rounding import round_up
 from hopline.program import ops
-from hopline.program.value import Operators, Shape, Value, constant, pointwise, reshape
+from hopline.program.operators import Operators
+from hopline.program.value import Shape, Value, constant, pointwise, reshape
 
 
 @dataclass(frozen=True, eq=False)

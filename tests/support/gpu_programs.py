@@ -4,7 +4,7 @@ import numpy as np
 
 from hopline.codegen.gpu_passes import GpuTarget
 from hopline.program import ops
-from hopline.program.operations import POINTWISE
+from hopline.program.functions import POINTWISE
 from hopline.program.program import Program
 from hopline.program.value import BYTE, FLOAT, cast, reshape
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from hopline.backends.cpu.assembly import SCALAR_TYPES, Function, Register, literal
 from hopline.program.operations import QUANTISED_DTYPES
-from hopline.program.value import DType, Operators
+from hopline.program.operators import Operators
+from hopline.program.value import DType
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _LN2_HIGH = 0.693359375  # few bits, so that its products are exact

@@ -6,7 +6,7 @@ import pytest
 import hopline
 from hopline.backends import choice
 from hopline.program import ops
-from hopline.program.operations import POINTWISE
+from hopline.program.functions import POINTWISE
 from hopline.program.program import Program
 
 from support.emulated import run_on_arm

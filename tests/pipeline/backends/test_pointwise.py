@@ -5,7 +5,7 @@ import pytest
 
 from hopline.backends import choice
 from hopline.program import ops
-from hopline.program.operations import POINTWISE, Operands
+from hopline.program.functions import POINTWISE, Operands
 from hopline.program.program import Program
 
 from support.streams import every_backend

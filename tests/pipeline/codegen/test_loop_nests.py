@@ -18,7 +18,8 @@ from hopline.codegen.passes import tiled_schedule
 from hopline.codegen.printer import schedule_text
 from hopline.codegen.schedule import schedule
 from hopline.codegen.target import Target
-from hopline.program.operations import POINTWISE, REDUCTIONS
+from hopline.program.functions import POINTWISE
+from hopline.program.operations import REDUCTIONS
 
 from support.small_programs import convolutions, every_program, hops_of_noise, recurrence, run
 from support.streams import assert_close
