@@ -224,6 +224,8 @@ def _floor_divide(a: Any, b: Any) -> Value:
     if _common_dtype(Operands.NUMBERS, (a, b)) != INT:
         return pointwise("div", a, b).map("floor")
     quotient = pointwise("quotient", a, b)
-    rounded_up = (a - quotient * b) * b < 0
+    # Only the divisor's sign goes into the product, which could otherwise overflow.
+    sign = pointwise("max", b, -1).map("min", 1)
+    rounded_up = (a - quotient * b) * sign < 0
     floored: Value = quotient - rounded_up
     return floored

@@ -74,6 +74,15 @@ def test_a_native_function_is_accurate_and_keeps_its_special_values(name):
     np.testing.assert_allclose(found, wanted, rtol=5e-6, atol=near_zeros)
 
 
+@every_backend
+def test_large_integers_are_divided_as_python_divides_them(backend):
+    sizes = np.array([1, 7, 3 * 2**30, 2**32, 2**40 + 3, 2**62 + 1])
+    both_signs = np.concatenate([sizes, -sizes])
+    a, b = (grid.ravel() for grid in np.meshgrid(both_signs, both_signs))
+    for divisor in (b, 2**32, -(2**32)):
+        np.testing.assert_array_equal(computed("floordiv", [a, divisor], backend), a // divisor)
+
+
 def test_native_pow_keeps_the_special_values_of_both_operands():
     sizes = np.float32([0, 0.5, 1, 2, 3, np.inf])
     special = np.concatenate([sizes, -sizes, np.float32([np.nan])])
