@@ -17,6 +17,8 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class SavedState:
+    """What `unpack` has read. Its arrays may still need a migration."""
+
     arrays: dict[str, Array]
     version: int
     as_version_1: bool
@@ -32,9 +34,12 @@ def pack(arrays: Mapping[str, Array], as_version_1: bool) -> bytes:
 
 def unpack(content: bytes) -> SavedState:
     try:
+        # NumPy stops reading where an array's header says, and so may never reach its checksum.
+        if name := zipfile.ZipFile(io.BytesIO(content)).testzip():
+            raise zipfile.BadZipFile(f"{name} fails its checksum")
         arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
         version = int(arrays.pop("version"))
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError, OSError) as error:
+    except Exception as error:  # the errors of zipfile, its codecs and NumPy share no base
         raise HoplineError(
             "this is not a saved stream state, or it is damaged.\nPass what save_state() returned."
         ) from error
