@@ -1,17 +1,18 @@
-"""Picks the backend for a Program, says why, and starts it."""
+"""Picks the backend for a Program, says why, and starts it.
+
+Each backend is imported only when it is used, so that no start waits for the others.
+"""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hopline import gpu
 from hopline.backends.executor import Executor
 from hopline.backends.gpu import cuda_ways, trial
-from hopline.backends.gpu.generated import obstacle
-from hopline.backends.gpu.kernel_executor import KernelExecutor
 from hopline.errors import HoplineError, HoplineWarning, RunError, suggest
 from hopline.extras import require_extra
 from hopline.program.program import Program
@@ -73,7 +74,7 @@ def parse(backend: str) -> tuple[str, list[str]]:
 
 
 def device_of(backend: str) -> int:
-    """The first, unless the name has a number."""
+    """The number of the device in a name such as `cuda:1`. Without one it is 0."""
     return int(backend.partition("+")[0].partition(":")[2] or 0)
 
 
@@ -105,33 +106,56 @@ def warn_of_unused_threads(backend: str, threads: int | None) -> None:
         warnings.warn(message, HoplineWarning, stacklevel=3)
 
 
-def choose(backend: str, streaming: StreamingProgram, slots: int = 1) -> Choice:
+def choose(
+    backend: str, streaming: StreamingProgram, slots: int = 1, beside: Sequence[Program] = ()
+) -> Choice:
+    """`beside` has any other Programs that are to run on the same backend."""
     require_usable(backend)
-    program, (name, options) = streaming.program, parse(backend)
-    if program.torch_only and name != "torch":
-        return Choice("torch", f"only torch has {', '.join(program.torch_only)}", is_fallback=True)
+    name, programs = parse(backend)[0], [streaming.program, *beside]
+    torch_only = sorted({operator for each in programs for operator in each.torch_only})
+    if torch_only and name != "torch":
+        return Choice("torch", f"only torch has {', '.join(torch_only)}", is_fallback=True)
     if name == "auto":
-        verdict = trial.verdict(streaming, slots, start)
-        if not verdict.takes_gpu:
-            return Choice("native", verdict.why)
-        why = f"{verdict.why}; {cuda_ways.pick(program, slots, 0, options).why}"
-        return Choice("cuda", why, may_take_cpu=True)
-    why, reason = "asked for", None
+        return _choose_by_trial(streaming, slots)
     if name == "opencl":
-        from hopline.backends.gpu import opencl
+        return _choose_opencl(backend, programs)
+    if name == "cuda":
+        return _choose_cuda(backend, programs, slots)
+    return Choice(backend.lower(), "asked for")
 
-        device = _opencl_device(backend)
-        why, reason = (
-            f"{why}; {opencl.description(device)}",
-            obstacle(program, opencl.has_float64(device)),
-        )
-    elif name == "cuda":
-        way = cuda_ways.pick(program, slots, device_of(backend), options)
-        why, reason = (
-            f"{why}; {way.why}",
-            obstacle(program, True) if way.name == "kernels" else None,
-        )
-    return Choice("native", reason, is_fallback=True) if reason else Choice(backend.lower(), why)
+
+def _choose_by_trial(streaming: StreamingProgram, slots: int) -> Choice:
+    verdict = trial.verdict(streaming, slots, start)
+    if not verdict.takes_gpu:
+        return Choice("native", verdict.why)
+    way = cuda_ways.pick(streaming.program, slots, card=0, options=())
+    return Choice("cuda", f"{verdict.why}; {way.why}", may_take_cpu=True)
+
+
+def _choose_opencl(backend: str, programs: Sequence[Program]) -> Choice:
+    from hopline.backends.gpu import opencl
+
+    device = _opencl_device(backend)
+    asked_for = Choice(backend.lower(), f"asked for; {opencl.description(device)}")
+    return _fallback_from_kernels(programs, opencl.has_float64(device)) or asked_for
+
+
+def _choose_cuda(backend: str, programs: Sequence[Program], slots: int) -> Choice:
+    way = cuda_ways.pick(programs[0], slots, device_of(backend), parse(backend)[1])
+    asked_for = Choice(backend.lower(), f"asked for; {way.why}")
+    if way.name != "kernels":
+        return asked_for
+    return _fallback_from_kernels(programs, has_float64=True) or asked_for
+
+
+def _fallback_from_kernels(programs: Sequence[Program], has_float64: bool) -> Choice | None:
+    """The CPU, if a Program has an operation that generated kernels cannot run on the device."""
+    from hopline.backends.gpu.generated import obstacle
+
+    for program in programs:
+        if reason := obstacle(program, has_float64):
+            return Choice("native", reason, is_fallback=True)
+    return None
 
 
 def start_chosen(
@@ -188,6 +212,7 @@ def start(backend: str, program: Program, slots: int = 1) -> Executor:
 def _start_on_gpu(backend: str, program: Program, slots: int) -> Executor:
     (name, options), card = parse(backend), device_of(backend)
     if name == "opencl":
+        from hopline.backends.gpu.kernel_executor import KernelExecutor
         from hopline.backends.gpu.opencl import OpenClDevice
 
         return KernelExecutor(program, slots, OpenClDevice(_opencl_device(backend)))

@@ -26,7 +26,9 @@ class _Form:
 
     def __init__(self, streaming: StreamingProgram, executor: Executor) -> None:
         self.executor, self.hop, self.preroll = executor, streaming.hop, streaming.preroll
-        self.tokens = np.moveaxis(executor.inputs["input0"][0], streaming.inputs[0].axis or 0, 0)
+        self.tokens = np.moveaxis(
+            executor.inputs[input_name(0)][0], streaming.inputs[0].axis or 0, 0
+        )
         self.outputs = [
             np.moveaxis(buffer[0], port.axis or 0, 0)
             for buffer, port in zip(executor.outputs, streaming.outputs, strict=True)
@@ -86,15 +88,14 @@ class Decoder:
                 decoder.notes.append(decoder.precision_note())
             started.append(decoder)
 
-        chosen = choice.choose(backend, programs.step)
-        if programs.static and programs.static.torch_only and not chosen.name.startswith("torch"):
-            why = f"only torch has {', '.join(programs.static.torch_only)}"
-            chosen = choice.Choice("torch", why, is_fallback=True)
+        beside = [x for x in (programs.prompt and programs.prompt.program, programs.static) if x]
+        chosen = choice.choose(backend, programs.step, beside=beside)
         chosen, _ = choice.start_chosen(chosen, programs.step.program, 1, verify)
+        decoder = started[-1]  # an earlier one was on a GPU that failed
         if chosen.is_fallback:
-            started[-1].notes.append(f"it runs on torch: {chosen.why}")
-        started[-1].use_threads(threads)
-        return started[-1]
+            decoder.notes.append(chosen.fallback_note)
+        decoder.use_threads(threads)
+        return decoder
 
     def copy(self) -> Decoder:
         """With a cache and a context of its own, both empty."""

@@ -1,7 +1,8 @@
 """The `cuda` backend has two ways to run a step, and takes the faster.
 
 `kernels` are generated, and need few launches. `graph` is torch under a CUDA graph, whose
-libraries are the faster at large matrices.
+libraries are the faster at large matrices. Every start imports this module, so it imports the code
+of each way only where that is used.
 """
 
 from __future__ import annotations
@@ -15,8 +16,6 @@ from typing import NamedTuple
 
 from hopline import gpu
 from hopline.backends.executor import Executor
-from hopline.backends.gpu.generated import obstacle
-from hopline.backends.gpu.kernel_executor import KernelExecutor
 from hopline.backends.gpu.timings import NotRemembered, remembered
 from hopline.extras import install_command
 from hopline.program.program import Program
@@ -26,6 +25,8 @@ _WARM_HOPS, _TIMED_HOPS = 2, 12
 
 
 class Way(NamedTuple):
+    """A key of `WAYS`, and the reason for it that `hopline plan` shows."""
+
     name: str
     why: str
 
@@ -70,13 +71,15 @@ def _why_no_kernels(card: int) -> str | None:
 
 def pick(program: Program, slots: int, card: int, options: Sequence[str]) -> Way:
     """At least one of the ways that `options` leave must be usable."""
+    from hopline.backends.gpu.generated import obstacle
+
     if len(ways := asked_for(options)) == 1:
         return Way(ways[0], WAYS[ways[0]])
     if reason := _why_not("kernels", card) or obstacle(program, has_float64=True):
         return _only("graph", reason)
     if not program.multiply_adds:
         return _only("kernels", "it has no matrices")
-    # This comes first, since it spares a later start the import of torch.
+    # Whether torch works is asked only while timing, which spares later starts its import.
     return Way(*remembered(program, f"way {slots} {card}", lambda: _timed(program, slots, card)))
 
 
@@ -114,6 +117,7 @@ def start(
 ) -> Executor:
     if way == "kernels":
         from hopline.backends.gpu.cuda_driver import CudaDevice
+        from hopline.backends.gpu.kernel_executor import KernelExecutor
 
         return KernelExecutor(program, slots, CudaDevice(card))
     from hopline.backends.gpu.cuda_graph import CudaGraphDevice

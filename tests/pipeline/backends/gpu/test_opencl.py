@@ -185,6 +185,19 @@ def test_an_operation_that_the_device_lacks_is_named_and_runs_on_the_cpu(monkeyp
         assert hopline.streamify(precise, torch.randn(1, 40), backend="opencl").backend == "native"
 
 
+def test_a_generator_runs_on_the_cpu_if_the_device_cannot_prepare_its_context(monkeypatch):
+    class Biased(nn.Embedding):
+        def forward(self, tokens, bias):
+            return super().forward(tokens) + (bias.double() * 3.1).float()
+
+    monkeypatch.setattr(opencl, "has_float64", lambda device: False)
+    with pytest.warns(hopline.HoplineWarning, match="runs on native: .* needs float64"):
+        generate = hopline.generator(
+            Biased(5, 5), backend="opencl", context={"bias": torch.randn(5)}
+        )
+    assert generate.backend == "native"
+
+
 def test_float64_that_is_only_read_and_a_ring_past_32_bits_are_obstacles():
     x = given(3, dtype=DOUBLE)
     narrowing = Program.build([x], [x.map("float32")], {})
