@@ -1,6 +1,7 @@
 """When `auto` takes a GPU. The card here is the torch backend, with faults and a clock of our own."""
 
 import dataclasses
+import secrets
 import subprocess
 import sys
 import types
@@ -11,7 +12,7 @@ import torch
 
 import hopline
 from hopline import gpu
-from hopline.backends import choice
+from hopline.backends import choice, verified
 from hopline.backends.gpu import cuda_ways, trial
 from hopline.backends.torch_executor import TorchDevice, TorchExecutor
 
@@ -22,10 +23,13 @@ SLOTS = 4
 
 
 @pytest.fixture
-def card(monkeypatch, tmp_path):
-    """By its clock, a hop takes the CPU 1 ms, and the card `card.milliseconds`."""
+def card(monkeypatch):
+    """By its clock, a hop takes the CPU 1 ms, and the card `card.milliseconds`.
+
+    Its name is new, so the cache knows nothing of it.
+    """
     card = types.SimpleNamespace(
-        name="a card", milliseconds=0.1, starts=0, now=0, fault=None, failure=None
+        name=secrets.token_hex(), milliseconds=0.1, starts=0, now=0, fault=None, failure=None
     )
 
     class OnTheCard(TorchExecutor):
@@ -45,7 +49,6 @@ def card(monkeypatch, tmp_path):
         card.now += 0.001
         return card.now
 
-    monkeypatch.setenv("HOPLINE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(gpu, "identity", lambda: card.name)
     monkeypatch.setattr(gpu, "cards", lambda: [card.name])
     monkeypatch.setattr(gpu, "why_unusable", lambda number: None)
@@ -82,9 +85,17 @@ def test_a_card_that_agrees_and_is_faster_is_taken_and_tried_only_once(card, hea
 def test_another_card_or_another_number_of_slots_is_tried_again(card, heavy):
     choose(heavy)
     choose(heavy, 2 * SLOTS)
-    card.name = "another card"
+    card.name += " with another driver"
     choose(heavy)
     assert card.starts == 3
+
+
+def test_another_card_is_checked_against_the_model_again(card, heavy):
+    checks = []
+    for change in ("", "", " with another driver"):
+        card.name += change
+        verified.once(heavy.program, "cuda+kernels", 1, lambda: checks.append(card.name))
+    assert len(checks) == len(set(checks)) == 2
 
 
 @pytest.mark.parametrize("milliseconds", [0.95, 3])
