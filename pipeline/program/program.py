@@ -89,18 +89,23 @@ class Program:
         return {name: math.prod(s) * dtype.itemsize for name, (s, dtype) in self.state.items()}
 
     @functools.cached_property
+    def operation_count(self) -> int:
+        """How many operations compute in one hop. One in a scan counts once for each turn."""
+        return sum(turns for value, turns in walk_with_turns(self.values) if value.op.computes)
+
+    @functools.cached_property
     def multiply_adds(self) -> int:
         """Of matrix products and convolutions, for one hop of one slot."""
         return multiply_adds(self.values)
 
-    @property
+    @functools.cached_property
     def weight_bytes(self) -> int:
         """Of the constants that matrix products and convolutions read."""
         products = (value for value in self.walk() if isinstance(value.op, Matmul | Conv))
         weights = {arg for value in products for arg in value.args if arg.is_constant}
         return sum(weight.nbytes for weight in weights)
 
-    @property
+    @functools.cached_property
     def torch_only(self) -> list[str]:
         """The operators here that no backend but torch can run."""
         return sorted({value.op.operator for value in self.walk() if isinstance(value.op, Torch)})

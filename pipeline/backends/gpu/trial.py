@@ -16,7 +16,7 @@ from hopline.backends.executor import Executor
 from hopline.backends.gpu import cuda_ways
 from hopline.backends.gpu.timings import NotRemembered, remembered
 from hopline.errors import HoplineWarning
-from hopline.program.program import Program, walk_with_turns
+from hopline.program.program import Program
 from hopline.program.streaming import StreamingProgram, input_name
 from hopline.program.value import Array
 
@@ -44,7 +44,8 @@ def verdict(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
     """torch is imported only for a trial, and so never on a machine without a GPU."""
     program = streaming.program
     work = slots * program.multiply_adds
-    if work < max(_LEAST_MULTIPLY_ADDS, _operations(program) * _MULTIPLY_ADDS_AN_OPERATION):
+    # Each operation waits for the one before it, however many threads a card has.
+    if work < max(_LEAST_MULTIPLY_ADDS, program.operation_count * _MULTIPLY_ADDS_AN_OPERATION):
         return Verdict(False, f"{work:,} multiply-adds a hop are too few for a GPU")
     if not gpu.cards():
         return Verdict(False, f"{work:,} multiply-adds a hop, but there is no CUDA device")
@@ -52,11 +53,6 @@ def verdict(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
 
     question = f"gpu trial {slots} {target_key(host_target())}"
     return Verdict(*remembered(program, question, lambda: _trial(streaming, slots, start)))
-
-
-def _operations(program: Program) -> int:
-    """Of one hop. Each waits for the one before it, however many threads a card has."""
-    return sum(turns for value, turns in walk_with_turns(program.values) if value.op.computes)
 
 
 def _reported(problem: str) -> Verdict:
