@@ -21,32 +21,30 @@ class OnnxExecutor(Executor):
     def __init__(
         self, program: Program, slots: int, opener: Callable[[bytes], Any] = open_session
     ) -> None:
-        shared = runtime().OrtValue.ortvalue_from_numpy
         super().__init__(program, slots)
         self._session = opener(to_onnx(program, slots, slots > 1).SerializeToString())
         self._states = [
             {
-                name: shared(np.zeros((slots, *shape), dtype))
+                name: np.zeros((slots, *shape), dtype)
                 for name, (shape, dtype) in program.state.items()
             }
             for _ in range(2)
         ]
-        given = self.inputs | ({"active": self.active} if slots > 1 else {})
-        self._inputs = {name: shared(x) for name, x in given.items()}
-        self._outputs = [shared(y) for y in self.outputs]
         self._bindings = [self._bind(*self._states), self._bind(*self._states[::-1])]
         self._turn = 0
 
-    def _bind(self, old: dict[str, Any], new: dict[str, Any]) -> Any:
-        binding = self._session.io_binding()
-        for name, buffer in self._inputs.items():
-            binding.bind_ortvalue_input(name, buffer)
-        for index, buffer in enumerate(self._outputs):
-            binding.bind_ortvalue_output(output_name(index), buffer)
+    def _bind(self, old: dict[str, Array], new: dict[str, Array]) -> Any:
+        """ONNX Runtime then reads and writes our arrays in place."""
+        inputs = self.inputs | ({"active": self.active} if self.slots > 1 else {})
+        outputs = {output_name(index): y for index, y in enumerate(self.outputs)}
         for name in old:
             going_in, coming_out = state_names(name)
-            binding.bind_ortvalue_input(going_in, old[name])
-            binding.bind_ortvalue_output(coming_out, new[name])
+            inputs[going_in], outputs[coming_out] = old[name], new[name]
+        binding, shared = self._session.io_binding(), runtime().OrtValue.ortvalue_from_numpy
+        for name, array in inputs.items():
+            binding.bind_ortvalue_input(name, shared(array))
+        for name, array in outputs.items():
+            binding.bind_ortvalue_output(name, shared(array))
         return binding
 
     def step(self) -> None:
@@ -56,10 +54,8 @@ class OnnxExecutor(Executor):
         self._turn ^= 1
 
     def read_state(self, slot: int) -> dict[str, Array]:
-        return {name: np.array(s.numpy()[slot]) for name, s in self._states[self._turn].items()}
+        return {name: np.array(rows[slot]) for name, rows in self._states[self._turn].items()}
 
     def write_state(self, slot: int, state: Mapping[str, Array]) -> None:
-        for name, buffer in self._states[self._turn].items():
-            every_slot = buffer.numpy().copy()
-            every_slot[slot] = state[name]
-            buffer.update_inplace(every_slot)
+        for name, rows in self._states[self._turn].items():
+            rows[slot] = state[name]
