@@ -26,9 +26,8 @@ class _Form:
 
     def __init__(self, streaming: StreamingProgram, executor: Executor) -> None:
         self.executor, self.hop, self.preroll = executor, streaming.hop, streaming.preroll
-        self.tokens = np.moveaxis(
-            executor.inputs[input_name(0)][0], streaming.inputs[0].axis or 0, 0
-        )
+        tokens, port = executor.inputs[input_name(0)], streaming.inputs[0]
+        self.tokens = np.moveaxis(tokens[0], port.axis or 0, 0)
         self.outputs = [
             np.moveaxis(buffer[0], port.axis or 0, 0)
             for buffer, port in zip(executor.outputs, streaming.outputs, strict=True)
