@@ -5,8 +5,6 @@ import numpy as np
 
 import hopline
 
-from support.streams import random_cuts
-
 
 def graph_file(folder, nodes, name="graph.yaml", head=""):
     """`nodes` go between an input and an output, unless they bring their own."""
@@ -36,6 +34,8 @@ def tone(hertz, rate, seconds=1.0, level=0.3):
 
 
 def streamed(graph, x, rate, cuts=None, **options):
+    from support.streams import random_cuts  # it imports torch, which some scripts do without
+
     bounds = random_cuts(x.shape[-1], 0) if cuts is None else [*cuts, x.shape[-1]]
     with graph.open(rate, 1 if x.ndim == 1 else len(x), **options) as stream:
         parts = [stream.push(x[..., a:b]) for a, b in itertools.pairwise(bounds)]

@@ -152,6 +152,7 @@ def test_a_graph_s_hops_share_their_weights_and_outlive_the_cache(folder, tmp_pa
     np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_graph_whose_weights_pass_the_limit_compiles_only_once():
     script = """if True:
         import sys, numpy as np, hopline

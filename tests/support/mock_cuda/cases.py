@@ -35,20 +35,10 @@ def compiled_for_this_cpu(monkeypatch, tmp_path_factory):
         assert architecture == "sm_90"
         path = tmp_path_factory.getbasetemp() / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
         shim = Path(__file__).with_name("kernel_shim.h")
-        build = [
-            "g++",
-            "-std=c++20",
-            "-shared",
-            "-fPIC",
-            "-include",
-            shim,
-            "-o",
-            path,
-            "-xc++",
-            "-",
-        ]
+        build = ["g++", "-std=c++20", "-shared", "-fPIC", "-include", shim, "-o", path]
         if not path.exists():
-            subprocess.run(build, input=dialects.CUDA + text, text=True, check=True)
+            source = dialects.CUDA + text
+            subprocess.run([*build, "-xc++", "-"], input=source, text=True, check=True)
         return bytes(path) + b"\0"
 
     monkeypatch.setattr(nvrtc, "image", image)

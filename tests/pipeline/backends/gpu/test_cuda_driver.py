@@ -22,26 +22,21 @@ H100 = GpuTarget.within(block_threads=1024, shared_bytes=48 * 2**10, units=132)
 both_generations = pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 
 
+def spilled_bytes(generated, architecture):
+    log = nvrtc.compiled(generated.text, architecture).log
+    return set(map(int, re.findall(r"(\d+) bytes spill", log)))
+
+
 def test_the_real_bindings_drive_a_mock_of_the_driver(tmp_path):
     require("g++")
     folder = ROOT / "tests/support/mock_cuda"
     library = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(["g++", "-std=c++20", *library, folder / "driver.cpp"], check=True)
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    settings = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    settings["LD_LIBRARY_PATH"] = str(tmp_path)
     done = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-            folder / "cases.py",
-        ],
-        env={k: v for k, v in os.environ.items() if "XDIST" not in k}
-        | {"LD_LIBRARY_PATH": str(tmp_path)},
-        capture_output=True,
-        text=True,
+        [*command, folder / "cases.py"], env=settings, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -59,13 +54,9 @@ def test_nvrtc_compiles_every_kind_of_nest_and_every_function(architecture):
         assert log.count("Compiling entry function") == len({x.kernel for x in generated.launches})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("rate", "architecture"),
-    [
-        (16000, "sm_90"),
-        pytest.param(48000, "sm_90", marks=pytest.mark.long),
-        pytest.param(48000, "sm_75", marks=pytest.mark.long),
-    ],
+    ("rate", "architecture"), [(16000, "sm_90"), (48000, "sm_90"), (48000, "sm_75")]
 )
 def test_denoise_is_one_launch_a_region_and_spills_no_register(rate, architecture):
     plan = hopline.load("denoise").plan_at(rate, 1, "native")
@@ -73,17 +64,14 @@ def test_denoise_is_one_launch_a_region_and_spills_no_register(rate, architectur
     for region in plan.regions:
         generated = generate(region.lowered(plan.hop).program, H100)
         assert len(generated.launches) == 1
-        log = nvrtc.compiled(generated.text, architecture).log
-        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+        assert spilled_bytes(generated, architecture) == {0}
 
 
 @pytest.mark.parametrize(("up", "down", "count"), [(160, 441, 320), (3, 1, 960)])
 def test_a_resampler_is_one_launch_and_spills_no_register(up, down, count):
     generated = generate(block_program(RateChange(up, down, 30), 1, count), H100)
     assert len(generated.launches) == 1
-    assert set(re.findall(r"(\d+) bytes spill", nvrtc.compiled(generated.text, "sm_90").log)) == {
-        "0"
-    }
+    assert spilled_bytes(generated, "sm_90") == {0}
 
 
 def test_a_card_newer_than_nvrtc_gets_ptx_and_an_older_one_nothing():

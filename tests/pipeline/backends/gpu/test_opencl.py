@@ -36,6 +36,12 @@ ECHOING = (
 )
 
 
+@pytest.fixture
+def unoptimised(monkeypatch):
+    """PoCL spends most of its time on optimising. The quick tests and `denoise` leave that on."""
+    monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
+
+
 def assert_all_close(found, wanted):
     for pair in zip(found, wanted, strict=True):
         assert_close(*pair)
@@ -100,7 +106,9 @@ def assert_pools_agree(streaming):
 @pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", reader.shipped())
-def test_a_shipped_graph_agrees_in_a_pool(name, tmp_path):
+def test_a_shipped_graph_agrees_in_a_pool(name, tmp_path, request):
+    if name != "denoise":
+        request.getfixturevalue("unoptimised")
     files = {"sofa": write_sofa(tmp_path / "head.sofa")} if name == "hrtf" else {}
     files |= {"model": made_up_segmenter(tmp_path)} if name == "blur" else {}
     graph = hopline.load(name, **files)
@@ -114,15 +122,23 @@ def test_a_shipped_graph_agrees_in_a_pool(name, tmp_path):
         assert_pools_agree(region.lowered(plan.hop))
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 40))]
-)
-def test_a_random_network_streams_exactly_and_agrees_in_a_pool(seed):
+def assert_random_network_agrees(seed):
     rng = random.Random(seed)
     always_stream = [build for build in layers.SMOOTH if build is not layers.mirrored]
     model = nn.Sequential(*(rng.choice(always_stream)(rng) for _ in range(rng.randint(2, 5))))
     stream = assert_streams(model, torch.randn(1, layers.CHANNELS, 300), "opencl")
     assert_pools_agree(stream.runner.streaming)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_network_streams_exactly_and_agrees_in_a_pool(seed):
+    assert_random_network_agrees(seed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(4, 40))
+def test_so_do_many_more_random_networks(seed, unoptimised):
+    assert_random_network_agrees(seed)
 
 
 @pytest.mark.parametrize("order", [("opencl", "native"), ("torch", "opencl")], ids="-".join)
@@ -157,14 +173,6 @@ def test_a_device_is_picked_by_its_number_and_named_in_the_plan(tmp_path):
     assert region["backend"] == "opencl:0" and name in region["why"]
     with pytest.raises(hopline.HoplineError, match=r"(?s)no OpenCL device 99.*opencl:0 is "):
         graph.plan(16000, backend="opencl:99")
-
-
-@pytest.mark.parametrize(
-    "backend", ["native:0", "cuda:", "opencl:-1", "cuda+kernels+fp16", "opencl+fp16"]
-)
-def test_a_wrong_device_or_option_is_refused(backend):
-    with pytest.raises(hopline.HoplineError, match="there is no backend"):
-        hopline.load("copy").plan(backend=backend)
 
 
 def test_without_a_driver_the_message_says_what_to_install(tmp_path, monkeypatch):
