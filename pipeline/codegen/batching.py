@@ -17,12 +17,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from hopline.codegen.expressions import Buffer, Read, dense_strides, reads
-from hopline.codegen.loops import Axis, LoopNest, Repeat, Schedule, Statement, nests_in
+from hopline.codegen.loops import Axis, LoopNest, Schedule, Statement, nests_in
 from hopline.codegen.memory import buffers_in
 from hopline.codegen.merging import merge_axes
 from hopline.codegen.sections import sections_of
 from hopline.codegen.target import Target
-from hopline.codegen.tiling import tile
+from hopline.codegen.tiling import tile, tile_registers
 
 CACHED_BYTES = 2**17
 """So many bytes of weights stay in a core's own cache while the slots go past."""
@@ -65,9 +65,7 @@ def _tiles(nest: LoopNest, target: Target) -> list[tuple[int, int]]:
     if weight_bytes(nest) < _FEWEST_WEIGHTS or any(read.guard for read in nest.accesses):
         return []
     assert nest.vector_axis is not None and nest.fold is not None
-    registers = target.registers
-    if nest.fold.is_grouped:  # as in tiling.py
-        registers = registers // target.sums_for_each_pair - 1
+    registers = tile_registers(nest.fold, target)
     panel, whole = widths.pop() // target.lanes, nest.axes[nest.vector_axis].tile // target.lanes
     # A tile spans whole panels. Its rows share a register for each vector, and need one to spare.
     narrowest = min(max(panel, 2), whole)
@@ -103,17 +101,9 @@ def common_scratch(schedule: Schedule, target: Target) -> frozenset[Buffer]:
 
 def with_operands_in_scratch(schedule: Schedule, target: Target) -> Schedule:
     """The same work, with copies around each product that `stacks` can take."""
-
-    def changed(statements: Iterable[Statement]) -> Iterator[Statement]:
-        for statement in statements:
-            if isinstance(statement, Repeat):
-                yield replace(statement, body=tuple(changed(statement.body)))
-            elif _tiles(statement, target):
-                yield from _with_copies(statement, target)
-            else:
-                yield statement
-
-    return replace(schedule, body=tuple(changed(schedule.body)))
+    return schedule.expanded(
+        lambda nest: _with_copies(nest, target) if _tiles(nest, target) else [nest]
+    )
 
 
 def _with_copies(nest: LoopNest, target: Target) -> list[LoopNest]:

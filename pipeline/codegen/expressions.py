@@ -5,12 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from hopline.program.value import Array, DType, Shape
 
-# What a Fold starts from, for floats and for integers.
-NEUTRAL = {"sum": (0, 0), "max": (-math.inf, -(2**63)), "min": (math.inf, 2**63 - 1)}
+
+class Neutral(NamedTuple):
+    """What a Fold starts from, since it changes no result."""
+
+    of_floats: float
+    of_integers: int
+
+    def of(self, dtype: DType) -> float:
+        return self.of_floats if dtype.kind == "f" else self.of_integers
+
+
+NEUTRAL = {
+    "sum": Neutral(0, 0),
+    "max": Neutral(-math.inf, -(2**63)),
+    "min": Neutral(math.inf, 2**63 - 1),
+}
 
 Area: TypeAlias = Literal["port", "state", "weights", "scratch"]
 

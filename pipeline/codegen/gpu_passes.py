@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from hopline.codegen.expressions import (
@@ -22,7 +21,7 @@ from hopline.codegen.expressions import (
     reads,
     rewrite,
 )
-from hopline.codegen.loops import LoopNest, Repeat, Schedule, Statement
+from hopline.codegen.loops import LoopNest, Schedule, Statement
 from hopline.codegen.merging import merge_axes
 from hopline.codegen.packing import align_weights, with_innermost
 from hopline.codegen.schedule import schedule
@@ -65,21 +64,13 @@ class GpuTarget:
 
 def gpu_schedule(program: Program, target: GpuTarget) -> Schedule:
     merged = schedule(program, _WARP).after(lambda nest: merge_axes(align_weights(nest)))
-    split = replace(merged, body=tuple(_with_split_folds(merged.body, target)))
+    split = merged.expanded(lambda nest: _split_fold(nest, target.threads_for(nest)))
     return _counting_last(split.after(lambda nest: _coalesced(_tiled(nest, target))))
 
 
 def work_items(nest: LoopNest) -> int:
     """How many threads could work on a tiled nest at once."""
     return math.prod(axis.extent // axis.tile for axis in nest.axes if axis.role == "parallel")
-
-
-def _with_split_folds(statements: Iterable[Statement], target: GpuTarget) -> Iterator[Statement]:
-    for statement in statements:
-        if isinstance(statement, Repeat):
-            yield replace(statement, body=tuple(_with_split_folds(statement.body, target)))
-        else:
-            yield from _split_fold(statement, target.threads_for(statement))
 
 
 def _split_fold(nest: LoopNest, threads: int) -> list[LoopNest]:

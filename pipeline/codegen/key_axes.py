@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hopline.codegen.expressions import NEUTRAL
 from hopline.program import operations as op
 from hopline.program.program import Program
 from hopline.program.value import Value, in_order
-
-_NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
 
 
 class Window(NamedTuple):
@@ -146,7 +145,7 @@ def _after(value: Value, first: Keyed, found: KeyAxes) -> Keyed | None:
         case op.Reduce(kind, axes):
             if axis not in axes:
                 return replace(first, masked=None)
-            _note_sum(first, [first.masked], _NEUTRAL[kind], found)
+            _note_sum(first, [first.masked], NEUTRAL[kind].of_floats, found)
             return None
         case op.Matmul() if not any(factor.is_constant for factor in value.args):
             factors = [found.keyed.get(factor) for factor in value.args]

@@ -159,13 +159,19 @@ class Schedule:
 
     def after(self, change: Callable[[LoopNest], LoopNest]) -> Schedule:
         """The schedule with a pass applied to each loop nest."""
+        return self.expanded(lambda nest: [change(nest)])
 
-        def changed(statement: Statement) -> Statement:
-            if isinstance(statement, Repeat):
-                return replace(statement, body=tuple(map(changed, statement.body)))
-            return change(statement)
+    def expanded(self, change: Callable[[LoopNest], Iterable[LoopNest]]) -> Schedule:
+        """As `after`, for a pass that may make several nests out of one."""
 
-        return replace(self, body=tuple(map(changed, self.body)))
+        def changed(statements: Iterable[Statement]) -> Iterator[Statement]:
+            for statement in statements:
+                if isinstance(statement, Repeat):
+                    yield replace(statement, body=tuple(changed(statement.body)))
+                else:
+                    yield from change(statement)
+
+        return replace(self, body=tuple(changed(self.body)))
 
 
 def nests_in(statements: Iterable[Statement]) -> Iterator[LoopNest]:

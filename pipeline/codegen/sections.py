@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from hopline.codegen.expressions import Apply, Fold, parts
 from hopline.codegen.loops import LoopNest, Schedule, Statement, nests_in
+from hopline.program.functions import is_approximated
 from hopline.program.sources import node_in
 
-# Each of these is a polynomial in vector code, and costs about as much as twenty additions.
-_SERIES = ("exp", "log", "sin", "cos", "tanh", "atan", "erf", "sigmoid", "pow")
-_SERIES_WORK = 20
+_SERIES_WORK = 20  # additions that cost about as much as a function such as exp
 
 
 class Section(NamedTuple):
@@ -45,6 +44,6 @@ def operations(nest: LoopNest) -> Counter[str]:
     for part in parts(nest.expression):
         if isinstance(part, Apply | Fold):
             turns = math.prod(nest.extents if part in folded else nest.shape)
-            is_series = isinstance(part, Apply) and part.function in _SERIES
+            is_series = isinstance(part, Apply) and is_approximated(part.function)
             counts[node_in(part.source)] += turns * (_SERIES_WORK if is_series else 1)
     return counts

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hopline.codegen.expressions import Apply, Expression, Fold, Read, fold_in, parts, reads
 from hopline.codegen.loops import LoopNest
 from hopline.codegen.target import Target
-from hopline.program.functions import POINTWISE, Operands
+from hopline.program.functions import is_approximated
 from hopline.program.operations import resized
 from hopline.program.value import Shape
 
@@ -172,9 +172,7 @@ def _instructions(expression: Expression, extent: int, axis: int, lanes: int) ->
     total = 0.0
     for part in parts(expression, into_folds=False):
         if isinstance(part, Apply):
-            function = POINTWISE.get(part.function)
-            is_approximated = function is not None and function.operands is Operands.FLOAT32
-            total += share * (_APPROXIMATION_COST if is_approximated else 1)
+            total += share * (_APPROXIMATION_COST if is_approximated(part.function) else 1)
         elif isinstance(part, Read):
             is_gathered = part.row is not None and part.row.stride(axis) != 0
             is_one_load = part.is_packable or (part.stride(axis) in (0, 1) and not is_gathered)
@@ -207,10 +205,14 @@ def _fastest_tile(fold: Fold, shape: Shape, axis: int, target: Target) -> _Tile:
                 total += down * across * (max(rows * vectors, loads, 8) + 0.1 * loads + 0.5)
         return total / height
 
-    registers = target.registers
+    return min(_possible_tiles(shape, axis, needed, tile_registers(fold, target)), key=cycles)
+
+
+def tile_registers(fold: Fold, target: Target) -> int:
+    """How many vector registers a tile may use for its sums and the loads that they share."""
     if fold.is_grouped:  # a product of integers needs a register before it is added
-        registers = registers // target.sums_for_each_pair - 1
-    return min(_possible_tiles(shape, axis, needed, registers), key=cycles)
+        return target.registers // target.sums_for_each_pair - 1
+    return target.registers
 
 
 def _possible_tiles(shape: Shape, axis: int, needed: int, registers: int) -> Iterator[_Tile]:

@@ -76,3 +76,8 @@ POINTWISE: dict[str, PointwiseFunction] = {
     "sigmoid": PointwiseFunction(lambda x: 1 / (1 + np.exp(-x)), 1, Operands.FLOAT32),
     "pow": PointwiseFunction(np.power, 2, Operands.FLOAT32),
 }
+
+
+def is_approximated(function: str) -> bool:
+    """Whether vector code computes it as a polynomial, and so takes many instructions."""
+    return function in POINTWISE and POINTWISE[function].operands is Operands.FLOAT32

@@ -152,9 +152,7 @@ class _KernelWriter:
         self._tiles(self._row_axis, rows, 1, outside | {sums_at: self._sums}, finish_row)
 
     def _neutral(self, fold: Fold, lanes: int) -> Register:
-        for_floats, for_integers = NEUTRAL[fold.kind]
-        number = for_floats if fold.dtype.kind == "f" else for_integers
-        return literal(number, SCALAR_TYPES[fold.dtype.name], lanes)
+        return literal(NEUTRAL[fold.kind].of(fold.dtype), SCALAR_TYPES[fold.dtype.name], lanes)
 
     def _combine(self, fold: Fold, total: Register, term: Register) -> Register:
         function = "add" if fold.kind == "sum" else fold.kind

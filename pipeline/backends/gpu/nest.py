@@ -96,7 +96,7 @@ class _NestWriter:
         code, body = self._code, fold.body
         sides = "".join(f"[{self._parallel[index].tile}]" for index in self._tiled)
         code.add(f"{C_TYPES[fold.dtype.name]} total{sides};")
-        neutral = NEUTRAL[fold.kind][fold.dtype.kind != "f"]
+        neutral = NEUTRAL[fold.kind].of(fold.dtype)
         with self._each_cell() as total:
             code.add(f"{total} = {literal(neutral, fold.dtype)};")
         with ExitStack() as loops:
