@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hopline.backends.executor import Executor
-from hopline.errors import HoplineError, RunError
+from hopline.errors import RunError
 from hopline.program.program import COUNTER
 from hopline.program.streaming import Port, StreamingProgram, input_name
 from hopline.program.value import Array
@@ -21,10 +21,10 @@ from hopline.runtime.guard import Guard, non_finite_rows
 from hopline.runtime.queue_bank import Block, QueueBank, rows_of
 from hopline.runtime.ramp import Ramp
 from hopline.runtime.recovery import Recovery
+from hopline.runtime.saved_state import require_same_model
 from hopline.runtime.slot_state import SlotState, warm_up
 
 _HOPS_BETWEEN_CHECKS = 16  # of state, where outputs are integers and so cannot show NaN
-_SAME_WEIGHTS = 2e-5  # between their records: more than another machine's rounding makes
 
 _Due = list[tuple[SlotState, int, int]]
 """The slots that can be stepped: each with its position, and how many units it has ready."""
@@ -332,26 +332,9 @@ class Runner:
         position = [state.done, state.seed, self.streaming.hop]
         return saved | {"position": np.array(position), "origin": np.array(state.origin)}
 
-    def _require_own(self, saved: Mapping[str, Array], now: Mapping[str, Array]) -> None:
-        def shapes(arrays: Mapping[str, Array]) -> dict[str, Any]:
-            return {n: x.shape if n.startswith("state/") else None for n, x in arrays.items()}
-
-        if shapes(saved) != shapes(now) or saved["position"][2] != self.streaming.hop:
-            raise HoplineError(
-                "this state was saved from another model, or with another hop.\n"
-                "Open the stream as it was opened when the state was saved."
-            )
-        for name in (name for name in now if name.startswith("weights/")):
-            theirs, ours = saved[name], now[name]
-            if theirs.shape != ours.shape or abs(theirs - ours).max() > _SAME_WEIGHTS:
-                raise HoplineError(
-                    "this state was saved from a model with other weights.\n"
-                    "Load the weights that it was saved with, or start a new signal."
-                )
-
     def restore(self, slot: int, saved: Mapping[str, Any]) -> None:
         """Go on from a snapshot. The slot keeps its queues, so whoever reads them need not know."""
-        self._require_own(saved, self.snapshot(slot))
+        require_same_model(saved, self.snapshot(slot))
         state = self.slots[slot]
         state.done, state.seed, _ = map(int, saved["position"])
         state.origin, state.end, state.crossfade = int(saved["origin"]), None, None

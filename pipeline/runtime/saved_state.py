@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from hopline.errors import HoplineError
-from hopline.program.value import Array
+from hopline.program.value import Array, Shape
 
 FORMAT_VERSION = 2
+_WEIGHTS_TOLERANCE = 2e-5  # between two records of weights. Another machine's rounding is less
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,29 @@ def unpack(content: bytes) -> SavedState:
     if version > FORMAT_VERSION:
         raise HoplineError(f"this state has format {version}. Upgrade Hopline.")
     return SavedState(arrays, version, bool(arrays.pop("as_version_1", version == 1)))
+
+
+def require_same_model(saved: Mapping[str, Array], now: Mapping[str, Array]) -> None:
+    """Raises unless two snapshots of a runner have the same state, hop and weights."""
+
+    def form(arrays: Mapping[str, Array]) -> dict[str, Shape | None]:
+        return {name: x.shape if name.startswith("state/") else None for name, x in arrays.items()}
+
+    def hop(arrays: Mapping[str, Array]) -> int:
+        return int(arrays["position"][2])
+
+    if form(saved) != form(now) or hop(saved) != hop(now):
+        raise HoplineError(
+            "this state was saved from another model, or with another hop.\n"
+            "Open the stream as it was opened when the state was saved."
+        )
+    for name, ours in named_under("weights/", now).items():
+        theirs = saved[f"weights/{name}"]
+        if theirs.shape != ours.shape or abs(theirs - ours).max() > _WEIGHTS_TOLERANCE:
+            raise HoplineError(
+                "this state was saved from a model with other weights.\n"
+                "Load the weights that it was saved with, or start a new signal."
+            )
 
 
 def named_under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
