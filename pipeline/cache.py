@@ -69,7 +69,7 @@ def source_files() -> list[Path]:
 
 @functools.cache
 def code_digest() -> str:
-    """Of Hopline's own source, and the versions of what it compiles with."""
+    """A digest of Hopline's own source, and of the versions of what it compiles with."""
     versions = [sys.version, *map(importlib.metadata.version, ("torch", "numpy"))]
     digest = hashlib.sha256(repr(versions).encode())
     for path in source_files():
@@ -131,7 +131,7 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
 
 @contextlib.contextmanager
 def before_first_miss(function: Callable[[], None]) -> Iterator[None]:
-    """Meanwhile, this thread calls it when it first lacks an entry, and then looks again."""
+    """In this block, the first entry that is missing calls `function` and is looked for again."""
     token = _before_miss.set(function)
     try:
         yield
@@ -161,7 +161,7 @@ def write(key: str, content: bytes) -> None:
 
 
 def write_file(path: Path, content: bytes | memoryview) -> bool:
-    """Returns whether it could."""
+    """Writes the whole file or none of it. Returns False, with a warning, if it could not."""
     global _written_since_eviction
     try:
         write_atomically(path, content)

@@ -59,7 +59,10 @@ def create_stream() -> int:
 
 
 def why_unusable(card: int = 0) -> str | None:
-    """For torch, which also calls a card available that it has no code for. So it runs a kernel."""
+    """Why torch cannot use the card, or None if it can.
+
+    torch also calls a card available that it has no code for, so this runs a kernel.
+    """
     import torch
 
     if torch.version.cuda is None:

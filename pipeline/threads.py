@@ -44,7 +44,7 @@ def allowed_cores() -> int:
 
 
 def checked_threads(threads: object) -> int | None:
-    """A user's `threads`. More than there are cores would only wait for each other."""
+    """A user's `threads`, limited to the cores, since more would only wait for each other."""
     if threads is None:
         return None
     if not isinstance(threads, numbers.Integral) or isinstance(threads, bool) or int(threads) < 1:
@@ -56,7 +56,10 @@ def checked_threads(threads: object) -> int | None:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Probes and hops are small. On a busy machine, threads that wait for each other crawl."""
+    """Keeps torch to one thread.
+
+    Probes and hops are small, and on a busy machine threads that wait for each other crawl.
+    """
     import torch
 
     before = torch.get_num_threads()
@@ -69,7 +72,10 @@ def one_thread() -> Iterator[None]:
 
 @contextmanager
 def giving_way() -> Iterator[None]:
-    """Meanwhile no thread keeps the GIL for long, since collections skip all that exists now."""
+    """In this block no thread keeps the GIL for long.
+
+    Threads switch sooner, and garbage collections are short, since they skip all older objects.
+    """
     interval = sys.getswitchinterval()
     if round(interval * 1e6) <= _SWITCH_MICROSECONDS:  # a live run has seen to it
         yield

@@ -17,7 +17,7 @@ REFUSED = -1
 
 
 class HopLoop:
-    """For a Program from one float32 input of (channels, hop) to one output with the same hop.
+    """Steps a Program from one float32 input of (channels, hop) to one output with the same hop.
 
     Call `prepare`. Then, for each chunk, fill `given`, call what `prepare` returned, and read
     `made`. That call returns:

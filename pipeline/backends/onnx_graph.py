@@ -64,6 +64,8 @@ def to_onnx(program: Program, slots: int, pausable: bool = False) -> onnx.ModelP
 
 
 class _Writer:
+    """Translates a Program value by value. Here every tensor is a name in ONNX's graph."""
+
     def __init__(self, program: Program, slots: int) -> None:
         self._program, self._slots = program, slots
         self._nodes: list[onnx.NodeProto] = []

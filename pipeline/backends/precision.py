@@ -91,7 +91,7 @@ def _largest_error(streaming: StreamingProgram, low: str, full: str, signal: Sti
 
 
 def _hops_in(signal: Stimulus, streaming: StreamingProgram) -> int:
-    """As many as the signal fills, unless the model is too large to take so many at each start."""
+    """How many hops to measure: as many as the signal fills, or fewer for a large model."""
     lengths = [
         x.shape[port.axis] // port.steps
         for x, port in zip(signal.inputs, streaming.inputs, strict=False)
@@ -102,13 +102,13 @@ def _hops_in(signal: Stimulus, streaming: StreamingProgram) -> int:
 
 
 def _noise(like: Array, rng: np.random.Generator) -> Array:
-    """Tokens and masks stay zero."""
+    """Noise for an input of sound or pixels. Tokens and masks stay zero."""
     centre, spread = {"f": (0, 0.1), "u": (128, 25)}.get(like.dtype.kind, (0, 0))
     return rng.normal(centre, spread, like.shape)
 
 
 def _hop_of(x: Array, port: Port, hop: int) -> Array:
-    """A signal starts again when it ends."""
+    """One hop of a signal, which repeats when it ends."""
     if port.axis is not None:
         x = x.take(hop * port.steps + np.arange(port.steps), port.axis, mode="wrap")
     return np.stack([x.real, x.imag], -1) if port.dtype.kind == "c" else x

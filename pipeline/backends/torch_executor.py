@@ -98,7 +98,7 @@ class TorchExecutor(StaticExecutor[Tensor]):
             }
 
     def _captured(self, device: TorchDevice, size: int, fuses: bool) -> list[Work]:
-        """For each turn."""
+        """The step over the first `size` slots, captured for each of the two sets of buffers."""
         sets = []
         for given, made in self._staged:
             ports = [*tensors_in(self._given, given)[1:], *tensors_in(self._made, made)]

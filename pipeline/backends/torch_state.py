@@ -33,6 +33,8 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 @dataclass(frozen=True)
 class _History:
+    """The sizes of one history, which decide its form."""
+
     axis: int  # of one slot's array
     steps: int
     fresh: int  # steps that a hop adds

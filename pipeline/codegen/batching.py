@@ -33,13 +33,13 @@ _PER_SLOT = ("port", "state")
 
 
 def _weights(nest: LoopNest) -> list[Read]:
-    """Those in its Fold that every slot reads alike."""
+    """The reads in the nest's Fold that give every slot the same weights."""
     inside = reads(nest.fold) if nest.fold else []
     return [x for x in inside if x.buffer.area == "weights" and not x.row and not x.is_literal]
 
 
 def weight_bytes(nest: LoopNest) -> int:
-    """That one run of its Fold reads."""
+    """The bytes of shared weights that one run of the nest reads in its Fold."""
 
     def size(read: Read) -> int:
         walked = (extent for axis, extent in enumerate(nest.extents) if read.stride(axis))

@@ -63,6 +63,8 @@ def with_caches(program: Program) -> Program:
 
 
 class _Rewriter:
+    """Replaces the histories that are caches, and puts what meets their keys into ring order."""
+
     def __init__(self, program: Program, found: KeyAxes, readers: dict[Value, list[Value]]) -> None:
         self._updates, self._found, self._readers = program.updates, found, readers
         self._histories = {x: history for history, each in found.caches.items() for x in each}

@@ -47,7 +47,7 @@ class Buffer:
 
     @property
     def data(self) -> Array | None:
-        """Of weights, in one row. It is made anew at each use."""
+        """The weights as a flat array, which is made anew at each use. None for other areas."""
         return self.arranged().ravel() if self.arranged else None
 
     @property
@@ -193,13 +193,13 @@ def reads(expression: Expression, into_folds: bool = True) -> list[Read]:
 
 
 def guard_along(expression: Expression, axis: int) -> Read | None:
-    """All guards along one axis of an expression are the same."""
+    """The guard that ends the loop over an axis, if any. All guards along it are the same."""
     guards = (read.guard for read in reads(expression) if read.guard)
     return next((guard for guard in guards if guard.stride(axis) == 1), None)
 
 
 def fold_in(expression: Expression) -> Fold | None:
-    """The scheduler lets an expression hold at most one."""
+    """The expression's Fold, if it has one. The scheduler never puts two into one."""
     return next((part for part in parts(expression) if isinstance(part, Fold)), None)
 
 

@@ -97,13 +97,8 @@ def _split_fold(nest: LoopNest, threads: int) -> list[LoopNest]:
     def the_rest(read: Read) -> Read:
         return replace(read, offset=read.offset + read.inner[-1] * each * parts)
 
-    pieces = [
-        (
-            Read(partial, (by_part, *strides)),
-            rewrite(fold, one_part, (*outer, each)),
-            (parts, *shape),
-        )
-    ]
+    in_parts = rewrite(fold, one_part, (*outer, each))
+    pieces = [(Read(partial, (by_part, *strides)), in_parts, (parts, *shape))]
     if left_over:
         into = Read(partial, tuple(strides), parts * by_part)
         pieces.append((into, rewrite(fold, the_rest, (*outer, left_over)), shape))

@@ -47,6 +47,8 @@ class Keyed:
 
 @dataclass
 class KeyAxes:
+    """What was found by following the keys of some caches through a Program."""
+
     caches: dict[Value, list[Value]]
     """For each History, the values that hold its keys: itself, or its sinks joined to it."""
     keyed: dict[Value, Keyed] = field(default_factory=dict)
@@ -64,7 +66,7 @@ class KeyAxes:
 
 
 class _NeedsOrder(Exception):
-    pass
+    """An operation's result depends on the order of the keys."""
 
 
 def key_axes(program: Program, readers: dict[Value, list[Value]]) -> KeyAxes:

@@ -32,6 +32,8 @@ class Kernel:
 
 
 class Launch(NamedTuple):
+    """One start of a kernel, which is named by its place in `Launches.kernels`."""
+
     kernel: int
     blocks: int
     turn: int
@@ -40,7 +42,7 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class Launches:
-    """One hop."""
+    """All the launches of one hop, with their shared memory and their barriers."""
 
     kernels: list[Kernel]
     in_order: list[Launch]
@@ -84,10 +86,8 @@ def _cut(
             continue
         for statement in run:
             if isinstance(statement, LoopNest):
-                add(
-                    [statement],
-                    min(-(-work_items(statement) // target.block_threads), _MOST_BLOCKS),
-                )
+                blocks = -(-work_items(statement) // target.block_threads)
+                add([statement], min(blocks, _MOST_BLOCKS))
                 continue
             inside = _cut(statement.body, (*repeats, statement), target, kernels)
             launches += [

@@ -67,7 +67,7 @@ class LoopNest:
 
     @property
     def shape(self) -> Shape:
-        """Of what it writes."""
+        """The shape of what it writes: the extents of its parallel axes."""
         return self.extents[: len(self.order)]
 
     @cached_property

@@ -17,6 +17,8 @@ ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """Where each buffer lies, and how large each area of memory is."""
+
     addresses: dict[Buffer, int]
     """In bytes from the start of the buffer's area. Ports have none: each is its own array."""
     weights: Array

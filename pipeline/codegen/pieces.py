@@ -57,7 +57,7 @@ class Pieces:
 def pieces_of(
     schedule: Schedule, target: Target, slot_bytes: int | None = None
 ) -> dict[LoopNest, Pieces]:
-    """For the nests that are worth it. Every other runs whole, for one slot at a time.
+    """How to cut each nest that is worth it. Every other runs whole, for one slot at a time.
 
     A pool's schedule must have been through `batching.with_operands_in_scratch`. It gives
     `slot_bytes`: how far apart the scratch memories of a batch's slots lie.
@@ -119,7 +119,7 @@ def piece_forms(nest: LoopNest, cuts: Sequence[Cut]) -> Iterator[tuple[dict[Cut,
 
 
 def estimated_cycles(schedule: Schedule, target: Target) -> dict[LoopNest, int]:
-    """For all the runs that each nest has in a hop. It is right to within a few times."""
+    """Each nest's cycles, over all its runs in a hop. They are right to within a few times."""
 
     def each(statements: Iterable[Statement], runs: int) -> Iterator[tuple[LoopNest, int]]:
         for statement in statements:
@@ -146,7 +146,7 @@ def _cycles(nest: LoopNest, target: Target) -> int:
 
 
 def _wanted_pieces(cycles: int) -> int:
-    """A power of two, since so is the number of threads as a rule."""
+    """A power of two, since the number of threads usually is one too."""
     if cycles < _LEAST_SHARED:
         return 1
     return min(max(1 << (cycles // _PIECE_CYCLES).bit_length(), 2), _MOST_PIECES)

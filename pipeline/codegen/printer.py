@@ -40,6 +40,8 @@ def bytes_touched(read: Read, nest: LoopNest) -> int:
 
 
 class _Printer:
+    """Gathers the lines, and names each buffer where it first appears."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._names: dict[Buffer, str] = {}

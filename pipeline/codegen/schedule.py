@@ -50,7 +50,7 @@ _LARGEST_EXPRESSION = 48  # parts
 
 
 def schedule(program: Program, target: Target) -> Schedule:
-    """Its loop nests are not tiled yet. The target only decides which axis lies innermost."""
+    """The Program as untiled loop nests. The target only decides which axis lies innermost."""
     return _Scheduler(program, target).run()
 
 
@@ -80,7 +80,7 @@ def _guarded_like(stored: Read, expression: Expression) -> Read:
 
 
 def _constant(array: Array, may_be_replaced: bool) -> Read:
-    """What only repeats is kept once."""
+    """A read of the array as weights. Values that only repeat are stored once."""
     if array.size and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all():
         array = array[(slice(1),) * array.ndim]
     elif 0 in array.strides:
@@ -92,6 +92,8 @@ def _constant(array: Array, may_be_replaced: bool) -> Read:
 
 
 class _Scheduler:
+    """Keeps an expression for each value so far, and the nests that have stored some of them."""
+
     def __init__(self, program: Program, target: Target) -> None:
         self._program, self._target = program, target
         self._body: list[Statement] = []

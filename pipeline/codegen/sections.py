@@ -29,7 +29,7 @@ def sections_of(schedule: Schedule) -> list[Section]:
 
 
 def _shares(statement: Statement) -> dict[str, float]:
-    """A loop that fuses the work of several nodes cannot be timed in parts, so we count it."""
+    """Each node's share of a statement. A fused loop cannot be timed in parts, so we count."""
     nests = list(nests_in([statement]))
     nodes = {node_in(source) for nest in nests for source in nest.sources} - {""}
     work = sum(map(operations, nests), Counter[str]()) if len(nodes) > 1 else Counter(nodes)
@@ -38,7 +38,7 @@ def _shares(statement: Statement) -> dict[str, float]:
 
 
 def operations(nest: LoopNest) -> Counter[str]:
-    """How many each node has in the nest."""
+    """How many of the nest's operations belong to each node."""
     counts, fold = Counter[str](), nest.fold
     folded = set(parts(fold)) if fold else set()
     for part in parts(nest.expression):

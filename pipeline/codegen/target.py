@@ -42,7 +42,7 @@ class Target:
 
     @property
     def sums_for_each_pair(self) -> int:
-        """Of products of integers. x86 adds a pair's two products at once, and Arm does not."""
+        """The sums that a pair of integer products needs. x86 adds both at once, and Arm cannot."""
         return 1 if self.is_x86 else 2
 
 

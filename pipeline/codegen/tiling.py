@@ -75,7 +75,10 @@ def _large_factor(nest: LoopNest, axis: int) -> Read | None:
 
 
 def _turned_access(nest: LoopNest, axis: int) -> Read | None:
-    """As in a transposition, its lanes lie in different cache lines, which another axis fills."""
+    """An access whose lanes lie in different cache lines, while another axis fills those lines.
+
+    A transposition has one.
+    """
     for read in reads(nest.statement, into_folds=False):
         is_spread = abs(read.stride(axis)) * read.dtype.itemsize >= CACHE_LINE
         others = (other for other in range(len(nest.shape)) if other != axis)
@@ -167,7 +170,7 @@ def _vector_axis(expression: Expression, shape: Shape, target: Target) -> int | 
 
 
 def _instructions(expression: Expression, extent: int, axis: int, lanes: int) -> float:
-    """For each element, with vectors along `axis`."""
+    """An estimate of the instructions for each element, with vectors along `axis`."""
     share = math.ceil(extent / lanes) / extent  # of one vector instruction
     total = 0.0
     for part in parts(expression, into_folds=False):
@@ -190,7 +193,7 @@ def _fastest_tile(fold: Fold, shape: Shape, axis: int, target: Target) -> _Tile:
     factors, needed = reads(fold.term), math.ceil(shape[axis] / target.lanes)
 
     def cycles(tile: _Tile) -> float:
-        """For one row."""
+        """An estimate for one row of the result."""
         height = 1 if tile.row_axis is None else shape[tile.row_axis]
         total = 0.0
         for rows, down in spans(height, tile.rows):

@@ -39,6 +39,8 @@ def program_text(program: Program) -> str:
 
 
 class _Printer:
+    """Gathers the lines, and numbers each value where it first appears."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._numbers: dict[Value, int] = {}

@@ -56,7 +56,7 @@ class Program:
         return program
 
     def with_key(self) -> Program:
-        """For a Program that is about to be cached."""
+        """A copy with a new, random `key`, for a Program that is about to be cached."""
         return replace(self, key=secrets.token_hex())
 
     def __str__(self) -> str:
@@ -95,12 +95,12 @@ class Program:
 
     @functools.cached_property
     def multiply_adds(self) -> int:
-        """Of matrix products and convolutions, for one hop of one slot."""
+        """The work of its matrix products and convolutions, for one hop of one slot."""
         return multiply_adds(self.values)
 
     @functools.cached_property
     def weight_bytes(self) -> int:
-        """Of the constants that matrix products and convolutions read."""
+        """The size of the constants that matrix products and convolutions read."""
         products = (value for value in self.walk() if isinstance(value.op, Matmul | Conv))
         weights = {arg for value in products for arg in value.args if arg.is_constant}
         return sum(weight.nbytes for weight in weights)

@@ -77,10 +77,14 @@ class _InGroups(BaseOp):
 
 
 class GroupedMatmul(_InGroups, Matmul):
+    """A matrix product in int8."""
+
     arity = 4
 
 
 class GroupedConv(_InGroups, Conv):
+    """A convolution in int8."""
+
     arity = 4
 
 

@@ -65,6 +65,8 @@ def _digest(constant: Value) -> bytes:
 
 
 class _Numbering:
+    """One pass of value numbering: equal operations on equal numbers get one number."""
+
     def __init__(self, leaves: dict[Value, Any]) -> None:
         """`leaves` has what tells constants apart, and pieces of state."""
         self.numbers: dict[Value, int] = {}

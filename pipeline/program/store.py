@@ -80,6 +80,8 @@ def _get(digest: str) -> Array:
 
 
 class _Pickler(pickle.Pickler):
+    """Puts each large array into the store, and pickles only a reference to it."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.stored: dict[str, Array] = {}
@@ -96,6 +98,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Maps each array that an entry refers to. Raises `_Missing` if one is gone."""
+
     def __init__(self, entry: bytes, stored: dict[str, Array]) -> None:
         super().__init__(io.BytesIO(entry))
         self._stored = stored

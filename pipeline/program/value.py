@@ -97,7 +97,7 @@ class Value(Operators):
 
     @property
     def name(self) -> str:
-        """Of an input, or of a piece of state."""
+        """The name of an input, or of a piece of state."""
         assert isinstance(self.op, Input | State | History)
         return self.op.name
 

@@ -50,7 +50,7 @@ class TracedWeights:
 
     lengths: tuple[int, ...]
     shapes: list[Place]
-    """Of the tensors that it holds."""
+    """The module and the shape of each tensor that the model holds."""
     constants: dict[Place, dict[Checksum, Array]]
     """The distinct arrays that meet the signal, in the order in which they first do."""
     calls: list[tuple[str, str]]
@@ -59,6 +59,8 @@ class TracedWeights:
 
 @dataclass(frozen=True, eq=False)
 class _Folded:
+    """An operation that the compiler has computed ahead from the model's arrays."""
+
     op: Op
     args: tuple[_Source, ...]
     dtype: DType
@@ -74,15 +76,16 @@ class NeedsCompiling(Exception):
 
 @dataclass(frozen=True, eq=False)
 class WeightRecipe:
-    """It names the model's arrays by their checksums, so it holds no copy of them.
+    """How to make a Program's constants again from other weights.
 
+    It names the model's arrays by their checksums, so it holds no copy of them.
     Those stay the checksums of the weights that were compiled, however often others replace them.
     """
 
     lengths: tuple[int, ...]
-    """Those of the traces, in units."""
+    """The lengths of the two traces, in units."""
     checked_length: int
-    """That of the signal on which to compare the Program with the model."""
+    """The length of the signal on which to compare the Program with the model."""
     shapes: list[Place]
     calls: list[tuple[str, str]]
     checksums: dict[Place, list[Checksum]]
@@ -116,7 +119,7 @@ class WeightRecipe:
         return with_constants(program, {x: Constant(x.array, may_be_replaced=True) for x in values})
 
     def _replaceable(self) -> dict[int, set[Checksum]]:
-        """Each with the model's arrays that it is made from."""
+        """By its index, each constant that may be replaced, with the arrays that it comes from."""
         read = {index: set(_checksums_in(source)) for index, source in self.sources.items()}
         return {i: each for i, each in read.items() if not all(x.may_be_left_out for x in each)}
 

@@ -13,7 +13,7 @@ _OPEN = -1  # no token has this id
 
 
 class DelayPattern:
-    """Between frames, which users see, and the steps that the model reads.
+    """Converts between frames, which users see, and the steps that the model reads.
 
     Step `s` holds, for each codebook, the token of frame `s - delay`. Before frame 0 that is `pad`.
     """

@@ -73,7 +73,7 @@ class Decoder:
 
     @classmethod
     def start(cls, programs: DecoderPrograms, backend: str = "auto", threads: int = 1) -> Self:
-        """On a backend that has given the offline model's outputs on this machine."""
+        """A decoder on a backend that has given the offline model's outputs on this machine."""
         started = []
 
         def verify(name: str, step: Executor) -> None:

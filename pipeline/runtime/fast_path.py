@@ -30,7 +30,7 @@ class CutShort(Exception):
 
 
 class FastPath:
-    """For a Program from one float32 input to one float32 output.
+    """Steps steady slots of a Program that has one float32 input and one float32 output.
 
     A slot is *steady* when each hop in gives a whole hop out: the model's delay has passed, the
     signal has not ended, and no live parameter is moving. Every call checks that afresh, so

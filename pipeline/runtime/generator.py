@@ -198,7 +198,8 @@ class Generator:
     def set_context(self, **tensors: Any) -> None:
         """Changes static inputs. The sequence stays, and is read again if they differ."""
         ports = self.decoder.programs.context
-        for name in tensors.keys() - ports.keys():
+        if unknown := tensors.keys() - ports.keys():
+            name = min(unknown)
             raise HoplineError(f"the context has no {name!r}.\n{suggest(name, ports)}")
         if not self._has_context and (missing := ports.keys() - tensors.keys()):
             raise HoplineError(f"the context lacks {sorted(missing)}.\nPass it to set_context.")
@@ -224,7 +225,7 @@ class Generator:
         return other
 
     def _checked(self, tokens: Any) -> Array:
-        """As (steps, codebooks)."""
+        """A caller's tokens as (steps, codebooks), if the model has them all."""
         ids = _ids(tokens, "the tokens")
         if self._codebooks == 1 and (ids.ndim == 1 or (ids.ndim == 2 and len(ids) == 1)):
             ids = ids.reshape(-1, 1)  # a tokeniser gives a batch of one

@@ -67,7 +67,7 @@ def streamed(runner: Runner, inputs: Sequence[Array], slot: int = 0) -> list[Arr
 def _streamed_together(
     runner: Runner, signals: Mapping[int, Sequence[Array]]
 ) -> dict[int, list[Array]]:
-    """By slot."""
+    """As `streamed`, for several slots that are stepped as one batch."""
     streaming, found = runner.streaming, {}
     for slot, inputs in signals.items():
         ramps = {name: Ramp(value, 1) for name, value in streaming.controls.items()}
@@ -95,6 +95,7 @@ def by_step(signal: Array, time_axis: int) -> Array:
 
 
 def thinned(steps: Array) -> Array:
+    """Some evenly spread values of each step, so that a picture takes little room in the cache."""
     width = steps.shape[1]
     return steps[:, np.linspace(0, width - 1, min(width, _MOST_KEPT)).astype(int)]
 

@@ -103,6 +103,7 @@ class Resampler:
                 if not made:
                     self._pad_start(state)
         while most > 0:
+            # Take the longest block that will be full, or else the shortest.
             for length, executor in self._executors:  # noqa: B007
                 if length <= most:
                     break
@@ -129,7 +130,7 @@ class Resampler:
         return rest
 
     def ready(self, slots: Array) -> Array:
-        """Those that have outputs due. The bank must take blocks, here and in `step_block`."""
+        """The slots that have outputs due. The bank must take blocks, here and in `step_block`."""
         phases = self._change.phase_after(self._made[slots])
         due: Array = slots[self._change.outputs_from(self.bank.sizes[slots], phases) > 0]
         return due

@@ -151,7 +151,7 @@ class Runner:
         return 0 if waiting < self._fewest_units else min(waiting, hop)
 
     def _take_fast_path(self, due: _Due) -> bool:
-        """Returns whether it took them. It takes all or none, so that a batch is never split."""
+        """Steps all these slots on the fast path, or none of them. Returns whether it did."""
         fast_path, hop = self.fast_path, self.streaming.hop
         states = [state for state, _, _ in due]
         if len(states) == 1:
@@ -172,7 +172,7 @@ class Runner:
         return True
 
     def ready(self, slots: Array, banks: Sequence[QueueBank]) -> Array:
-        """Those that can be stepped, of slots that were started with `banks` and have not ended."""
+        """The slots that can be stepped. All must have been started with `banks`, and not ended."""
         due: Array = slots[self._units_waiting(slots, banks) >= self._fewest_units]
         return due
 

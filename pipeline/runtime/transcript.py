@@ -11,7 +11,7 @@ MOST_KEPT = 2**16  # steps, from the start
 
 
 class Transcript:
-    """It keeps the start, to compare a new prompt with, and whatever is still to be read."""
+    """Keeps a sequence's start, to compare a new prompt with, and whatever is still to be read."""
 
     def __init__(self, codebooks: int) -> None:
         self.length = 0
@@ -26,7 +26,7 @@ class Transcript:
         self._last, self.length = last, self.length + len(tokens)
 
     def cut(self, length: int) -> None:
-        """To a length that it has kept."""
+        """Shortens the sequence, to a length that `require_kept` allows."""
         self._last, self.length = self._first[:0], length
 
     def since(self, position: int) -> Array:

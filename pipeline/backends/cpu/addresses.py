@@ -53,24 +53,27 @@ class Memory:
 
 
 class Batch(NamedTuple):
-    """Members that follow one another, as the running code has them."""
+    """Members that follow one another, as registers of the function being written."""
 
     table: Register
     members: Register
     size: Register
     scratch: Register
-    """That of its first member."""
+    """The scratch memory of its first member."""
     common: Register
 
     def starting_at(self, f: Function, index: Register | int, memory: Memory) -> Batch:
-        """Its `size` stays as it was."""
+        """The batch from one of its members on. `size` is not adjusted."""
         members = f.advance(self.members, index, MEMBER_BYTES)
         scratch = f.advance(self.scratch, index, memory.layout.slot_bytes)
         return self._replace(members=members, scratch=scratch)
 
 
 class Addresses:
-    """Those of a batch's first member. They are valid in the blocks that follow their making."""
+    """Where a batch's first member has its buffers.
+
+    Making one writes instructions, so it serves only the code that comes after those.
+    """
 
     def __init__(
         self, f: Function, memory: Memory, batch: Batch, turns: Mapping[int, Register | int]

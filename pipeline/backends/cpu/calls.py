@@ -47,14 +47,14 @@ def write_job(f: Function, job: Register, words: Sequence[Register | int]) -> No
 
 
 def read_batch(f: Function) -> Batch:
-    """In a function that takes `PIECE_ARGUMENTS`."""
+    """Loads the batch from the job, in a function that takes `PIECE_ARGUMENTS`."""
     job = Register("%job", "ptr")
     kinds = ("i64" if name == "size" else "ptr" for name in Batch._fields)
     return Batch(*(word_at(f, job, index, kind) for index, kind in enumerate(kinds)))
 
 
 class Calls:
-    """It gathers the functions that are called. Equal ones share their code."""
+    """Writes calls, and gathers the functions that they need. Equal ones share their code."""
 
     def __init__(self, memory: Memory, target: Target) -> None:
         self._target = target

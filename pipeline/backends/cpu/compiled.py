@@ -47,6 +47,8 @@ def cpu_schedule(program: Program, target: Target, precision: str = "fp32") -> S
 
 @dataclass(frozen=True)
 class _Built:
+    """What is cached of a compiled Program."""
+
     object_code: bytes
     weights: Array  # packed
     slot_bytes: int  # of scratch

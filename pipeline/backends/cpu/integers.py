@@ -18,7 +18,10 @@ _PMADDWD = {
 
 
 class PairSums:
-    """Arm's `smlal` multiplies and adds lane by lane, so there each half of a pair has a sum."""
+    """Writes the running sums of such products.
+
+    x86 keeps one sum for each pair. Arm's `smlal` works lane by lane, so there each half has one.
+    """
 
     def __init__(self, function: Function, target: Target) -> None:
         self._f, self._is_apart = function, target.sums_for_each_pair == 2

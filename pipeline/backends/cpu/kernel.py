@@ -39,6 +39,8 @@ def kernel_text(nest: LoopNest, declarations: set[str], target: Target) -> str:
 
 
 class _KernelWriter:
+    """Writes a nest's loops from the outside in, with a moving pointer for each access."""
+
     def __init__(self, nest: LoopNest, declarations: set[str], target: Target) -> None:
         assert nest.vector_axis is not None, "the nest must be tiled"
         self._nest, self._fold, self._f = nest, nest.fold, Function(declarations)

@@ -73,7 +73,7 @@ def flushing_denormals(f: Function, target: Target, declarations: set[str]) -> I
 
 
 def _depth(statements: Iterable[Statement]) -> int:
-    """Of the Repeats within Repeats."""
+    """How deeply Repeats are nested in these statements."""
     return max((1 + _depth(x.body) for x in statements if isinstance(x, Repeat)), default=0)
 
 
@@ -124,7 +124,7 @@ class _BatchWriter:
         return now
 
     def _add_ticks(self, total: Register) -> None:
-        """Those since the counter was last read. Other threads add those of their own batches."""
+        """Adds the ticks since the counter was last read. Other threads add theirs at any time."""
         before = self._f.load(self._last_reading, INT)
         ticks = self._f.binary("sub", self._read_counter(), before)
         self._f.emit(f"atomicrmw add {total}, {ticks} monotonic", "i64")
@@ -183,7 +183,10 @@ class _BatchWriter:
 
 
 def _list_members(f: Function, table: Register, schedule: Schedule, layout: Layout) -> Register:
-    """Returns how many there are. Their hops are noted now, since the schedule counts them up."""
+    """Writes the active slots into the table's `members`, and returns how many they are.
+
+    Each one's count of hops is noted with it, since the schedule raises that count as it runs.
+    """
     active, members, state = (from_table(f, table, x) for x in ("active", "members", "state"))
     count_at = f.emit("alloca i64", "ptr")
     f.store(count_at, literal(0, "i64"))

@@ -23,7 +23,10 @@ class Prefetch(NamedTuple):
 
 
 def prefetch_for(nest: LoopNest) -> Prefetch | None:
-    """The place sweeps once over the next tile, evenly, while the nest goes through its rows."""
+    """What to fetch ahead in this nest, if anything.
+
+    The place that is fetched sweeps evenly over the next tile while the nest goes through its rows.
+    """
     axis, fold = nest.vector_axis, nest.fold
     weights = next((read for read in reads(fold.term) if read.panels), None) if fold else None
     if axis is None or weights is None or weights.panels is None:

@@ -48,6 +48,8 @@ _release = ctypes.PYFUNCTYPE(None, _POINTER)(("PyThread_release_lock", ctypes.py
 
 
 class _Code:
+    """The functions of team_code.py, loaded."""
+
     def __init__(self) -> None:
         self._loaded = code = MachineCode(object_code(team_code.team_text(host_target())))
         self.step = code.address
@@ -60,7 +62,7 @@ class _Code:
 
 
 def _ticks_a_second(ticks: Callable[[], int]) -> float:
-    """Of the processor's counter."""
+    """Measures the rate of the processor's cycle counter."""
     first, began = ticks(), time.perf_counter()
     while (seconds := time.perf_counter() - began) < 1e-4:
         pass
@@ -99,7 +101,7 @@ class _Seats:
         return int(self._lines[0, SIZE])
 
     def _add_lock(self, thread: int) -> None:
-        """It is held, so that whoever takes it next sleeps."""
+        """The new lock starts out held, so that whoever takes it next sleeps."""
         if not (lock := _new_lock()):
             raise RuntimeError("cannot allocate a lock")
         _acquire(lock, 1)
@@ -107,7 +109,7 @@ class _Seats:
         self._lines[FIRST_SEAT + thread, LOCK] = lock
 
     def add_helper(self) -> None:
-        """It counts from before it starts, or Ctrl-C could leave two threads in one seat.
+        """The seat is counted before its thread starts, or Ctrl-C could leave two in one seat.
 
         A seat without a thread does no harm, since the others claim its pieces.
         """
@@ -149,6 +151,8 @@ class _Team:
 
 
 class _Teams(threading.local):
+    """The calling thread's teams: one for real-time work, and one for the rest."""
+
     def __init__(self) -> None:
         self.by_priority: dict[bool, _Team] = {}
 
@@ -159,7 +163,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def team_address(threads: int) -> int:
-    """That of the calling thread's team, which has at least so many threads with its leader."""
+    """The address of the calling thread's team, grown to at least so many threads in all."""
     teams, is_real_time = _teams.by_priority, this_thread.is_real_time
     team = teams.get(is_real_time) or teams.setdefault(is_real_time, _Team())
     if team.asked_for < threads:

@@ -18,11 +18,11 @@ _LARGE_WEIGHT_BYTES = 2**23
 
 @dataclass(frozen=True)
 class Workload:
-    """What one slot's hop is estimated to be."""
+    """An estimate of the work in one slot's hop."""
 
     cycles: int
     cycles_by_pieces: dict[int, int]
-    """Those of the nests that have so many pieces."""
+    """For each number of pieces, the cycles of the nests that are cut into so many."""
     batch: int
     """The most slots that should share one pass over the weights."""
     stack_rows: tuple[int, ...]
@@ -47,7 +47,7 @@ class Workload:
         return cls(sum(estimates.values()), by_pieces, batch, tuple(stack_rows), is_large)
 
     def useful_threads(self, slots: int) -> int:
-        """More would find too little to do."""
+        """The most threads that would each find enough to do."""
         if slots * self.cycles < WORTH_THREADS:
             return 1
         shares = max(slots, *self.cycles_by_pieces)

@@ -34,6 +34,8 @@ def _call(function: Callable[..., Any], *arguments: object) -> Any:
 
 @dataclass(frozen=True)
 class _Card:
+    """What all the `CudaDevice`s on one card share."""
+
     device: Any
     capability: int
     target: GpuTarget

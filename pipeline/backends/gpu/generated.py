@@ -60,9 +60,8 @@ def obstacle(program: Program, has_float64: bool) -> str | None:
     for value in sorted(program.walk(), key=lambda value: not value.op.computes):
         where = f"{value.op.opcode} at {value.source}" if value.source else value.op.opcode
         # A ring is rounded up to whole hops, and stored twice in a row.
-        size = (
-            2 * (value.size + value.args[0].size) if isinstance(value.op, History) else value.size
-        )
+        is_ring = isinstance(value.op, History)
+        size = 2 * (value.size + value.args[0].size) if is_ring else value.size
         if size > _MOST_ELEMENTS:
             return f"{where} has {size:,} elements, which is too many for a kernel"
         if not has_float64 and value.dtype == "float64":

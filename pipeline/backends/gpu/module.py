@@ -50,6 +50,8 @@ def module_text(
 
 
 class _ModuleWriter:
+    """Writes the kernels' bodies, and gathers the functions that they call."""
+
     def __init__(
         self, schedule: Schedule, layout: Layout, launches: Launches, inputs: int, threads: int
     ) -> None:

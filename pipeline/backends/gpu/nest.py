@@ -54,6 +54,8 @@ def nest_text(nest: LoopNest, pointer_types: Sequence[str], threads: int) -> str
 
 
 class _NestWriter:
+    """Writes the body of one nest's function."""
+
     def __init__(self, nest: LoopNest) -> None:
         self._nest, self._code, self._temporaries = nest, Code(), 0
         self._pointers = {read: f"p{index}" for index, read in enumerate(nest.accesses)}
@@ -110,10 +112,8 @@ class _NestWriter:
                 a, b = (self._value(factor, known) for factor in body.args)
                 code.add(f"{total} = fma({a}, {b}, {total});")
             else:
-                function, term = (
-                    "add" if fold.kind == "sum" else fold.kind,
-                    self._value(body, known),
-                )
+                function = "add" if fold.kind == "sum" else fold.kind
+                term = self._value(body, known)
                 code.add(f"{total} = {applied(function, fold.dtype, total, term)};")
 
     def _element(self, read: Read, known: dict[Expression, str]) -> str:

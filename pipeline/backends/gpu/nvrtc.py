@@ -15,6 +15,8 @@ _OPTIONS = ("--fmad=false", "--ftz=true", "--disable-warnings", "--ptxas-options
 
 
 class Compiled(NamedTuple):
+    """A cubin or PTX for the driver to load, and what NVRTC said about it."""
+
     image: bytes
     log: str  # with each kernel's registers, spills and shared memory
 

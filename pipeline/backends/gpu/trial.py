@@ -41,7 +41,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(streaming: StreamingProgram, slots: int, start: Start) -> Verdict:
-    """torch is imported only for a trial, and so never on a machine without a GPU."""
+    """Runs a trial if a GPU has a chance. Only a trial imports torch."""
     program = streaming.program
     work = slots * program.multiply_adds
     # Each operation waits for the one before it, however many threads a card has.
