@@ -25,7 +25,7 @@ import platformdirs
 
 from hopline import mapping
 from hopline.errors import HoplineWarning
-from hopline.files import write_atomically
+from hopline.files import STARTED_NS, create_draft, was_edited_since_start
 
 _DIGEST_BYTES = 32
 _MOST_BYTES = 4 * 2**30  # of the files that no process is using
@@ -48,7 +48,6 @@ COMPILED_FROM = (
     "program",
     "runtime",
 )
-_STARTED_NS = time.time_ns()
 _before_miss: ContextVar[Callable[[], None] | None] = ContextVar("before_miss", default=None)
 _written_since_eviction = math.inf  # bytes. A new process cannot know what others have written
 
@@ -74,10 +73,10 @@ def code_digest() -> str:
     digest = hashlib.sha256(repr(versions).encode())
     for path in source_files():
         digest.update(path.read_bytes())
-        if path.stat().st_ctime_ns > _STARTED_NS:
+        if was_edited_since_start(path):
             # This process may still run the file as it was before the edit. What it compiles must
             # not be served to a later process, which runs the new text.
-            digest.update(str(_STARTED_NS).encode())
+            digest.update(str(STARTED_NS).encode())
     return digest.hexdigest()
 
 
@@ -161,10 +160,18 @@ def write(key: str, content: bytes) -> None:
 
 
 def write_file(path: Path, content: bytes | memoryview) -> bool:
-    """Writes the whole file or none of it. Returns False, with a warning, if it could not."""
+    """Writes the whole file or none of it. Returns False, with a warning, if it could not.
+
+    It does not wait for the disk, since a file that a power cut damages fails its check.
+    """
     global _written_since_eviction
     try:
-        write_atomically(path, content)
+        draft = create_draft(path)
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
     except OSError as error:
         _bypass(f"cannot be written ({error.strerror})")
         return False
