@@ -71,6 +71,10 @@ def _multiply_adds(program: Program) -> dict[Value, tuple[Value, Value]]:
     }
 
 
+def _may_be_halved(value: Value) -> bool:
+    return isinstance(value.op, op.Conv) or value.op == op.Matmul(exact=False)
+
+
 class TorchStep:
     """Takes the `active` mask, the inputs, the outputs and the state, and writes the last two."""
 
@@ -87,10 +91,10 @@ class TorchStep:
             for value in program.values
             if value.is_constant
         }
+        self._in_half = {value for value in program.walk() if self._half and _may_be_halved(value)}
         self._halved = {
             arg: self._constants[arg].to(self._half)
-            for value in program.walk()
-            if self._is_halved(value)
+            for value in self._in_half
             for arg in value.args
             if arg.is_constant
         }
@@ -137,13 +141,9 @@ class TorchStep:
             compiled(*examples)
         return compiled
 
-    def _is_halved(self, value: Value) -> bool:
-        may_be = isinstance(value.op, op.Conv) or value.op == op.Matmul(exact=False)
-        return may_be and self._half is not None
-
     def _run(self, values: Iterable[Value], known: dict[Value, Any]) -> None:
         for value in values:
-            if self._is_halved(value):
+            if value in self._in_half:
                 halves = [self._halved.get(arg, known[arg]).to(self._half) for arg in value.args]
                 known[value] = self._compute(value, halves, known).float()
             elif value in self._fused_products:  # its factors wait for the sum that reads them
