@@ -17,8 +17,10 @@ from hopline.sinc import polyphase_filters
 _QUALITY, _PHASES = 24, 256
 TOLERANCE = 0.003
 """Seconds that the latency may stray. Further than this, it is put right by a jump."""
-_DEAD_BAND, _JUMP_AFTER, _STEER_EVERY = 0.001, 0.25, 1.0
-_PROPORTIONAL, _INTEGRAL, _MOST_CORRECTION = 0.2, 0.01, 0.002
+_DEAD_BAND = 0.001  # seconds. Until the error first exceeds this, the sound is not resampled
+_JUMP_AFTER, _STEER_EVERY = 0.25, 1.0  # seconds
+_PROPORTIONAL, _INTEGRAL = 0.2, 0.01  # the gains of the controller that steers the rate
+_MOST_CORRECTION = 0.002  # as a share of the rate
 
 
 class AdaptiveResampler:
@@ -49,17 +51,17 @@ class AdaptiveResampler:
         """(channels, n) in, (m, channels) out."""
         self._waiting.put(steps)
         step, given = self._step / (1 + self.correction), self._waiting.peek(len(self._waiting))
-        count = max(
-            math.ceil((given.shape[1] - 2 * self._reach + 1 - self._phase) / step - 1e-9), 0
-        )
+        whole_windows = given.shape[1] - 2 * self._reach + 1
+        count = max(math.ceil((whole_windows - self._phase) / step - 1e-9), 0)
         if not count or (step == 1 and not self._phase):
             made = given[:, self._reach - 1 : self._reach - 1 + count].T
         else:
             starts, phases = np.divmod((self._phase + step * np.arange(count)) * _PHASES, _PHASES)
             rows = phases.astype(int)
-            filters = (
-                self._slopes[rows] * (phases - rows).astype(FLOAT)[:, None] + self._filters[rows]
-            )
+            # Each output's filter lies between two rows of the table.
+            filters = self._slopes.take(rows, 0)
+            filters *= (phases - rows).astype(FLOAT)[:, None]
+            filters += self._filters.take(rows, 0)
             windows = sliding_window_view(given, 2 * self._reach, 1)[:, starts.astype(int)]
             made = np.einsum("cnt,nt->nc", windows, filters)
         whole, self._phase = divmod(self._phase + step * count, 1)
