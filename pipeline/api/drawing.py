@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from hopline.engine import cost
 from hopline.graph.definition import Definition, Edge
 from hopline.plan.bound import in_order
-from hopline.plan.plan import NodePlan, Plan
+from hopline.plan.plan import Plan
+from hopline.plan.rows import NodePlan
 from hopline.units import compute_time, milliseconds
 
 _WIDTH, _ROW, _COLUMN, _MARGIN, _CARD = 400, 47, 11, 14, 40

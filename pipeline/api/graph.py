@@ -29,7 +29,8 @@ from hopline.graph.definition import Definition
 from hopline.graph.node import FeatureInput, Sink, Source
 from hopline.graph.spec import Spec
 from hopline.plan.bound import bind, in_order
-from hopline.plan.plan import Plan, checked_nodes
+from hopline.plan.checks import checked_nodes
+from hopline.plan.plan import Plan
 from hopline.plan.text import with_sound_at
 
 if TYPE_CHECKING:

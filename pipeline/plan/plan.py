@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -14,79 +14,24 @@ from hopline.backends.gpu import cuda_ways
 from hopline.errors import HoplineError, HoplineWarning
 from hopline.graph.definition import Definition, Edge
 from hopline.graph.node import HostNode, Sink, Source
-from hopline.graph.outline import error_at
-from hopline.graph.roles import ChangesRate
 from hopline.graph.spec import Spec
-from hopline.plan.bound import BoundNode, bind, entered_at
+from hopline.plan.bound import BoundNode
+from hopline.plan.checks import checked_nodes, least_hop
 from hopline.plan.fusion import fuse
-from hopline.plan.latency import Latency, Timing
+from hopline.plan.latency import Latency
 from hopline.plan.region import Region
+from hopline.plan.rows import NodePlan, row_in_region, row_outside_regions
 from hopline.plan.taps import tapped_edges, with_tapped_ports
-from hopline.plan.text import clock_edges, refuse_text_beside_others
-from hopline.program.sources import node_in
+from hopline.plan.text import clock_edges
+from hopline.plan.timings import edge_timings
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
 from hopline.units import milliseconds
 
-DEFAULT_HOP = Fraction(2, 1000)  # for nodes that could take any. A shorter one is mostly overhead
 FILE_HOP = Fraction(1, 8)
-_MOST_HOP_VALUES = 2**26
 # Python takes about 40 µs to step a hop, which matters little beside this many multiply-adds.
 _OUTWEIGHS_PYTHON = 15_000_000
 Count = TypeVar("Count", int, Array)  # of one stream, or of each
-
-
-@dataclass(frozen=True)
-class NodePlan:
-    """One line of `hopline plan`. `hop` and `delay` count steps of its first output."""
-
-    name: str
-    type: str
-    kind: str
-    shape: tuple[int, ...]
-    rate: float
-    hop: int | None
-    delay: int
-    state_bytes: int
-    multiply_adds: int
-    backend: str
-    region: int | None
-    added_delay_ms: dict[str, float]
-    """The places in its model that add to the delay, as `file:line (layer 'path')`."""
-
-
-def checked_nodes(definition: Definition, inputs: Mapping[str, Spec]) -> dict[str, BoundNode]:
-    """Every node with its specs, in running order. It makes all checks that need no compiling."""
-    nodes = bind(definition, inputs)
-    _refuse_dead_ends(definition, nodes)
-    refuse_text_beside_others(nodes)
-    _refuse_huge_hops(_least_hop(definition), nodes)
-    return entered_at(nodes, definition) if definition.entry else nodes
-
-
-def _least_hop(definition: Definition) -> Fraction:
-    return DEFAULT_HOP if definition.hop is None else definition.hop
-
-
-def _refuse_dead_ends(definition: Definition, nodes: Mapping[str, BoundNode]) -> None:
-    read = {edge.node for each in definition.nodes.values() for edge in each.sources.values()}
-    for bound in nodes.values():
-        if bound.name not in read and not isinstance(bound.node, Sink):
-            raise error_at(
-                bound.where,
-                f"nothing reads node '{bound.name}'.\n"
-                "Name it in a later node's `from`, or remove it.",
-            )
-
-
-def _refuse_huge_hops(hop: Fraction, nodes: Mapping[str, BoundNode]) -> None:
-    for bound in nodes.values():
-        specs = (spec for spec in bound.outputs.values() if spec.kind != "video")
-        if any(hop * x.rate * math.prod(x.shape) > _MOST_HOP_VALUES for x in specs):
-            raise error_at(
-                bound.where,
-                f"a hop of '{bound.name}' would hold over 64 million values.\nShorten `hop`.",
-            )
 
 
 class Plan:
@@ -114,12 +59,16 @@ class Plan:
         definition = definition.as_in_version_1() if as_version_1 else definition
         self.definition, self.backend = definition, backend
         self.given, self.as_version_1 = inputs, as_version_1
-        self.nodes, self.hop = checked_nodes(definition, inputs), _least_hop(definition)
+        self.nodes, self.hop = checked_nodes(definition, inputs), least_hop(definition)
         self.stages = fuse(self.nodes, as_version_1)
         self.regions = [stage for stage in self.stages if isinstance(stage, Region)]
+        # For each tensor node, the index of its region.
+        self._homes = {
+            bound.name: index for index, region in enumerate(self.regions) for bound in region.nodes
+        }
         self.taps = tapped_edges(definition, self.nodes, taps)
         for edge in self.taps.values():
-            home = self._home_of(edge.node)
+            home = self._homes.get(edge.node)
             if home is not None and edge not in self.regions[home].outputs:
                 self.regions[home].outputs.append(edge)
         self.inputs = {
@@ -129,12 +78,7 @@ class Plan:
         self.takes_text = any(spec.kind == "text" for spec in self.inputs.values())
         self.clocks = clock_edges(self.nodes)
         """The edges whose lengths decide those of the outputs: the inputs, unless they are text."""
-        self._timings: dict[Edge, Timing] = {}
-        for stage in self.stages:
-            if isinstance(stage, Region):
-                self._time_region(stage)
-            else:
-                self._time_host(stage)
+        self._timings = edge_timings(self.stages, self.hop)
         self._rate_ratios = {name: self._ratios_to_inputs(name) for name in self.outputs}
         self.slow_outputs = {
             name
@@ -152,10 +96,10 @@ class Plan:
         self.budgeted_by_track = self._budgeted_by_track(played or [*self.outputs])
         self.budgeted = max(self.budgeted_by_track.values(), key=lambda each: each.total)
         """The latency that the graph's budget bounds."""
-        self._errors = list(map(self._warn_of, self.regions))
+        self._precision_errors = list(map(self._give_warnings, self.regions))
 
-    def _warn_of(self, region: Region) -> float | None:
-        """Returns the error that a low precision makes there."""
+    def _give_warnings(self, region: Region) -> float | None:
+        """Tells the user what is not exact in it. Returns the error of a low precision, if any."""
         streaming, chosen = region.lowered(self.hop), self.backend_of(region)
         notes, error = list(region.notes), None
         if chosen.is_fallback:
@@ -169,13 +113,8 @@ class Plan:
             warnings.warn(f"{region.nodes[0].where}: {note}", HoplineWarning, stacklevel=6)
         return error
 
-    def _home_of(self, node: str) -> int | None:
-        """The index of the region that holds it."""
-        homes = (i for i, x in enumerate(self.regions) if any(b.name == node for b in x.nodes))
-        return next(homes, None)
-
     def _budgeted_by_track(self, outputs: list[str]) -> dict[str, Latency]:
-        """Of the outputs that are made from video, and of all others, which count as audio."""
+        """The latency of the outputs that are made from video, and that of all others, as audio."""
         frames = {}
         for name in outputs:
             specs = (spec for bound in self._upstream(name) for spec in bound.outputs.values())
@@ -206,7 +145,7 @@ class Plan:
         return [(name, *(spec.rate / x.rate).as_integer_ratio()) for name, x in clocks.items()]
 
     def length_of(self, output: str, input_steps: Mapping[str, int]) -> int:
-        """In steps. An output lasts as long as the longest of the `clocks` that reach it."""
+        """The output's steps. It lasts as long as the longest of the `clocks` that reach it."""
         return max(self.lengths_by_input(output, input_steps))
 
     def lengths_by_input(self, output: str, input_steps: Mapping[str, Count]) -> list[Count]:
@@ -215,7 +154,10 @@ class Plan:
         return [-(-input_steps[name] * up // down) for name, up, down in ratios]
 
     def in_form(self, as_version_1: bool) -> Plan:
-        """Itself, unless a model, its delay or its state has changed since version 1 of state."""
+        """The plan that fits saved state: this one, or the graph as version 1 of state knew it.
+
+        The two differ only if a model, its delay or its state has changed since then.
+        """
         definition = self._current_definition
         forms = {region.lowered(self.hop).as_version_1 for region in self.regions} - {None}
         if definition.as_in_version_1() is not definition:
@@ -223,35 +165,6 @@ class Plan:
         if forms <= {as_version_1}:
             return self
         return Plan(definition, self.given, self.backend, as_version_1, self.taps)
-
-    def _time_region(self, region: Region) -> None:
-        streaming = region.lowered(self.hop)
-        hop = Fraction(0) if streaming.is_stateless else streaming.hop / region.rate
-        start = Timing.joined([self._timings[edge] for edge in region.inputs]).after_hop(hop)
-        released = {
-            edge: port.delay for edge, port in zip(region.outputs, streaming.outputs, strict=True)
-        }
-        for bound in region.nodes:
-            for edge, spec in zip(bound.edges, bound.outputs.values(), strict=True):
-                delay = released.get(edge, streaming.marks[str(edge)].delay)
-                self._timings[edge] = start.after_delay(max(delay, 0) / spec.rate)
-
-    def _time_host(self, bound: BoundNode) -> None:
-        timing = Timing.joined(
-            [self._timings[edge] for edge in bound.sources.values()] or [Timing()]
-        )
-        if isinstance(bound.node, HostNode):
-            rate = bound.source_specs[0].rate
-            with bound.blamed():
-                hop = bound.node.hop_steps(bound.inputs)
-                delay = bound.node.delay_steps(bound.inputs)
-            if hop > 1:
-                timing = timing.after_hop(hop / rate)
-            timing = timing.after_delay(delay / rate)
-        elif isinstance(bound.node, ChangesRate):
-            reach = bound.node.rate_change(bound.inputs).reach
-            timing = timing.after_delay(reach / bound.source_specs[0].rate)
-        self._timings.update(dict.fromkeys(bound.edges, timing))
 
     def spec(self, edge: Edge) -> Spec:
         """The edge's spec, with the delay that the planner found for it."""
@@ -339,37 +252,18 @@ class Plan:
         return [self._row(bound) for bound in self.nodes.values()]
 
     def _row(self, bound: BoundNode) -> NodePlan:
-        home = self._home_of(bound.name)
-        spec, hop, state, work = self.spec(bound.edges[0]), None, 0, 0
-        backend = "left out" if bound.left_out else "host"
-        added: dict[str, float] = {}
-        if home is not None:
-            region = self.regions[home]
-            streaming, backend = region.lowered(self.hop), self.backend_of(region).name
-            marks = [streaming.marks[str(edge)] for edge in bound.edges]
-            hop = None if streaming.is_stateless else marks[0].steps
-            state = region.state_bytes(streaming, bound.name)
-            work = sum(mark.multiply_adds for mark in marks)
-            latest = max(marks, key=lambda mark: mark.delay / mark.steps)
-            for source, units in latest.added_delays:
-                if node_in(source) == bound.name:
-                    added[source] = added.get(source, 0) + float(units / region.rate * 1000)
-        elif isinstance(bound.node, HostNode) and not bound.left_out:
-            steps = bound.node.hop_steps(bound.inputs) * spec.rate / bound.source_specs[0].rate
-            hop = int(steps) if bound.node.hop_steps(bound.inputs) > 1 else None
-            state = bound.node.state_bytes(bound.inputs)
-        elif isinstance(bound.node, ChangesRate) and not bound.left_out:
-            backend, state = self.resamplers_backend, bound.node.state_bytes(bound.inputs)
-        return NodePlan(
-            bound.name, bound.type, spec.kind, spec.shape, float(spec.rate), hop, spec.delay,
-            state, work, backend, home, added,
-        )  # fmt: skip
+        spec, home = self.spec(bound.edges[0]), self._homes.get(bound.name)
+        if home is None:
+            return row_outside_regions(bound, spec, self.resamplers_backend)
+        region = self.regions[home]
+        row = row_in_region(bound, spec, region, region.lowered(self.hop))
+        return replace(row, backend=self.backend_of(region).name, region=home)
 
     def as_json(self, measured: Latency | None = None) -> dict[str, Any]:
         """`measured` takes the place of `budgeted`, in which compute is only assumed."""
         budget, bounded = self.definition.budget, (measured or self.budgeted).as_milliseconds()
         regions = []
-        for region, error in zip(self.regions, self._errors, strict=True):
+        for region, error in zip(self.regions, self._precision_errors, strict=True):
             chosen, names = self.backend_of(region), [bound.name for bound in region.nodes]
             about: dict[str, Any] = {"nodes": names, "backend": chosen.name, "why": chosen.why}
             if error is not None:

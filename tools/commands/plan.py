@@ -14,7 +14,8 @@ from hopline.tools.commands import options
 
 if TYPE_CHECKING:
     from hopline.engine.measured_plan import MeasuredPlan
-    from hopline.plan.plan import NodePlan, Plan
+    from hopline.plan.plan import Plan
+    from hopline.plan.rows import NodePlan
 
 _TAKE_USER_MODELS = ("torch", "flow")
 
