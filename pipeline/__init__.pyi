@@ -7,7 +7,7 @@ from .api.graph import Graph as Graph
 from .api.graph import load as load
 from .api.model_stream import ModelStream as ModelStream
 from .api.streamify import streamify as streamify
-from .engine.async_stream import AsyncPool as AsyncPool
+from .engine.async_pool import AsyncPool as AsyncPool
 from .engine.async_stream import AsyncStream as AsyncStream
 from .engine.engine import Engine as Engine
 from .engine.feed import Feed as Feed

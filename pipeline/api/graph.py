@@ -34,7 +34,8 @@ from hopline.plan.plan import Plan
 from hopline.plan.text import with_sound_at
 
 if TYPE_CHECKING:
-    from hopline.engine.async_stream import AsyncPool, AsyncStream
+    from hopline.engine.async_pool import AsyncPool
+    from hopline.engine.async_stream import AsyncStream
 
 
 def load(graph: str | Path, /, **settings: Any) -> Graph:
@@ -288,7 +289,7 @@ class Graph:
         self, slots: int, rate: Any = None, channels: Any = 1, **options: Any
     ) -> AsyncPool:
         """`open_pool` for asyncio, with the same options. Use it in `async with`, or await it."""
-        from hopline.engine.async_stream import AsyncPool
+        from hopline.engine.async_pool import AsyncPool
 
         return AsyncPool(functools.partial(self.open_pool, slots, rate, channels, **options), slots)
 

@@ -1,98 +1,26 @@
-"""Streams and pools for asyncio. The engine stays synchronous, on a thread of its own."""
+"""Streams for asyncio. The engine stays synchronous, on a thread of its own."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import functools
-import threading
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Generator, Mapping
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from hopline.engine.background_compiling import compiling_in_background
+from hopline.engine.async_opening import AsyncOpening, OnStepper, require_unopened
 from hopline.engine.failures import cause_of
 from hopline.engine.outbox import EVENT_SECONDS, MAX_UNREAD_SECONDS, Outbox, call_on, finished
-from hopline.engine.pool import Pool
-from hopline.engine.stepper import Push, Stepper, result_of
+from hopline.engine.stepper import Push, Stepper
 from hopline.engine.stream import Stream
 from hopline.errors import HoplineError, RunError
 from hopline.events import late_events
 from hopline.program.value import Array
 
 Result = TypeVar("Result")
-Held = TypeVar("Held", Stream, Pool)
 _BYTES_A_SECOND = 4 * 2**20  # large frames fill an outbox by their size, and not by their time
-
-
-class AsyncOpening(ABC):
-    """`async with` opens and closes it. `await` only opens it, and then you call `close`."""
-
-    @abstractmethod
-    async def _open(self) -> None: ...
-
-    @abstractmethod
-    async def close(self) -> None: ...
-
-    async def __aenter__(self) -> Self:
-        await self._open()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        return self.__aenter__().__await__()
-
-
-class _OnStepper(Generic[Held]):
-    """A stream or a pool that is opened and closed on a stepper, whatever becomes of its task."""
-
-    def __init__(self, opener: Callable[[], Held], slots: int, shared: Stepper | None) -> None:
-        self._opener: Callable[[], Held] = opener
-        self._slots, self._is_unwanted = slots, threading.Event()
-        self.stepper, self._owns_stepper = shared or Stepper(), shared is None
-        self.held: Held | None = None
-        self._closing: Future[Any] | None = None
-
-    async def open(self) -> None:
-        try:
-            await self.stepper.call(self._open)
-        except BaseException:
-            self.release()  # a cancelled task does not wait for a compilation to end
-            raise
-
-    def _open(self) -> None:
-        if not self._is_unwanted.is_set():
-            with compiling_in_background(self._is_unwanted, self._slots):
-                self.held = self._opener()
-
-    def release(self) -> Future[Any]:
-        """Jobs run in order, so the slot is free for whichever stream is opened next."""
-        self._is_unwanted.set()
-        self._closing = self._closing or self.stepper.submit(self._close)
-        return self._closing
-
-    def _close(self) -> None:
-        try:
-            if self.held is not None:
-                self.held.close()
-        finally:
-            if self._owns_stepper:
-                self.stepper.close()
-
-    async def close(self) -> None:
-        await finished(job := self.release())
-        if not job.cancelled():  # as it is once its pool has closed
-            await result_of(job)
-
-
-def require_unopened(worker: object) -> None:
-    if worker:
-        raise HoplineError("this was opened already.\nUse either `await` or `async with`, once.")
 
 
 class AsyncStream(AsyncOpening):
@@ -108,7 +36,7 @@ class AsyncStream(AsyncOpening):
         stepper: Stepper | None = None,
     ) -> None:
         self._opener, self._shared_stepper = opener, stepper
-        self._worker: _OnStepper[Stream] | None = None
+        self._worker: OnStepper[Stream] | None = None
         self._outbox, self._turn = Outbox(max_unread), asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._status = "open"
@@ -117,7 +45,7 @@ class AsyncStream(AsyncOpening):
     async def _open(self) -> None:
         require_unopened(self._worker)
         self._loop = asyncio.get_running_loop()
-        self._worker = worker = _OnStepper(self._opener, 1, self._shared_stepper)
+        self._worker = worker = OnStepper(self._opener, 1, self._shared_stepper)
         self._stepper = worker.stepper
         # A collection may run on the stepper itself, at a moment when it can take no job.
         weakref.finalize(self, call_on, self._loop, worker.release).atexit = False
@@ -323,54 +251,3 @@ class AsyncStream(AsyncOpening):
             return self._stream.as_given(dict(ready))
         except Exception as error:  # that of a node which works its events out on another thread
             raise RunError(f"a node's events failed: {cause_of(error)}") from error
-
-
-class AsyncPool(AsyncOpening):
-    """A `Pool` on a thread of its own. The pushes that wait together are stepped as one batch."""
-
-    def __init__(self, opener: Callable[[], Pool], slots: int) -> None:
-        self._opener, self._slots = opener, slots
-        self._worker: _OnStepper[Pool] | None = None
-        self._streams = weakref.WeakSet[AsyncStream]()
-
-    async def _open(self) -> None:
-        require_unopened(self._worker)
-        self._worker = worker = _OnStepper(self._open_with_models, self._slots, None)
-        await worker.open()
-
-    def _open_with_models(self) -> Pool:
-        """Some nodes load their model when the first stream opens, which should not take long."""
-        pool = self._opener()
-        if pool.capacity:
-            pool.open().close()
-        return pool
-
-    @property
-    def _pool(self) -> Pool:
-        if not self._worker or self._worker.held is None:
-            raise HoplineError("this pool is not open yet.\nUse it in `async with`, or await it.")
-        return self._worker.held
-
-    @property
-    def capacity(self) -> int:
-        """As `Pool.capacity`."""
-        return self._pool.capacity
-
-    def open(
-        self, *, constant: bool = False, max_unread: float = MAX_UNREAD_SECONDS
-    ) -> AsyncStream:
-        """A new stream, for `async with` or `await`. Those raise `PoolFull` if there is no room."""
-        opener = functools.partial(self._pool.open, constant=constant)
-        assert self._worker
-        self._streams.add(stream := AsyncStream(opener, max_unread, self._worker.stepper))
-        return stream
-
-    async def load_weights(self, node: str, path: str | Path) -> None:
-        await asyncio.to_thread(self._pool.load_weights, node, path)
-
-    async def close(self) -> None:
-        """Streams that are still open fail."""
-        for stream in list(self._streams):
-            stream.abandon_soon()
-        if self._worker:
-            await self._worker.close()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hopline.api.graph import Graph
-from hopline.engine.async_stream import AsyncOpening, require_unopened
+from hopline.engine.async_opening import AsyncOpening, require_unopened
 from hopline.engine.background_compiling import compiling_in_background
 from hopline.engine.outbox import Outbox, call_on, finished
 from hopline.errors import HoplineError

@@ -12,7 +12,7 @@ from typing import Any, Self
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed
 
-from hopline.engine.async_stream import AsyncOpening, require_unopened
+from hopline.engine.async_opening import AsyncOpening, require_unopened
 from hopline.engine.outbox import EVENT_SECONDS, MAX_UNREAD_SECONDS, Outbox
 from hopline.errors import HoplineError
 from hopline.events import Event

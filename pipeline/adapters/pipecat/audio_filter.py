@@ -23,7 +23,8 @@ from pipecat.processors.frame_processor import FrameDirection, FrameProcessor, F
 from hopline.adapters import sound
 from hopline.adapters.pipecat.playback import Playback
 from hopline.adapters.pipecat.pools import CALLS_IN_A_POOL, Seat
-from hopline.engine.async_stream import AsyncPool, AsyncStream
+from hopline.engine.async_pool import AsyncPool
+from hopline.engine.async_stream import AsyncStream
 from hopline.errors import HoplineError
 from hopline.events import Event
 from hopline.program.value import Array

@@ -6,7 +6,8 @@ import asyncio
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from hopline.engine.async_stream import AsyncPool, AsyncStream
+from hopline.engine.async_pool import AsyncPool
+from hopline.engine.async_stream import AsyncStream
 from hopline.errors import HoplineError
 
 CALLS_IN_A_POOL = 16

@@ -25,7 +25,7 @@ from pipecat.utils.time import time_now_iso8601
 from hopline.adapters.pipecat.pools import CALLS_IN_A_POOL, Seat
 from hopline.adapters.sound import samples_of
 from hopline.api.graph import load
-from hopline.engine.async_stream import AsyncPool
+from hopline.engine.async_pool import AsyncPool
 from hopline.events import Event
 
 Utterance = asyncio.Queue[bytes | None]  # its sound, and None at its end

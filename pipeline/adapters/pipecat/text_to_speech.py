@@ -16,7 +16,8 @@ from pipecat.utils.text.simple_text_aggregator import SimpleTextAggregator
 from hopline.adapters.pipecat.pools import Seat
 from hopline.adapters.sound import pcm_of
 from hopline.api.graph import load
-from hopline.engine.async_stream import AsyncPool, AsyncStream
+from hopline.engine.async_pool import AsyncPool
+from hopline.engine.async_stream import AsyncStream
 from hopline.errors import HoplineError
 from hopline.events import Word
 
