@@ -107,4 +107,4 @@ def _checked_shape(
 def _end_of_text(model: Any) -> list[int]:
     """The tokens at which a model of transformers stops."""
     ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+    return [ids] if isinstance(ids, int) else list(() if ids is None else ids)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from hopline.api.call_arguments import CallArguments, arrays_in
 from hopline.backends import choice
 from hopline.backends.executor import Executor
 from hopline.compiler.analysis import Analysis
@@ -40,13 +41,12 @@ class ModelStream:
         self.hop: int = next(port.steps for port in streaming.inputs if port.steps)
         self._compiled = _guarded(streaming, executor)
         traced = compilation.model
-        self._arguments = traced.arguments
-        self._implied, self._names = traced.implied, traced.names
+        self._arguments = CallArguments(traced)
         self._examples = [x.numpy() for x in traced.examples]
         self._example_dtypes = {x.dtype for x in traced.examples}
         self._layout, self._returned = traced.output_layout, traced.output_leaves
         # Results take the type and device of the last chunk, and at first of the example.
-        self._like: Any = _arrays(traced.arguments)[0]
+        self._like: Any = arrays_in(traced.arguments)[0]
         self._dtypes = compilation.summary.dtypes
         self._is_final = streaming.outputs[0].is_final
         gives_one_tensor = self._layout.is_leaf() and self._dtypes == [torch.float32]
@@ -94,7 +94,7 @@ class ModelStream:
         if len(chunks) == 1 and not named and (result := self._whole_hop(chunks[0])) is not None:
             return result
         ports = self.runner.streaming.inputs
-        given = self._by_port(chunks, named)
+        given = self._arguments.by_input(chunks, named, self._steps_taken)
         checked = {index: self._checked(index, chunk) for index, chunk in given.items()}
         for index, array in checked.items():
             if ports[index].axis is None:
@@ -148,86 +148,10 @@ class ModelStream:
         runner.start(0)
         return runner
 
-    def _by_port(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> dict[int, Any]:
-        ports = self.runner.streaming.inputs
-        if len(ports) == len(chunks) == 1 and _is_array(chunks[0]) and not named:
-            return {0: chunks[0]}
-        if len(chunks) == 1 and isinstance(chunks[0], dict) and isinstance(self._arguments, dict):
-            named, chunks = chunks[0], ()
-        if self._implied:
-            chunks, named = self._without_implied(chunks, named)
-        self._refuse_new_constants(chunks, named)
-        if named and isinstance(self._arguments, dict):
-            found = {}
-            expected = [(name, x) for name, tree in self._arguments.items() for x in _arrays(tree)]
-            rest = {name: iter(_arrays(tree)) for name, tree in named.items()}
-            for index, (name, _) in enumerate(expected):
-                if name in rest:
-                    found[index] = next(rest[name], None)
-        else:
-            flat = _arrays((chunks, named))
-            moving = [index for index, port in enumerate(ports) if port.axis is not None]
-            indices = moving if len(flat) == len(moving) else range(len(ports))
-            found = dict(zip(indices, flat, strict=True)) if len(flat) == len(indices) else {}
-        if any(found.get(index) is None for index, port in enumerate(ports) if port.steps):
-            raise HoplineError(
-                f"this stream takes {len(ports)} tensors or arrays, as the example had.\n"
-                "Pass a chunk for each input that runs in time."
-            )
-        return found
-
-    def _without_implied(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """Lengths and masks may be left out. Those that are passed must say "no padding"."""
-        by_name = bool(named) and isinstance(self._arguments, dict)
-        with_paths, layout = pytree.tree_flatten_with_path(named if by_name else (chunks, named))
-        names = [pytree.keystr(path) for path, _ in with_paths] if by_name else self._names
-        if len(names) != len(with_paths):
-            self._refuse_lengths_as_others([leaf for _, leaf in with_paths])
-            return chunks, named
-        given = {name: leaf for name, (_, leaf) in zip(names, with_paths, strict=True)}
-        for place, implied in self._implied.items():
-            name, chunk = self._names[place], given.get(self._names[implied.signal])
-            if given.get(name) is None or not _is_array(chunk):
-                continue
-            if not implied.allows(given[name], chunk, self._steps_taken(implied.signal)):
-                raise HoplineError(
-                    f"input {name} says that part of this chunk is padding, but a stream is one "
-                    "whole signal.\nCut the padding off, and call flush() where the signal ends."
-                )
-            given[name] = None
-        rest = pytree.tree_unflatten(list(given.values()), layout)
-        return (chunks, rest) if by_name else rest
-
-    def _refuse_lengths_as_others(self, given: list[Any]) -> None:
-        """For `model(x, lengths, speaker)`, nothing tells which of the two `stream(x, n)` gives."""
-        if len(_arrays(given)) != len(self._examples) or all(
-            port.axis is not None for port in self.runner.streaming.inputs
-        ):
-            return
-        for place, implied in self._implied.items():
-            if place < len(given) and np.shape(given[place]) == np.shape(implied.example):
-                raise HoplineError(
-                    "this call leaves out an input, so it is unclear whether it passes "
-                    f"{self._names[place]}.\nPass every input of the model, or the signals alone."
-                )
-
-    def _steps_taken(self, place: int) -> int:
-        """So far, of the signal at this place among the model's arguments."""
-        index = self.compilation.model.places.index(place)
+    def _steps_taken(self, index: int) -> int:
+        """How many steps this input has been given so far."""
         steps_per_unit = self.compilation.model.steps_per_unit[index] or 0
         return max(self._state.done, 0) * steps_per_unit + len(self._state.inputs[index])
-
-    def _refuse_new_constants(self, chunks: tuple[Any, ...], named: dict[str, Any]) -> None:
-        """What is no tensor in the example was compiled in, and so cannot change."""
-        pairs: list[tuple[Any, Any]] = [((chunks, named), self._arguments)]
-        if named and isinstance(self._arguments, dict):
-            pairs = [(tree, self._arguments.get(name)) for name, tree in named.items()]
-        for given, compiled in ((_constants(a), _constants(b)) for a, b in pairs):
-            if given and given != compiled:
-                raise HoplineError(
-                    f"this call passes {given}, but the stream was compiled for {compiled}.\n"
-                    "To change a value, make it a tensor in the example, with no time axis."
-                )
 
     def _checked(self, index: int, chunk: Any) -> Array:
         port = self.runner.streaming.inputs[index]
@@ -238,10 +162,8 @@ class ModelStream:
             raise HoplineError(
                 f"input {index} has shape {array.shape}.\nPass {shape}, as in the example."
             )
-        if array.dtype.kind != port.dtype.kind and {array.dtype.kind, port.dtype.kind} != {
-            "u",
-            "i",
-        }:
+        are_integers = array.dtype.kind in "iu" and port.dtype.kind in "iu"
+        if array.dtype.kind != port.dtype.kind and not are_integers:
             raise HoplineError(
                 f"input {index} is {array.dtype}, but the example was {port.dtype}.\n"
                 "Convert it, and its scale with it: 16-bit samples are divided by 32768."
@@ -297,20 +219,11 @@ def _guarded(streaming: StreamingProgram, executor: Executor) -> Runner:
 
 
 def _emptied(answers: Array, time_axis: int) -> Array:
-    """No answer, to be joined with one along the axis of time if that is left, or the last axis."""
+    """An empty result that can be joined with a real one.
+
+    It is empty along the axis of time if the result still has that, and otherwise along the last.
+    """
     shape = list(answers.shape[:-1]) or [1]
     is_left = time_axis < len(shape) and shape[time_axis] == 1
     shape[time_axis if is_left else -1] = 0
     return np.empty(shape, answers.dtype)
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, Tensor | np.ndarray)
-
-
-def _arrays(tree: Any) -> list[Any]:
-    return [x for x in pytree.tree_leaves(tree) if _is_array(x)]
-
-
-def _constants(tree: Any) -> list[Any]:
-    return [x for x in pytree.tree_leaves(tree) if x is not None and not _is_array(x)]

@@ -97,7 +97,7 @@ def _hop_in_units(compilation: Compilation, hop: int | None) -> int:
     if hop is not None and (hop < 1 or hop % least):
         raise HoplineError(
             f"hop={hop} does not fit this model, whose strides need a multiple of {least}.\n"
-            f"Pass hop={max(-(-hop // least), 1) * least}. Chunks may still have any length."
+            f"Pass hop={max(ceil_div(hop, least), 1) * least}. Chunks may still have any length."
         )
     return (hop or least) // per_unit
 
