@@ -39,7 +39,7 @@ def missing_extra(extra: str, user: str, needed: str) -> HoplineError:
 
 
 def installed_builds(extra: str) -> list[str]:
-    """Of the library that `extra` brings, if it comes in several."""
+    """Where the library of an extra comes in several builds, those that are installed."""
     builds = _BUILDS.get(extra, ())
     return [name for name in builds if any(importlib.metadata.distributions(name=name))]
 

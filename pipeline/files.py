@@ -37,7 +37,7 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
 
 
 def read_text(path: Path, most_bytes: int, errors: str = "strict") -> str:
-    """Of UTF-8, UTF-16 or UTF-32, which JSON's rule tells apart by their first bytes."""
+    """Reads UTF-8, UTF-16 or UTF-32, which JSON's rule tells apart by their first bytes."""
     raw = read_bytes(path, most_bytes)
     try:
         return raw.decode(json.detect_encoding(raw), errors)

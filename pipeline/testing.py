@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -41,6 +40,8 @@ class CheckFailed(HoplineError, AssertionError):
 
 @dataclass
 class _Run:
+    """What a stream gave for one signal, and when."""
+
     outputs: list[Array]  # time last
     released: list[tuple[int, list[int]]]  # after each chunk: input steps so far, and output steps
 
@@ -74,6 +75,8 @@ def _collect(
 
 
 class _Module:
+    """A module under test, which runs through `streamify`."""
+
     def __init__(self, model: Any, example: Any, time_axis: int, options: dict[str, Any]) -> None:
         self._example, self._axis = torch.as_tensor(example), time_axis
         self._open: Callable[[str], Any] = lambda backend: streamify(
@@ -127,7 +130,7 @@ class _Module:
 
 
 class _Graph:
-    """Its inputs all get the same signal."""
+    """A graph under test. Its inputs all get the same signal."""
 
     def __init__(self, graph: Graph, rate: Any, channels: int, size: Any) -> None:
         if graph.takes_text:
@@ -142,9 +145,8 @@ class _Graph:
         plan = self._plan("native")
         self._spec = next(iter(plan.inputs.values()))
         self.hop = max(math.ceil(plan.latency.hop * self._spec.rate), 1)
-        self.length = 4 * math.ceil(plan.latency.wait * self._spec.rate) + (
-            2003 if self._spec.kind == "audio" else 5
-        )
+        uneven_rest = 2003 if self._spec.kind == "audio" else 5  # so that the last hop is short
+        self.length = 4 * math.ceil(plan.latency.wait * self._spec.rate) + uneven_rest
 
     def signal(self, seed: int) -> Array:
         rng = np.random.default_rng(seed)
@@ -178,9 +180,9 @@ class _Graph:
             measured = max(
                 given / self._spec.rate - counts[index] / rate for given, counts in run.released
             )
-            fits &= measured <= declared + (
-                0 if plan.latency_of(name).hop else 1 / rate - Fraction(1, 10**9)
-            )
+            # A hop includes the wait for a step to be whole. Without one, that wait is extra.
+            has_hop = plan.latency_of(name).hop > 0
+            fits &= measured <= declared if has_hop else measured < declared + 1 / rate
             said.append(f"declared {milliseconds(declared)}, measured {milliseconds(measured)}")
         return fits, "; ".join(said)
 
@@ -240,13 +242,23 @@ def check(
     """
     under: _UnderTest
     if isinstance(subject, Node | Graph):
-        under = _Graph(
-            subject if isinstance(subject, Graph) else _graph_of(subject), rate, channels, size
-        )
+        graph = subject if isinstance(subject, Graph) else _graph_of(subject)
+        under = _Graph(graph, rate, channels, size)
     else:
-        under = _Module(
-            subject, torch.zeros(1, 1, 4096) if example is None else example, time_axis, options
+        example = torch.zeros(1, 1, 4096) if example is None else example
+        under = _Module(subject, example, time_axis, options)
+    results = _results(under)
+    if not all(passed for passed, _ in results.values()):
+        lines = (
+            f"{'ok    ' if passed else 'FAILED'}  {name}: {said}"
+            for name, (passed, said) in results.items()
         )
+        raise CheckFailed("\n".join(lines))
+    return {name: said for name, (_, said) in results.items()}
+
+
+def _results(under: _UnderTest) -> dict[str, tuple[bool, str]]:
+    """For each check, whether it passed and what it measured."""
     x, other, length = under.signal(1), under.signal(2), under.length
     wanted, first = under.offline(x), under.run(x, [], "native")
     ragged = sorted([1, 2, 2, *np.random.default_rng(0).integers(length, size=12).tolist()])
@@ -277,10 +289,4 @@ def check(
         results["onnx backend"] = (True, f"not checked. To add it, run:  {install_command('onnx')}")
     for backend in backends:
         results[f"{backend} backend"] = _agreement(under.run(x, [], backend).outputs, first.outputs)
-    if not all(passed for passed, _ in results.values()):
-        lines = (
-            f"{'ok    ' if passed else 'FAILED'}  {name}: {said}"
-            for name, (passed, said) in results.items()
-        )
-        raise CheckFailed("\n".join(lines))
-    return {name: said for name, (_, said) in results.items()}
+    return results

@@ -12,7 +12,7 @@ from hopline.errors import HoplineError
 END_OF_TEXT = "\x03"
 """Says that no more follows for now, so the last phrase is whole. It is ASCII's own mark."""
 MOST_WAITING_CHARACTERS = 100_000
-"""In one stream, that have not been spoken yet."""
+"""The most that one stream may hold without having spoken them."""
 
 
 def text_steps(text: Any) -> NDArray[Any]:

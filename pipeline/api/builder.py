@@ -222,7 +222,7 @@ def _snapshot(value: Any, where: str) -> Any:
 
 
 def _outline_of(what: object, where: str) -> NodeOutline:
-    """Without its inputs, and under its default name."""
+    """The node that `add` was given, still without inputs and under its default name."""
     blank = NodeOutline("", "", {}, [], where, Path.cwd())
     if isinstance(what, str):
         return replace(blank, name=what.rpartition(":")[2], type=what)

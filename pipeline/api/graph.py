@@ -59,9 +59,8 @@ class Graph:
         """Its nodes and edges, as they were declared."""
         self._plans: dict[Any, Plan] = {}
         nodes = in_order(definition)
-        self.inputs = tuple(each.name for each in nodes if isinstance(each.node, Source))
-        self._sources = self.inputs
-        self.inputs = (definition.entry,) if definition.entry else self.inputs
+        self._sources = tuple(each.name for each in nodes if isinstance(each.node, Source))
+        self.inputs = (definition.entry,) if definition.entry else self._sources
         self.outputs = tuple(each.name for each in nodes if isinstance(each.node, Sink))
         self.takes_text = any(self.kinds(port) == ("text",) for port in self.inputs)
         self._by_sound_rate: dict[int, Graph] = {}
@@ -106,7 +105,7 @@ class Graph:
         node = self.definition.nodes[port].node
         return node.kinds if isinstance(node, Source | Sink) else ("features",)
 
-    def _giving(self, rate: Any) -> Graph:
+    def _with_sound_at(self, rate: Any) -> Graph:
         """Itself, or for text, a graph whose sound comes out at this rate."""
         if not self.takes_text or (rate := self._by_input(rate, "rates")[self.inputs[0]]) is None:
             return self
@@ -152,7 +151,9 @@ class Graph:
 
         It compiles nothing, so it cannot tell the latency. `plan` does that.
         """
-        nodes = checked_nodes(self._giving(rate).definition, self._specs_at(rate, channels, size))
+        nodes = checked_nodes(
+            self._with_sound_at(rate).definition, self._specs_at(rate, channels, size)
+        )
         return {name: nodes[name].outputs["out"] for name in self.outputs}
 
     def plan_for(
@@ -174,7 +175,9 @@ class Graph:
         self, rate: Any, channels: Any, backend: str, size: Any = None, taps: Sequence[str] = ()
     ) -> Plan:
         """`plan_for`, with the inputs described as `open` takes them."""
-        return self._giving(rate).plan_for(self._specs_at(rate, channels, size), backend, taps)
+        return self._with_sound_at(rate).plan_for(
+            self._specs_at(rate, channels, size), backend, taps
+        )
 
     def plan_at_own_rate(self, channels: int, backend: str, taps: Sequence[str] = ()) -> Plan:
         """For features that come with no rate: at the one that the graph makes them at."""
@@ -267,7 +270,8 @@ class Graph:
         chunks, is_flat = as_chunks(given, plan.inputs)
         engine = Engine(plan, whole_files=True, threads=threads)
         with _tapped(Feed(engine), taps) as feed:
-            parts = [*map(feed.push, [chunks] if plan.takes_text else _by_second(chunks, plan))]
+            pieces = [chunks] if plan.takes_text else _by_second(chunks, plan)
+            parts = [feed.push(piece) for piece in pieces]
             parts.append(feed.flush())
         whole = {name: np.concatenate([x[name] for x in parts], -1) for name in self.outputs}
         return as_given(whole, engine.output_specs, is_flat)

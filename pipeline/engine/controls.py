@@ -31,7 +31,7 @@ class Controls:
         self.names = [
             name
             for name in self._targets
-            if name not in covered and "/" not in name and self._can_move(name)
+            if name not in covered and "/" not in name and self._is_adjustable(name)
         ]
         """Each live parameter once, by the graph's own name for it where it has one."""
 
@@ -39,7 +39,7 @@ class Controls:
         ramps = (self._ramps[target] for target in self._targets[name])
         return [ramp for ramp in ramps if isinstance(ramp, LiveSteps)]
 
-    def _can_move(self, name: str) -> bool:
+    def _is_adjustable(self, name: str) -> bool:
         return all(steps.can_move for steps in self._solver_steps(name))
 
     def schema(self, name: str) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class Controls:
         return schema
 
     def most_solver_steps(self) -> int:
-        """That any solver is set to. Overload may hold it to fewer."""
+        """The highest `steps` of any solver. Under overload it may really take fewer."""
         solvers = (ramp for ramp in self._ramps.values() if isinstance(ramp, LiveSteps))
         return int(max((steps.target for steps in solvers), default=0))
 

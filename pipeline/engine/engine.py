@@ -119,12 +119,12 @@ class Engine:
 
     def _use_threads(self, count: int) -> None:
         self.threads = count
-        """The most that work on a hop."""
+        """The most threads that work on a hop."""
         for executor in self.executors:
             executor.threads = count
 
     def add_threads(self) -> bool:
-        """Doubles them, before any signal runs. Returns False where more cannot be had or used."""
+        """Doubles the threads, before any signal runs. Returns False if no more would help."""
         useful = max((executor.useful_threads for executor in self.executors), default=1)
         if self.given_threads or self.threads >= (most := min(useful, allowed_cores())):
             return False
@@ -136,6 +136,11 @@ class Engine:
         """In seconds: the graph's longest, or a typical chunk where every node takes any."""
         steps = (1 / spec.rate for spec in self.plan.inputs.values())
         return self.plan.latency.hop or max(TYPICAL_CHUNK, *steps)
+
+    @property
+    def solver_steps(self) -> int:
+        """The most that any region may take now."""
+        return max((region.steps for region in self.regions), default=0)
 
     def prepare_offered_steps(self) -> None:
         """Compile ahead where the graph has a parameter for the steps of a user's network.
@@ -189,7 +194,7 @@ class Engine:
         return unfinished
 
     def _step_blocks(self, stage: BatchedStage, slots: Array) -> list[int]:
-        """For as long as many slots are ready. Returns the few that still are."""
+        """Steps blocks for as long as many slots are ready. Returns the few that still are."""
         while len(slots := stage.ready(slots)) >= FEWEST_IN_BLOCK:
             for blocks in stage.step(slots):
                 for edge, block in zip(stage.outputs, blocks, strict=True):
@@ -216,7 +221,7 @@ class Engine:
             began = ended
 
     def listen(self, slot: int, listener: Listener) -> None:
-        """From now on it hears its edge in this slot. The plan must have been made with its tap."""
+        """Passes one edge of this slot to the listener. The plan must have that edge as a tap."""
         edge = self.plan.taps[listener.node]
         listener.open(spec := self.plan.spec(edge))
         with self.lock:
@@ -231,7 +236,7 @@ class Engine:
                 readers.setdefault(edge, []).append(listener)
 
     def duration(self, slot: int, edge: Edge) -> Duration:
-        """From now on it counts what passes along the edge in this slot, before others read it."""
+        """A counter of what passes along the edge from now on. It counts before others read."""
         duration = Duration(self.plan.spec(edge))
         self._readers[slot].setdefault(edge, []).insert(0, duration)
         return duration
@@ -303,7 +308,7 @@ class Engine:
     def from_version_1(
         self, old: Mapping[str, Array], now: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """`now` is a snapshot of the slot that is to go on from `old`."""
+        """Brings `old` state up to date. `now` is a snapshot of the slot that will take it."""
         new = dict(old)
         for stage in self.stages:
             prefix = _prefix(stage)

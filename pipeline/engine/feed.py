@@ -58,7 +58,7 @@ class Feed(Closing):
             self.slot, self._outputs = engine.start()
             self._speaking = Speaking(engine, self.slot) if engine.plan.takes_text else None
         self.status = "open"
-        """Then "flushed", and at last "closed"."""
+        """It goes from "open" to "flushed", and from either to "closed"."""
         self._states = [stage.slots[self.slot] for stage in engine.stages]
         self._slow_work = [x.work[self.slot] for x in engine.stages if isinstance(x, SlowStage)]
         self.ramps = {name: ramp for x in self._states for name, ramp in x.ramps.items()}
@@ -69,7 +69,7 @@ class Feed(Closing):
         self._silence = {name: steps if constant else 0 for name, steps in self.delays.items()}
         self._edges = {name: Edge(name, "out") for name in engine.plan.inputs}
         self.queued, self.taken = dict.fromkeys(self._edges, 0), dict.fromkeys(self._outputs, 0)
-        """By port, the steps that went into and out of the queues. Others went past them."""
+        """By port, the steps that went into and out of the queues, but none that bypassed them."""
         self._bypassed = self._bad_inputs = 0
         self._can_bypass = is_one_region(engine) and not any(self._silence.values())
         self._shares_engine = is_pooled or engine.capacity > 1

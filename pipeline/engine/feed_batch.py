@@ -18,7 +18,8 @@ from hopline.program.value import FLOAT, Array
 from hopline.runtime.guard import LOUDEST, peak_bound
 from hopline.runtime.queue_bank import FEWEST_IN_BLOCK, Block
 
-_MOST_UNEVEN = 4  # times the mean length. A longer row would make the whole block that wide
+# A row over this many times the mean length is taken alone, or the whole block would be that wide.
+_MOST_UNEVEN = 4
 
 
 def push_array(

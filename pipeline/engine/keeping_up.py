@@ -15,13 +15,14 @@ from hopline.engine.cost import Cost
 from hopline.engine.engine import Engine
 from hopline.plan.plan import Plan
 
-_USABLE = 0.8  # of a hop: the rest is for catching up
-_BARE_SHARE = 0.75  # of a live hop's time that its bare steps take back to back, with warm caches
+_USABLE = 0.8  # the share of a hop that compute may take. The rest is for catching up
+# Steps that run back to back, with warm caches and no queues, take this share of a live hop's time.
+_BARE_SHARE = 0.75
 _BARE_TRIALS = 3
 
 
 def spare_seconds(plan: Plan) -> float:
-    """That the budget leaves for compute."""
+    """How long a hop may compute before the graph is over its latency budget."""
     budget = plan.definition.budget
     return math.inf if budget is None else float(budget - plan.budgeted.wait)
 
@@ -40,8 +41,10 @@ def with_enough_threads(engine: Engine, measure: Callable[[Engine], Cost]) -> Co
 
 
 def add_threads_to_keep_up(engine: Engine) -> None:
-    """The same for a run that is not measured. It times only the compiled steps that threads can
-    help, so it opens no node, and costs a light graph nothing.
+    """As `with_enough_threads`, for a run whose hop is not measured as a whole.
+
+    It times only the compiled steps that threads can help. So it opens no node, and costs a light
+    graph nothing.
     """
     heavy = {
         stage.runner.executor: float(stage.runner.streaming.hop / region.rate)
@@ -59,7 +62,7 @@ def add_threads_to_keep_up(engine: Engine) -> None:
 
 
 def bare_seconds(executor: Executor) -> float:
-    """It steps the first slot, which must be free. A signal resets its slot when it starts."""
+    """The time of one step. This uses the first slot, which must be free and is reset later."""
     times = []
     executor.active[0] = True
     for _ in range(_BARE_TRIALS):

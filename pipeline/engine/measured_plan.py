@@ -39,7 +39,7 @@ class MeasuredPlan:
         measure = functools.partial(cost.measure, rounds=_ROUNDS)
         self.parts = [MeasuredPart(each, with_enough_threads(each, measure)) for each in engines]
         self.latency = max((part.latency for part in self.parts), key=lambda each: each.total)
-        """That of the slower part, with the measured compute."""
+        """The latency of the slower part, with the measured compute."""
         self.node_seconds = {n: x for part in self.parts for n, x in part.cost.nodes.items()}
         self.worker_seconds = {n: x for part in self.parts for n, x in part.cost.workers.items()}
 
@@ -64,13 +64,10 @@ class MeasuredPlan:
         return figures
 
     def seconds_of(self, node: str) -> float | None:
-        """For a hop. None if its backend can only time the whole of its region."""
+        """The node's time for a hop. None if its backend can only time the whole of its region."""
         regions = (x for x in self.plan.regions if any(bound.name == node for bound in x.nodes))
-        if node not in self.node_seconds and any(
-            joint_name(x) in self.node_seconds for x in regions
-        ):
-            return None
-        return self.node_seconds.get(node, 0.0)
+        is_timed_jointly = any(joint_name(x) in self.node_seconds for x in regions)
+        return self.node_seconds.get(node, None if is_timed_jointly else 0.0)
 
     def seconds_of_region(self, index: int) -> float:
         return cost.seconds_of_region(self.plan.regions[index], self.node_seconds)

@@ -22,8 +22,8 @@ def saved_arrays(node: HostNode, as_declared: HostNode, strict: bool) -> dict[st
     if strict and type(node).restore is HostNode.restore:
         _require_round_trip(node.name, saved)
     arrays = {name: np.asarray(value) for name, value in saved.items()}
-    for name, array in arrays.items() if strict else ():
-        if array.dtype.hasobject:
+    for name, array in arrays.items():
+        if strict and array.dtype.hasobject:
             raise _refusal(node.name, f"{name}, which is not an array or a number")
     return arrays
 

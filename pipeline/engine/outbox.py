@@ -67,7 +67,7 @@ class Outbox:
         self._changed.set()
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Or until the end."""
+        """Waits until the condition holds, or the outbox has ended."""
         while not (self.has_ended or condition()):
             self._changed.clear()
             await self._changed.wait()
@@ -76,6 +76,7 @@ class Outbox:
         return not self._items or self._seconds <= self._limit
 
     async def room(self) -> None:
+        """Waits until it is not full, and warns if that takes long and nothing reads it."""
         if self._has_room():
             return
         reminder = asyncio.get_running_loop().call_later(_UNREAD_FOR_LONG_SECONDS, self._remind)

@@ -18,7 +18,9 @@ from hopline.runtime.closing import Closing
 from hopline.units import milliseconds
 
 _TRIALS, _WARM_UP = 12, 4
-_USABLE = 0.7  # of the time that a batch may take; the rest is for callers, and for jitter
+_USABLE = (
+    0.7  # the share of the allowed time that a batch may take. Callers and jitter get the rest
+)
 
 
 class Pool(Closing):

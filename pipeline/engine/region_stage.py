@@ -58,18 +58,18 @@ class RegionStage(BatchedStage):
         subject = f"node {names}" if len(region.nodes) == 1 else f"one of {names}"
         guard = Guard(subject, [plan.spec(edge).kind == "audio" for edge in self.outputs])
         self.runner = Runner(streaming, executor, guard)
-        """That of the full form, which the region opened with."""
+        """The runner of the full form, which is the one that the region opened with."""
         self.slots: dict[int, SlotState] = {}
         self.banks = [QueueBank(frame_of(port), port.dtype, slots) for port in streaming.inputs]
         self.takes_blocks = self.runner.takes_blocks and all(x.takes_blocks for x in self.banks)
         self.runners: dict[int, Runner] = {}
-        """By slot, the one that it is in now."""
+        """For each slot, the runner of the form that it is in now."""
         opened = tuple(solver.steps for solver in region.solvers.values())
         self.forms = Forms(Form(opened, region, self.runner), chosen, guard)
         self.crossfades = bool(crossfaded_edges(region))
         self.steps = max(opened, default=0)
         """The most solver steps that any slot may take now."""
-        self._limits = {self.steps}  # those that `use` may be given
+        self._limits = {self.steps}  # every limit that `prepare` has been asked for
         self._former_hops = 0  # of the runners that new weights have replaced
         self._controls = [f"{node}.steps" for node in region.solvers]
         self._heaviest = max(

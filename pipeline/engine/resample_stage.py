@@ -25,7 +25,7 @@ from hopline.runtime.resampler import Resampler
 from hopline.runtime.saved_state import named_under
 from hopline.sinc import block_program
 
-# In seconds. A step costs its whole block, however little of that is due.
+# Lengths in seconds. A step computes its whole block, however little of that is due.
 _SHORT_BLOCK, _LONGEST_HOP, _LONG_BLOCK = Fraction(1, 50), Fraction(2, 25), Fraction(4, 25)
 
 

@@ -45,7 +45,7 @@ def as_channels_first(samples: Any, channels: int | None) -> Array:
 
 
 def screened(array: Array, refuse_loud: bool) -> tuple[Array, int]:
-    """With NaN and infinity as zeros, and how many there were."""
+    """The array with NaN and infinity as zeros, and how many of those there were."""
     if array.dtype.kind != "f" or peak_bound(array) <= LOUDEST:
         return array, 0
     finite = np.isfinite(array)
@@ -114,6 +114,7 @@ def _keeps_scale(given: DType, wanted: str) -> bool:
 
 
 def as_steps(given: Any, spec: Spec) -> Array:
+    """A caller's input of any kind, in the spec's shape with time last."""
     if spec.kind == "text":
         return text_steps(given)
     if spec.kind == "audio":

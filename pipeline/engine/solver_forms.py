@@ -30,6 +30,8 @@ Steps: TypeAlias = tuple[int, ...]
 
 
 class Form(NamedTuple):
+    """A region as it is compiled for some numbers of solver steps, ready to run."""
+
     steps: Steps
     region: Region
     runner: Runner
@@ -83,7 +85,7 @@ class Forms:
         return successors
 
     def replace(self, form: Form) -> Form:
-        """Gives the one that had its steps."""
+        """Puts it in the place of the form with the same steps, and returns that one."""
         former, self._compiled[form.steps] = self._compiled[form.steps], form
         assert former is not None
         if former is self.full:
@@ -105,7 +107,7 @@ class LiveSteps(Ramp):
         super().__init__(most, 1)
         self.name, self.fewest, self.most, self.prepare = name, fewest, most, prepare
         self.can_move = fewest < most
-        """If not, no terminal or studio offers it."""
+        """Whether it can take another value. If not, no terminal or studio offers it."""
 
     def checked(self, steps: int | None) -> int:
         if steps is None or not self.fewest <= steps <= self.most:
@@ -116,7 +118,7 @@ class LiveSteps(Ramp):
         return steps
 
     def forget_buffer(self) -> None:
-        """It fills none."""
+        """There is none to forget: the steps choose a Program, and are no input to it."""
 
     def snapshot(self) -> Array:
         return np.array(self.target)

@@ -25,7 +25,7 @@ class Speaking:
 
     @property
     def steps_made(self) -> dict[str, int]:
-        """On each of the plan's `clocks`."""
+        """How many steps have been made on each of the plan's `clocks`."""
         return {name: duration.steps for name, duration in self._made.items()}
 
     @property

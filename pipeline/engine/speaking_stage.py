@@ -10,6 +10,8 @@ from hopline.program.value import Array
 
 
 class SpeakingStage(HostStage):
+    """Calls its node at each run for as long as that has more to say."""
+
     def node(self, slot: int) -> Speaks:
         return cast(Speaks, self.slots[slot].node)
 

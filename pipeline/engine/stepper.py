@@ -85,7 +85,7 @@ class Stepper(Worker[Push | Function, Any]):
 
 
 async def result_of(job: Future[Any]) -> Any:
-    """Of a job on a `Stepper`."""
+    """Waits for a job on a `Stepper`, and returns its result or raises its error."""
     await finished(job)
     if job.cancelled():
         raise HoplineError("this pool is closed.\nOpen another.")

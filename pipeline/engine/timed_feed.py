@@ -55,7 +55,7 @@ class TimedFeed(Feed):
                 stage.work[self.slot].on_timed = self._worker_calls.append
         self.latest = TimedPush(0.0, {})
         self.seconds = 0.0
-        """Of all pushes so far."""
+        """The time that all pushes have taken so far."""
         self.node_seconds = defaultdict[str, float](float)
         self.worker_seconds = defaultdict[str, float](float)
         """What each slow node has spent on its worker, which no push waits for."""

@@ -47,7 +47,7 @@ def _home_of(engine: Engine, node: str) -> tuple[Region, RegionStage]:
 
 
 def can_be_built_elsewhere(node: Node) -> bool:
-    """Not a user's class of node, nor a model that only this process has."""
+    """False for a user's class of node, and for a model that only this process has."""
     values = [getattr(node, name) for name in registry.parameters(type(node))]
     is_local = any(callable(x) or (isinstance(x, str) and x.startswith("__main__")) for x in values)
     return type(node).__module__.startswith("hopline.") and not is_local

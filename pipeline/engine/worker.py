@@ -19,7 +19,7 @@ def call_each(functions: list[Function]) -> list[Any]:
 
 
 def wait_for(job: Future[Any]) -> None:
-    """Until it has succeeded, failed or been cancelled."""
+    """Waits until the job has succeeded, failed or been cancelled, and raises nothing."""
     with contextlib.suppress(CancelledError):
         job.exception()
 

@@ -102,7 +102,7 @@ def input_ports(outline: Outline, node: NodeOutline) -> Sequence[str] | None:
 
 
 def node_class(node: NodeOutline) -> type[Node]:
-    """Of a node that is not an include."""
+    """The class of a node that is not an include."""
     assert not isinstance(node.type, Outline)
     if not isinstance(node.type, str):
         return node.type
@@ -239,7 +239,7 @@ class _Scope:
                 definition.nodes[full_name] = declared
 
     def _resolved(self, given: Given) -> Given:
-        """With the values of the graph's parameters filled in."""
+        """The value, with those of the graph's parameters filled in."""
         if isinstance(given.value, Parameter):
             source = self._parameter(given.value, given.where)
             aliases = (*source.aliases, self._prefix + given.value.name)

@@ -20,6 +20,8 @@ from hopline.program.value import FLOAT, INT, DType, Shape, Value, reshape
 
 @dataclass(frozen=True)
 class ChunkProgram:
+    """A host node's Program, and how its inputs and outputs match the node's."""
+
     program: Program
     """Its outputs are a signal for each of `ports`, then the steps made, and then the starts."""
     ports: tuple[str, ...]

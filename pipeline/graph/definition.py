@@ -36,7 +36,7 @@ class Declared:
     node: Node
     where: str
     sources: dict[str, Edge]
-    """By input port."""
+    """The edge that each input port reads."""
     references: dict[str, Edge]
     """The nodes that its parameters name, as `like` does. It needs their specs, not their data."""
     params: Mapping[str, Given] = field(default_factory=dict)

@@ -193,7 +193,7 @@ class _Reader:
 
 
 def _likely_fix(lines: list[str], line: int) -> str:
-    """For a syntax error on this line, counted from 1."""
+    """The advice for a syntax error on this line, which counts from 1."""
     here = lines[line - 1] if line <= len(lines) else ""
     above = lines[line - 2] if 2 <= line <= len(lines) + 1 else ""
     if "\t" in here:

@@ -26,7 +26,7 @@ def _built_in() -> dict[str, str]:
 
 @functools.cache
 def _plug_ins() -> dict[str, str]:
-    """One that has the name of a built-in type is left out."""
+    """The installed plug-ins' types. One that has the name of a built-in type is left out."""
     found = entry_points(group="hopline.nodes")
     return {x.name: f"{x.module}:{x.attr}" for x in found if x.name not in _built_in()}
 

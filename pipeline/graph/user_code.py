@@ -129,6 +129,8 @@ class _AliasLoader(importlib.abc.Loader):
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """Finds the modules of users' folders, by their private names and by their plain ones."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if folder := folder_of(name):
             spec = PathFinder.find_spec(name, path)

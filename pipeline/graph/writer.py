@@ -39,6 +39,8 @@ class _OnlyInMemory(Exception):
 
 
 class _Writer:
+    """Turns outlines into YAML's own types, with every path made absolute."""
+
     def __init__(self, definition: Definition) -> None:
         # Only the node that takes a value knows that it is a path or a duration, and the value
         # may have been written several includes further out. So we work back from the nodes.
@@ -149,7 +151,7 @@ def _with_absolute_paths(written: Any, checked: Any, folder: Path) -> Any:
 
 
 def _differs(respelt: Any, written: Any) -> bool:
-    """By their text, since an array in memory cannot be compared with ==."""
+    """Compares their texts, since an array in memory cannot be compared with ==."""
     return repr(respelt) != repr(written)
 
 

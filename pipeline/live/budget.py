@@ -17,7 +17,7 @@ from hopline.live.realtime import promoted
 from hopline.plan.plan import Plan
 from hopline.units import milliseconds
 
-_HEADROOM = 1.5
+_HEADROOM = 1.5  # a hop is allowed this many times what it was measured to take
 _TRIALS = 24
 _LONGEST_OFFERED_HOP_MS = 250
 
@@ -56,10 +56,10 @@ def _fits(engine: Engine, measured: cost.Cost) -> bool:
 
 
 def calibrate(engine: Engine) -> Allowance:
-    """Also compiles every form of the graph that overload or the user may switch to."""
+    """Measures the graph, or refuses it. It compiles every form that a run may switch to."""
     plan = engine.plan
     plan.check_budget(live=False)
-    most = max((region.steps for region in engine.regions), default=0)
+    most = engine.solver_steps
     full = with_enough_threads(engine, lambda _: _measure(engine, most))
     if not _fits(engine, full):
         full = _measure(engine, most)  # once more, in case something else had the machine
@@ -69,7 +69,7 @@ def calibrate(engine: Engine) -> Allowance:
 
 def costs_by_steps(engine: Engine, full: cost.Cost, hops: int = _TRIALS) -> dict[int, float]:
     """A `Governor`'s costs. It also compiles every form that the user may switch to."""
-    most = max((region.steps for region in engine.regions), default=0)
+    most = engine.solver_steps
     lighter = _halved(engine, most) if engine.plan.definition.overload == "degrade" else []
     costs = {most: full.median} | {x: _measure(engine, x, hops).median for x in lighter}
     for region in engine.regions:
@@ -114,7 +114,7 @@ def _budget_setting(plan: Plan, measured: cost.Cost) -> str:
 
 
 def _fewer_steps_that_fit(engine: Engine) -> list[str]:
-    """The one fix of this kind, or none."""
+    """The setting for the most solver steps that were measured to fit. Empty if none do."""
     solvers = {
         name: bound.node.solver_plan()
         for name, bound in engine.plan.nodes.items()
@@ -139,7 +139,7 @@ def _steps_setting(plan: Plan, name: str, steps: int) -> str:
 
 
 def _longer_hop_that_fits(plan: Plan, measured: cost.Cost, threads: int) -> list[str]:
-    """It helps where a hop's time goes into reading weights, and not into arithmetic."""
+    """A longer hop helps where the time goes into reading weights, and not into arithmetic."""
     hop_ms = math.ceil(2 * measured.high * 1000)
     has_region_to_blame = any(
         bound.name in measured.heaviest.split("+") for x in plan.regions for bound in x.nodes
@@ -148,7 +148,7 @@ def _longer_hop_that_fits(plan: Plan, measured: cost.Cost, threads: int) -> list
         return []
     definition = replace(plan.definition, hop=Fraction(hop_ms, 1000))
     engine = Engine(Plan(definition, plan.given, plan.backend), live=True, threads=threads)
-    longer = _measure(engine, max(region.steps for region in engine.regions))
+    longer = _measure(engine, engine.solver_steps)
     if not keeps_up(engine, longer):
         return []
     settings = [f"the setting hop={hop_ms}ms"]

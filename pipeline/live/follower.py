@@ -27,7 +27,7 @@ class Follower:
         """If it `is_waited_for`, the master goes no further than it, and so it is never late."""
         self.capture, self._refill, self.is_waited_for = capture, refill, is_waited_for
         self.position = 0
-        """In the ring, of the next frame to read."""
+        """Where in the ring the next frame is read."""
         self.has_ended = self.is_late = False
         self.late_seconds = 0.0
         self._has_begun = False

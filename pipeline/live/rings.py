@@ -78,7 +78,10 @@ class Capture(Ring):
 
 
 class Playback(Ring):
-    """Its position moves on whether or not there is sound, so a late hop can never add latency."""
+    """What the real-time thread has made, until an output plays it.
+
+    Its position moves on whether or not there is sound, so a late hop can never add latency.
+    """
 
     def __init__(
         self, rate: int, channels: int, clock: Callable[[], float] = time.perf_counter
@@ -119,14 +122,10 @@ class Playback(Ring):
         self.written, self._after_gap = position, True
         if position < self._audible_until:
             self._audible_until = max(position, self.position)
-            fading = np.empty(
-                (min(len(self._tail), self._audible_until - self.position), self.channels),
-                np.float32,
-            )
-            self.fetch(self._audible_until - len(fading), fading)
-            self.store(
-                self._audible_until - len(fading), fading * self._fade_in[: len(fading)][::-1]
-            )
+            count = min(len(self._tail), self._audible_until - self.position)
+            last = np.empty((count, self.channels), np.float32)
+            self.fetch(self._audible_until - count, last)
+            self.store(self._audible_until - count, last * self._fade_in[:count][::-1])
 
     def _silence(self, start: int) -> None:
         """Clear what an earlier turn of the ring left in a gap, and a fade's length around it."""

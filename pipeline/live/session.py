@@ -22,7 +22,7 @@ from hopline.live.speaker import Speaker
 from hopline.program.value import Array
 from hopline.tokens import UNUSED
 
-_FILE_SLACK = 0.03  # a file's sound answers to no one's voice, so it can afford this much
+_FILE_SLACK = 0.03  # seconds. Nobody notices the latency of a file's sound, so it can have plenty
 
 
 def _frames_to_hold(master: Capture, followers: Iterable[Follower]) -> int:
@@ -65,6 +65,7 @@ class Session:
         (self._master,) = engine.plan.inputs.keys() - self.followers.keys()
         self._held = _frames_to_hold(capture, self.followers.values())
         waits = {name: engine.plan.latency_of(name).wait for name in engine.output_specs}
+        # The output whose timing counts: the one that is played, or else the earliest.
         self._watched = playback[0] if playback else min(waits, key=waits.__getitem__)
         self._hop, self._policy = float(engine.hop), engine.plan.definition.overload
         if clocked and not engine.plan.latency.hop:  # any will do, so take the device's
@@ -146,7 +147,7 @@ class Session:
                 break
             if self._clocked and self._ready < min(self._next_due, self._last):
                 break  # waking cold caches costs more than the work, so do it once a hop
-            if self._clocked and (lost := self._hopeless(waiting)):
+            if self._clocked and (lost := self._frames_to_skip(waiting)):
                 self._skip(lost)
             else:
                 self._step(min(waiting, len(self._piece)))
@@ -157,13 +158,10 @@ class Session:
     def _next_due(self) -> float:
         """The input position by which the plan says that more output is out."""
         released = self.feed.released[self._watched] / self._watched_rate
-        return (
-            self._first
-            + (released + self._wait + self.figures.lost_seconds) * self.capture.rate
-            - 0.5
-        )
+        seconds = released + self._wait + self.figures.lost_seconds
+        return self._first + seconds * self.capture.rate - 0.5  # the half is against rounding
 
-    def _hopeless(self, waiting: int) -> int:
+    def _frames_to_skip(self, waiting: int) -> int:
         """Input that was overwritten, or whose output is overdue and would take long to make."""
         hop = len(self._piece)
         if self.capture.position - self.consumed > self.capture.capacity * 0.9:

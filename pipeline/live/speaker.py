@@ -20,7 +20,10 @@ def _spread(offsets: list[float], side: int) -> float:
 
 
 class Speaker:
-    """Without `capture`, the input has no clock of its own, and the speaker's sets the pace."""
+    """Holds the time from input to output steady, through jitter and drifting clocks.
+
+    Without `capture`, the input has no clock of its own, and the speaker's sets the pace.
+    """
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class Speaker:
             self.playback.move_to(self.playback.position + round(self._lead * self.playback.rate))
 
     def _error(self, captured: float, played: float) -> float:
+        """The seconds of latency too many, given each ring's offset from the clock."""
         written = self.playback.written / self.playback.rate
         return (written - played) - (self._given - self._resampler.held - captured) - self._lead
 
@@ -81,9 +85,8 @@ class Speaker:
     def playing(self, now: float) -> float:
         """The input's time of what the device is being given. It runs on past the last sound."""
         played = self.playback.offsets[-1] + now
-        return (
-            self._given - self._resampler.held - self.playback.written / self.playback.rate + played
-        )
+        ahead = self.playback.written / self.playback.rate - played
+        return self._given - self._resampler.held - ahead
 
     @property
     def wants_more(self) -> bool:

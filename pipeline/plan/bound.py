@@ -70,7 +70,7 @@ class BoundNode:
 
 
 def in_order(definition: Definition) -> list[Declared]:
-    """As written, where the edges allow."""
+    """The nodes in an order in which they can run: as they were written, where the edges allow."""
     nodes = list(definition.nodes.values())
     index = {declared.name: place for place, declared in enumerate(nodes)}
     sorter = graphlib.TopologicalSorter[int]()
@@ -102,6 +102,7 @@ def in_order(definition: Definition) -> list[Declared]:
 
 
 def bind(definition: Definition, given: Mapping[str, Spec]) -> dict[str, BoundNode]:
+    """Passes the inputs' specs through the graph. Each node checks those that it gets."""
     bound: dict[str, BoundNode] = {}
     state_bytes = 0
 
@@ -158,7 +159,7 @@ def _refuse_repeats_on_one_side(join: BoundNode, nodes: Mapping[str, BoundNode])
 
 
 def _traced_specs(node: Node, inputs: Specs) -> Specs:
-    """For a tensor node that does not declare its specs."""
+    """The output specs of a tensor node that does not declare them."""
     if not isinstance(node, TensorNode):
         raise HoplineError("its output_specs gives None.\nReturn a Spec, or a dict of them.")
     from hopline.plan.composite import traced_specs  # which imports torch
@@ -167,7 +168,7 @@ def _traced_specs(node: Node, inputs: Specs) -> Specs:
 
 
 def entered_at(nodes: dict[str, BoundNode], definition: Definition) -> dict[str, BoundNode]:
-    """With the entry as the one input, and without what came before it."""
+    """The nodes from the graph's `features_in` on, with that as the one input."""
     entry = nodes[definition.entry or ""]
     stood_for = next(iter(entry.sources.values()))
     kept = {entry.name: replace(entry, node=Source(), sources={}, left_out=False)}

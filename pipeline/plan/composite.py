@@ -46,6 +46,8 @@ _EDGE_DTYPES = {
 
 
 class _Function(nn.Module):
+    """A plain function that a node has built, as a module."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
@@ -140,7 +142,7 @@ def _with_example(module: nn.Module, specs: Sequence[Spec]) -> TracedModel:
 def retrace(
     module: Composite, specs: Sequence[Spec], lengths: Sequence[int], signals: Sequence[Array]
 ) -> tuple[TracedWeights, dict[str, tuple[float, ...]], list[Array]]:
-    """With no analysis: the module's weights, their records, and its outputs for these signals."""
+    """Only traces the module. Gives its weights, their records, and its outputs for the signals."""
     model = _with_example(module, specs)
     probes = Probes(model, {*RULES, *COMPLEX_RULES}, {})
     for units in lengths:
@@ -151,6 +153,7 @@ def retrace(
 
 
 def with_recipe(analysis: Analysis, streaming: StreamingProgram) -> StreamingProgram:
+    """Adds how its constants were made from the weights, which `load_weights` needs."""
     checked_length = verification.probe_units(analysis, streaming)
     recipe = WeightRecipe.of(streaming.program, traced_weights(analysis.probes), checked_length)
     return replace(streaming, program=recipe.marked(streaming.program), recipe=recipe)

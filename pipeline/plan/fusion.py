@@ -17,34 +17,33 @@ def fuse(nodes: dict[str, BoundNode], as_version_1: bool) -> list[Region | Bound
     """
     stages: list[Region | BoundNode] = []
     homes: dict[str, Region] = {}
-    for bound in (bound for bound in nodes.values() if not bound.left_out):
-        sources = list(bound.sources.values())
+    running = [bound for bound in nodes.values() if not bound.left_out]
+    for bound in running:
         if not isinstance(bound.node, TensorNode):
             stages.append(bound)
             continue
-        home = next(
-            (
-                region
-                for region in (homes.get(e.node) for e in sources)
-                if region and _holds(region, sources, homes) and not _fades(region, sources)
-            ),
-            None,
-        )
-        if (
-            home is None
-            or len(home.nodes) >= _MOST_FUSED
-            or any(map(_solves_in_blocks, (bound, home.nodes[0])))
-        ):
-            home = Region([], dict(zip(sources, bound.source_specs, strict=True)), [], as_version_1)
+        home = _region_to_join(bound, homes)
+        if home is None:
+            inputs = dict(zip(bound.sources.values(), bound.source_specs, strict=True))
+            home = Region([], inputs, [], as_version_1)
             stages.append(home)
         home.nodes.append(bound)
         homes[bound.name] = home
-    for bound in (bound for bound in nodes.values() if not bound.left_out):
+    for bound in running:  # what is read outside its region is an output of that region
         for edge in bound.sources.values():
             maker = homes.get(edge.node)
             if maker and maker is not homes.get(bound.name) and edge not in maker.outputs:
                 maker.outputs.append(edge)
     return stages
+
+
+def _region_to_join(bound: BoundNode, homes: dict[str, Region]) -> Region | None:
+    sources = list(bound.sources.values())
+    for region in (homes[edge.node] for edge in sources if edge.node in homes):
+        if _holds(region, sources, homes) and not _fades(region, sources):
+            must_be_alone = _solves_in_blocks(bound) or _solves_in_blocks(region.nodes[0])
+            return None if must_be_alone or len(region.nodes) >= _MOST_FUSED else region
+    return None
 
 
 def _solves_in_blocks(bound: BoundNode) -> bool:

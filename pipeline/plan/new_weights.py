@@ -82,7 +82,7 @@ def ready_to_run(
     chosen: choice.Choice,
     retrace: Retrace,
 ) -> tuple[StreamingProgram, Executor]:
-    """What can take over from `running`, with the weights that `region` names."""
+    """A Program and its executor that can take over from `running`, with `region`'s weights."""
     old, slots = running.streaming, running.executor.slots
     try:
         return _in_same_code(region, old, chosen, slots, retrace)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ import torch
 from hopline.graph.definition import Edge
 from hopline.graph.node import HostNode
 from hopline.graph.roles import ChangesRate
+from hopline.plan.bound import BoundNode
 from hopline.plan.composite import Composite
 from hopline.plan.plan import Plan
 from hopline.plan.region import Region
@@ -34,28 +36,28 @@ def offline_graph(plan: Plan, inputs: dict[str, Array]) -> list[Array]:
             change, padding = stage.node.rate_change(stage.inputs), stage.node.padding(stage.inputs)
             signals[stage.edges[0]] = resample_whole(signals[stage.sources["in"]], change, padding)
         elif isinstance(stage.node, HostNode):
-            node = copy.deepcopy(stage.node)
-            node.open(stage.inputs)
             given = [signals[edge] for edge in stage.sources.values()]
-            longest = max(x.shape[-1] for x in given)
-            same_rate = node.in_step and len({spec.rate for spec in stage.source_specs}) == 1
-            parts = [
-                copy.deepcopy(
-                    node.process(*(_fitted(x, longest) if same_rate else x for x in given))
-                ),
-                node.flush(),
-            ]
-            node.close()
-            columns = zip(*(stage.by_port(part) for part in parts if part is not None), strict=True)
-            signals |= {
-                edge: np.concatenate(column, -1)
-                for edge, column in zip(stage.edges, columns, strict=True)
-            }
+            signals |= zip(stage.edges, _through_host_node(stage, given), strict=True)
     seconds = max(x.shape[-1] / plan.inputs[name].rate for name, x in inputs.items())
     return [
         _fitted(signals[sink.sources["in"]], math.ceil(seconds * sink.outputs["out"].rate))
         for sink in plan.outputs.values()
     ]
+
+
+def _through_host_node(bound: BoundNode, given: list[Array]) -> list[Array]:
+    """A copy of the node gets all its input as one chunk, and is then flushed."""
+    node = copy.deepcopy(cast(HostNode, bound.node))
+    if node.in_step and len({spec.rate for spec in bound.source_specs}) == 1:
+        longest = max(x.shape[-1] for x in given)
+        given = [_fitted(x, longest) for x in given]
+    node.open(bound.inputs)
+    try:
+        parts = [copy.deepcopy(node.process(*given)), node.flush()]  # it may reuse its memory
+    finally:
+        node.close()
+    columns = zip(*(bound.by_port(part) for part in parts if part is not None), strict=True)
+    return [np.concatenate(column, -1) for column in columns]
 
 
 def _as_floats(x: Array) -> torch.Tensor:

@@ -8,15 +8,16 @@ from hopline.errors import HoplineError
 from hopline.graph.definition import Declared, Definition, Edge
 from hopline.graph.node import Sink, Source
 from hopline.graph.outline import error_at
+from hopline.plan.bound import in_order
 from hopline.plan.plan import Plan
 
 
 def _reached(definition: Definition, source: str) -> set[str]:
-    names, grown = {source}, True
-    while grown:
-        nodes = definition.nodes.items()
-        fed = {name for name, each in nodes if any(e.node in names for e in each.sources.values())}
-        names, grown = names | fed, not fed <= names
+    """The source, and every node that its signal reaches."""
+    names = {source}
+    for each in in_order(definition):
+        if any(edge.node in names for edge in each.sources.values()):
+            names.add(each.name)
     return names
 
 

@@ -52,7 +52,7 @@ class Region:
     as_version_1: bool = False
     notes: list[str] = field(default_factory=list)
     _is_announced: bool = False
-    _expected: Expected | None = None
+    _expected: Expected | None = None  # the offline output, once this process has worked it out
     # A cached program and its recorded output have the live values of the start that made them.
     _expected_of: dict[StreamingProgram, Expected | None] = field(default_factory=dict)
     _verified: set[tuple[Program, str, int]] = field(default_factory=set)
@@ -76,7 +76,7 @@ class Region:
         return ", ".join(bound.name for bound in self.nodes)
 
     def lowered(self, least_hop: Fraction) -> StreamingProgram:
-        """At the shortest hop that lasts `least_hop` seconds."""
+        """Its Program, at the shortest hop that lasts `least_hop` seconds."""
         if least_hop not in self._lowered:
             with progress.compiling(self._names):
                 lowered = self._cached(str(least_hop), lambda: self._lower(least_hop))
@@ -177,7 +177,7 @@ class Region:
         streaming = lasting(least_hop)
         if streaming.is_stateless and least_hop < _STATELESS_SECONDS:
             streaming = lasting(_STATELESS_SECONDS)
-        # Only here, since it takes away state that was saved from other models.
+        # Not for our own models, since it would remove state that their saved streams hold.
         if any(solver.is_users for solver in self.solvers.values()):
             streaming = without_repeats(streaming)
         self._check(streaming)
@@ -196,6 +196,7 @@ class Region:
 
     @property
     def _sides(self) -> dict[str, list[Spec]]:
+        """The specs of its inputs, and those of its outputs."""
         made = {
             edge: spec
             for bound in self.nodes
@@ -280,7 +281,7 @@ class Region:
 
     @functools.cached_property
     def solvers(self) -> dict[str, Solver]:
-        """By node."""
+        """The solver of each flow node in it, by the node's name."""
         return {b.name: b.node.solver_plan() for b in self.nodes if isinstance(b.node, Degradable)}
 
     def with_steps(self, steps: Mapping[str, int]) -> Region:
