@@ -209,9 +209,8 @@ def test_pooled_streams_give_the_file_runs_and_one_failure_reaches_only_its_own_
 
     async def call(pool, index):
         async with pool.open() as stream:
-            return (await asyncio.gather(joined(stream), push_all(stream, signals[index], index)))[
-                0
-            ]
+            made, _ = await asyncio.gather(joined(stream), push_all(stream, signals[index], index))
+            return made
 
     async def all_at_once():
         async with graph.open_pool_async(14, 16000, realtime=False) as pool:

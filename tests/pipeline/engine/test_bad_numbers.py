@@ -14,13 +14,6 @@ from support.streams import Net, assert_close, every_backend
 NODES = """
 import numpy as np, torch, hopline
 
-class Touchy(torch.nn.Module):
-    "NaN for a sample over 1, in a memory that never forgets it, and behind some look-ahead."
-
-    def forward(self, x):
-        y = hopline.scan(lambda s, now: (0.5 * s + now,) * 2, x.new_zeros(x.shape[:2]), x * (1 - x).sqrt())
-        return torch.nn.functional.avg_pool1d(y, 5, 1, 2)
-
 class Film(hopline.TensorNode):
     def build(self, inputs):
         start = torch.zeros(inputs["in"].shape)
@@ -36,13 +29,18 @@ class Host(hopline.HostNode):
         self.last = y.sum(1)
         return y
 """
-TOUCHY = "net: {type: torch, module: nodes.py:Touchy}"
 
 
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "nodes.py").write_text(NODES)
-    return tmp_path
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nodes")
+    (folder / "nodes.py").write_text(NODES)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def touchy(folder):
+    return load(folder, "net: {type: torch, module: support.touchy:Touchy, args: {limit: 1}}")
 
 
 def spoilt(x, at=1000):
@@ -53,8 +51,8 @@ def spoilt(x, at=1000):
 
 @every_backend
 @pytest.mark.parametrize("block", [16, 77, 208, 800])  # whole hops take short cuts
-def test_a_model_s_nan_is_counted_and_its_state_recovers(folder, backend, block):
-    graph, x = load(folder, TOUCHY), noise(1, 3001)
+def test_a_model_s_nan_is_counted_and_its_state_recovers(touchy, backend, block):
+    graph, x = touchy, noise(1, 3001)
     with (
         graph.open(8000, backend=backend) as stream,
         pytest.warns(hopline.HoplineWarning, match="'net' gave NaN"),
@@ -67,8 +65,8 @@ def test_a_model_s_nan_is_counted_and_its_state_recovers(folder, backend, block)
     assert_close(y[:, 1060:], wanted[:, 1060:])  # in time, and with the right ending
 
 
-def test_a_recovered_stream_can_be_saved(folder):
-    graph, x = load(folder, TOUCHY), noise(1, 3001)
+def test_a_recovered_stream_can_be_saved(touchy):
+    graph, x = touchy, noise(1, 3001)
     with graph.open(8000) as first, graph.open(8000) as second:
         with pytest.warns(hopline.HoplineWarning):
             first.push(spoilt(x))
@@ -76,8 +74,8 @@ def test_a_recovered_stream_can_be_saved(folder):
         assert np.array_equal(*(np.append(each.push(x), each.flush()) for each in (first, second)))
 
 
-def test_a_pooled_neighbour_is_untouched(folder):
-    graph, x = load(folder, TOUCHY), noise(2, 1, 3008)
+def test_a_pooled_neighbour_is_untouched(touchy):
+    graph, x = touchy, noise(2, 1, 3008)
     with graph.open_pool(2, 8000, realtime=False) as pool, pytest.warns(hopline.HoplineWarning):
         streams, given = [pool.open(), pool.open()], np.stack([spoilt(x[0]), x[1]])
         parts = [pool.push(streams, given[..., at : at + 16]) for at in range(0, 3008, 16)]

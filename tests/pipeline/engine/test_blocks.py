@@ -25,13 +25,6 @@ RATE, SLOTS = 11025, FEWEST_IN_BLOCK + 5
 NODES = """
 import torch, hopline
 
-class Touchy(torch.nn.Module):
-    "NaN for a sample over 2, in a memory that never forgets it, and behind some look-ahead."
-
-    def forward(self, x):
-        y = hopline.scan(lambda s, now: (0.5 * s + now,) * 2, x.new_zeros(x.shape[:2]), x * (2 - x).sqrt())
-        return torch.nn.functional.avg_pool1d(y, 5, 1, 2)
-
 class AsControl(hopline.HostNode):
     def process(self, x):
         return -x
@@ -48,7 +41,7 @@ class Product(hopline.TensorNode):
 GRAPH = """
 narrow: {type: resample, rate: 8000, keep_offset: true}
 level: {type: gain}
-net: {type: torch, module: nodes.py:Touchy}
+net: {type: torch, module: support.touchy:Touchy, args: {limit: 2}}
 back: {type: resample, like: input}
 control: {type: nodes.py:AsControl, from: narrow}
 held: {type: resample, like: input}

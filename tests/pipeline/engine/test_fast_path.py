@@ -58,7 +58,7 @@ def test_it_gives_what_the_queues_give(nodes, channels, backend, tmp_path):
         assert runner_of(quick).fast_path.hops > runner_of(quick).hops / 2
         assert not runner_of(slow).fast_path.hops
         x = noise(channels, 64)
-        assert_close(np.append(idle.push(x), idle.flush(), -1), graph.process(x, 8000))
+        assert_close(np.append(idle.push(x), idle.flush(), -1), streamed(graph, x, 8000))
     with pytest.raises(hopline.HoplineError, match="closed"):
         quick.push(x)
 

@@ -67,12 +67,8 @@ def test_whole_hops_in_one_array_give_what_each_stream_would_alone(backend):
         for turn, batch in enumerate(hops):
             if turn == 4:
                 streams[2].set("gain", -6)
-                heard.append(
-                    [
-                        stream.push(np.zeros((1, 9 * (at == 3)), "f"))
-                        for at, stream in enumerate(streams)
-                    ]
-                )
+                extra = [np.zeros((1, steps), "f") for steps in (0, 0, 0, 9, 0)]
+                heard.append([stream.push(x) for stream, x in zip(streams, extra, strict=True)])
             heard.append(push(streams, batch))
         heard.append([stream.flush() for stream in streams])
         return [np.concatenate(parts, 1) for parts in zip(*heard, strict=True)]

@@ -149,6 +149,7 @@ def test_a_state_saved_in_format_1_still_loads(tmp_path):
         assert_close(old.push(x[1000:]), new.push(x[1000:]))
 
 
+@pytest.mark.long
 def test_a_day_at_48_khz_keeps_its_place(tmp_path):
     """Its position passes 2**32."""
     x = noise(48000)

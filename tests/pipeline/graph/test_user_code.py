@@ -163,7 +163,7 @@ def test_an_edit_to_any_file_of_a_parameter_takes_effect(annotation, value, path
     for gain in (2, 5):
         write(tmp_path, {"fx.py": source, "data/deep/gain.txt": str(gain)})
         graph = load(tmp_path, f"t: {{type: 'fx.py:Trim', table: {value}}}")
-        assert np.array_equal(graph.process([0.125], 8000), [0.125 * gain])
+        assert np.array_equal(graph.open(8000).push([0.125]), [0.125 * gain])
         assert fingerprint_of(graph.definition.nodes["t"].node) is not None
 
 

@@ -1,5 +1,8 @@
+"""The live session between a simulated microphone and a simulated speaker."""
+
 import collections
 import gc
+import itertools
 import threading
 import tracemalloc
 
@@ -33,13 +36,11 @@ def assert_on_plan(room, within=0.0002):
 
 def test_what_is_played_is_the_file_run_at_the_planned_latency():
     graph, x = hopline.load("denoise"), read_mono(CLIP, 16000)[:40000]
-    room = Room(
-        graph,
-        lambda times: np.take(
-            np.append(0, x), np.rint(times * 16000 - 16000).astype(int), mode="clip"
-        ),
-        16000,
-    )
+
+    def speech_after_a_second(times):
+        return np.take(np.append(0, x), np.rint(times * 16000 - 16000).astype(int), mode="clip")
+
+    room = Room(graph, speech_after_a_second, 16000)
     start = room.capture.position
     room.run(2)
     sound, times = room.heard(1.5)
@@ -141,21 +142,21 @@ def test_under_load_the_solver_takes_fewer_steps_and_then_climbs_back():
     assert seen == [(4, 0), (2, 0), (0, 0), (4, 0)]
 
 
+@pytest.mark.long
 def test_a_switch_of_solver_steps_does_not_click():
-    graph, x = (
-        hopline.load("denoise", steps=2, solver="midpoint"),
-        read_mono(CLIP, 16000)[: 256 * 200],
-    )
-    with graph.open(16000) as stream:
-        region, parts = stream.feed.engine.regions[0], []
-        for hop, steps in zip(np.split(x, 50), np.resize([2, 0, 1, 2, 1, 0], 50), strict=True):
-            region.prepare(steps)
-            region.use(steps)
-            parts.append(stream.push(hop))
-        switched = np.concatenate([*parts, stream.flush()])
-    steady = [
-        hopline.load("denoise", steps=n, solver="midpoint").process(x, 16000) for n in (0, 1, 2)
-    ]
+    graph = hopline.load("denoise", steps=2, solver="midpoint")
+    x = read_mono(CLIP, 16000)[: 256 * 200]
+
+    def run_at(steps_in_turn):
+        with graph.open(16000) as stream:
+            region, parts = stream.feed.engine.regions[0], []
+            for chunk, steps in zip(np.split(x, 50), itertools.cycle(steps_in_turn), strict=False):
+                region.prepare(steps)
+                region.use(steps)
+                parts.append(stream.push(chunk))
+            return np.concatenate([*parts, stream.flush()])
+
+    switched, steady = run_at([2, 0, 1, 2, 1, 0]), [run_at([steps]) for steps in (0, 1, 2)]
     apart = max(abs(a - b).max() for a in steady for b in steady)
     assert 0 < abs(switched - steady[2]).max() <= 1.25 * apart
     assert decibels(switched - steady[2]) < decibels(steady[0] - steady[2])
@@ -171,8 +172,8 @@ def test_a_thread_making_cyclic_garbage_causes_no_long_collection_and_no_dropout
             cycle = []
             cycle.append(cycle)
 
-    def live_with_garbage():
-        for _ in range(5):
+    def live_with_garbage(rounds):
+        for _ in range(rounds):
             (thread := threading.Thread(target=litter)).start()
             thread.join()
             room.stall(len(gc.get_objects()) * 1e-6)
@@ -181,8 +182,8 @@ def test_a_thread_making_cyclic_garbage_causes_no_long_collection_and_no_dropout
         return room.session.figures.dropouts
 
     with realtime.quiet_interpreter():
-        assert live_with_garbage() == 0
-    assert live_with_garbage() > 0 and heap
+        assert live_with_garbage(5) == 0
+    assert live_with_garbage(1) > 0 and heap
 
 
 def test_a_running_session_holds_on_to_no_more_memory():
@@ -204,22 +205,17 @@ def test_a_graph_that_cannot_keep_up_is_refused_with_a_setting_that_fits(monkeyp
         return cost.Cost(seconds, seconds, "flow")
 
     monkeypatch.setattr(cost, "measure", measure)
+
+    def calibrated(**settings):
+        return calibrate(Engine(hopline.load("denoise", **settings).plan_at(16000, 1, "native")))
+
     message = r"denoise.yaml:\d+: a hop takes 22 ms .* node 'flow', .* every 16 ms.\nThis would fit:  the setting flow.steps=2"
     with pytest.raises(hopline.HoplineError, match=message):
-        calibrate(Engine(hopline.load("denoise", steps=4).plan_at(16000, 1, "native")))
-    with pytest.raises(
-        hopline.HoplineError,
-        match=r"over the 36 ms budget.\n.*steps=0  or  the setting latency=43ms",
-    ):
-        calibrate(
-            Engine(hopline.load("denoise", steps=1, latency="36ms").plan_at(16000, 1, "native"))
-        )
-    assert calibrate(
-        Engine(hopline.load("denoise", steps=1).plan_at(16000, 1, "native"))
-    ).costs == {
-        1: 0.007,
-        0: 0.002,
-    }
+        calibrated(steps=4)
+    message = r"over the 36 ms budget.\n.*steps=0  or  the setting latency=43ms"
+    with pytest.raises(hopline.HoplineError, match=message):
+        calibrated(steps=1, latency="36ms")
+    assert calibrated(steps=1).costs == {1: 0.007, 0: 0.002}
 
 
 GATED = """

@@ -11,8 +11,9 @@ from hopline.codegen.memory import lay_out
 from hopline.codegen.target import Target
 from hopline.plan.explain import regions_text
 
+from support.commands import invoke
 from support.examples import BLOCK
-from support.programs import ROOT, hopline_command
+from support.programs import ROOT
 
 AVX2 = Target.for_cpu("x86_64-unknown-linux-gnu", "+avx2,+fma")
 
@@ -54,7 +55,8 @@ def test_the_architecture_page_shows_what_the_compiler_makes(excerpts):
 
 
 def test_the_command_explains_each_backend(excerpts):
-    on_torch = hopline_command("plan", "smooth.yaml", "--explain", "--backend", "torch").stdout
+    on_torch = invoke("plan", "smooth.yaml", "--explain", "--backend", "torch").stdout
     assert "= conv(" in on_torch and "without loop nests" in on_torch
-    quantised = hopline_command("plan", "vad", "--explain", "--backend", "native+int8").stdout
+    with pytest.warns(hopline.HoplineWarning, match="low precision"):
+        quantised = invoke("plan", "vad", "--explain", "--backend", "native+int8").stdout
     assert "float32(dot(" in quantised and "/models/" in quantised

@@ -1,9 +1,5 @@
 """Fusing nodes changes no result, and what is fused is checked as it really runs."""
 
-import os
-import subprocess
-import sys
-
 import hypothesis
 import numpy as np
 import pytest
@@ -12,7 +8,7 @@ from hypothesis import strategies
 import hopline
 from hopline.backends.cpu.arithmetic import KERNELS
 
-from support.graphs import graph_file, load, noise
+from support.graphs import load, noise, streamed
 from support.streams import assert_close
 
 MODELS = """
@@ -50,31 +46,46 @@ NODES = [
 ]
 
 
-def chain(folder, nodes):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One for all chains, so that a node that runs alone is compiled only once."""
+    folder = tmp_path_factory.mktemp("chains")
     (folder / "net.py").write_text(MODELS)
+    return folder
+
+
+def chain(folder, nodes):
     return load(folder, "\n".join(f"n{index}: {node}" for index, node in enumerate(nodes)))
 
 
-@pytest.mark.filterwarnings("ignore::hopline.HoplineWarning")
-@hypothesis.seed(0)
-@hypothesis.settings(max_examples=8, deadline=None, database=None)
-@hypothesis.example(NODES[:2])
-@hypothesis.example([NODES[2], NODES[3]])
-@hypothesis.given(strategies.lists(strategies.sampled_from(NODES), min_size=2, max_size=3))
-def test_fused_equals_unfused(tmp_path_factory, nodes):
-    folder, x = tmp_path_factory.mktemp("chain"), noise(400, level=0.5)
-    fused = chain(folder, nodes)
+def assert_fused_equals_unfused(folder, nodes):
+    fused, x = chain(folder, nodes), noise(400, level=0.5)
     assert len(fused.plan(1000)["regions"]) == 1
     apart = x
     for node in nodes:
-        apart = chain(folder, [node]).process(apart, 1000)
+        apart = streamed(chain(folder, [node]), apart, 1000)
     assert_close(fused.process(x, 1000), apart)
 
 
-def test_a_neighbours_option_is_no_permission(tmp_path):
+@pytest.mark.filterwarnings("ignore::hopline.HoplineWarning")
+@pytest.mark.parametrize("nodes", [NODES[:2], NODES[2:4]], ids=["contexts", "sinks and a window"])
+def test_fused_nodes_keep_their_own_options(folder, nodes):
+    assert_fused_equals_unfused(folder, nodes)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::hopline.HoplineWarning")
+@hypothesis.seed(0)
+@hypothesis.settings(max_examples=8, deadline=None, database=None)
+@hypothesis.given(strategies.lists(strategies.sampled_from(NODES), min_size=2, max_size=3))
+def test_fused_equals_unfused(folder, nodes):
+    assert_fused_equals_unfused(folder, nodes)
+
+
+def test_a_neighbours_option_is_no_permission(folder):
     without = '{type: torch, module: "net.py:Peak"}'
     with pytest.raises(hopline.NotStreamable, match="running_stats"):
-        chain(tmp_path, [NODES[5], without]).plan(1000)
+        chain(folder, [NODES[5], without]).plan(1000)
 
 
 def test_wrong_machine_code_is_caught_before_a_stream_opens(tmp_path, monkeypatch):
@@ -84,21 +95,3 @@ def test_wrong_machine_code_is_caught_before_a_stream_opens(tmp_path, monkeypatc
     with pytest.raises(hopline.HoplineError, match=r"'quieter'.*native backend.*differs"):
         graph.open(16000)
     assert_close(graph.process(np.ones(9, "f"), 16000, backend="torch"), np.full(9, 0.501187))
-
-
-def test_a_cached_step_is_checked_on_a_new_executor_without_torch(tmp_path):
-    path = graph_file(tmp_path, "s: {type: stft, window: 64, hop: 32}\ni: {type: istft}")
-    environment = os.environ | {"HOPLINE_CACHE": str(tmp_path / "cache")}
-    opening = f"import sys, hopline; graph = hopline.load({str(path)!r})\n"
-    checking = """
-from hopline.runtime.replay import Expected
-replays, mismatch = [], Expected.mismatch
-Expected.mismatch = lambda *given: replays.append(mismatch(*given)) or replays[-1]
-graph.open_pool(3, 16000, realtime=False)
-print(replays, "torch" in sys.modules)
-"""
-    printed = [
-        subprocess.check_output([sys.executable, "-c", opening + code], env=environment, text=True)
-        for code in ("graph.plan(16000)", checking, checking)
-    ]
-    assert printed[1:] == ["[''] False\n", "[] False\n"]

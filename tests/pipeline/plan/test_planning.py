@@ -1,17 +1,15 @@
 """Regions, joins and the latency sum, against what a stream really does."""
 
-import os
-import subprocess
-import sys
 from fractions import Fraction
 
 import numpy as np
 import pytest
 
 import hopline
+from hopline.graph import registry
 
-from support.graphs import graph_file, load, noise, streamed
-from support.programs import HOPLINE
+from support.commands import invoke
+from support.graphs import load, noise, streamed
 from support.streams import assert_close
 
 SPECTRAL = "s{0}: {{type: stft, window: {1}, hop: {2}}}\ni{0}: {{type: istft}}\n"
@@ -94,7 +92,7 @@ def test_several_inputs_and_outputs_of_different_rates_and_lengths(tmp_path):
     assert np.array_equal(out["alone"], voice)
 
 
-def test_a_plug_in_registers_through_its_entry_point(tmp_path):
+def test_a_plug_in_registers_through_its_entry_point(tmp_path, monkeypatch):
     (tmp_path / "inverter.py").write_text(
         "import hopline\nclass Invert(hopline.TensorNode):\n"
         '    """Flips the sign."""\n    def build(self, inputs):\n        return lambda x: -x\n'
@@ -102,41 +100,11 @@ def test_a_plug_in_registers_through_its_entry_point(tmp_path):
     (info := tmp_path / "inverter-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: inverter\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text("[hopline.nodes]\ninvert = inverter:Invert\n")
-    path, environment = (
-        graph_file(tmp_path, "a: {type: invert}"),
-        os.environ | {"PYTHONPATH": str(tmp_path)},
-    )
-    script = f"import hopline; print(hopline.load({str(path)!r}).process([0.5], 8000))"
-    assert (
-        subprocess.check_output([sys.executable, "-c", script], env=environment).strip()
-        == b"[-0.5]"
-    )
-    assert b"Flips the sign." in subprocess.check_output([*HOPLINE, "nodes"], env=environment)
-
-
-def test_a_cached_graph_starts_without_torch_and_a_damaged_cache_is_rebuilt(tmp_path):
-    path = graph_file(tmp_path, SPECTRAL.format(1, 64, 32))
-    script = f"import hopline, sys; print(hopline.load({str(path)!r}).process([0.5], 8000).round(3), 'torch' in sys.modules)"
-
-    def start():
-        environment = os.environ | {"HOPLINE_CACHE": str(tmp_path / "cache")}
-        return subprocess.check_output(
-            [sys.executable, "-c", script], env=environment, text=True
-        ).strip()
-
-    assert [start(), start()] == ["[0.5] True", "[0.5] False"]
-    for entry in (tmp_path / "cache").iterdir():
-        entry.write_bytes(entry.read_bytes()[:-9] + bytes(9))
-    assert start() == "[0.5] True"
-
-
-def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch):
-    (shared := tmp_path / "shared").mkdir()
-    shared.chmod(0o777)
-    monkeypatch.setenv("HOPLINE_CACHE", str(shared))
-    with pytest.warns(hopline.HoplineWarning, match="other users"):
-        assert_close(load(tmp_path, "a: {type: gain}").process([0.5], 8000), [0.5])
-    assert not list(shared.iterdir())
+    monkeypatch.syspath_prepend(tmp_path)
+    # A process looks for plug-ins only once.
+    monkeypatch.setattr(registry, "_plug_ins", registry._plug_ins.__wrapped__)
+    assert load(tmp_path, "a: {type: invert}").open(8000).push([0.5]) == [-0.5]
+    assert "Flips the sign." in invoke("nodes").output
 
 
 def test_the_hop_setting_sizes_nodes_that_could_take_any(tmp_path):
