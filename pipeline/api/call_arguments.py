@@ -34,7 +34,7 @@ class CallArguments:
             chunks, named = self._without_implied(chunks, named, steps_taken)
         self._refuse_new_constants(chunks, named)
         if named and isinstance(self._example, dict):
-            found = self._by_name(named)
+            found = _by_name(self._example, named)
         else:
             found = self._in_order(arrays_in((chunks, named)))
         if any(found.get(index) is None for index in self._timed):
@@ -43,11 +43,6 @@ class CallArguments:
                 "Pass a chunk for each input that runs in time."
             )
         return found
-
-    def _by_name(self, named: dict[str, Any]) -> dict[int, Any]:
-        names = [name for name, tree in self._example.items() for _ in arrays_in(tree)]
-        given = {name: iter(arrays_in(tree)) for name, tree in named.items()}
-        return {index: next(given[name], None) for index, name in enumerate(names) if name in given}
 
     def _in_order(self, arrays: list[Any]) -> dict[int, Any]:
         """They are either all inputs, or only those that run in time."""
@@ -104,6 +99,12 @@ class CallArguments:
                     f"this call passes {given}, but the stream was compiled for {compiled}.\n"
                     "To change a value, make it a tensor in the example, with no time axis."
                 )
+
+
+def _by_name(example: dict[str, Any], named: dict[str, Any]) -> dict[int, Any]:
+    names = [name for name, tree in example.items() for _ in arrays_in(tree)]
+    given = {name: iter(arrays_in(tree)) for name, tree in named.items()}
+    return {index: next(given[name], None) for index, name in enumerate(names) if name in given}
 
 
 def _is_array(x: Any) -> bool:
