@@ -187,10 +187,13 @@ def test_a_thread_making_cyclic_garbage_causes_no_long_collection_and_no_dropout
 
 
 def test_a_running_session_holds_on_to_no_more_memory():
-    room = Room(hopline.load("denoise"), sine(200), 48000)
-    room.played = collections.deque(maxlen=0)
+    graph = hopline.load("denoise")
+    graph.open(48000, backend="native").close()  # compiling is slow while memory is traced
+    # The room is made afterwards. Its untraced floats would be replaced one by one, like a leak.
     tracemalloc.start()
     try:
+        room = Room(graph, sine(200), 48000)
+        room.played = collections.deque(maxlen=0)
         room.run(4)
         before = tracemalloc.get_traced_memory()[0]
         room.run(8)
