@@ -6,6 +6,7 @@ import ctypes
 import importlib.util
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,8 +34,8 @@ def _rnnoise(package: Path) -> Callable[[], object]:
 def run() -> Rows:
     graph, clips = hopline.load("denoise"), {rate: read_mono(CLIP, rate) for rate in (16000, 48000)}
     ways: dict[str, Callable[[], object]] = {
-        f"`denoise` at {rate // 1000} kHz": lambda rate=rate: graph.process(clips[rate], rate)  # type: ignore[misc]
-        for rate in clips
+        f"`denoise` at {rate // 1000} kHz": partial(graph.process, clip, rate, threads=1)
+        for rate, clip in clips.items()
     }
     if (found := importlib.util.find_spec("pyrnnoise")) and found.origin:
         ways["RNNoise at 48 kHz"] = _rnnoise(Path(found.origin).parent)
@@ -46,4 +47,6 @@ def run() -> Rows:
     rows: Rows = [
         {"way": way, "CPU ms a second": 1000 * float(np.median(x))} for way, x in times.items()
     ]
-    return rows + [{"way": "RNNoise", "note": NOT_INSTALLED}] * (not found)
+    if not found:
+        rows.append({"way": "RNNoise", "note": NOT_INSTALLED})
+    return rows
