@@ -41,7 +41,8 @@ SUITES = {
     "live": "graphs at 48 kHz through PortAudio, on a private PulseAudio loopback",
 }
 DEFAULT_SUITES = ("hop", "engine", "rnnoise", "file", "start", "serve")
-_TIMED = ("agent", "live", "serve", "studio", "webcam")  # these take the seconds to run for
+TIMED_SUITES = ("agent", "live", "serve", "studio", "webcam")  # these take the seconds to run for
+_READ_THEIR_OWN_MEMORY = ("captions_hour", "day", "endurance")
 
 
 def machine() -> str:
@@ -55,6 +56,15 @@ def machine() -> str:
 
 
 def run_suite(name: str, seconds: float | None) -> Rows:
+    if name not in _READ_THEIR_OWN_MEMORY:
+        return _run_here(name, seconds)
+    from hopline.engine.processes import WorkerProcess
+
+    with WorkerProcess() as process:  # this one's peak may be that of an earlier suite
+        return process.submit(_run_here, name, seconds).result()
+
+
+def _run_here(name: str, seconds: float | None) -> Rows:
     suite = importlib.import_module(f"{__name__}.{name}")
-    rows: Rows = suite.run(seconds) if name in _TIMED and seconds else suite.run()
+    rows: Rows = suite.run(seconds) if name in TIMED_SUITES and seconds else suite.run()
     return rows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -17,6 +18,15 @@ from hopline.media.timeline import Timed
 from hopline.media.writer import MediaWriter, destination
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
+
+# The command prints its own status, since the peak that a parent is given includes the parent's.
+_HOPLINE_THEN_STATUS = """
+import atexit, sys
+if sys.platform == "linux":
+    atexit.register(lambda: print(open("/proc/self/status").read()))
+from hopline.tools.cli import main
+main()
+"""
 
 
 def write_speech(path: Path, rate: int, channels: int, seconds: int) -> None:
@@ -34,24 +44,25 @@ def peak_mebibytes() -> float:
     """Of this process, where the system tells."""
     if sys.platform == "win32":
         return float("nan")
+    if sys.platform == "linux":  # there, the figure below would begin at the parent's peak
+        return _peak_in_status(Path("/proc/self/status").read_text())
     import resource
 
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def _peak_in_status(text: str) -> float:
+    """In MiB, from the text of Linux's /proc/self/status."""
+    found = re.search(r"^VmHWM:\s+(\d+) kB", text, re.MULTILINE)
+    return int(found[1]) / 1024 if found else float("nan")
 
 
 def command(*arguments: str | Path, cache: Path | None = None) -> tuple[float, float]:
     """Returns its seconds, and its peak memory in MiB where the system tells."""
-    # The child reads its own peak: the figure that a parent is given includes the parent's.
-    peak = "[l.split()[1] for l in open('/proc/self/status') if 'VmHWM' in l][0]"
-    script = (
-        f"import atexit; atexit.register(lambda: print({peak if sys.platform == 'linux' else 0}))\n"
-    )
-    script += "from hopline.tools.cli import main; main()"
     environment = os.environ | ({"HOPLINE_CACHE": str(cache)} if cache else {})
     began = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-c", script, *arguments],
+        [sys.executable, "-c", _HOPLINE_THEN_STATUS, *arguments],
         capture_output=True,
         text=True,
         env=environment,
@@ -59,4 +70,4 @@ def command(*arguments: str | Path, cache: Path | None = None) -> tuple[float, f
     )
     if done.returncode:
         raise RunError(done.stderr.strip())
-    return time.perf_counter() - began, int(done.stdout.split()[-1]) / 1024 or float("nan")
+    return time.perf_counter() - began, _peak_in_status(done.stdout)
