@@ -13,13 +13,14 @@ import typer
 from hopline.errors import HoplineError, RunError
 from hopline.tools import console, exits
 from hopline.tools.commands import (
+    bench,
     catalogue,
     check,
     demo,
     demo_mic,
     demo_webcam,
+    evaluate,
     export,
-    measure,
     options,
     plan,
     run,
@@ -49,8 +50,8 @@ _COMMANDS: dict[str, Any] = {
     "doctor": system.doctor,
     "train": train.train,
     "compress": train.compress,
-    "eval": measure.evaluate,
-    "bench": measure.bench,
+    "eval": evaluate.evaluate,
+    "bench": bench.bench,
     "export": export.export,
 }
 for _name, _command in _COMMANDS.items():

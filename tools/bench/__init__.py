@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import platform
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -46,6 +45,8 @@ _READ_THEIR_OWN_MEMORY = ("captions_hour", "day", "endurance")
 
 
 def machine() -> str:
+    from importlib.metadata import version
+
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]

@@ -1,4 +1,4 @@
-"""`hopline eval` and `hopline bench`"""
+"""`hopline eval`"""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from hopline.errors import HoplineError, suggest
 from hopline.tools import console
 from hopline.tools.commands import options
 
@@ -92,43 +91,3 @@ def evaluate(
     for cells in scoring.as_rows(means):
         rows.add_row(*cells)
     console.show(rows)
-
-
-def bench(
-    suites: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[SUITE]...",
-            help="hop, engine, rnnoise, file, start and serve, by default; pool, tasks, video,"
-            " webcam, speech, compile, gpu, endurance, captions_hour, scale, day, live.",
-        ),
-    ] = None,
-    seconds: Annotated[
-        float | None, typer.Option(min=1, help="How long a case of live, serve or webcam runs.")
-    ] = None,
-    report: Annotated[Path | None, typer.Option(help="Write the figures here, as JSON.")] = None,
-) -> None:
-    """Measure speed and memory on this machine, beside peers."""
-    from hopline.files import write_atomically
-    from hopline.tools.bench import DEFAULT_SUITES, SUITES, machine, run_suite
-
-    for name in suites or ():
-        if name not in SUITES:
-            raise HoplineError(f"there is no suite '{name}'.\n{suggest(name, SUITES)}")
-    figures: dict[str, object] = {"machine": machine()}
-    console.show(f"{figures['machine']}")
-    for name in suites or DEFAULT_SUITES:
-        figures[name] = results = run_suite(name, seconds)
-        columns = tuple(dict.fromkeys(key for row in results for key in row))
-        rows = console.table(*columns, right=columns[1:])
-        for row in results:
-            cells = (row.get(column, "") for column in columns)
-            rows.add_row(
-                *(
-                    f"{x:,.{0 if abs(x) >= 100 else 2}f}" if isinstance(x, float) else str(x)
-                    for x in cells
-                )
-            )
-        console.show(f"\n{name}: {SUITES[name]}", rows)
-        if report:
-            write_atomically(report, json.dumps(figures, indent=2).encode())
