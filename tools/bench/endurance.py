@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 import torch
 
@@ -9,7 +11,7 @@ import hopline
 from hopline.models.transformer import CausalTransformer
 from hopline.tools.bench import Rows
 from hopline.tools.bench.material import peak_mebibytes
-from hopline.tools.bench.timing import race
+from hopline.tools.bench.timing import timed
 
 _FRAMES, _PARTS = 1_000_000, 10
 
@@ -18,7 +20,7 @@ def run() -> Rows:
     stream = hopline.streamify(CausalTransformer(), torch.zeros(1, 64, 64), time_axis=1)
     frames, rows = np.random.default_rng(0).standard_normal((1000, 1, 1, 64), np.float32), []
     for part in range(1, _PARTS + 1):
-        times = race({"": stream}, frames, _FRAMES // _PARTS // len(frames))[""]
+        times = timed(stream, itertools.islice(itertools.cycle(frames), _FRAMES // _PARTS))
         p50, p99 = map(float, np.percentile(times, [50, 99]))
         rows.append(
             {

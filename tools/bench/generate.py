@@ -21,6 +21,7 @@ from hopline.models import hub
 from hopline.threads import one_thread
 from hopline.tools.bench import NOT_INSTALLED, Rows
 from hopline.tools.bench.race import floor
+from hopline.tools.bench.timing import median_seconds
 
 MODEL, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 256
 _PROMPT, _NEW, _ROUNDS = 64, 32, 3
@@ -113,12 +114,8 @@ def race(ways: dict[tuple[str, str], Way], prompt: list[int], rounds: int = _ROU
 def floors(weight_bytes: int) -> Iterator[dict[str, Any]]:
     """Each token must read every weight once. In this model 16 bits hold each one exactly."""
     for precision, size in (("fp32", weight_bytes // 2), ("int8", weight_bytes // 4)):
-        read, times = floor.reading(size), []
-        for _ in range(_NEW):
-            began = time.perf_counter()
-            read()
-            times.append(time.perf_counter() - began)
-        speed, note = float(1 / np.median(times)), f"reads {size / 1e6:.0f} MB"
+        speed = 1 / median_seconds(floor.reading(size), _NEW)
+        note = f"reads {size / 1e6:.0f} MB"
         yield {"way": "floor", "precision": precision, "tokens a second": speed, "note": note}
 
 

@@ -14,7 +14,7 @@ from hopline.threads import one_thread
 from hopline.tools.bench import Rows
 from hopline.tools.bench.race import entries, floor
 from hopline.tools.bench.race.entries import Heat
-from hopline.tools.bench.timing import Contender, race, require_agreement, stepping
+from hopline.tools.bench.timing import Contender, cycled, race, require_agreement, stepping, timed
 
 OURS, FLOOR = "Hopline", "floor"
 _NARROW = ("native+fp16", "native+int8")
@@ -23,7 +23,7 @@ _PACED_ROUNDS, _PACED_HOPS = 8, 16
 
 
 def _fastest(forms: Sequence[Contender], hops: Array) -> Contender:
-    times = race(dict(zip(map(str, range(len(forms))), forms, strict=True)), hops[:10], 3)
+    times = race({str(index): form for index, form in enumerate(forms)}, hops[:10], 3)
     return forms[int(np.argmin([np.median(each) for each in times.values()]))]
 
 
@@ -32,10 +32,7 @@ def _back_to_back(ways: dict[str, Contender], hops: Array) -> dict[str, Array]:
     usual = {name: np.median(x) / 1e6 for name, x in race(ways, hops[:3], 1).items()}
     counts = {name: min(max(math.ceil(_ROUND_SECONDS / usual[name]), 4), 400) for name in ways}
     rounds = [
-        {
-            name: race({name: way}, hops[np.arange(counts[name]) % len(hops)], 1)[name][1:]
-            for name, way in ways.items()
-        }
+        {name: timed(way, cycled(hops, counts[name]))[1:] for name, way in ways.items()}
         for _ in range(_ROUNDS)
     ]
     return {name: np.concatenate([each[name] for each in rounds]) for name in ways}

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import statistics
-import time
 
 import hopline
 from hopline.engine import cost
 from hopline.live.realtime import promoted
 from hopline.tools.bench import Rows
+from hopline.tools.bench.timing import timed
 
 _CASES = (("denoise", 16000), ("denoise", 44100), ("dereverb", 16000), ("podcast", 48000))
 _ROUNDS, _HOPS, _WARM_UP = 9, 24, 4
@@ -16,29 +16,24 @@ _ROUNDS, _HOPS, _WARM_UP = 9, 24, 4
 
 def _untimed_hop(engine: hopline.Engine) -> float:
     """The mean seconds of a plain feed's pushes, paced as `cost.measure` paces its own."""
-    chunks, times = cost.noise(engine), []
+    chunks = [cost.noise(engine)] * (_WARM_UP + _HOPS)
     with hopline.Feed(engine) as feed:
-        for _ in range(_WARM_UP + _HOPS):
-            began = time.perf_counter()
-            feed.push(chunks)
-            times.append(time.perf_counter() - began)
-            time.sleep(max(float(engine.hop) - times[-1], 0))
-    return statistics.mean(times[_WARM_UP:])
+        return float(timed(feed.push, chunks, float(engine.hop))[_WARM_UP:].mean() / 1e6)
 
 
 def _row(name: str, rate: int) -> dict[str, object]:
     """The two are measured in turns, so that both meet the same machine."""
     engine = hopline.Engine(hopline.load(name).plan_at(rate, 1, "native"))
-    timed, untimed = [], []
+    measured, untimed = [], []
     with promoted():
         for _ in range(_ROUNDS):
-            timed.append(cost.measure(engine, _HOPS))
+            measured.append(cost.measure(engine, _HOPS))
             untimed.append(_untimed_hop(engine))
-    nodes = statistics.median(sum(each.nodes.values()) for each in timed)
+    nodes = statistics.median(sum(each.nodes.values()) for each in measured)
     hop = statistics.median(untimed)
     return {
         "graph": f"{name} at {rate} Hz",
-        "heaviest node": timed[-1].heaviest,
+        "heaviest node": measured[-1].heaviest,
         "sum of nodes ms": nodes * 1000,
         "untimed hop ms": hop * 1000,
         "% apart": 100 * (nodes / hop - 1),

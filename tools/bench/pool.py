@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ from hopline.backends import choice
 from hopline.errors import RunError
 from hopline.threads import allowed_cores
 from hopline.tools.bench import Rows
+from hopline.tools.bench.timing import timed
 
 _RATE, _HOP, _WARM_UP = 16000, 256, 3
 _LARGE_WIDTH, _LARGE_ROUNDS = 1024, 8
@@ -21,17 +23,12 @@ def paced_batches(
 ) -> dict[str, object]:
     """Each turn pushes a hop to every stream, and gets every output."""
     noise = 0.1 * np.random.default_rng(0).standard_normal((streams, 1, _HOP), np.float32)
-    times, period, graph = [], _HOP / _RATE, hopline.load("denoise", model=model)
+    period, graph = _HOP / _RATE, hopline.load("denoise", model=model)
     with graph.open_pool(streams, _RATE, backend=backend, realtime=False, threads=threads) as pool:
-        callers = [pool.open() for _ in range(streams)]
-        for _ in range(hops + _WARM_UP):
-            began = time.perf_counter()
-            pool.push(callers, noise)
-            times.append(time.perf_counter() - began)
-            time.sleep(max(period - times[-1], 0))
-    return _row(f"{model}, paced", streams, threads, times[_WARM_UP:]) | {
-        "late": f"{sum(seconds > period for seconds in times[_WARM_UP:])} of {hops}"
-    }
+        push = functools.partial(pool.push, [pool.open() for _ in range(streams)])
+        seconds = timed(push, [noise] * (_WARM_UP + hops), period)[_WARM_UP:] / 1e6
+    row = _row(f"{model}, paced", streams, threads, seconds.tolist())
+    return row | {"late": f"{(seconds > period).sum()} of {hops}"}
 
 
 def _row(model: str, streams: int, threads: int, seconds: list[float]) -> dict[str, object]:

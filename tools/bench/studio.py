@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import multiprocessing
-import subprocess
-import sys
 import tempfile
 import time
 import wave
@@ -18,6 +16,7 @@ from websockets.sync.client import connect
 
 from hopline.errors import RunError
 from hopline.tools.bench import Rows
+from hopline.tools.bench.material import command
 from hopline.tools.bench.serve import call, serving_denoise, speech_packets
 
 _FILE_SECONDS, _RATE, _CLIENTS, _HOP_MS = 620, 16000, 10, 16
@@ -60,15 +59,6 @@ async def _live(port: int, seconds: float) -> dict[str, float | str]:
     return {"live p99 ms": float(np.percentile(waits, 99)), "live hops over 16 ms": late}
 
 
-def _run_seconds(source: Path, target: Path) -> float:
-    began = time.perf_counter()
-    command = ["run", "denoise", "-i", str(source), "-o", str(target), "--force"]
-    subprocess.run(
-        [sys.executable, "-m", "hopline.tools", *command], check=True, capture_output=True
-    )
-    return time.perf_counter() - began
-
-
 def run(seconds: float = 60) -> Rows:
     with tempfile.TemporaryDirectory() as folder, serving_denoise() as (port, _):
         source, target = Path(folder, "in.wav"), Path(folder, "out.wav")
@@ -76,7 +66,9 @@ def run(seconds: float = 60) -> Rows:
             file.setparams((1, 2, _RATE, 0, "NONE", ""))
             samples = np.resize(speech_packets(), _FILE_SECONDS * _RATE)
             file.writeframes((samples * 32767).astype("<i2").tobytes())
-        by_command = min(_run_seconds(source, target) for _ in range(2))  # the first may compile
+        arguments = ("run", "denoise", "-i", source, "-o", target, "--force")
+        command(*arguments, "--duration", "0.1")  # compiles
+        by_command, _ = command(*arguments)
         result, saved, playable = _upload(port, source)
         if result != target.read_bytes():
             raise RunError("the studio's result differs from that of `hopline run`.")

@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import time
-from typing import Any
-
 import numpy as np
 
 import hopline
 from hopline.models.flow.tasks import TASKS, config_for
 from hopline.tools.bench import Rows
+from hopline.tools.bench.timing import timed
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
 _SECONDS = 3
 
 
-def paced(name: str, **settings: Any) -> dict[str, object]:
+def paced(name: str) -> dict[str, object]:
     """A hop at a time through `push`, waiting out each, so that caches go cold."""
-    graph, times = hopline.load(name, **settings), []
-    config = config_for(name if name in TASKS else "denoise-16k")
+    graph, config = hopline.load(name), config_for(name if name in TASKS else "denoise-16k")
     speech, period = (
         read_mono(CLIP, config.rate)[: _SECONDS * config.rate],
         config.hop / config.rate,
     )
+    hops = np.split(speech, range(config.hop, len(speech), config.hop))
     with graph.open(config.rate, backend="native") as stream:
-        for start in range(0, len(speech), config.hop):
-            began = time.perf_counter()
-            stream.push(speech[start : start + config.hop])
-            times.append(time.perf_counter() - began)
-            time.sleep(max(period - times[-1], 0))
+        times = timed(stream.push, hops, period) / 1e6
     plan = graph.plan(config.rate, backend="native")
     return {
         "graph": name,

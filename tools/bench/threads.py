@@ -17,7 +17,7 @@ from hopline.program.value import Array
 from hopline.threads import allowed_cores, one_thread
 from hopline.tools.bench import NOT_INSTALLED, Rows
 from hopline.tools.bench.race import entries, peers, published
-from hopline.tools.bench.timing import Contender, race, require_agreement, stepping
+from hopline.tools.bench.timing import Contender, cycled, require_agreement, stepping, timed
 
 _ROUNDS, _ROUND_SECONDS, _PACED_SECONDS = 6, 0.06, 1.5
 _SETTLING_SECONDS = 0.05  # in which the threads of the way before stop spinning
@@ -42,7 +42,7 @@ def _onnx_runtime(heat: entries.Heat, threads: int) -> Contender:
 def _turn(way: Contender, hops: Array, count: int, period: float = 0) -> Array:
     """Microseconds for each hop but the first."""
     time.sleep(_SETTLING_SECONDS)
-    return race({"": way}, hops[np.arange(count + 1) % len(hops)], 1, period)[""][1:]
+    return timed(way, cycled(hops, count + 1), period)[1:]
 
 
 def _row(model: str, heat: entries.Heat, threads: int) -> dict[str, object]:

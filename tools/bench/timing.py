@@ -1,9 +1,11 @@
-"""Times contenders side by side, so that the machine's moods fall on all alike."""
+"""Times contenders side by side, so that changes in the machine's speed affect all alike."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+import timeit
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,9 +16,11 @@ from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
 
 Contender = Callable[[Array], Array]
+Item = TypeVar("Item")
 
 
 def stepping(streaming: StreamingProgram, backend: str | Executor) -> Contender:
+    """The bare step of a Program, with no queue around it."""
     executor = choice.start(backend, streaming.program) if isinstance(backend, str) else backend
     for name, value in streaming.steady_inputs.items():
         executor.inputs[name][:] = value
@@ -47,17 +51,33 @@ def require_agreement(
     return max(errors)
 
 
+def timed(step: Callable[[Item], object], hops: Iterable[Item], period: float = 0) -> Array:
+    """Microseconds for each call. With a `period`, each waits that out, so that caches go cold."""
+    times = []
+    for hop in hops:
+        began = time.perf_counter()
+        step(hop)
+        times.append(time.perf_counter() - began)
+        if period:
+            time.sleep(max(period - times[-1], 0))
+    return np.array([1e6 * seconds for seconds in times])
+
+
+def median_seconds(call: Callable[[], object], count: int) -> float:
+    return float(np.median(timeit.repeat(call, number=1, repeat=count)))
+
+
 def race(
     contenders: Mapping[str, Contender], hops: Array, rounds: int, period: float = 0
 ) -> dict[str, Array]:
     """Microseconds for each call. In a round, each contender takes all of `hops` in turn."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    times: dict[str, list[Array]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, step in contenders.items():
-            for hop in hops:
-                began = time.perf_counter()
-                step(hop)
-                times[name].append(time.perf_counter() - began)
-                if period:
-                    time.sleep(max(period - times[name][-1], 0))
-    return {name: np.array(each) * 1e6 for name, each in times.items()}
+            times[name].append(timed(step, hops, period))
+    return {name: np.concatenate(each) for name, each in times.items()}
+
+
+def cycled(hops: Array, count: int) -> Array:
+    """So many hops, from the first again when they run out."""
+    return hops[np.arange(count) % len(hops)]

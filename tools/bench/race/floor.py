@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Callable
-
-import numpy as np
 
 from hopline.backends.cpu.assembly import Function, Register, literal
 from hopline.backends.cpu.compiled import aligned
 from hopline.backends.cpu.machine import MachineCode, host_target, object_code
 from hopline.program.value import FLOAT
+from hopline.tools.bench.timing import median_seconds
 
 _SUMS = 12  # independent ones, which is enough to keep every unit busy
 _STREAMS = 4  # through memory at once: one alone does not fill the bus
 
 
 def _loop(turns: int, reads: bool) -> MachineCode:
+    """If it `reads`, it only adds up memory. Otherwise it only multiplies and adds registers."""
     lanes, f = host_target().lanes, Function(set())
     memory, count = Register("%memory", "ptr"), 8 if reads else _SUMS
     factor = f.load(memory, FLOAT, lanes)
@@ -49,18 +48,15 @@ def _caller(code: MachineCode, size: int) -> Callable[[], None]:
     memory = aligned(size)
     memory[:] = 0  # so that each page is real
     address = memory.ctypes.data
-    return lambda keep=(memory, code): code.step(address)  # type: ignore[misc]
+    # The default argument keeps the memory alive for as long as its address is used.
+    return lambda keep=memory: code.step(address)  # type: ignore[misc]
 
 
 @functools.cache
 def peak_multiply_adds_a_second() -> float:
-    turns, times = 200_000, []
-    run = _caller(_loop(turns, reads=False), 64)
-    for _ in range(50):
-        began = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - began)
-    return float(turns * _SUMS * host_target().lanes / np.median(times))
+    turns = 200_000
+    seconds = median_seconds(_caller(_loop(turns, reads=False), 64), 50)
+    return turns * _SUMS * host_target().lanes / seconds
 
 
 def reading(size: int) -> Callable[[], None]:
