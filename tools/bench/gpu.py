@@ -25,7 +25,7 @@ from hopline.models.flow.tasks import config_for
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
 from hopline.tools.bench import Rows, pool
-from hopline.tools.bench.timing import race, stepping
+from hopline.tools.bench.timing import heaviest_step, race, stepping
 
 _RATE, _CALLS = 16000, 5
 _COMPILE_SECONDS = 150
@@ -55,8 +55,7 @@ def _agreement(backend: str) -> dict[str, Any]:
 def _step_of(
     name: str, rate: int, size: tuple[int, int] | None = None, **settings: Any
 ) -> StreamingProgram:
-    plan = hopline.load(name, **settings).plan_at(rate, 1, "torch", size)
-    return max((x.lowered(plan.hop) for x in plan.regions), key=lambda x: x.program.multiply_adds)
+    return heaviest_step(hopline.load(name, **settings).plan_at(rate, 1, "torch", size))
 
 
 def _eager(streaming: StreamingProgram) -> Executor:

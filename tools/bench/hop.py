@@ -43,14 +43,16 @@ def rows_of(model: str, heat: Heat, is_paced: bool = False) -> Rows:
     model, program = f"{model}, {heat.seconds * 1000:.0f} ms", heat.streaming.program
     backend = choice.choose("auto", heat.streaming).name
     ours = stepping(heat.streaming, backend)
-    every = {f"{way} {n}": x for way, forms in heat.forms.items() for n, x in enumerate(forms, 1)}
+    peers = heat.prepare_peers(heat)
+    every = {f"{way} {n}": x for way, forms in peers.forms.items() for n, x in enumerate(forms, 1)}
     require_agreement({OURS: ours} | every, heat.hops, heat.tolerance, heat.settling)
     narrow = _NARROW if is_paced else ()
     errors = {name: precision.precision_error(heat.streaming, name) for name in narrow}
     read = floor.reading(program.weight_bytes)
     ways: dict[str, Any] = {OURS: ours}
     ways |= {name: stepping(heat.streaming, name) for name in errors}
-    ways |= {way: _fastest(heat.forms[way], heat.hops) for way in entries.WAYS if way in heat.forms}
+    present = (way for way in entries.WAYS if way in peers.forms)
+    ways |= {way: _fastest(peers.forms[way], heat.hops) for way in present}
     ways[FLOOR] = lambda _: read()
     tables = {"": _back_to_back(ways, heat.hops)}
     if is_paced:
@@ -69,7 +71,7 @@ def rows_of(model: str, heat: Heat, is_paced: bool = False) -> Rows:
     rows[-1]["note"] = (
         f"{program.weight_bytes / 1e6:.1f} MB, {program.multiply_adds / 1e6:.2f}M multiply-adds"
     )
-    absent = heat.absent.items() if is_paced else ()
+    absent = peers.absent.items() if is_paced else ()
     return rows + [{"model": model, "way": way, "note": why} for way, why in absent]
 
 

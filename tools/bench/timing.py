@@ -12,6 +12,7 @@ import numpy as np
 from hopline.backends import choice
 from hopline.backends.executor import Executor
 from hopline.errors import RunError
+from hopline.plan.plan import Plan
 from hopline.program.streaming import StreamingProgram
 from hopline.program.value import Array
 
@@ -32,6 +33,11 @@ def stepping(streaming: StreamingProgram, backend: str | Executor) -> Contender:
         return result  # type: ignore[no-any-return]
 
     return step
+
+
+def heaviest_step(plan: Plan) -> StreamingProgram:
+    steps = (region.lowered(plan.hop) for region in plan.regions)
+    return max(steps, key=lambda step: step.program.multiply_adds)
 
 
 def require_agreement(

@@ -54,7 +54,7 @@ def onnx_runtime(step: Step, example: Array, threads: int = 1) -> Contender:
     given, made, *state = (np.zeros(shape, np.float32) for shape in shapes)
     runtime = session(_exported(step, tuple(map(torch.from_numpy, (given, *state)))), threads)
     wrap = onnx_session.runtime().OrtValue.ortvalue_from_numpy
-    sets, bindings = [[wrap(x.copy()) for x in state] for _ in "ab"], []
+    sets, bindings = [[wrap(x.copy()) for x in state] for _ in range(2)], []
     for old, new in (sets, sets[::-1]):
         bindings.append(binding := runtime.io_binding())
         for port, value in zip(runtime.get_inputs(), [wrap(given), *old], strict=True):
@@ -71,8 +71,8 @@ def onnx_runtime(step: Step, example: Array, threads: int = 1) -> Contender:
     return advance
 
 
-def tract_pulse(model: nn.Module, example: Array, axis: int, steps: int) -> Contender:
-    """tract derives its own streaming form from the offline model."""
+def tract_pulse(model: nn.Module, example: Array, axis: int, steps: int) -> Callable[[], Contender]:
+    """tract derives its own streaming form from the offline model. Each call starts a stream."""
     import tract
 
     names: dict[str, Any] = {"input_names": ["x"], "dynamic_axes": {"x": {axis: "S"}}}
@@ -86,8 +86,13 @@ def tract_pulse(model: nn.Module, example: Array, axis: int, steps: int) -> Cont
     loaded.set_output_fact(0, None)
     typed = loaded.into_model()
     typed.transform(tract.Pulse(steps, symbol="S"))
-    state = typed.into_runnable().spawn_state()
-    return lambda hop: state.run([hop])[0].to_numpy()
+    runnable = typed.into_runnable()
+
+    def new_stream() -> Contender:
+        state = runnable.spawn_state()
+        return lambda hop: state.run([hop])[0].to_numpy()
+
+    return new_stream
 
 
 def recomputing(model: Callable[[Tensor], Tensor], axis: int, past: int) -> Contender:

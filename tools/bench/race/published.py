@@ -21,8 +21,7 @@ import hopline
 from hopline.models import hub
 from hopline.program.value import Array
 from hopline.tools.bench.race import dccrn
-from hopline.tools.bench.race.entries import EAGER, ONNX, Heat
-from hopline.tools.bench.timing import stepping
+from hopline.tools.bench.race.entries import Heat, on_our_step
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
@@ -79,6 +78,8 @@ def _bands(frames: int) -> Array:
 
 @dataclass(frozen=True)
 class _Published:
+    """How to make a model, and what to feed it. Hops and lengths are in its input's steps."""
+
     package: str
     make: Callable[[], nn.Module]
     signal: Callable[[int], Array]
@@ -90,15 +91,13 @@ class _Published:
     options: dict[str, Any] = field(default_factory=dict)
 
     def heat(self, model: nn.Module, hop: int) -> Heat:
-        """No form by hand exists: ONNX Runtime and torch run the step that Hopline derived."""
         example = self.signal(self.example_steps)
         stream = hopline.streamify(model, example, -1, hop, backend="native", **self.options)
         streaming = stream.runner.streaming
         settling = streaming.hops_before_output
         count = settling + 8
         hops = np.stack(np.split(self.signal(count * hop), count, -1))
-        forms = {ONNX: [stepping(streaming, "onnx")], EAGER: [stepping(streaming, "torch")]}
-        return Heat(streaming, hops, hop * self.step_seconds, forms, {}, settling, 1e-3)
+        return Heat(streaming, hops, hop * self.step_seconds, on_our_step, settling, 1e-3)
 
 
 def _speech(rate: int, *leading_axes: int) -> Callable[[int], Array]:
