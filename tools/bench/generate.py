@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import math
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -20,6 +19,7 @@ from hopline.errors import RunError
 from hopline.models import hub
 from hopline.threads import one_thread
 from hopline.tools.bench import NOT_INSTALLED, Rows
+from hopline.tools.bench.material import converted_for_ctranslate2
 from hopline.tools.bench.race import floor
 from hopline.tools.bench.timing import median_seconds
 
@@ -63,10 +63,12 @@ def with_transformers(model: Any) -> Way:
     )
 
 
-def with_ctranslate2(converted: Path, tokeniser: Any, precision: str) -> Way:
+def with_ctranslate2(tokeniser: Any, precision: str) -> Way:
     kind = {"fp32": "float32", "int8": "int8"}[precision]
     peer = importlib.import_module("ctranslate2")
-    model = peer.Generator(str(converted), compute_type=kind, intra_threads=1)
+    model = peer.Generator(
+        converted_for_ctranslate2(MODEL).name, compute_type=kind, intra_threads=1
+    )
 
     def way(prompt: list[int], hand: Callable[[int], object]) -> None:
         words = tokeniser.convert_ids_to_tokens(prompt)
@@ -146,17 +148,11 @@ def run() -> Rows:
     ways = {("transformers", "fp32"): with_transformers(model)}
     ways |= {("Hopline", precision): ours(each) for precision, each in generators.items()}
     absent: Rows = []
-    with tempfile.TemporaryDirectory() as folder, one_thread():
-        try:
-            converters = importlib.import_module("ctranslate2.converters")
-        except ImportError:
-            absent.append({"way": "CTranslate2", "note": NOT_INSTALLED})
+    with one_thread():
+        if importlib.util.find_spec("ctranslate2"):
+            ways |= {("CTranslate2", x): with_ctranslate2(tokeniser, x) for x in _BACKENDS}
         else:
-            converters.TransformersConverter(str(hub.fetch(MODEL))).convert(folder, force=True)
-            for precision in _BACKENDS:
-                ways["CTranslate2", precision] = with_ctranslate2(
-                    Path(folder), tokeniser, precision
-                )
+            absent.append({"way": "CTranslate2", "note": NOT_INSTALLED})
         rows = race(ways, texts[0][:_PROMPT])
     rows += floors(generators["fp32"].decoder.programs.step.program.weight_bytes)
     for row in (row for row in rows if row["way"] == "Hopline"):

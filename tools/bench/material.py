@@ -1,11 +1,14 @@
-"""Audio for the benchmarks, and a way to run the command as a user would."""
+"""Audio and models for the benchmarks, and a way to run the command as a user would."""
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from fractions import Fraction
 from pathlib import Path
@@ -16,6 +19,7 @@ from hopline.errors import RunError
 from hopline.graph.spec import Spec
 from hopline.media.timeline import Timed
 from hopline.media.writer import MediaWriter, destination
+from hopline.models import hub
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
@@ -71,3 +75,12 @@ def command(*arguments: str | Path, cache: Path | None = None) -> tuple[float, f
     if done.returncode:
         raise RunError(done.stderr.strip())
     return time.perf_counter() - began, _peak_in_status(done.stdout)
+
+
+@functools.cache
+def converted_for_ctranslate2(model: str) -> tempfile.TemporaryDirectory[str]:
+    """The folder lasts until this process ends."""
+    converters = importlib.import_module("ctranslate2.converters")
+    folder = tempfile.TemporaryDirectory()
+    converters.TransformersConverter(str(hub.fetch(model))).convert(folder.name, force=True)
+    return folder

@@ -16,7 +16,7 @@ from hopline.models import hub
 from hopline.models.speech.configs import HOP, RATE
 from hopline.program.value import Array
 from hopline.tools.bench import NOT_INSTALLED, Rows
-from hopline.tools.bench.material import command
+from hopline.tools.bench.material import command, converted_for_ctranslate2
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.transcripts import word_errors
@@ -69,9 +69,8 @@ def _ours(model: str, threads: int) -> Transcribe:
 def _ctranslate2(model: str, threads: int) -> Transcribe:
     """Greedy, on full windows in turn. It is spared our voice detection and word times."""
     ctranslate2, folder = importlib.import_module("ctranslate2"), hub.fetch(model)
-    with tempfile.TemporaryDirectory() as converted:
-        ctranslate2.converters.TransformersConverter(str(folder)).convert(converted, force=True)
-        peer = ctranslate2.models.Whisper(converted, compute_type="float32", intra_threads=threads)
+    converted = converted_for_ctranslate2(model)
+    peer = ctranslate2.models.Whisper(converted.name, compute_type="float32", intra_threads=threads)
     processor = hub.transformers().WhisperProcessor.from_pretrained(folder)
     task = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 
