@@ -24,6 +24,7 @@ from hopline.errors import RunError
 from hopline.program.value import Array
 from hopline.tools.bench import NOT_INSTALLED, Rows
 from hopline.tools.bench.loopback import RATE, Loopback
+from hopline.tools.scoring.transcripts import word_errors
 
 QUESTIONS = (
     "What is the capital of France?",
@@ -167,6 +168,11 @@ def _figures(turns: list[Seen], microphone: Array, speaker: Array) -> Rows:
     return [*rows, _row("from the start of an interruption to silence", silencing)]
 
 
+def _is_a_question(text: str) -> bool:
+    """Whisper may mishear a word. A turn that differs by more is a fragment, or an echo."""
+    return any(word_errors(question, text)[0] <= 1 for question in QUESTIONS)
+
+
 def run(seconds: float = math.inf) -> Rows:
     if not importlib.util.find_spec("pipecat"):
         return [{"note": NOT_INSTALLED}]
@@ -179,4 +185,10 @@ def run(seconds: float = math.inf) -> Rows:
     ):
         turns, channels, messages = asyncio.run(_converse(loopback, questions, seconds))
     heard = [message["content"] for message in messages if message["role"] == "user"]
-    return [*_figures(turns, *channels), {"time": "(turns in the history)", "turns": len(heard)}]
+    others = [text for text in heard if not _is_a_question(text)]
+    history = {
+        "time": "(turns in the history)",
+        "turns": len(heard),
+        "not asked": " | ".join(others),
+    }
+    return [*_figures(turns, *channels), history]
