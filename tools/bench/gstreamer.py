@@ -11,12 +11,14 @@ from typing import Any
 
 from hopline.errors import RunError
 
-_NULL, _PLAYING = 1, 4
-_END = 1
+_NULL, _PLAYING = 1, 4  # states of a pipeline
+_END = 1  # the message that a stream has ended
 _DOUBLE = 15 << 2  # GLib's number for the type
 
 
 class GStreamer:
+    """The loaded library, which runs and times pipelines."""
+
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path)
         self._call("gst_init", None, None)

@@ -37,6 +37,8 @@ def is_installed() -> bool:
 
 
 class Loopback:
+    """The server, which starts at once. Programs reach it through `environment`."""
+
     def __init__(self) -> None:
         if not is_installed():
             raise HoplineError(

@@ -35,6 +35,8 @@ _NUISANCE_SECONDS, _NAP_SECONDS, _CHECKED_PACKETS = 0.2, 0.01, 250
 
 @dataclass
 class _Caller:
+    """What one client has measured, and the start of what it heard."""
+
     waits: list[float] = field(default_factory=list)
     """For each hop, from sending the packet that completes it until its output is back."""
     output: list[bytes] = field(default_factory=list)
@@ -69,7 +71,8 @@ async def call(port: int, packets: Array, seconds: float, seed: int) -> _Caller:
             if isinstance(message, bytes):
                 hops = min(len(message) // 4 // _HOP, len(sent_at))
                 caller.waits += [now - sent_at.popleft() for _ in range(hops)]
-                caller.output += [message] * (len(caller.output) < _CHECKED_PACKETS)
+                if len(caller.output) < _CHECKED_PACKETS:
+                    caller.output.append(message)
         await sending
     if sent_at:
         raise RunError(f"client {seed} never got {len(sent_at)} hops back.")
@@ -77,6 +80,7 @@ async def call(port: int, packets: Array, seconds: float, seed: int) -> _Caller:
 
 
 async def _misbehave(port: int, kind: int, rng: np.random.Generator) -> None:
+    """Kind 0 is no HTTP at all. The others send one message, good or bad, and then vanish."""
     if kind == 0:
         _, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(rng.bytes(2000))
@@ -162,9 +166,9 @@ def run(seconds: float = 300) -> Rows:
             "slots": slots,
             "misbehaving visits": visits,
             "hops": len(waits),
-        }
-        | {"p50 ms": p50, "p99 ms": p99, "max ms": most}
-        | {
+            "p50 ms": p50,
+            "p99 ms": p99,
+            "max ms": most,
             "over 16 ms": late,
             "share": f"{late / len(waits):.3%}",
             "machine's longest stall ms": 1000 * stall.result(),
