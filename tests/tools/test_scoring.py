@@ -10,6 +10,7 @@ from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 from hopline.tools.scoring import measures, opinion, peers, transcripts
+from hopline.tools.scoring.speech import pairs
 
 from support.graphs import load, noise, tone
 from support.programs import encode, hopline_command
@@ -83,6 +84,55 @@ def test_real_recordings_are_scored_without_a_reference(tmp_path):
     assert after["dnsmos_overall"] > before["dnsmos_overall"] and "pesq" not in after
     assert before["level"] == 0 > after["level"] and after["processor"] > 0
     assert min(before["wer"], after["wer"]) >= 100
+
+
+@pytest.mark.parametrize(
+    ("graph", "option", "message"),
+    [
+        ("captions", "noisy", "--noisy has no part in scoring captions"),
+        ("keywords", "noisy", "--noisy has no part in scoring keywords"),
+        ("vad", "rooms", "--rooms has no part in scoring voice detection"),
+        ("vad", "sofa", "--sofa has no part"),
+        ("binaural", "noisy", "--noisy has no part"),
+        ("denoise", "words", "--words has no part in scoring speech"),
+        ("denoise", "calls", "--calls has no part"),
+        ("cancel-echo", "noisy", "This graph takes --clean, --rooms, --calls, --peer"),
+        ("upscale", "noisy", "--noisy has no part in scoring video"),
+    ],
+)
+def test_an_option_that_would_be_passed_over_is_refused(graph, option, message, tmp_path):
+    with pytest.raises(hopline.HoplineError, match=message):
+        scoring.cases(hopline.load(graph), tmp_path, **{option: tmp_path})
+
+
+def test_a_detector_is_scored_on_the_backend_that_was_asked_for(tmp_path):
+    encode(tmp_path / "a.wav", noise(8000), 16000)
+    with pytest.raises(hopline.HoplineError, match="there is no backend 'abacus'"):
+        list(scoring.cases(hopline.load("vad"), tmp_path, backend="abacus"))
+
+
+@pytest.mark.parametrize(
+    ("clean", "noisy", "message"),
+    [
+        (0 * noise(8000), noise(8000), "is silent"),
+        (noise(8000), noise(4000), "4000 samples, but"),
+        (noise(8000), noise(8000), "adds no noise"),
+    ],
+)
+def test_a_pair_that_cannot_score_a_detector_is_named(clean, noisy, message, tmp_path):
+    for name, sound in (("clean", clean), ("noisy", noisy)):
+        (tmp_path / name).mkdir()
+        encode(tmp_path / name / "a.wav", sound, 16000)
+    with pytest.raises(hopline.HoplineError, match=message):
+        list(scoring.cases(hopline.load("vad"), tmp_path / "clean", tmp_path / "noisy"))
+
+
+def test_recordings_that_differ_only_in_their_format_are_both_scored_but_never_paired(tmp_path):
+    for name in ("a.flac", "a.wav"):
+        (tmp_path / name).touch()
+    assert [path.name for path, _ in pairs(tmp_path, None)] == ["a.flac", "a.wav"]
+    with pytest.raises(hopline.HoplineError, match="would have one partner"):
+        pairs(tmp_path, tmp_path)
 
 
 def test_a_transcript_without_a_tab_is_named(tmp_path):

@@ -8,11 +8,23 @@ from pathlib import Path
 from hopline.api.graph import Graph
 from hopline.errors import HoplineError
 from hopline.models.header import read_header
-from hopline.nodes.speech.captions import Captions
 from hopline.tools.scoring import binaural, echo, events, masks, speech, video
 from hopline.tools.scoring.case import Case, as_rows, means
 
 __all__ = ["Case", "as_rows", "cases", "means"]
+
+# The kinds of score, each with the options that it reads beside --clean.
+_OPTIONS = {
+    "speech": ("--noisy", "--rooms", "--white-noise", "--peer"),
+    "echo cancelling": ("--rooms", "--calls", "--peer"),
+    "binaural sound": ("--sofa",),
+    "voice detection": ("--noisy",),
+    "keywords": ("--words",),
+    "captions": (),
+    "video": (),
+    "a mask": (),
+}
+_WAYS_TO_DAMAGE = ("--noisy", "--rooms", "--white-noise")
 
 
 def _task(graph: Graph) -> str | None:
@@ -27,6 +39,33 @@ def _task(graph: Graph) -> str | None:
             kind, config = read_header(Path(model))
             return str(config.get("task", kind))
     return None
+
+
+def _kind(graph: Graph, has_sofa: bool) -> str:
+    """A key of `_OPTIONS`."""
+    if set(graph.inputs) == {"near", "far"} and len(graph.outputs) == 1:
+        return "echo cancelling"
+    if len(graph.inputs) > 1 or len(graph.outputs) > 1:
+        raise HoplineError("this graph has several inputs or outputs.\nScore one with one of each.")
+    if masks.background_node(graph):
+        return "a mask"
+    if graph.kinds(graph.inputs[0]) == ("video",):
+        return "video"
+    task = _task(graph)
+    if graph.kinds(graph.outputs[0]) == ("events",):
+        return task if task in ("captions", "keywords") else "voice detection"
+    return "binaural sound" if has_sofa or task == "binaural" else "speech"
+
+
+def _refuse_unused(given: Sequence[str], kind: str) -> None:
+    """An option that was passed over would give figures for other data than the user meant."""
+    if unused := [option for option in given if option not in _OPTIONS[kind]]:
+        raise HoplineError(
+            f"{unused[0]} has no part in scoring {kind}.\n"
+            f"Leave it out. This graph takes {', '.join(('--clean', *_OPTIONS[kind]))}."
+        )
+    if len(ways := [option for option in given if option in _WAYS_TO_DAMAGE]) > 1:
+        raise HoplineError(f"{' and '.join(ways)} do not go together.\nGive one of them.")
 
 
 def cases(
@@ -44,24 +83,21 @@ def cases(
     calls: Path | None = None,
 ) -> Iterator[Case]:
     """The graph's task decides how it is scored. The arguments are those of `hopline eval`."""
-    if set(graph.inputs) == {"near", "far"} and len(graph.outputs) == 1:
-        if noisy or sofa or words or white_noise_db is not None:
-            raise HoplineError(f"an echo canceller does not take these options.\n{echo.OPTIONS}")
+    kind = _kind(graph, has_sofa=bool(sofa))
+    given = {
+        "--noisy": noisy,
+        "--rooms": rooms,
+        "--white-noise": white_noise_db is not None,
+        "--sofa": sofa,
+        "--words": words,
+        "--calls": calls,
+        "--peer": peers,
+    }
+    _refuse_unused([option for option, value in given.items() if value], kind)
+    if kind == "echo cancelling":
         return echo.cases(graph, clean, rooms, calls, peers, backend)
-    if calls:
-        raise HoplineError("this graph has no inputs `near` and `far`.\nLeave out --calls.")
-    if len(graph.inputs) > 1 or len(graph.outputs) > 1:
-        raise HoplineError("this graph has several inputs or outputs.\nScore one with one of each.")
-    task = "blur" if masks.background_node(graph) else _task(graph)
-    is_video = graph.kinds(graph.inputs[0]) == ("video",)
-    sources = (noisy, rooms, sofa, words, white_noise_db)
-    if sum(source is not None for source in sources) + is_video > 1:
-        raise HoplineError("these options do not go together.\nGive one, and for video none.")
-    gives_events = graph.kinds(graph.outputs[0]) == ("events",)
-    if not (is_video or gives_events or sofa or task == "binaural"):
-        if words:
-            raise HoplineError("this graph spots no keywords.\nLeave out --words.")
-        scorer = speech.Scorer(graph, task, backend, peers, quick)
+    if kind == "speech":
+        scorer = speech.Scorer(graph, _task(graph), backend, peers, quick)
         if clean:
             return scorer.against_clean(clean, noisy, rooms, white_noise_db)
         if noisy:
@@ -71,21 +107,18 @@ def cases(
             "there is nothing to score against.\n"
             "Add --clean FOLDER. A graph that gives speech can also take --noisy FOLDER alone."
         )
-    if peers or white_noise_db is not None:
-        raise HoplineError("this graph gives no speech.\nLeave out --peer and --white-noise.")
-    if task == "blur":
+    if kind == "a mask":
         return masks.cases(graph, clean, backend)
-    if is_video:
+    if kind == "video":
         return video.cases(graph, clean, backend)
-    if sofa:
+    if kind == "binaural sound":
+        if not sofa:
+            raise HoplineError("binaural is scored against a head's responses.\nAdd --sofa FILE.")
         return binaural.cases(graph, clean, sofa, backend)
-    if task == "binaural":
-        raise HoplineError("binaural is scored against a head's responses.\nAdd --sofa FILE.")
-    if task == "captions":
-        nodes = (declared.node for declared in graph.definition.nodes.values())
-        return events.captions(graph, next(x for x in nodes if isinstance(x, Captions)), clean)
-    if task != "keywords":
-        return events.boundaries(graph, clean, noisy)
-    if not words:
-        raise HoplineError("keywords are scored on recordings of them.\nAdd --words FOLDER.")
-    return events.keywords(graph, clean, words)
+    if kind == "captions":
+        return events.captions(graph, clean, backend)
+    if kind == "keywords":
+        if not words:
+            raise HoplineError("keywords are scored on recordings of them.\nAdd --words FOLDER.")
+        return events.keywords(graph, clean, words, backend)
+    return events.boundaries(graph, clean, noisy, backend)

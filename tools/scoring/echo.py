@@ -25,7 +25,6 @@ from hopline.tools.train.rooms import split_rooms
 Canceller = Callable[[Array, Array], Array]
 """From the microphone's signal and the loudspeaker's, to the first without the echo."""
 
-OPTIONS = "Give --calls FOLDER, or else --clean FOLDER and perhaps --rooms FOLDER."
 _SIMULATED: dict[Talk, int] = {"far": 20, "double": 30, "near": 10}
 _SIMULATED_SAMPLES = 10 * RATE
 _SEED = 2  # training and validation use 0 and 1
@@ -123,7 +122,10 @@ def cases(
     elif clean and not calls:
         recordings = simulated_calls(clean, rooms)
     else:
-        raise HoplineError(f"calls are either recorded or simulated.\n{OPTIONS}")
+        raise HoplineError(
+            "calls are either recorded or simulated.\n"
+            "Give --calls FOLDER, or else --clean FOLDER and perhaps --rooms FOLDER."
+        )
     cancellers: dict[str, Canceller] = {}
     for name in peers:
         if name not in _PEERS:

@@ -35,15 +35,30 @@ _USUAL_METRICS = ("pesq", "stoi", "si_sdr")
 
 def pairs(clean: Path, noisy: Path | None) -> list[tuple[Path, Path | None]]:
     """Files match by their path inside each folder, whatever their formats."""
-    references = {path.relative_to(clean).with_suffix(""): path for path in audio_files(clean)}
     if noisy is None:
-        return [(path, None) for path in references.values()]
+        return [(path, None) for path in audio_files(clean)]
+    references: dict[Path, Path] = {}
+    for path in audio_files(clean):
+        first = references.setdefault(path.relative_to(clean).with_suffix(""), path)
+        if first != path:
+            raise HoplineError(f"{first} and {path} would have one partner.\nTake one of them out.")
     found: list[tuple[Path, Path | None]] = []
     for path in audio_files(noisy):
         if (name := path.relative_to(noisy).with_suffix("")) not in references:
             raise HoplineError(f"{path} has no partner in {clean}.\nGive each pair one name.")
         found.append((references[name], path))
     return found
+
+
+def read_partner(damaged: Path, rate: int, clean: Path, length: int) -> Array:
+    """`length` is that of the clean recording."""
+    signal = read_mono(damaged, rate)
+    if len(signal) != length:
+        raise HoplineError(
+            f"{damaged} has {len(signal)} samples, but {clean} has {length}.\n"
+            "Scores need aligned signals of one length."
+        )
+    return signal
 
 
 def _own_rate(path: Path) -> int:
@@ -131,12 +146,10 @@ class Scorer:
         for path, damaged in files:
             rate = RATE if rooms or self._task in _WIDE_BAND_TASKS else _own_rate(path)
             reference = read_mono(path, rate)
-            given = read_mono(damaged, rate) if damaged else damage(reference)
-            if len(given) != len(reference):
-                raise HoplineError(
-                    f"{damaged} has {len(given)} samples, but {path} has {len(reference)}.\n"
-                    "Scores need aligned signals of one length."
-                )
+            if damaged:
+                given = read_partner(damaged, rate, path, len(reference))
+            else:
+                given = damage(reference)
             versions = {"input": given} | {name: make(given) for name, make in makers.items()}
             yield self._case(path, clean, versions, rate, said, reference)
 
