@@ -3,7 +3,7 @@ import pytest
 
 import hopline
 from hopline.tools import scoring
-from hopline.tools.scoring import echo
+from hopline.tools.scoring import echo, peers
 from hopline.tools.train.calls import Calls
 from hopline.tools.train.excerpts import Recordings
 
@@ -52,11 +52,11 @@ def test_a_folder_that_holds_no_usable_calls_is_refused(names, message, tmp_path
 def test_webrtc_is_aligned_and_cancels():
     pytest.importorskip("livekit.rtc")
     sound = noise(32001)
-    heard = echo.webrtc(sound, 0 * sound)
+    heard = peers.webrtc(sound, 0 * sound)
     assert heard.shape == sound.shape
     assert np.argmax([np.roll(heard, shift) @ sound for shift in range(-5, 6)]) == 5
     near = echo_of(far_voice())
-    assert decibels(echo.webrtc(near, far_voice())[48000:]) < decibels(near) - 20
+    assert decibels(peers.webrtc(near, far_voice())[48000:]) < decibels(near) - 20
 
 
 @needs_data

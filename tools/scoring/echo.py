@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from hopline.api.graph import Graph
-from hopline.errors import HoplineError, suggest
-from hopline.extras import require_extra
+from hopline.errors import HoplineError
 from hopline.models.echo.config import RATE
 from hopline.program.value import Array
 from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.case import Case
 from hopline.tools.scoring.opinion import aecmos
+from hopline.tools.scoring.peers import canceller
 from hopline.tools.train.calls import Calls, Talk
 from hopline.tools.train.corpus import audio_files, read_folder
 from hopline.tools.train.excerpts import Recordings
-from hopline.tools.train.rooms import split_rooms
-
-Canceller = Callable[[Array, Array], Array]
-"""From the microphone's signal and the loudspeaker's, to the first without the echo."""
+from hopline.tools.train.rooms import rooms_to_score_in
 
 _SIMULATED: dict[Talk, int] = {"far": 20, "double": 30, "near": 10}
 _SIMULATED_SAMPLES = 10 * RATE
@@ -35,43 +32,22 @@ _METRICS: dict[Talk, dict[str, str]] = {
     "double": {"aecmos_echo": "double_echo", "aecmos_other": "double_voice"},
     "near": {"aecmos_other": "near_voice"},
 }
-_WEBRTC_BLOCK = RATE // 100
-_WEBRTC_DELAY = 128  # samples
 
 
 class Recording(NamedTuple):
+    """One call: what the microphone heard, and what the loudspeaker played."""
+
     name: str
     talk: Talk
     near: Array
     far: Array
 
 
-def webrtc(near: Array, far: Array) -> Array:
-    """WebRTC's canceller (AEC3), with its noise suppression and gain control off."""
-    require_extra("peers", "comparing with WebRTC", "livekit")
-    from livekit import rtc
-
-    def frames(signal: Array) -> Iterator[rtc.AudioFrame]:
-        padded = np.pad(signal, (0, _WEBRTC_BLOCK + -len(signal) % _WEBRTC_BLOCK))
-        for block in (padded.clip(-1, 1) * 32767).round().reshape(-1, _WEBRTC_BLOCK):
-            yield rtc.AudioFrame(block.astype(np.int16).tobytes(), RATE, 1, _WEBRTC_BLOCK)
-
-    canceller, blocks = rtc.AudioProcessingModule(echo_cancellation=True), []
-    for heard, played in zip(frames(near), frames(far), strict=True):
-        canceller.process_reverse_stream(played)
-        canceller.process_stream(heard)
-        blocks.append(np.array(heard.data, np.float32) / 32767)
-    return np.concatenate(blocks)[_WEBRTC_DELAY:][: len(near)]
-
-
-_PEERS: dict[str, Canceller] = {"webrtc": webrtc}
-
-
 def simulated_calls(speech: Path, rooms: Path | None) -> Iterator[Recording]:
     # Joined, so that the two ends of a call do not start on the same word of a short recording.
     voices = Recordings([[np.concatenate(read_folder(speech, RATE))]], RATE)
-    responses = read_folder(rooms, RATE) if rooms else []
-    calls = Calls(voices, None, split_rooms(responses)[1] or responses, _SIMULATED_SAMPLES)
+    responses = rooms_to_score_in(read_folder(rooms, RATE)) if rooms else []
+    calls = Calls(voices, None, responses, _SIMULATED_SAMPLES)
     talks = [talk for talk, count in _SIMULATED.items() for _ in range(count)]
     for index, talk in enumerate(talks):
         call = calls.call(np.random.default_rng([_SEED, index]), talk)
@@ -126,13 +102,7 @@ def cases(
             "calls are either recorded or simulated.\n"
             "Give --calls FOLDER, or else --clean FOLDER and perhaps --rooms FOLDER."
         )
-    cancellers: dict[str, Canceller] = {}
-    for name in peers:
-        if name not in _PEERS:
-            raise HoplineError(
-                f"there is no peer '{name}' for this graph.\n{suggest(name, _PEERS)}"
-            )
-        cancellers[name] = _PEERS[name]
+    cancellers = {name: canceller(name) for name in peers}
     cancellers["output"] = functools.partial(_streamed, graph, backend)
     for name, talk, near, far in recordings:
         versions = {"input": near} | {key: cancel(near, far) for key, cancel in cancellers.items()}

@@ -20,8 +20,6 @@ from hopline.program.value import Array
 from hopline.tools.recordings import resampled
 from hopline.tools.train.calls import Talk
 
-"""Who speaks in a recording of a call: only the far end, only the near end, or both."""
-
 _RATE = 16000
 _DNSMOS_WINDOW = 144_160  # 9.01 s
 # The published polynomials that map the network's three outputs to listeners' scores.

@@ -1,19 +1,27 @@
-"""Other people's denoisers, scored in the same run as a graph."""
+"""Other people's denoisers and echo cancellers, scored in the same run as a graph."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from hopline.errors import HoplineError, suggest
 from hopline.extras import require_extra
+from hopline.models.echo.config import RATE
 from hopline.program.value import Array
 from hopline.tools.recordings import resampled
 
 Peer = Callable[[Array, int], tuple[Array, float]]
 """From mono speech and its rate, to the aligned output and the processor seconds that it took."""
+Canceller = Callable[[Array, Array], Array]
+"""From the microphone's signal and the loudspeaker's, to the first without the echo."""
+Kind = TypeVar("Kind")
+
+_WEBRTC_BLOCK = RATE // 100
+_WEBRTC_DELAY = 128  # samples
 
 
 def deepfilternet(signal: Array, rate: int) -> tuple[Array, float]:
@@ -30,12 +38,33 @@ def deepfilternet(signal: Array, rate: int) -> tuple[Array, float]:
     return resampled(heard, denoiser.sample_rate, rate)[: len(signal)], seconds
 
 
-_DENOISERS: dict[str, Peer] = {"deepfilternet": deepfilternet}
+def webrtc(near: Array, far: Array) -> Array:
+    """WebRTC's canceller (AEC3), with its noise suppression and gain control off."""
+    require_extra("peers", "comparing with WebRTC", "livekit")
+    from livekit import rtc
+
+    def frames(signal: Array) -> Iterator[rtc.AudioFrame]:
+        padded = np.pad(signal, (0, _WEBRTC_BLOCK + -len(signal) % _WEBRTC_BLOCK))
+        for block in (padded.clip(-1, 1) * 32767).round().reshape(-1, _WEBRTC_BLOCK):
+            yield rtc.AudioFrame(block.astype(np.int16).tobytes(), RATE, 1, _WEBRTC_BLOCK)
+
+    canceller, blocks = rtc.AudioProcessingModule(echo_cancellation=True), []
+    for heard, played in zip(frames(near), frames(far), strict=True):
+        canceller.process_reverse_stream(played)
+        canceller.process_stream(heard)
+        blocks.append(np.array(heard.data, np.float32) / 32767)
+    return np.concatenate(blocks)[_WEBRTC_DELAY:][: len(near)]
 
 
 def denoiser(name: str) -> Peer:
-    if name not in _DENOISERS:
-        raise HoplineError(
-            f"there is no peer '{name}' for this graph.\n{suggest(name, _DENOISERS)}"
-        )
-    return _DENOISERS[name]
+    return _named(name, {"deepfilternet": deepfilternet})
+
+
+def canceller(name: str) -> Canceller:
+    return _named(name, {"webrtc": webrtc})
+
+
+def _named(name: str, known: Mapping[str, Kind]) -> Kind:
+    if name not in known:
+        raise HoplineError(f"there is no peer '{name}' for this graph.\n{suggest(name, known)}")
+    return known[name]

@@ -18,7 +18,7 @@ from hopline.tools.recordings import read_mono, resampled, sample_rate
 from hopline.tools.scoring import baselines, measures, opinion, peers, transcripts
 from hopline.tools.scoring.case import Case
 from hopline.tools.train.corpus import audio_files, read_folder
-from hopline.tools.train.rooms import in_room, split_rooms
+from hopline.tools.train.rooms import in_room, rooms_to_score_in
 
 RATE = 16000  # that of wide-band PESQ
 _OPUS_BIT_RATE = 6000
@@ -74,8 +74,7 @@ def _damage(
         rng, share = np.random.default_rng(0), 10 ** (-white_noise_db / 20)
         return lambda clean: clean + share * clean.std() * rng.standard_normal(len(clean), "f")
     if rooms:
-        responses = read_folder(rooms, RATE)
-        turns = itertools.cycle(split_rooms(responses)[1] or responses)
+        turns = itertools.cycle(rooms_to_score_in(read_folder(rooms, RATE)))
 
         def reverberant(clean: Array) -> Array:
             wet = in_room(clean, next(turns))

@@ -15,6 +15,7 @@ from hopline.tools.train.rooms import direct_sound_at, simulated_room
 from hopline.tools.train.voices import from_db, rms
 
 Talk = Literal["far", "double", "near"]
+"""Who speaks in a call: only the far end, both, or only the near end."""
 _OVERSAMPLING = 4  # enough for linear interpolation between samples to be 40 dB clean
 _TAIL = RATE  # room for a response to ring out, so that a product of spectra does not wrap
 

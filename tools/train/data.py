@@ -18,7 +18,7 @@ from hopline.tools.train.corpus import (
 )
 from hopline.tools.train.excerpts import HOLD_OUT_EVERY, Recordings, Signal, split_items
 from hopline.tools.train.recipes import Recipe
-from hopline.tools.train.rooms import split_rooms
+from hopline.tools.train.rooms import rooms_to_train_in
 from hopline.tools.train.voices import RATE
 
 Item = TypeVar("Item")
@@ -77,7 +77,7 @@ class Data:
         """The same for both parts. Every third room is left out, for `hopline eval`."""
         if "rooms" not in self.paths:
             return []
-        return split_rooms(self.load(read_folder, "rooms", RATE))[0]
+        return rooms_to_train_in(self.load(read_folder, "rooms", RATE))
 
     def share_of(self, items: Sequence[Item]) -> Sequence[Item]:
         """This part's share of examples that cannot be cut in two, such as words."""

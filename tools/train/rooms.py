@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from hopline.tools.train.excerpts import Signal
 from hopline.tools.train.voices import from_db
 
-Item = TypeVar("Item")
+
+def rooms_to_train_in(rooms: Sequence[Signal]) -> list[Signal]:
+    return [room for index, room in enumerate(rooms) if index % 3 != 1]
 
 
-def split_rooms(rooms: Sequence[Item]) -> tuple[list[Item], list[Item]]:
-    """Those to train on, and every third one, which is kept back for scoring."""
-    return [room for i, room in enumerate(rooms) if i % 3 != 1], list(rooms[1::3])
+def rooms_to_score_in(rooms: Sequence[Signal]) -> list[Signal]:
+    """Every third one, which training keeps back. A lone room has to serve for both."""
+    return list(rooms[1::3] or rooms)
 
 
 def direct_sound_at(response: Signal) -> int:
