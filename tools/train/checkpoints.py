@@ -29,7 +29,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     """In today's format, whichever version wrote it."""
     try:
         state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        version, _ = state["version"], state["started_with"]
+        version, _ = state["version"], state["started_with"]  # every version has these two
     except Exception as error:  # torch raises many kinds for a damaged file
         raise HoplineError(f"{path} is not a readable checkpoint.\n{START_AGAIN}") from error
     if version > CHECKPOINT_VERSION:

@@ -67,27 +67,23 @@ def codec_stages(model: Codec, data: Data, recipe: Recipe) -> list[Stage]:
         with torch.no_grad():
             tokens = model.quantiser(latent)
             sent = _sent(rng, tokens.shape).to(device)
-            arrived = torch.where(
-                torch.arange(tokens.shape[-1], device=device) < sent, tokens, UNUSED
-            )
+            stages = torch.arange(tokens.shape[-1], device=device)
+            arrived = torch.where(stages < sent, tokens, UNUSED)
             coded = model.quantiser.vectors(arrived).sum(-2)
         if torch.is_grad_enabled():  # validation must leave the codes as they are
             _move_codes(model.quantiser, latent, tokens)
         # The error's size keeps a gradient, so the encoder learns what is cheap to code.
         error = coded - latent
-        through = latent + error.detach() * (
-            error.norm(dim=-1, keepdim=True) / (error.norm(dim=-1, keepdim=True).detach() + 1e-9)
-        )
+        size = error.norm(dim=-1, keepdim=True)
+        through = latent + error.detach() * (size / (size.detach() + 1e-9))
         made = model.bands(torch.where(sent > 0, through, 0), sent.float()).clamp(max=1)
         level = wanted.exp().square().mean((1, 2), keepdim=True).log() / 2
         loud_made, loud_wanted = (((x - level) * EXPONENT).exp() for x in (made, wanted))
         errors = (loud_made - loud_wanted).square() + 0.003 * (made - wanted).square()
         # Each clip counts by its ratio of error, so the high rates keep improving too.
         spectral = (errors.mean((1, 2)) + 3e-4).log().mean()
-        return (  # type: ignore[no-any-return]
-            0.5 * spectral
-            + hearing.adapted(powers(made), powers(wanted))
-            + 1e-3 * latent.square().mean()
-        )
+        audible = hearing.adapted(powers(made), powers(wanted))
+        total: Tensor = 0.5 * spectral + audible + 1e-3 * latent.square().mean()
+        return total
 
     return [recipe.stage("predictor", model.coder, loss)]

@@ -13,6 +13,8 @@ from hopline.tools.train.voices import RATE, Voices, from_db, rms
 
 
 class Rooms(Voices):
+    """Adds the reverberation of a measured room or of a simulated one."""
+
     def __init__(self, speech: Recordings, rooms: Sequence[Signal], length: int) -> None:
         super().__init__(speech, length)
         self._rooms = rooms
@@ -34,6 +36,8 @@ class Rooms(Voices):
 
 
 class Codec(Voices):
+    """Sends the voice through Opus at a very low bit rate."""
+
     def clip(self, rng: np.random.Generator) -> tuple[Signal, Signal]:
         voice = self._spoken(rng)
         bit_rate = 6000 if rng.random() < 0.85 else int(rng.choice([7000, 8000, 9000, 12000]))
@@ -41,6 +45,8 @@ class Codec(Voices):
 
 
 class NarrowBand(Voices):
+    """Takes away all above 4 kHz, as a telephone does."""
+
     def clip(self, rng: np.random.Generator) -> tuple[Signal, Signal]:
         voice = self._spoken(rng)
         edge = rng.uniform(3400, 3800) if rng.random() < 0.35 else 3840

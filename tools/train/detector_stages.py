@@ -43,9 +43,8 @@ def voice_stages(model: VoiceDetector, data: Data, recipe: Recipe) -> list[Stage
         alone = others[: len(others) // 2 + 1]
         heard = torch.cat([noisy, clean + others, alone * 3 * torch.rand_like(alone[:, :1])])
         energy = power(model.mel.stft(clean))[..., 3:].sum(-1)
-        speaking = (
-            energy > energy.quantile(0.95, 1, keepdim=True) * float(from_db(2 * _SPEECH_DB))
-        ).float()
+        loudest = energy.quantile(0.95, 1, keepdim=True)
+        speaking = (energy > loudest * float(from_db(2 * _SPEECH_DB))).float()
         labels = torch.cat([speaking, speaking, 0 * speaking[: len(alone)]])
         known = (..., slice(-VOICE_LOOK_AHEAD))
         return F.binary_cross_entropy_with_logits(model(heard)[known], labels[known])
@@ -54,6 +53,8 @@ def voice_stages(model: VoiceDetector, data: Data, recipe: Recipe) -> list[Stage
 
 
 class _Examples:
+    """Draws a noisy clip and its class: a word, or else other speech or nothing, which are 0."""
+
     def __init__(self, words: Sequence[str], data: Data) -> None:
         everything = data.load(read_words, "words")
         said = [each for each in everything if not each.is_kept_back]
@@ -82,19 +83,23 @@ class _Examples:
         return heard * from_db(rng.uniform(-46, -16)), label
 
 
+def _recoloured(bands: Tensor) -> Tensor:
+    """Each clip gets a random tone colour, and a few neighbouring bands are hidden."""
+    (count, height, _), device = bands.shape, bands.device
+    tone = F.interpolate(0.4 * torch.randn(count, 1, 6, device=device), height, mode="linear")
+    centres = torch.randint(height, (count, 1, 1), device=device)
+    distances = (torch.arange(height, device=device)[:, None] - centres).abs()
+    hidden = distances < torch.randint_like(centres, 4)
+    return torch.where(hidden, bands.mean((1, 2), keepdim=True), bands + tone.mT)
+
+
 def keyword_stages(model: KeywordSpotter, data: Data, recipe: Recipe) -> list[Stage]:
     examples, device = _Examples(model.config.words, data), model.head.weight.device
 
     def loss(rng: np.random.Generator) -> Tensor:
         clips, labels = zip(*(examples(rng) for _ in range(recipe.batch)), strict=True)
         bands = model.mel(torch.from_numpy(np.stack(clips)).float().to(device)).mT
-        count, height, _ = bands.shape
-        tone = F.interpolate(0.4 * torch.randn(count, 1, 6, device=device), height, mode="linear")
-        centres = torch.randint(height, (count, 1, 1), device=device)
-        hidden = (
-            torch.arange(height, device=device)[:, None] - centres
-        ).abs() < torch.randint_like(centres, 4)
-        bands = torch.where(hidden, bands.mean((1, 2), keepdim=True), bands + tone.mT)
+        bands = _recoloured(bands)
         wanted = torch.tensor(labels, device=device)
         return F.cross_entropy(model.classify(bands)[..., 0], wanted, label_smoothing=0.02)
 

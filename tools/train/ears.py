@@ -16,7 +16,7 @@ from hopline.tools.recordings import read_channels, read_mono
 from hopline.tools.train.data import Data
 from hopline.tools.train.excerpts import Recordings, Signal
 from hopline.tools.train.voices import RATE as SPEECH_RATE
-from hopline.tools.train.voices import from_db, rms
+from hopline.tools.train.voices import from_db, rms, stacked
 
 RATE, _HOP = config_for("binaural").rate, config_for("binaural").hop
 _ROOM_SECONDS, _ROOM_DB, _ECHOES = 0.16, -18, 160  # the level is that at one metre
@@ -51,6 +51,8 @@ class Room:
 
 
 class RenderedPairs:
+    """Examples of sources that stand still, rendered through a head's measured responses."""
+
     def __init__(self, speech: Recordings, sofa: Path, length: int) -> None:
         self._speech, self._length = speech, length
         self._heads = split_directions(HeadResponses.read(sofa, RATE))[0]
@@ -80,19 +82,20 @@ class RenderedPairs:
         return mono, self._room.heard(mono, self._heads.toward(direction), distance), poses
 
     def batch(self, rng: np.random.Generator, size: int) -> list[Signal]:
-        columns = zip(*(self._clip(rng) for _ in range(size)), strict=True)
-        return [np.stack(column).astype(np.float32) for column in columns]
+        return stacked(self._clip(rng) for _ in range(size))
 
 
 def _take(folder: Path, length: int) -> Take:
-    found = [next(folder.glob(f"{name}.*"), None) for name in ("mono", "binaural", "poses")]
-    if not (found[0] and found[1] and found[2]):
+    mono_file, ears_file, poses_file = (
+        next(folder.glob(f"{name}.*"), None) for name in ("mono", "binaural", "poses")
+    )
+    if not (mono_file and ears_file and poses_file):
         raise HoplineError(f"{folder} is not complete.\n{_LAYOUT}")
-    mono, ears = read_mono(found[0], RATE), read_channels(found[1], RATE)
+    mono, ears = read_mono(mono_file, RATE), read_channels(ears_file, RATE)
     count = min(len(mono), ears.shape[1])
     if len(ears) != 2 or count < length + _HOP:
-        raise HoplineError(f"{found[1]} is too short, or not stereo.\nGive a second of it.")
-    path, travel, arrived = Trajectory.read(found[2]), Propagation(RATE, 1.0), []
+        raise HoplineError(f"{ears_file} is too short, or not stereo.\nGive a second of it.")
+    path, travel, arrived = Trajectory.read(poses_file), Propagation(RATE, 1.0), []
     for start in range(0, count, RATE):
         times = np.arange(start, min(start + RATE, count))
         arrived.append(travel(mono[times], distance_of(path.at(times / RATE))))
@@ -107,18 +110,19 @@ def _read_takes(folder: Path, length: int) -> list[Take]:
 
 
 class RecordedPairs:
+    """Examples that are cut from real binaural recordings."""
+
     def __init__(self, takes: Sequence[Take], length: int) -> None:
         self._takes, self._length = takes, length
 
-    def batch(self, rng: np.random.Generator, size: int) -> list[Signal]:
-        def clip() -> tuple[Signal, ...]:
-            mono, ears, poses = self._takes[int(rng.integers(len(self._takes)))]
-            frame = rng.integers((len(mono) - self._length) // _HOP)
-            span = slice(frame * _HOP, frame * _HOP + self._length)
-            return mono[span], ears[:, span], poses[frame:][: self._length // _HOP + 1]
+    def _clip(self, rng: np.random.Generator) -> Take:
+        mono, ears, poses = self._takes[int(rng.integers(len(self._takes)))]
+        frame = rng.integers((len(mono) - self._length) // _HOP)
+        span = slice(frame * _HOP, frame * _HOP + self._length)
+        return mono[span], ears[:, span], poses[frame:][: self._length // _HOP + 1]
 
-        columns = zip(*(clip() for _ in range(size)), strict=True)
-        return [np.stack(column).astype(np.float32) for column in columns]
+    def batch(self, rng: np.random.Generator, size: int) -> list[Signal]:
+        return stacked(self._clip(rng) for _ in range(size))
 
 
 def binaural_pairs(data: Data, length: int) -> RecordedPairs | RenderedPairs:

@@ -44,10 +44,9 @@ class Examples(NamedTuple):
 
 @torch.no_grad()
 def examples_of(model: EchoCanceller, calls: list[Call]) -> Examples:
+    device = model.linear.shapes.device
     near, far, voice, noise, echo = (
-        torch.from_numpy(np.stack([getattr(call, part) for call in calls])).to(
-            model.linear.shapes.device
-        )
+        torch.from_numpy(np.stack([getattr(call, part) for call in calls])).to(device)
         for part in ("near", "far", "voice", "noise", "echo")
     )
     _, error, features, _ = model.linear(near, far[:, None])

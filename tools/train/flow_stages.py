@@ -28,6 +28,8 @@ _AS_HEARD = Weights(magnitude=3, envelope=0.5, adapted=0.5, octaves=0.1)
 
 
 class Examples(Protocol):
+    """Where a task's clips come from."""
+
     def batch(self, rng: np.random.Generator, size: int) -> list[Signal]:
         """What the model hears, the clean sound, and any further inputs."""
 

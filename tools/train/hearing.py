@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hopline.models.flow.tasks import WINDOW
-
-_RATE = 16000
+from hopline.tools.train.voices import RATE
 
 
 class AudibleError(nn.Module):
@@ -22,7 +21,7 @@ class AudibleError(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        hertz = torch.fft.rfftfreq(WINDOW, 1 / _RATE)
+        hertz = torch.fft.rfftfreq(WINDOW, 1 / RATE)
         bark = 13 * (0.00076 * hertz).atan() + 3.5 * (hertz / 7500).square().atan()
         band = (bark / 0.44).long().unique(return_inverse=True)[1]
         members = nn.functional.one_hot(band).float()
@@ -37,10 +36,12 @@ class AudibleError(nn.Module):
         return 0.187 * (2 * self.threshold) ** 0.23 * growth.clamp(min=0)
 
     def _banded(self, spectra: Tensor, level_of: Tensor, level: float) -> Tensor:
+        """Scaled by what brings `level_of` to `level` between 350 and 3250 Hz."""
         speech_power = level_of[..., 11:104].sum(-1).mean(-1) + 1e-12
         return spectra * (level / speech_power)[:, None, None] @ self.bands
 
     def _disturbances(self, heard: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """For each frame: all that is audibly wrong, and the part of it that is added sound."""
         loud_heard, loud_wanted = self._loudness(heard), self._loudness(wanted)
         masked = 0.25 * torch.minimum(loud_heard, loud_wanted)
         error = ((loud_heard - loud_wanted).abs() - masked).clamp(min=0) * self.widths

@@ -30,7 +30,7 @@ from hopline.tools.train.trainer import Stage
 
 
 class StageSteps(NamedTuple):
-    """None stands for the recipe's own number."""
+    """The steps that the user asks of each stage. None stands for the recipe's own number."""
 
     first: int | None = None
     polish: int | None = None

@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from hopline.models.flow.tasks import EXPONENT, WINDOW
 from hopline.models.spectral import Stft, compress, power
 from hopline.tools.train.hearing import AudibleError
+from hopline.tools.train.voices import RATE
 
-_RATE, _HOP = 16000, 256
+_HOP = 256
 
 
 @dataclass(frozen=True)
 class Weights:
+    """What each term of `SoundLoss` counts for. A term at zero is not computed."""
+
     magnitude: float = 0
     """Of compressed spectra."""
     complex: float = 0
@@ -50,7 +53,7 @@ class SoundLoss(nn.Module):
         super().__init__()
         self.stft, self.short = Stft(WINDOW, _HOP), Stft(WINDOW // 4, _HOP // 4)
         self.audible = AudibleError()
-        hertz = torch.fft.rfftfreq(WINDOW, 1 / _RATE)[:, None]
+        hertz = torch.fft.rfftfreq(WINDOW, 1 / RATE)[:, None]
         edges = 125 * 2 ** (torch.arange(8) - 0.5)
         self.register_buffer("octaves", ((hertz >= edges[:-1]) & (hertz < edges[1:])).float())
         edges = 150 * 2 ** ((torch.arange(16) - 0.5) / 3)
@@ -75,7 +78,9 @@ class SoundLoss(nn.Module):
 
         def level() -> Tensor:
             a, b = (each[..., :256].unflatten(-1, (4, -1)).sum((1, 3)) for each in powers)
-            return (a.sum(1) / b.sum(1)).log().abs().mean() + 0.3 * (a / b).log().abs().mean()  # type: ignore[no-any-return]
+            whole: Tensor = (a.sum(1) / b.sum(1)).log().abs().mean()
+            quarters: Tensor = (a / b).log().abs().mean()
+            return whole + 0.3 * quarters
 
         def octaves(bands: Tensor) -> Tensor:
             made, whole = (each.mean(1) @ bands + 1e-3 for each in powers)

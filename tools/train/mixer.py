@@ -9,6 +9,8 @@ from hopline.tools.train.voices import Voices, from_db, rms
 
 
 class Mixer(Voices):
+    """Adds recorded noise, babble, coloured noise or tones, at many levels."""
+
     def __init__(self, speech: Recordings, noise: Recordings, length: int) -> None:
         super().__init__(speech, length)
         self._noise = noise

@@ -11,7 +11,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalise(matrix.T).T
     x: Tensor = matrix / (matrix.norm() + 1e-9)
-    for _ in range(5):
+    for _ in range(5):  # with the coefficients that Muon's authors published
         gram = x @ x.T
         x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
     return x

@@ -41,6 +41,8 @@ class Pairs:
 
 @dataclass(frozen=True)
 class BorrowedTask:
+    """A shipped task, which lends its examples and its loss to a user's network."""
+
     name: str
     rate: int = RATE
 

@@ -16,12 +16,16 @@ _FINE_TUNING_SHARE = 0.25  # of the steps, and of the learning rate
 
 
 class Pace(NamedTuple):
+    """How long and how fast one stage trains."""
+
     steps: int
     learning_rate: float
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A task's defaults, which the command's options may change."""
+
     needs: tuple[str, ...]
     """The options that name its data."""
     stages: Mapping[str, Pace]

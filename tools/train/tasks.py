@@ -38,6 +38,8 @@ from hopline.tools.train.world import World
 
 @dataclass(frozen=True)
 class Task:
+    """A task outside the flow family, which brings its own model and stages."""
+
     make_model: Callable[[Data], Any]
     stages: Callable[[Any, Data, Recipe], list[Stage]]
     recipe: Recipe

@@ -32,6 +32,8 @@ Loss = Callable[[np.random.Generator], Tensor]
 
 @dataclass(frozen=True)
 class Stage:
+    """A stretch of training, in which one part of a model learns from one loss."""
+
     name: str
     steps: int
     learning_rate: float

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,11 @@ def from_db(value: Signal | float) -> Signal:
     return gain
 
 
+def stacked(clips: Iterable[Sequence[Signal]]) -> list[Signal]:
+    """A batch: for each part of a clip, that part of all the clips."""
+    return [np.stack(parts).astype(np.float32) for parts in zip(*clips, strict=True)]
+
+
 class Voices:
     """A subclass is a corruption: its `clip` gives what a model hears, and what it should say."""
 
@@ -32,8 +37,7 @@ class Voices:
         self._octaves = np.log2(np.maximum(self._hertz, 30) / 1000)
 
     def batch(self, rng: np.random.Generator, size: int) -> list[Signal]:
-        columns = zip(*(self.clip(rng) for _ in range(size)), strict=True)
-        return [np.stack(column).astype(np.float32) for column in columns]
+        return stacked(self.clip(rng) for _ in range(size))
 
     def clip(self, rng: np.random.Generator) -> tuple[Signal, ...]:
         voice = self._spoken(rng)
@@ -48,9 +52,8 @@ class Voices:
 
     def _voice(self, rng: np.random.Generator, band: Signal | float = 1) -> Signal:
         """Strongly varied, and with pauses."""
-        voice = self._stretched(rng, self._speech.excerpt) * self._equaliser(
-            rng, 4, rng.normal(-0.5, 1)
-        )
+        voice = self._stretched(rng, self._speech.excerpt)
+        voice = voice * self._equaliser(rng, 4, rng.normal(-0.5, 1))
         if rng.random() < 0.12:
             voice = voice * self._room(rng, rng.uniform(0.05, 0.35), rng.uniform(0.1, 0.5))
         clean = self._signal(voice * band)
@@ -70,11 +73,13 @@ class Voices:
         return np.pad(spectrum[:bins], (0, max(bins - len(spectrum), 0)))
 
     def _equaliser(self, rng: np.random.Generator, depth_db: float, tilt_db: float) -> Signal:
+        """A gain for each bin: random bumps, on a slope of `tilt_db` an octave."""
         knots = rng.normal(0, depth_db * rng.random(), 10)
         bumps = np.interp(self._octaves, np.linspace(-5, 3, len(knots)), knots)
         return from_db(bumps + tilt_db * self._octaves)
 
     def _room(self, rng: np.random.Generator, decay_s: float, wet: float) -> NDArray[np.complex128]:
+        """The spectrum of a direct sound with a tail of decaying noise."""
         taps = min(int(decay_s * self._rate), self._length)
         response = rng.standard_normal(taps) * from_db(np.linspace(0, -60, taps))
         response *= wet / np.linalg.norm(response)
@@ -82,5 +87,6 @@ class Voices:
         return np.fft.rfft(response, self._length)
 
     def _signal(self, spectrum: NDArray[np.complex128]) -> Signal:
+        """The clip that has this spectrum, at an RMS of one."""
         signal = np.fft.irfft(spectrum, self._length)
         return signal / rms(signal)

@@ -25,6 +25,8 @@ _LAYOUT = (
 
 @dataclass(frozen=True)
 class Utterance:
+    """One second of sound, with one word in it."""
+
     word: str
     speaker: str
     samples: Array
@@ -36,6 +38,7 @@ class Utterance:
 
 
 def _loudest_second(signal: Array) -> Array:
+    """A shorter signal is put in the middle of a second of silence."""
     if len(signal) <= RATE:
         return np.pad(signal, ((RATE - len(signal)) // 2, (RATE - len(signal) + 1) // 2))
     energy = np.convolve(np.square(signal[::16]), np.hanning(RATE // 16), "valid")
@@ -46,16 +49,13 @@ def _indexed(folder: Path) -> list[Utterance]:
     """One file for each word, with a clip in each second, and a table of who said which."""
     joined = {path.stem: read_mono(path, RATE) for path in audio_files(folder)}
     rows = csv.DictReader(read_text(folder / "index.tsv", 2**28).splitlines(), delimiter="\t")
+
+    def utterance(row: dict[str, str]) -> Utterance:
+        word, start = Path(row["file"]).stem, int(row["second"]) * RATE
+        return Utterance(word, row["speaker"], _loudest_second(joined[word][start : start + RATE]))
+
     try:
-        return [
-            Utterance(
-                word,
-                row["speaker"],
-                _loudest_second(joined[word][int(row["second"]) * RATE :][:RATE]),
-            )
-            for row in rows
-            for word in [Path(row["file"]).stem]
-        ]
+        return [utterance(row) for row in rows]
     except (KeyError, ValueError, TypeError) as error:
         raise HoplineError(
             f"{folder / 'index.tsv'} cannot be followed at {error}.\n"

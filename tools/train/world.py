@@ -128,7 +128,8 @@ class World(Mixer):
         crowd = np.fft.rfft(sum(x / (rms(x) + 1e-3) * rng.uniform(0.4, 1) for x in voices))
         if count > 5 and rng.random() < 0.3:
             return crowd
-        return crowd * self._room(rng, rng.uniform(0.3, 1.2), rng.uniform(0.7, 3) + 3 * (count < 5))
+        decay_seconds, wet = rng.uniform(0.3, 1.2), rng.uniform(0.7, 3)
+        return crowd * self._room(rng, decay_seconds, wet + 3 if count < 5 else wet)
 
     def _wandering(self, rng: np.random.Generator) -> Spectrum:
         """Noise whose level and colour drift, as those of traffic and wind do."""
