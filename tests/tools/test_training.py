@@ -288,6 +288,8 @@ def test_compression_lowers_the_cost(command, tmp_path):
         (["train", "vocoder"], "Did you mean 'vocode'"),
         (["train", "widen", "--from", "rephase"], "hopline train rephase"),
         (["train", "solver"], "--from"),
+        (["train", "solver", "--from", "widen", "--flow-steps", 1], "with --steps alone"),
+        (["train", "widen", "--calls", 3], "--calls is for `hopline train solver`"),
         (["train", "binaural", "--pairs", "speech"], "holds mono"),
         (["eval", "binaural", "--clean", "speech"], "--sofa"),
     ],

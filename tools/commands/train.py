@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from hopline.errors import HoplineError
 from hopline.tools.commands import options
+
+if TYPE_CHECKING:
+    from hopline.tools.train.own_flow_jobs import OwnFlow
 
 
 def _path(purpose: str, *flags: str) -> Any:
@@ -37,10 +40,10 @@ Target = Annotated[str | None, _path("With --graph: the node that gives the end 
 Rate = Annotated[
     int | None, typer.Option(min=8000, max=96000, help="Your own network's rate. Default: 16000.")
 ]
-_SOLVER_STEPS = 100
+_SOLVER_STEPS, _SOLVER_CALLS = 100, 5
 
 
-def _own_flow(graph: str, task: str | None, rate: int | None, target: str | None) -> Any:
+def _own_flow(graph: str, task: str | None, rate: int | None, target: str | None) -> OwnFlow:
     if not task:
         raise HoplineError("your flow needs a task's examples.\nName one, as in:  --task denoise")
     from hopline.tools.train.own_flow_jobs import OwnFlow
@@ -78,7 +81,9 @@ def train(
     polish_steps: Annotated[int | None, _count("Steps with a perceptual loss.")] = None,
     flow_steps: Annotated[int | None, _count("Steps of flow matching.")] = None,
     top_band_steps: Annotated[int | None, _count("denoise: steps for above 8 kHz.")] = None,
-    calls: Annotated[int, typer.Option(min=2, max=16, help="solver: its network calls.")] = 5,
+    calls: Annotated[
+        int | None, typer.Option(min=2, max=16, help="solver: its network calls. Default: 5.")
+    ] = None,
     batch: Batch = None,
     seed: Seed = 0,
     size: Annotated[Literal["small", "full"], typer.Option(help="full is for a GPU.")] = "small",
@@ -100,6 +105,10 @@ def train(
         raise HoplineError("--layout and --rate describe your own module.\nGive it with --module.")
     if (target and not graph) or (own_task and not (graph and task == "solver")):
         raise HoplineError("--target goes with --graph, and --task with its solver.\nRemove it.")
+    if task == "solver" and (polish_steps, flow_steps, top_band_steps) != (None, None, None):
+        raise HoplineError("a solver is learned in one stage.\nGive its length with --steps alone.")
+    if calls and task != "solver":
+        raise HoplineError("--calls is for `hopline train solver`.\nRemove it.")
     import torch
 
     from hopline.tools.train import jobs, own_flow_jobs
@@ -116,11 +125,11 @@ def train(
         jobs.train_own_module(module, borrowed, layout or "BCT", stage_steps, request)
     elif graph and task == "solver":
         own = _own_flow(graph, own_task, rate, target)
-        own_flow_jobs.learn_solver(own, calls, solver_steps, request)
+        own_flow_jobs.learn_solver(own, calls or _SOLVER_CALLS, solver_steps, request)
     elif graph:
         own_flow_jobs.train(_own_flow(graph, task, rate, target), stage_steps, request)
     elif task == "solver":
-        jobs.learn_solver(calls, solver_steps, request)
+        jobs.learn_solver(calls or _SOLVER_CALLS, solver_steps, request)
     else:
         jobs.train_task(task, size, backbone, stage_steps, request)
 
