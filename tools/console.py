@@ -54,6 +54,8 @@ def hide_secrets_in(arguments: Sequence[str]) -> None:
 
 
 class _Say(logging.Handler):
+    """Prints the library's log as the command's own messages."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
 

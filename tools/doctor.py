@@ -83,10 +83,8 @@ def _device(side: str) -> str:
 
 
 def _packages() -> str:
-    for extra in (
-        "onnx-gpu",
-        "opencv",
-    ):  # of each pair, the build that does all that the other does
+    # Of each pair of builds, these are the one that does all that the other does.
+    for extra in ("onnx-gpu", "opencv"):
         if len(builds := installed_builds(extra)) > 1:
             raise HoplineError(
                 f"{' and '.join(builds)} overwrite each other's files.\n"
@@ -169,8 +167,5 @@ def findings() -> Iterator[tuple[str, str, str]]:
         except (HoplineError, HoplineWarning) as error:
             yield part, "no", str(error)
         except Exception as error:  # a broken library must not end the examination
-            yield (
-                part,
-                "no",
-                f"{type(error).__name__}: {error}\nReinstall Hopline in a new environment.",
-            )
+            fix = "Reinstall Hopline in a new environment."
+            yield part, "no", f"{type(error).__name__}: {error}\n{fix}"

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 _AFTER_FAILURE_SECONDS, _AFTER_SUCCESS_SECONDS = 0.3, 2.0
 had_live_run = threading.Event()
+"""A command sets it before it opens a device or a URL. See `run_and_exit`."""
 
 
 class Terminated(KeyboardInterrupt):

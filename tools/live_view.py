@@ -55,16 +55,14 @@ def _keys() -> Iterator[Callable[[], str]]:
         import termios
         import tty
 
+        def typed() -> str:
+            is_waiting, _, _ = select.select([0], [], [], 0)
+            return os.read(0, 64).decode(errors="ignore") if is_waiting else ""
+
         before = termios.tcgetattr(0)
         tty.setcbreak(0)
         try:
-            yield (
-                lambda: (
-                    os.read(0, 64).decode(errors="ignore")
-                    if select.select([0], [], [], 0)[0]
-                    else ""
-                )
-            )
+            yield typed
         finally:
             termios.tcsetattr(0, termios.TCSADRAIN, before)
 
@@ -74,16 +72,18 @@ class Knobs:
 
     def __init__(self, controls: Controls) -> None:
         self._controls, self._picked = controls, 0
-        self._schemas = {name: controls.schema(name) for name in controls.names}
-        self._schemas = {n: x for n, x in self._schemas.items() if x.get("type") != "string"}
+        schemas = {name: controls.schema(name) for name in controls.names}
+        self._schemas = {name: x for name, x in schemas.items() if x.get("type") != "string"}
         self._switches = [
             name for name, schema in self._schemas.items() if schema.get("type") == "boolean"
         ]
 
     def press(self, typed: str) -> None:
+        if not self._schemas:
+            return
         for sequence, key in _ARROWS.items():
             typed = typed.replace(sequence, key)
-        for key in typed if self._schemas else "":
+        for key in typed:
             if key == "\t":
                 self._picked = (self._picked + 1) % len(self._schemas)
             elif key == "b" and self._switches:
@@ -93,15 +93,12 @@ class Knobs:
 
     def _turn(self, name: str, direction: int) -> None:
         schema = self._schemas[name]
-        low, high = (
-            (0, 1)
-            if name in self._switches
-            else (schema.get("minimum", -math.inf), schema.get("maximum", math.inf))
-        )
+        low, high = schema.get("minimum", -math.inf), schema.get("maximum", math.inf)
+        if name in self._switches:
+            low, high = 0, 1
         step = 0.05 if high - low <= 2 and schema.get("type") == "number" else 1
-        self._controls.set(
-            name, min(max(round(self._controls.get(name) + direction * step, 6), low), high)
-        )
+        turned = round(self._controls.get(name) + direction * step, 6)
+        self._controls.set(name, min(max(turned, low), high))
 
     def line(self) -> Text:
         line = Text()
@@ -123,7 +120,8 @@ def _meter(peak: float) -> tuple[ProgressBar, str]:
 
 def _sound_rows(grid: Table, session: Session) -> None:
     figures, report = session.figures, session.report()
-    peaks, figures.input_peak, figures.output_peak = (figures.input_peak, figures.output_peak), 0, 0
+    peaks = figures.input_peak, figures.output_peak
+    figures.input_peak = figures.output_peak = 0  # so that the next reading has only newer sound
     hop: dict[str, Any] = report["hop_ms"]
     for side, peak in zip(("in", "out"), peaks, strict=True):
         meter = Table.grid(padding=(0, 1))

@@ -13,6 +13,11 @@ from hopline.graph import registry
 from hopline.tools.commands.catalogue import parameter_rows
 
 _NOTE = "<!-- Written by `make docs`. Change the source, not this page. -->"
+# These have rules too, but only Hopline itself puts them into a trace.
+_INTERNAL = {
+    *("control", "last state", "extend_to_longest", "fft_filter", "mark", "seeded_noise"),
+    *("open_blocks", "close_blocks"),
+}
 _OPERATIONS = """# Supported operations
 
 These ATen operations have a streaming rule, on every backend. Anything that PyTorch can split into
@@ -27,11 +32,9 @@ def operations_page() -> str:
     for name, rule in (*RULES.items(), *COMPLEX_RULES.items()):
         families[inspect.getdoc(inspect.getmodule(rule.lower)) or ""].add(name)
     families["Written in terms of those above"] = set(DECOMPOSITIONS)
-    internal = {"control", "last state", "extend_to_longest", "fft_filter", "mark", "seeded_noise"}
-    internal |= {"open_blocks", "close_blocks"}
     lines = [_NOTE, _OPERATIONS, "| Family | Operations |", "|---|---|"]
     for family, names in families.items():
-        listed = (f"`{name}`" for name in sorted(names - internal) if not name.startswith("_"))
+        listed = (f"`{name}`" for name in sorted(names - _INTERNAL) if not name.startswith("_"))
         lines.append(f"| {family} | {', '.join(listed)} |")
     return "\n".join(lines) + "\n"
 

@@ -6,11 +6,19 @@ import dataclasses
 import inspect
 import json
 from fractions import Fraction
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from hopline.errors import HoplineError
 from hopline.tools import console
+
+if TYPE_CHECKING:
+    from hopline.graph.node import Node
+
+
+def _as_typed(value: Any) -> str:
+    return json.dumps(value).strip('"')
 
 
 def graphs() -> None:
@@ -20,10 +28,7 @@ def graphs() -> None:
     rows = console.table("graph", "does", "parameters")
     for name, path in reader.shipped().items():
         outline = reader.read(path)
-        params = (
-            f"{key}={json.dumps(given.value).strip(chr(34))}"
-            for key, given in outline.params.items()
-        )
+        params = (f"{key}={_as_typed(given.value)}" for key, given in outline.params.items())
         rows.add_row(name, outline.description, " ".join(params))
     console.show(rows)
 
@@ -34,7 +39,7 @@ def _default(schema: dict[str, Any]) -> str:
     if schema.get("unit") == "s":
         seconds = float(Fraction(schema["default"]))
         return f"{seconds:g}s" if seconds >= 1 else f"{seconds * 1000:g}ms"
-    return json.dumps(schema["default"]).strip('"').replace("null", "")
+    return "" if schema["default"] is None else _as_typed(schema["default"])
 
 
 def parameter_rows(cls: Any) -> list[tuple[str, str, str]]:
@@ -55,6 +60,19 @@ def parameter_rows(cls: Any) -> list[tuple[str, str, str]]:
     ]
 
 
+def _all_node_classes() -> dict[str, type[Node]]:
+    """A plug-in that does not load gets a warning, and the others are still listed."""
+    from hopline.graph import registry
+
+    classes = {}
+    for name in registry.node_types():
+        try:
+            classes[name] = registry.node_class(name)
+        except HoplineError as error:
+            console.say(f"warning: {error}")
+    return classes
+
+
 def nodes(
     name: Annotated[str | None, typer.Argument(metavar="[TYPE]", help="One type, in full.")] = None,
     as_json: Annotated[
@@ -62,15 +80,9 @@ def nodes(
     ] = False,
 ) -> None:
     """List the node types, or one type's parameters."""
-    from hopline.errors import HoplineError
     from hopline.graph import registry
 
-    classes = {name: registry.node_class(name)} if name else {}
-    for each in () if name else registry.node_types():
-        try:
-            classes[each] = registry.node_class(each)
-        except HoplineError as error:
-            console.say(f"warning: {error}")
+    classes = {name: registry.node_class(name)} if name else _all_node_classes()
     if as_json:
         print(
             json.dumps({key: registry.json_schema(cls) for key, cls in classes.items()}, indent=2)

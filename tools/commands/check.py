@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hopline.errors import HoplineError
 from hopline.tools import console
 from hopline.tools.commands import options
+
+if TYPE_CHECKING:
+    from hopline.plan.plan import Plan
 
 _SAVED_MODELS = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".jit")
 
@@ -33,39 +36,42 @@ def check(
     shape: Annotated[str, typer.Option(help="A module's input, with T for time.")] = "1,1,T",
 ) -> None:
     """Check causality, delay, chunking, reset and the agreement of backends."""
-    from hopline import testing
-    from hopline.api.graph import Graph
-    from hopline.plan.parts import by_kind
-
-    cases: list[tuple[Any, tuple[Any, ...], dict[str, Any]]]
     if Path(subject).suffix.lower() in _SAVED_MODELS:
-        cases = [(_saved(subject, settings), _example(shape), {})]
+        _show_checks(_saved(subject, settings), *_example(shape))
     elif subject.rpartition(":")[2].isidentifier() and ":" in subject:
         made = _made(subject, options.parse_settings(settings))
-        cases = [(made, _example(shape), {"rate": rate, "channels": channels})]
+        _show_checks(made, *_example(shape), rate=rate, channels=channels)
     else:
         graph = options.load_graph(subject, settings)
         plan, live = options.plan_for(graph, inputs, rate, channels, "native", size, fps)
         plan.check_budget(live)
-        is_mixed = len({spec.kind for spec in plan.inputs.values()}) > 1
-        parts = by_kind(plan).values() if is_mixed else [plan]
-        cases = [
-            (Graph(part.definition), (), {"rate": str(spec.rate)} | _frame_of(spec))
-            for part in parts
-            if len(part.inputs) == 1 or not is_mixed
-            for spec in list(part.inputs.values())[:1]
-        ]
-    for target, arguments, signal in cases:
-        try:
-            results = testing.check(target, *arguments, **signal)
-        except testing.CheckFailed as failure:
-            print(failure)
-            raise typer.Exit(1) from None
-        console.show("\n".join(f"ok      {name}: {said}" for name, said in results.items()))
+        _check_graph(plan)
 
 
-def _frame_of(spec: Any) -> dict[str, Any]:
-    return {"size": spec.size} if spec.kind == "video" else {"channels": spec.channels}
+def _show_checks(subject: Any, *example: Any, **signal: Any) -> None:
+    from hopline import testing
+
+    try:
+        results = testing.check(subject, *example, **signal)
+    except testing.CheckFailed as failure:
+        print(failure)
+        raise typer.Exit(1) from None
+    console.show("\n".join(f"ok      {name}: {said}" for name, said in results.items()))
+
+
+def _check_graph(plan: Plan) -> None:
+    """Sound and pictures have a clock each, so a graph with both is checked in two parts."""
+    from hopline.api.graph import Graph
+    from hopline.plan.parts import by_kind
+
+    is_mixed = len({spec.kind for spec in plan.inputs.values()}) > 1
+    for part in by_kind(plan).values() if is_mixed else [plan]:
+        if is_mixed and len(part.inputs) > 1:
+            console.say(f"warning: the part that reads {' and '.join(part.inputs)} is not checked.")
+            continue
+        spec = next(iter(part.inputs.values()))
+        form = {"size": spec.size} if spec.kind == "video" else {"channels": spec.channels}
+        _show_checks(Graph(part.definition), rate=str(spec.rate), **form)
 
 
 def _saved(path: str, settings: list[str] | None) -> Any:
@@ -85,12 +91,8 @@ def _made(reference: str, settings: dict[str, Any]) -> Any:
 
     found = load_object(reference)
     if isinstance(found, type) and issubclass(found, Node):
-        return build_node(
-            found,
-            "node",
-            {key: Given(x, "--set", Path()) for key, x in settings.items()},
-            reference,
-        )
+        given = {key: Given(value, "--set", Path()) for key, value in settings.items()}
+        return build_node(found, "node", given, reference)
     return load_model(reference, settings, None)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -60,7 +60,8 @@ class MisplacedOptions(HoplineError):
         self.flags = flags
 
 
-def parsed(parse: Any, flag: str, text: str | None) -> Any:
+def parsed(parse: Callable[[str], Any], flag: str, text: str | None) -> Any:
+    """None if the option was not given."""
     try:
         return None if text is None else parse(text)
     except ValueError as error:
@@ -111,9 +112,8 @@ def plan_for(
     if not inputs or graph.takes_text:
         filmed = [port for port in graph.inputs if graph.kinds(port) == ("video",)]
         rates = {port: fps if port in filmed else rate for port in graph.inputs}
-        return graph.plan_at(
-            rates, channels, backend, dict.fromkeys(filmed, parse_size(size))
-        ), True
+        sizes = dict.fromkeys(filmed, parse_size(size))
+        return graph.plan_at(rates, channels, backend, sizes), True
     from hopline.media.targets import is_live
     from hopline.run.binding import bind
     from hopline.run.inputs import InputOptions, Inputs
