@@ -18,6 +18,7 @@ from hopline.models.header import shipped_models
 from hopline.tools.train.optimiser import Optimiser
 
 from support import version1
+from support.commands import invoke
 from support.programs import hopline_command
 from support.streams import assert_close
 from support.version1 import FOLDER, RATE, read_wav
@@ -66,13 +67,14 @@ def test_weights_of_a_video_model_give_what_they_gave():
     assert abs(found.astype(int) - RECORDED["upscale"]).max() <= 1
 
 
-def test_training_resumes_from_a_checkpoint_and_ends_where_it_ended(tmp_path):
+def test_training_resumes_from_a_checkpoint_and_ends_where_it_ended(tmp_path, monkeypatch):
     """The start is the finished model here, so a run that ignored the checkpoint would end far off."""
     version1.write_training_data(tmp_path)
     shutil.copy(FOLDER / "trained.safetensors", tmp_path / "start.safetensors")
     checkpoint = shutil.copy(FOLDER / "trained.safetensors.checkpoint", tmp_path)
     halfway = torch.load(checkpoint, weights_only=True)["model"]
-    hopline_command(*version1.TRAINING, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    invoke(*version1.TRAINING)
     found, wanted = (load_file(folder / "trained.safetensors") for folder in (tmp_path, FOLDER))
 
     def distance(weights):
@@ -115,7 +117,7 @@ def test_a_call_goes_on_with_the_video_model_that_it_had():
     assert abs(found.astype(int) - wanted).max() <= 1
 
 
-def test_a_checkpoint_of_the_task_denoise_goes_on_with_the_16_khz_model(tmp_path):
+def test_a_checkpoint_of_the_task_denoise_goes_on_with_the_16_khz_model(tmp_path, monkeypatch):
     """Twice, since the first run writes the checkpoint anew in today's format."""
     version1.write_training_data(tmp_path)
     model = storage.load(shipped_models()["denoise-16k"])
@@ -128,10 +130,9 @@ def test_a_checkpoint_of_the_task_denoise_goes_on_with_the_16_khz_model(tmp_path
     }
     torch.save(checkpoint, tmp_path / "denoise.safetensors.checkpoint")
     train = ("train", "denoise", "--speech", "speech", "--noise", "noise", "--batch", 1, "--force")
+    monkeypatch.chdir(tmp_path)
     for steps in (51, 52):
-        hopline_command(
-            *train, "--steps", steps, "--polish-steps", 0, "--flow-steps", 0, cwd=tmp_path
-        )
+        invoke(*train, "--steps", steps, "--polish-steps", 0, "--flow-steps", 0)
     trained = storage.load(tmp_path / "denoise.safetensors")
     assert trained.config == model.config
     assert 0 < (trained.predictor.head.weight - model.predictor.head.weight).abs().max() < 0.01

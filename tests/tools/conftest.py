@@ -2,20 +2,18 @@
 
 import numpy as np
 import pytest
-import torch
-from typer.testing import CliRunner
 
-from hopline.tools.cli import app
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
+from support.commands import invoke
 from support.graphs import noise, tone
 from support.programs import encode
 from support.sofa import write_sofa
 from support.video import make
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def material(tmp_path_factory):
     folder = tmp_path_factory.mktemp("material")
     for name in ("speech", "noise", "rooms", "video", "pairs/take", "words/high", "words/low"):
@@ -24,21 +22,15 @@ def material(tmp_path_factory):
     encode(folder / "speech/<a>.flac", speech, 22050)
     encode(folder / "noise/a.flac", noise(30000), 22050)
     for index in range(3):
-        encode(
-            folder / f"rooms/{index}.wav",
-            noise(4000, seed=index) * np.exp(-np.arange(4000) / 600),
-            16000,
-        )
+        response = noise(4000, seed=index) * np.exp(-np.arange(4000) / 600)
+        encode(folder / f"rooms/{index}.wav", response, 16000)
     encode(folder / "pairs/take/mono.flac", speech, 22050)
     encode(folder / "pairs/take/binaural.flac", [speech, 0.5 * speech], 22050)
     (folder / "pairs/take/poses.csv").write_text("time,azimuth\n0,80\n3,100\n")
     for speaker in range(8):
         for word, hertz in (("high", 2000), ("low", 300)):
-            encode(
-                folder / f"words/{word}/{speaker}_0.wav",
-                tone(hertz + 9 * speaker, 16000, 0.4),
-                16000,
-            )
+            said = tone(hertz + 9 * speaker, 16000, 0.4)
+            encode(folder / f"words/{word}/{speaker}_0.wav", said, 16000)
     make(folder / "video/a.mp4", "testsrc2=s=192x160:d=0.5")
     write_sofa(folder / "head.sofa")
     return folder
@@ -46,8 +38,6 @@ def material(tmp_path_factory):
 
 @pytest.fixture
 def command(material, monkeypatch):
-    """In this process, since importing torch takes longer than these runs."""
+    """Runs in this process, in the folder of the material."""
     monkeypatch.chdir(material)
-    monkeypatch.setattr("hopline.tools.console.show_notices", lambda: None)
-    yield lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-    torch.set_flush_denormal(False)
+    return invoke

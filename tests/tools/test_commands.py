@@ -17,6 +17,7 @@ import pytest
 import hopline
 from hopline.tools.commands.demo import CLIP
 
+from support.commands import invoke
 from support.graphs import graph_file, load, noise
 from support.programs import HOPLINE, ROOT, decode, encode, ffmpeg, hopline_command, require
 from support.streams import assert_close
@@ -31,13 +32,13 @@ def folder(tmp_path, monkeypatch):
 
 def test_the_main_job(folder):
     ffmpeg("-i", CLIP, "-ar", 44100, "-ac", 2, "noisy.mp3")
-    hopline_command("run", "denoise", "-i", "noisy.mp3", "-o", "clean.wav", "--report", "run.json")
+    files = ("-i", "noisy.mp3", "-o", "clean.wav", "--report", "run.json")
+    hopline_command("run", "denoise", *files, fresh=True)
     assert_close(
         decode("clean.wav", 2), hopline.load("denoise").process(decode("noisy.mp3", 2), 44100), 1e-3
     )
-    assert [
-        region["backend"] for region in json.loads((folder / "run.json").read_text())["regions"]
-    ] == ["native"] * 2
+    regions = json.loads((folder / "run.json").read_text())["regions"]
+    assert [region["backend"] for region in regions] == ["native"] * 2
 
 
 def test_pipes_in_and_out(folder):
@@ -83,6 +84,22 @@ def test_bad_input_exits_with_2_and_harms_no_file(arguments, message, folder):
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert message in hopline_command("run", *arguments.split(), status=2).stderr
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("copy -i in.wav -o new.wav --jobs 2", "--jobs is for folders"),
+        ("copy -i in.wav -o new.wav --slack 0ms", "--slack is for live runs"),
+        ("copy -i . -o clean --realtime", "--realtime is for single files"),
+        ("copy -i . -o clean --reconnect", "--reconnect is for live runs"),
+        ("copy -i in.wav -o speaker --realtime", "--realtime is for files"),
+        ("speak -i - -o new.wav --duration 0", "--duration does not apply to text"),
+    ],
+)
+def test_an_option_for_another_kind_of_run_is_refused(arguments, message, folder):
+    with pytest.raises(hopline.HoplineError, match=message):
+        invoke("run", *arguments.split())
 
 
 def test_a_full_disk_exits_with_1_and_keeps_the_earlier_output(folder):
@@ -169,6 +186,7 @@ def test_doctor_tries_each_part_and_finds_clashing_packages(folder):
     assert "pip uninstall onnxruntime onnxruntime-gpu" in said
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_demo_beside_a_models_package(source, tmp_path):
     require("git")
@@ -193,7 +211,9 @@ def test_an_installed_copy_runs_the_demo_beside_a_models_package(source, tmp_pat
         ):
             subprocess.run(["git", *arguments.split()], cwd=project, check=True)
         requirement = f"git+{project.as_uri()}"
-    subprocess.run([*pip, "install", *offline, "--target", site, requirement], check=True)
+    subprocess.run(
+        [*pip, "install", "--no-compile", *offline, "--target", site, requirement], check=True
+    )
     (work / "models").mkdir(parents=True)
     (work / "models" / "__init__.py").write_text("raise SystemExit('the wrong models')")
     environment = os.environ | {"PYTHONPATH": str(site)}

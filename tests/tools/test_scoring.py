@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -76,6 +77,7 @@ def test_full_band_files_are_scored_at_their_own_rate(speech, tmp_path):
     assert scores["output"]["octave_16000"] == pytest.approx(scores["input"]["octave_16000"] - 6)
 
 
+@pytest.mark.long
 def test_real_recordings_are_scored_without_a_reference(tmp_path):
     shutil.copy(CLIP, tmp_path)
     (tmp_path / "transcripts.tsv").write_text(f"{CLIP.name}\tnone of these\n")
@@ -133,6 +135,16 @@ def test_recordings_that_differ_only_in_their_format_are_both_scored_but_never_p
     assert [path.name for path, _ in pairs(tmp_path, None)] == ["a.flac", "a.wav"]
     with pytest.raises(hopline.HoplineError, match="would have one partner"):
         pairs(tmp_path, tmp_path)
+
+
+def test_eval_writes_one_page_that_needs_nothing_else(command, tmp_path):
+    page = tmp_path / "page.html"
+    done = command("eval", "widen", "--quick", "--clean", "speech", "--html", page, "--json")
+    html, means = page.read_text("utf-8"), json.loads(done.stdout)
+    assert f"{means['spectral folding']['upper_lsd']:.3f}" in html
+    assert "&lt;a&gt;.flac" in html and "<a>" not in html
+    sources = re.findall(r'(?:src|href)="([^;"]*)', html)
+    assert sorted(sources) == ["data:audio/wav"] * 4 + ["data:image/jpeg"] * 4
 
 
 def test_a_transcript_without_a_tab_is_named(tmp_path):

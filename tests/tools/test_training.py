@@ -1,4 +1,4 @@
-"""Training and scoring, for a few steps on a few seconds."""
+"""Training the shipped models, for a few steps on a few seconds."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from hopline.tools.train.tableau import LearnedTableau
 from hopline.tools.train.tasks import TASKS, graph_of
 
 from support.graphs import noise, tone
-from support.programs import encode, hopline_command
+from support.programs import encode
 
 DATA = {
     "speech": "speech",
@@ -67,36 +67,16 @@ def test_any_shipped_model_is_fine_tuned_and_used_by_path(task, command, tmp_pat
     ],
 )
 def test_training_starts_from_nothing_and_takes_recorded_pairs(task, data, command, tmp_path):
-    stages = ["--polish-steps", 1, "--flow-steps", 1] * (task != "upscale")
-    for steps in (0, 2):
-        command(
-            "train",
-            task,
-            *data,
-            "--steps",
-            steps,
-            *(stages if steps else [0 if x == 1 else x for x in stages]),
-            *BRIEFLY,
-            "-o",
-            tmp_path / f"{steps}.safetensors",
-        )
+    later_stages = () if task == "upscale" else ("--polish-steps", "--flow-steps")
+    for first, later in ((0, 0), (2, 1)):
+        steps = ["--steps", first, *(word for option in later_stages for word in (option, later))]
+        command("train", task, *data, *steps, *BRIEFLY, "-o", tmp_path / f"{first}.safetensors")
     assert changed(tmp_path / "0.safetensors", tmp_path / "2.safetensors")
 
 
 def test_you_can_train_your_own_words(command, tmp_path):
-    command(
-        "train",
-        "keywords",
-        *data_for("keywords"),
-        "--steps",
-        120,
-        "--batch",
-        16,
-        "--device",
-        "cpu",
-        "-o",
-        path := tmp_path / "mine.safetensors",
-    )
+    path, length = tmp_path / "mine.safetensors", ("--steps", 120, "--batch", 16)
+    command("train", "keywords", *data_for("keywords"), *length, "--device", "cpu", "-o", path)
     x = np.concatenate([np.pad(tone(hertz, 16000, 0.4, 0.1), 16000) for hertz in (2020, 310)])
     events = hopline.load("keywords", model=str(path), threshold=0.6).process(
         x + noise(len(x), level=1e-3), 16000
@@ -107,34 +87,16 @@ def test_you_can_train_your_own_words(command, tmp_path):
 def test_a_stopped_run_resumes_to_the_same_weights(command, tmp_path):
     def train(name, flow_steps, *more):
         steps = ("--steps", 2, "--polish-steps", 1, "--flow-steps", flow_steps, "--batch", 1)
-        command(
-            "train",
-            "denoise",
-            *data_for("denoise"),
-            *steps,
-            "--device",
-            "cpu",
-            "-o",
-            tmp_path / name,
-            "--force",
-            *more,
-        )
+        output = ("-o", tmp_path / name, "--force")
+        command("train", "denoise", *data_for("denoise"), *steps, "--device", "cpu", *output, *more)
         return (tmp_path / name).read_bytes()
 
     stopped = train("a.safetensors", 0)
     assert stopped != train("a.safetensors", 2) == train("b.safetensors", 2)
     with pytest.raises(hopline.HoplineError, match="was started with"):
         train("a.safetensors", 2, "--seed", 1)
-    done = command(
-        "eval",
-        "denoise",
-        "--quick",
-        "--clean",
-        "speech",
-        "--set",
-        f"model={tmp_path / 'a.safetensors'}",
-        "--json",
-    )
+    model = f"model={tmp_path / 'a.safetensors'}"
+    done = command("eval", "denoise", "--quick", "--clean", "speech", "--set", model, "--json")
     assert 1 < json.loads(done.stdout)["output"]["pesq"] < 4.64
 
 
@@ -176,27 +138,16 @@ def test_a_card_that_torch_cannot_use_is_left_alone(command, tmp_path, monkeypat
         assert "Training on cpu" in command(*train).stderr
 
 
+@pytest.mark.long
 def test_the_same_command_runs_under_torchrun(command, material, tmp_path):
-    arguments = [
-        "train",
-        "rephase",
-        "--from",
-        "rephase",
-        "--speech",
-        "speech",
-        "--steps",
-        2,
-        "--polish-steps",
-        0,
-        *BRIEFLY,
-    ]
+    steps = ("--steps", 2, "--polish-steps", 0)
+    arguments = ["train", "rephase", "--from", "rephase", "--speech", "speech", *steps, *BRIEFLY]
+    two_processes = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     launcher = [
         sys.executable,
         "-m",
         "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
+        *two_processes,
         "-m",
         "hopline.tools",
     ]
@@ -222,9 +173,9 @@ def test_the_same_command_runs_under_torchrun(command, material, tmp_path):
 
 
 def test_a_learned_tableau_starts_as_eulers_and_stays_a_valid_one():
-    assert LearnedTableau(4)().rows[3] == pytest.approx((0.25,) * 3) and LearnedTableau(
-        4
-    )().weights == pytest.approx((0.25,) * 4)
+    first = LearnedTableau(4)()
+    assert first.rows[3] == pytest.approx((0.25,) * 3)
+    assert first.weights == pytest.approx((0.25,) * 4)
     for _ in range(20):
         times = [sum(row) for row in LearnedTableau(6)(torch.randn(3, 2)).rows]
         assert times == sorted(times) and times[-1] <= 0.85 + 1e-6
@@ -233,43 +184,18 @@ def test_a_learned_tableau_starts_as_eulers_and_stays_a_valid_one():
 def test_a_solver_is_learned_for_a_frozen_model(command, tmp_path, monkeypatch):
     monkeypatch.setattr("hopline.tools.train.tableau._TRIALS", 1)
     path = tmp_path / "solved.safetensors"
-    said = command(
-        "train",
-        "solver",
-        "--from",
-        "widen",
-        "--speech",
-        "speech",
-        "--calls",
-        3,
-        "--steps",
-        3,
-        *BRIEFLY,
-        "-o",
-        path,
-    ).stderr
+    options = ("--from", "widen", "--speech", "speech", "--calls", 3, "--steps", 3)
+    said = command("train", "solver", *options, *BRIEFLY, "-o", path).stderr
     ours, eulers = map(float, re.search(r"Loss ([\d.]+), and Euler's ([\d.]+\d)", said).groups())
     config = read_header(path)[1]
-    assert not changed(shipped_models()["widen"], path) and config["learned"][
-        "weights"
-    ] != pytest.approx([1 / 3] * 3)
+    assert not changed(shipped_models()["widen"], path)
+    assert config["learned"]["weights"] != pytest.approx([1 / 3] * 3)
     assert ours == eulers or (config["solver"] == "learned") == (ours < eulers)
 
 
 def test_compression_lowers_the_cost(command, tmp_path):
-    command(
-        "compress",
-        "rephase",
-        "--speech",
-        "speech",
-        "--rank",
-        2,
-        "--steps",
-        1,
-        *BRIEFLY,
-        "-o",
-        path := tmp_path / "small.safetensors",
-    )
+    path, options = tmp_path / "small.safetensors", ("--rank", 2, "--steps", 1, *BRIEFLY)
+    command("compress", "rephase", "--speech", "speech", *options, "-o", path)
     plans = (
         hopline.load("rephase", model=model, solver="euler", steps=2).plan(16000)
         for model in (str(path), "rephase")
@@ -297,95 +223,6 @@ def test_compression_lowers_the_cost(command, tmp_path):
 def test_a_wrong_command_is_told_its_fix(words, fix, command):
     with pytest.raises(hopline.HoplineError, match=fix):
         command(*words)
-
-
-def test_eval_writes_one_page_that_needs_nothing_else(material, tmp_path):
-    done = hopline_command(
-        "eval",
-        "widen",
-        "--quick",
-        "--clean",
-        "speech",
-        "--html",
-        page := tmp_path / "page.html",
-        "--json",
-        cwd=material,
-    )
-    html, means = page.read_text("utf-8"), json.loads(done.stdout)
-    assert (
-        f"{means['spectral folding']['upper_lsd']:.3f}" in html
-        and "&lt;a&gt;.flac" in html
-        and "<a>" not in html
-    )
-    sources = re.findall(r'(?:src|href)="([^;"]*)', html)
-    assert sorted(sources) == ["data:audio/wav"] * 4 + ["data:image/jpeg"] * 4
-
-
-OWN_MODULES = """
-import torch
-from torch import nn
-
-
-class Filter(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.ConstantPad1d((8, 0), 0.0), nn.Conv1d(1, 1, 9))
-
-
-class Mask(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gains = nn.Linear(769, 769)
-
-    def forward(self, spectrum):
-        return spectrum * self.gains(spectrum.abs()).sigmoid()
-
-
-class PartlyFrozen(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Conv1d(1, 4, 1, bias=False), nn.Conv1d(4, 1, 1, bias=False))
-        nn.init.ones_(self[0].weight).requires_grad_(False)
-        nn.init.ones_(self[1].weight)
-
-
-class Shortens(nn.Conv1d):
-    def __init__(self):
-        super().__init__(1, 1, 9)
-"""
-
-
-@pytest.mark.parametrize(
-    ("name", "options"), [("Filter", []), ("Mask", ["--layout", "BTF", "--rate", 48000])]
-)
-def test_your_own_module_learns_and_runs_in_the_graph_written_for_it(
-    name, options, command, tmp_path
-):
-    (tmp_path / "net.py").write_text(OWN_MODULES)
-    (tmp_path / "out").mkdir()
-    speech, errors = read_mono(CLIP, 22050)[:44100], []
-    for steps in (1, 25):
-        path = tmp_path / f"out/{steps}.safetensors"
-        own = ("--module", f"{tmp_path}/net.py:{name}", *options, "--steps", steps)
-        command("train", "denoise", *own, *data_for("denoise"), *BRIEFLY, "-o", path)
-        cleaned = hopline.load(path.with_suffix(".yaml")).process(speech, 22050)
-        errors.append(np.linalg.norm(cleaned - speech))
-    assert errors[1] < errors[0]
-    assert not list((tmp_path / "out").glob("*.decoded"))
-
-
-def test_weights_that_you_froze_stay_as_they_are(command, tmp_path):
-    (tmp_path / "net.py").write_text(OWN_MODULES)
-    own = ("--module", f"{tmp_path}/net.py:PartlyFrozen", "--steps", 2, *BRIEFLY)
-    command("train", "widen", "--speech", "speech", *own, "-o", path := tmp_path / "a.safetensors")
-    weights = load_file(path)
-    assert (weights["0.weight"] == 1).all() and (weights["1.weight"] != 1).all()
-
-
-def test_a_module_that_does_not_fit_is_told_why(command, tmp_path):
-    (tmp_path / "net.py").write_text(OWN_MODULES)
-    for name, message in (("Shortens", "turns .* into"), ("Mask", "set --layout")):
-        own = ("--module", f"{tmp_path}/net.py:{name}", "-o", tmp_path / "out.safetensors")
-        with pytest.raises(hopline.HoplineError, match=message):
-            command("train", "widen", "--speech", "speech", *own)
 
 
 def test_the_top_band_trains_only_on_speech_that_has_one(command, tmp_path):
