@@ -86,7 +86,10 @@ def test_training_resumes_from_a_checkpoint_and_ends_where_it_ended(tmp_path, mo
 
 @pytest.mark.parametrize(
     "name",
-    ["denoise-16k", "denoise-48k", "denoise-fast", "dereverb", "postfilter", "podcast", "gate"],
+    [
+        *("denoise-16k", "denoise-48k", "dereverb", "postfilter", "gate"),
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("denoise-fast", "podcast")),
+    ],
 )
 def test_a_shipped_graph_goes_on_from_its_state(name):
     rate = version1.GRAPH_STATES[name][1]
@@ -172,6 +175,7 @@ def test_a_program_for_an_exported_file_runs_the_old_one_and_a_new_one(tmp_path)
         assert old[part][0].keys() <= new[part][0].keys()
 
 
+@pytest.mark.long
 def test_a_bitstream_decodes_to_what_it_did(tmp_path):
     hopline_command("run", "decode", "-i", FOLDER / "speech.hop", "-o", tmp_path / "speech.wav")
     assert_sounds_alike(read_wav(tmp_path / "speech.wav"), read_wav(FOLDER / "decoded.wav"), RATE)

@@ -72,13 +72,14 @@ def test_several_inputs_and_outputs_by_name(folder):
         ("copy -i in.wav", "Add -o FILE"),
         ("denois -i in.wav -o new.wav", "Did you mean 'denoise'"),
         ("graph.yaml -i in.wav -o old.wav --force", "graph.yaml:4: there is no node type 'gian'"),
-        ("denoise -i in.wav -o old.wav --force --set latency=20ms", "= 32 ms"),
+        ("denoise -i mono.wav -o old.wav --force --set latency=20ms", "= 32 ms"),
         ("denoise -i in.wav -o new.wav --set strength=2", "less than or equal to 1"),
         ("copy -i in.wav -o new.wav --backend gpu", "there is no backend 'gpu'"),
     ],
 )
 def test_bad_input_exits_with_2_and_harms_no_file(arguments, message, folder):
     shutil.copy("in.wav", "old.wav")
+    encode("mono.wav", noise(2000), 16000)
     (folder / "junk.mp3").write_text("This is no sound.\n" * 99)
     graph_file(folder, "a: {type: gian}")
     before = {path: path.read_bytes() for path in folder.iterdir()}

@@ -87,7 +87,9 @@ def speech():
     ("network", "settings", "enough"),
     [
         ("Samples", "sigma: 0.01", 150),
-        ("Samples", "sigma: 0.01, predicts: end, noise_shape: [1]", 450),
+        pytest.param(
+            "Samples", "sigma: 0.01, predicts: end, noise_shape: [1]", 450, marks=pytest.mark.long
+        ),
         ("BatchSecond", "sigma: 0.01, layout: TBC", 150),
     ],
 )

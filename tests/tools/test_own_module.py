@@ -22,7 +22,7 @@ class Filter(nn.Sequential):
 class Mask(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gains = nn.Linear(769, 769)
+        self.gains = nn.Sequential(nn.Linear(769, 8), nn.Linear(8, 769))
 
     def forward(self, spectrum):
         return spectrum * self.gains(spectrum.abs()).sigmoid()
