@@ -209,9 +209,9 @@ def test_a_dropped_file_is_saved_as_hopline_run_writes_it_and_can_be_sought(page
         "seen.filter(([status, level]) => status.includes('Playing') && parseInt(level) > -36)"
     )
     eventually(page, lambda: page.evaluate(playing))
+    says(page, "Ready")  # at its end, by when the model has long taken the noise for noise
     before, after = (int(level.split()[0]) for level in page.evaluate(playing)[-1][1:])
     assert after < before - 15
-    says(page, "Ready")  # at its end
     expect(page.locator("#play")).to_have_text("Play")
     expect(page.locator("#play")).to_be_focused()
     page.press("#play", "Enter")
