@@ -54,6 +54,7 @@ def test_products_at_each_precision(backend, rows, slots, tmp_path):
         assert_close(found, wanted, 1e-6)
 
 
+@pytest.mark.long
 def test_the_denoiser(tmp_path):
     plan = hopline.load("denoise").plan_at(16000, 1, "native")
     streaming = plan.regions[0].lowered(plan.hop)

@@ -24,7 +24,11 @@ DEVICES = ["torch", pytest.param("cuda+graph", marks=pytest.mark.gpu)]
 
 @pytest.mark.parametrize("options", [(), ("fp16",)], ids=str)
 @pytest.mark.parametrize(
-    ("graph", "spec"), [("denoise", Spec.audio(16000, 1)), ("upscale", Spec.video(30, 32, 24))]
+    ("graph", "spec"),
+    [
+        ("denoise", Spec.audio(16000, 1)),
+        pytest.param("upscale", Spec.video(30, 32, 24), marks=pytest.mark.long),
+    ],
 )
 def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, options):
     """A torch built without CUDA cannot fake it, so there they are meta tensors."""

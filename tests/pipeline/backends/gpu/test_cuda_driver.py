@@ -19,7 +19,6 @@ from support.gpu_programs import GRID, ONE_BLOCK, every_function, every_kind
 from support.programs import ROOT, require
 
 H100 = GpuTarget.within(block_threads=1024, shared_bytes=48 * 2**10, units=132)
-both_generations = pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 
 
 def spilled_bytes(generated, architecture):
@@ -41,7 +40,7 @@ def test_the_real_bindings_drive_a_mock_of_the_driver(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@both_generations
+@pytest.mark.parametrize("architecture", [pytest.param("sm_75", marks=pytest.mark.long), "sm_90"])
 def test_nvrtc_compiles_every_kind_of_nest_and_every_function(architecture):
     for program, target in (
         (every_kind(), ONE_BLOCK),

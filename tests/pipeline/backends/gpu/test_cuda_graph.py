@@ -4,7 +4,6 @@ import contextlib
 import gc
 import itertools
 import subprocess
-import sys
 import threading
 import time
 import types
@@ -21,7 +20,7 @@ from hopline.backends.gpu import cuda_graph
 from hopline.backends.gpu.cuda_graph import CudaGraphDevice
 
 from support.graphs import noise, streamed
-from support.programs import require
+from support.programs import forked_python, require
 from support.streams import assert_close
 
 DRIVER = """
@@ -70,7 +69,7 @@ for setting in [
 
 def test_tf32_is_turned_off_and_the_users_settings_come_back():
     """In a process of its own, since some of these settings cannot be undone."""
-    done = subprocess.run([sys.executable, "-c", SETTINGS], capture_output=True, text=True)
+    done = subprocess.run([*forked_python(), "-c", SETTINGS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
