@@ -1,17 +1,16 @@
-"""The `torch` node, and the parameters of all nodes that run the user's own module."""
+"""The `torch` node, and what it shares with `windowed`: how a user's module is called."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import math
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, Field, ValidationInfo, WithJsonSchema
+from pydantic import Field
 
 from hopline.errors import HoplineError
 from hopline.graph.node import (
@@ -19,16 +18,24 @@ from hopline.graph.node import (
     Node,
     RelativePath,
     Specs,
-    TensorNode,
-    locate,
     require,
     require_rgb,
 )
-from hopline.graph.registry import load_object
 from hopline.graph.spec import Spec, unit_rate
-from hopline.plan.bound import MOST_STATE_BYTES
+from hopline.nodes.user_parameters import (
+    ChannelCounts,
+    Layouts,
+    ModuleOrName,
+    OutLayout,
+    Rates,
+    SourceNames,
+    State,
+    TakesCompilerOptions,
+    for_each_input,
+    is_picture,
+    load_model,
+)
 from hopline.program.value import Array
-from hopline.units import Rate
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -36,134 +43,10 @@ if TYPE_CHECKING:
     from hopline.models.user.layouts import Adapter
 
 
-def names_a_file(reference: str) -> bool:
-    """Whether this is a saved model, and not the name of something in Python code."""
-    where, _, name = reference.rpartition(":")
-    is_in_code = bool(where) and name.replace(".", "_").isidentifier()
-    return not is_in_code and Path(reference).suffix not in ("", ".py")
-
-
-def _module_or_name(module: Any, info: ValidationInfo) -> str | Path | nn.Module:
-    if isinstance(module, Path) or (isinstance(module, str) and names_a_file(module)):
-        return locate(module, info)
-    if isinstance(module, str):
-        where, _, name = module.rpartition(":")
-        return f"{locate(where, info)}:{name}" if where.endswith(".py") else module
-    from torch import nn
-
-    if not isinstance(module, nn.Module):
-        raise ValueError(
-            "write net.py:Net or package.module:Net, name a file, or give an nn.Module"
-        )
-    return module
-
-
-def checked_layout(letters: str) -> str:
-    letters = letters.upper()
-    is_video = bool(set(letters) & set("HW"))
-    if is_video or letters == "BC":  # a model of single pictures takes time as its batch
-        known, has_time = "BCTHW", "T" in letters or "B" in letters
-    else:
-        known, has_time = "BCFT", "T" in letters
-    if not has_time or len(set(letters)) < len(letters) or set(letters) - set(known):
-        raise ValueError(
-            "use T for time, with any of B (batch), C (channels) and F (bins), or H and W for "
-            "video. out_layout may also have S (sources)"
-        )
-    return letters
-
-
-def _checked_out_layout(letters: str) -> str:
-    checked_layout(letters.upper().replace("S", "", 1))
-    return letters.upper()
-
-
-def _checked_sources(names: list[str]) -> list[str]:
-    is_plain = all(re.fullmatch(r"[\w-]+", name) for name in names)
-    if not is_plain or len({*names, "out"}) <= len(names):
-        raise ValueError("give each a name of its own, of letters, digits, _ and -, and not `out`")
-    return names
-
-
-def _checked_state(state: Any) -> list[Any]:
-    """As a list with a shape or a tensor for each of the model's states."""
-
-    def is_one(piece: Any) -> bool:
-        if not isinstance(piece, list | tuple):
-            return hasattr(piece, "shape")
-        is_shape = all(type(size) is int and size > 0 for size in piece)
-        return bool(piece) and is_shape and 4 * math.prod(piece) <= MOST_STATE_BYTES
-
-    pieces = [state] if is_one(state) else state
-    if not isinstance(pieces, list | tuple) or not pieces or not all(map(is_one, pieces)):
-        raise ValueError("give a shape such as [1, 1, 64], or a list of shapes, each under 1 GiB")
-    return list(pieces)
-
-
-ModuleOrName = Annotated[Any, AfterValidator(_module_or_name), WithJsonSchema({"type": "string"})]
-State = Annotated[Any, AfterValidator(_checked_state), WithJsonSchema({"type": "array"})]
-Layout = Annotated[str, AfterValidator(checked_layout)]
-OutLayout = Annotated[str, AfterValidator(_checked_out_layout)]
-Channels = Annotated[int, Field(ge=1)]
-# One for all inputs, or a list with one for each.
-Layouts = Layout | list[Layout]
-ChannelCounts = Channels | list[Channels]
-Rates = Rate | list[Rate | None] | None
-
-
-def load_model(
-    reference: str | Path | nn.Module, args: Mapping[str, Any], weights: Path | None
-) -> nn.Module:
-    """Ready for inference. `reference` is a module or its file, or names one or what makes one."""
-    from torch import nn
-
-    from hopline.compiler import importers
-    from hopline.models.user.weights import for_inference, load_weights
-
-    if isinstance(reference, Path):
-        if args or weights:
-            raise HoplineError(
-                f"{reference} is a whole model, so it takes no args or weights.\nRemove them."
-            )
-        return importers.load_model(reference)
-    found = load_object(reference) if isinstance(reference, str) else reference
-    try:
-        model = found if isinstance(found, nn.Module) else found(**args)
-    except Exception as error:
-        raise HoplineError(
-            f"making {reference} failed: {type(error).__name__}: {error}\nCheck its args."
-        ) from error
-    if not isinstance(model, nn.Module):
-        raise HoplineError(
-            f"{reference} gives a {type(model).__name__}.\nIt must give an nn.Module."
-        )
-    if weights is not None:
-        if model is found:  # other nodes may name the same object, with other weights
-            model = copy.deepcopy(model)
-        load_weights(model, weights)
-    return for_inference(importers.as_module(model))
-
-
 def noise_like(spec: Spec, steps: int, rng: np.random.Generator) -> Array:
     if spec.kind == "video":
         return rng.random((*spec.shape, steps), np.float32)
     return (0.1 * rng.standard_normal((*spec.shape, steps))).astype(spec.dtype)
-
-
-def is_picture(spec: Spec) -> bool:
-    """Video, or features that keep its height and width."""
-    return len(spec.shape) == 3
-
-
-def for_each_input(inputs: Specs, parameter: str, value: Any) -> list[Any]:
-    if not isinstance(value, list):
-        return [value] * len(inputs)
-    if len(value) != len(inputs):
-        raise HoplineError(
-            f"it has {len(inputs)} input(s), but {parameter} lists {len(value)}.\n"
-            "Give one for each."
-        )
-    return value
 
 
 def _examples(specs: list[Spec], units: int | None = None) -> list[Tensor]:
@@ -205,7 +88,7 @@ class UserModel(Node):
     A mono model runs once for each."""
     output: int | str = 0
     """The result that the node's bare name stands for, if it returns a tuple or a dict."""
-    sources: Annotated[list[str], AfterValidator(_checked_sources)] | None = None
+    sources: SourceNames | None = None
     """A port's name for each place on the axis S. By default they are numbered from 0."""
 
     def __post_init__(self) -> None:
@@ -290,7 +173,7 @@ class UserModel(Node):
             )
 
 
-class Torch(UserModel, TensorNode):
+class Torch(UserModel, TakesCompilerOptions):
     """Streams your own offline module, exactly. Video comes as RGB in 0..1. It runs your Python.
 
     Each member of a tuple or a dict that it returns is an output port, and so is each source.
@@ -302,14 +185,6 @@ class Torch(UserModel, TensorNode):
     They start as zeros."""
     block: Annotated[int, Field(ge=1, le=2**20)] | None = None
     """The steps of its first input that such a model takes in one call, if that matters."""
-    max_context: Annotated[int, Field(ge=1, le=2**20)] | None = None
-    """The steps that unbounded causal attention keeps."""
-    sinks: Annotated[int, Field(ge=0, le=2**20)] = 0
-    """The first steps that such attention keeps as well."""
-    running_stats: bool = False
-    """Replace statistics of the whole signal with those of the signal so far."""
-    probe_steps: Annotated[int, Field(ge=1, le=2**24)] | None = None
-    """Trace at this length too, to reach past a long attention window."""
 
     ports_read = tuple[str, ...](["out"])
 
@@ -375,7 +250,3 @@ class Torch(UserModel, TensorNode):
                 "its model has to be called on one block after another.\n"
                 "Set block to the steps that it takes in one call."
             )
-
-    def compiler_options(self) -> dict[str, Any]:
-        names = ("max_context", "sinks", "running_stats", "probe_steps")
-        return {name: getattr(self, name) for name in names if getattr(self, name)}

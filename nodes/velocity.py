@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from hopline.errors import HoplineError
-from hopline.graph.node import Mismatch, RelativePath, Specs, TensorNode
+from hopline.graph.node import Mismatch, RelativePath, Specs
 from hopline.graph.spec import Spec
 from hopline.models.flow.solvers import Prediction, Schedule
 from hopline.models.flow.tasks import VelocityConfig
-from hopline.nodes.user_model import (
+from hopline.nodes.user_model import Torch
+from hopline.nodes.user_parameters import (
     ChannelCounts,
     Layout,
     Layouts,
     ModuleOrName,
     Rates,
-    Torch,
+    TakesCompilerOptions,
     for_each_input,
     is_picture,
     load_model,
@@ -34,7 +35,7 @@ _START = "the path's start"  # a port's name that no graph can give
 _MOST_NOISE_VALUES = 2**27  # for each step of the first input
 
 
-class RunsVelocity(TensorNode):
+class RunsVelocity(TakesCompilerOptions):
     """The parameters that say which network to run, and where its path starts.
 
     The solver's whole loop becomes the model of a `torch` node, which sees to the layouts.
@@ -72,14 +73,6 @@ class RunsVelocity(TensorNode):
     """The steps of that noise for each step of the first input, as a vocoder needs."""
     block: Annotated[int, Field(ge=1, le=2**20)] | None = None
     """Solve for this many steps of `x` at a time, after the finished ones. `t` is then per step."""
-    max_context: Annotated[int, Field(ge=1, le=2**20)] | None = None
-    """The steps that unbounded causal attention keeps."""
-    sinks: Annotated[int, Field(ge=0, le=2**20)] = 0
-    """The first steps that such attention keeps as well."""
-    running_stats: bool = False
-    """Replace statistics of the whole signal with those of the signal so far."""
-    probe_steps: Annotated[int, Field(ge=1, le=2**24)] | None = None
-    """Trace at this length too, to reach past a long attention window."""
 
     def __post_init__(self) -> None:
         if self.velocity is None:
@@ -114,10 +107,6 @@ class RunsVelocity(TensorNode):
     def network(self) -> nn.Module:
         """The user's module, with its weights."""
         return self._network
-
-    def compiler_options(self) -> dict[str, Any]:
-        names = ("max_context", "sinks", "running_stats", "probe_steps")
-        return {name: getattr(self, name) for name in names if getattr(self, name)}
 
     def _path_spec(self, inputs: Specs) -> Spec:
         """Of every point on the path, and so of the output."""

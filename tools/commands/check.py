@@ -87,7 +87,7 @@ def _made(reference: str, settings: dict[str, Any]) -> Any:
     from hopline.graph.node import Node
     from hopline.graph.outline import Given
     from hopline.graph.registry import load_object
-    from hopline.nodes.user_model import load_model
+    from hopline.nodes.user_parameters import load_model
 
     found = load_object(reference)
     if isinstance(found, type) and issubclass(found, Node):

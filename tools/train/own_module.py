@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hopline.errors import HoplineError
 from hopline.models.spectral import Istft, Stft
 from hopline.models.user.layouts import Adapter
-from hopline.nodes.user_model import checked_layout, load_model
+from hopline.nodes.user_parameters import checked_layout, load_model
 from hopline.tools.train.data import Data
 from hopline.tools.train.pairs import REPAIRS, BorrowedTask
 from hopline.tools.train.recipes import Pace, Recipe
