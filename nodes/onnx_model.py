@@ -6,7 +6,7 @@ import functools
 import math
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -19,9 +19,10 @@ from hopline.graph.spec import Spec
 from hopline.models.onnx import probing
 from hopline.models.onnx.axes import LETTERS, Axes, exported_letters, stated_input, stated_output
 from hopline.models.onnx.file import OnnxFile, State
+from hopline.models.onnx.fit import Fit, fitted
 from hopline.nodes.weights import require_same_weights
 from hopline.program.value import Array
-from hopline.units import LOWEST_RATE, Rate, hertz
+from hopline.units import Rate, hertz
 
 
 def _layout(letters: str) -> str:
@@ -55,20 +56,6 @@ def _open(path: Path, provider: str) -> Any:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base
         raise HoplineError(f"{path} is not a usable ONNX model: {error}") from error
-
-
-class Fit(NamedTuple):
-    """How the model takes one form of signal, and what it makes of it."""
-
-    given: Axes
-    made: Axes
-    spec: Spec
-    steps: int
-    """The steps that come out for each hop."""
-    delay: int
-    """In output steps."""
-    is_scaled: bool
-    """Whether the output is at the model's full scale, as a signal is and a probability is not."""
 
 
 class Onnx(HostNode):
@@ -207,25 +194,7 @@ class Onnx(HostNode):
             raise HoplineError(
                 f"it gives {steps} step(s) a hop.\nMake delay a multiple of {multiple}."
             )
-        rate = spec.rate * steps / self._hop
-        frame = made.sizes("FHW")
-        shape = (spec.channels // given.size("C") * made.size("C"), *frame)
-        same_parts = made.size("P") == given.size("P")
-        if spec.kind == "video":
-            is_picture = "H" in made.letters and len(shape) == 3 and shape[0] == 3
-            out = spec.but(rate=rate, shape=shape) if is_picture else Spec("features", rate, shape)
-            return Fit(given, made, out, steps, 0, is_picture)
-        framing = spec.framing if rate == spec.rate else None
-        keeps_form = rate == spec.rate and shape[1:] == spec.shape[1:] and same_parts
-        if made.size("P") == 2:
-            out = Spec("spectrum", rate, shape, "complex64", framing=framing)
-        elif keeps_form and spec.dtype == "float32":
-            out = spec.but(shape=shape)
-        elif not frame and steps > 1 and _is_audio(spec, rate):
-            out = Spec("audio", rate, shape)
-        else:
-            out = Spec("features", rate, shape, framing=framing)
-        return Fit(given, made, out, steps, int(delay), keeps_form or out.kind != "features")
+        return fitted(spec, given, made, self._hop, steps, int(delay))
 
     def open(self, inputs: Specs) -> None:
         spec = inputs["in"]
@@ -318,12 +287,6 @@ class Onnx(HostNode):
             arrays = {name: saved[f"{index}/{name}"] for name in self._model.feeds}
             state.update(self._model.on_device(arrays))
         super().restore({name: x for name, x in saved.items() if name.startswith("_")})
-
-
-def _is_audio(taken: Spec, rate: Fraction) -> bool:
-    """Whether single values at this rate are sound. A score for each frame of a spectrum is not."""
-    is_sample_rate = rate >= LOWEST_RATE and rate.denominator == 1
-    return is_sample_rate and (taken.kind == "audio" or rate > taken.rate)
 
 
 def _require_shape(output: Array, shape: tuple[int, ...]) -> None:
