@@ -17,6 +17,13 @@ import numpy as np
 
 from hopline.errors import HoplineError, suggest
 from hopline.files import read_text
+from hopline.models.spatial.written_numbers import (
+    AMBIGUOUS,
+    cell_text,
+    decimal_marks,
+    is_number,
+    value_of,
+)
 
 log = logging.getLogger("hopline")
 MOST_BYTES = 2**28
@@ -35,9 +42,6 @@ _POSE_WORDS = {"angle", "heading", "direction", "theta", "phi", "height", "radiu
 _POSE_WORDS |= {"pos", "rotation", "orientation", "quaternion", "head", "listener"}
 _LARGEST, _MOST_TITLE_LINES = 1e7, 50
 _COMMENT = re.compile(r"```|\s*#(?![\w/]+[!?]$|N/A$)")  # but not a spreadsheet's #VALUE!
-# A number with thousands separators, and one whose only mark could be that or a decimal mark.
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'’\s])\d{3}(?:\1\d{3})*(?P<fraction>(?!\1)[.,]\d+)?")
-_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 
 
 class Row(NamedTuple):
@@ -85,9 +89,6 @@ def _csv_rows(text: str, path: Path) -> tuple[list[Row], str]:
     start, separator, headings = _heading_row(lines, path)
     if len(set(_used(headings))) < len(_used(headings)):
         raise HoplineError(f"{path}:{start + 1}: a heading comes twice.\nRemove one of them.")
-    # How many cells reach to the last column that we use, and to the last that has a heading.
-    needed = 1 + max(index for index, heading in enumerate(headings) if _used([heading]))
-    named = 1 + max(index for index, heading in enumerate(headings) if heading.strip())
     # A remark in the first column may well start with #.
     time = next(index for index, heading in enumerate(headings) if _used([heading]) == ["time"])
     starts_with_remarks = not _used(headings[:1])
@@ -96,14 +97,26 @@ def _csv_rows(text: str, path: Path) -> tuple[list[Row], str]:
     for cells in reader:
         is_comment = bool(cells and _COMMENT.match(cells[0]))
         if is_comment and starts_with_remarks and not cells[0].startswith("# "):
-            is_comment = len(cells) <= time or not _is_number(cells[time])
+            is_comment = len(cells) <= time or not is_number(cells[time])
         if "".join(cells).strip() and not is_comment:
             table[f"{path}:{start + 1 + reader.line_num}"] = cells
+    _require_whole_rows(table, headings, separator)
+    rows = [Row(where, dict(zip(headings, cells, strict=False))) for where, cells in table.items()]
+    return rows, separator
+
+
+def _require_whole_rows(
+    table: Mapping[str, Sequence[str]], headings: Sequence[str], separator: str
+) -> None:
+    """Refuses a row whose cells do not line up with the headings. `table` has each by its place."""
+    # How many cells reach to the last column that we use, and to the last that has a heading.
+    needed = 1 + max(index for index, heading in enumerate(headings) if _used([heading]))
+    named = 1 + max(index for index, heading in enumerate(headings) if heading.strip())
     narrowest = min(map(len, (headings, *table.values())))
     for where, cells in table.items():
         # A comma inside a number pushes the row's last number into a column that we do not use.
         is_shifted = (
-            separator == "," and len(cells) > max(narrowest, needed) and _is_number(cells[needed])
+            separator == "," and len(cells) > max(narrowest, needed) and is_number(cells[needed])
         )
         if len(cells) < needed or "".join(cells[named:]).strip() or is_shifted:
             raise HoplineError(
@@ -111,8 +124,6 @@ def _csv_rows(text: str, path: Path) -> tuple[list[Row], str]:
                 "has fewer.\nGive each row a value for each heading, and put text that holds a "
                 f"{separator!r} in quotes. With decimal commas, separate values with semicolons."
             )
-    rows = [Row(where, dict(zip(headings, cells, strict=False))) for where, cells in table.items()]
-    return rows, separator
 
 
 def _json_rows(text: str, path: Path) -> list[Row]:
@@ -136,34 +147,6 @@ def _json_rows(text: str, path: Path) -> list[Row]:
     return [Row(f"{path}, pose {number}", row) for number, row in enumerate(content, 1)]
 
 
-def _text(cell: Any) -> str:
-    return str(cell).strip().replace("−", "-")
-
-
-def _value(text: str) -> float:
-    """NaN if it is no number. The one mark of 1,500 or 1.500 is taken as the decimal mark."""
-    if (grouped := _GROUPED.fullmatch(text)) and not _AMBIGUOUS.fullmatch(text):
-        text = text.replace(grouped[1], "")
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        return math.nan
-
-
-def _is_number(cell: Any) -> bool:
-    return not math.isnan(_value(_text(cell)))
-
-
-def _decimal_marks(texts: Collection[str]) -> set[str]:
-    """The decimal marks that some number leaves no doubt of, as 0,5 and 1.500,25 do the comma."""
-    marks = set()
-    for text in texts:
-        if grouped := _GROUPED.fullmatch(text):
-            text = grouped["fraction"] or ""
-        marks |= set(text) & set(".,")
-    return marks
-
-
 def _may_mean(name: str, absent: Collection[str]) -> bool:
     """Whether a heading that we do not know may stand for a column that the file lacks."""
     words = name.split("_")
@@ -183,7 +166,7 @@ def _leave_out_others(rows: Sequence[Row], headings: Collection[str], path: Path
         if not _may_mean(name, absent):
             continue
         for where, cells in rows:
-            if isinstance(cells.get(heading), list | dict) or _is_number(cells.get(heading)):
+            if isinstance(cells.get(heading), list | dict) or is_number(cells.get(heading)):
                 raise HoplineError(
                     f"{where}: there is no column '{heading}'.\n{suggest(name, absent)} "
                     "If it is no part of the pose, call it 'note'."
@@ -203,14 +186,14 @@ def _numbers(row: Row, columns: Mapping[str, tuple[str, str]], marks: set[str]) 
             raise HoplineError(
                 f"{row.where}: {name} has no unit '{unit}'.\n{suggest(unit, _UNITS[name])}"
             )
-        text = _text(cell)
-        if isinstance(cell, str) and (mark := _AMBIGUOUS.fullmatch(text)) and marks != {mark[1]}:
+        text = cell_text(cell)
+        if isinstance(cell, str) and (mark := AMBIGUOUS.fullmatch(text)) and marks != {mark[1]}:
             whole, fraction = text.split(mark[1])
             raise HoplineError(
                 f"{row.where}: {name} is '{text}', which is ambiguous: its '{mark[1]}' may mark "
                 f"decimals or thousands.\nWrite {whole}{fraction}, or {text}0 for the decimals."
             )
-        if not abs(value := _value(text)) < _LARGEST:
+        if not abs(value := value_of(text)) < _LARGEST:
             raise HoplineError(
                 f"{row.where}: {name} is '{cell}'.\n"
                 "Give a plain number, as -1.5. A unit goes in the heading, as in `time (ms)`."
@@ -233,15 +216,15 @@ def read_columns(path: Path) -> dict[str, np.ndarray]:
             ) from None
     # A column that is empty all the way down is as good as absent.
     headings = dict.fromkeys(
-        name for row in rows for name, cell in row.cells.items() if _text(cell)
+        name for row in rows for name, cell in row.cells.items() if cell_text(cell)
     )
     _leave_out_others(rows, headings, path)
     columns = {heading: _column(heading) for heading in headings if _used([heading])}
     texts = {
-        _text(cell) for row in rows for heading, cell in row.cells.items() if heading in columns
+        cell_text(cell) for row in rows for heading, cell in row.cells.items() if heading in columns
     }
     # Spreadsheets separate with semicolons where the comma marks decimals.
-    marks = _decimal_marks(texts) or {"," if separator == ";" else "."}
+    marks = decimal_marks(texts) or {"," if separator == ";" else "."}
     table = [_numbers(row, columns, marks) for row in rows]
     if not table or "time" not in table[0] or len(table[0]) < 2:
         raise HoplineError(f"{path} holds no poses.\nGive each a time, and a place or a turn.")
