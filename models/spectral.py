@@ -117,12 +117,17 @@ def mel_filters(rate: float, window: int, bands: int, low_hz: float, high_hz: fl
 
     mels = torch.linspace(to_mel(low_hz), to_mel(high_hz), bands + 2, dtype=torch.float64)
     edges = torch.where(mels < 15, mels / 0.015, 1000 * ((mels - 15) * per_mel).exp())
-    filters = triangles(edges, torch.fft.rfftfreq(window, 1 / rate))
+    filters = _triangles(edges, torch.fft.rfftfreq(window, 1 / rate))
     return (filters * 2 / (edges[2:] - edges[:-2])[:, None]).float()
 
 
-def triangles(edges: Tensor, points: Tensor) -> Tensor:
+def _triangles(edges: Tensor, points: Tensor) -> Tensor:
     """Row i rises from `edges[i]` to one at the next edge, and falls to the one after."""
     low, centre, high = edges[:-2, None], edges[1:-1, None], edges[2:, None]
     rising, falling = (points - low) / (centre - low), (high - points) / (high - centre)
     return torch.minimum(rising, falling).clamp(min=0)
+
+
+def bands_around(centres: Tensor, points: Tensor) -> Tensor:
+    """Triangular (bands, points) filters. Between the outer centres, they sum to one."""
+    return _triangles(torch.cat([centres[:1] - 1, centres, centres[-1:] + 1]), points)

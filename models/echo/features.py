@@ -12,7 +12,7 @@ from hopline.models.echo.adaptive import AdaptiveFilter
 from hopline.models.echo.config import BINS, DELAY_FRAMES, HOP, WINDOW
 from hopline.models.echo.delay import DelayEstimator
 from hopline.models.echo.followers import held, low_level, smoothed, total_since
-from hopline.models.spectral import Stft, power, triangles
+from hopline.models.spectral import Stft, bands_around, power
 
 BANDS = 32
 BAND_FEATURES, BIN_FEATURES, FRAME_FEATURES = 16, 3, 4
@@ -45,8 +45,7 @@ def band_shapes() -> Tensor:
     """(bands, bins): triangles that widen with frequency, and add up to one in every bin."""
     position = torch.linspace(0, 1, BANDS)
     centres = (BINS - 1) * (0.24 * position + 0.76 * position**3)
-    edges = torch.cat([centres[:1] - 1, centres, centres[-1:] + 1])
-    return triangles(edges, torch.arange(BINS))
+    return bands_around(centres, torch.arange(BINS))
 
 
 def _bels(powers: Tensor) -> Tensor:

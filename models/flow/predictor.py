@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import hopline
 from hopline.models.flow.tasks import BINS, FlowConfig
-from hopline.models.spectral import triangles
+from hopline.models.spectral import bands_around
 
 FOLD = 4  # neighbouring bins share one position, as channels
 POSITIONS = BINS // FOLD
@@ -35,8 +35,7 @@ def _warped_bands(bands: int) -> Tensor:
     """Triangular (bands, positions) filters, narrow at the low end where speech has detail."""
     centres = torch.linspace(0, 1, bands)
     centres = (bands - 1) * centres + (POSITIONS - bands) * centres**2.6
-    edges = torch.cat([centres[:1] - 1, centres, centres[-1:] + 1])
-    return triangles(edges, torch.arange(POSITIONS))
+    return bands_around(centres, torch.arange(POSITIONS))
 
 
 def _interleaved(lstm: nn.LSTM, x: Tensor, stride: int) -> Tensor:

@@ -16,7 +16,7 @@ from hopline.models import poses
 from hopline.models.flow.model import FlowModel, Given, earlier, running_level, time_features
 from hopline.models.flow.tasks import BINS, EXPONENT, WINDOW, FlowConfig
 from hopline.models.flow.unet import CausalUNet, FrameNorm
-from hopline.models.spectral import compress, power, triangles
+from hopline.models.spectral import bands_around, compress, power
 
 _KNOTS, _OCTAVES = 48, 3
 _HALF_HEAD_SECONDS = 0.00033
@@ -43,8 +43,7 @@ class PoseFilter(nn.Module):
             nn.init.zeros_(parameter)
         steps = torch.linspace(0, 1, _KNOTS)
         knots = (_KNOTS - 1) * steps + (BINS - _KNOTS) * steps**2.5
-        edges = torch.cat([knots[:1] - 1, knots, knots[-1:] + 1])
-        self.register_buffer("spread", triangles(edges, torch.arange(BINS)), persistent=False)
+        self.register_buffer("spread", bands_around(knots, torch.arange(BINS)), persistent=False)
 
     def forward(self, pose: Tensor) -> tuple[Tensor, Tensor]:
         """Also gives the poses' embedding, of (batch, frames, width)."""

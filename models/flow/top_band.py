@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hopline.models.flow.model import above_average
 from hopline.models.flow.predictor import BandBlock
 from hopline.models.flow.tasks import BINS
-from hopline.models.spectral import power, triangles
+from hopline.models.spectral import bands_around, power
 
 _WIDTH, _BLOCKS = 24, 2
 _LOW_GROUPS = 8  # the band below is summed up in this many groups, of 1 kHz each
@@ -17,8 +17,7 @@ _LOW_GROUPS = 8  # the band below is summed up in this many groups, of 1 kHz eac
 def _band_filters(bins: int, bands: int) -> Tensor:
     """Triangular (bands, top bins) filters, wider with frequency. In each bin they sum to one."""
     centres = BINS * ((bins - 1) / BINS) ** torch.linspace(0, 1, bands)
-    edges = torch.cat([centres[:1] - 1, centres, centres[-1:] + 1])
-    return triangles(edges, torch.arange(BINS, bins))
+    return bands_around(centres, torch.arange(BINS, bins))
 
 
 def _log_power(energy: Tensor, level: Tensor) -> Tensor:
