@@ -32,7 +32,10 @@ class Section:
     db: float = 0
 
     def system(self, rate: float) -> tuple[Any, Any, Any, float]:
-        """As a state-variable filter, whose state stays well scaled at any frequency."""
+        """The matrices A, B, C and D of its state-space form.
+
+        It is a state-variable filter, whose state stays well scaled at any frequency.
+        """
         root = 10 ** (self.db / 40)
         warp = {"low_shelf": root**-0.5, "high_shelf": root**0.5}.get(self.shape, 1)
         g, k = math.tan(math.pi * self.hertz / rate) * warp, 1 / self.q
@@ -48,14 +51,13 @@ class Section:
             "low_shelf": (1, k * root, root**2),
             "high_shelf": (root**2, k * root, 1),
         }[self.shape]
-        output, update = (
-            weights @ np.stack([high, band, low]),
-            2 * np.stack([band, low]) - np.eye(2, 3),
-        )
+        output = weights @ np.stack([high, band, low])
+        update = 2 * np.stack([band, low]) - np.eye(2, 3)
         return update[:, :2], update[:, 2], output[:2], float(output[2])
 
 
 def in_blocks(signal: Tensor) -> Tensor:
+    """To (channels, blocks, samples). Zeros fill the last block."""
     return F.pad(signal, (0, BLOCK - 1)).unfold(-1, BLOCK, BLOCK)
 
 
@@ -72,7 +74,11 @@ def share_of(seconds: float, rate: float) -> float:
 
 
 class Filter(nn.Module):
-    """Sections in series, exactly."""
+    """Second-order sections in series, computed a block at a time with no approximation.
+
+    A block's output is the response to its own samples, plus the ringing of the state that earlier
+    blocks have left. Each is one matrix product, and so is the state for the next block.
+    """
 
     def __init__(self, sections: Sequence[Section], rate: float) -> None:
         super().__init__()
@@ -83,15 +89,14 @@ class Filter(nn.Module):
             b, c, d = np.append(b, b2 * d), np.append(d2 * c, c2), d2 * d
         powers = np.stack([np.linalg.matrix_power(a, n) for n in range(BLOCK + 1)])
         response, lags = np.append(d, c @ powers @ b), np.arange(BLOCK) - np.arange(BLOCK)[:, None]
-        matrices = (
-            response[lags] * (lags >= 0),
-            (powers @ b)[BLOCK - 1 :: -1],
-            powers[BLOCK].T,
-            (c @ powers[:BLOCK]).T,
-        )
-        self.within, self.charge, self.decay, self.ring = (
-            torch.tensor(np.array(m), dtype=torch.float32) for m in matrices
-        )
+
+        def tensor(matrix: Any) -> Tensor:
+            return torch.tensor(np.array(matrix), dtype=torch.float32)
+
+        self.within = tensor(response[lags] * (lags >= 0))  # from a block's input to its output
+        self.charge = tensor((powers @ b)[BLOCK - 1 :: -1])  # from its input to the next state
+        self.decay = tensor(powers[BLOCK].T)  # from its state to the next
+        self.ring = tensor((c @ powers[:BLOCK]).T)  # from its state to its output
 
     def of_blocks(self, blocks: Tensor) -> Tensor:
         start = blocks.new_zeros(len(blocks), len(self.decay))
@@ -147,6 +152,7 @@ class Limiter(nn.Module):
         super().__init__()
         self.ceiling, self.release = ceiling, share_of(release, rate)
         self.ahead = max(round(look_ahead * rate / BLOCK), 1)
+        # Windowed sincs, which give the signal at eight points from each sample to the next.
         offsets = torch.arange(-BLOCK // 2, BLOCK // 2 + 1) - torch.arange(8)[:, None] / 8
         self.between = (offsets.sinc() * (offsets * (math.pi / (BLOCK + 2))).cos() ** 2)[:, None]
 

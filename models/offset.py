@@ -70,7 +70,5 @@ class OffsetRemover(nn.Module):
         doubt = (_SLOWEST_SWING_SECONDS / seconds).square().clamp(max=_MOST_DOUBT)
         harmless = variance * (_HARMLESS_SHARE + doubt)
         offset = mean * (mean.square() / (harmless + 1e-30) - 1).clamp(0, 1)
-        return (seconds, mean, variance, offset), (
-            torch.where(is_first, offset, last_offset),
-            offset,
-        )
+        at_start = torch.where(is_first, offset, last_offset)
+        return (seconds, mean, variance, offset), (at_start, offset)

@@ -72,7 +72,12 @@ class _SolvesFlow(Degradable):
         tableau = SOLVERS[solver] if isinstance(solver, str) else solver
         return Schedule(tableau, steps, skip, config.temperature)
 
+    def _require_solver(self) -> None:
+        """Working out the schedule refuses a solver that the model does not have."""
+        _ = self._schedule
+
     def _require_frames(self, inputs: Specs) -> Spec:
+        """Refuses an input that the model was not made for. Gives the spec of its spectrum."""
         task, port = self._task, next(iter(inputs))
         if task.family not in self.families:
             other = "spatial_flow" if task.family == "spatialiser" else "flow"
@@ -180,7 +185,8 @@ class Flow(RunsVelocity, _SolvesFlow):
             raise HoplineError(
                 f"its model takes 1 input, but it has {len(inputs)}.\nWrite `from: NODE`."
             )
-        spec, _ = self._require_frames(inputs), self._schedule
+        spec = self._require_frames(inputs)
+        self._require_solver()
         if self._task.family == "rephaser":
             if self.strength != 1:
                 raise HoplineError("its model has no spectrum to mix in.\nRemove `strength`.")
@@ -212,7 +218,8 @@ class SpatialFlow(_SolvesFlow):
     """A shipped model, or a file that `hopline train` wrote."""
 
     def output_specs(self, inputs: Specs) -> Spec:
-        spec, _ = self._require_frames(inputs), self._schedule
+        spec = self._require_frames(inputs)
+        self._require_solver()
         require_poses(inputs)
         return spec.but(shape=(2, BINS + 1))
 

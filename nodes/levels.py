@@ -71,10 +71,10 @@ class Mix(BuiltIn):
         return widest(inputs)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
+        gains = self.gains or (1,) * len(inputs)
+
         def mix(*signals: Tensor) -> Tensor:
-            scaled = [
-                x * gain for x, gain in zip(signals, self.gains or [1] * len(signals), strict=True)
-            ]
+            scaled = [x * gain for x, gain in zip(signals, gains, strict=True)]
             return sum(scaled[1:], scaled[0])
 
         return mix

@@ -32,6 +32,8 @@ _USUAL_SPEAKERS = {  # how players take channels that have no names
 
 
 class _OnAudio(BuiltIn):
+    """A node that takes audio, and gives it in the same form."""
+
     def output_specs(self, inputs: Specs) -> Spec:
         return require(inputs, "in", "audio")
 

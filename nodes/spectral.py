@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def framing(inputs: Specs, kind: str = "spectrum", port: str = "in") -> Framing:
+    """How the port's frames were cut. It refuses frames that no `stft` made."""
     spec = require(inputs, port, kind)
     if spec.framing is None:
         raise Mismatch(port, "frames that an stft made", str(spec), "Connect it after an `stft`.")
@@ -36,18 +38,14 @@ class Stft(PreparesForModel, BuiltIn):
 
     def __post_init__(self) -> None:
         played = self.synthesis or self.window
-        if self.for_model and (self.window, self.hop, played) != (
-            Stft.window,
-            Stft.hop,
-            Stft.window,
-        ):
+        has_defaults = (self.window, self.hop, played) == (Stft.window, Stft.hop, Stft.window)
+        if self.for_model and not has_defaults:
             raise ValueError("`for_model` sets the window and the hop. Remove those, or it")
         if self.synthesis and (played > self.window or played % 2):
             raise ValueError(f"synthesis must be even, and at most the window's {self.window}")
         if self.window > 256 * self.hop:
-            raise ValueError(
-                f"over 256 frames would overlap. Use hop {-(-self.window // 256)} or more"
-            )
+            least = math.ceil(self.window / 256)
+            raise ValueError(f"over 256 frames would overlap. Use hop {least} or more")
         if 2 * self.hop > played:
             raise ValueError(f"hop {self.hop} is over half the window. Use {played // 2} or less")
 
@@ -113,6 +111,8 @@ class WithMagnitude(BuiltIn):
 
 
 class _Companding(BuiltIn):
+    """What `compress_spectrum` and its inverse share."""
+
     exponent: Annotated[float, Field(ge=0.1, le=1)] = 0.5
     """The power that compression raises magnitudes to. Give both nodes the same."""
 
@@ -155,7 +155,7 @@ class Mel(BuiltIn):
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = inputs["in"]
-        highest = spec.rate * framing(inputs)[1] / 2
+        highest = spec.rate * framing(inputs).hop / 2
         if not self.low_hz < (self.high_hz or highest) <= highest:
             raise HoplineError(
                 f"its bands do not fit the signal.\nKeep low_hz < high_hz <= {highest}."

@@ -13,6 +13,8 @@ from hopline.models.spectral import power
 
 
 class TimeLast(nn.Module):
+    """Runs a model on (channels, values, frames), and on any poses of (values, frames)."""
+
     def __init__(self, model: FlowModel, schedule: Schedule) -> None:
         super().__init__()
         self.model, self.schedule = model, schedule

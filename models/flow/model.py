@@ -60,11 +60,15 @@ def above_average(energy: Tensor, level: Tensor, stride: int) -> Tensor:
 
 
 def earlier(frames: Tensor, count: int = 1) -> Tensor:
+    """For each frame, the one that lies `count` before it. Before the first, zeros."""
     return F.pad(frames, (0, 0, count, -count))
 
 
 def previous_frame(spectrum: Tensor, count: int = 1) -> Tensor:
-    """The frame half a window back, turned by each bin's expected phase advance: a sign."""
+    """The frame half a window back, turned by the phase that a steady tone gains in that time.
+
+    That is a half turn in odd bins and none in even ones, so a sign is enough.
+    """
     sign = 1 - 2 * (torch.arange(spectrum.shape[-1], device=spectrum.device) % 2)
     return earlier(spectrum, count) * sign.float()
 

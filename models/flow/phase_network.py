@@ -18,8 +18,10 @@ _VOTERS = 9
 
 @dataclass(frozen=True)
 class Condition:
-    magnitude: Tensor
-    linear: Tensor
+    """The work that every solver call shares."""
+
+    magnitude: Tensor  # compressed
+    linear: Tensor  # the same without compression
     growth: Tensor  # of the level, since the frame before
     features: Tensor
     gate: Tensor

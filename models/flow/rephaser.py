@@ -14,6 +14,8 @@ from hopline.models.spectral import MEL_FLOOR, mel_filters, power
 
 
 class Rephaser(FlowModel):
+    """Its flow starts from noise, and ends at a spectrum that fits the given features."""
+
     unmix: Tensor
 
     def __init__(self, config: FlowConfig) -> None:

@@ -64,6 +64,8 @@ class PoseFilter(nn.Module):
 
 @dataclass(frozen=True)
 class Condition:
+    """The work that every solver call shares."""
+
     estimate: Tensor
     phase: Tensor
     echo: Tensor

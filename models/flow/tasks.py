@@ -19,10 +19,12 @@ MASK_CEILING = 1.2  # a little over one, so that a sigmoid reaches a gain of one
 
 @dataclass(frozen=True)
 class Task:
+    """What a flow model is for, as far as that decides its layers and the graph around it."""
+
     family: str
-    """restorer, rephaser or spatialiser."""
+    """A `restorer` repairs a spectrum, a `rephaser` makes phase, and a `spatialiser` two ears."""
     takes: str = "spectrum"
-    """Or magnitudes, or mel."""
+    """Its input: `spectrum`, `magnitudes` or `mel`."""
     fills_from: int = BINS
     """Sound may be invented from this bin up."""
     keeps_low_band: bool = False
@@ -107,7 +109,7 @@ class FlowConfig:
 
     @property
     def schedule(self) -> Schedule:
-        """The default one."""
+        """The solver and the steps that the model takes by default."""
         if self.solver == "learned" and self.learned:
             return self.schedule_of(self.learned, 1)
         return self.schedule_of(SOLVERS[self.solver], self.steps)

@@ -42,6 +42,8 @@ class FrameNorm(nn.Module):
 
 
 class _Block(nn.Module):
+    """Two residual convolutions over `span` frames, with the embedding added between them."""
+
     def __init__(self, channels: int, embedding: int, norm: Callable[[int], nn.Module], span: int):
         super().__init__()
         self.span = span

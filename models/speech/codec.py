@@ -39,6 +39,8 @@ class _Block(nn.Module):
 
 
 class _Network(nn.Module):
+    """The encoder or the decoder: causal residual blocks over (batch, frames, values)."""
+
     def __init__(self, inputs: int, width: int, outputs: int, lags: tuple[int, ...]) -> None:
         super().__init__()
         self.read = nn.Linear(3 * inputs, width)
@@ -76,6 +78,8 @@ class ResidualQuantiser(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class StoredCodecConfig(CodecConfig):
+    """A weights file's header, which also describes the vocoder inside the codec."""
+
     vocoder: FlowConfig = dataclasses.field(default_factory=FlowConfig)
 
 

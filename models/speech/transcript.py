@@ -15,8 +15,14 @@ Span = tuple[float, float]
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 
+def _is_unspaced(character: str) -> bool:
+    return character.isalpha() and unicodedata.name(character, "").startswith(_UNSPACED)
+
+
 @dataclass(frozen=True)
 class Transcript:
+    """What a recogniser heard in one stretch of sound."""
+
     text: str = ""
     spans: tuple[Span, ...] = ()
     """For each character, the seconds at which its token starts and ends."""
@@ -66,12 +72,9 @@ class Transcript:
         for run in re.finditer(r"\S+", self.text):
             words.append([])
             for place in range(*run.span()):
-                letter = self.text[place]
-                is_unspaced = letter.isalpha() and unicodedata.name(letter, "").startswith(
-                    _UNSPACED
-                )
-                has_letters = is_unspaced and any(self.text[x].isalnum() for x in words[-1])
-                if has_letters and self.spans[place] != self.spans[place - 1]:
+                is_new_token = self.spans[place] != self.spans[place - 1]
+                may_start_word = is_new_token and _is_unspaced(self.text[place])
+                if may_start_word and any(self.text[x].isalnum() for x in words[-1]):
                     words.append([])
                 words[-1].append(place)
         return words

@@ -106,6 +106,8 @@ def describe(model: str) -> Description:
 
 
 class _Coding(BuiltIn):
+    """The parameter that `encode` and `decode` share."""
+
     model: AnyModel = "codec"
     """`codec`, a file of `hopline train`, facebook/encodec_24khz, kyutai/mimi or a folder."""
 

@@ -23,6 +23,8 @@ from hopline.program.value import Array
 
 
 class Model(Protocol):
+    """What the recogniser needs of a model. `Whisper` describes both methods."""
+
     def configure(self, threads: int, whole_window: bool) -> None: ...
 
     def transcribe(
@@ -36,7 +38,7 @@ class Model(Protocol):
 
 @dataclass
 class Utterance:
-    """Whoever has submitted one may still change its last two fields."""
+    """A job for the recogniser. Whoever submitted it may still change its last two fields."""
 
     samples: Array
     language: str | LanguageFollower

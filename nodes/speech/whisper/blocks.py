@@ -26,12 +26,14 @@ def trial_inputs(streaming: StreamingProgram) -> list[Array]:
 
 
 def sampled(output: Array) -> Array:
-    """Enough of it to show a fault."""
+    """A part of the output, which is small enough to cache and large enough to show a fault."""
     return replay.thinned(replay.by_step(output, -2))
 
 
 @dataclass(frozen=True)
 class Block:
+    """A compiled module, with the output that each backend must give for it."""
+
     streaming: StreamingProgram
     expected: tuple[Array, ...]
     """What the offline module gave for `trial_inputs`, `sampled`."""

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class CompiledEncoder:
+    """The encoder as the compile cache keeps it."""
+
     parts: Sequence[Block]
     """As `encoder_parts` gives them."""
     attention: Block
@@ -38,6 +40,8 @@ def with_frame_axes(keys_and_values: Iterable[T]) -> Iterator[tuple[T, int]]:
 
 
 class Encoder:
+    """A compiled encoder, running on one backend."""
+
     def __init__(self, compiled: CompiledEncoder, backend: str) -> None:
         self._parts = [RunningBlock(part, backend) for part in compiled.parts]
         self._attention = RunningBlock(compiled.attention, backend)

@@ -62,7 +62,7 @@ def _log_chances(logits: Array) -> Array:
 
 
 class Whisper:
-    """One thread may use it at a time."""
+    """Turns an utterance into timed text. One thread may use it at a time."""
 
     def __init__(self, model: RunningWhisper, vocabulary: Vocabulary) -> None:
         self._model, self._vocabulary = model, vocabulary

@@ -14,6 +14,8 @@ from hopline.models import hub
 
 
 class Vocabulary:
+    """The numbers of a checkpoint's special tokens, and its tokenizer."""
+
     def __init__(self, folder: Path) -> None:
         config = hub.read_json(folder / "config.json")
         settings = hub.read_json(folder / "generation_config.json")
