@@ -107,9 +107,9 @@ class Latest(HostNode, BlocksTransparency, HidesRoom, RepeatsFrames):
                 )
             plan = graph.plan_for({graph.inputs[0]: spec}, "auto")
             refuse_bytes_only_nodes(plan)
-            self._plans[spec] = plan
             if plan.outputs[graph.outputs[0]].outputs["out"].rate != spec.rate:
                 raise HoplineError(f"{self.path} changes the rate.\nSet `rate` here instead.")
+            self._plans[spec] = plan
         return self._plans[spec]
 
     def hides_room(self, inputs: Specs) -> bool:

@@ -226,3 +226,12 @@ def test_the_earlier_of_sound_and_picture_is_delayed(tmp_path):
     with graph.open(rates, size=(8, 8), constant=True) as stream:
         made = stream.push({"sound": np.ones(1600, "f"), "picture": scene(5, 8, 8)})
     assert made["heard"].argmax() / 8000 == made["seen"].any((1, 2, 3)).argmax() / 25 == 0.08
+
+
+def test_latest_refuses_a_graph_that_changes_the_rate_each_time_it_is_planned(tmp_path):
+    ends = "input: {type: video_in}\n%s\noutput: {type: video_out}"
+    graph_file(tmp_path, ends % "few: {type: frame_rate, rate: 1}", "inner.yaml")
+    graph = load(tmp_path, ends % "slow: {type: latest, path: inner.yaml}")
+    for _ in range(2):
+        with pytest.raises(hopline.HoplineError, match="changes the rate"):
+            graph.plan(30, size=(8, 8))
