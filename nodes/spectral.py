@@ -13,6 +13,7 @@ from hopline.graph.node import Mismatch, Specs, require
 from hopline.graph.spec import Framing, Spec
 from hopline.nodes.base import BuiltIn
 from hopline.nodes.weights import PreparesForModel
+from hopline.units import IN_HERTZ
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -146,9 +147,9 @@ class Mel(BuiltIn):
 
     bands: Annotated[int, Field(ge=1, le=1024)] = 80
     """How many bands."""
-    low_hz: Annotated[float, Field(ge=0)] = 0.0
+    low_hz: Annotated[float, Field(ge=0), IN_HERTZ] = 0.0
     """Where the first band starts."""
-    high_hz: Annotated[float, Field(gt=0)] | None = None
+    high_hz: Annotated[float, Field(gt=0), IN_HERTZ] | None = None
     """Where the last band ends. By default, at half the sample rate."""
     log: bool = True
     """Give the natural logarithm of each band, plus 1e-5."""

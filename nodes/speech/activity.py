@@ -24,7 +24,7 @@ from hopline.nodes.chunk_programs import gate_program, vad_program
 from hopline.nodes.weights import Weights
 from hopline.program.value import FLOAT, Array
 from hopline.runtime.queue import StepQueue
-from hopline.units import Duration
+from hopline.units import IN_DECIBELS, Duration
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 _NOTICE_SECONDS = 0.16  # most gaps inside a phrase are shorter
@@ -169,7 +169,7 @@ class Gate(HostNode, Exportable):
 
     input_ports = ("in", "active")
     in_step = False
-    db: Annotated[float, Field(ge=-120, le=0)] = -60.0
+    db: Annotated[float, Field(ge=-120, le=0), IN_DECIBELS] = -60.0
     """The gain while it is closed."""
 
     def output_specs(self, inputs: Specs) -> Spec:

@@ -210,7 +210,7 @@ class CodecRate(Resample):
     """As for `encode`."""
 
     def __post_init__(self) -> None:
-        if self.rate or self.like:
+        if self.rate or self.like or self.for_model:
             raise ValueError("the model sets the rate. Use a `resample` node for another")
 
     def _ratio(self, inputs: Specs) -> Fraction:

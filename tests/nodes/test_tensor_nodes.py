@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import hopline
 from hopline.graph import registry
 from hopline.graph.node import TensorNode
 from hopline.testing import check
@@ -91,3 +92,10 @@ def test_mel_bands_are_slaneys(tmp_path):
     assert_close(
         load(tmp_path, GRAPHS["mel"]).process(x, 16000), np.log(filters.T @ abs(frames) + 1e-5)
     )
+
+
+def test_levels_and_frequencies_may_be_written_with_their_units(tmp_path):
+    nodes = "a: {type: stft}\nb: {type: mel, low_hz: 50Hz, high_hz: 7kHz}\nc: {type: features_out}"
+    mel = load(tmp_path, nodes).definition.nodes["b"].node
+    assert (mel.low_hz, mel.high_hz) == (50, 7000)
+    assert hopline.load("gate", db="-40dB").definition.nodes["gate"].node.db == -40
