@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import tempfile
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +26,8 @@ FILE_NAMES = ("selfie_segmentation_landscape.tflite", "selfie_segmentation.tflit
 _PUBLISHED_AT = f"https://storage.googleapis.com/mediapipe-assets/{FILE_NAMES[0]}"
 _WHERE_TO_GET = f"Google publishes the segmenter at\n  {_PUBLISHED_AT}"
 _OWN_MODELS = "A model of your own goes into a `torch` or `onnx` node: see docs/blur.md."
+_STDERR = 2
+_REDIRECTING = threading.Lock()
 
 
 def installed_model() -> Path:
@@ -37,6 +43,30 @@ def installed_model() -> Path:
     )
 
 
+@contextlib.contextmanager
+def _without_info_lines() -> Iterator[None]:
+    """LiteRT writes a notice straight to standard error as it starts, and has no switch for that.
+
+    So we hold back what the process writes there meanwhile, and then pass on all other lines.
+    """
+    with _REDIRECTING, contextlib.ExitStack() as stack:
+        try:
+            stderr = stack.enter_context(os.fdopen(os.dup(_STDERR), "wb"))
+            held = stack.enter_context(tempfile.TemporaryFile())
+        except OSError:  # there is no standard error, or no folder for the file
+            held = None
+        if held is None:
+            yield
+            return
+        os.dup2(held.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), _STDERR)
+            held.seek(0)
+            stderr.writelines(line for line in held if not line.startswith(b"INFO: "))
+
+
 class _Segmenter:
     """A .tflite file that has been shown to turn a picture into a mask. For one thread."""
 
@@ -47,8 +77,9 @@ class _Segmenter:
         from ai_edge_litert.interpreter import Interpreter
 
         try:
-            self._interpreter = Interpreter(model_path=str(path), num_threads=1)
-            self._interpreter.allocate_tensors()
+            with _without_info_lines():
+                self._interpreter = Interpreter(model_path=str(path), num_threads=1)
+                self._interpreter.allocate_tensors()
             self._require_one_picture_and_one_mask()
             trial = self(np.zeros((*self.size[::-1], 3), np.uint8))
             if trial.min() < -0.01 or trial.max() > 1.01:
