@@ -24,8 +24,8 @@ _LEAST_CHANGE, _STEP = 0.02, 0.7
 _MOST_NOISE, _NOISE_MARGIN = 0.02, 1.5
 _TRAIL_GAIN = 0.3  # low enough that an edge which only trembles leaves no trail
 _FLAT = 3e-4  # a squared gradient below this shows no motion
-_REACH = 3  # cells
-_SLACK = 0.15
+_REACH = 3  # cells by which the steady mask may lie outside the newest
+_SLACK = 0.15  # by which it may stay under what the last three masks agree on
 _MOVED = 0.15  # a change in the mask at which the detail around it is replaced whole
 
 

@@ -1,5 +1,7 @@
 """The `blur` graph as it streams. tests/models/test_background.py tests how it looks."""
 
+import os
+import subprocess
 import sys
 
 import numpy as np
@@ -90,17 +92,8 @@ def test_a_picture_replaces_the_room_in_a_file_of_planes(model, tmp_path):
     scenery[:, 70:100], scenery[:, 100:130] = (30, 60, 220), (240, 200, 40)
     Image.fromarray(scenery).save(tmp_path / "office.png")
     Image.fromarray(FRAME).save(tmp_path / "frame.png")
-    ffmpeg(
-        "-loop",
-        1,
-        "-i",
-        tmp_path / "frame.png",
-        "-frames:v",
-        3,
-        "-pix_fmt",
-        "yuv420p",
-        tmp_path / "in.y4m",
-    )
+    three_frames = ("-loop", 1, "-i", tmp_path / "frame.png", "-frames:v", 3)
+    ffmpeg(*three_frames, "-pix_fmt", "yuv420p", tmp_path / "in.y4m")
     graph = hopline.load("blur", model=model, replace=str(tmp_path / "office.png"))
     made = video.frames(video.run(graph, tmp_path / "in.y4m", tmp_path / "out.y4m"))
     assert [plan.inputs["input"].in_planes for plan in graph._plans.values()][-1]
@@ -210,6 +203,16 @@ def test_without_a_model_it_says_where_to_get_one_and_then_finds_it(model, tmp_p
         hopline.load("blur").plan(30, size=SIZE)
 
 
+def test_litert_says_nothing_and_other_messages_get_through(model, capfd):
+    """LiteRT gives its notice once in a process, so this needs a new one."""
+    script = "import pathlib, sys; from hopline.nodes.video.segmenter import _Segmenter\n"
+    script += "_Segmenter(pathlib.Path(sys.argv[1]))"
+    subprocess.run([sys.executable, "-c", script, model], check=True)
+    with segmenter._without_info_lines():
+        os.write(2, b"INFO: a notice\nERROR: a fault\n")
+    assert capfd.readouterr().err == "ERROR: a fault\n"
+
+
 def test_wrong_files_are_explained(model, tmp_path):
     def refused(message, **settings):
         with pytest.raises(hopline.HoplineError, match=message):
@@ -228,20 +231,8 @@ def test_wrong_files_are_explained(model, tmp_path):
 def test_eval_scores_the_mask_beside_the_segmenters(graph, tmp_path):
     noise = np.random.default_rng(0).normal(0, 4, (12, *FRAME.shape))
     raw = (FRAME + noise).clip(0, 255).astype(np.uint8).tobytes()
-    ffmpeg(
-        "-f",
-        "rawvideo",
-        "-pix_fmt",
-        "rgb24",
-        "-s",
-        "{}x{}".format(*SIZE),
-        "-i",
-        "-",
-        "-c",
-        "ffv1",
-        tmp_path / "a.mkv",
-        input=raw,
-    )
+    as_raw = ("-f", "rawvideo", "-pix_fmt", "rgb24", "-s", "{}x{}".format(*SIZE))
+    ffmpeg(*as_raw, "-i", "-", "-c", "ffv1", tmp_path / "a.mkv", input=raw)
     (case,) = scoring.cases(graph, tmp_path)
     assert case.scores["output"]["flicker"] < 0.5 * case.scores["segmenter"]["flicker"]
 
