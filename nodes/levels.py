@@ -39,7 +39,7 @@ class RemoveOffset(PreparesForModel, BuiltIn):
     hop: Annotated[int, Field(ge=16, le=2**16)] = 256
     """The samples that it measures at a time."""
     strength: Live[Annotated[float, Field(ge=0, le=1)]] = 1.0
-    """That of the model after it. At 0 the offset stays, and from 0.1 up all of it goes."""
+    """The `strength` of the model after it. At 0 the offset stays. From 0.1 up, it all goes."""
 
     def __post_init__(self) -> None:
         if self.for_model and self.hop != RemoveOffset.hop:
@@ -104,7 +104,7 @@ class Delay(BuiltIn, RepeatsFrames):
     time: Duration | None = None
     """How much later, as `250ms`. It is rounded to whole steps."""
     steps: Annotated[int, Field(ge=0)] | None = None
-    """The same, in samples or frames."""
+    """How much later, in samples or frames."""
 
     def __post_init__(self) -> None:
         if (self.time is None) == (self.steps is None):
@@ -134,6 +134,7 @@ class Delay(BuiltIn, RepeatsFrames):
 class TopBand(BuiltIn):
     """Puts back the band that a lower rate lost: `processed + gain * (original - passed)`.
 
+    Use it where a model works at a lower rate than the input, so that the treble is not lost.
     `passed` is `original` after the same resampling down and up that `processed` had.
     """
 

@@ -45,7 +45,7 @@ class Highpass(_OnAudio):
     """A Butterworth filter that takes off rumble."""
 
     hz: Hertz = 80.0
-    """Where it is 3 dB down."""
+    """The frequency at which it is 3 dB down."""
     order: Literal[2, 4, 6, 8] = 2
     """Each order steepens it by 6 dB an octave."""
 
@@ -101,11 +101,11 @@ class Compressor(_OnAudio):
     ratio: Live[Annotated[float, Field(ge=1, le=50)]] = 3.0
     """Decibels in, for each one out, above the threshold."""
     knee: Annotated[float, Field(ge=0, le=24), IN_DECIBELS] = 6.0
-    """The decibels over which it sets in."""
+    """The range of levels, in decibels, over which compression sets in."""
     attack: Duration = Fraction(5, 1000)
     """The time constant of turning down."""
     release: Duration = Fraction(120, 1000)
-    """That of coming back."""
+    """The time constant of coming back up."""
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models import dynamics
@@ -129,7 +129,7 @@ class Loudness(_OnAudio, Normaliser):
     most_gain: Annotated[float, Field(ge=0, le=60), IN_DECIBELS] = 36.0
     """The most decibels that it adds."""
     start_gain: Live[Annotated[float, Field(ge=-60, le=60), IN_DECIBELS, unit("dB")]] = 0.0
-    """Its gain until it has heard something to measure."""
+    """The gain that it applies until it has heard something to measure."""
     follows: Literal["sound", "speech", "speakers"] = "sound"
     """`speech` measures and turns up only while someone speaks. `speakers` also meets a louder or
     quieter voice within about a second."""
@@ -185,11 +185,11 @@ class Limiter(_OnAudio, LimitsPeaks):
     """Keeps true peaks, those between samples too, under a ceiling."""
 
     ceiling: Live[Annotated[float, Field(ge=-40, le=0), IN_DECIBELS, unit("dB")]] = -1.5
-    """In dB of full scale. A lossy codec can overshoot it by a decibel or so."""
+    """The highest peak, in dB of full scale. A lossy codec can overshoot it by about 1 dB."""
     look_ahead: Duration = Fraction(2, 1000)
     """How long it takes to turn down. This adds latency."""
     release: Duration = Fraction(40, 1000)
-    """The time constant of coming back."""
+    """The time constant of coming back up."""
 
     def __post_init__(self) -> None:
         if self.look_ahead > Fraction(1, 10):

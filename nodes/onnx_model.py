@@ -80,10 +80,10 @@ class Onnx(HostNode):
     output: str | None = None
     """The model's output for the signal. By default, the one that the names show."""
     layout: Layout | None = None
-    """A letter for each axis of that input: B (batch), C (channels), F (bins or features),
+    """A letter for each axis of the signal's input: B (batch), C (channels), F (bins or features),
     T (time), P (real and imaginary parts), or H and W for video."""
     out_layout: Layout | None = None
-    """The same for that output."""
+    """A letter for each axis of the signal's output, as in `layout`."""
     state: dict[str, str] | None = None
     """For each state input, the output that feeds it. By default they pair up by name."""
     initial: dict[str, Any] | None = None

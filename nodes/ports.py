@@ -75,7 +75,7 @@ class TextIn(Source):
 
 
 class TokensOut(Sink):
-    """A codec's tokens: a .hop file, a pipe of one, or an array."""
+    """The graph's output of a codec's tokens: a .hop file, a pipe of one, or an array."""
 
     kinds = ("tokens",)
 

@@ -32,7 +32,7 @@ class Resample(PreparesForModel, ChangesRate):
     quality: Annotated[int, Field(ge=8, le=256)] = 30
     """The look-ahead, in samples at the lower rate. 30 is flat to 85% of the band, 120 to 96%."""
     keep_offset: bool = False
-    """Take an offset (DC) to go on past both ends of the signal, so that it makes no click."""
+    """Assume that a DC offset continues before and after the signal, so that it makes no click."""
 
     def __post_init__(self) -> None:
         if [self.rate, self.like, self.for_model].count(None) != 2:

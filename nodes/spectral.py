@@ -28,7 +28,7 @@ def framing(inputs: Specs, kind: str = "spectrum", port: str = "in") -> Framing:
 
 
 class Stft(PreparesForModel, BuiltIn):
-    """Audio to complex frames of (channels, bins): root-Hann window, orthonormal transform."""
+    """Turns audio into complex frames of (channels, bins), by an orthonormal root-Hann STFT."""
 
     window: Annotated[int, Field(ge=2, le=2**16)] = 512
     """Samples in a frame."""
@@ -68,7 +68,7 @@ class Stft(PreparesForModel, BuiltIn):
 
 
 class Istft(BuiltIn):
-    """Frames back to audio, with the window and hop of the `stft` that made them."""
+    """Turns frames back into audio, with the window and hop of the `stft` that made them."""
 
     def output_specs(self, inputs: Specs) -> Spec:
         (window, hop, _), spec = framing(inputs), inputs["in"]
@@ -84,7 +84,7 @@ class Istft(BuiltIn):
 
 
 class Magnitude(BuiltIn):
-    """A spectrum without its phase."""
+    """Gives a spectrum's magnitudes, without its phase."""
 
     def output_specs(self, inputs: Specs) -> Spec:
         return require(inputs, "in", "spectrum").but(kind="features", dtype="float32")
@@ -94,7 +94,7 @@ class Magnitude(BuiltIn):
 
 
 class WithMagnitude(BuiltIn):
-    """A spectrum with the phase of `in`, and the magnitudes of `magnitude`."""
+    """Gives a spectrum with the phase of `in`, and the magnitudes of `magnitude`."""
 
     input_ports = ("in", "magnitude")
 
@@ -134,7 +134,7 @@ class CompressSpectrum(_Companding):
 
 
 class ExpandSpectrum(_Companding):
-    """The inverse of `compress_spectrum`."""
+    """Undoes `compress_spectrum`."""
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
         from hopline.models.spectral import expand
@@ -143,7 +143,7 @@ class ExpandSpectrum(_Companding):
 
 
 class Mel(BuiltIn):
-    """A spectrum to Mel bands: Slaney's scale, with filters of equal area, over magnitudes."""
+    """Sums a spectrum's magnitudes into Mel bands, on Slaney's scale and of equal area."""
 
     bands: Annotated[int, Field(ge=1, le=1024)] = 80
     """How many bands."""
@@ -178,7 +178,7 @@ class Mel(BuiltIn):
 
 
 class Envelope(BuiltIn):
-    """One value a frame to one a sample, crossfaded as `istft` crossfades the frames."""
+    """Turns one value a frame into one a sample, crossfaded as `istft` crossfades the frames."""
 
     def output_specs(self, inputs: Specs) -> Spec:
         (_, hop, _), spec = framing(inputs, "features"), inputs["in"]

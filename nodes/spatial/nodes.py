@@ -64,11 +64,11 @@ class Pose(HostNode):
     azimuth: Live[Degrees] = 0.0
     """The source's direction in degrees: 0 is ahead, and 90 to the left."""
     elevation: Live[Annotated[float, Field(ge=-90, le=90), unit("°")]] = 0.0
-    """Its degrees above the horizon."""
+    """The source's degrees above the horizon."""
     distance: Live[Annotated[float, Field(ge=0.1, le=1000), unit("m")]] = 1.0
-    """Its distance in metres."""
+    """The source's distance in metres."""
     orbit: Annotated[float, Field(ge=-3600, le=3600)] = 0.0
-    """Degrees a second by which it circles the listener."""
+    """Degrees a second by which the source circles the listener."""
     yaw: Live[Degrees] = 0.0
     """Degrees by which the listener's head is turned further, as a head tracker gives them."""
 
@@ -126,7 +126,7 @@ class Distance(HostNode):
 
 
 class Hrtf(Distance):
-    """Mono to two ears, by convolution with the responses in a SOFA file.
+    """Turns mono into the sound at two ears, by convolution with the responses in a SOFA file.
 
     A measured direction gives exactly its own response, and others a blend of their neighbours'.
     In motion the response changes every 2.5 ms, with a crossfade.

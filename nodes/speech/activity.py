@@ -47,7 +47,7 @@ def require_one_a_frame(inputs: Specs, port: str, fix: str) -> Spec:
 
 
 class SpeechProbability(BuiltIn):
-    """The chance that each 16 ms of mono 16 kHz audio is speech, at any level and offset.
+    """Gives the chance that each 16 ms of mono 16 kHz audio is speech, at any level and offset.
 
     It looks 48 ms ahead.
     """
@@ -81,7 +81,7 @@ class Vad(Listener, Exportable):
     shortest: Duration = Fraction(64, 1000)
     """A sound must last this long to be speech. This adds latency."""
     pause: Duration = Fraction(400, 1000)
-    """A silence this long ends it."""
+    """A silence this long ends the speech."""
     early_notice: bool = False
     """Also give `speech_pause` after 160 ms of silence, and `speech_resume` if speech goes on."""
 

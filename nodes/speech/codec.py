@@ -113,14 +113,14 @@ class _Coding(BuiltIn):
 
 
 class Encode(_Coding):
-    """Audio to tokens of (channels, stages). A stage that the bit rate has no room for is -1."""
+    """Turns audio into tokens of (channels, stages). A stage over the bit rate is -1."""
 
     kbps: Live[Annotated[float, Field(ge=0.1, le=32)]] = 3.0
     """Kilobits a second for each channel, rounded down to whole stages: 3 to 12 for `codec`."""
     denoise: bool = False
     """Remove noise from the same frames first, which adds no latency. For Hopline's codec."""
     denoiser: Weights = "denoise"
-    """The model for that: a shipped one, or a file that `hopline train denoise` wrote."""
+    """The model for `denoise`: a shipped one, or a file that `hopline train denoise` wrote."""
 
     @functools.cached_property
     def _codec(self) -> Description:
@@ -159,7 +159,7 @@ class Encode(_Coding):
 
 
 class Decode(_Coding):
-    """Tokens to audio, at the codec's own rate. It conceals frames that were lost."""
+    """Turns tokens into audio, at the codec's own rate. It conceals frames that were lost."""
 
     def _codec(self, inputs: Specs) -> Description:
         """Where `model` names no revision, we take the one that the tokens were made with."""
@@ -204,10 +204,13 @@ class TokensIn(Source):
 
 
 class CodecRate(Resample):
-    """Resamples to the rate that a codec works at."""
+    """Resamples to the rate that a codec works at.
+
+    The codec sets the rate, so leave out `rate`, `like`, `at_least` and `for_model`.
+    """
 
     model: AnyModel = "codec"
-    """As for `encode`."""
+    """The codec, named as on the `encode` node."""
 
     def __post_init__(self) -> None:
         if self.rate or self.like or self.for_model:

@@ -33,7 +33,7 @@ def _words(model: str) -> list[str]:
 
 
 class KeywordProbability(BuiltIn):
-    """Every 16 ms, the chance that the last second of mono 16 kHz audio held each word."""
+    """Gives, every 16 ms, the chance that the last second of mono 16 kHz audio held each word."""
 
     model: Weights = "keywords"
     """A shipped model, or a file that `hopline train` wrote."""
@@ -56,7 +56,7 @@ class Keywords(Listener):
 
     listens_for = "keyword"
     model: Weights = "keywords"
-    """That of the `keyword_probability` node before it."""
+    """The same model as the `keyword_probability` node before it has."""
     threshold: Live[Share] = 0.8
     """Higher gives fewer false alarms, and more misses."""
 

@@ -53,9 +53,9 @@ class Resize(_Converting, MovesPixels):
     height: Side | None = None
     """The new height."""
     scale: Annotated[float, Field(gt=0, le=64)] | None = None
-    """A factor, instead."""
+    """A factor for both sides, in place of a width or a height."""
     like: str | None = None
-    """Take the size of this node, instead."""
+    """Take the size that this node gives."""
     method: Literal["lanczos", "bicubic", "bilinear", "area", "nearest"] = "bicubic"
     """How to interpolate."""
 
@@ -117,13 +117,13 @@ class Crop(HostNode, MovesPixels):
 
     takes_deep_video = True
     width: Side
-    """Its width."""
+    """The rectangle's width."""
     height: Side
-    """Its height."""
+    """The rectangle's height."""
     x: Offset | None = None
-    """Its left edge. By default it is centred."""
+    """The rectangle's left edge. By default it is centred."""
     y: Offset | None = None
-    """Its top edge. By default it is centred."""
+    """The rectangle's top edge. By default it is centred."""
 
     def output_specs(self, inputs: Specs) -> Spec:
         spec = require(inputs, "in", "video")
@@ -167,7 +167,7 @@ class SideBySide(HostNode, MovesPixels):
     input_ports = None
     takes_deep_video = True
     vertical: bool = False
-    """One above another, instead."""
+    """Put them one above another."""
 
     def output_specs(self, inputs: Specs) -> Spec:
         first = next(iter(inputs.values()))

@@ -52,7 +52,7 @@ class Speak(Speaks):
     voice: Annotated[str, AfterValidator(_voice)] = "en_US-ljspeech-medium"
     """A name in `rhasspy/piper-voices`, a voice's .onnx file, or a folder with one."""
     speaker: int | str = 0
-    """Of a voice that has several: a number from 0, or a name."""
+    """The speaker, in a voice that has several: a number from 0, or a name."""
     speed: Annotated[float, Field(ge=0.25, le=4)] = 1
     """How many times as fast as the voice's own pace."""
     pause: Duration = Fraction(1, 5)
@@ -62,9 +62,9 @@ class Speak(Speaks):
     noise_scale: _Scale | None = None
     """How much the sound varies by chance. Default: the voice's own."""
     noise_w: _Scale | None = None
-    """How much the lengths of its phonemes do. Default: the voice's own."""
+    """How much the lengths of the phonemes vary by chance. Default: the voice's own."""
     seed: Annotated[int, Field(ge=0)] = 0
-    """Of that chance. With one seed, a phrase always sounds the same."""
+    """Picks those chance variations. With one seed, a phrase always sounds the same."""
 
     def __post_init__(self) -> None:
         if self.pause > _LONGEST_PAUSE_SECONDS:
