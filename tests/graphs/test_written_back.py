@@ -8,12 +8,11 @@ import pytest
 
 import hopline
 from hopline.graph import reader
-from hopline.models import hub
 
 from support import version1
 from support.segmenter import made_up_segmenter
 from support.sofa import write_sofa
-from support.speech import TINY
+from support.speech import TINY, tiny_whisper
 from support.voices import write_voice
 
 
@@ -26,10 +25,7 @@ def settings_for(name, folder):
         return {"voice": str(write_voice(folder / "tiny.onnx"))}
     if "language" not in reader.read(reader.find(name)).params:
         return {}
-    try:
-        hub.fetch(TINY["model"])
-    except hopline.HoplineError as error:
-        pytest.skip(str(error))
+    tiny_whisper()
     return TINY
 
 

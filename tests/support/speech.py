@@ -1,11 +1,23 @@
 """Speech for the nodes that listen."""
 
 import numpy as np
+import pytest
+
+import hopline
+from hopline.models import hub
 
 from support.graphs import noise
 from support.streams import random_cuts
 
 TINY = {"model": "openai/whisper-tiny", "language": "en"}
+
+
+def tiny_whisper():
+    """Its folder. The test is skipped if it is not in the hub's cache and cannot be downloaded."""
+    try:
+        return hub.fetch(TINY["model"])
+    except hopline.HoplineError as error:
+        pytest.skip(str(error))
 
 
 def placed(phrase, *leads):

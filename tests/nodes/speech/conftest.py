@@ -2,14 +2,12 @@
 
 import pytest
 
-import hopline
-from hopline.models import hub
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.events import trimmed
 
 from support.graphs import fixed_denoiser
-from support.speech import TINY
+from support.speech import tiny_whisper
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +17,4 @@ def phrase():
 
 @pytest.fixture(scope="module")
 def whisper():
-    try:
-        return hub.fetch(TINY["model"])
-    except hopline.HoplineError as error:
-        pytest.skip(str(error))
+    return tiny_whisper()
