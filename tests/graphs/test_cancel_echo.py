@@ -9,8 +9,9 @@ from hopline.plan.offline import offline_graph
 from hopline.tools.scoring.measures import si_sdr
 
 from support.calls import SECONDS, echo_of, far_voice, near_voice
+from support.commands import invoke
 from support.graphs import decibels, noise
-from support.programs import decode, encode, hopline_command
+from support.programs import decode, encode
 from support.streams import random_cuts
 
 RATE = 16000
@@ -45,7 +46,9 @@ def removed(before, after, start, end=SECONDS, rate=RATE):
     return decibels(before[..., part]) - decibels(after[..., part])
 
 
-@pytest.mark.parametrize(("rate", "most_ms"), [(16000, 32), (44100, 36), (48000, 36)])
+@pytest.mark.parametrize(
+    ("rate", "most_ms"), [(16000, 32), pytest.param(44100, 36, marks=pytest.mark.long), (48000, 36)]
+)
 def test_its_latency(rate, most_ms, canceller):
     assert canceller.plan(rate)["latency_ms"]["algorithmic"] <= most_ms
 
@@ -134,13 +137,14 @@ def test_it_notices_when_headphones_are_unplugged(canceller):
     assert removed(near, cancelled(canceller, near, far_voice()), 6) > 35
 
 
-@pytest.mark.parametrize("rate", [8000, 16000, 48000])
+@pytest.mark.parametrize("rate", [pytest.param(8000, marks=pytest.mark.long), 16000, 48000])
 def test_nothing_changes_while_far_is_silent(rate, canceller):
     near = near_voice(rate)[: 2 * rate] + noise(2 * rate, level=0.003)
     heard = cancelled(canceller, near, np.zeros_like(near), rate)
     assert decibels(heard - near) < decibels(near) - 40
 
 
+@pytest.mark.long
 def test_it_still_cancels_after_a_long_pause(canceller):
     far = np.concatenate([far_voice(), np.zeros(60 * RATE, "f"), far_voice()])
     voice = np.pad(np.tile(near_voice(), 6), SECONDS * RATE)
@@ -148,12 +152,14 @@ def test_it_still_cancels_after_a_long_pause(canceller):
     assert removed(near, cancelled(canceller, near, far), 70, 80) > 40
 
 
+@pytest.mark.long
 def test_two_loudspeakers_that_play_different_things_are_both_cancelled(filter_alone):
     far = np.stack([far_voice(), near_voice()])
     near = echo_of(far[0], 0.08) + echo_of(far[1], 0.081, room=1) + HISS
     assert removed(near, cancelled(filter_alone, near, far), 6) > 18
 
 
+@pytest.mark.long
 def test_each_microphone_has_its_own_echo_path(filter_alone):
     near = np.stack([echo_of(far_voice(), 0.05), echo_of(far_voice(), 0.2, room=1)]) + HISS
     heard = cancelled(filter_alone, near, far_voice())
@@ -177,12 +183,13 @@ def test_at_48_khz_the_top_band_keeps_the_voice_and_loses_the_echo(canceller):
     assert abs(removed(before, after, 6, rate=rate)) < 1
 
 
+@pytest.mark.long
 def test_files_may_differ_in_rate_channels_and_length(tmp_path):
     near = echo_of(far_voice(48000), rate=48000)[: 5 * 48000]
     encode(tmp_path / "microphone.wav", near, 48000)
     encode(tmp_path / "loudspeaker.wav", [far_voice(44100)[:215000]] * 2, 44100)
-    inputs = ("-i", "near=microphone.wav", "-i", "far=loudspeaker.wav")
-    hopline_command("run", "cancel-echo", *inputs, "-o", "clean.wav", cwd=tmp_path)
+    inputs = ("-i", f"near={tmp_path}/microphone.wav", "-i", f"far={tmp_path}/loudspeaker.wav")
+    invoke("run", "cancel-echo", *inputs, "-o", tmp_path / "clean.wav")
     heard = decode(tmp_path / "clean.wav")[0]
     assert heard.shape == near.shape
     assert removed(near, heard, 2, 4.8, 48000) > 40

@@ -31,6 +31,7 @@ def test_its_latency_and_its_exactness(rate, most_ms, denoise):
     assert "within" in check(denoise, rate=rate)["offline"]
 
 
+@pytest.mark.long
 def test_the_default_leaves_the_flow_out_and_takes_under_four_million_multiply_adds(denoise):
     def work(graph):
         return sum(node["multiply_adds"] for node in graph.plan(16000)["nodes"])
@@ -43,7 +44,7 @@ def test_the_default_leaves_the_flow_out_and_takes_under_four_million_multiply_a
     ("model", "rate", "model_rate", "bins"),
     [
         ("denoise", 44100, 48000, 769),
-        ("denoise", 96000, 48000, 769),
+        pytest.param("denoise", 96000, 48000, 769, marks=pytest.mark.long),
         ("denoise", 8000, 16000, 257),
         ("denoise-16k", 48000, 16000, 257),
     ],
@@ -53,13 +54,14 @@ def test_rate_and_frames_come_from_the_model(model, rate, model_rate, bins):
     assert nodes["centred"]["rate"] == model_rate and list(nodes["flow"]["shape"]) == [1, bins]
 
 
+@pytest.mark.long
 def test_a_graph_written_for_16_khz_takes_the_default_model(tmp_path, denoise):
     nodes = "a: {type: stft, window: 512, hop: 256}\nb: {type: flow}\nc: {type: istft}"
     x = read_mono(CLIP, 16000)
     assert si_sdr(denoise.process(x, 16000), load(tmp_path, nodes).process(x, 16000)) > 40
 
 
-@pytest.mark.parametrize("rate", [8000, 16000, 22050, 48000])
+@pytest.mark.parametrize("rate", [8000, 16000, pytest.param(22050, marks=pytest.mark.long), 48000])
 def test_it_takes_the_noise_and_leaves_the_speech_in_place(rate, denoise):
     x = read_mono(CLIP, rate)
     y = streamed(denoise, x, rate)
@@ -85,6 +87,7 @@ def test_an_offset_makes_no_difference(offset, rate, denoise):
     assert decibels(streamed(denoise, x + offset, rate) - wanted) < decibels(wanted) - 25
 
 
+@pytest.mark.long
 def test_it_works_as_well_after_ten_minutes_of_silence(denoise):
     x, quiet = read_mono(CLIP, 16000), 600 * 16000
     y = denoise.process(np.pad(x, (quiet, 0)), 16000)
@@ -126,11 +129,8 @@ def test_strength_limits_attenuation_and_zero_changes_nothing():
     assert_close(hopline.load("denoise", strength=0).process(x + 0.5, 44100), x + 0.5)
     assert_close(hopline.load("denoise", strength=0).process(x, 44100), x)
     assert_close(hopline.load("denoise", bypass=True).process(x, 44100), x)
-    assert (
-        -20.1
-        < decibels(hopline.load("denoise", strength=0.9).process(x, 44100)) - decibels(x)
-        < -15
-    )
+    limited = hopline.load("denoise", strength=0.9).process(x, 44100)
+    assert -20.1 < decibels(limited) - decibels(x) < -15
 
 
 def mean_scores(graph, clean, noisy=None):

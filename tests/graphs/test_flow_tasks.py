@@ -6,6 +6,7 @@ import pytest
 import hopline
 from hopline.engine.engine import Engine
 from hopline.engine.stream import Stream
+from hopline.models.flow.solvers import SOLVERS
 from hopline.models.flow.tasks import TASKS, config_for
 from hopline.models.header import shipped_models
 from hopline.testing import check
@@ -14,12 +15,19 @@ from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 from hopline.tools.scoring import binaural
 
+from support.commands import invoke
 from support.graphs import decibels, fixed_denoiser, load, noise, streamed
-from support.programs import DATA, decode, hopline_command, needs_data
+from support.programs import DATA, decode, needs_data
 from support.streams import assert_close
 
 SPEECH = DATA / "speech/test"
-OTHERS = [name for name in TASKS if name != "denoise"]
+# These two call their networks many times, and so are slow to compile.
+SLOW = ("rephase", "binaural")
+OTHERS = [
+    pytest.param(name, marks=[pytest.mark.long] if name in SLOW else [])
+    for name in TASKS
+    if name != "denoise"
+]
 
 
 @pytest.fixture(scope="module")
@@ -27,10 +35,8 @@ def speech():
     return fixed_denoiser().process(read_mono(CLIP, 16000)[8000:40000], 16000)
 
 
-def means(name, clean=SPEECH, settings=None, **sources):
-    return scoring.means(
-        list(scoring.cases(hopline.load(name, **settings or {}), clean, **sources))
-    )
+def means(name, clean=SPEECH, **sources):
+    return scoring.means(list(scoring.cases(hopline.load(name), clean, **sources)))
 
 
 def test_each_shipped_model_is_small_and_has_a_card():
@@ -66,7 +72,14 @@ def test_an_offset_makes_no_difference(name, speech):
     assert np.linalg.norm(shifted - plain) < 0.15 * np.linalg.norm(plain)
 
 
-@pytest.mark.parametrize("rate", [16000, 44100, 48000])
+@pytest.mark.parametrize(
+    "rate",
+    [
+        16000,
+        pytest.param(44100, marks=pytest.mark.long),
+        pytest.param(48000, marks=pytest.mark.long),
+    ],
+)
 def test_denoise_fast_is_that_at_any_rate(rate):
     latency = hopline.load("denoise-fast").plan(rate)["latency_ms"]
     assert latency["algorithmic"] <= 12 and latency["total"] <= 16
@@ -78,6 +91,7 @@ def test_an_asymmetric_window_gives_its_input_back_within_its_short_latency(tmp_
     assert_close(streamed(graph, x := noise(2, 1501), 16000), x)
 
 
+@pytest.mark.long
 def test_widen_leaves_the_low_band_and_doubles_the_rate_of_a_telephone(speech):
     spectrum = np.fft.rfft(speech * np.hanning(len(speech)))[:8001]
     narrow = (np.fft.irfft(spectrum) / 2).astype("f")
@@ -87,29 +101,40 @@ def test_widen_leaves_the_low_band_and_doubles_the_rate_of_a_telephone(speech):
     assert decibels(abs(wide[8200:])) > decibels(abs(spectrum)) - 40
 
 
+def features_of(x, node, folder):
+    nodes = f"a: {{type: stft}}\nb: {{type: {node}}}\nc: {{type: features_out}}"
+    return load(folder, nodes).process(x, 16000)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "node"), [("vocode", "mel"), ("rephase", "magnitude")])
-def test_features_come_from_python_or_a_file(name, node, speech, tmp_path):
-    features = load(
-        tmp_path, f"a: {{type: stft}}\nb: {{type: {node}}}\nc: {{type: features_out}}"
-    ).process(speech, 16000)
-    graph = hopline.load(name)
-    made = graph.from_features().process(features, 16000)
+def test_speech_that_is_made_from_features_has_those_features(name, node, speech, tmp_path):
+    features = features_of(speech, node, tmp_path)
+    made = hopline.load(name).from_features().process(features, 16000)
     assert made.shape == speech.shape and abs(decibels(made) - decibels(speech)) < 2
-    again = load(
-        tmp_path, f"a: {{type: stft}}\nb: {{type: {node}}}\nc: {{type: features_out}}"
-    ).process(made, 16000)
-    assert np.corrcoef(again.ravel(), features.ravel())[0, 1] > 0.97
+    assert np.corrcoef(features_of(made, node, tmp_path).ravel(), features.ravel())[0, 1] > 0.97
+
+
+@pytest.mark.parametrize(
+    ("name", "node"),
+    [("vocode", "mel"), pytest.param("rephase", "magnitude", marks=pytest.mark.long)],
+)
+def test_features_come_from_python_or_a_file(name, node, speech, tmp_path):
+    graph = hopline.load(name, solver="euler", steps=1)
+    features = features_of(speech, node, tmp_path)
+    made = graph.from_features().process(features, 16000)
+    assert made.shape == speech.shape and decibels(made) > decibels(speech) - 10
     with graph.from_features().open(16000) as stream:
         parts = [stream.push(features[:, :7]), stream.push(features[:, 7:]), stream.flush()]
     assert np.array_equal(np.concatenate(parts), made)
     np.save(path := tmp_path / "features.npy", features.astype(float))
-    hopline_command("run", name, "-i", path, "-o", tmp_path / "made.wav")
+    invoke(
+        "run", name, "-i", path, "-o", tmp_path / "made.wav", "--set=solver=euler", "--set=steps=1"
+    )
     assert abs(decode(tmp_path / "made.wav")[0] - made).max() < 1e-4
     np.save(path, features.T)
-    assert (
-        "Swap its last two axes"
-        in hopline_command("run", name, "-i", path, "-o", tmp_path / "no.wav", status=2).stderr
-    )
+    with pytest.raises(hopline.HoplineError, match="Swap its last two axes"):
+        invoke("run", name, "-i", path, "-o", tmp_path / "no.wav")
     with pytest.raises(hopline.HoplineError, match="Pass rate=16000"):
         graph.from_features().open(22050)
     with pytest.raises(hopline.HoplineError, match="does not take features"):
@@ -139,15 +164,21 @@ def test_frames_that_do_not_fit_the_model_are_told_the_right_ones(tmp_path):
         graph.plan(16000)
 
 
-def test_a_tableau_in_the_graph_is_the_solver_that_it_spells():
-    spelt = hopline.load("denoise", solver={"rows": [[], [1]], "weights": [0.5, 0.5]})
-    heun, midpoint = (
-        hopline.load("denoise", solver=name).process(noise(2000), 16000)
-        for name in ("heun", "midpoint")
+HEUN = {"rows": [[], [1]], "weights": [0.5, 0.5]}
+
+
+def test_a_tableau_in_the_graph_is_read_as_the_solver_that_it_spells():
+    flow = hopline.load("denoise", solver=HEUN).definition.nodes["flow"].node
+    assert flow._schedule.tableau == SOLVERS["heun"] and flow._schedule.steps == 1
+
+
+@pytest.mark.long
+def test_a_tableau_in_the_graph_sounds_as_the_solver_that_it_spells():
+    spelt, heun, midpoint = (
+        streamed(hopline.load("denoise", solver=solver), noise(2000), 16000)
+        for solver in (HEUN, "heun", "midpoint")
     )
-    assert np.array_equal(spelt.process(noise(2000), 16000), heun) and not np.array_equal(
-        heun, midpoint
-    )
+    assert np.array_equal(spelt, heun) and not np.array_equal(heun, midpoint)
 
 
 def test_under_overload_a_learned_solver_falls_to_fewer_euler_steps(speech):
@@ -161,6 +192,7 @@ def test_under_overload_a_learned_solver_falls_to_fewer_euler_steps(speech):
             assert abs(decibels(parts[-1]) - decibels(part)) < 6 and region.steps == steps
 
 
+@pytest.mark.long
 def test_binaural_takes_six_calls_and_follows_a_live_turn():
     graph, x = hopline.load("binaural", azimuth=60), noise(24000)
     assert len(graph.plan_at(48000, 1, "auto").nodes["flow"].node.solver_plan().call_times) == 6
@@ -169,20 +201,15 @@ def test_binaural_takes_six_calls_and_follows_a_live_turn():
         stream.set("yaw", 120)
         right = stream.push(x)[:, 4800:]
     assert binaural.level_difference(left) > 6 and binaural.level_difference(right) < -6
-    assert (
-        400 < binaural.time_difference(left) < 750 and -750 < binaural.time_difference(right) < -400
-    )
+    assert 400 < binaural.time_difference(left) < 750
+    assert -750 < binaural.time_difference(right) < -400
 
 
 @needs_data
 @pytest.mark.long
 def test_denoise_fast_on_voicebank():
-    assert (
-        means("denoise-fast", DATA / "voicebank/clean", noisy=DATA / "voicebank/noisy")["output"][
-            "pesq"
-        ]
-        >= 2.0
-    )
+    found = means("denoise-fast", DATA / "voicebank/clean", noisy=DATA / "voicebank/noisy")
+    assert found["output"]["pesq"] >= 2.0
 
 
 @needs_data

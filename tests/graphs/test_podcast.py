@@ -8,6 +8,7 @@ from hopline.run.meter import LoudnessMeter
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
+from support.commands import invoke
 from support.graphs import decibels, fixed_denoiser, load, noise, tone
 from support.programs import DATA, decode, encode, hopline_command, meter, needs_data
 from support.video import run
@@ -28,10 +29,12 @@ def voice():
 
 @pytest.fixture(params=["file", "live"])
 def finished(request, tmp_path):
-    def on_a_file(x):
+    def finish(x):
+        if request.param == "live":
+            return hopline.load("podcast").process(x, RATE)
         return np.load(run("podcast", as_file(tmp_path / "in.wav", x), tmp_path / "out.npy"))[0]
 
-    return on_a_file if request.param == "file" else lambda x: hopline.load("podcast").process(x, RATE)  # fmt: skip
+    return finish
 
 
 @pytest.mark.parametrize("rate", [8000, 44100])
@@ -51,9 +54,9 @@ def test_our_meter_agrees_with_ffmpegs(rate, tmp_path):
         (16000, 1, 1.5, 0.02, -16),
         (16000, 1, 6, 1, -23),
         (16000, 1, 10, 0.3, -11),
-        (16000, 1, 70, 0.05, -16),
-        (44100, 2, 4, 2, -16),
-        (44100, 2, 65, 0.1, -14),
+        pytest.param(16000, 1, 70, 0.05, -16, marks=pytest.mark.long),
+        pytest.param(44100, 2, 4, 2, -16, marks=pytest.mark.long),
+        pytest.param(44100, 2, 65, 0.1, -14, marks=pytest.mark.long),
     ],
 )
 def test_a_file_lands_on_its_loudness_under_its_peak(rate, channels, seconds, gain, lufs, tmp_path):
@@ -64,9 +67,10 @@ def test_a_file_lands_on_its_loudness_under_its_peak(rate, channels, seconds, ga
 
 
 @pytest.mark.parametrize(("name", "bit_rate"), [("b.mp3", "96k"), ("b.m4a", "96k"), ("b.opus", "48k")])  # fmt: skip
+@pytest.mark.long
 def test_so_does_a_lossy_file(name, bit_rate, tmp_path):
     source = as_file(tmp_path / "a.wav", np.tile(read_mono(CLIP, 44100), (2, 2)), 44100)
-    hopline_command("run", "podcast", "-i", source, "-o", tmp_path / name, "--bit-rate", bit_rate)
+    invoke("run", "podcast", "-i", source, "-o", tmp_path / name, "--bit-rate", bit_rate)
     loudness, peak = meter(tmp_path / name)
     assert loudness == pytest.approx(-16, abs=0.5) and peak < -1
 
@@ -101,6 +105,7 @@ def test_a_gain_after_it_is_not_undone_and_a_target_out_of_reach_is_told(voice, 
 @needs_data
 @pytest.mark.parametrize(("first", "second", "seconds"), [("1088", "2136", 4), ("6272", "460", 8)])
 @pytest.mark.parametrize("levels", [(-24, -38), (-38, -24)])
+@pytest.mark.long
 def test_speakers_14_db_apart_leave_within_3_lu(first, second, seconds, levels, finished, tmp_path):
     def turns(speaker, level):
         paths = sorted((DATA / "speech/test").glob(f"{speaker}-*.flac"))

@@ -59,6 +59,7 @@ def test_the_full_backbone_has_stream_fms_size():
     assert counter.get_total_flops() / 2 == pytest.approx(2.25e9, rel=0.08)
 
 
+@pytest.mark.long
 @every_backend
 @pytest.mark.parametrize("task", ["denoise", "vocode"])
 def test_the_full_size_form_streams_at_a_narrow_width(task, backend):

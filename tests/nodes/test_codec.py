@@ -57,39 +57,40 @@ def envelope(x):
 
 
 def test_the_stream_gives_the_offline_models_tokens_and_spectra(speech):
-    model, tokens = (
-        storage.load(shipped_models()["codec"]),
-        streamed(hopline.load("encode"), speech, 16000),
-    )
+    model = storage.load(shipped_models()["codec"])
+    tokens = streamed(hopline.load("encode"), speech, 16000)
     with torch.no_grad():
         wanted = model.encode(model.mel.stft(torch.tensor(speech)[None]))[0].T.numpy()
         sound = model.decode(torch.tensor(tokens).T[None])[0].numpy()
-    assert (tokens[6:] == -1).all() and np.mean(
-        tokens[:6] == wanted[:6, : tokens.shape[1]]
-    ) > 0.98  # near-ties may flip
+    assert (tokens[6:] == -1).all()
+    assert np.mean(tokens[:6] == wanted[:6, : tokens.shape[1]]) > 0.98  # near-ties may flip
     # Rounding changes the phase that the vocoder settles on, and hardly the spectrum.
-    assert (
-        abs(envelope(hopline.load("decode").process(tokens, 16000)) - envelope(sound)).mean() < 0.1
-    )
+    decoded = hopline.load("decode").process(tokens, 16000)
+    assert abs(envelope(decoded) - envelope(sound)).mean() < 0.1
 
 
-@pytest.mark.parametrize(("rate", "denoise"), [(16000, False), (16000, True), (48000, False)])
-def test_its_latency_with_and_without_denoising(rate, denoise):
-    assert (
-        hopline.load("codec", denoise=denoise).plan(rate)["latency_ms"]["algorithmic"]
-        == {16000: 32, 48000: 35.75}[rate]
-    )
+@pytest.mark.parametrize(
+    ("rate", "denoise", "latency_ms"),
+    [
+        (16000, False, 32),
+        pytest.param(16000, True, 32, marks=pytest.mark.long),
+        pytest.param(48000, False, 35.75, marks=pytest.mark.long),
+    ],
+)
+def test_its_latency_with_and_without_denoising(rate, denoise, latency_ms):
+    plan = hopline.load("codec", denoise=denoise).plan(rate)
+    assert plan["latency_ms"]["algorithmic"] == latency_ms
 
 
 def test_denoising_in_the_same_pass_takes_the_noise():
+    def coded(denoise):
+        tokens = streamed(hopline.load("encode", denoise=denoise), noisy, 16000)
+        return hopline.load("decode").process(tokens, 16000)
+
     noisy = read_mono(CLIP, 16000)[:24000]
-    plain, cleaned = (
-        hopline.load("codec", denoise=denoise).process(noisy, 16000) for denoise in (False, True)
-    )
-    assert (
-        decibels(cleaned[1600:5600]) < decibels(plain[1600:5600]) - 15
-        and decibels(cleaned) > decibels(plain) - 4
-    )
+    plain, cleaned = coded(denoise=False), coded(denoise=True)
+    assert decibels(cleaned[1600:5600]) < decibels(plain[1600:5600]) - 15
+    assert decibels(cleaned) > decibels(plain) - 4
 
 
 def test_the_rate_changes_while_it_runs(speech):
@@ -111,6 +112,7 @@ def test_a_file_holds_its_rate_and_gives_back_the_length(speech, stream_file, tm
     assert len(back) == len(speech) and np.corrcoef(envelope(back), envelope(speech))[0, 1] > 0.97
 
 
+@pytest.mark.long
 def test_a_file_keeps_the_channel_layout(speech, tmp_path):
     layout = ("-af", "channelmap=channel_layout=2.1")
     source = encode(tmp_path / "a.wav", np.tile(speech[:4000], (3, 1)), 16000, *layout)
@@ -189,7 +191,7 @@ def test_another_models_stream_or_a_newer_format_is_refused(stream_file, tmp_pat
         run("decode", stream_file, tmp_path / "a.wav")
 
 
-@pytest.mark.parametrize("kind", ["encodec", "mimi"])
+@pytest.mark.parametrize("kind", ["encodec", pytest.param("mimi", marks=pytest.mark.long)])
 def test_published_codecs_stream_from_their_own_classes(kind, tmp_path):
     """With random weights, saved as the hub keeps them."""
     model = (
@@ -198,29 +200,20 @@ def test_published_codecs_stream_from_their_own_classes(kind, tmp_path):
         else mimi(sliding_window=20)
     )
     model.save_pretrained(folder := tmp_path / kind)
-    x, settings = (
-        np.random.default_rng(0).standard_normal(30 * 1920, np.float32),
-        {"model": str(folder)},
-    )
-    tokens = streamed(
-        hopline.load("encode", kbps={"encodec": 1.5, "mimi": 0.25}[kind], **settings), x, 24000
-    )
+    x = np.random.default_rng(0).standard_normal(30 * 1920, np.float32)
+    encoder = hopline.load("encode", kbps={"encodec": 1.5, "mimi": 0.25}[kind], model=str(folder))
+    tokens = streamed(encoder, x, 24000)
     with torch.no_grad():
         wanted = model.encode(torch.tensor(x)[None, None]).audio_codes.squeeze()
         codes = torch.tensor(tokens[:3])[None]
         sound = model.decode(codes[None], [None]) if kind == "encodec" else model.decode(codes)
     assert len(np.unique(tokens)) > 5 and np.mean(tokens == wanted.numpy()) > 0.98
     tokens[3:] = -1
-    decoder = hopline.load("decode", **settings)
+    decoder = hopline.load("decode", model=str(folder))
     assert_close(decoder.process(tokens, 24000), sound.audio_values.ravel(), 1e-3)
     tokens[:, 10:] = -1
-    assert (
-        si_sdr(
-            sound.audio_values.ravel().numpy()[:3000],
-            (faded := decoder.process(tokens, 24000))[:3000],
-        )
-        > 40
-    )
+    faded = decoder.process(tokens, 24000)
+    assert si_sdr(sound.audio_values.ravel().numpy()[:3000], faded[:3000]) > 40
     assert decibels(faded[-500:]) < decibels(faded[:3000]) - 40
 
 
@@ -276,10 +269,8 @@ def test_a_model_that_cannot_be_fetched_is_explained(tmp_path):
 @needs_data
 @pytest.mark.long
 def test_at_3_kbps_it_beats_opus_at_6_and_gets_better_with_the_rate(some_speech):
-    low, middle, high = (
-        scoring.means(list(scoring.cases(hopline.load("codec", kbps=kbps), some_speech)))["output"][
-            "pesq"
-        ]
-        for kbps in (3, 6, 12)
-    )
-    assert 2.12 < low < middle < high
+    def pesq_at(kbps):
+        cases = scoring.cases(hopline.load("codec", kbps=kbps), some_speech)
+        return scoring.means(list(cases))["output"]["pesq"]
+
+    assert 2.12 < pesq_at(3) < pesq_at(6) < pesq_at(12)

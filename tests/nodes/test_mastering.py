@@ -8,9 +8,9 @@ from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
 from support.graphs import decibels, fixed_denoiser, load, noise, streamed, tone
-from support.programs import decode, encode, ffmpeg, hopline_command, meter
+from support.programs import encode, ffmpeg, meter
 from support.streams import assert_close
-from support.video import frames, make, run, tracks
+from support.video import run
 
 
 @pytest.mark.parametrize(
@@ -65,9 +65,8 @@ def test_the_compressor_follows_its_curve_and_a_live_change(tmp_path):
 
 def test_the_limiter_holds_peaks_between_samples_and_spares_the_rest(tmp_path):
     x = 0.1 * tone(500, 48000, 2)
-    x[48000:49000] = (
-        4 * np.hanning(1000) * np.sin(np.pi / 2 * np.arange(1000) + np.pi / 4)
-    )  # never sampled at its top
+    # This burst is never sampled at its top.
+    x[48000:49000] = 4 * np.hanning(1000) * np.sin(np.pi / 2 * np.arange(1000) + np.pi / 4)
     x[70000] = 3
     y = streamed(load(tmp_path, "a: {type: limiter, ceiling: -3}"), x, 48000)
     assert -3.3 < meter(encode(tmp_path / "a.wav", y, 48000, "-c:a", "pcm_f32le"))[1] <= -2.9
@@ -142,8 +141,8 @@ def test_loudness_takes_no_noise_in_a_pause_for_a_quieter_voice(room, voice, lev
         ("loudness", "3.0", (1, 1, 8)),
         ("loudness", "quad", (0, 0, 1, 1)),
         ("loudness", "5.1", (0, 0, 1, 8, 0, 0)),
-        ("loudness", "7.1", (1, 0, 0, 3, 1, 1, 1, 1)),
-        ("podcast", "quad", (0, 0, 1, 1)),
+        pytest.param("loudness", "7.1", (1, 0, 0, 3, 1, 1, 1, 1), marks=pytest.mark.long),
+        pytest.param("podcast", "quad", (0, 0, 1, 1), marks=pytest.mark.long),
     ],
 )
 def test_loudness_weighs_channels_as_ffmpegs_meter(name, layout, levels, voice, leveller, tmp_path):
@@ -162,61 +161,6 @@ def test_six_channels_without_names_are_5_1_unless_weighed_otherwise(leveller, t
     np.testing.assert_allclose(levels, (-16, -26), atol=0.3)
     with pytest.raises(hopline.HoplineError, match="2 channels but 6 channel_weights"):
         tracks.plan(16000, 2)
-
-
-def test_a_codec_a_bit_rate_and_a_preview(tmp_path):
-    source = encode(tmp_path / "a.flac", x := noise(1, 6 * 44100), 44100)
-    hopline_command(
-        "run",
-        "copy",
-        "-i",
-        source,
-        "-o",
-        part := tmp_path / "part.wav",
-        "--start",
-        2.5,
-        "--duration",
-        1.25,
-    )
-    assert_close(decode(part), x[:, 110250:165375])
-    hopline_command(
-        "run",
-        "copy",
-        "-i",
-        source,
-        "-o",
-        small := tmp_path / "b.mp4",
-        "--codec",
-        "mp3",
-        "--bit-rate",
-        "48k",
-    )
-    assert (
-        tracks(small)[0]["codec_name"] == "mp3"
-        and abs(int(tracks(small)[0]["bit_rate"]) - 48000) < 1000
-    )
-    assert (
-        "ends at 6.00 s"
-        in hopline_command(
-            "run", "copy", "-i", source, "-o", tmp_path / "c.wav", "--start", 7, status=2
-        ).stderr
-    )
-
-
-def test_a_preview_of_a_video_starts_between_key_frames_with_its_sound(tmp_path):
-    flash, click = (
-        "color=black:s=32x32:r=25:d=9,negate=enable='between(t,7.39,7.41)'",
-        "aevalsrc='0.8*between(t,7.4,7.4001)':s=48000:d=9",
-    )
-    part = run(
-        "copy",
-        make(tmp_path / "a.mp4", flash, click, options="-g 100"),
-        tmp_path / "b.mp4",
-        start=7,
-        seconds=1,
-    )
-    assert len(seen := frames(part, "gray")) == 25 and seen.mean((1, 2, 3)).argmax() == 10
-    assert abs(decode(part).argmax() / 48000 - 0.4) < 0.002
 
 
 def test_a_filter_above_the_signal_is_refused(tmp_path):

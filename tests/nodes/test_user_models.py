@@ -11,6 +11,7 @@ import hopline
 from hopline.graph.registry import load_object
 from hopline.testing import CheckFailed, check
 
+from support.commands import invoke
 from support.graphs import load, noise, streamed
 from support.programs import hopline_command
 from support.streams import assert_close, every_backend
@@ -145,14 +146,15 @@ def test_check_finds_a_node_that_forgets_and_one_that_hides_its_delay(nets):
         check(nets("Late"))
 
 
-def test_the_check_command(nets, tmp_path):
-    passed = hopline_command(
-        "check", "nets.py:Net", "--set", "channels=3", "--shape", "1,3,T", cwd=tmp_path
-    )
-    assert all(
-        f"ok      {name}" in passed.stdout
-        for name in ("causality", "delay", "chunking", "reset", "onnx")
-    )
+def test_the_check_command(nets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    said = invoke("check", "nets.py:Net", "--set", "channels=3", "--shape", "1,3,T").stdout
+    for name in ("causality", "delay", "chunking", "reset", "onnx"):
+        assert f"ok      {name}" in said
+
+
+@pytest.mark.long
+def test_the_check_command_tells_a_failure_from_a_refusal_by_its_status(nets, tmp_path):
     assert "FAILED" in hopline_command("check", "nets.py:Late", status=1, cwd=tmp_path).stdout
     assert "nets.py:" in hopline_command("check", "nets.py:Whole", status=2, cwd=tmp_path).stderr
 

@@ -17,8 +17,9 @@ from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 from hopline.tools.scoring.transcripts import word_errors
 
+from support.commands import invoke
 from support.graphs import noise
-from support.programs import DATA, HOPLINE, encode, ffmpeg, hopline_command, needs_data
+from support.programs import DATA, HOPLINE, encode, ffmpeg, needs_data
 from support.server import serving
 from support.speech import TINY, badly_recorded, placed
 
@@ -26,18 +27,12 @@ from support.speech import TINY, badly_recorded, placed
 def test_a_file_becomes_subtitles_and_silence_none(whisper, phrase, tmp_path):
     source = encode(tmp_path / "talk.wav", placed(phrase, 2), 16000)
     settings = [word for pair in TINY.items() for word in ("--set", "=".join(pair))]
-    hopline_command("run", "captions", "-i", source, "-o", tmp_path / "talk.srt", *settings)
-    words = " ".join(
-        e.text for e in hopline.load("captions", **TINY).process(placed(phrase, 2), 16000)
-    )
+    invoke("run", "captions", "-i", source, "-o", tmp_path / "talk.srt", *settings)
+    events = hopline.load("captions", **TINY).process(placed(phrase, 2), 16000)
     cues = ffmpeg("-i", tmp_path / "talk.srt", "-f", "webvtt", "-").decode()
-    assert (
-        len(words.split()) > 8
-        and word_errors(
-            words, " ".join(line for line in cues.splitlines()[1:] if "-->" not in line)
-        )[0]
-        <= 1
-    )
+    shown = " ".join(line for line in cues.splitlines()[1:] if "-->" not in line)
+    errors, words = word_errors(" ".join(event.text for event in events), shown)
+    assert words > 8 and errors <= 1
     assert abs(float(cues.split("-->")[0].rsplit(":")[-1]) - 2) < 0.1
     for quiet in (np.zeros(160000, "f"), noise(160000)):
         assert hopline.load("captions", **TINY).process(quiet, 16000) == []
@@ -52,6 +47,7 @@ def test_whisper_hears_at_any_level_offset_and_polarity(whisper, phrase):
     assert words > 8 and errors <= 1
 
 
+@pytest.mark.long
 def test_the_sampled_padding_gives_the_chances_of_the_whole_window(whisper, phrase):
     model, vocabulary = RunningWhisper(whisper, "native"), vocabulary_of(whisper)
 

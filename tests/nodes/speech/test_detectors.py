@@ -17,6 +17,7 @@ from hopline.tools.recordings import resampled
 from hopline.tools.train.words import read_words
 
 from support import version1
+from support.commands import invoke
 from support.graphs import decibels, load, noise, streamed, tone
 from support.programs import DATA, encode, hopline_command, needs_data
 from support.speech import badly_recorded, in_chunks, placed
@@ -25,11 +26,8 @@ from support.video import run
 
 
 def test_vad_finds_both_ends_of_speech_in_noise_however_it_is_cut(phrase):
-    graph, x, length = (
-        hopline.load("vad", pause="800ms"),
-        placed(phrase, 1.3, 2),
-        len(phrase) / 16000,
-    )
+    graph = hopline.load("vad", pause="800ms")
+    x, length = placed(phrase, 1.3, 2), len(phrase) / 16000
     events = graph.process(x, 16000)
     assert [event.type for event in events] == ["speech_start", "speech_end"] * 2
     np.testing.assert_allclose(
@@ -38,9 +36,8 @@ def test_vad_finds_both_ends_of_speech_in_noise_however_it_is_cut(phrase):
         atol=0.1,
     )
     assert in_chunks(graph, x) == events
-    assert graph.process(x[:40000], 16000)[-1].end == pytest.approx(
-        2.5, abs=0.1
-    )  # cut off in mid-speech
+    cut_off_in_speech = x[:40000]
+    assert graph.process(cut_off_in_speech, 16000)[-1].end == pytest.approx(2.5, abs=0.1)
     assert graph.process(noise(80000), 16000) == graph.process(np.zeros(80000, "f"), 16000) == []
 
 
@@ -198,14 +195,8 @@ def test_keywords_of_speakers_not_trained_on(tmp_path):
 
 def test_events_go_to_the_terminal_unless_told_otherwise(phrase, tmp_path):
     source = encode(tmp_path / "a.wav", placed(phrase[:32000], 1), 16000)
-    assert "[speech]" in hopline_command("run", "vad", "-i", source).stdout
-    assert (
-        json.loads(hopline_command("run", "vad", "-i", source, "-o", "-").stdout.splitlines()[0])[
-            "type"
-        ]
-        == "speech_start"
-    )
-    assert (
-        "cannot hold events"
-        in hopline_command("run", "vad", "-i", source, "-o", tmp_path / "b.wav", status=2).stderr
-    )
+    assert "[speech]" in invoke("run", "vad", "-i", source).stdout
+    piped = hopline_command("run", "vad", "-i", source, "-o", "-").stdout
+    assert json.loads(piped.splitlines()[0])["type"] == "speech_start"
+    with pytest.raises(hopline.HoplineError, match="cannot hold events"):
+        invoke("run", "vad", "-i", source, "-o", tmp_path / "b.wav")
