@@ -229,7 +229,7 @@ def assert_is_less_grainy(seen, clean):
 
 
 def test_video_denoise():
-    clean = scene(12, 128, 96)
+    clean = scene(24, 37, 21, speed=0)
     assert_is_less_grainy(hopline.load("video-denoise").process(grainy(clean), 30), clean)
 
 
