@@ -181,6 +181,7 @@ def test_a_tableau_in_the_graph_sounds_as_the_solver_that_it_spells():
     assert np.array_equal(spelt, heun) and not np.array_equal(heun, midpoint)
 
 
+@pytest.mark.long
 def test_under_overload_a_learned_solver_falls_to_fewer_euler_steps(speech):
     engine = Engine(hopline.load("vocode").plan_at(16000, 1, "native"))
     (region,), parts = engine.regions, []

@@ -36,6 +36,7 @@ def test_rotary_positions_are_as_accurate_after_days(backend):
     assert_close(stream(x)[:, 16:], model(x)[:, 16:].detach(), 1e-5)
 
 
+@pytest.mark.long
 def test_the_flow_node_takes_it_as_its_backbone(tmp_path):
     model = storage.flow_model(FlowConfig(blocks=1, flow_backbone="transformer"))
     torch.nn.init.normal_(model.flow.head.weight, std=0.1)

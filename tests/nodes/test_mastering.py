@@ -137,9 +137,9 @@ def test_loudness_takes_no_noise_in_a_pause_for_a_quieter_voice(room, voice, lev
     ("name", "layout", "levels"),
     [
         ("loudness", "stereo", (1, 1)),
-        ("loudness", "2.1", (1, 1, 8)),
-        ("loudness", "3.0", (1, 1, 8)),
-        ("loudness", "quad", (0, 0, 1, 1)),
+        pytest.param("loudness", "2.1", (1, 1, 8), marks=pytest.mark.long),
+        pytest.param("loudness", "3.0", (1, 1, 8), marks=pytest.mark.long),
+        pytest.param("loudness", "quad", (0, 0, 1, 1), marks=pytest.mark.long),
         ("loudness", "5.1", (0, 0, 1, 8, 0, 0)),
         pytest.param("loudness", "7.1", (1, 0, 0, 3, 1, 1, 1, 1), marks=pytest.mark.long),
         pytest.param("podcast", "quad", (0, 0, 1, 1), marks=pytest.mark.long),

@@ -156,7 +156,14 @@ def test_the_detectors_stream_as_they_run_offline(nodes, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["vad", "gate", "keywords"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "vad",
+        pytest.param("gate", marks=pytest.mark.long),
+        pytest.param("keywords", marks=pytest.mark.long),
+    ],
+)
 def test_hopline_check_takes_graphs_with_events(name):
     assert "within" in check(hopline.load(name), rate=44100, channels=2)["offline"]
 
