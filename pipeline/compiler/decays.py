@@ -24,11 +24,14 @@ from hopline.program import ops
 from hopline.program.value import Value, constant, reshape
 
 _MOST_CALLS_BEFORE_EXP = 5
-_NO_RECURRENCE = Refusal(
-    "pairs every step with every other, in a way that is neither attention nor a decay",
-    "If it stands for a recurrence, write that as a loop over time. If it is not causal, run the "
-    "model in a `windowed` node.",
-)
+
+
+def _no_recurrence() -> Refusal:
+    return Refusal(
+        "pairs every step with every other, in a way that is neither attention nor a decay",
+        "If it stands for a recurrence, write that as a loop over time. If it is not causal, "
+        "run the model in a `windowed` node.",
+    )
 
 
 class Stage(Enum):
@@ -95,7 +98,7 @@ def lower(op: Operation, args: dict[str, Any]) -> DecayMatrix | Signal:
     matrix, name, rank = matrices[0], op.name, len(op.shape)
     other = next((x for x in args.values() if isinstance(x, Signal)), None)
     if len(matrices) > 1:
-        raise _NO_RECURRENCE
+        raise _no_recurrence()
     if name in ("clone", "contiguous") or (name in ("to", "_to_copy") and op.dtype.kind == "f"):
         return matrix
     if name == "permute":
@@ -118,7 +121,7 @@ def lower(op: Operation, args: dict[str, Any]) -> DecayMatrix | Signal:
         return total if args["keepdim"] else total.regroup(matrix.column_axis, 1)
     elif name == "matmul" and other and other.ndim > 1 and not matrix.weights:
         return _product(matrix, other, matrix_first=args["self"] is matrix)
-    raise _NO_RECURRENCE
+    raise _no_recurrence()
 
 
 def _started(op: Operation, args: dict[str, Any]) -> DecayMatrix:
@@ -129,7 +132,7 @@ def _started(op: Operation, args: dict[str, Any]) -> DecayMatrix:
         shape = ops.resized(ops.resized(op.shape, x.axis, x.shape[x.axis]), column_axis, 1)
         return DecayMatrix(x.like(ops.broadcast(x.value, shape)), column_axis, Stage.SPREAD)
     if args["alpha"] != 1:
-        raise _NO_RECURRENCE
+        raise _no_recurrence()
     # `total[i] - total[j]`, for a running total of a.
     return DecayMatrix(x - axes.pad(x, x.axis, 1, -1), column_axis, Stage.SUMS)
 
@@ -153,7 +156,7 @@ def _reshaped(op: Operation, matrix: DecayMatrix) -> DecayMatrix:
         return [(math.prod(shape[:axis]), shape[axis]) for axis in growing]
 
     if outline(old.first.shape, old.growing) != outline(new.first.shape, new.growing):
-        raise _NO_RECURRENCE
+        raise _no_recurrence()
     moved = dict(zip(old.growing, new.growing, strict=True))
     row_axis, column_axis = moved[rates.time.axis], moved[matrix.column_axis]
     shape = ops.resized(ops.resized(op.shape, row_axis, rates.time.steps), column_axis, 1)
@@ -168,7 +171,7 @@ def _masked(op: Operation, matrix: DecayMatrix, args: dict[str, Any]) -> DecayMa
         fill = fill.value.array.item()
     condition = op.traced("condition")
     if not isinstance(fill, int | float) or condition.first.from_data:
-        raise _NO_RECURRENCE
+        raise _no_recurrence()
     diagonal = -1 if matrix.stage is Stage.SPREAD else 0
     for units, mask in condition.by_length.items():
         if units == op.lowering.probes.far and not op.lowering.probes.far_has_masks:
@@ -177,11 +180,11 @@ def _masked(op: Operation, matrix: DecayMatrix, args: dict[str, Any]) -> DecayMa
         kept = kept.reshape((1,) * (matrix.rates.ndim - kept.ndim) + kept.shape)
         kept = np.moveaxis(kept, (matrix.rates.axis or 0, matrix.column_axis), (-2, -1))
         if not (kept == np.tri(kept.shape[-1], k=diagonal, dtype=bool)).all():
-            raise _NO_RECURRENCE
+            raise _no_recurrence()
     if matrix.stage in (Stage.SUMS, Stage.DECAYS):
         return replace(matrix, above=fill)
     if fill:
-        raise _NO_RECURRENCE
+        raise _no_recurrence()
     return replace(matrix, stage=Stage.BELOW_DIAGONAL, above=0)
 
 
@@ -189,10 +192,10 @@ def _weighted(matrix: DecayMatrix, factor: Signal) -> DecayMatrix:
     """Times a signal that runs along j."""
     rank, row_axis = matrix.rates.ndim, matrix.rates.axis or 0
     if matrix.stage is not Stage.DECAYS or matrix.above != 0 or factor.ndim > rank:
-        raise _NO_RECURRENCE
+        raise _no_recurrence()
     factor = factor.with_rank(rank)
     if factor.axis != matrix.column_axis or factor.shape[row_axis] != 1:
-        raise _NO_RECURRENCE
+        raise _no_recurrence()
     factor = factor.permute(swapped(rank, row_axis, matrix.column_axis))
     return replace(matrix, weights=matrix.weights * factor if matrix.weights else factor)
 
@@ -200,7 +203,7 @@ def _weighted(matrix: DecayMatrix, factor: Signal) -> DecayMatrix:
 def _summed(matrix: DecayMatrix) -> Signal:
     """Over j, whose axis is kept."""
     if not matrix.weights:
-        raise _NO_RECURRENCE
+        raise _no_recurrence()
     values, time = align([matrix.rates.map("exp"), matrix.weights])
     assert time is not None
     decay, x = (Signal(value, time).move_axis(time.axis, 0) for value in values)
@@ -220,7 +223,7 @@ def _product(matrix: DecayMatrix, x: Signal, matrix_first: bool) -> Signal:
     column_axis = matrix.column_axis + rank - matrix.rates.ndim
     rates, x = matrix.rates.with_rank(rank), x.with_rank(rank)
     if column_axis != (rank - 1 if matrix_first else rank - 2):
-        raise _NO_RECURRENCE
+        raise _no_recurrence()
     rates = rates.regroup(rank if matrix_first else rank - 2, 0, 1)
     x = x.regroup(rank - 2 if matrix_first else rank, 0, 1)
     total = _summed(_weighted(replace(matrix, rates=rates, column_axis=rank - 1), x))

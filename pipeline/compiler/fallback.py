@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hopline.compiler.dtypes import held_as
 from hopline.compiler.operation import Operation
-from hopline.compiler.refusal import LEFT_TORCH, Refusal
+from hopline.compiler.refusal import Refusal, left_torch
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.calls import DATA_SHAPE, leaves, map_leaves
 from hopline.program import ops
@@ -73,7 +73,7 @@ def through_torch(op: Operation, args: dict[str, Any]) -> list[Signal]:
     if call.name == DATA_SHAPE:
         raise Refusal("gives a shape that depends on the data", "Use torch.where.")
     if not call.outputs:
-        raise LEFT_TORCH
+        raise left_torch()
     if torch.Tag.nondeterministic_seeded in call.operator.tags:
         raise Refusal(
             "draws random numbers, which no two runs share",

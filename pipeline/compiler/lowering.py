@@ -20,12 +20,12 @@ from hopline.compiler.length_inputs import traced_lengths
 from hopline.compiler.operation import Operation
 from hopline.compiler.options import Options
 from hopline.compiler.refusal import (
-    NEEDS_LAST_STATE,
     AfterBlocker,
     FixedPlace,
     NeedsLongerProbes,
     Refusal,
     Substitution,
+    needs_last_state,
 )
 from hopline.compiler.short_turn import ShortTurn
 from hopline.compiler.signal import Complex, Signal, each_part
@@ -181,7 +181,7 @@ class Lowering:
         """A `positional` call works on positions in time, and on nothing from the input."""
         args = {name: self._argument(call, name, traced) for name, traced in call.args.items()}
         if any(isinstance(x, LastState) for x in leaves(args)):
-            raise NEEDS_LAST_STATE
+            raise needs_last_state()
         op = Operation(call, self)
         # Scores depend only on the differences of rotary angles, which float32 would lose within
         # hours. Everywhere else, positions are rounded just as the model rounds them.

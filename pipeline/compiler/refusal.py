@@ -11,23 +11,32 @@ REWRITE = "Rewrite it with the operations that the manual lists."
 
 
 class Refusal(Exception):
-    """The operation cannot be streamed exactly. `reason` follows the operation's name."""
+    """The operation cannot be streamed exactly. `reason` follows the operation's name.
+
+    Make a new one for each `raise`. One that is kept would keep its traceback, and so the model.
+    """
 
     def __init__(self, reason: str, remedy: str = REWRITE) -> None:
+        super().__init__(reason, remedy)
         self.reason, self.remedy = reason, remedy
 
 
-LEFT_TORCH = Refusal(
-    "hands values to Python, where they have left torch and may steer a branch",
-    "Keep the signal in tensors, and branch with torch.where.",
-)
-DRAWS_IN_A_LOOP = Refusal(
-    "draws random numbers inside a loop over time",
-    "Draw them for the whole signal before the loop, and read a step in each turn.",
-)
-NEEDS_LAST_STATE = Refusal(
-    "uses a recurrent layer's last state, which needs the whole signal", WINDOWED
-)
+def left_torch() -> Refusal:
+    return Refusal(
+        "hands values to Python, where they have left torch and may steer a branch",
+        "Keep the signal in tensors, and branch with torch.where.",
+    )
+
+
+def draws_in_a_loop() -> Refusal:
+    return Refusal(
+        "draws random numbers inside a loop over time",
+        "Draw them for the whole signal before the loop, and read a step in each turn.",
+    )
+
+
+def needs_last_state() -> Refusal:
+    return Refusal("uses a recurrent layer's last state, which needs the whole signal", WINDOWED)
 
 
 class AfterBlocker(Exception):

@@ -10,7 +10,7 @@ import numpy as np
 from hopline.compiler import axes, last_step, origins
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import BY_POSITION, WINDOWED, FixedPlace, Refusal
-from hopline.compiler.rules.padding import MOVING_START
+from hopline.compiler.rules.padding import moving_start
 from hopline.compiler.rules.registry import rule
 from hopline.compiler.signal import Signal, align, static
 from hopline.compiler.tracing.probes import Varying
@@ -18,10 +18,13 @@ from hopline.program import ops
 from hopline.program.value import BOOL, INT, constant, reshape
 
 _OPEN_END = 2**62
-_ONE_PLACE = FixedPlace(
-    "keeps only a fixed part of the signal",
-    "Return every step. For a classifier trained on fixed windows, pass sliding=True.",
-)
+
+
+def _one_place() -> FixedPlace:
+    return FixedPlace(
+        "keeps only a fixed part of the signal",
+        "Return every step. For a classifier trained on fixed windows, pass sliding=True.",
+    )
 
 
 def _bounds(op: Operation, axis: int) -> list[tuple[int, int]]:
@@ -57,9 +60,9 @@ def slice_axis(op: Operation, x: Signal, dim: int, start: Any, end: Any, step: i
     if _keeps_last_step(op, axis, bounds) and last_step.leads_to_head(op):
         return last_step.read(x)
     if is_fixed:
-        raise _ONE_PLACE
+        raise _one_place()
     if start_moves or (before and op.skipped_sometimes):
-        raise MOVING_START
+        raise moving_start()
     if not isinstance(end, Varying) and not isinstance(start, Varying) and not op.skipped_sometimes:
         return axes.decimate(axes.crop(x, axis, before, after), axis, step)
     x = axes.decimate(axes.crop(x, axis, before), axis, step)
@@ -84,7 +87,7 @@ def select(op: Operation, x: Signal, dim: int, index: int | Varying) -> Signal:
     if x.time_along(axis) and index in (-1, Varying(last)) and last_step.leads_to_head(op):
         return last_step.read(x).regroup(axis, 1)
     if x.axis == axis:
-        raise _ONE_PLACE
+        raise _one_place()
     if isinstance(index, Varying):
         raise Refusal("picks a part that depends on the input's length", "Use a constant there.")
     return axes.narrow(x, axis, index % x.shape[axis], 1).regroup(axis, 1)

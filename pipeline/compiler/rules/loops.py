@@ -13,7 +13,7 @@ import numpy as np
 from hopline.compiler import axes
 from hopline.compiler.clock import Time
 from hopline.compiler.operation import Operation
-from hopline.compiler.refusal import NEEDS_LAST_STATE, AfterBlocker, Refusal
+from hopline.compiler.refusal import AfterBlocker, Refusal, needs_last_state
 from hopline.compiler.rules.registry import real_and_complex_rule, rule
 from hopline.compiler.short_turn import ShortTurn
 from hopline.compiler.signal import Complex, Signal, each_part, parts_of, regrouped
@@ -63,7 +63,7 @@ def last_state(op: Operation, _: None) -> list[Any]:
     """A stream has no last turn, so it gives nothing for this."""
     sizes = [ref.shape for _, ref in sorted(op.output.by_length.items())]
     if all(a < b for a, b in itertools.pairwise(sizes)):  # it is spread over all steps
-        raise NEEDS_LAST_STATE
+        raise needs_last_state()
     return []
 
 

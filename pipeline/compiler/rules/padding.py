@@ -17,10 +17,12 @@ from hopline.compiler.tracing.probes import Varying
 from hopline.program import ops
 from hopline.program.value import constant
 
-MOVING_START = Refusal(
-    "moves the start of the signal by an amount that depends on its length",
-    "Pad or trim the start by a fixed amount, and put the rest at the end.",
-)
+
+def moving_start() -> Refusal:
+    return Refusal(
+        "moves the start of the signal by an amount that depends on its length",
+        "Pad or trim the start by a fixed amount, and put the rest at the end.",
+    )
 
 
 @rule("pad", linear=True, varying=True, frames=True)
@@ -34,7 +36,7 @@ def pad(op: Operation, x: Signal, pad: list[Any], mode: str, value: float | None
         before, after = amounts[axis]
         time = x.time_along(axis) if before or after else None
         if isinstance(before, Varying) or (time and before and op.skipped_sometimes):
-            raise MOVING_START
+            raise moving_start()
         # The padding at the end may depend on the length, as when it rounds up to a multiple.
         measured = time and (isinstance(after, Varying) or op.skipped_sometimes)
         if time and mode == "circular" and not op.clock.window:
@@ -88,7 +90,7 @@ def extend_in_time(op: Operation, pieces: list[Signal], axis: int) -> Signal:
     x = pieces[index]
     heads, tails = pieces[:index], pieces[index + 1 :]
     if any(head.time for head in heads):
-        raise MOVING_START
+        raise moving_start()
     given = x.time
     assert given is not None
     if tails:

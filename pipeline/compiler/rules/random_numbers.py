@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hopline.compiler.operation import Operation
-from hopline.compiler.refusal import DRAWS_IN_A_LOOP, WINDOWED, Refusal, Substitution
+from hopline.compiler.refusal import WINDOWED, Refusal, Substitution, draws_in_a_loop
 from hopline.compiler.rules.registry import COMPLEX_RULES, rule
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing import seeded_noise
@@ -34,7 +34,7 @@ def draw(op: Operation, _: Any) -> Signal:
     if len(growing) > 1:
         raise Refusal("pairs every step with every other", WINDOWED)
     if op.call not in op.lowering.probes.calls:
-        raise DRAWS_IN_A_LOOP
+        raise draws_in_a_loop()
     time_axis, dtype = next(iter(growing), None), op.output.first.dtype
 
     def replacement(*values: Any) -> Tensor:

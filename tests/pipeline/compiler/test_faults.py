@@ -1,14 +1,19 @@
 """What goes wrong inside the compiler reaches the user as a refusal, with the model's line."""
 
 import dataclasses
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import hopline
 from hopline.compiler.rules import RULES
 from hopline.compiler.tracing.decompositions import DECOMPOSITIONS
+
+from support.streams import Net
 
 
 def model(x):
@@ -56,6 +61,25 @@ def test_a_length_that_only_the_tracer_fails_on_is_not_taken_for_one_that_the_mo
 
     with pytest.raises(hopline.NotStreamable, match="runs offline"):
         hopline.streamify(doubled_in_pairs, torch.randn(1, 2, 16))
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [
+        lambda x: x[..., :3],
+        lambda x: x * x.sum().item(),
+        lambda x: F.pad(x, (-x.shape[-1] % 4, 0)),
+        lambda x: x[..., None].expand(*x.shape, x.shape[-1]).exp().sum(-1),
+    ],
+)
+def test_a_refused_model_is_not_kept_in_memory(refused):
+    net = Net(lambda conv, x: refused(conv(x)), torch.nn.Conv1d(2, 2, 1))
+    with pytest.raises(hopline.NotStreamable):
+        hopline.streamify(net, torch.randn(1, 2, 20))
+    reference = weakref.ref(net)
+    del net
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_model_that_cannot_be_copied_streams_from_within_a_function():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hopline.compiler.refusal import DRAWS_IN_A_LOOP, LEFT_TORCH
+from hopline.compiler.refusal import draws_in_a_loop, left_torch
 from hopline.compiler.tracing.calls import (
     CREATIONS,
     Call,
@@ -172,10 +172,10 @@ class Pieces:
         read = values_read(call)
         if not call.outputs:
             if any(x in self.looped for x in read) or self._sites.repeats(call):
-                raise LoopRefused(call, LEFT_TORCH.reason, LEFT_TORCH.remedy)
+                raise LoopRefused(call, *left_torch().args)
             self.outside.append(call)
         elif is_needed and self._sites.repeats(call) and _draws_anew(call):
-            raise LoopRefused(call, DRAWS_IN_A_LOOP.reason, DRAWS_IN_A_LOOP.remedy)
+            raise LoopRefused(call, *draws_in_a_loop().args)
         elif self._fills_buffer(call, read):
             self._fill(call)
         elif any(x in self._buffers for x in read):
