@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from hopline.compiler import attention, axes, decays, relative
 from hopline.compiler.dtypes import as_traced
 from hopline.compiler.fallback import through_torch
@@ -110,7 +112,7 @@ def _with_traced_type(op: Operation, result: Any, traced: ProbedTensor) -> Any:
     if dtype.is_complex:
         result = Complex.of(result)
     elif isinstance(result, Complex):
-        result = result.real
+        result = result.is_nonzero() if dtype == torch.bool else result.real
     is_exact = only_moves_values(op.name)
     return each_part(lambda part: as_traced(part, dtype, is_exact), result)
 

@@ -177,6 +177,10 @@ class Complex:
     def parts(self) -> tuple[Signal, Signal]:
         return self.real, self.imag
 
+    def is_nonzero(self) -> Signal:
+        either: Signal = self.real.map("bool") | self.imag.map("bool")
+        return either
+
 
 def parts_of(x: Signal | Complex) -> tuple[Signal, ...]:
     return x.parts if isinstance(x, Complex) else (x,)

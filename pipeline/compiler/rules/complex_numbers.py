@@ -10,6 +10,7 @@ import numpy as np
 from hopline.compiler.operation import Operation
 from hopline.compiler.rules.pointwise import atan2, power
 from hopline.compiler.rules.products import matmul
+from hopline.compiler.rules.reduction import reduce
 from hopline.compiler.rules.registry import COMPLEX_RULES, rule
 from hopline.compiler.signal import Complex, Signal, align
 from hopline.program import ops
@@ -51,6 +52,11 @@ _UNARY: dict[str, Callable[[Complex], Signal | Complex]] = {
 @rule(*_UNARY, table=COMPLEX_RULES)
 def unary(op: Operation, z: Complex) -> Signal | Complex:
     return _UNARY[op.name](z)
+
+
+@rule("any", "all", table=COMPLEX_RULES)
+def holds(op: Operation, z: Complex, dim: Any = None, keepdim: bool = False) -> Signal:
+    return reduce(op, z.is_nonzero(), dim, keepdim)
 
 
 @rule("complex")

@@ -42,7 +42,8 @@ def _mean(x: Signal, over: list[int], correction: float = 0) -> Signal:
 _KINDS = {"sum": "sum", "amax": "max", "amin": "min", "any": "max", "all": "min"}
 
 
-@rule(*_KINDS, linear=True)
+@rule("sum", linear=True)
+@rule("amax", "amin", "any", "all")
 def reduce(op: Operation, x: Signal, dim: Any = None, keepdim: bool = False) -> Signal:
     name, over = op.name, _axes(op, x, dim, keepdim)
     x = x.map("bool") if name in ("any", "all") else x
@@ -104,7 +105,8 @@ def softmax(op: Operation, x: Signal, dim: int) -> Signal:
     return weights * (1 / (total.map("max", 1) if is_safe else total))
 
 
-@rule("cumsum", "cumprod", "cummax", "cummin", linear=True)
+@rule("cumsum", linear=True)
+@rule("cumprod", "cummax", "cummin")
 def cumulative(op: Operation, x: Signal, dim: int) -> Signal:
     kind = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}[op.name]
     if kind in ("add", "mul") and op.output.first.dtype in HALVES and x.axis == dim % x.ndim:

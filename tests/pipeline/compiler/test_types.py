@@ -117,6 +117,20 @@ def test_float64_arrays_become_float32_for_a_model_that_takes_only_that():
     assert_close(stream(x), model(torch.tensor(x).float()).detach())
 
 
+@pytest.mark.parametrize("truth", [torch.Tensor.bool, lambda z: z.any(1), lambda z: z.all(1)])
+def test_a_complex_number_is_true_if_either_part_is(truth):
+    def model(x):
+        return truth(torch.complex(x[:, :2], x[:, 2:])).float()
+
+    x = torch.randn(1, 4, 200) * (torch.rand(1, 4, 200) < 0.5)
+    assert torch.equal(streamed(model, x), model(x))
+
+
+def test_a_running_product_of_complex_numbers_is_refused_at_its_line():
+    with pytest.raises(hopline.NotStreamable, match="cumprod has no rule for complex numbers"):
+        streamed(lambda x: torch.exp(1j * x).cumprod(-1).real, torch.randn(1, 2, 40))
+
+
 WITH_NAN = {
     "amax": lambda x: x.amax(1, keepdim=True),
     "amin": lambda x: x.amin(1, keepdim=True),
