@@ -362,7 +362,10 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, *rest: Any)
         key, value = (_for_each_head(x, query.shape[-3]) for x in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     if causal:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        earlier = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        # torch's kernel for the CPU takes a mask as well, and applies both.
+        shut = False if mask is None or mask.dtype == torch.bool else -math.inf
+        mask = earlier if mask is None else torch.where(earlier, mask, shut)
     if mask is not None:  # in one form, since callers switch between them as the input grows
         if mask.dtype == torch.bool:
             mask = torch.zeros(mask.shape, dtype=query.dtype).masked_fill(~mask, -math.inf)

@@ -148,6 +148,14 @@ def test_max_context_keeps_a_window_and_the_sinks(sinks, backend):
     assert_close(run_chunked(stream, x, 1, 1), limited(x).detach())
 
 
+@pytest.mark.parametrize("mask", [lambda n: window(n, 4, 2), lambda n: window(n, 4, 2).log()])
+def test_a_mask_and_is_causal_both_apply(mask):
+    def model(x):
+        return F.scaled_dot_product_attention(x, x, x, mask(x.shape[2]), is_causal=True)
+
+    assert assert_streams(model, torch.randn(1, 2, 30, 4), axis=2).delay == 0
+
+
 def test_full_attention_is_refused():
     with pytest.raises(hopline.NotStreamable, match="attend to the end"):
         hopline.streamify(fused(lambda _: None), torch.randn(1, 12, 8), 1)
