@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hopline.compiler import attention, axes, decays, relative
+from hopline.compiler import attention, axes, decays
 from hopline.compiler.dtypes import as_traced
 from hopline.compiler.fallback import through_torch
 from hopline.compiler.operation import Operation
@@ -23,7 +23,7 @@ _OWN_TYPES = ("scan", "loop", "extend_to_longest")
 # The arguments that hold a linear operation's values. The others say where they go.
 _OPERANDS = ("self", "other", "input", "tensors", "src", "value")
 # Tensors with two time axes have no values until a later call shows which pairs matter.
-_WITHOUT_VALUES = (attention.AttentionScores, relative.Unshifted, decays.DecayMatrix)
+_WITHOUT_VALUES = (attention.AttentionScores, attention.Unshifted, decays.DecayMatrix)
 
 
 def apply_rule(

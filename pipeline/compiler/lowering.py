@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hopline.compiler import attention, dispatch, length_masks, origins, relative
+from hopline.compiler import attention, dispatch, length_masks, origins
 from hopline.compiler.clock import Clock
 from hopline.compiler.constants import Constants, as_constant
 from hopline.compiler.delays import DelayLedger
@@ -208,7 +208,7 @@ class Lowering:
         resolved = []
         for index, leaf in enumerate(leaves(traced)):
             current = functools.partial(look_again, index)
-            if name == "other" and relative.takes_table(call):
+            if name == "other" and attention.takes_table(call):
                 resolved.append(attention.grid(current))
             elif isinstance(leaf, ProbedTensor):
                 resolved.append(self._signal(leaf, current))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hopline.compiler.band import Band
+from hopline.compiler.attention.band import Band
 from hopline.compiler.operation import Operation
 from hopline.compiler.rules.shape import RESHAPES
 from hopline.compiler.signal import Signal
