@@ -18,7 +18,7 @@ from hopline.compiler import axes
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import Refusal
 from hopline.compiler.rules.shape import RESHAPES, swapped
-from hopline.compiler.signal import Signal, align
+from hopline.compiler.signal import Signal, align, as_number
 from hopline.compiler.tracing.calls import Call, Ref, leaves
 from hopline.program import ops
 from hopline.program.value import Value, constant, reshape
@@ -166,11 +166,9 @@ def _reshaped(op: Operation, matrix: DecayMatrix) -> DecayMatrix:
 
 def _masked(op: Operation, matrix: DecayMatrix, args: dict[str, Any]) -> DecayMatrix:
     keeps_true = args["self"] is matrix
-    fill = args["other" if keeps_true else "self"]
-    if isinstance(fill, Signal) and fill.value.is_constant and fill.value.size == 1:
-        fill = fill.value.array.item()
+    fill = as_number(args["other" if keeps_true else "self"])
     condition = op.traced("condition")
-    if not isinstance(fill, int | float) or condition.first.from_data:
+    if fill is None or condition.first.from_data:
         raise _no_recurrence()
     diagonal = -1 if matrix.stage is Stage.SPREAD else 0
     for units, mask in condition.by_length.items():

@@ -65,13 +65,11 @@ def traced_lengths(probes: Probes, calls: list[ProbedCall]) -> list[Blocker]:
             continue
         largest = int(example.max())
         equals_length = largest in lengths and largest >= _LEAST_TELLING_LENGTH
-        if use := _use_as_length(port.first, calls, equals_length and _is_one_a_row(example)):
+        if use := _use_as_length(
+            port.first, calls, equals_length and implied.has_one_value_a_row(example)
+        ):
             blockers.append(Blocker(use.first.label, use.first.site.source, _REASON, _REMEDY))
     return blockers
-
-
-def _is_one_a_row(example: Tensor) -> bool:
-    return example.numel() == example.shape[:1].numel()
 
 
 def _use_as_length(given: Ref, calls: list[ProbedCall], equals_length: bool) -> ProbedCall | None:
@@ -129,7 +127,11 @@ def _with_one_doubled(model: TracedModel) -> Iterator[tuple[str, TracedModel]]:
         elif place in model.places:
             index = next(examples)
             example = model.examples[index]
-            if model.axes[index] is None and example.is_floating_point() and _is_one_a_row(example):
+            if (
+                model.axes[index] is None
+                and example.is_floating_point()
+                and implied.has_one_value_a_row(example)
+            ):
                 doubled.examples = [2 * x if x is example else x for x in model.examples]
                 yield name, doubled
 

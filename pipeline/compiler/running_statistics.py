@@ -21,7 +21,6 @@ from hopline.compiler.clock import Time
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import WINDOWED, Refusal, Substitution
 from hopline.compiler.rules import pointwise
-from hopline.compiler.rules.registry import RULES
 from hopline.compiler.tracing.probes import ProbedCall, ProbedTensor, Varying
 from hopline.compiler.tracing.spellings.sources import RESHAPES
 
@@ -127,7 +126,7 @@ def _final_value(kind: str, x: Tensor, over: list[int], time: Time, keepdim: boo
 
 def _can_pass(call: ProbedCall, steps: dict[int, int]) -> bool:
     """Whether `_passing` can take the running form through this call."""
-    is_pointwise = call.name in RULES and RULES[call.name].lower.__module__ == pointwise.__name__
+    is_pointwise = pointwise.is_pointwise(call.name)
     result = call.output()
     if result.growing:
         fits = len(result.growing) == 1 and result.sizes(result.growing[0]) == steps

@@ -199,6 +199,18 @@ def each_part(change: Callable[[Signal], Signal], x: Any) -> Any:
     return change(x) if isinstance(x, Signal) else x
 
 
+def as_number(x: Any) -> float | None:
+    """A Python number, or the one value of a constant. None for anything else."""
+    if isinstance(x, Signal) and x.value.is_constant and x.value.size == 1:
+        x = x.value.array.item()
+    return x if isinstance(x, int | float) else None
+
+
+def numbered(shape: Sequence[int]) -> Value:
+    """A constant of this shape whose elements count up from 0."""
+    return constant(np.arange(math.prod(shape)).reshape(shape))
+
+
 def static(data: Any) -> Signal:
     return data if isinstance(data, Signal) else Signal(constant(data))
 

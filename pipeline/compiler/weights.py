@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hopline.compiler.dtypes import held_as
+from hopline.compiler.rounding import ceil_div
 from hopline.compiler.tracing.calls import Call, Ref, Trace, leaves
 from hopline.compiler.tracing.portable import portable
 from hopline.compiler.tracing.probes import Probes
@@ -108,7 +109,7 @@ def _summary(tensor: Tensor) -> float:
     tensor = tensor.detach()
     values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     values, across = values.flatten(), _pattern(_ROW)
-    down, squares, projection = _pattern(-(-len(values) // _ROW)), 0.0, 0.0
+    down, squares, projection = _pattern(ceil_div(len(values), _ROW)), 0.0, 0.0
     # In parts that stay in the processor's cache, since a weight may have a hundred million values.
     for part, weights in zip(values.split(_ROW * _PART), down.split(_PART), strict=True):
         rows = nn.functional.pad(part, (0, -len(part) % _ROW)).double().nan_to_num_(0, 1, -1)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hopline.compiler.refusal import Refusal
-from hopline.compiler.signal import Signal
+from hopline.compiler.signal import Signal, as_number
 from hopline.program.value import Array, Value
 
 Reader = Callable[[int], Array]
@@ -28,15 +28,9 @@ class Mask:
     after_softmax: bool = False
 
 
-def _number(x: Any) -> float | None:
-    if isinstance(x, Signal) and x.value.is_constant and x.value.size == 1:
-        x = x.value.array.item()
-    return x if isinstance(x, int | float) else None
-
-
 def _shuts(x: Any, normalised: bool) -> bool:
     """Whether this value hides a pair: a very low score before the softmax, or a zero after it."""
-    number = _number(x)
+    number = as_number(x)
     return number is not None and (number == 0 if normalised else number <= _SHUT)
 
 
@@ -65,7 +59,7 @@ def mask_of(
 
 
 def _filling(open_pairs: Reader, fill: Any, normalised: bool) -> Mask:
-    is_finite = not normalised and _number(fill) != -np.inf
+    is_finite = not normalised and as_number(fill) != -np.inf
     return Mask(open_pairs, lambda _: is_finite, after_softmax=normalised)
 
 
@@ -88,7 +82,7 @@ def _holds_shut_scores(value: Value, depth: int = 6) -> bool:
 def refuse_reopening(name: str, args: dict[str, Any]) -> None:
     """For an operation on scores that are masked already: a fill overwrites the mask too."""
     if name == "where" and isinstance(args["condition"], Signal):
-        fills = (_number(args["self"]), _number(args["other"]))
+        fills = (as_number(args["self"]), as_number(args["other"]))
         if any(fill not in (None, -np.inf) for fill in fills):
             raise Refusal(
                 "fills masked scores with a finite number, so a query can attend to any step",

@@ -22,7 +22,7 @@ from hopline.compiler.tracing.probes import ProbedCall, ProbedTensor
 from hopline.program import ops
 from hopline.program.value import Array
 
-_RESHAPING_RULES = (shape.change_shape, shape.expand, shape.permute, shape.transpose)
+_RESHAPING = (*shape.RESHAPES, "expand", "permute", "transpose")
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,7 @@ def multiplied(query: Signal, key: Signal, score_axes: tuple[int, int]) -> Atten
 def treats_pairs_apart(op: Operation, args: dict[str, Any]) -> bool:
     """Whether the call gives the same for a block of the pairs as it does for all of them."""
     if any(isinstance(x, AttentionScores) for x in args.values()):
-        rule = RULES.get(op.name)
-        if rule is None:
-            return False
-        return rule.lower.__module__ == pointwise.__name__ or rule.lower in _RESHAPING_RULES
+        return pointwise.is_pointwise(op.name) or op.name in _RESHAPING
     # A query may also meet a table by distance: times one row for each key, or picked from.
     first = next(iter(args.values()))
     is_lookup = op.name in ("matmul", "gather")

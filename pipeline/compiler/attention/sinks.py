@@ -20,7 +20,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from hopline.compiler.refusal import Substitution
-from hopline.compiler.tracing.calls import CREATIONS, Call, Ref, leaves, map_leaves
+from hopline.compiler.tracing.calls import (
+    RECURRENT,
+    Call,
+    Ref,
+    leaves,
+    map_leaves,
+    values_read,
+)
 from hopline.compiler.tracing.probes import ProbedCall
 
 _NOTE = "counts the positions of the sinks inside the cache"
@@ -40,7 +47,7 @@ def renumbering(
     for path, scores in zip(paths, product.by_length.values(), strict=True):
         with_twin: set[Ref] = set()
         for call in path:
-            if not with_twin.isdisjoint(_tensors_read(call)):
+            if not with_twin.isdisjoint(values_read(call)):
                 yield Substitution(_twice(call), ""), call
             elif _counts_positions(call, growing, scores.outputs[0].shape[-2]):
                 yield Substitution(_stopping(call, sinks + context - 1), ""), call
@@ -52,21 +59,16 @@ def renumbering(
         yield Substitution(_scoring(sinks), _NOTE), product.first
 
 
-def _tensors_read(call: Call) -> list[Ref]:
-    tensors = [x for x in leaves(call.args) if isinstance(x, Ref)]
-    return tensors[1:] if call.name in CREATIONS else tensors
-
-
 def _calls_before(tensor: Ref, seen: set[Call] | None = None) -> Iterator[Call]:
     """Those that made it since the last layer with weights, each after those that it reads."""
     seen = set() if seen is None else seen
     call = tensor.call
     if call is None or call.operator is None or call in seen:
         return
-    if tensor.from_data and call.name.startswith(("matmul", "conv", "lstm", "gru", "rnn")):
+    if tensor.from_data and call.name.startswith(("matmul", "conv", *RECURRENT)):
         return
     seen.add(call)
-    for x in _tensors_read(call):
+    for x in values_read(call):
         yield from _calls_before(x, seen)
     yield call
 

@@ -9,10 +9,15 @@ from typing import Any
 import torch
 
 from hopline.compiler.operation import Operation
-from hopline.compiler.rules.registry import rule
+from hopline.compiler.rules.registry import RULES, rule
 from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.portable import HALVES
 from hopline.program.value import BOOL, DOUBLE, FLOAT, INT, constant
+
+
+def is_pointwise(name: str) -> bool:
+    """Whether this operation has one of the rules in this file."""
+    return name in RULES and RULES[name].lower.__module__ == __name__
 
 
 def _log1p(x: Signal) -> Signal:

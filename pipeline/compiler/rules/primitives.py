@@ -12,7 +12,7 @@ from hopline.compiler import axes
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import AfterBlocker, Refusal
 from hopline.compiler.rules.registry import real_and_complex_rule
-from hopline.compiler.signal import Complex, Signal, parts_of, regrouped
+from hopline.compiler.signal import Complex, Signal, numbered, parts_of, regrouped
 from hopline.primitives import Solve, polar_noise
 from hopline.program import ops
 from hopline.program.feedback import Feedback
@@ -104,8 +104,7 @@ def noise(op: Operation, like: Signal | Complex, time_axis: int, seed: int) -> S
     x = parts_of(like)[0]
     if not (time := x.time_along(time_axis)) or op.clock.window:
         raise Refusal("was given a time_axis that is not time", "Pass the axis that grows.")
-    frame = ops.resized(x.shape, time.axis, 1)
-    element = constant(np.arange(math.prod(frame)).reshape(frame))
+    element = numbered(ops.resized(x.shape, time.axis, 1))
     radius, angle = polar_noise(x.along_time(time.positions()), element, op.clock.seed + seed)
     if isinstance(like, Signal):
         return x.like(radius * angle.map("cos"))

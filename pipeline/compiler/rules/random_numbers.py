@@ -12,7 +12,7 @@ from torch import Tensor
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import WINDOWED, Refusal, Substitution, draws_in_a_loop
 from hopline.compiler.rules.registry import COMPLEX_RULES, rule
-from hopline.compiler.signal import Signal
+from hopline.compiler.signal import Signal, numbered
 from hopline.compiler.tracing import seeded_noise
 from hopline.primitives import polar_noise
 from hopline.program import ops
@@ -71,6 +71,5 @@ def noise_by_position(
         time, frame = op.lowering.times.of(op.output), ops.resized(frame, time_axis, 1)
         along_time = ops.resized((1,) * len(frame), time_axis, time.steps)
         positions = reshape(time.positions(), along_time)
-    element = constant(np.arange(math.prod(frame)).reshape(frame))
-    radius, angle = polar_noise(positions, element, op.clock.seed + seed)
+    radius, angle = polar_noise(positions, numbered(frame), op.clock.seed + seed)
     return Signal(angle * seeded_noise.PER_TURN if is_uniform else radius * angle.map("cos"), time)

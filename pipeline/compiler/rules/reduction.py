@@ -11,7 +11,7 @@ from hopline.compiler import axes, running_statistics
 from hopline.compiler.operation import Operation
 from hopline.compiler.refusal import Refusal
 from hopline.compiler.rules.registry import rule
-from hopline.compiler.signal import Signal
+from hopline.compiler.signal import Signal, numbered
 from hopline.compiler.tracing.portable import HALVES
 from hopline.program import ops
 from hopline.program.value import DOUBLE, INT, Value, cast, constant
@@ -81,7 +81,7 @@ def extreme(
     over = _axes(op, x, dim, keepdim)
     best = x.reduce(name.removeprefix("arg"), over)
     sizes = [size if axis in over else 1 for axis, size in enumerate(x.shape)]
-    places = Signal(constant(np.arange(math.prod(sizes)).reshape(sizes)))
+    places = Signal(numbered(sizes))
     is_best = x.map("eq", best) | ~x.map("eq", x)  # as in torch, a NaN wins
     first = is_best.where(places, math.prod(sizes) - 1).reduce("min", over)
     values, indices = _finish(best, over, keepdim), _finish(first, over, keepdim)

@@ -10,6 +10,7 @@ import torch
 
 # Calls that no operation makes. They mark where the input's values become known to Python.
 EXPORT, DATA_SHAPE = "export", "data shape"
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 # They read only the shape and dtype of their first argument.
 CREATIONS = {
     *(f"{kind}_like" for kind in ("zeros", "ones", "full", "empty", "rand", "randn")),
@@ -99,6 +100,12 @@ def is_random(operator: Any) -> bool:
 
 def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a is b or (a.shape == b.shape and (a.is_set_to(b) or torch.equal(a, b)))
+
+
+def values_read(call: Call) -> list[Ref]:
+    """Its tensor arguments, but for one that it takes only a shape and a dtype from."""
+    tensors = [x for x in leaves(call.args) if isinstance(x, Ref)]
+    return tensors[1:] if call.name in CREATIONS else tensors
 
 
 def tensors_read(call: Call) -> list[Ref]:

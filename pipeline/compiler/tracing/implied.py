@@ -49,6 +49,10 @@ class Implied:
         return bool((values == self.flag).all())
 
 
+def has_one_value_a_row(example: Tensor) -> bool:
+    return example.numel() == example.shape[:1].numel()
+
+
 def candidate(leaf: Any, signal: int, example: Tensor, time_axis: int) -> Implied | None:
     """What `leaf` would be, if it describes the example of that signal as whole."""
     steps = example.shape[time_axis]
@@ -60,7 +64,7 @@ def candidate(leaf: Any, signal: int, example: Tensor, time_axis: int) -> Implie
         )
     if not leaf.numel() or leaf.is_complex():
         return None
-    is_one_a_row = leaf.numel() == leaf.shape[:1].numel()
+    is_one_a_row = has_one_value_a_row(leaf)
     if is_one_a_row and leaf.dtype != torch.bool and (leaf == steps).all():
         return Implied("count", leaf, signal, time_axis)
     is_flat = (leaf == 1).all() or (leaf.dtype == torch.bool and not leaf.any())

@@ -18,9 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hopline.compiler.tracing.calls import leaves
+from hopline.compiler.tracing.calls import RECURRENT, leaves
 
-RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _LONGEST_TRANSFORM = 2**16
 
 

@@ -12,14 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hopline.compiler.tracing.calls import Ref, leaves
+from hopline.compiler.tracing.calls import RECURRENT, Ref, leaves
 from hopline.compiler.tracing.derived_weights import DerivedWeights
-from hopline.compiler.tracing.result_shapes import (
-    RECURRENT,
-    each_tensor,
-    result_on_meta,
-    tensors_in,
-)
+from hopline.compiler.tracing.result_shapes import each_tensor, result_on_meta, tensors_in
 
 MOST_UNWRITTEN_VALUES = 2**27  # in one tensor
 # Models work out their padding in float32, which past 2**24 goes wrong offline as well.

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hopline.compiler.tracing.calls import RECURRENT
+
 
 def _are_equal(counts: Tensor) -> bool:
     return bool((counts == counts[0]).all())
@@ -62,8 +64,5 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_pack_padded_sequence": _pack,
     "_pad_packed_sequence": _unpack,
     "pad_sequence": _pad_sequence,
-    **{
-        name: _packed_recurrence(getattr(torch.ops.aten, name).input)
-        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
-    },
+    **{name: _packed_recurrence(getattr(torch.ops.aten, name).input) for name in RECURRENT},
 }

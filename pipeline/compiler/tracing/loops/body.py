@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from hopline.compiler.tracing.calls import Call, Ref, Trace, map_leaves
-from hopline.compiler.tracing.loops.pieces import values_read
+from hopline.compiler.tracing.calls import Call, Ref, Trace, map_leaves, values_read
 from hopline.compiler.tracing.loops.refusals import Unlike
 from hopline.compiler.tracing.loops.turns import Label, Place, Turns, Window
 

@@ -12,12 +12,11 @@ from typing import Any
 
 import torch
 
-from hopline.compiler.tracing.calls import Call, Ref, leaves, map_leaves
-from hopline.compiler.tracing.loops.pieces import made, values_read
+from hopline.compiler.tracing.calls import RECURRENT, Call, Ref, leaves, map_leaves, values_read
+from hopline.compiler.tracing.loops.pieces import made
 from hopline.compiler.tracing.loops.turns import Turns, Window
 from hopline.program.operations import resized
 
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _STEP_BY_STEP = {"transpose", "permute", "unsqueeze", "clone", "contiguous", "to"}
 # They work step by step unless their `dim` is time.
 _ALONG_AN_AXIS = {"cat", "select", "slice", "sum", "mean", "var", "softmax"}
@@ -44,7 +43,7 @@ def as_one_pass(turns: Turns) -> list[Call] | None:
             return None
         if any(x in turns.turn_of and x not in whole for x in read):
             return None
-        if not _is_step_by_step(call, size) or (call.name in _RECURRENT and not first_states):
+        if not _is_step_by_step(call, size) or (call.name in RECURRENT and not first_states):
             return None
         args = _replaced(call.args, whole | first_states)
         block_shape, dtype = call.outputs[0].shape, call.outputs[0].dtype
@@ -69,7 +68,7 @@ def _replaced(args: dict[str, Any], tensors: dict[Ref, Ref]) -> Any:
 
 def _first_states(call: Call, turns: Turns) -> dict[Ref, Ref]:
     """For each state that a recurrent layer takes from itself in the turn before, the first one."""
-    if call.name not in _RECURRENT:
+    if call.name not in RECURRENT:
         return {}
     found = {}
     for state, last in zip(leaves(call.args["hx"]), call.outputs[1:], strict=True):
@@ -84,7 +83,7 @@ def _is_step_by_step(call: Call, size: int) -> bool:
     if call.outputs[0].shape.count(size) != 1:
         return False
     first = values_read(call)[0].shape
-    if call.name in _RECURRENT:
+    if call.name in RECURRENT:
         return not call.args["bidirectional"] and first[int(call.args["batch_first"])] == size
     if call.name == "cat" and len(call.args["tensors"]) == 1:
         return True

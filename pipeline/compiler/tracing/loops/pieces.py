@@ -15,7 +15,6 @@ import torch
 
 from hopline.compiler.refusal import draws_in_a_loop, left_torch
 from hopline.compiler.tracing.calls import (
-    CREATIONS,
     Call,
     Ref,
     Trace,
@@ -24,6 +23,7 @@ from hopline.compiler.tracing.calls import (
     map_leaves,
     needed_calls,
     same_values,
+    values_read,
 )
 from hopline.compiler.tracing.loops.refusals import BOUNDED, COLLECT, LoopRefused
 from hopline.compiler.tracing.loops.sites import READS, WRITES, Sites, axis_of, span_of
@@ -60,11 +60,6 @@ class _Part(NamedTuple):
 
     tensor: Ref
     span: range
-
-
-def values_read(call: Call) -> list[Ref]:
-    tensors = [x for x in leaves(call.args) if isinstance(x, Ref)]
-    return tensors[1:] if call.name in CREATIONS else tensors
 
 
 def with_constants(trace: Trace) -> list[Call]:

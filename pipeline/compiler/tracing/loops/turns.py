@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hopline.compiler.rounding import ceil_div
-from hopline.compiler.tracing.calls import Call, Ref, leaves
+from hopline.compiler.tracing.calls import Call, Ref, leaves, values_read
 from hopline.compiler.tracing.loops.pieces import (
     Cut,
     Join,
@@ -23,7 +23,6 @@ from hopline.compiler.tracing.loops.pieces import (
     Source,
     made,
     same_argument,
-    values_read,
 )
 from hopline.compiler.tracing.loops.refusals import Unlike, needs_later_steps
 from hopline.program.operations import resized
