@@ -31,7 +31,7 @@ _MOST_LISTED = 3
 
 
 class Analysis:
-    """The compiler's front door. To make one finds out whether and how a model streams.
+    """Whether and how a model streams. Making one raises `NotStreamable` if it does not.
 
     Only the rules know which hop and which probes a model needs. So we lower it with a hop of one
     and short probes, and start again with more whenever a rule asks for that.
@@ -64,7 +64,8 @@ class Analysis:
         self._head_start = Fraction(0)  # as the last lowering found it: see `Clock`
         self._limits: tuple[Limit, ...] = ()
         self._structure: object = None  # of the Program, to tell whether a new probe changes it
-        self._as_version_1: bool | None = None  # None while both forms are the same
+        # None unless a rule lowers this model otherwise than version 1 did: see `keeps_version_1`.
+        self._as_version_1: bool | None = None
         self.probes = self._prober.probe()
         self._lower_until_stable()
         if not options.sliding:
@@ -103,6 +104,7 @@ class Analysis:
 
     @property
     def only_limits_context(self) -> bool:
+        """Whether nothing is replaced in it, but for what `max_context` replaces."""
         return not self._substitutions
 
     @property
@@ -122,16 +124,17 @@ class Analysis:
     def lower(self, hop: int) -> StreamingProgram:
         """`hop`, in units, must be a multiple of `self.hop`."""
         known = self._last if hop == self.hop else None
+        lowering, streaming = known or self._lower_once(hop)
         while True:
-            lowering, streaming = known or self._lower_once(hop)
-            known = None
             if streaming is None:
                 raise NotStreamable(lowering.blockers)
             if lowering.clock.head_start <= streaming.preroll * hop:
                 return replace(streaming, weights=self._weight_records)
             self._head_start = lowering.clock.head_start  # it needs more preroll at this hop
+            lowering, streaming = self._lower_once(hop)
 
     def _lower_until_stable(self) -> None:
+        """Lowers again until no rule asks for a larger hop, other probes or a substitution."""
         while True:
             known_probes = len(self.probes.traces)
             try:

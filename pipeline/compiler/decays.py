@@ -62,10 +62,9 @@ def involves_decays(op: Operation, args: dict[str, Any]) -> bool:
     may_start = op.name in ("expand", "sub") and isinstance(args["self"], Signal)
     if not may_start or not args["self"].time or len(op.output.growing) != 2:
         return False
-    if (
-        op.name == "sub"
-        and len({_unsqueezed(op.call.first.args[x]) for x in ("self", "other")}) > 1
-    ):
+    traced = op.call.first.args
+    # A difference must be of one running total and itself, as in `total[:, None] - total`.
+    if op.name == "sub" and _unsqueezed(traced["self"]) is not _unsqueezed(traced["other"]):
         return False
     return op.call.first.outputs[0].from_data and _leads_to_exp(op)
 
@@ -77,6 +76,7 @@ def _unsqueezed(tensor: Any) -> Any:
 
 
 def _leads_to_exp(op: Operation) -> bool:
+    """Whether its result is soon exponentiated, which tells decays from other pairs of steps."""
     units, start = next(iter(op.call.by_length.items()))
     calls: list[Call] = op.lowering.probes.traces[units].calls
     reached = set(start.outputs)

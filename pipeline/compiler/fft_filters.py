@@ -181,9 +181,8 @@ def _spectrum(product: Call, side: str) -> _Spectrum | None:
     if not moved or given.dtype.is_complex:
         return None
     moves, from_end = moved[0], moved[1] - len(factor.shape)
-    if (
-        product.name == "matmul"
-    ):  # as a broadcast product of (rows, depth, 1) and (1, depth, columns)
+    if product.name == "matmul":
+        # We take it as a broadcast product of (rows, depth, 1) and (1, depth, columns).
         if from_end >= -2:
             return None
         shape = list(resized(factor.shape, moved[1], -1))

@@ -118,14 +118,13 @@ def _with_one_doubled(model: TracedModel) -> Iterator[tuple[str, TracedModel]]:
     """For each input that could be a length, its name and the model with that input doubled."""
     if model.units < _LEAST_TELLING_LENGTH:
         return
-    examples = iter(range(len(model.examples)))
     for place, (name, leaf) in enumerate(zip(model.names, model.leaves, strict=True)):
         doubled = copy.copy(model)
         if type(leaf) in (int, float):
             doubled.leaves = [*model.leaves[:place], 2 * leaf, *model.leaves[place + 1 :]]
             yield name, doubled
         elif place in model.places:
-            index = next(examples)
+            index = model.places.index(place)
             example = model.examples[index]
             if (
                 model.axes[index] is None

@@ -7,27 +7,21 @@ another rounding than its layers do.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from hopline.compiler import axes
 from hopline.compiler.clock import Time
+from hopline.compiler.constants import as_constant
 from hopline.compiler.known_times import KnownTimes
-from hopline.compiler.signal import Complex, Signal
+from hopline.compiler.signal import Signal
 from hopline.compiler.tracing.probes import CallsChanged, ProbedTensor, Probes
 from hopline.program import ops
 from hopline.program.length import Length
 from hopline.program.value import constant
 
 
-def hiding_the_end(
-    mask: ProbedTensor,
-    probes: Probes,
-    times: KnownTimes,
-    as_signal: Callable[[Tensor], Signal | Complex],
-) -> Signal | None:
+def hiding_the_end(mask: ProbedTensor, probes: Probes, times: KnownTimes) -> Signal | None:
     """None if it is no such mask, or hides nothing at any length."""
     if len(mask.growing) != 1 or mask.first.dtype.is_complex:
         return None
@@ -46,7 +40,7 @@ def hiding_the_end(
     shape = ops.resized((1,) * inside.ndim, axis, time.steps)
     steps = Signal(ops.broadcast(constant(True), shape), time.but(axis=axis, length=length))
     is_inside = axes.with_length(axes.filled_outside(steps, False, before=False), time.length)
-    return is_inside.where(as_signal(inside), as_signal(outside))
+    return is_inside.where(as_constant(inside), as_constant(outside))
 
 
 def _count_equal(value: Tensor, step: Tensor, axis: int) -> int:

@@ -72,8 +72,8 @@ class Lowering:
         self.delays = DelayLedger()
         self.changed_since_version_1 = False
         self._weights = weights  # shared between passes, so that each is converted once
-        self._signals: dict[Ref, tuple[int, Any]] = {}  # each with its turn in being bound
-        self._bindings = 0
+        self._signals: dict[Ref, tuple[int, Any]] = {}  # with the number of its binding
+        self._bindings = 0  # so far, which tells the later of two
         self._short_turn: ShortTurn | None = None  # while a loop's body is being lowered
         self._calls_before_scores = origins.calls_before_scores(probes)
         self._is_before_scores = False  # whether the call being lowered is one of those
@@ -145,6 +145,10 @@ class Lowering:
         except UNFORESEEN as error:
             if not self.blockers and not self.substitutions:  # else a stand-in may be the cause
                 self.blockers.append(fault(error, label, site.source))
+        self._bind_outputs(call, results)
+
+    def _bind_outputs(self, call: ProbedCall, results: list[Any] | None) -> None:
+        """`results` is None for a call that could not be lowered."""
         for index in range(len(call.first.outputs)):
             output = call.output(index)
             if results is None:
@@ -246,9 +250,7 @@ class Lowering:
                 raise
             except Refusal:
                 # No rule can follow `arange(n) < n`, so we read it. The far probe checks that.
-                if mask := length_masks.hiding_the_end(
-                    tensor, self.probes, self.times, as_constant
-                ):
+                if mask := length_masks.hiding_the_end(tensor, self.probes, self.times):
                     return mask
                 if not origins.is_flat(tensor):
                     raise

@@ -21,6 +21,8 @@ from hopline.program.value import BYTE, DType, Value, cast, reshape
 
 
 class Input(NamedTuple):
+    """One of the model's inputs, as the runner, the Program and the rules each see it."""
+
     port: Port
     value: Value
     """The Program's placeholder. Complex numbers lie in it as pairs, on one more axis."""
@@ -29,6 +31,8 @@ class Input(NamedTuple):
 
 
 class Output(NamedTuple):
+    """One of the model's outputs, as the runner and the Program each see it."""
+
     port: Port
     value: Value
 

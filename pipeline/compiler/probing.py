@@ -74,6 +74,7 @@ class Prober:
 
     @property
     def _base(self) -> int:
+        """The shortest length of the next set of probes."""
         if self._options.sliding:
             return self._model.units
         return int(2 ** math.ceil(math.log2(self._least_length)))
@@ -82,6 +83,7 @@ class Prober:
         return Probes(self._model, {*RULES, *COMPLEX_RULES}, self.substitutions)
 
     def probe(self) -> Probes:
+        """The shortest set of probes that the model takes and whose traces line up."""
         has_diverged = False
         while True:
             base = self._base
@@ -185,6 +187,7 @@ def _turn_limit(units: int) -> TurnLimit:
 
 
 def explained(failure: ModelFailed, model: TracedModel) -> HoplineError:
+    """The error for the user, which blames the compiler if the model works offline."""
     cause = failure.__cause__
     if isinstance(cause, HoplineError):  # it names its own fix
         return HoplineError(str(cause))

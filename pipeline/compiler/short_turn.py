@@ -20,6 +20,7 @@ from hopline.compiler.tracing.probes import ProbedTensor
 from hopline.program import ops
 from hopline.program.value import Value, constant, reshape
 
+# For each operation that looks across steps, a value that does not change its result.
 _NEUTRAL: dict[str, float] = {
     **dict.fromkeys(("sum", "mean", "var", "any", "matmul", "pad"), 0),
     **dict.fromkeys(("conv1d", "conv2d", "conv3d", "convolution"), 0),
@@ -30,6 +31,8 @@ _NEUTRAL: dict[str, float] = {
 
 @dataclass(frozen=True)
 class ShortTurn:
+    """Lowers the calls of a loop's body so that they ignore the steps past the signal's end."""
+
     missing: dict[Ref, dict[int, Value]]
     """For each tensor that may be short, and each such axis, how many steps this turn lacks."""
 

@@ -45,6 +45,8 @@ class _Value:
 
 @dataclass(frozen=True)
 class _Operation:
+    """One call in the file, with a `_Value` for each argument that is an earlier result."""
+
     result: str
     layer: str
     function: Any
@@ -56,6 +58,8 @@ class _Operation:
 
 @dataclass(frozen=True)
 class _Graph(Unchanging):
+    """The file's whole function, or one that its control flow calls."""
+
     inputs: list[str]
     tensors: dict[str, str]  # the attribute that holds each
     bodies: dict[str, _Graph]
@@ -66,6 +70,8 @@ class _Graph(Unchanging):
 
 @dataclass(frozen=True)
 class _Signature(Unchanging):
+    """How the model's arguments and results were nested at the export."""
+
     inputs: pytree.TreeSpec
     outputs: pytree.TreeSpec
     input_shapes: list[ExportedShape]

@@ -155,9 +155,9 @@ def _fill_where(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool)
 @_decomposes("bernoulli")
 def _bernoulli(chance: Tensor, *rest: Any) -> Any:
     """Not the overload with a fixed chance: that is dropout, which was left on by mistake."""
-    return (
-        (torch.rand(chance.shape) < chance).to(chance.dtype) if len(rest) == 1 else NotImplemented
-    )
+    if len(rest) != 1:
+        return NotImplemented
+    return (torch.rand(chance.shape) < chance).to(chance.dtype)
 
 
 @_decomposes("addmm", "baddbmm")

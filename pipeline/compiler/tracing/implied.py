@@ -19,6 +19,8 @@ from hopline.program.operations import resized
 
 @dataclass(frozen=True, eq=False)
 class Implied:
+    """One such input, and how to work it out from its signal."""
+
     kind: Literal["count", "share", "mask"]
     """The signal's steps; its length as a share of the longest, which is 1; or a flag a step."""
     example: Any
@@ -57,11 +59,8 @@ def candidate(leaf: Any, signal: int, example: Tensor, time_axis: int) -> Implie
     """What `leaf` would be, if it describes the example of that signal as whole."""
     steps = example.shape[time_axis]
     if not isinstance(leaf, Tensor):
-        return (
-            Implied("count", leaf, signal, time_axis)
-            if type(leaf) is int and leaf == steps
-            else None
-        )
+        is_count = type(leaf) is int and leaf == steps
+        return Implied("count", leaf, signal, time_axis) if is_count else None
     if not leaf.numel() or leaf.is_complex():
         return None
     is_one_a_row = has_one_value_a_row(leaf)

@@ -185,6 +185,7 @@ def _diverged(call: Call) -> NotStreamable:
 def _share_weights(known: ProbedCall, call: Call) -> None:
     """Saves memory: each probe computes its own copy of a derived weight, and one is enough."""
     first_two = (leaves(each.args) for each in itertools.islice(known.by_length.values(), 2))
+    # `second` is empty while only one probe has made the call.
     for new, old, *second in zip(leaves(call.args), *first_two, strict=False):
         if not isinstance(old, Ref) or not isinstance(new, Ref):
             continue
@@ -257,7 +258,10 @@ class Probes(AlignedTraces):
             return tracer.record(function, inputs, real_values)
 
     def trace(self, units: int, turn_limit: TurnLimit | None = None) -> Trace:
-        """For shapes alone, unless the model looks at values, or fails and may do so for that."""
+        """Costly operations are skipped, so that only their shapes are right.
+
+        If the model then reads values in Python, or fails, it is traced again with all of them.
+        """
         shapes_only = ShapesOnly(self.model.derived_weights)
         is_large = units * self.model.values_per_unit > _MOST_DRAWN_VALUES
         if is_large and all(x.is_floating_point() for x in self.model.examples):

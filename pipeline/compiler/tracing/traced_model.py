@@ -78,7 +78,7 @@ class TracedModel:
         self.derived_weights = DerivedWeights()
         self.says_compiling = False
         """Whether `torch.compiler.is_compiling()` is true in traces. It never is offline."""
-        self._fails: dict[int | None, bool] = {}
+        self._fails: dict[int | None, bool] = {}  # by length, with None for the example
         self._copies: dict[int, Tensor] = {}  # of buffers, by the original's id
         self.arguments = example if isinstance(example, tuple | list | dict) else (example,)
         # The arguments, flattened. Some leaves are tensors, and the others are passed as they are.
@@ -236,7 +236,7 @@ class TracedModel:
         settings = [self.output, self.implied, self.says_compiling]
         return [self._model, leaves, self.names, str(self._layout), *settings]
 
-    def _copy_of(self, buffer: Tensor) -> Tensor:
+    def _copy_of_buffer(self, buffer: Tensor) -> Tensor:
         """A large buffer's copy serves the next run too, unless the model has written to it."""
         original, kept = portable(buffer), self._copies.get(id(buffer))
         if original.numel() < _LEAST_KEPT_VALUES:
@@ -245,16 +245,13 @@ class TracedModel:
             kept = self._copies[id(buffer)] = original.clone()
         return kept.detach()
 
-    def fresh(self) -> tuple[Callable[..., list[Tensor]], dict[int, str]]:
-        """A copy in evaluation mode on the CPU, and the paths of its modules.
-
-        Each run gets its own, so that what a model caches on itself cannot leak between runs.
-        """
+    def _copy_of_model(self) -> Any:
+        """It shares the weights, and has buffers of its own."""
         memo: dict[int, Any] = dict(self._weights)
         for module in modules_in(self._model):
             for tensor in _tensors_of(module):
                 if id(tensor) not in memo:
-                    memo[id(tensor)] = self._copy_of(tensor)
+                    memo[id(tensor)] = self._copy_of_buffer(tensor)
             # Each module has a dozen empty tables of hooks, which `deepcopy` is slow to copy.
             for held in vars(module).values():
                 if type(held) in (OrderedDict, set) and not held:
@@ -262,12 +259,19 @@ class TracedModel:
         if isinstance(self._model, torch.jit.ScriptFunction):  # it holds nothing to copy
             memo[id(self._model)] = self._model
         try:
-            model = copy.deepcopy(self._model, memo)
+            return copy.deepcopy(self._model, memo)
         except Exception as error:
             raise CannotCopy(
                 f"the model cannot be copied ({error}), and Hopline works on a copy.\n"
                 "Call its .eval(), and pass a function that calls it: lambda x: model(x)."
             ) from error
+
+    def fresh(self) -> tuple[Callable[..., list[Tensor]], dict[int, str]]:
+        """A copy in evaluation mode on the CPU, and the paths of its modules.
+
+        Each run gets its own, so that what a model caches on itself cannot leak between runs.
+        """
+        model = self._copy_of_model()
         paths = {}
         if modules := modules_in(model):  # a plain function has none
             root = modules[0].eval()

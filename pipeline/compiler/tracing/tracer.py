@@ -190,21 +190,11 @@ class Tracer(TorchDispatchMode):
         with self:  # so that the calls which replace this one are traced in turn
             if site.key in self._substitutions:
                 return self._substitutions[site.key](*named.values())
-            if name == "to" and "other" in named:  # takes a dtype from it, not its values
-                return args[0].to(named["other"].dtype)
-            if name == "where" and len(named) == 1:  # another operation under the same name
-                return args[0].nonzero().unbind(1)
-            if name in DECOMPOSITIONS:
-                result = decomposed(name, list(named.values()))
-                if result is not NotImplemented:
-                    return result
-            if name not in self._has_rule and name not in _ALIASES:
-                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
-                if from_data and func in _core_decompositions():
-                    result = _core_decompositions()[func](*args, **kwargs)
-                    if result is not NotImplemented:
-                        return result
+            result = _by_own_form(name, named)
+            if result is NotImplemented and name not in self._has_rule and name not in _ALIASES:
+                result = _by_torchs_form(func, args, kwargs, from_data)
+            if result is not NotImplemented:
+                return result
         if self._has_data_shape(name, func, tensors):
             self._note(Call(DATA_SHAPE, {}, site, self._label), None, from_data=True)
         result = self._run(func, args, kwargs, from_data)
@@ -328,6 +318,23 @@ class Tracer(TorchDispatchMode):
         with self._unrecorded():
             stacked = [each.unsqueeze(time_axis) for each in leaves(y)]
             return body, grouped(y, [each.repeat_interleave(steps, time_axis) for each in stacked])
+
+
+def _by_own_form(name: str, named: dict[str, Any]) -> Any:
+    """The result of a call that we write in simpler ones. NotImplemented for any other."""
+    if name == "to" and "other" in named:  # takes a dtype from it, not its values
+        return named["self"].to(named["other"].dtype)
+    if name == "where" and len(named) == 1:  # another operation under the same name
+        return named["condition"].nonzero().unbind(1)
+    return decomposed(name, list(named.values())) if name in DECOMPOSITIONS else NotImplemented
+
+
+def _by_torchs_form(func: Any, args: Any, kwargs: Any, from_data: bool) -> Any:
+    """The same, by torch's decompositions. A call on weights alone needs no rule, and can stay."""
+    result = func.decompose(*args, **kwargs)
+    if result is NotImplemented and from_data and func in _core_decompositions():
+        return _core_decompositions()[func](*args, **kwargs)
+    return result
 
 
 def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:

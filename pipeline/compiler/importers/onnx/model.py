@@ -21,6 +21,8 @@ from hopline.errors import HoplineError
 
 @dataclass(frozen=True)
 class Input:
+    """One of the model's inputs, as the file declares it."""
+
     name: str
     shape: ExportedShape
     dtype: torch.dtype | None
@@ -115,10 +117,8 @@ class OnnxModel(Interpreter):
             own.update(self.run_layer(node.layer, operation, sizes))
             result = own.get(node.outputs[0])
             if self._is_recording:
-                node.input_shape, node.output_shape = (
-                    _shape(next(iter(given), None)),
-                    _shape(result),
-                )
+                node.input_shape = _shape(given[0]) if given else None
+                node.output_shape = _shape(result)
             sizes.note(node.output_shape, result)
             for name in finished:
                 own.pop(name, None)

@@ -95,6 +95,8 @@ def _shape(kind: TypeProto | None) -> ExportedShape:
 
 
 class _Reader:
+    """Builds an `OnnxModel` from a parsed file."""
+
     def __init__(self, proto: ModelProto, path: Path) -> None:
         self._proto = proto
         self._path = path

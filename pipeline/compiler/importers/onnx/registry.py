@@ -47,6 +47,8 @@ class Unsupported(ValueError):
 
 @dataclass
 class Node:
+    """One use of an operator, with what the importer knows of its inputs."""
+
     operator: str
     inputs: list[str]
     outputs: list[str]
@@ -64,6 +66,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph(Unchanging):
+    """The file's main graph, a branch, or the body of a loop."""
+
     inputs: list[str]
     outputs: list[str]
     constants: dict[str, str]

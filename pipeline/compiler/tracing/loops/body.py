@@ -61,6 +61,8 @@ def _read_within(scan: Trace) -> list[Ref]:
 
 
 class _Builder:
+    """Copies the calls of the first turns and of a typical one into a body, with their states."""
+
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
         self._body = Body([])

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from hopline.compiler.tracing.calls import RECURRENT, Call, Ref, leaves, map_leaves, values_read
-from hopline.compiler.tracing.loops.pieces import made
+from hopline.compiler.tracing.loops.pieces import new_call
 from hopline.compiler.tracing.loops.turns import Turns, Window
 from hopline.program.operations import resized
 
@@ -58,7 +58,7 @@ def as_one_pass(turns: Turns) -> list[Call] | None:
             return None
         end = result.shape[join.axis]  # a loop may leave out a last block that is not full
         args = {"self": whole[block], "dim": join.axis, "start": 0, "end": end, "step": 1}
-        calls.append(replace(made(join.call, "slice", args, result.shape), outputs=[result]))
+        calls.append(replace(new_call(join.call, "slice", args, result.shape), outputs=[result]))
     return calls
 
 

@@ -84,7 +84,7 @@ def same_argument(a: Any, b: Any) -> bool:
     return bool(a is b or a == b)
 
 
-def made(like: Call, name: str, args: dict[str, Any], shape: tuple[int, ...]) -> Call:
+def new_call(like: Call, name: str, args: dict[str, Any], shape: tuple[int, ...]) -> Call:
     """A call that the model did not make itself. It is blamed on the line of `like`."""
     site = replace(like.site, key=hash((like.site.key, name)))
     call = Call(name, args, site, like.label)
@@ -143,7 +143,9 @@ class Pieces:
         if states[-1] is tensor and {state.shape for state in states} == {tensor.shape}:
             shape = (1, *tensor.shape)
             items = [self._add(call, "unsqueeze", {"self": x, "dim": 0}, shape) for x in states]
-            joined = made(call, "cat", {"tensors": items, "dim": 0}, (len(items), *tensor.shape))
+            joined = new_call(
+                call, "cat", {"tensors": items, "dim": 0}, (len(items), *tensor.shape)
+            )
             self.joins.append(Join(joined, 0, items))
             last = {"self": joined.outputs[0], "dim": 0, "index": -1}
             self.outside.append(Call("select", last, call.site, call.label, outputs=[tensor]))
@@ -190,6 +192,7 @@ class Pieces:
             self.looped.update(call.outputs)
 
     def _cut(self, call: Call) -> None:
+        """For a read that moves along its source from turn to turn."""
         source, axis, (piece,) = call.args["self"], axis_of(call), call.outputs
         if not source.from_data:  # each turn may make its own copy of it
             earlier = self._tables.setdefault(call.site.key, source)
@@ -241,6 +244,7 @@ class Pieces:
         return is_first or self._sites.moves(call)
 
     def _fill(self, call: Call) -> None:
+        """Notes what a buffer holds after this call. The last such call makes it a `Join`."""
         axis, (result,) = axis_of(call), call.outputs
         if call.name == "cat":
             given = [x for x in call.args["tensors"] if 0 not in x.shape]
@@ -301,7 +305,8 @@ class Pieces:
         return self._add(like, "slice", args, shape)
 
     def _add(self, like: Call, name: str, args: dict[str, Any], shape: tuple[int, ...]) -> Ref:
-        call = made(like, name, args, shape)
+        """Makes and files a call of our own, or works out its result if that is a constant."""
+        call = new_call(like, name, args, shape)
         read = values_read(call)
         if all(x.value is not None and x not in self.looped for x in read):
             values = [x.value for x in read if x.value is not None]

@@ -70,19 +70,21 @@ class Sites:
     def __init__(self, traces: Sequence[Iterable[Call]]) -> None:
         all_uses = [_uses(calls) for calls in traces]
 
-        def varying(figure: str, skipped_counts: bool) -> set[Key]:
+        def varying(figure: str, absent_is_zero: bool) -> set[Key]:
+            """The sites at which this field of `_Use` differs between the traces."""
             seen = defaultdict(set)
             for key in set[Key]().union(*all_uses):
                 for uses in all_uses:
-                    if key in uses or skipped_counts:
+                    if key in uses or absent_is_zero:
                         seen[key].add(getattr(uses.get(key, _Use()), figure))
             return {key for key, values in seen.items() if len(values) > 1}
 
         several = {key for uses in all_uses for key, use in uses.items() if use.count > 1}
-        self._repeated = varying("count", skipped_counts=True) & several
-        self._growing = varying("longest", skipped_counts=False)
-        moves = varying("furthest", skipped_counts=True)
-        self._fixed = self._growing - varying("widest", False) - varying("furthest", False)
+        self._repeated = varying("count", absent_is_zero=True) & several
+        self._growing = varying("longest", absent_is_zero=False)
+        moves = varying("furthest", absent_is_zero=True)
+        self._fixed = self._growing - varying("widest", absent_is_zero=False)
+        self._fixed -= varying("furthest", absent_is_zero=False)
         self.moving = self._repeated & moves
         """The sites that index further along an axis at each turn. Any of them shows a loop."""
 

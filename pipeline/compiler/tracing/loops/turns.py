@@ -21,7 +21,7 @@ from hopline.compiler.tracing.loops.pieces import (
     Join,
     Pieces,
     Source,
-    made,
+    new_call,
     same_argument,
 )
 from hopline.compiler.tracing.loops.refusals import Unlike, needs_later_steps
@@ -101,6 +101,7 @@ def _strides(cuts: list[Cut]) -> dict[Source, int]:
             strides[source] = max(strides[source], math.gcd(*gaps[1:] or gaps))
     turns = {(x, axis): x.shape[axis] / stride for (x, axis), stride in strides.items()}
     fewest = min(turns.values())
+    # A faster signal takes several strides a turn. Padding may leave that ratio a little short.
     return {
         (x, axis): stride * int(turns[x, axis] / fewest + 0.3) if x.from_data else stride
         for (x, axis), stride in strides.items()
@@ -200,7 +201,7 @@ class Turns:
         for turn, items in by_turn.items():
             steps = sum(item.shape[join.axis] for item in items)
             shape = resized(join.call.outputs[0].shape, join.axis, steps)
-            call = made(join.call, "cat", {"tensors": items, "dim": join.axis}, shape)
+            call = new_call(join.call, "cat", {"tensors": items, "dim": join.axis}, shape)
             call.outputs[0].dtype = join.call.outputs[0].dtype
             self._file(call, turn, (0, len(self.blocks)), is_needed=True)
             blocks[turn] = call.outputs[0]
@@ -241,6 +242,7 @@ class Turns:
         return [turn for turn in late if any(self.shortfall(each, turn) for each in windows)]
 
     def _checked_from(self, first: int) -> int:
+        """Returns `first`, and raises unless all whole turns from that one on are typical."""
         self.initial = {}
         short = self.short_turns()
         for turn in sorted(turn for turn in self.calls if turn >= first and turn not in short):

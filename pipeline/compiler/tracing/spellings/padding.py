@@ -13,6 +13,8 @@ from hopline.program.operations import resized
 
 
 class Padding(NamedTuple):
+    """A mode of `F.pad`, or "symmetric", and the number that a constant one fills with."""
+
     mode: str
     fill: float | None = None
 
