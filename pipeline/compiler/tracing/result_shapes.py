@@ -107,10 +107,12 @@ def _reduced(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _product(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    (*batch, rows, depth), (*other_batch, other_depth, columns) = (x.shape for x in args)
-    if depth != other_depth:
+    a, b = (tuple(x.shape) for x in args)
+    if a[-1] != b[-2:][0]:
         raise ValueError
-    shape = (*np.broadcast_shapes(tuple(batch), tuple(other_batch)), rows, columns)
+    # A vector adds no axis of rows or of columns.
+    rows, columns = a[-2:-1], b[-1:] if len(b) > 1 else ()
+    shape = (*np.broadcast_shapes(a[:-2], b[:-2]), *rows, *columns)
     return _meta(shape, _on_corners(func, args, kwargs).dtype)
 
 

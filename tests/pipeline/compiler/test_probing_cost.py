@@ -33,6 +33,7 @@ CALLS = [
     (aten.argmin.default, X, -1),
     (aten.matmul.default, X[:, None], torch.ones(2, 40, 7)),
     (aten.matmul.default, X, torch.ones(40)),
+    (aten.matmul.default, torch.ones(5), X),
     (aten.cat.default, [torch.empty(0), X, X.double()[:, :2]], -2),
     (aten.conv1d.default, X, torch.ones(4, 5, 3), None, [2], [1], [3]),
     (aten.conv1d.default, X[0], torch.ones(4, 5, 3)),
