@@ -40,14 +40,15 @@ def advises(words, error=hopline.NotStreamable):
         assert words in str(caught.value)
 
 
-def assert_followed(case):
+def assert_followed(case, backend="torch"):
+    """The torch backend is the quickest to start."""
     x = torch.randn(1, 2, 45)
     with advises(case.words):
         hopline.streamify(case.refused, x[..., :16], **case.refused_options)
     mended = case.mended or case.refused
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", hopline.HoplineWarning)
-        stream = hopline.streamify(mended, x[..., :16], backend="torch", **case.options)
+        stream = hopline.streamify(mended, x[..., :16], backend=backend, **case.options)
     if isinstance(mended, nn.Module):
         mended.eval()
     assert_close(run_chunked(stream, x), (case.equals or mended)(x))

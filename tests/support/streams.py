@@ -13,6 +13,9 @@ ON_A_CARD = [pytest.param(f"cuda+{way}", marks=pytest.mark.gpu) for way in ("ker
 ON_REQUEST = ["opencl"] if os.environ.get("HOPLINE_TEST_OPENCL") else []
 BACKENDS = ["native", "onnx", "torch", *ON_REQUEST, *ON_A_CARD]
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
+# For slow tests of operations that the quick tests already run on every backend.
+_LONG = [pytest.param(name, marks=pytest.mark.long) for name in ("onnx", "torch", *ON_REQUEST)]
+native_and_long_on_others = pytest.mark.parametrize("backend", ["native", *_LONG, *ON_A_CARD])
 
 
 class Net(nn.Module):

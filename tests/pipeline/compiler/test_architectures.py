@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support.streams import assert_streams, every_backend
+from support.streams import assert_streams, native_and_long_on_others
 
 
 class WaveUNet(nn.Module):
@@ -119,12 +119,12 @@ class DualPath(nn.Module):
 SHAPES = {WaveUNet: (2, 1, 203), ConvTasNet: (2, 1, 203), Conformer: (2, 9, 83), DualPath: (2, 403)}
 
 
-@every_backend
+@native_and_long_on_others
 @pytest.mark.parametrize("network", SHAPES)
 def test_audio_networks(network, backend):
     assert_streams(network(), torch.randn(SHAPES[network]), backend)
 
 
-@every_backend
+@native_and_long_on_others
 def test_a_video_network_with_stream_buffers(backend):
     assert assert_streams(MoViNetBlock(), torch.randn(2, 4, 11, 5, 6), backend, axis=2).delay == 0

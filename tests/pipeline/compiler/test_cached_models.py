@@ -216,6 +216,7 @@ print(hopline.load("g.yaml").process(numpy.ones((1, 9), "float32"), rate=8000)[0
 """
 
 
+@pytest.mark.long
 def test_a_graph_s_model_is_kept_for_the_next_process_until_what_it_reads_changes(tmp_path):
     nodes = 'i: {type: audio_in}, net: {type: torch, module: "net.py:Net"}, o: {type: audio_out}'
     files = {"net.py": NET, "config.py": "SCALE = 0.5", "g.yaml": f"version: 1\nnodes: {{{nodes}}}"}

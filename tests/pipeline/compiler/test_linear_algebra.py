@@ -8,7 +8,7 @@ from torch import linalg
 import hopline
 
 from support.arrays import Mvdr, Wpe
-from support.streams import assert_close, assert_streams, every_backend, run_chunked
+from support.streams import assert_close, assert_streams, native_and_long_on_others, run_chunked
 
 EYE = torch.eye(3)
 # Its first pivot is zero, so it cannot be solved without exchanging rows.
@@ -71,7 +71,7 @@ def matrices(dtype, steps=40):
     return 0.3 * torch.randn(steps, 3, 3, dtype=dtype, generator=generator)
 
 
-@every_backend
+@native_and_long_on_others
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 def test_each_frame_s_matrices_give_what_torch_gives(dtype, backend):
     def model(x):
@@ -115,7 +115,7 @@ def test_a_matrix_of_the_whole_signal_is_refused():
         hopline.streamify(lambda x: linalg.solve(x @ x.T + EYE, x), torch.randn(3, 64))
 
 
-@every_backend
+@native_and_long_on_others
 @pytest.mark.parametrize("model", [Mvdr, Wpe])
 def test_array_processing_streams(model, backend):
     generator = torch.Generator().manual_seed(0)

@@ -420,9 +420,6 @@ def over_all_so_far(x):
         (changing(lambda h, t, x: h / x.shape[-1]), "depends on the input's length"),
         (changing(lambda h, t, x: -h if t > 1500 else h), "every turn"),
         (Forgetting(1500), "every turn"),
-        (changing(lambda h, t, x: -h if t > 15 * RATE else h), "every turn"),
-        (changing(lambda h, t, x: -h if t == SETTINGS["turn"] else h), "every turn"),
-        (louder_if_long, "every turn"),
         (changing(lambda h, t, x: -h if h.sum() > 0 else h), "left torch"),
         (changing(lambda h, t, x: h + x.sum(-1)), "whole signal"),
         (changing(lambda h, t, x: h + x[..., : t + 1].sum(-1)), "whole signal"),
@@ -435,4 +432,18 @@ def over_all_so_far(x):
 )
 def test_a_loop_that_cannot_stream_is_refused(model, words):
     with pytest.raises(hopline.NotStreamable, match=words):
+        hopline.streamify(model, torch.randn(1, 2, 16))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "model",
+    [
+        changing(lambda h, t, x: -h if t > 15 * RATE else h),
+        changing(lambda h, t, x: -h if t == SETTINGS["turn"] else h),
+        louder_if_long,
+    ],
+)
+def test_a_change_past_the_usual_check_is_found_from_the_numbers_in_the_loop(model):
+    with pytest.raises(hopline.NotStreamable, match="every turn"):
         hopline.streamify(model, torch.randn(1, 2, 16))

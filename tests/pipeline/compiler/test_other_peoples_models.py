@@ -6,7 +6,7 @@ import torch
 import hopline
 
 from support.published import encodec, enlivened, mimi
-from support.streams import Net, assert_close, every_backend, run_chunked
+from support.streams import Net, assert_close, every_backend, native_and_long_on_others, run_chunked
 
 transformers = pytest.importorskip("transformers")
 
@@ -21,7 +21,7 @@ def assert_exact(model, x, backend, axis=-1, out_axis=-1, **options):
     return stream
 
 
-@every_backend
+@native_and_long_on_others
 def test_encodec(backend):
     model = encodec(pad_mode="constant")
     assert assert_exact(model.encoder, torch.randn(1, 1, 6001), backend).hop == 320
@@ -39,6 +39,7 @@ def test_encodec_from_codes_to_sound():
     assert_exact(model, torch.randint(32, (4, 1, 41)), "native")
 
 
+@pytest.mark.long
 @every_backend
 def test_mimi_encoder_past_its_attention_window(backend):
     def latents(model, audio):
@@ -47,6 +48,7 @@ def test_mimi_encoder_past_its_attention_window(backend):
     assert_exact(Net(latents, mimi()), torch.randn(1, 1, 280 * 960 + 77), backend, hop=4 * 1920)
 
 
+@pytest.mark.long
 @every_backend
 def test_mimi_decoder_past_its_attention_window(backend):
     model = Net(lambda model, codes: model.decode(codes).audio_values, mimi())
@@ -70,7 +72,7 @@ def test_a_language_model_that_masks_otherwise_once_its_input_outgrows_the_windo
         assert_exact(model.eval(), torch.randint(50, (1, 60)), "native", 1, 1, max_context=64)
 
 
-@every_backend
+@native_and_long_on_others
 def test_speecht5_hifigan(backend):
     model = enlivened(
         transformers.SpeechT5HifiGan(
@@ -80,7 +82,7 @@ def test_speecht5_hifigan(backend):
     assert_exact(model, 0.3 * torch.randn(1, 45, 80), backend, axis=1)
 
 
-@every_backend
+@native_and_long_on_others
 def test_wav2vec2_feature_encoder(backend):
     from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2FeatureEncoder
 
@@ -90,7 +92,7 @@ def test_wav2vec2_feature_encoder(backend):
     assert_exact(enlivened(Wav2Vec2FeatureEncoder(config)), torch.randn(1, 8001), backend)
 
 
-@every_backend
+@native_and_long_on_others
 def test_demucs(backend):
     demucs = pytest.importorskip("denoiser.demucs")
     assert_exact(
@@ -98,6 +100,7 @@ def test_demucs(backend):
     )
 
 
+@pytest.mark.long
 def test_demucs_as_published_needs_running_statistics():
     model = pytest.importorskip("denoiser.demucs").Demucs(hidden=4)
     with pytest.raises(hopline.NotStreamable, match=r"demucs.py:\d+: std takes a statistic"):

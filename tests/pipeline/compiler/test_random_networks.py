@@ -40,6 +40,7 @@ def network(recipe):
     return nn.Sequential(*(build(random.Random(seed)) for build, seed in recipe))
 
 
+@pytest.mark.long
 @pytest.mark.timeout(20 * NETWORKS)
 @hypothesis.seed(int(os.environ.get("HOPLINE_SEED", 0)))
 @hypothesis.settings(

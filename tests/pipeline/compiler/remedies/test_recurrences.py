@@ -138,7 +138,7 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.words)
 def test_a_model_that_follows_the_remedy_streams(case):
-    assert_followed(case)
+    assert_followed(case, "native")  # a loop is checked on thousands of turns
 
 
 def test_a_loop_over_shorter_blocks_streams():
