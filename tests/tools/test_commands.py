@@ -169,6 +169,14 @@ def test_plan_shows_every_node_and_the_sum():
     assert latency["total"] == pytest.approx(32 + latency["compute"], abs=1e-3)
 
 
+def test_check_takes_sound_and_pictures_apart_and_says_what_it_leaves_out(folder):
+    sound = "a: {type: audio_in}\nb: {type: audio_in}\nm: {type: mix, from: [a, b]}\nheard: {type: audio_out}"
+    graph = graph_file(folder, f"{sound}\npicture: {{type: video_in}}\nseen: {{type: video_out}}")
+    done = invoke("check", graph, "--size", "16x16")
+    assert done.stdout.count("ok      chunking") == 1
+    assert "the part that reads a and b is not checked" in done.stderr
+
+
 def test_the_catalogues():
     assert "strength=1.0" in hopline_command("graphs").stdout
     assert "Solver steps" in hopline_command("nodes", "flow").stdout

@@ -107,6 +107,12 @@ def test_an_option_that_would_be_passed_over_is_refused(graph, option, message, 
         scoring.cases(hopline.load(graph), tmp_path, **{option: tmp_path})
 
 
+def test_a_detector_is_scored_by_its_distance_from_the_ends_of_speech(speech, tmp_path):
+    encode(tmp_path / "a.wav", speech, 16000)
+    scores = scoring.means(list(scoring.cases(hopline.load("vad"), tmp_path)))["output"]
+    assert 0 < max(scores["start_error"], scores["end_error"]) < 300 and scores["within"] >= 50
+
+
 def test_a_detector_is_scored_on_the_backend_that_was_asked_for(tmp_path):
     encode(tmp_path / "a.wav", noise(8000), 16000)
     with pytest.raises(hopline.HoplineError, match="there is no backend 'abacus'"):
