@@ -19,8 +19,9 @@ from hopline.tools import Client
 
 from support.batches import files_in, held_graph, held_processes, write_inputs
 from support.graphs import graph_file, noise
-from support.programs import HOPLINE, ROOT, decode, hopline_command
-from support.server import read_to_end, serving, wait_until
+from support.peers import free_port
+from support.programs import HOPLINE, ROOT, decode, encode, hopline_command
+from support.server import read_to_end, serving, upload, wait_until
 from support.streams import assert_close
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -45,11 +46,6 @@ def cluster():
             address = process.stdout.readline().strip()
             assert address.startswith("127.0.0.1:")
             yield address, environment
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.mark.long
@@ -155,6 +151,11 @@ def test_a_fast_sender_is_slowed_and_loses_nothing(cluster, tmp_path):
             (tmp_path / "hold").unlink()
             data, _, close = read_to_end(stream)
         assert read_by_proxy < 13 and close.code == 1000 and b"".join(data) == 14 * packet
+        # A file from the studio, which is longer than what the proxy reads ahead.
+        source = encode(tmp_path / "in.wav", x := noise(2**20), 48000, "-c:a", "pcm_f32le")
+        files, _ = upload(server, source.read_bytes())
+        (result := tmp_path / "result.wav").write_bytes(files["result"])
+        assert np.array_equal(decode(result)[0], x)
         server.process.terminate()
         assert server.process.wait(120) == 0
     logs = [
