@@ -120,6 +120,7 @@ def test_attention_streams_exactly(name, backend):
     assert_close(run_chunked(stream, long, 1, 1), model(long).detach())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_attention_takes_several_frames_a_hop(name):
     assert_streams(CASES[name](), torch.randn(1, 50, 8), axis=1, hop=12)

@@ -7,7 +7,7 @@ from torch import nn
 
 import hopline
 
-from support.streams import Net, assert_streams, every_backend, native_and_long_on_others
+from support.streams import Net, assert_streams, every_backend
 
 HANN = torch.hann_window(32)
 
@@ -207,7 +207,8 @@ def test_streams_exactly(name, backend):
     assert_streams(CASES[name](), torch.randn(1, 4, 61), backend)
 
 
-@native_and_long_on_others
+@pytest.mark.long
+@every_backend
 @pytest.mark.parametrize("name", CASES)
 def test_streams_exactly_at_a_larger_hop(name, backend):
     assert_streams(CASES[name](), torch.randn(1, 4, 203), backend, hop=120)

@@ -28,6 +28,7 @@ def test_encodec(backend):
     assert assert_exact(model.decoder, torch.randn(1, 16, 41), backend).delay == 0
 
 
+@pytest.mark.long
 def test_encodec_as_published_pads_by_reflection():
     model = encodec()
     assert_exact(model.encoder, torch.randn(1, 1, 6001), "native")
@@ -92,7 +93,8 @@ def test_wav2vec2_feature_encoder(backend):
     assert_exact(enlivened(Wav2Vec2FeatureEncoder(config)), torch.randn(1, 8001), backend)
 
 
-@native_and_long_on_others
+@pytest.mark.long
+@every_backend
 def test_demucs(backend):
     demucs = pytest.importorskip("denoiser.demucs")
     assert_exact(

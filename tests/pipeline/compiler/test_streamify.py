@@ -11,7 +11,14 @@ from torch import nn
 
 import hopline
 
-from support.streams import Net, assert_close, assert_streams, every_backend, run_chunked
+from support.streams import (
+    Net,
+    assert_close,
+    assert_streams,
+    every_backend,
+    native_and_long_on_others,
+    run_chunked,
+)
 
 
 class Conditioned(nn.Module):
@@ -163,7 +170,7 @@ def test_what_cannot_stream_is_refused(model, message):
         hopline.streamify(model, torch.randn(1, 2, 50))
 
 
-@every_backend
+@native_and_long_on_others
 def test_running_statistics_are_opt_in_and_their_error_is_measured(backend):
     model, x = Net(lambda norm, x: norm(x / x.std()), nn.GroupNorm(1, 4)), torch.randn(1, 4, 3000)
     with pytest.warns(
