@@ -30,7 +30,7 @@ from hopline.tools.train.losses import Weights
 from hopline.tools.train.mixer import Mixer
 from hopline.tools.train.recipes import Pace, Recipe
 from hopline.tools.train.trainer import Stage
-from hopline.tools.train.video_denoiser_stage import video_denoiser_stages
+from hopline.tools.train.video_denoiser_stages import video_denoiser_stages
 from hopline.tools.train.voices import Voices
 from hopline.tools.train.words import read_words, vocabulary
 from hopline.tools.train.world import World
@@ -272,7 +272,9 @@ TASKS: dict[str, Task | FlowTask] = {
     "video-denoise": Task(
         lambda _: VideoDenoiser(),
         video_denoiser_stages,
-        Recipe(("video",), _paces(predictor=(14000, 6e-3)), batch=16, frames=32),
+        Recipe(
+            ("video",), _paces(predictor=(14000, 6e-3), polish=(2000, 2e-3)), batch=16, frames=32
+        ),
     ),
     "video-denoise-unet": Task(
         lambda _: UNetDenoiser(),

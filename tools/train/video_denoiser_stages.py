@@ -1,4 +1,4 @@
-"""The stage that trains `video-denoise`.
+"""The stages that train `video-denoise`.
 
 No gradient goes back through time, since a Kalman gain that is best now is also best for later. So
 a step needs only one frame of each clip. Many clips play at once, and each step moves some on.
@@ -6,6 +6,7 @@ a step needs only one frame of each clip. Many clips play at once, and each step
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -32,6 +33,7 @@ _RUNS_IN_A_FILE, _BATCHES_PLAYING = 20, 8
 _VALIDATION_CLIPS, _VALIDATION_FRAMES = 4, 5
 _LEAST_ERROR = 8e-6  # 51 dB, which is as good as perfect
 _STILL = 1.5 / 255  # a clean pixel that changes by less than this should not change in the output
+_TRAIL_SIDE, _TRAIL_WEIGHT = 12, 0.5
 Planes = tuple[Tensor, Tensor]
 
 
@@ -78,7 +80,9 @@ def video_denoiser_stages(model: VideoDenoiser, data: Data, recipe: Recipe) -> l
             pairs.append(pair)
         return [as_planes(np.stack(x), no_luma.device) for x in zip(*pairs, strict=True)]
 
-    def play(players: Sequence[_Player], rng: np.random.Generator, length: int) -> Tensor:
+    def play(
+        players: Sequence[_Player], rng: np.random.Generator, length: int, trail_weight: float
+    ) -> Tensor:
         """Moves each player on by a frame, and gives the loss on those frames."""
         clean, noisy = next_frames(players, rng, length)
         past = Average(*map(torch.cat, zip(*(player.past for player in players), strict=True)))
@@ -94,6 +98,8 @@ def video_denoiser_stages(model: VideoDenoiser, data: Data, recipe: Recipe) -> l
             decibels(error, _LEAST_ERROR)
             + 0.3 * decibels(chroma - clean[1], _LEAST_ERROR)
             + 0.2 * decibels(flicker, _LEAST_ERROR)
+            # A faint trail is wide, so it shows where a mean over many pixels has cancelled noise.
+            + trail_weight * decibels(pooled(error, _TRAIL_SIDE), _LEAST_ERROR / _TRAIL_SIDE)
             # The next frame starts from the average, so its error counts too.
             + 0.25 * decibels(average.luma - clean[0], _LEAST_ERROR)
             + 3 * _meter_loss(average.levels, noisy[0] - clean[0], noisy[1] - clean[1])
@@ -101,15 +107,17 @@ def video_denoiser_stages(model: VideoDenoiser, data: Data, recipe: Recipe) -> l
 
     playing = new_players(_BATCHES_PLAYING * recipe.batch)
 
-    def loss(rng: np.random.Generator) -> Tensor:
+    def training_loss(trail_weight: float, rng: np.random.Generator) -> Tensor:
         chosen = [playing[index] for index in rng.choice(len(playing), recipe.batch, False)]
-        return play(chosen, rng, int(rng.integers(3, recipe.frames)))
+        return play(chosen, rng, int(rng.integers(3, recipe.frames)), trail_weight)
 
-    def validation_loss(rng: np.random.Generator) -> Tensor:
+    def validation_loss(trail_weight: float, rng: np.random.Generator) -> Tensor:
         """It must be the same at each call, so its clips start afresh."""
-        players = new_players(_VALIDATION_CLIPS)
-        return [play(players, rng, _VALIDATION_FRAMES) for _ in range(_VALIDATION_FRAMES)][-1]
+        players, length = new_players(_VALIDATION_CLIPS), _VALIDATION_FRAMES
+        return [play(players, rng, length, trail_weight) for _ in range(length)][-1]
 
+    loss = validation_loss if data.part == "validation" else training_loss
     return [
-        recipe.stage("predictor", model, validation_loss if data.part == "validation" else loss)
+        recipe.stage("predictor", model, functools.partial(loss, 0)),
+        recipe.stage("polish", model, functools.partial(loss, _TRAIL_WEIGHT)),
     ]
