@@ -11,6 +11,8 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_REPORT ?= gpu.json
 # The ignored files have no test for a card, and import what a bare image may lack.
 GPU_TESTS := --ignore=tests/pipeline/backends/gpu/test_opencl.py --ignore=tests/pipeline/engine/test_threads.py --ignore=tests/pipeline/engine/test_async_stream.py --ignore=tests/models/test_background.py tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engine tests/models
+# Each worker takes a run of neighbouring tests, since those share fixtures and compiled graphs.
+ON_TWO_CORES := -n 2 --dist worksteal
 
 .PHONY: demo test test-long test-wheel lint format docs bench models gpu
 
@@ -21,11 +23,11 @@ demo: $(VENV)/.installed
 # containers, each start would otherwise compile all of the source again.
 test: $(VENV)/.test-tools
 	$(BIN)/python -m compileall -q pipeline nodes models tools
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not long and not loopback"
+	$(BIN)/pytest $(ON_TWO_CORES) -m "not long and not loopback"
 
 # The loopback tests run in real time: alone, and again if the machine itself drops audio.
 test-long: $(VENV)/.test-tools
-	$(BIN)/pytest -n 2 --dist loadgroup -m long
+	$(BIN)/pytest $(ON_TWO_CORES) -m long
 	$(BIN)/pytest -m loopback --reruns 2
 
 test-wheel:

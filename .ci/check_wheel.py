@@ -30,18 +30,17 @@ TESTS = [
     "tests/test_extras.py",
     # These stand for the libraries that the ones above hardly use.
     "tests/nodes/test_codec.py::test_published_codecs_stream_from_their_own_classes",
+    "tests/pipeline/run/test_network.py::test_nothing_is_said_to_a_server_whose_certificate_fails",
     "tests/pipeline/serve/test_endpoint.py",
+    "tests/pipeline/serve/test_served_graphs.py",
     "tests/tools/test_commands.py::test_the_catalogues",
 ]
 # `make test` runs these too, on a Python for which the floor is the newest PyAV.
 FOR_THE_NEWEST_PYAV = [
+    "tests/pipeline/media/test_damaged_files.py",
     "tests/pipeline/media/test_real_files.py",
     "tests/pipeline/media/test_video_files.py",
 ]
-# It is marked as loopback, but does not run in real time. Whether it passes depends on PyAV.
-TLS_TEST = (
-    "tests/pipeline/run/test_network.py::test_nothing_is_said_to_a_server_whose_certificate_fails"
-)
 
 
 class CheckFailed(Exception):
@@ -131,7 +130,6 @@ def check(name: str, python: Path, wheel: Path) -> str:
     installed("pip", "install", "--no-compile", f"{wheel}[{EXTRAS}]")
     tests = [*TESTS, *FOR_THE_NEWEST_PYAV] if name == "newest" else TESTS
     tested = installed("pytest", "-q", "-m", "not long and not loopback", *tests)
-    tested += installed("pytest", "-q", TLS_TEST)
     pattern = r"^(?:av|numpy|torch|transformers)==.*"
     versions = ", ".join(re.findall(pattern, installed("pip", "freeze"), re.MULTILINE))
     python_version = installed("python", "--version").strip()

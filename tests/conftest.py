@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,11 @@ torch.set_num_threads(1)
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # NVIDIA's libraries do not exist for macOS.
 collect_ignore_glob = ["*/test_cuda_driver.py"] if sys.platform == "darwin" else []
+
+
+def pytest_collection_finish():
+    """By now, imports have made many lasting objects. Each garbage collection would walk them all."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
