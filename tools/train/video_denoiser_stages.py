@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from hopline.models.video.denoiser.blocks import BLOCK
 from hopline.models.video.denoiser.meter import LEAST_NOISE
@@ -117,7 +117,10 @@ def video_denoiser_stages(model: VideoDenoiser, data: Data, recipe: Recipe) -> l
         return [play(players, rng, length, trail_weight) for _ in range(length)][-1]
 
     loss = validation_loss if data.part == "validation" else training_loss
+    # The meter has a loss of its own, in which trails have no part, so polishing leaves it alone.
+    filters = [part for part in model.temporal.children() if part is not model.temporal.meter]
+    polished = nn.ModuleList([*filters, model.spatial])
     return [
         recipe.stage("predictor", model, functools.partial(loss, 0)),
-        recipe.stage("polish", model, functools.partial(loss, _TRAIL_WEIGHT)),
+        recipe.stage("polish", polished, functools.partial(loss, _TRAIL_WEIGHT)),
     ]
