@@ -15,12 +15,7 @@ from hopline.tools.scoring.transcripts import Transcriber, read_transcripts, wor
 
 from support.programs import DATA, encode, needs_data
 
-pytestmark = [
-    needs_data,
-    pytest.mark.long,
-    pytest.mark.timeout(900),
-    pytest.mark.xdist_group("scores"),
-]
+pytestmark = [needs_data, pytest.mark.long, pytest.mark.timeout(900)]
 SPEECH = DATA / "speech/test"
 GRAPHS = ["denoise", "denoise-fast", "dereverb", "postfilter", "widen", "rephase", "vocode", "codec"]  # fmt: skip
 

@@ -273,7 +273,7 @@ TASKS: dict[str, Task | FlowTask] = {
         lambda _: VideoDenoiser(),
         video_denoiser_stages,
         Recipe(
-            ("video",), _paces(predictor=(14000, 6e-3), polish=(2000, 2e-3)), batch=16, frames=32
+            ("video",), _paces(predictor=(14000, 6e-3), polish=(2000, 1e-3)), batch=16, frames=32
         ),
     ),
     "video-denoise-unet": Task(

@@ -29,7 +29,6 @@ from support.async_streams import FAIL, Moody, graph_of, run
 from support.graphs import decibels, graph_file, noise
 from support.streams import random_cuts
 
-pytestmark = pytest.mark.xdist_group("pipecat")
 ROUNDING = 1.1 / 32768
 
 

@@ -28,7 +28,6 @@ from hopline.tools.recordings import read_mono
 
 from support.voices import write_voice
 
-pytestmark = pytest.mark.xdist_group("pipecat")
 ROUNDING = 1.1 / 32768
 
 

@@ -24,8 +24,6 @@ from support.programs import HOPLINE, ROOT, decode, encode, hopline_command
 from support.server import read_to_end, serving, upload, wait_until
 from support.streams import assert_close
 
-pytestmark = pytest.mark.xdist_group("ray")
-
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -15,7 +15,6 @@ from support.graphs import graph_file, noise
 from support.server import serving, wait_until
 from support.streams import assert_close
 
-pytestmark = pytest.mark.xdist_group("async client")
 READY = {"type": "ready", "delay": 0, "parameters": {}, "output": None, "channels": 1}
 
 

@@ -24,7 +24,6 @@ from support.server import read_to_end, serving, wait_until
 from support.streams import assert_close, random_cuts
 
 END = '{"type": "end"}'
-pytestmark = pytest.mark.xdist_group("endpoint")
 
 
 @pytest.fixture(scope="module")

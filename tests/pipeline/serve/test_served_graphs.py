@@ -16,7 +16,6 @@ from support.programs import hopline_command
 from support.server import read_to_end, serving
 
 END = '{"type": "end"}'
-pytestmark = pytest.mark.xdist_group("served graphs")
 FRAGILE = """
 import pathlib, time, hopline
 

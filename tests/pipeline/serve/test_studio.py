@@ -21,7 +21,7 @@ from support.graphs import decibels, noise
 from support.programs import decode, encode, ffmpeg, hopline_command
 from support.server import serving
 
-pytestmark = [pytest.mark.loopback, pytest.mark.xdist_group("studio")]
+pytestmark = pytest.mark.loopback
 expect.set_options(timeout=120_000)
 RATE, TOKEN, SLOTS = 16000, "open+sesame", 2  # no browser runs its devices at this rate
 

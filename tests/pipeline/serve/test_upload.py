@@ -15,7 +15,6 @@ from support.graphs import graph_file, noise
 from support.programs import decode, encode
 from support.server import asking, read_to_end, serving, upload, wait_until
 
-pytestmark = pytest.mark.xdist_group("upload")
 GAIN = "level: {type: gain, db: 0}"
 
 
