@@ -11,7 +11,7 @@ from pydantic import Field
 from hopline.errors import HoplineError
 from hopline.graph.node import Live, Specs, require
 from hopline.graph.roles import RepeatsFrames
-from hopline.graph.spec import Spec
+from hopline.graph.spec import RGB, Spec
 from hopline.nodes.base import BuiltIn, widest
 from hopline.nodes.weights import PreparesForModel
 from hopline.units import IN_DECIBELS, Duration, unit
@@ -125,10 +125,21 @@ class Delay(BuiltIn, RepeatsFrames):
         return 4 * self._steps(inputs["in"]) * math.prod(inputs["in"].shape)
 
     def build(self, inputs: Specs) -> Callable[..., Any]:
-        from torch.nn.functional import pad
+        import torch
 
-        steps = self._steps(inputs["in"])
-        return lambda x: pad(x, (steps, 0))[..., : -steps or None]
+        spec = inputs["in"]
+        steps = self._steps(spec)
+
+        def delayed(x: Tensor) -> Tensor:
+            return torch.nn.functional.pad(x, (steps, 0))[..., : -steps or None]
+
+        if not spec.colour or spec.colour == RGB:
+            return delayed
+        from hopline.media.colours import black  # only here, since it loads PyAV
+
+        # In YCbCr, zeros are green.
+        blank = torch.from_numpy(black(spec.colour, "float32"))[..., None]
+        return lambda x: torch.where(torch.arange(x.shape[-1]) < steps, blank, delayed(x))
 
 
 class TopBand(BuiltIn):

@@ -74,7 +74,9 @@ def _graph_file(path: str, info: ValidationInfo) -> str:
     return path if path.lower() in reader.shipped() else str(locate(path, info))
 
 
-class _SharedPlans(dict[Spec, Plan]):
+class _SharedPlans(dict[tuple[Spec, str], Plan]):
+    """By the input and the backend."""
+
     def __deepcopy__(self, memo: Any) -> _SharedPlans:
         return self  # each stream copies its node, but they all run one plan
 
@@ -99,18 +101,19 @@ class Latest(HostNode, BlocksTransparency, HidesRoom, RepeatsFrames):
 
     def _plan(self, inputs: Specs) -> Plan:
         spec = require(inputs, "in", "video").but(rate=min(self.rate, inputs["in"].rate), delay=0)
-        if spec not in self._plans:
+        key = spec, self.runs_on_backend
+        if key not in self._plans:
             graph = load(self.path, **self.settings or {})
             if len(graph.inputs) > 1 or len(graph.outputs) > 1:
                 raise HoplineError(
                     f"{self.path} has several inputs or outputs.\nGive it one of each."
                 )
-            plan = graph.plan_for({graph.inputs[0]: spec}, "auto")
+            plan = graph.plan_for({graph.inputs[0]: spec}, self.runs_on_backend)
             refuse_bytes_only_nodes(plan)
             if plan.outputs[graph.outputs[0]].outputs["out"].rate != spec.rate:
                 raise HoplineError(f"{self.path} changes the rate.\nSet `rate` here instead.")
-            self._plans[spec] = plan
-        return self._plans[spec]
+            self._plans[key] = plan
+        return self._plans[key]
 
     def hides_room(self, inputs: Specs) -> bool:
         return any(bound.hides_room for bound in self._plan(inputs).nodes.values())

@@ -9,7 +9,9 @@ from onnx import parser, save
 from PIL import Image
 
 import hopline
+from hopline.engine.engine import Engine
 from hopline.graph.registry import load_object
+from hopline.nodes.video import timing
 from hopline.testing import check
 
 from support.graphs import graph_file, load
@@ -235,3 +237,23 @@ def test_latest_refuses_a_graph_that_changes_the_rate_each_time_it_is_planned(tm
     for _ in range(2):
         with pytest.raises(hopline.HoplineError, match="changes the rate"):
             graph.plan(30, size=(8, 8))
+
+
+@pytest.mark.parametrize("colour", ["bt709", "bt601-full"])
+def test_delayed_video_begins_black_in_any_colour(colour, tmp_path):
+    nodes = f"a: {{type: colour, to: {colour}}}\nb: {{type: delay, steps: 2}}\nc: {{type: colour, to: rgb}}"
+    y = video_graph(tmp_path, nodes).process(x := scene(5, 8, 6), 30)
+    assert not y[:2].any() and psnr(x[:3], y[2:]) > 40
+
+
+def test_latest_runs_its_graph_on_the_backend_that_was_asked_for(tmp_path, monkeypatch):
+    inner = "input: {type: video_in}\nlate: {type: delay, steps: 1}\noutput: {type: video_out}"
+    graph_file(tmp_path, inner, "inner.yaml")
+    backends = []
+    monkeypatch.setattr(
+        timing, "Engine", lambda plan, **rest: backends.append(plan.backend) or Engine(plan, **rest)
+    )
+    video_graph(tmp_path, "slow: {type: latest, path: inner.yaml}").process(
+        scene(2, 8, 6), 30, backend="torch"
+    )
+    assert set(backends) == {"torch"}
