@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
+
 from hopline.adapters import sound
 from hopline.engine.background_compiling import compiling_in_background
 from hopline.engine.stream import Stream
@@ -30,6 +32,7 @@ class HoplineFrameProcessor(rtc.FrameProcessor[rtc.AudioFrame]):
         (self._spec,) = stream.feed.engine.plan.inputs.values()
         specs = stream.feed.engine.output_specs
         (self.delay,) = (x for port, x in stream.feed.delays.items() if specs[port].kind == "audio")
+        self._stale = 0  # samples still to come out that went in before it was last switched off
 
     @classmethod
     async def open(
@@ -64,6 +67,8 @@ class HoplineFrameProcessor(rtc.FrameProcessor[rtc.AudioFrame]):
 
     @enabled.setter
     def enabled(self, value: bool) -> None:
+        if not value:
+            self._stale = self.delay
         self._enabled = value
 
     def set(self, name: str, value: float | str) -> None:
@@ -82,6 +87,9 @@ class HoplineFrameProcessor(rtc.FrameProcessor[rtc.AudioFrame]):
         if self._on_event:
             for event in events:
                 self._on_event(event)
+        if self._stale:
+            made = made * (np.arange(made.shape[1]) >= self._stale)
+            self._stale = max(self._stale - made.shape[1], 0)
         pcm = sound.pcm_of(made)
         return rtc.AudioFrame(pcm, rate, channels, made.shape[1], userdata=frame.userdata)
 

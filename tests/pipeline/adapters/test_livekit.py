@@ -87,3 +87,16 @@ def test_an_opening_that_is_cancelled_leaves_no_node_open():
 def test_a_graph_that_is_no_filter_is_refused(graph, says):
     with pytest.raises(hopline.HoplineError, match=says):
         asyncio.run(HoplineFrameProcessor.open(graph))
+
+
+def test_switched_on_again_it_does_not_play_what_it_heard_before():
+    processor = asyncio.run(HoplineFrameProcessor.open("denoise", 16000, strength=0))
+    processor._process(frame_of(noise(1, 1600), 16000))
+    processor.enabled = False
+    processor.enabled = True
+    x = noise(1, 1600, seed=1)
+    made = [processor._process(frame_of(part, 16000)) for part in np.split(x, 10, 1)]
+    y = np.hstack([samples_of(frame.data, 1) for frame in made])
+    assert not y[:, : processor.delay].any()
+    assert abs(y[:, processor.delay :] - x[:, : -processor.delay]).mean() < 0.1 * abs(x).mean()
+    processor._close()
