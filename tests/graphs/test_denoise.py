@@ -61,7 +61,10 @@ def test_a_graph_written_for_16_khz_takes_the_default_model(tmp_path, denoise):
     assert si_sdr(denoise.process(x, 16000), load(tmp_path, nodes).process(x, 16000)) > 40
 
 
-@pytest.mark.parametrize("rate", [8000, 16000, pytest.param(22050, marks=pytest.mark.long), 48000])
+@pytest.mark.parametrize(
+    "rate",
+    [8000, 16000, 48000, *(pytest.param(x, marks=pytest.mark.long) for x in (22050, 192000))],
+)
 def test_it_takes_the_noise_and_leaves_the_speech_in_place(rate, denoise):
     x = read_mono(CLIP, rate)
     y = streamed(denoise, x, rate)
