@@ -72,7 +72,9 @@ def test_planes_stream_as_whole_frames_run_offline():
     assert abs(np.moveaxis(found[0], -1, 0).astype(int) - as_planes(cleaned(noisy))).max() <= 1
 
 
-@pytest.mark.parametrize(("camera", "margin"), [("psnr", 1.5), ("psnr_sensor", 0.75)])
+@pytest.mark.parametrize(
+    ("camera", "margin"), [("psnr", 2), ("psnr_sensor", 1.25), ("psnr_compressed", 0)]
+)
 def test_it_beats_hqdn3d_at_its_best_on_a_pan(camera, margin):
     """This picture has detail all over, which is much like clumped noise."""
     require("ffmpeg")
@@ -90,15 +92,15 @@ def test_a_moving_hand_leaves_no_trail(contrast):
         frame[0, 24:72, left : left + 24] -= np.minimum(frame[0, 24:72, left : left + 24], contrast)
     errors = cleaned(recorded(clean, Camera(10)))[:, 0].astype(float) - clean[:, 0]
     uncovered = [errors[n, 24:72, lefts[n - 1] : lefts[n]].mean() for n in range(12, 20)]
-    assert max(np.abs(uncovered)) < 3  # under a third of the noise's level
+    assert max(np.abs(uncovered)) < 2  # a fifth of the noise's level
 
 
-@pytest.mark.parametrize(("camera", "flicker_left"), [("psnr", 0.15), ("psnr_sensor", 0.4)])
+@pytest.mark.parametrize(("camera", "flicker_left"), [("psnr", 0.15), ("psnr_sensor", 0.3)])
 def test_a_still_picture_gets_cleaner_and_steadier(camera, flicker_left):
     """On so fine a texture it underrates clumped noise, and so averages less."""
     noisy = recorded(clean := room(30), CAMERAS[camera])
     found = cleaned(noisy)
-    assert psnr(clean[20:], found[20:]) > psnr(clean[:1], found[:1]) + 4
+    assert psnr(clean[20:], found[20:]) > psnr(clean[:1], found[:1]) + 5
     assert (
         in_time(clean[20:], found[20:])["luma_flicker"]
         < flicker_left * in_time(clean, noisy)["luma_flicker"]
