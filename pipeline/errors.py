@@ -52,7 +52,7 @@ class NotStreamable(HoplineError):
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle would pass the message as the blockers, when a worker process raises this."""
-        return type(self), (self.blockers, self._subject)
+        return NotStreamable, (self.blockers, self._subject)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import AfterValidator, ValidationInfo
 
 from hopline import units
-from hopline.api.graph import load
+from hopline.api.graph import Graph, load
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
 from hopline.engine.stream import Stream
@@ -77,6 +77,9 @@ def _graph_file(path: str, info: ValidationInfo) -> str:
 class _SharedPlans(dict[tuple[Spec, str], Plan]):
     """By the input and the backend."""
 
+    graph: Graph | None = None
+    """It is read only once, so that every plan is of the same graph."""
+
     def __deepcopy__(self, memo: Any) -> _SharedPlans:
         return self  # each stream copies its node, but they all run one plan
 
@@ -103,7 +106,7 @@ class Latest(HostNode, BlocksTransparency, HidesRoom, RepeatsFrames):
         spec = require(inputs, "in", "video").but(rate=min(self.rate, inputs["in"].rate), delay=0)
         key = spec, self.runs_on_backend
         if key not in self._plans:
-            graph = load(self.path, **self.settings or {})
+            graph = self._plans.graph = self._plans.graph or load(self.path, **self.settings or {})
             if len(graph.inputs) > 1 or len(graph.outputs) > 1:
                 raise HoplineError(
                     f"{self.path} has several inputs or outputs.\nGive it one of each."

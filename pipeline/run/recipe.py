@@ -59,7 +59,6 @@ class Recipe:
             except TooManyFiles:  # we cannot tell whether they have changed, so we assume so
                 return secrets.token_hex(32)
             code = [file_digest(path) for path in _code_of(node)]
-            # Receipts store this digest, so the form of these parts must stay as it is.
             parts += [each.name, each.type, each.sources, settings, [*code, ""] if code else ""]
             if isinstance(node, TensorNode):
                 parts.append(node.fingerprint())
@@ -69,20 +68,26 @@ class Recipe:
 def files_of(graph: Graph) -> set[Path]:
     """Those that it is made from: its YAML with the includes, and its nodes' weights and code."""
     definition = graph.definition
-    files = {definition.path}
-    for each in definition.nodes.values():
+    includes = {Path(each.where.rpartition(":")[0]) for each in definition.nodes.values()}
+    return {definition.path, *includes, *files_of_nodes(graph)}
+
+
+def files_of_nodes(graph: Graph) -> set[Path]:
+    """Their code, and what their parameters name: weights, or the graph that `latest` runs."""
+    files = set[Path]()
+    for each in graph.definition.nodes.values():
         for value in _parameters(each.node).values():
             files.update(_code_named_by(value))
             # A node may write into a folder that it is given, and so may the user.
             if not (isinstance(value, Path) and value.is_dir()):
                 with contextlib.suppress(TooManyFiles):
                     files.update(files_in(value))
-        files |= {Path(each.where.rpartition(":")[0]), *_code_of(each.node)}
+        files.update(_code_of(each.node))
     return files
 
 
 def _parameters(node: Node) -> dict[str, Any]:
-    return {name: getattr(node, name) for name in node.__dataclass_fields__}
+    return {name: getattr(node, name) for name in sorted(node.__dataclass_fields__)}
 
 
 def _content(value: Any) -> object:

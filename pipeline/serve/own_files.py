@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from hopline.api.graph import Graph
-from hopline.run.recipe import files_of
+from hopline.run.recipe import files_of_nodes
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -17,11 +17,10 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 class OwnFiles:
-    """A graph's files other than its YAML. The process that runs an upload reads them anew."""
+    """The files that a graph's nodes read. The process that runs an upload reads them anew."""
 
     def __init__(self, graph: Graph) -> None:
-        paths = (path for path in files_of(graph) if path.suffix not in (".yaml", ".yml"))
-        self._stamps = {path: _stamp(path) for path in sorted(paths)}
+        self._stamps = {path: _stamp(path) for path in sorted(files_of_nodes(graph))}
 
     def warnings(self) -> list[str]:
         """For the result of a file, if it may not be what a live stream gives."""

@@ -36,8 +36,9 @@ def serve(
         int | None,
         typer.Option(
             min=1,
-            help="The most that step the streams, and that run a file. With --ray, in each "
-            "replica. Default: one for streams, and the other cores for a file.",
+            help="The most that step the streams, and that run a file. Default: one for "
+            "streams, and the other cores for a file. With --ray, each replica gets this many "
+            "cores, or one, for both.",
         ),
     ] = None,
     token: Annotated[

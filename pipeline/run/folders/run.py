@@ -41,7 +41,7 @@ def run_batch(
         log.info("Leaving out %s: %s.", name, reason)
     if len(left_out) > _MOST_NAMED:
         log.info("Leaving out %d more, which the report option lists.", len(left_out) - _MOST_NAMED)
-    parts = (order.recipe.digest(), order.seconds, order.track, order.encoding, order.start)
+    parts = (order.recipe.digest(), order.seconds, order.track, order.encoding, float(order.start))
     method = hashlib.sha256(repr(parts).encode()).hexdigest()
     order = dataclasses.replace(order, recipe=order.recipe.portable(), method=method)
     running = (
