@@ -29,7 +29,6 @@ TESTS = [
     "tests/pipeline/compiler/test_streamify.py",
     "tests/test_extras.py",
     # These stand for the libraries that the ones above hardly use.
-    "tests/nodes/test_codec.py::test_published_codecs_stream_from_their_own_classes",
     "tests/pipeline/run/test_network.py::test_nothing_is_said_to_a_server_whose_certificate_fails",
     "tests/pipeline/serve/test_endpoint.py",
     "tests/pipeline/serve/test_served_graphs.py",
@@ -40,6 +39,12 @@ FOR_THE_NEWEST_PYAV = [
     "tests/pipeline/media/test_damaged_files.py",
     "tests/pipeline/media/test_real_files.py",
     "tests/pipeline/media/test_video_files.py",
+]
+# These run although they are marked as long, since they depend most on a library's version.
+LONG_TESTS = ["tests/nodes/test_codec.py::test_published_codecs_stream_from_their_own_classes"]
+LONG_FOR_THE_NEWEST_PYAV = [
+    "tests/pipeline/media/test_formats_table.py::test_a_file_comes_out_as_it_went_in",
+    "tests/pipeline/media/test_video_files.py::test_videos_from_encoders_and_phones",
 ]
 
 
@@ -130,6 +135,8 @@ def check(name: str, python: Path, wheel: Path) -> str:
     installed("pip", "install", "--no-compile", f"{wheel}[{EXTRAS}]")
     tests = [*TESTS, *FOR_THE_NEWEST_PYAV] if name == "newest" else TESTS
     tested = installed("pytest", "-q", "-m", "not long and not loopback", *tests)
+    long_tests = [*LONG_TESTS, *LONG_FOR_THE_NEWEST_PYAV] if name == "newest" else LONG_TESTS
+    tested += installed("pytest", "-q", *long_tests)
     pattern = r"^(?:av|numpy|torch|transformers)==.*"
     versions = ", ".join(re.findall(pattern, installed("pip", "freeze"), re.MULTILINE))
     python_version = installed("python", "--version").strip()

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+import hopline
 from hopline.models import storage
 from hopline.models.header import shipped_models
 from hopline.models.migrations import weights_in_version_1
+from hopline.testing import check
 from hopline.tools.train.optimiser import Optimiser
 
 from support.commands import invoke
@@ -26,6 +28,12 @@ def assert_went_on_from(model, path):
     trained = storage.load(path)
     assert trained.config == model.config
     assert 0 < (trained.head.weight - model.head.weight).abs().max() < 0.02
+
+
+@pytest.mark.long
+def test_its_weights_stream_as_they_run_offline_at_an_odd_size():
+    graph = hopline.load("video-denoise", model=FORMER)
+    assert "within" in check(graph, rate=30, size=(37, 21))["offline"]
 
 
 def test_its_weights_are_fine_tuned(tmp_path):

@@ -143,9 +143,12 @@ def serve_and_run(listener):
     def skip_teardown():
         """Taking torch's modules apart costs more than most programs' own work."""
         if status is not None:
-            with contextlib.suppress(OSError, ValueError):
-                sys.stdout.flush()
-                sys.stderr.flush()
+            for stream in (sys.stdout, sys.stderr):
+                try:
+                    if not stream.closed:
+                        stream.flush()
+                except OSError:
+                    os._exit(120)  # as Python does when its last output is lost
             os._exit(status)
 
     try:

@@ -39,7 +39,8 @@ def require_opencl():
 def forked_python():
     """A command like `python`, for `-c`, `-m` or a script, that has torch and Hopline imported.
 
-    Do not use it to test imports, signals, resource limits, teardown, or a process's memory.
+    Do not use it to test imports, signals, resource limits, teardown, a process's memory, or
+    what is cached between processes: all forks share one hash seed and one starting time.
     """
     if sys.platform != "linux":  # elsewhere, a fork is missing or unsafe
         return (sys.executable,)

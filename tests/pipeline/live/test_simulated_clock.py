@@ -156,7 +156,11 @@ def test_a_switch_of_solver_steps_does_not_click():
                 parts.append(stream.push(chunk))
             return np.concatenate([*parts, stream.flush()])
 
-    switched, steady = run_at([2, 0, 1, 2, 1, 0]), [run_at([steps]) for steps in (0, 1, 2)]
+    switched = run_at([2, 0, 1, 2, 1, 0])
+    steady = [
+        hopline.load("denoise", steps=steps, solver="midpoint").process(x, 16000)
+        for steps in (0, 1, 2)
+    ]
     apart = max(abs(a - b).max() for a in steady for b in steady)
     assert 0 < abs(switched - steady[2]).max() <= 1.25 * apart
     assert decibels(switched - steady[2]) < decibels(steady[0] - steady[2])

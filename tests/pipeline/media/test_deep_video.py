@@ -81,6 +81,9 @@ def test_hdr_keeps_its_depth_and_light_levels(graph, suffix, tmp_path):
         ("", "rgb"),
         ("own: {type: torch, module: 'torch.nn:Identity'}", "rgb"),
         ("seldom: {type: latest, path: copy}", "native"),
+        pytest.param(
+            "seldom: {type: latest, path: video-denoise}", "native", marks=pytest.mark.long
+        ),
         ("large: {type: upscale}", "native"),
         pytest.param("clean: {type: video_denoise}", "native", marks=pytest.mark.long),
         ("tall: {type: resize, width: 256, height: 128}", "native"),

@@ -60,6 +60,13 @@ def batch(graph, *arguments, source="in", target="out", status=0):
     return f"{done.stderr}{done.exception or ''}"
 
 
+@pytest.mark.long
+def test_workers_give_what_the_model_gives(folder):
+    hopline_command("run", "denoise", "-i", "in", "-o", "out")
+    wanted = hopline.load("denoise").process(decode("in/1.wav"), 16000)
+    assert_close(decode("out/1.wav"), wanted, 0.02)
+
+
 def test_a_tree_is_mirrored_and_a_bad_file_is_listed_at_the_end(folder):
     (folder / "in/deep er").mkdir()
     encode("in/deep er/100% 音.FLAC", noise(2, 9000), 16000, "-f", "flac")

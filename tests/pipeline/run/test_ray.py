@@ -70,14 +70,11 @@ def test_killing_a_worker_in_mid_batch_loses_no_file_and_leaves_none_half_writte
 
 
 @pytest.mark.long
-def test_replicas_serve_the_same_endpoint(cluster, tmp_path):
+def test_replicas_serve_the_same_endpoint(cluster):
     address, environment = cluster
-    graph = graph_file(
-        tmp_path, "stft: {type: stft}\nistft: {type: istft}\nlevel: {type: gain, db: -6}"
-    )
-    loaded = hopline.load(graph)
+    loaded = hopline.load("denoise")
     arguments = f"--ray {address} --replicas 2 --slots 2 --rate 16000 --token sesame".split()
-    with serving(graph, *arguments, port=free_port(), env=environment) as server:
+    with serving("denoise", *arguments, port=free_port(), env=environment) as server:
         assert server.get("/")[0] == 200 and server.get("/v1/graph")[0] == 401
         assert server.get("/", Host="rebound.example")[0] == 403
         with contextlib.ExitStack() as closing:

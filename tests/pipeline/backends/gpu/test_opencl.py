@@ -38,8 +38,11 @@ ECHOING = (
 
 @pytest.fixture
 def unoptimised(monkeypatch):
-    """PoCL spends most of its time on optimising. The quick tests and `denoise` leave that on."""
-    monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
+    """PoCL spends most of its time on optimising. The quick tests and `denoise` leave that on, and
+    so do all when HOPLINE_TEST_OPENCL is set.
+    """
+    if not os.environ.get("HOPLINE_TEST_OPENCL"):
+        monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
 
 
 def assert_all_close(found, wanted):
