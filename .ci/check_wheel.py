@@ -44,6 +44,7 @@ FOR_THE_NEWEST_PYAV = [
 LONG_TESTS = ["tests/nodes/test_codec.py::test_published_codecs_stream_from_their_own_classes"]
 LONG_FOR_THE_NEWEST_PYAV = [
     "tests/pipeline/media/test_formats_table.py::test_a_file_comes_out_as_it_went_in",
+    "tests/pipeline/media/test_video_files.py::test_call_cleans_both_from_one_file_to_one",
     "tests/pipeline/media/test_video_files.py::test_videos_from_encoders_and_phones",
 ]
 

@@ -91,6 +91,7 @@ def test_the_causal_transformer_keeps_its_place_and_arguments():
     assert model(torch.randn(1, 9, 8)).shape == (1, 9, 8)
 
 
+@pytest.mark.long
 def test_a_plug_in_registers_its_node_under_the_documented_group(tmp_path):
     (package := tmp_path / "effects-1.dist-info").mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: effects\nVersion: 1\n")

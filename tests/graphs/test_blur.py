@@ -228,6 +228,7 @@ def test_wrong_files_are_explained(model, tmp_path):
     refused("no such file or colour", replace="gren")
 
 
+@pytest.mark.long
 def test_eval_scores_the_mask_beside_the_segmenters(graph, tmp_path):
     noise = np.random.default_rng(0).normal(0, 4, (12, *FRAME.shape))
     raw = (FRAME + noise).clip(0, 255).astype(np.uint8).tobytes()

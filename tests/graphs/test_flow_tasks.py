@@ -115,9 +115,10 @@ def test_speech_that_is_made_from_features_has_those_features(name, node, speech
     assert np.corrcoef(features_of(made, node, tmp_path).ravel(), features.ravel())[0, 1] > 0.97
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "node"),
-    [("vocode", "mel"), pytest.param("rephase", "magnitude", marks=pytest.mark.long)],
+    [("vocode", "mel"), ("rephase", "magnitude")],
 )
 def test_features_come_from_python_or_a_file(name, node, speech, tmp_path):
     graph = hopline.load(name, solver="euler", steps=1)

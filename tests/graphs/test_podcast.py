@@ -81,6 +81,7 @@ def test_a_pipe_cannot_be_read_twice_and_so_is_followed(voice, tmp_path):
     assert meter(tmp_path / "b.wav")[0] == pytest.approx(-16, abs=1)
 
 
+@pytest.mark.long
 def test_a_quiet_file_does_not_fade_in(voice, tmp_path):
     quiet, loud = (
         decode(run("podcast", as_file(tmp_path / "a.wav", level * voice), tmp_path / f"{level}.wav"))
@@ -119,6 +120,7 @@ def test_speakers_14_db_apart_leave_within_3_lu(first, second, seconds, levels, 
     assert abs(one - other) <= 3
 
 
+@pytest.mark.long
 def test_noise_is_not_turned_up_before_speech_or_in_a_pause(voice, finished):
     x = np.r_[np.zeros(10 * RATE), 0.03 * voice[: 10 * RATE], np.zeros(15 * RATE)].astype("f")
     y = finished(x + noise(len(x), level=3e-3))

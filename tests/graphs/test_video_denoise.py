@@ -72,6 +72,7 @@ def test_planes_stream_as_whole_frames_run_offline():
     assert abs(np.moveaxis(found[0], -1, 0).astype(int) - as_planes(cleaned(noisy))).max() <= 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("camera", "margin"), [("psnr", 2), ("psnr_sensor", 1.25), ("psnr_compressed", 0)]
 )

@@ -103,6 +103,7 @@ def cache_only_the_weights(home, name):
     (root / "refs/main").write_text(NEW)
 
 
+@pytest.mark.long
 def test_a_partly_filled_cache_is_completed_and_then_needs_no_network(fetch, tmp_path):
     cache_only_the_weights(tmp_path, "whole")
     said = fetch("our/whole", offline=True)
@@ -123,6 +124,7 @@ def test_a_revision_can_be_named(fetch):
     assert Path(fetch(f"our/whole@{OLD}")).name == OLD
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "reason"),
     [

@@ -82,6 +82,7 @@ def test_its_latency_with_and_without_denoising(rate, denoise, latency_ms):
     assert plan["latency_ms"]["algorithmic"] == latency_ms
 
 
+@pytest.mark.long
 def test_denoising_in_the_same_pass_takes_the_noise():
     def coded(denoise):
         tokens = streamed(hopline.load("encode", denoise=denoise), noisy, 16000)
@@ -120,6 +121,7 @@ def test_a_file_keeps_the_channel_layout(speech, tmp_path):
     assert tracks(back)[0]["channel_layout"] == "2.1"
 
 
+@pytest.mark.long
 def test_it_goes_through_a_pipe(stream_file, speech, tmp_path):
     with subprocess.Popen(
         [*HOPLINE, "run", "encode", "-i", tmp_path / "speech.wav", "-o", "-"],
@@ -217,6 +219,7 @@ def test_published_codecs_stream_from_their_own_classes(kind, tmp_path):
     assert decibels(faded[-500:]) < decibels(faded[:3000]) - 40
 
 
+@pytest.mark.long
 def test_a_file_still_decodes_after_its_model_has_changed_on_the_hub(tmp_path, monkeypatch):
     """The hub's cache holds two commits, each with other weights, and `main` moves on."""
     root, old, new = tmp_path / "models--our--codec", "a" * 40, "b" * 40

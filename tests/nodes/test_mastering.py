@@ -154,6 +154,7 @@ def test_loudness_weighs_channels_as_ffmpegs_meter(name, layout, levels, voice, 
     assert meter(settled)[0] == pytest.approx(-16, abs=0.7 if name == "podcast" else 0.2)
 
 
+@pytest.mark.long
 def test_six_channels_without_names_are_5_1_unless_weighed_otherwise(leveller, tmp_path):
     x = np.outer((0, 0, 1, 3, 0, 0), tone(1000, 16000, 5, 0.03)).astype("f")
     tracks = load(tmp_path, "a: {type: loudness, channel_weights: [1, 1, 1, 1, 1, 1]}")

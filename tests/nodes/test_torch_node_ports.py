@@ -125,6 +125,7 @@ def test_a_model_is_handed_its_state_for_each_channel():
     assert_close(streamed(graph, x, 8000), wanted)
 
 
+@pytest.mark.long
 def test_a_model_whose_blocks_matter_needs_their_length():
     def model(x, last):
         return x - last, x.mean(-1, keepdim=True)

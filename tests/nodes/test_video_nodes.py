@@ -90,6 +90,7 @@ def test_text_changes_only_its_corner_and_fills_in_its_fields(tmp_path):
     assert counted.max() > 240 and counted.min() == 40
 
 
+@pytest.mark.long
 def test_optical_flow_finds_a_pan_and_warp_undoes_it(tmp_path):
     x = scene(3, 96, 64, speed=5)
     flow = video_graph(tmp_path, "a: {type: optical_flow}", "features_out").process(x, 30)

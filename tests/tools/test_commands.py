@@ -128,6 +128,7 @@ def test_a_terminated_run_leaves_nothing_behind(folder):
     assert process.returncode and [path.name for path in folder.iterdir()] == ["in.wav"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "ending"), [("-", signal.SIGTERM), ("/dev/stdin", signal.SIGINT)])
 def test_a_signal_ends_a_run_whose_pipe_has_gone_silent(name, ending, folder):
     with subprocess.Popen(

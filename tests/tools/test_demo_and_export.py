@@ -14,6 +14,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.long
 def test_the_demo_replaces_only_what_it_wrote(tmp_path, monkeypatch):
     folder = tmp_path / "demo"
 

@@ -71,6 +71,7 @@ def test_plan_refuses_what_it_measures_and_its_setting_works(tmp_path):
     assert plan["nodes"][1]["compute_ms"] >= 2
 
 
+@pytest.mark.long
 def test_plan_offers_no_setting_where_none_would_help(tmp_path):
     graph = slow_graph(tmp_path, SLEEPER % (0.012, 1))
     assert "too slow to keep up live. Most of it is in node 'nap'" in invoke("plan", graph).stdout
@@ -145,6 +146,7 @@ def test_a_file_run_gives_time_by_node_for_audio_and_video(tmp_path):
     assert report["compute_seconds"] >= report["node_seconds"]["look"] >= 6 * 0.01
 
 
+@pytest.mark.long
 def test_a_live_run_traces_and_taps_its_audio_and_its_video(tmp_path):
     graph = hopline.load(slow_graph(tmp_path, BOTH_KINDS % 0))
     with socket.socket(type=socket.SOCK_DGRAM) as receiver:
@@ -159,6 +161,7 @@ def test_a_live_run_traces_and_taps_its_audio_and_its_video(tmp_path):
     assert np.load("a.npy").shape[-1] == pytest.approx(report["seconds"] * 44100, abs=44)
 
 
+@pytest.mark.long
 def test_realtime_keeps_the_pace_and_the_samples(tmp_path):
     nodes = "a: {type: audio_in}\nb: {type: audio_in}\nup: {type: resample, like: a}\nm: {type: mix, from: [a, up]}"
     graph = graph_file(tmp_path, nodes, head="latency: 5s\n")
@@ -191,6 +194,7 @@ def test_realtime_fails_a_missed_budget_and_keeps_the_output(case, tmp_path):
     assert np.array_equal(decode("o.wav"), decode("in.wav"))
 
 
+@pytest.mark.long
 def test_realtime_holds_video_to_the_budget_on_a_clock_of_its_own(tmp_path):
     graph = slow_graph(tmp_path, BOTH_KINDS % 0.26, "latency: 250ms\n")
     with pytest.raises(hopline.RunError, match=r"(?s)6 of 6 frames were late.*node 'look'"):

@@ -146,6 +146,7 @@ def test_a_solver_and_a_compression_go_into_the_weights(command, speech, tmp_pat
         command("compress", small, *own, "-o", tmp_path / "again.safetensors")
 
 
+@pytest.mark.long
 def test_a_flow_on_pictures_learns_and_gets_a_solver(command, tmp_path):
     (tmp_path / "net.py").write_text(NETWORKS)
     (graph := tmp_path / "video.yaml").write_text(

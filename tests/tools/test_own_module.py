@@ -41,6 +41,7 @@ class Shortens(nn.Conv1d):
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "options"), [("Filter", []), ("Mask", ["--layout", "BTF", "--rate", 48000])]
 )

@@ -42,6 +42,7 @@ def overfitting_run(checkpoint, stop_at=None):
     return model["number"].item(), path
 
 
+@pytest.mark.long
 def test_a_stage_ends_with_the_weights_that_did_best_on_held_out_data(tmp_path):
     kept, path = overfitting_run(tmp_path / "whole")
     assert kept == path[2 * VALIDATE_EVERY - 1] and path[-1] > 0.7
@@ -87,6 +88,7 @@ def test_short_noises_come_one_by_one_and_not_as_a_loop():
     assert len(starts) > 2 and len(set(np.diff(starts))) > 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rate", [16000, 48000])
 def test_the_world_is_varied_and_its_target_is_the_speech_in_it(rate):
     speech = Recordings([[read_mono(CLIP, rate)]], rate)

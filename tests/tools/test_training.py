@@ -42,6 +42,7 @@ def changed(before, after):
     return {name.partition(".")[0] for name in old if not torch.equal(old[name], new[name])}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("task", sorted(TASKS.keys() - {"keywords", "video-denoise-unet"}))
 def test_any_shipped_model_is_fine_tuned_and_used_by_path(task, command, tmp_path):
     _, *later = TASKS[task].recipe.stages
@@ -74,6 +75,7 @@ def test_training_starts_from_nothing_and_takes_recorded_pairs(task, data, comma
     assert changed(tmp_path / "0.safetensors", tmp_path / "2.safetensors")
 
 
+@pytest.mark.long
 def test_you_can_train_your_own_words(command, tmp_path):
     path, length = tmp_path / "mine.safetensors", ("--steps", 120, "--batch", 16)
     command("train", "keywords", *data_for("keywords"), *length, "--device", "cpu", "-o", path)
@@ -193,6 +195,7 @@ def test_a_solver_is_learned_for_a_frozen_model(command, tmp_path, monkeypatch):
     assert ours == eulers or (config["solver"] == "learned") == (ours < eulers)
 
 
+@pytest.mark.long
 def test_compression_lowers_the_cost(command, tmp_path):
     path, options = tmp_path / "small.safetensors", ("--rank", 2, "--steps", 1, *BRIEFLY)
     command("compress", "rephase", "--speech", "speech", *options, "-o", path)

@@ -73,6 +73,7 @@ def test_partial_text_settles_and_one_final_text_follows(scripted, phrase):
         )
 
 
+@pytest.mark.long
 def test_a_stuck_recogniser_never_holds_up_the_audio(scripted, phrase):
     x = placed(phrase, 1)
     with hopline.load("denoise-captions", **TINY).open_pool(3, 16000, realtime=False) as pool:

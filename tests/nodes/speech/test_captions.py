@@ -38,6 +38,7 @@ def test_a_file_becomes_subtitles_and_silence_none(whisper, phrase, tmp_path):
         assert hopline.load("captions", **TINY).process(quiet, 16000) == []
 
 
+@pytest.mark.long
 def test_whisper_hears_at_any_level_offset_and_polarity(whisper, phrase):
     graph, x = hopline.load("captions", **TINY, pause="800ms"), placed(phrase, 1)
     wanted, found = (
@@ -63,6 +64,7 @@ def test_the_sampled_padding_gives_the_chances_of_the_whole_window(whisper, phra
     assert 0 < divergence.mean() < 0.002
 
 
+@pytest.mark.long
 def test_a_prompt_mends_a_name_and_words_keep_their_times_through_the_server(whisper):
     # The clip's first sentence ends at 2.9 s, and the name follows at 3.25 s. Here they are later.
     x = np.pad(np.insert(read_mono(CLIP, 16000), 49600, np.zeros(16000)), (32000, 0))
@@ -82,6 +84,7 @@ def test_a_prompt_mends_a_name_and_words_keep_their_times_through_the_server(whi
     np.testing.assert_allclose([before.end, after.start], [4.9, 6.25], atol=0.25)
 
 
+@pytest.mark.long
 def test_a_later_start_imports_neither_torch_nor_transformers(whisper):
     hopline.load("captions", **TINY).open(16000).close()
     script = (
@@ -91,6 +94,7 @@ def test_a_later_start_imports_neither_torch_nor_transformers(whisper):
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.long
 def test_a_live_run_says_when_it_listens(phrase, tmp_path):
     sound = encode(tmp_path / "talk.wav", phrase[:16000], 16000).read_bytes()
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -106,6 +110,7 @@ def test_a_live_run_says_when_it_listens(phrase, tmp_path):
     assert "Listening." in said.splitlines()
 
 
+@pytest.mark.long
 @needs_data
 def test_captions_follow_a_change_of_language(whisper, phrase):
     german = decode_part(DATA / "speech48/kerstin-de.opus", start=30, seconds=6)

@@ -81,6 +81,7 @@ def test_vad_hears_a_quiet_voice_after_a_loud_one(phrase):
     np.testing.assert_allclose(np.subtract(found[1], len(x) / 16000), found[0], atol=0.1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["very quiet", "all at once"])
 def test_keywords_and_the_gate_hear_it_too(how):
     x = version1.speech()

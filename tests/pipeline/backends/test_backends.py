@@ -55,6 +55,7 @@ def test_native_products_are_right_at_any_shape_and_layout(seed):
         assert_close(product[0], arrays[0] @ arrays[1], 1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("lanes", "registers"), [(4, 16), (4, 32), (16, 32)])
 def test_kernels_tiled_for_other_processors_agree(lanes, registers, denoiser):
     target = dataclasses.replace(host_target(), lanes=lanes, registers=registers)

@@ -65,10 +65,9 @@ def test_the_step_runs_on_fake_cuda_tensors_and_holds_no_others(graph, spec, opt
     )  # frames move as bytes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("half", "most"), [pytest.param("fp16", 0.01, marks=pytest.mark.long), ("bf16", 0.1)]
-)
+@pytest.mark.parametrize(("half", "most"), [("fp16", 0.01), ("bf16", 0.1)])
 def test_half_precision_reports_its_error(device, half, most):
     """It is reported for speech, so it is compared on speech."""
     with wave.open(str(ROOT / "tests/compatibility/version1/speech.wav")) as file:
@@ -83,6 +82,7 @@ def test_half_precision_reports_its_error(device, half, most):
     assert 1e-5 < error < most and error / 10 < region["precision_error"] < error * 10
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 def test_torch_compile_fuses_the_step(device):
     require("g++")

@@ -276,6 +276,7 @@ def test_the_last_state_is_no_output_of_a_stream():
         assert_close(y, wanted.detach())
 
 
+@pytest.mark.long
 def test_a_head_on_the_last_state_answers_for_the_signal_so_far():
     def model(cell, head, x):
         h = None

@@ -157,6 +157,7 @@ def test_a_model_that_reads_values_which_a_probe_skipped_is_refused_for_that():
         hopline.streamify(model, torch.randn(1, 1, 4096))
 
 
+@pytest.mark.long
 def test_a_usual_model_compiles_without_the_slow_parts_of_torch():
     script = """
 import sys, torch, hopline

@@ -74,6 +74,7 @@ def test_a_random_network_streams_exactly_or_is_refused(recipe, backend, steps):
         assert_close(run_chunked(stream, long), model(long))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(100, 115))
 def test_the_future_never_changes_what_was_released(seed):
     """What a stream has released is the offline output of any signal that starts that way."""

@@ -78,6 +78,7 @@ def streamed(model, example, **options):
         return hopline.streamify(model, example, 1, max_context=CONTEXT, sinks=SINKS, **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ROTATIONS)
 def test_each_way_to_write_rotary_positions_is_renumbered(name):
     model, x = Rotary(ROTATIONS[name]), torch.randn(1, 70, WIDTH)

@@ -204,6 +204,7 @@ def test_events_that_a_node_owes_are_waited_for_and_their_failure_is_the_streams
     run(wait())
 
 
+@pytest.mark.long
 def test_pooled_streams_give_the_file_runs_and_one_failure_reaches_only_its_own_tasks(moody):
     graph, signals = hopline.load("denoise"), noise(14, 6000)
 
@@ -235,6 +236,7 @@ def test_pooled_streams_give_the_file_runs_and_one_failure_reaches_only_its_own_
         assert_close(made, graph.process(x, 16000))
 
 
+@pytest.mark.long
 def test_500_streams_that_are_cancelled_and_fail_at_random_leave_nothing_behind(moody):
     draw, endings = random.Random(0), []
 

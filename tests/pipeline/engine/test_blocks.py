@@ -80,6 +80,7 @@ def signal(steps, seed):
     return noise(2, steps, seed=seed, level=0.02) + np.float32([[0.5], [-0.01]])
 
 
+@pytest.mark.long
 def test_streams_that_come_go_and_change_get_what_each_would_alone(graph, pool, stepped):
     rng, running, ended = np.random.default_rng(0), {}, 0
     for turn in range(70):

@@ -118,6 +118,7 @@ def test_the_same_weights_change_no_bit(graph, saved):
     assert np.array_equal(found, streamed(graph, x, RATE))
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*low precision")
 def test_narrow_weights_are_narrowed_again(saved, forbid_compiling):
     x, (old, new) = noise(HALF), (trained(seed, width=1400) for seed in (0, 1))
@@ -219,6 +220,7 @@ def test_another_thread_loads_while_the_hops_go_on(graph, saved):
     assert np.allclose(chunks[still_old:], new, atol=1e-4)
 
 
+@pytest.mark.long
 def test_a_flow_keeps_its_new_weights_at_every_number_of_steps(saved, caplog):
     x, old, new = noise(2400), trained(0, Velocity), trained(1, Velocity)
     with graph_of(old).open(RATE) as stream, graph_of(new).open(RATE) as wanted:

@@ -133,6 +133,7 @@ def test_a_graphs_state_is_refused_by_other_weights_and_the_stream_is_left_as_it
     assert_close(whole, graphs[1].process(x, 16000))
 
 
+@pytest.mark.long
 def test_version_1_state_of_one_shipped_graph_is_refused_by_another():
     stream = hopline.load("podcast").open(16000)
     with pytest.raises(hopline.HoplineError, match="another graph"):

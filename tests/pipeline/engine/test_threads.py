@@ -166,6 +166,7 @@ def test_the_nodes_times_add_up_to_no_more_than_the_clock_s(wide):
     assert push.nodes["net"] > push.nodes.get("level", 0)
 
 
+@pytest.mark.long
 def test_other_solver_steps_keep_the_threads():
     with hopline.load("denoise", steps=1).open(16000, threads=2) as stream:
         stream.set("flow.steps", 0)

@@ -237,6 +237,7 @@ def test_no_value_can_be_set_that_a_stream_would_refuse(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_gate_with_the_compiled_forms_of_its_host_nodes(tmp_path):
     exported = Exported(export_c("gate", tmp_path / "c", "--rate", 44100, "--channels", 2, "--no-check"))  # fmt: skip
     x = speech(44100, 2)
@@ -249,6 +250,7 @@ def test_gate_with_the_compiled_forms_of_its_host_nodes(tmp_path):
     assert "Weights: vad" in notice and "Apache-2.0" in notice and "LibriSpeech" in notice
 
 
+@pytest.mark.long
 def test_the_echo_canceller_with_its_two_inputs(tmp_path):
     folder = export_c("cancel-echo", tmp_path / "c", "--no-check")
     voice = speech(48000, 1)

@@ -50,6 +50,7 @@ def test_a_graph_past_a_limit_is_refused_before_it_is_built(words, tmp_path):
         load(tmp_path, TOO_LARGE[words]).plan()
 
 
+@pytest.mark.long
 def test_includes_that_multiply_are_refused(tmp_path):
     for level in range(12):
         graph_file(

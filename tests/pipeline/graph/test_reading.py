@@ -114,6 +114,7 @@ def test_an_included_graph_has_ports_parameters_and_its_own_folder(tmp_path):
         assert_close(stream.push(x)[1, 500:], 2 * x[0, 500:])
 
 
+@pytest.mark.long
 def test_a_mangled_graph_loads_or_is_refused_clearly(tmp_path):
     rng, text = random.Random(0), reader.shipped()["denoise"].read_text()
     pieces = [

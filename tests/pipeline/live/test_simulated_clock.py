@@ -124,6 +124,7 @@ def test_the_fail_policy_stops_at_the_first_late_hop(tmp_path):
         room.run(1)
 
 
+@pytest.mark.long
 def test_under_load_the_solver_takes_fewer_steps_and_then_climbs_back():
     load_factor = [1]
     room = Room(
@@ -166,6 +167,7 @@ def test_a_switch_of_solver_steps_does_not_click():
     assert decibels(switched - steady[2]) < decibels(steady[0] - steady[2])
 
 
+@pytest.mark.long
 def test_a_thread_making_cyclic_garbage_causes_no_long_collection_and_no_dropout(tmp_path):
     """Each collection stalls the simulated thread for a microsecond for each object it could visit."""
     room = Room(load(tmp_path, FRAMED), sine(SLOW), 8000)

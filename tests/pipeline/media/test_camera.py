@@ -53,6 +53,7 @@ def test_a_camera_that_sends_only_broken_frames_or_another_size_is_refused(monke
         Camera("camera", HD)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "codec", "layout"),
     [("a.mp4", (), "yuv420p"), ("a.mkv", "ffv1", "yuv444p"), ("a.y4m", (), "yuv444p")],

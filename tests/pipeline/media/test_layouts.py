@@ -61,6 +61,7 @@ def pitches_by_speaker(paths, folder):
         yield dict(zip(names, abs(np.fft.rfft(sound.T)).argmax(1).tolist(), strict=True))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_channel_comes_out_in_its_place_or_its_layout_is_refused(layout, tmp_path):
     speakers = LAYOUTS[layout].split()

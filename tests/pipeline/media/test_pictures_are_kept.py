@@ -98,6 +98,7 @@ def test_start_keeps_a_lossless_picture_that_goes_round_the_graph(tmp_path):
     assert raw_frames(target, "yuv444p10le") == whole[len(whole) // 2 :]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("suffix", "options"),
     [
@@ -213,6 +214,7 @@ def test_a_single_tiny_frame_is_read_back(suffix, tmp_path):
     assert frames(back).shape == (1, 2, 2, 3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("suffix", ["ts", "flv", "avi", "h264", "mpg", "gif", "mkv"])
 def test_start_finds_its_frame_however_the_format_seeks(suffix, tmp_path):
     options = "" if suffix == "gif" else "-c:v libx264 -g 100 -sc_threshold 0 -bf 0"
@@ -262,6 +264,7 @@ class Denoising(Smoothing, RemovesPictureNoise):
     """The same, but it tells the run."""
 
 
+@pytest.mark.long
 def test_denoised_frames_get_a_quicker_encoder_that_is_as_faithful(tmp_path):
     def written(node, source, name):
         build = hopline.GraphBuilder()

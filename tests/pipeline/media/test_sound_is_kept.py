@@ -165,6 +165,7 @@ def test_dull_mono_followed_by_bright_stereo_keeps_both(suffix, first, second, t
     assert np.array_equal(late, sound[:, 3 * 48000 :])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("length", [0, 1, 15, 700])
 @pytest.mark.parametrize(
     "suffix", ["wav", "aiff", "flac", "mp3", "m4a", "opus", "mka", "webm", "mov"]

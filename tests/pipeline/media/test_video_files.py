@@ -160,6 +160,7 @@ def test_a_video_graph_copies_the_sound(talk, tmp_path):
     assert frames(large).shape == (25, 128, 192, 3)
 
 
+@pytest.mark.long
 def test_call_cleans_both_from_one_file_to_one(talk, tmp_path):
     said = hopline_command(
         "run", "call", "-i", talk, "-o", clean := tmp_path / "clean.mp4", "--duration", 0.6

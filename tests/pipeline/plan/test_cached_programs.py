@@ -63,6 +63,7 @@ print(made, replays, "torch" in sys.modules)
 """
 
 
+@pytest.mark.long
 def test_a_cached_graph_starts_without_torch_and_is_checked_once_on_a_new_executor(
     tmp_path, monkeypatch
 ):

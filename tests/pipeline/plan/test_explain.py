@@ -54,6 +54,7 @@ def test_the_architecture_page_shows_what_the_compiler_makes(excerpts):
         assert_shows(kernel, line)
 
 
+@pytest.mark.long
 def test_the_command_explains_each_backend(excerpts):
     on_torch = invoke("plan", "smooth.yaml", "--explain", "--backend", "torch").stdout
     assert "= conv(" in on_torch and "without loop nests" in on_torch

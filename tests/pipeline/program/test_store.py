@@ -126,6 +126,7 @@ def test_processes_may_write_and_evict_at_once():
     assert [process.wait() for process in processes] == [0, 0, 0]
 
 
+@pytest.mark.long
 @on_linux
 def test_a_graph_s_hops_share_their_weights_and_outlive_the_cache(folder, tmp_path):
     graph = load(tmp_path, "p: {type: speech_probability}\nout: {type: features_out}")

@@ -274,6 +274,7 @@ def test_events_go_beside_the_sound_and_an_inner_output_folder_is_not_read(folde
         ]
 
 
+@pytest.mark.long
 def test_every_core_works_and_a_killed_worker_loses_nothing(folder):
     command = [*HOPLINE, "run", held_graph(folder), "-i", "in", "-o", "out"]
     with subprocess.Popen(command) as process:
@@ -285,6 +286,7 @@ def test_every_core_works_and_a_killed_worker_loses_nothing(folder):
     assert all(np.array_equal(decode(f"out/{n}.wav"), decode(f"in/{n}.wav")) for n in range(3))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_batch_leaves_no_worker_and_goes_on_later(folder, stop):
     graph = held_graph(folder)

@@ -55,6 +55,7 @@ def wait_until_stalled(pipe):
         before, (now,) = now, struct.unpack("i", fcntl.ioctl(pipe, termios.FIONREAD, b"\0" * 4))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.parametrize("seconds", [5, 120], ids=["while it finishes", "while it runs"])
 def test_a_signal_ends_a_run_whose_reader_has_stalled(stop, seconds, tmp_path):

@@ -141,6 +141,7 @@ def test_a_failure_names_its_node_and_keeps_the_recording(node, deed, tmp_path):
     assert decode("out.m4a").any()
 
 
+@pytest.mark.long
 def test_a_slow_nodes_failure_ends_the_run_while_no_input_comes(tmp_path):
     (tmp_path / "late.py").write_text(
         NODES + "\ndef raises_late(): time.sleep(1); raises()\nSlowBad.backlog_seconds = 60"
@@ -221,6 +222,7 @@ def test_a_recording_keeps_every_frame_of_a_burst(node, tmp_path):
     assert frames("out.mkv", "gray").any((1, 2, 3)).tolist() == [True] * 150
 
 
+@pytest.mark.long
 def test_a_slow_node_drops_nothing_of_a_burst_of_sound(tmp_path):
     graph = load(tmp_path, "n: {type: 'mine.py:Sluggish'}")
     with stream_of(sound(3), "close") as url, LiveRun(graph, url, "out.wav") as run:

@@ -49,6 +49,7 @@ def test_without_portaudio_files_work_and_live_says_what_to_install(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_no_screen_no_camera_and_no_sender_are_each_explained(tmp_path):
     bare = {name: value for name, value in os.environ.items() if "DISPLAY" not in name}
     datagrams = f"udp://127.0.0.1:{free_port(socket.SOCK_DGRAM)}?localaddr=127.0.0.1"

@@ -59,12 +59,14 @@ def killed_while_recording(folder, suffixes, is_complete, film=()):
     return takes.values()
 
 
+@pytest.mark.long
 def test_after_kill_9_a_recording_plays_up_to_its_last_second(tmp_path):
     suffixes = ["wav", "flac", "mp3", "m4a", "opus", "mka"]
     for take in killed_while_recording(tmp_path, suffixes, lambda take: seconds_in(take) > 5):
         assert 5 < seconds_in(take) < 6.1, take
 
 
+@pytest.mark.long
 def test_after_kill_9_so_does_a_film(tmp_path):
     def is_complete(take):
         command = ["ffmpeg", "-v", "quiet", "-i", take, "-an", "-f", "framecrc", "-"]

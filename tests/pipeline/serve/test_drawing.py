@@ -2,9 +2,12 @@
 
 from xml.etree import ElementTree
 
+import pytest
+
 from support.programs import hopline_command
 
 
+@pytest.mark.long
 def test_plan_draws_each_node_with_its_delay_cost_and_backend():
     drawing = ElementTree.fromstring(hopline_command("plan", "dereverb", "--svg").stdout)
     words = [text.text or "" for text in drawing.iter("{http://www.w3.org/2000/svg}text")]

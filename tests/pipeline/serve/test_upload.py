@@ -122,6 +122,7 @@ class Scale(hopline.HostNode):
 """
 
 
+@pytest.mark.long
 def test_a_file_gets_the_served_graph_though_that_is_edited_on_disk(tmp_path):
     (code := tmp_path / "scale.py").write_text(SCALE)
     inner = graph_file(tmp_path, "a: {type: scale.py:Scale, factor: 0.5}", "inner.yaml")

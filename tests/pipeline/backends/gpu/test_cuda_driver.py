@@ -26,6 +26,7 @@ def spilled_bytes(generated, architecture):
     return set(map(int, re.findall(r"(\d+) bytes spill", log)))
 
 
+@pytest.mark.long
 def test_the_real_bindings_drive_a_mock_of_the_driver(tmp_path):
     require("g++")
     folder = ROOT / "tests/support/mock_cuda"
@@ -40,7 +41,8 @@ def test_the_real_bindings_drive_a_mock_of_the_driver(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("architecture", [pytest.param("sm_75", marks=pytest.mark.long), "sm_90"])
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_nvrtc_compiles_every_kind_of_nest_and_every_function(architecture):
     for program, target in (
         (every_kind(), ONE_BLOCK),
