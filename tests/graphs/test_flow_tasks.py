@@ -108,30 +108,17 @@ def features_of(x, node, folder):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "node"), [("vocode", "mel"), ("rephase", "magnitude")])
-def test_speech_that_is_made_from_features_has_those_features(name, node, speech, tmp_path):
-    features = features_of(speech, node, tmp_path)
-    made = hopline.load(name).from_features().process(features, 16000)
-    assert made.shape == speech.shape and abs(decibels(made) - decibels(speech)) < 2
-    assert np.corrcoef(features_of(made, node, tmp_path).ravel(), features.ravel())[0, 1] > 0.97
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("name", "node"),
-    [("vocode", "mel"), ("rephase", "magnitude")],
-)
 def test_features_come_from_python_or_a_file(name, node, speech, tmp_path):
-    graph = hopline.load(name, solver="euler", steps=1)
+    graph = hopline.load(name)
     features = features_of(speech, node, tmp_path)
     made = graph.from_features().process(features, 16000)
-    assert made.shape == speech.shape and decibels(made) > decibels(speech) - 10
+    assert made.shape == speech.shape and abs(decibels(made) - decibels(speech)) < 2
+    assert np.corrcoef(features_of(made, node, tmp_path).ravel(), features.ravel())[0, 1] > 0.97
     with graph.from_features().open(16000) as stream:
         parts = [stream.push(features[:, :7]), stream.push(features[:, 7:]), stream.flush()]
     assert np.array_equal(np.concatenate(parts), made)
     np.save(path := tmp_path / "features.npy", features.astype(float))
-    invoke(
-        "run", name, "-i", path, "-o", tmp_path / "made.wav", "--set=solver=euler", "--set=steps=1"
-    )
+    invoke("run", name, "-i", path, "-o", tmp_path / "made.wav")
     assert abs(decode(tmp_path / "made.wav")[0] - made).max() < 1e-4
     np.save(path, features.T)
     with pytest.raises(hopline.HoplineError, match="Swap its last two axes"):
