@@ -23,7 +23,7 @@ from support.programs import encode, ffmpeg, meter, require
 from support.segmenter import made_up_segmenter
 from support.sofa import write_sofa
 from support.speech import TINY, placed, tiny_whisper
-from support.video import frames, psnr, run, scene
+from support.video import frames, grainy, psnr, run, scene
 from support.voices import write_voice
 
 RATE = 16000
@@ -217,11 +217,6 @@ def test_speak(tmp_path):
     times = [time for word in sentence.words for time in (word.start, word.end)]
     assert times == sorted(times) and 0 < times[-1] <= len(made["speech"]) / RATE
     assert made["speech"].std() > 0.01
-
-
-def grainy(clip):
-    grain = np.random.default_rng(0).normal(0, 15, clip.shape)
-    return (clip + grain).clip(0, 255).astype(np.uint8)
 
 
 def assert_is_less_grainy(seen, clean):

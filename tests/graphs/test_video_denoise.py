@@ -25,8 +25,8 @@ from hopline.tools.scoring.video import CAMERAS, recorded
 from hopline.tools.train.camera import Camera
 
 from support.programs import DATA, needs_data, require
+from support.video import grainy, scene
 from support.video import psnr as rgb_psnr
-from support.video import scene
 
 NAME = "video-denoise"
 
@@ -48,10 +48,6 @@ def room(count, width=128, height=96, seed=0, speed=0):
     clip = scene(count, width, height, seed, speed).transpose(0, 3, 1, 2).copy()
     clip[:, 1:] = 96 + clip[:, 1:] // 4
     return recorded(clip, Camera(0))
-
-
-def grainy(rgb):
-    return (rgb + np.random.default_rng(0).normal(0, 15, rgb.shape)).clip(0, 255).astype(np.uint8)
 
 
 def test_it_streams_as_it_runs_offline_at_an_odd_size():

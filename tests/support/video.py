@@ -114,5 +114,10 @@ def scene(count, width=64, height=48, seed=0, speed=1):
     return np.stack([np.roll(picture, -speed * index, 1)[:, :width] for index in range(count)])
 
 
+def grainy(clip):
+    grain = np.random.default_rng(0).normal(0, 15, clip.shape)
+    return (clip + grain).clip(0, 255).astype(np.uint8)
+
+
 def psnr(clean, seen):
     return 10 * np.log10(255**2 / np.mean(np.square(clean.astype(float) - seen)))
