@@ -145,14 +145,18 @@ def _signed_like(magnitude: Vector, x: Vector) -> Vector:
 
 
 def _exp(x: Vector) -> Vector:
-    """Whole doublings go straight into the float's exponent, and a series gives the rest."""
-    x = x.map("max", -88.0).map("min", 89.0)
-    shifted = x * (1 / math.log(2)) + (_ROUNDER + 127)
-    doublings = shifted - (_ROUNDER + 127)
+    """Whole doublings go straight into the float's exponent, and a series gives the rest.
+
+    The largest results need 128 doublings, one more than an exponent holds. So one of them always
+    goes into the series. Results under 2e-38 become zero.
+    """
+    x = x.map("max", -87.5).map("min", 89.0)
+    shifted = x * (1 / math.log(2)) + (_ROUNDER + 126)
+    doublings = shifted - (_ROUNDER + 126)
     for part in (_LN2_HIGH, math.log(2) - _LN2_HIGH):
         x = x - doublings * part
     exponent = shifted.convert("bitcast", "i32").instruction("shl", 23)
-    series = _polynomial(x, [1 / math.factorial(n) for n in range(7)])
+    series = _polynomial(x, [2 / math.factorial(n) for n in range(7)])
     return series * exponent.convert("bitcast", "float")
 
 

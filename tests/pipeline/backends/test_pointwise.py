@@ -74,6 +74,14 @@ def test_a_native_function_is_accurate_and_keeps_its_special_values(name):
     np.testing.assert_allclose(found, wanted, rtol=5e-6, atol=near_zeros)
 
 
+def test_native_exp_is_finite_as_far_as_a_float_reaches():
+    given = np.linspace(86, 90, 401, dtype="f")
+    for operands in ([given], [-given]):
+        with np.errstate(over="ignore"):
+            wanted = np.float32(by_numpy("exp", operands))
+        np.testing.assert_allclose(computed("exp", operands, "native"), wanted, 5e-6, 2e-38)
+
+
 @every_backend
 def test_large_integers_are_divided_as_python_divides_them(backend):
     sizes = np.array([1, 7, 3 * 2**30, 2**32, 2**40 + 3, 2**62 + 1])
