@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger("hopline")
 _STATELESS_SECONDS = Fraction(1, 50)  # a part of such a hop runs at once, so its size costs no wait
+_LONGEST_LIST_OF_NAMES = 24
 
 
 @dataclass
@@ -73,7 +74,10 @@ class Region:
 
     @property
     def _names(self) -> str:
-        return ", ".join(bound.name for bound in self.nodes)
+        """A long list would push the progress off the end of a terminal's line."""
+        names = ", ".join(bound.name for bound in self.nodes)
+        is_short = len(self.nodes) == 1 or len(names) <= _LONGEST_LIST_OF_NAMES
+        return names if is_short else f"{len(self.nodes)} nodes"
 
     def lowered(self, least_hop: Fraction) -> StreamingProgram:
         """Its Program, at the shortest hop that lasts `least_hop` seconds."""

@@ -16,6 +16,7 @@ from torch import nn
 import hopline
 from hopline import progress
 
+from support.graphs import load
 from support.streams import assert_streams
 
 
@@ -50,6 +51,17 @@ def test_elsewhere_it_is_logged(monkeypatch, caplog):
     with caplog.at_level(logging.INFO, "hopline"):
         hopline.streamify(waiting_for(lambda: "tracing" in caplog.text), torch.randn(1, 64))
     assert "Compiling the model: tracing" in caplog.text
+
+
+def test_many_nodes_are_counted_so_that_the_line_has_room_for_the_progress(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setenv("HOPLINE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(progress.log, "propagate", True)
+    nodes = "\n".join(f"quieter{n}: {{type: gain, db: -1}}" for n in range(9))
+    with caplog.at_level(logging.INFO, "hopline"):
+        load(tmp_path, nodes).process([0.5], 8000)
+    assert "Compiling 9 nodes (" in caplog.text and "quieter" not in caplog.text
 
 
 def test_a_quick_compilation_shows_nothing(monkeypatch):
