@@ -13,8 +13,10 @@ GPU_REPORT ?= gpu.json
 GPU_TESTS := --ignore=tests/pipeline/backends/gpu/test_opencl.py --ignore=tests/pipeline/engine/test_threads.py --ignore=tests/pipeline/engine/test_async_stream.py --ignore=tests/models/test_background.py tests/pipeline/backends tests/pipeline/compiler tests/pipeline/engine tests/models
 # Each worker takes a run of neighbouring tests, since those share fixtures and compiled graphs.
 ON_TWO_CORES := -n 2 --dist worksteal
+WAITING := tests/pipeline/run tests/pipeline/serve tests/tools/test_voice_agent.py
+KEPT_TIME := $(VENV)/.loopback-passed
 
-.PHONY: demo test test-long test-wheel lint format docs bench models gpu
+.PHONY: demo test test-long test-computing test-waiting test-wheel lint format docs bench models gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/hopline demo
@@ -25,10 +27,20 @@ test: $(VENV)/.test-tools
 	$(BIN)/python -m compileall -q pipeline nodes models tools
 	$(BIN)/pytest $(ON_TWO_CORES) -m "not long and not loopback"
 
-# The loopback tests run in real time: alone, and again if the machine itself drops audio.
+# Tests that wait for a clock or a server leave the cores mostly idle. Those that only compute fill
+# that time, at the lowest priority. A busy machine may drop audio, so a real-time test that fails
+# is tried again when nothing else runs.
 test-long: $(VENV)/.test-tools
-	$(BIN)/pytest $(ON_TWO_CORES) -m long
-	$(BIN)/pytest -m loopback --reruns 2
+	rm -f $(KEPT_TIME)
+	$(MAKE) --jobs 2 test-computing test-waiting
+	test -e $(KEPT_TIME) || $(BIN)/pytest -m loopback --last-failed --reruns 1
+
+test-computing:
+	nice -n 19 $(BIN)/pytest $(ON_TWO_CORES) -p no:cacheprovider -m long $(addprefix --ignore=,$(WAITING))
+
+test-waiting:
+	$(BIN)/pytest -m long $(WAITING)
+	-$(BIN)/pytest -m loopback --cache-clear && touch $(KEPT_TIME)
 
 test-wheel:
 	$(PYTHON) .ci/check_wheel.py
