@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from hopline.errors import HoplineWarning
 from hopline.media import targets
+from hopline.tools.exits import stop_if_terminated
 from hopline.tools.flags import with_flags
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ def progress() -> Iterator[Callable[[str, float, float | None], None]]:
     with ExitStack() as showing:
 
         def show(label: str, done: float, total: float | None) -> None:
+            stop_if_terminated()
             if bar.disable:
                 return
             bar.update(task, description=label, completed=done, total=total)

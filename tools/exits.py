@@ -14,6 +14,7 @@ from typing import NoReturn
 _AFTER_FAILURE_SECONDS, _AFTER_SUCCESS_SECONDS = 0.3, 2.0
 had_live_run = threading.Event()
 """A command sets it before it opens a device or a URL. See `run_and_exit`."""
+_was_terminated = False
 
 
 class Terminated(KeyboardInterrupt):
@@ -21,7 +22,15 @@ class Terminated(KeyboardInterrupt):
 
 
 def _terminate(*_: object) -> NoReturn:
+    global _was_terminated
+    _was_terminated = True
     raise Terminated
+
+
+def stop_if_terminated() -> None:
+    """A finaliser or a library's bare `except` may have dropped the signal, which comes once."""
+    if _was_terminated:
+        raise Terminated
 
 
 def run_and_exit(command: Callable[[], int]) -> NoReturn:

@@ -128,6 +128,26 @@ def test_a_terminated_run_leaves_nothing_behind(folder):
     assert process.returncode and [path.name for path in folder.iterdir()] == ["in.wav"]
 
 
+CARELESS = """
+import contextlib, signal, hopline
+
+class Careless(hopline.HostNode):
+    def open(self, inputs):
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+
+    def process(self, chunk):
+        return chunk
+"""
+
+
+def test_a_sigterm_that_other_code_has_dropped_still_ends_the_run(folder):
+    (folder / "careless.py").write_text(CARELESS)
+    graph = graph_file(folder, "c: {type: 'careless.py:Careless'}")
+    hopline_command("run", graph, "-i", "in.wav", "-o", "new.wav", status=130)
+    assert not list(folder.glob("*new*"))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "ending"), [("-", signal.SIGTERM), ("/dev/stdin", signal.SIGINT)])
 def test_a_signal_ends_a_run_whose_pipe_has_gone_silent(name, ending, folder):
