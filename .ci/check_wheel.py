@@ -134,10 +134,12 @@ def check(name: str, python: Path, wheel: Path) -> str:
     installed("hopline", *on_onnx)
 
     installed("pip", "install", "--no-compile", f"{wheel}[{EXTRAS}]")
-    tests = [*TESTS, *FOR_THE_NEWEST_PYAV] if name == "newest" else TESTS
-    tested = installed("pytest", "-q", "-m", "not long and not loopback", *tests)
-    long_tests = [*LONG_TESTS, *LONG_FOR_THE_NEWEST_PYAV] if name == "newest" else LONG_TESTS
-    tested += installed("pytest", "-q", *long_tests)
+    tests, long_tests, options = TESTS, LONG_TESTS, ["-q"]
+    if name == "newest":
+        tests, long_tests = [*tests, *FOR_THE_NEWEST_PYAV], [*long_tests, *LONG_FOR_THE_NEWEST_PYAV]
+        options += ["-n", "2", "--dist", "worksteal"]  # or it would go on alone, on one core
+    tested = installed("pytest", *options, "-m", "not long and not loopback", *tests)
+    tested += installed("pytest", *options, *long_tests)
     pattern = r"^(?:av|numpy|torch|transformers)==.*"
     versions = ", ".join(re.findall(pattern, installed("pip", "freeze"), re.MULTILINE))
     python_version = installed("python", "--version").strip()
