@@ -33,7 +33,7 @@ test: $(VENV)/.test-tools
 test-long: $(VENV)/.test-tools
 	rm -f $(KEPT_TIME)
 	$(MAKE) --jobs 2 test-computing test-waiting
-	test -e $(KEPT_TIME) || $(BIN)/pytest -m loopback --last-failed --reruns 1
+	test -e $(KEPT_TIME) || $(BIN)/pytest -m loopback --last-failed --reruns 2
 
 test-computing:
 	nice -n 19 $(BIN)/pytest $(ON_TWO_CORES) -p no:cacheprovider -m long $(addprefix --ignore=,$(WAITING))
