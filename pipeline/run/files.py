@@ -71,11 +71,10 @@ def run_files(
             writing = WriteBehind(outputs.writers)
             closing.callback(writing.close)
             undo.pop_all()
-        measuring_began = time.perf_counter()
         if normalising and normalising.nodes():
             normalising.measure(sources, how, outputs, backend, threads, on_progress)
             plan = inputs.plan(backend, normalising.nodes(), tapped)
-        measuring_seconds = time.perf_counter() - measuring_began
+        measuring_seconds = normalising.seconds_taken if normalising else 0
         feed: Feed
         if realtime:
             feed = _feed_as_if_live(plan, profile or Profile(), threads, closing)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -121,6 +122,8 @@ class Normalising:
             for name, each in definition.nodes.items()
             if isinstance(each.node, Normaliser) and each.node.on_files != "follow"
         ]
+        self.seconds_taken = 0.0
+        """By the passes over the files, without compiling."""
 
     def nodes(self) -> dict[str, Node]:
         """Those that take the loudness nodes' places, with the gains that are known so far."""
@@ -190,6 +193,7 @@ class Normalising:
                 )
                 for each in self._searches
             }
+            began = time.perf_counter()
             for port, item in read_in_step(inputs, steady=True):
                 if port is not None:
                     for tap, made in feed.push({port: steps_of(item)}, refuse_loud=False).items():
@@ -197,4 +201,5 @@ class Normalising:
                     on_progress(float(item.seconds), inputs.seconds)
             for tap, made in feed.flush().items():
                 readings[tap].add(made)
+            self.seconds_taken += time.perf_counter() - began
         return readings

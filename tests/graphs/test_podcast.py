@@ -1,9 +1,13 @@
 """`podcast` as a whole, by FFmpeg's meter."""
 
+import time
+
 import numpy as np
 import pytest
 
 import hopline
+from hopline.engine.engine import Engine
+from hopline.run.files import run_files
 from hopline.run.meter import LoudnessMeter
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
@@ -128,3 +132,22 @@ def test_noise_is_not_turned_up_before_speech_or_in_a_pause(voice, finished):
         decibels(y[start * RATE : end * RATE]) for start, end in ((5, 10), (12, 20), (21, 23), (32, 34))
     )  # fmt: skip
     assert max(lead_in, early) < speech - 30 and late < early + 1
+
+
+def test_the_reported_speed_counts_the_measuring_but_not_the_compiling(tmp_path, monkeypatch):
+    now, start = [0.0], Engine.__init__
+
+    def slow_start(*arguments, **options):
+        now[0] += 1000
+        start(*arguments, **options)
+
+    def progress(label, *_):
+        now[0] += label == "Measuring"
+
+    monkeypatch.setattr(Engine, "__init__", slow_start)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    source = as_file(tmp_path / "a.wav", tone(1000, RATE, 2, 0.1))
+    graph = load(tmp_path, "even: {type: loudness, on_files: exact}")
+    ports = {"input": str(source)}, {"output": str(tmp_path / "b.wav")}
+    report = run_files(graph, *ports, on_progress=progress)
+    assert 1 <= report["seconds"] / report["speed"] < 1000
