@@ -8,10 +8,11 @@ import sys
 # ONNX Runtime, which runs Pipecat's detectors, would otherwise report its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+import pyaudio
 from pipecat.audio.vad.silero import SileroVADAnalyzer
 from pipecat.audio.vad.vad_analyzer import VADParams
 from pipecat.pipeline.pipeline import Pipeline
-from pipecat.pipeline.worker import PipelineWorker
+from pipecat.pipeline.worker import PipelineWorker, ProcessorUnusablePolicy
 from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.aggregators.llm_response_universal import (
     LLMContextAggregatorPair,
@@ -60,7 +61,11 @@ def agent(llm: FrameProcessor, history: LLMContext, ready: asyncio.Event) -> Pip
         assistant,
     ]
     worker = PipelineWorker(
-        Pipeline(stages), enable_rtvi=False, enable_turn_tracking=False, idle_timeout_secs=None
+        Pipeline(stages),
+        enable_rtvi=False,
+        enable_turn_tracking=False,
+        idle_timeout_secs=None,
+        processor_unusable_policy=ProcessorUnusablePolicy.CANCEL,  # as when a device has gone
     )
 
     async def when_started(*_: object) -> None:
@@ -75,6 +80,17 @@ def agent(llm: FrameProcessor, history: LLMContext, ready: asyncio.Event) -> Pip
     return worker
 
 
+def require_devices() -> None:
+    audio = pyaudio.PyAudio()
+    try:
+        audio.get_default_input_device_info()
+        audio.get_default_output_device_info()
+    except OSError as error:
+        sys.exit(f"{error}.\nConnect a microphone and a speaker, or start the sound server.")
+    finally:
+        audio.terminate()
+
+
 async def main(model: parts.LocalModel) -> None:
     history = LLMContext([{"role": "system", "content": RULES}])
     runner = WorkerRunner()
@@ -83,4 +99,5 @@ async def main(model: parts.LocalModel) -> None:
 
 
 if __name__ == "__main__":
+    require_devices()
     asyncio.run(main(parts.LocalModel("HuggingFaceTB/SmolLM2-135M-Instruct")))

@@ -29,6 +29,14 @@ def test_the_manual_shows_the_example_as_it_is():
     ).read_text()
 
 
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_without_a_sound_device_it_says_so_and_ends(side, monkeypatch):
+    monkeypatch.setattr(voice_agent.pyaudio, "PyAudio", audio := mock.Mock())
+    getattr(audio(), f"get_default_{side}_device_info").side_effect = OSError("No such device")
+    with pytest.raises(SystemExit, match=r"No such device\.\nConnect a microphone and a speaker"):
+        voice_agent.require_devices()
+
+
 def cough():
     """Two bursts of breath that die away, each with a short grunt."""
     time = np.arange(int(0.3 * RATE)) / RATE
