@@ -154,7 +154,12 @@ def test_a_mask_and_is_causal_both_apply(mask):
     def model(x):
         return F.scaled_dot_product_attention(x, x, x, mask(x.shape[2]), is_causal=True)
 
-    assert assert_streams(model, torch.randn(1, 2, 30, 4), axis=2).delay == 0
+    x = torch.randn(1, 2, 30, 4)
+    if torch.__version__ < "2.14":
+        assert assert_streams(model, x, axis=2).delay == 0
+    else:  # which refuses such a call offline too
+        with pytest.raises(hopline.NotStreamable, match="attn_mask should not be set"):
+            hopline.streamify(model, x, 2)
 
 
 def test_full_attention_is_refused():
