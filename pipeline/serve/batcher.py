@@ -271,6 +271,7 @@ class Batcher:
                 self._metrics.hop_seconds.observe(seconds)
                 if seconds > self.hop:
                     caller.late_hops += hops
+                    caller.lateness.note_late_hop(now)
                     self._metrics.late_hops.inc(hops)
         return caller.hops - before
 

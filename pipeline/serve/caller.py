@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hopline.engine.feed import Feed
 from hopline.serve import limits
-from hopline.serve.deadlines import CLOCK_TOLERANCE, LEAD_SECONDS
+from hopline.serve.deadlines import CLOCK_TOLERANCE, LEAD_SECONDS, Lateness
 from hopline.serve.refusals import Refusal, unread_output
 
 _KEPT_TIMES = 256
@@ -64,6 +64,7 @@ class Caller:
         """That have been taken from the inbox."""
         self._waiting_steps = 0
         self.hops = self.late_hops = 0
+        self.lateness = Lateness()
         self.hop_times = deque[float](maxlen=_KEPT_TIMES)
         self.has_run_ahead = False
         """Whether it has ever sent more than a live source could have, as a file's sender does."""

@@ -18,6 +18,7 @@ _TICK_SECONDS, _STALL_SECONDS = 0.005, 0.02
 # Packets that waited are read back to back. Once the waits between them add up to more than this
 # share of their own length, and then some seconds, they are coming at the client's pace again.
 _BACKLOG_PACE, _BACKLOG_SLACK_SECONDS = 0.75, 0.05
+_RECOVERED_SECONDS, _BEHIND_SECONDS = 1, 3
 
 
 class Stalls:
@@ -98,3 +99,19 @@ class StreamClock:
         self._lead, self._lead_at = min(lead + seconds, LEAD_SECONDS + seconds), due
         self._is_live = lead < LEAD_SECONDS
         return self._is_live
+
+
+class Lateness:
+    """Tells a stream that keeps getting late hops from one that was held up once."""
+
+    def __init__(self) -> None:
+        self._first_at = self._last_at = -math.inf
+
+    def note_late_hop(self, now: float) -> None:
+        if now - self._last_at > _RECOVERED_SECONDS:
+            self._first_at = now
+        self._last_at = now
+
+    def is_lasting(self, now: float) -> bool:
+        has_recovered = now - self._last_at > _RECOVERED_SECONDS
+        return not has_recovered and self._last_at - self._first_at >= _BEHIND_SECONDS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import logging
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,9 +26,15 @@ from hopline.serve.settings import Form, Settings
 
 log = logging.getLogger("hopline")
 _USUAL_RATES = (16000, 48000)
-_USABLE = 0.75  # of one core: the rest absorbs jitter
+_USABLE = 2 / 3  # of one core. The rest is for bursts, and for times when the machine is slower
 _MOST_POOLS = 8
 _FLUSH_SECONDS = 5
+
+
+def _is_behind(batchers: list[Batcher]) -> bool:
+    """Whether most of their streams keep being late, as when other programs take the core."""
+    callers, now = [caller for each in batchers for caller in each.callers], time.monotonic()
+    return sum(caller.lateness.is_lasting(now) for caller in callers) > len(callers) / 2
 
 
 class Service:
@@ -68,8 +75,11 @@ class Service:
         """
         if self.settings.slots:
             return self.settings.slots - self.streams
-        alike = (x for x in self.batchers.values() if x.spec.kind == batcher.spec.kind)
+        alike = [x for x in self.batchers.values() if x.spec.kind == batcher.spec.kind]
         used = sum(len(each) * each.offer.share for each in alike)
+        # A few streams can be late through their own long packets, and must not lock others out.
+        if used > _USABLE / 2 and _is_behind(alike):
+            return 0
         fitting = max(int((_USABLE - used) / batcher.offer.share), 0 if used else 1)
         return min(fitting, batcher.engine.capacity - len(batcher))
 

@@ -47,8 +47,9 @@ def test_the_chart_gives_the_fastest_way_the_longest_bar():
 @pytest.mark.loopback
 def test_the_serve_suite_accounts_for_every_hop(monkeypatch):
     monkeypatch.setattr(serve, "_CLIENTS", 2)
-    (row,) = serve.run(2)
-    assert row["hops"] == 2 * 124 and row["misbehaving visits"] >= 5
+    two, full = serve.run(2)
+    assert two["hops"] == 2 * 124 and two["misbehaving visits"] >= 5
+    assert full["clients"] == full["slots"] and full["hops"] == full["slots"] * 24
 
 
 @pytest.mark.loopback

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from websockets.asyncio.client import connect
@@ -28,7 +29,8 @@ from hopline.tools.bench import Rows
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
-_CLIENTS, _RATE, _PACKET, _HOP = 30, 16000, 320, 256
+_CLIENTS, _EVERY_SLOT = 30, sys.maxsize
+_RATE, _PACKET, _HOP = 16000, 320, 256
 _JITTER_SECONDS, _STALL_SECONDS, _STALLS = 0.015, 0.1, 0.002
 _NUISANCE_SECONDS, _NAP_SECONDS, _CHECKED_PACKETS = 0.2, 0.01, 250
 
@@ -95,8 +97,10 @@ async def _misbehave(port: int, kind: int, rng: np.random.Generator) -> None:
         socket.transport.abort()
 
 
-async def _load(port: int, packets: Array, seconds: float) -> tuple[list[_Caller], int]:
-    calls = asyncio.gather(*(call(port, packets, seconds, seed) for seed in range(_CLIENTS)))
+async def _load(
+    port: int, clients: int, packets: Array, seconds: float
+) -> tuple[list[_Caller], int]:
+    calls = asyncio.gather(*(call(port, packets, seconds, seed) for seed in range(clients)))
     rng = np.random.default_rng(0)
     await asyncio.sleep(0.5)
     for visits in itertools.count():
@@ -143,7 +147,7 @@ def speech_packets() -> Array:
     return clip[: len(clip) // _PACKET * _PACKET].reshape(-1, _PACKET)
 
 
-def run(seconds: float = 300) -> Rows:
+def _row(most_clients: int, seconds: float) -> dict[str, Any]:
     packets = speech_packets()
     wanted = hopline.load("denoise").process(np.tile(packets.ravel(), 2), _RATE)
     with (
@@ -152,7 +156,7 @@ def run(seconds: float = 300) -> Rows:
     ):
         elsewhere.submit(_longest_stall, 0).result()
         stall = elsewhere.submit(_longest_stall, seconds)
-        callers, visits = asyncio.run(_load(port, packets, seconds))
+        callers, visits = asyncio.run(_load(port, min(most_clients, slots), packets, seconds))
     for caller in callers:
         heard = np.frombuffer(b"".join(caller.output), "f")[: len(caller.waits) * _HOP]
         if not abs(heard - wanted[: len(heard)]).max() < 1e-4:
@@ -160,17 +164,20 @@ def run(seconds: float = 300) -> Rows:
     waits = np.concatenate([caller.waits for caller in callers]) * 1000
     late = int((waits > 1000 * _HOP / _RATE).sum())
     p50, p99, most = map(float, np.percentile(waits, [50, 99, 100]))
-    return [
-        {
-            "clients": _CLIENTS,
-            "slots": slots,
-            "misbehaving visits": visits,
-            "hops": len(waits),
-            "p50 ms": p50,
-            "p99 ms": p99,
-            "max ms": most,
-            "over 16 ms": late,
-            "share": f"{late / len(waits):.3%}",
-            "machine's longest stall ms": 1000 * stall.result(),
-        }
-    ]
+    return {
+        "clients": len(callers),
+        "slots": slots,
+        "misbehaving visits": visits,
+        "hops": len(waits),
+        "p50 ms": p50,
+        "p99 ms": p99,
+        "max ms": most,
+        "over 16 ms": late,
+        "share": f"{late / len(waits):.3%}",
+        "machine's longest stall ms": 1000 * stall.result(),
+    }
+
+
+def run(seconds: float = 300) -> Rows:
+    """The second row fills every slot, for a fifth of the time."""
+    return [_row(_CLIENTS, seconds), _row(_EVERY_SLOT, seconds / 5)]

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from hopline.serve.deadlines import Stalls, StreamClock
+from hopline.serve.deadlines import Lateness, Stalls, StreamClock
 
 from support.graphs import graph_file
 from support.server import read_to_end, serving
@@ -80,6 +80,24 @@ def test_a_stall_while_a_client_is_silent_is_soon_forgotten():
 def test_a_sender_has_no_deadlines_while_it_is_ahead_of_real_time():
     late = lateness([*[0.01] * 300, *STEADY + 0.2])
     assert np.isnan(late[60:300]).all() and not late[310:].any()
+
+
+@pytest.mark.parametrize(
+    "late_at, now, is_lasting",
+    [
+        ([], 9, False),
+        (np.arange(5, 9, 0.5), 9, True),
+        (np.arange(5, 9, 0.5), 10, False),
+        (np.arange(7, 9, 0.5), 9, False),
+        ([3, 3, 3, 6, 6, 6, 9, 9, 9], 9, False),
+    ],
+    ids=["never", "for seconds", "recovered", "just begun", "three stalls"],
+)
+def test_only_lateness_that_goes_on_is_lasting(late_at, now, is_lasting):
+    stream = Lateness()
+    for at in late_at:
+        stream.note_late_hop(at)
+    assert stream.is_lasting(now) == is_lasting
 
 
 STALLING = """
