@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import hopline
 from hopline.tools import scoring
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
-from hopline.tools.scoring import measures, opinion, peers, transcripts
+from hopline.tools.scoring import measures, opinion, peers, processor_time, transcripts
 from hopline.tools.scoring.speech import pairs
 
 from support.graphs import load, noise, tone
@@ -25,6 +26,20 @@ def noisy_speech():
 @pytest.fixture(scope="module")
 def speech(noisy_speech):
     return hopline.load("denoise").process(noisy_speech, 16000)
+
+
+def test_threads_that_still_spin_after_the_last_score_are_not_charged_to_the_graph(monkeypatch):
+    spent = SimpleNamespace(seconds=0, left_to_spin=0.1)
+
+    def pass_time(seconds, working=False):
+        spun = min(seconds, spent.left_to_spin)
+        spent.left_to_spin -= spun
+        spent.seconds += spun + seconds * working
+
+    clock = SimpleNamespace(sleep=pass_time, process_time=lambda: spent.seconds)
+    monkeypatch.setattr(processor_time, "time", clock)
+    _, seconds = processor_time.with_processor_seconds(lambda: pass_time(0.05, working=True))
+    assert seconds == pytest.approx(0.05)
 
 
 def test_a_change_shows_in_its_own_octave_and_an_offset_nowhere():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
@@ -13,6 +12,7 @@ from hopline.extras import require_extra
 from hopline.models.echo.config import RATE
 from hopline.program.value import Array
 from hopline.tools.recordings import resampled
+from hopline.tools.scoring.processor_time import with_processor_seconds
 
 Peer = Callable[[Array, int], tuple[Array, float]]
 """From mono speech and its rate, to the aligned output and the processor seconds that it took."""
@@ -32,9 +32,9 @@ def deepfilternet(signal: Array, rate: int) -> tuple[Array, float]:
     denoiser = DeepFilterNetRealtime()
     # The silence pushes the end of the signal through the model's look-ahead.
     given = np.pad(resampled(signal, rate, denoiser.sample_rate), (0, 4 * denoiser.frame_length))
-    started = time.process_time()
-    heard = np.concatenate([denoiser.process_chunk(given), denoiser.finalize()])
-    seconds = time.process_time() - started
+    heard, seconds = with_processor_seconds(
+        lambda: np.concatenate([denoiser.process_chunk(given), denoiser.finalize()])
+    )
     return resampled(heard, denoiser.sample_rate, rate)[: len(signal)], seconds
 
 

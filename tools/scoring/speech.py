@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from hopline.program.value import Array
 from hopline.tools.recordings import read_mono, resampled, sample_rate
 from hopline.tools.scoring import baselines, measures, opinion, peers, transcripts
 from hopline.tools.scoring.case import Case
+from hopline.tools.scoring.processor_time import with_processor_seconds
 from hopline.tools.train.corpus import audio_files, read_folder
 from hopline.tools.train.rooms import in_room, rooms_to_score_in
 
@@ -166,9 +166,9 @@ class Scorer:
 
     def _streamed(self, signal: Array, rate: int) -> tuple[Array, float]:
         with self._graph.open(rate, backend=self._backend) as stream:
-            started = time.process_time()
-            heard = np.concatenate([stream.push(signal), stream.flush()], -1)
-            seconds = time.process_time() - started
+            heard, seconds = with_processor_seconds(
+                lambda: np.concatenate([stream.push(signal), stream.flush()], -1)
+            )
         if heard.shape != signal.shape:
             raise HoplineError(
                 f"this graph turns {signal.shape} samples into {heard.shape}.\n"
