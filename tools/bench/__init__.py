@@ -61,7 +61,7 @@ def run_suite(name: str, seconds: float | None) -> Rows:
         return _run_here(name, seconds)
     from hopline.engine.processes import WorkerProcess
 
-    with WorkerProcess() as process:  # this one's peak may be that of an earlier suite
+    with WorkerProcess() as process:  # this one still holds what earlier suites took
         return process.submit(_run_here, name, seconds).result()
 
 

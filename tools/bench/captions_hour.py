@@ -9,7 +9,7 @@ import numpy as np
 import hopline
 from hopline.models.speech.configs import HOP, RATE
 from hopline.tools.bench import Rows
-from hopline.tools.bench.material import peak_mebibytes
+from hopline.tools.bench.material import resident_mebibytes
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
 
@@ -28,6 +28,6 @@ def run() -> Rows:
                 heard = stream.push(np.zeros(HOP, np.float32))
             finals += len(heard)
             if count % 30 == 0:
-                peak = peak_mebibytes()
-                rows.append({"minutes": count // 3, "final texts": finals, "peak MiB": peak})
+                memory = resident_mebibytes()
+                rows.append({"minutes": count // 3, "final texts": finals, "MiB": memory})
     return rows

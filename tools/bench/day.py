@@ -12,7 +12,7 @@ import numpy as np
 
 import hopline
 from hopline.tools.bench import Rows
-from hopline.tools.bench.material import peak_mebibytes
+from hopline.tools.bench.material import resident_mebibytes
 from hopline.tools.bench.room import Room
 
 _RATE, _PPM = 1000, 200
@@ -47,7 +47,7 @@ def live_through(hours: int, parts: int, hop: int, hertz: float) -> Rows:
                 "ms off the planned latency": 1000 * (room.measured(hertz) - room.planned()),
                 "dropouts": report["dropouts"],
                 "live blocks": sys.getallocatedblocks(),
-                "peak MiB": peak_mebibytes(),
+                "MiB": resident_mebibytes(),
             }
         )
     return rows

@@ -10,7 +10,7 @@ import torch
 import hopline
 from hopline.models.transformer import CausalTransformer
 from hopline.tools.bench import Rows
-from hopline.tools.bench.material import peak_mebibytes
+from hopline.tools.bench.material import resident_mebibytes
 from hopline.tools.bench.timing import timed
 
 _FRAMES, _PARTS = 1_000_000, 10
@@ -27,7 +27,7 @@ def run() -> Rows:
                 "frames": part * _FRAMES // _PARTS,
                 "p50 µs": p50,
                 "p99 µs": p99,
-                "peak MiB": peak_mebibytes(),
+                "MiB": resident_mebibytes(),
             }
         )
     return rows

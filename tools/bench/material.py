@@ -44,6 +44,13 @@ def write_speech(path: Path, rate: int, channels: int, seconds: int) -> None:
     writer.finish()
 
 
+def resident_mebibytes() -> float:
+    """Of this process, now. Its peak comes while it compiles, and so would hide later growth."""
+    import psutil  # here, since `make gpu` runs in images that may lack it
+
+    return float(psutil.Process().memory_info().rss / 2**20)
+
+
 def peak_mebibytes() -> float:
     """Of this process, where the system tells."""
     if sys.platform == "win32":
