@@ -8,10 +8,10 @@ import pytest
 from scipy import signal
 
 import hopline
-from hopline.tools import scoring
+from hopline.tools import processor_time, scoring
 from hopline.tools.commands.demo import CLIP
 from hopline.tools.recordings import read_mono
-from hopline.tools.scoring import measures, opinion, peers, processor_time, transcripts
+from hopline.tools.scoring import measures, opinion, peers, transcripts
 from hopline.tools.scoring.speech import pairs
 
 from support.graphs import load, noise, tone

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import hopline
 from hopline.tools.bench import NOT_INSTALLED, Rows
 from hopline.tools.commands.demo import CLIP
+from hopline.tools.processor_time import with_processor_seconds
 from hopline.tools.recordings import read_mono
 
 _FRAME, _ROUNDS = 480, 9
@@ -41,9 +41,8 @@ def run() -> Rows:
         ways["RNNoise at 48 kHz"] = _rnnoise(Path(found.origin).parent)
     times: dict[str, list[float]] = {way: [] for way in ways}
     for way in [*ways] * _ROUNDS:
-        began = time.process_time()
-        ways[way]()
-        times[way].append((time.process_time() - began) * 16000 / len(clips[16000]))
+        _, seconds = with_processor_seconds(ways[way])
+        times[way].append(seconds * 16000 / len(clips[16000]))
     rows: Rows = [
         {"way": way, "CPU ms a second": 1000 * float(np.median(x))} for way, x in times.items()
     ]

@@ -11,8 +11,8 @@ from hopline.errors import HoplineError, suggest
 from hopline.extras import require_extra
 from hopline.models.echo.config import RATE
 from hopline.program.value import Array
+from hopline.tools.processor_time import with_processor_seconds
 from hopline.tools.recordings import resampled
-from hopline.tools.scoring.processor_time import with_processor_seconds
 
 Peer = Callable[[Array, int], tuple[Array, float]]
 """From mono speech and its rate, to the aligned output and the processor seconds that it took."""

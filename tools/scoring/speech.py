@@ -13,10 +13,10 @@ from hopline.errors import HoplineError
 from hopline.extras import require_extra
 from hopline.media.opus import through_opus
 from hopline.program.value import Array
+from hopline.tools.processor_time import with_processor_seconds
 from hopline.tools.recordings import read_mono, resampled, sample_rate
 from hopline.tools.scoring import baselines, measures, opinion, peers, transcripts
 from hopline.tools.scoring.case import Case
-from hopline.tools.scoring.processor_time import with_processor_seconds
 from hopline.tools.train.corpus import audio_files, read_folder
 from hopline.tools.train.rooms import in_room, rooms_to_score_in
 
