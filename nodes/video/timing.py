@@ -21,6 +21,8 @@ from hopline.engine.stream import Stream
 from hopline.engine.worker import Function, Worker, call_each, wait_for
 from hopline.errors import HoplineError
 from hopline.graph import reader
+from hopline.graph.definition import Definition
+from hopline.graph.inner_graphs import RunsGraph, with_inner_graphs
 from hopline.graph.node import HostNode, Specs, locate, require
 from hopline.graph.roles import BlocksTransparency, HidesRoom, RepeatsFrames
 from hopline.graph.spec import Spec
@@ -74,17 +76,16 @@ def _graph_file(path: str, info: ValidationInfo) -> str:
     return path if path.lower() in reader.shipped() else str(locate(path, info))
 
 
-class _SharedPlans(dict[tuple[Spec, str], Plan]):
-    """By the input and the backend."""
+class _Shared:
+    """Each stream copies its node, but they all run one graph, which keeps its plans."""
 
     graph: Graph | None = None
-    """It is read only once, so that every plan is of the same graph."""
 
-    def __deepcopy__(self, memo: Any) -> _SharedPlans:
-        return self  # each stream copies its node, but they all run one plan
+    def __deepcopy__(self, memo: Any) -> _Shared:
+        return self
 
 
-class Latest(HostNode, BlocksTransparency, HidesRoom, RepeatsFrames):
+class Latest(HostNode, BlocksTransparency, HidesRoom, RepeatsFrames, RunsGraph):
     """Runs another graph on only some frames, and gives its latest result for every frame.
 
     Port `age` has the seconds since the frame that the result came from, or -1 before the first.
@@ -100,23 +101,26 @@ class Latest(HostNode, BlocksTransparency, HidesRoom, RepeatsFrames):
     """Values for its `params`."""
 
     def __post_init__(self) -> None:
-        self._plans = _SharedPlans()
+        self._shared = _Shared()
+
+    def _graph(self) -> Graph:
+        self._shared.graph = self._shared.graph or load(self.path, **self.settings or {})
+        return self._shared.graph
+
+    def inner_definition(self) -> Definition:
+        return self._graph().definition
 
     def _plan(self, inputs: Specs) -> Plan:
         spec = require(inputs, "in", "video").but(rate=min(self.rate, inputs["in"].rate), delay=0)
-        key = spec, self.runs_on_backend
-        if key not in self._plans:
-            graph = self._plans.graph = self._plans.graph or load(self.path, **self.settings or {})
-            if len(graph.inputs) > 1 or len(graph.outputs) > 1:
-                raise HoplineError(
-                    f"{self.path} has several inputs or outputs.\nGive it one of each."
-                )
-            plan = graph.plan_for({graph.inputs[0]: spec}, self.runs_on_backend)
-            refuse_bytes_only_nodes(plan)
-            if plan.outputs[graph.outputs[0]].outputs["out"].rate != spec.rate:
-                raise HoplineError(f"{self.path} changes the rate.\nSet `rate` here instead.")
-            self._plans[key] = plan
-        return self._plans[key]
+        graph = self._graph()
+        with_inner_graphs(graph.definition)  # or else planning one that runs itself would not end
+        if len(graph.inputs) > 1 or len(graph.outputs) > 1:
+            raise HoplineError(f"{self.path} has several inputs or outputs.\nGive it one of each.")
+        plan = graph.plan_for({graph.inputs[0]: spec}, self.runs_on_backend)
+        refuse_bytes_only_nodes(plan)
+        if plan.outputs[graph.outputs[0]].outputs["out"].rate != spec.rate:
+            raise HoplineError(f"{self.path} changes the rate.\nSet `rate` here instead.")
+        return plan
 
     def hides_room(self, inputs: Specs) -> bool:
         return any(bound.hides_room for bound in self._plan(inputs).nodes.values())

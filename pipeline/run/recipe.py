@@ -15,6 +15,8 @@ from typing import Any
 from hopline.api.graph import Graph
 from hopline.files import digest as file_digest
 from hopline.graph import builder, reader
+from hopline.graph.definition import Declared, Definition
+from hopline.graph.inner_graphs import with_inner_graphs
 from hopline.graph.named_files import TooManyFiles, files_in
 from hopline.graph.node import Node, TensorNode
 from hopline.graph.outline import Outline
@@ -52,7 +54,7 @@ class Recipe:
         """Changes with the settings, the weights, the user's code and Hopline's version."""
         definition = self.graph().definition
         parts: list[object] = [importlib.metadata.version("hopline"), self.backend, definition.hop]
-        for each in definition.nodes.values():
+        for each in _every_node(definition):
             node = each.node
             try:
                 settings = {name: _content(value) for name, value in _parameters(node).items()}
@@ -67,15 +69,14 @@ class Recipe:
 
 def files_of(graph: Graph) -> set[Path]:
     """Those that it is made from: its YAML with the includes, and its nodes' weights and code."""
-    definition = graph.definition
-    includes = {Path(each.where.rpartition(":")[0]) for each in definition.nodes.values()}
-    return {definition.path, *includes, *files_of_nodes(graph)}
+    return _graph_files(graph.definition) | files_of_nodes(graph)
 
 
 def files_of_nodes(graph: Graph) -> set[Path]:
     """Their code, and what their parameters name: weights, or the graph that `latest` runs."""
-    files = set[Path]()
-    for each in graph.definition.nodes.values():
+    _, *inner = with_inner_graphs(graph.definition)
+    files = {path for definition in inner for path in _graph_files(definition)}
+    for each in _every_node(graph.definition):
         for value in _parameters(each.node).values():
             files.update(_code_named_by(value))
             # A node may write into a folder that it is given, and so may the user.
@@ -84,6 +85,15 @@ def files_of_nodes(graph: Graph) -> set[Path]:
                     files.update(files_in(value))
         files.update(_code_of(each.node))
     return files
+
+
+def _graph_files(definition: Definition) -> set[Path]:
+    includes = {Path(each.where.rpartition(":")[0]) for each in definition.nodes.values()}
+    return {definition.path, *includes}
+
+
+def _every_node(definition: Definition) -> list[Declared]:
+    return [each for graph in with_inner_graphs(definition) for each in graph.nodes.values()]
 
 
 def _parameters(node: Node) -> dict[str, Any]:

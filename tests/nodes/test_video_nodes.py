@@ -240,6 +240,13 @@ def test_latest_refuses_a_graph_that_changes_the_rate_each_time_it_is_planned(tm
             graph.plan(30, size=(8, 8))
 
 
+def test_latest_refuses_graphs_that_run_each_other(tmp_path):
+    ends = "input: {type: video_in}\nslow: {type: latest, path: %s}\noutput: {type: video_out}"
+    graph_file(tmp_path, ends % "graph.yaml", "inner.yaml")
+    with pytest.raises(hopline.HoplineError, match=r"inner\.yaml runs itself\.\nRemove"):
+        load(tmp_path, ends % "inner.yaml").plan(30, size=(8, 8))
+
+
 @pytest.mark.parametrize("colour", ["bt709", "bt601-full"])
 def test_delayed_video_begins_black_in_any_colour(colour, tmp_path):
     nodes = f"a: {{type: colour, to: {colour}}}\nb: {{type: delay, steps: 2}}\nc: {{type: colour, to: rgb}}"
