@@ -12,8 +12,6 @@ from hopline.live.figures import Statistics
 from hopline.media.timeline import Timed
 from hopline.program.value import Array
 
-_MOST_WAITING = 64
-
 
 class _Waiting(NamedTuple):
     frame: Timed
@@ -35,7 +33,7 @@ class Screen:
 
     def __init__(self, name: str) -> None:
         """A subclass calls this once it is ready to draw."""
-        self._waiting = deque[_Waiting](maxlen=_MOST_WAITING)
+        self._waiting = deque[_Waiting]()  # as many as the sound's latency holds back
         self._changed, self._is_ending = threading.Condition(), False
         self.dropped, self.latency = 0, Statistics()
         self._failure: Exception | None = None
@@ -51,23 +49,23 @@ class Screen:
         """Raises if an earlier frame could not be drawn."""
         self._raise_failure()
         with self._changed:
-            if len(self._waiting) == _MOST_WAITING:  # the oldest will make room
-                self.dropped += 1
             self._waiting.append(_Waiting(frame, time.monotonic() + in_seconds))
+            self._drop_overtaken()  # here too, so that frames do not pile up behind a stuck `_draw`
             self._changed.notify()
+
+    def _drop_overtaken(self) -> None:
+        while len(self._waiting) > 1 and self._waiting[1].due <= time.monotonic():
+            self._waiting.popleft()
+            self.dropped += 1
 
     def _next(self) -> Timed | None:
         with self._changed:
             while not self._is_ending:
-                due = []
-                while self._waiting and self._waiting[0].due <= time.monotonic():
-                    due.append(self._waiting.popleft().frame)
-                if due:
-                    self.dropped += len(due) - 1
-                    return due[-1]
-                self._changed.wait(
-                    self._waiting[0].due - time.monotonic() if self._waiting else None
-                )
+                self._drop_overtaken()
+                early = self._waiting[0].due - time.monotonic() if self._waiting else None
+                if early is not None and early <= 0:
+                    break
+                self._changed.wait(early)
             return self._waiting.popleft().frame if self._waiting else None
 
     def _run(self) -> None:
