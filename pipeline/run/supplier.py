@@ -53,7 +53,7 @@ class Supplier:
                 continue
             if (now := clock()) >= self.duration:
                 break
-            while can_wait and self.pictures.is_full and not self.stopping.wait(_POLL_SECONDS):
+            while can_wait and self.pictures.is_full() and not self.stopping.wait(_POLL_SECONDS):
                 pass
             seconds = Fraction(round(max(now, 0) * 1e5), 10**5)
             self.pictures.offer(Timed("video", pixels, seconds, arrived=camera.arrived))
@@ -81,12 +81,13 @@ class Supplier:
         kept = [recorder for recorder in recorders if not recorder.is_network]
 
         def must_wait(item: Timed) -> bool:
-            if self.pictures and item.kind == "video" and self.pictures.is_full:
+            needs_sound = bool(self.sound and self.sound.wants_more)
+            if self.pictures and item.kind == "video" and self.pictures.is_full(needs_sound):
                 return True
             if any(recorder.backlog > 1 / 4 for recorder in kept):
                 return True
             # A speaker without sound stops the playhead, so reading must not wait for that.
-            if reader.demuxer.is_network or (self.sound and self.sound.wants_more):
+            if reader.demuxer.is_network or needs_sound:
                 return False
             return item.seconds > playhead() + lead
 

@@ -227,6 +227,22 @@ def test_slow_pictures_never_stall_the_sound(tmp_path):
     assert decode("out.mkv").shape[1] == 3 * RATE and 2.5 < stamps("out.mkv")[-1] < 3
 
 
+@pytest.mark.parametrize(("fps", "seconds_apart"), [(60, 1), (240, 0.5)])
+def test_a_fast_film_whose_tracks_lie_far_apart_plays_without_dropouts(
+    fps, seconds_apart, tmp_path
+):
+    require("pulseaudio")
+    options = f"-t 4 -pix_fmt yuv420p -chunk_duration {round(seconds_apart * 1e6)}"
+    make("a.mov", f"testsrc=s=64x48:r={fps}", "sine=r=48000", options=options)
+    nodes = "sound: {type: audio_in}\nheard: {type: audio_out}\npicture: {type: video_in}\nseen: {type: video_out}"
+    outputs = "-o heard=speaker:pulse -o seen=out.mkv --report run.json"
+    with closing(Loopback()) as loop:
+        words = f"-i a.mov {outputs} --rate {RATE} --block 20ms --slack 100ms".split()
+        hopline_command("run", graph_file(tmp_path, nodes), *words, env=loop.environment)
+    assert json.loads((tmp_path / "run.json").read_text())["dropouts"] == 0
+    assert len(frames("out.mkv")) == 4 * fps
+
+
 def test_a_played_file_shows_its_flash_with_its_click(screen, tmp_path):
     require("pulseaudio")
     flash = "color=black:s=160x120:r=25:d=4,negate=enable='between(t,2.99,3.2)'"
