@@ -8,9 +8,9 @@ import shlex
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from hopline.errors import HoplineWarning
 from hopline.media import targets
@@ -20,6 +20,8 @@ from hopline.tools.flags import with_flags
 if TYPE_CHECKING:
     from rich.progress import Progress
     from rich.table import Table
+
+Item = TypeVar("Item")
 
 
 def say(message: str) -> None:
@@ -100,8 +102,11 @@ def is_terminal() -> bool:
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, float, float | None], None]]:
-    """Gives a function of a label, the work done and all the work. Its first call shows a bar."""
-    bar = progress_bar()
+    """Gives a function of a label, the work done and all the work. Its first call shows a bar.
+
+    All long work calls it often, so it is also where a SIGTERM that was dropped takes effect.
+    """
+    bar = _progress_bar()
     task = bar.add_task("", total=None)
     with ExitStack() as showing:
 
@@ -116,7 +121,22 @@ def progress() -> Iterator[Callable[[str, float, float | None], None]]:
         yield show
 
 
-def progress_bar() -> Progress:
+@contextmanager
+def tracking(items: Iterable[Item], label: str) -> Iterator[Iterator[Item]]:
+    """Gives the same items, and shows the progress through them."""
+    total = len(items) if isinstance(items, Sized) else None
+    with progress() as show:
+
+        def tracked() -> Iterator[Item]:
+            show(label, 0, total)
+            for done, item in enumerate(items, 1):
+                yield item
+                show(label, done, total)
+
+        yield tracked()
+
+
+def _progress_bar() -> Progress:
     from rich import progress
     from rich.console import Console
 

@@ -141,10 +141,13 @@ class Careless(hopline.HostNode):
 """
 
 
-def test_a_sigterm_that_other_code_has_dropped_still_ends_the_run(folder):
+@pytest.mark.parametrize(
+    "line", ["run -i in.wav -o new.wav", "eval --clean . --white-noise 9 --quick --html new.html"]
+)
+def test_a_sigterm_that_other_code_has_dropped_still_ends_the_command(line, folder):
     (folder / "careless.py").write_text(CARELESS)
     graph = graph_file(folder, "c: {type: 'careless.py:Careless'}")
-    hopline_command("run", graph, "-i", "in.wav", "-o", "new.wav", status=130)
+    hopline_command(*line.split(), graph, status=130)
     assert not list(folder.glob("*new*"))
 
 

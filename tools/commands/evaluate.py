@@ -66,21 +66,21 @@ def evaluate(
     loaded = options.load_graph(graph, settings)
     if html:
         OutputFile(html, force).discard()
-    with console.progress_bar() as bar:
-        each = scoring.cases(
-            loaded,
-            clean,
-            noisy,
-            rooms,
-            sofa,
-            words,
-            backend,
-            white_noise_db=white_noise,
-            peers=peer or (),
-            quick=quick,
-            calls=calls,
-        )
-        cases = page.with_few_samples(bar.track(each, description="Scoring"))
+    each = scoring.cases(
+        loaded,
+        clean,
+        noisy,
+        rooms,
+        sofa,
+        words,
+        backend,
+        white_noise_db=white_noise,
+        peers=peer or (),
+        quick=quick,
+        calls=calls,
+    )
+    with console.tracking(each, "Scoring") as tracked:
+        cases = page.with_few_samples(tracked)
     means = scoring.means(cases)
     if html:
         OutputFile(html, force=True).write(page.render(graph, cases).encode())

@@ -93,8 +93,8 @@ def open_recordings(folder: Path, rate: int, store: Path, least_rate: int = 0) -
 def _decode(files: list[Path], rate: int, least_rate: int, samples: Path, index: Path) -> None:
     """Writes the files' samples end to end, and then where each one ends."""
     lengths = []
-    with samples.open("wb") as file, console.progress_bar() as bar:
-        for path in bar.track(files, description=f"Decoding at {rate} Hz"):
+    with samples.open("wb") as file, console.tracking(files, f"Decoding at {rate} Hz") as tracked:
+        for path in tracked:
             signal = _audible(path, rate, least_rate)
             lengths.append(0 if signal is None else len(signal))
             if signal is not None:

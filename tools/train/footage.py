@@ -36,8 +36,7 @@ def read_runs(folder: Path, runs_in_a_file: int = _RUNS_IN_A_FILE) -> list[Array
     """A few hundred at most, however much video there is."""
     files, rng = video_files(folder), np.random.default_rng(0)
     each = max(min(runs_in_a_file, _MOST_RUNS // len(files)), 2)
-    with console.progress_bar() as bar:
-        tracked = bar.track(files, description=f"Reading {folder}")
+    with console.tracking(files, f"Reading {folder}") as tracked:
         runs = [run for path in tracked for run in _runs(path, each, rng)]
     if not runs:
         raise HoplineError(f"no video in {folder} has {_RUN} frames.\nGive longer ones.")

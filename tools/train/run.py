@@ -113,16 +113,16 @@ class Run:
 
     def _run_showing_progress(self, trainer: Trainer) -> None:
         recent: deque[float] = deque(maxlen=_RECENT_STEPS)
-        with console.progress_bar() as bar:
-            progress = bar.add_task("", total=sum(stage.steps for stage in trainer.stages))
+        total, has_bar = sum(stage.steps for stage in trainer.stages), console.is_terminal()
+        with console.progress() as show:
 
             def report(stage: str, step: int, loss: float) -> None:
                 if step == 1:
                     recent.clear()
                 recent.append(loss)
                 line = f"{stage} step {step}, loss {sum(recent) / len(recent):.3f}"
-                bar.update(progress, completed=sum(trainer.done.values()), description=line)
-                if bar.disable and step % _RECENT_STEPS == 0:
+                show(line, sum(trainer.done.values()), total)
+                if not has_bar and step % _RECENT_STEPS == 0:
                     console.say(line)
 
             trainer.run(self._checkpoint, report)
