@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import traceback
@@ -54,12 +55,19 @@ _COMMANDS: dict[str, Any] = {
     "bench": bench.bench,
     "export": export.export,
 }
-for _name, _command in _COMMANDS.items():
-    app.command(_name)(_command)
+_DEMOS: dict[str, Any] = {"mic": demo_mic.mic, "webcam": demo_webcam.webcam}
+
+
+def _summary(command: Any) -> str:
+    """For the list of commands, where Typer would cut it off at the end of the line."""
+    return (inspect.getdoc(command) or "").partition("\n\n")[0]
+
+
 _demos = typer.Typer(callback=demo.demo, invoke_without_command=True)
-_demos.command("mic")(demo_mic.mic)
-_demos.command("webcam")(demo_webcam.webcam)
-app.add_typer(_demos, name="demo")
+for _group, _commands in ((app, _COMMANDS), (_demos, _DEMOS)):
+    for _name, _command in _commands.items():
+        _group.command(_name, short_help=_summary(_command))(_command)
+app.add_typer(_demos, name="demo", short_help=_summary(demo.demo))
 
 
 def _print_version(asked: bool) -> None:
@@ -83,8 +91,8 @@ def _propose_a_command(misplaced: Collection[str] = ()) -> None:
     from hopline.tools import guesses
 
     commands = typer.main.get_group(app).commands
-    if words := guesses.corrected(sys.argv[1:], commands, misplaced):
-        print(f"Try:  {console.as_typed(words)}", file=sys.stderr)
+    if meant := guesses.corrected(sys.argv[1:], commands, misplaced):
+        print(f"Try:  {meant}", file=sys.stderr)
 
 
 def _run_command() -> int:

@@ -28,10 +28,10 @@ def say(message: str) -> None:
     print(with_flags(message), file=sys.stderr, flush=True)
 
 
-def as_typed(words: Sequence[str]) -> str:
-    """A `hopline` command with these arguments, quoted for this system's shell."""
+def as_typed(words: Sequence[str], program: str = "hopline") -> str:
+    """A command with these arguments, quoted for this system's shell."""
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return join(["hopline", *words])
+    return join([program, *words])
 
 
 class _WithoutSecrets:

@@ -16,7 +16,7 @@ class RunsGraph:
 
 
 def with_inner_graphs(definition: Definition, outer: tuple[Path, ...] = ()) -> list[Definition]:
-    """Itself, and then the graphs that its nodes run, at any depth. Refuses one that runs itself."""
+    """Itself, and the graphs that its nodes run, at any depth. Refuses one that runs itself."""
     found, outer = [definition], (*outer, definition.path.resolve())
     for each in definition.nodes.values():
         if isinstance(each.node, RunsGraph):

@@ -40,7 +40,9 @@ class InputOptions:
     """Those that the outputs were asked to have."""
 
 
-def _takes_only_video(target: str) -> bool:
+def _takes_only_video(target: str, kinds: Sequence[str]) -> bool:
+    if {"audio", "video"}.isdisjoint(kinds):
+        return False  # its own writer judges the name, and knows which formats would do
     if targets.only_kind(target) or targets.is_array(target):
         return targets.device_kind(target) == "video"
     return not format_of(target).own("audio")
@@ -69,7 +71,9 @@ class Inputs:
     ) -> None:
         self.graph, self.options, self._closing = graph, how, closing
         self.is_live = any(map(targets.is_live, (*bound.values(), *outputs.values())))
-        self._wants_video = bool(outputs) and all(map(_takes_only_video, outputs.values()))
+        self._wants_video = bool(outputs) and all(
+            _takes_only_video(target, graph.kinds(port)) for port, target in outputs.items()
+        )
         # A window shows 8 bits, and events have no use for more.
         stores_frames = not all(map(targets.only_kind, outputs.values()))
         self._keeps_depth = stores_frames and "depth" not in how.allowed_losses

@@ -68,6 +68,9 @@ def test_several_inputs_and_outputs_by_name(folder):
         ("copy -i in.wav -o old.wav", "Pass --force"),
         ("copy -i old.wav -o ./old.wav --force", "is an input too"),
         ("copy -i in.wav -o new.wv", "Did you mean '.wav'"),
+        ("vad -i in.wav -o new.json", "Did you mean '.jsonl'"),
+        ("encode -i in.wav -o new.bin", "Name a .hop"),
+        ("captions -i in.wav -o old.wav --set model=no/such-model", "Pass --force"),
         ("copy -i in.wav -o nowhere/new.wav", "does not exist"),
         ("copy -i in.wav", "Add -o FILE"),
         ("denois -i in.wav -o new.wav", "Did you mean 'denoise'"),
@@ -167,6 +170,12 @@ def test_a_signal_ends_a_run_whose_pipe_has_gone_silent(name, ending, folder):
         process.send_signal(ending)
         assert process.wait(20) == 130
     assert [path.name for path in folder.iterdir()] == ["in.wav"]
+
+
+@pytest.mark.parametrize("group", [[], ["demo"]])
+def test_the_help_cuts_off_no_command(group):
+    listed = hopline_command(*group, "--help").stdout.partition("Commands:")[2]
+    assert "webcam" in listed and "..." not in listed
 
 
 def test_a_terminal_gets_a_progress_bar(folder):

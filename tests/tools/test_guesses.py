@@ -1,6 +1,7 @@
 """A wrong first guess is answered with the command that works."""
 
 import shlex
+import subprocess
 
 import pytest
 import typer
@@ -20,14 +21,24 @@ COMMANDS = typer.main.get_group(app).commands
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("in.wav", "far.wav", "my talk.MP3", "film.mp4", "far-denoise.wav"):
+    for name in (
+        "in.wav",
+        "far.wav",
+        "my talk.MP3",
+        "film.mp4",
+        "film.ts",
+        "far-denoise.wav",
+        "book.txt",
+    ):
         (tmp_path / name).touch()
     (tmp_path / "takes").mkdir()
+    for name in ("1.wav", "2.wav"):
+        (tmp_path / "takes" / name).touch()
 
 
 def corrected(typed):
-    words = guesses.corrected(shlex.split(typed), COMMANDS)
-    return words and shlex.join(words)
+    meant = guesses.corrected(shlex.split(typed), COMMANDS)
+    return meant and meant.removeprefix("hopline ")
 
 
 @pytest.mark.parametrize(
@@ -54,6 +65,39 @@ def corrected(typed):
         ("aec in.wav far.wav o.wav", "run cancel-echo -i near=in.wav -i far=far.wav -o o.wav"),
         ("server denoice --strength=0.5", "serve denoise --set strength=0.5"),
         ("device", "devices"),
+        ("in.wav", "run denoise -i in.wav -o in-denoise.wav"),
+        ("run -i in.wav -o out.wav", "run denoise -i in.wav -o out.wav"),
+        ("run film.mp4 film.srt", "run captions -i film.mp4 -o film.srt"),
+        ("book.txt", "run speak -i book.txt -o book-speak.wav"),
+        ("webcam", "run video-denoise -i camera -o window"),
+        ("studio", "serve denoise"),
+        ("serve denoise 8080", "serve denoise --port 8080"),
+        ("run denoise -i in.wav", "run denoise -i in.wav -o in-denoise.wav"),
+        ("run denoise -i microphone -o speakers", "run denoise -i mic -o speaker"),
+        ("run video-denoise webcam screen", "run video-denoise -i camera -o window"),
+        ("run denoise -i takes/1.wav takes/2.wav -o clean/", "run denoise -i takes -o clean/"),
+        ("run denoise takes clean", "run denoise -i takes -o clean"),
+        ("run denoise -i in.wav -o o.wav --set strength 0.5", "run denoise -i in.wav -o o.wav --set strength=0.5"),
+        ("run denoise -i in.wav -o o.wav --strength 50%", "run denoise -i in.wav -o o.wav --set strength=0.5"),
+        ("run denoise -i in.wav -o o.wav --device cpu", "run denoise -i in.wav -o o.wav --backend native"),
+        ("run denoise -i in.wav -o o.wav --gpu", "run denoise -i in.wav -o o.wav --backend cuda"),
+        ("run captions -i in.wav --lang en --set prompt=50%", "run captions -i in.wav --set language=en --set prompt=50%"),
+        ("export denoise", "export denoise -o denoise.onnx"),
+        ("export denoise --format ladspa", "export denoise -o denoise.so --format ladspa"),
+        ("demo microphone", "demo mic"),
+        ("demo cam", "demo webcam"),
+        ("run net.py:Net", "check net.py:Net"),
+        ("model.onnx", "check model.onnx"),
+        ("denoise mic:pulse", "run denoise -i mic:pulse -o speaker"),
+        ("run film.ts", "run denoise -i film.ts -o film-denoise.ts"),
+        ("-i in.wav denoise -o o.wav", "run denoise -i in.wav -o o.wav"),
+        ("demo in.wav", "run denoise -i in.wav -o in-denoise.wav"),
+        ("run denoise.yaml -i in.wav -o o.wav", "run denoise -i in.wav -o o.wav"),
+        ("graphs denoise", "plan denoise"),
+        ("-v", "--version"),
+        ("help", "--help"),
+        ("help run", "run --help"),
+        ("version", "--version"),
     ],
 )  # fmt: skip
 def test_a_guess_is_corrected_in_one_go(typed, meant):
@@ -68,12 +112,33 @@ def test_a_guess_is_corrected_in_one_go(typed, meant):
         "run denoise missing.wav out.wav",
         "run denoise -i in.wav -o out.wav --colour red",
         "run denoise in.wav far.wav film.mp4",
+        "run denoise -i in.wav -o out.wav 0.5",
+        "run denoise -i in.wav 0.5",
+        "run denoise in.wav out.wav --strength lots",
+        "run denoise in.wav out.wav --set strength",
+        "run denoise -i in.wav takes/1.wav -o clean/",
+        "run speak -i missing.txt -o out.wav",
         "frobnicate in.wav",
         "frobnicate",
     ],
 )
 def test_nothing_is_proposed_that_would_fail_too(typed):
     assert corrected(typed) is None
+
+
+@pytest.mark.parametrize(
+    "typed", [r"say it\'s $HOME -o hi.wav", 'run speak -i "it\'s $HOME" -o hi.wav']
+)
+def test_text_that_was_typed_is_piped_in_as_it_is(typed):
+    echo, _, command = corrected(typed).partition(" | ")
+    assert command == "hopline run speak -i - -o hi.wav"
+    assert subprocess.check_output(echo, shell=True) == b"it's $HOME\n"
+
+
+@pytest.mark.parametrize(("word", "kind"), [("in.wav", "recording"), ("net.py:Net", "model")])
+def test_what_was_given_in_place_of_a_graph_is_named(word, kind):
+    with pytest.raises(hopline.HoplineError, match=f"{word} is a {kind}, not a graph"):
+        invoke("run", word)
 
 
 def test_a_file_that_exists_is_never_proposed_as_the_output():
@@ -85,6 +150,7 @@ def test_a_file_that_exists_is_never_proposed_as_the_output():
     [
         "enhance in.wav --strength 0.5 --set link=false",
         "run denoise -i in.wav -o in-denoise.wav --rate 8000 --reconnect",
+        "run in.wav --set strength 50% --cpu",
     ],
 )
 def test_the_proposed_command_works(typed):

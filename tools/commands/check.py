@@ -14,8 +14,6 @@ from hopline.tools.commands import options
 if TYPE_CHECKING:
     from hopline.plan.plan import Plan
 
-_SAVED_MODELS = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".jit")
-
 
 def check(
     subject: Annotated[
@@ -36,7 +34,7 @@ def check(
     shape: Annotated[str, typer.Option(help="A module's input, with T for time.")] = "1,1,T",
 ) -> None:
     """Check causality, delay, chunking, reset and the agreement of backends."""
-    if Path(subject).suffix.lower() in _SAVED_MODELS:
+    if Path(subject).suffix.lower() in options.SAVED_MODELS:
         _show_checks(_saved(subject, settings), *_example(shape))
     elif subject.rpartition(":")[2].isidentifier() and ":" in subject:
         made = _made(subject, options.parse_settings(settings))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,6 +15,8 @@ from hopline.errors import HoplineError
 if TYPE_CHECKING:
     from hopline.api.graph import Graph
     from hopline.plan.plan import Plan
+
+SAVED_MODELS = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".jit")
 
 GraphName = Annotated[
     str, typer.Argument(metavar="GRAPH", help="A YAML file, or a name from `hopline graphs`.")
@@ -68,9 +71,27 @@ def parsed(parse: Callable[[str], Any], flag: str, text: str | None) -> Any:
         raise HoplineError(f"{flag}: {error}.") from None
 
 
+def _is_recording(word: str) -> bool:
+    from hopline.media.formats import FORMATS
+
+    return Path(word).suffix.lower() in FORMATS
+
+
+def is_model(word: str) -> bool:
+    """A saved one, or `net.py:Net`. Outside `hopline check`, a `.ts` file is more likely a film."""
+    return (word.lower().endswith(SAVED_MODELS) or ".py:" in word) and not _is_recording(word)
+
+
 def load_graph(name: str, settings: Sequence[str] | None) -> Graph:
     from hopline.api.graph import load
 
+    if _is_recording(name):
+        raise HoplineError(f"{name} is a recording, not a graph.\nName one from `hopline graphs`.")
+    if is_model(name):
+        raise HoplineError(
+            f"{name} is a model, not a graph.\n"
+            "To run it, write a graph with a `torch` node: see docs/torch-node.md."
+        )
     return load(name, **parse_settings(settings))
 
 

@@ -158,7 +158,7 @@ def run(
         ray=ray or None,
     )
     _refuse_misplaced(request.kind, [*for_live, *excerpt, *others])
-    request.refuse_to_replace_records()
+    request.refuse_to_replace_files()
 
     match request.kind:
         case "text":

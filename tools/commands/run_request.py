@@ -46,13 +46,20 @@ class RunRequest:
         """The files of the report and of the trace."""
         return [str(path) for path in (self.report, self.trace) if path]
 
-    def refuse_clashes(self) -> None:
-        # A folder's outputs have names only once its files are found, and are checked then.
-        outputs = () if self.kind == "folder" else self.sinks.values()
-        taps = [tap.file for tap in self.options.taps]
-        refuse_clashes(self.graph, self.sources, outputs, self.records + taps)
+    @property
+    def _named_outputs(self) -> list[str]:
+        """A folder's outputs have names only once its files are found, and are checked then."""
+        return [] if self.kind == "folder" else list(self.sinks.values())
 
-    def refuse_to_replace_records(self) -> None:
+    def refuse_clashes(self) -> None:
+        taps = [tap.file for tap in self.options.taps]
+        refuse_clashes(self.graph, self.sources, self._named_outputs, self.records + taps)
+
+    def refuse_to_replace_files(self) -> None:
+        """Before a model is downloaded or compiled, which may take minutes."""
+        for sink in self._named_outputs:
+            if not (sink in (targets.PIPE, targets.TERMINAL) or targets.is_live(sink)):
+                OutputFile.place(sink, self.options.force)
         for path in self.records:
             OutputFile(path, self.options.force).discard()
 
