@@ -11,7 +11,7 @@ from typing import Any
 
 from hopline import units
 from hopline.errors import HoplineError, suggest
-from hopline.graph import reader, registry
+from hopline.graph import other_words, reader, registry
 from hopline.graph.definition import Declared, Definition, Edge, build_node
 from hopline.graph.document import MOST_VALUES
 from hopline.graph.node import Node, Sink, Source, TensorNode
@@ -106,16 +106,28 @@ def node_class(node: NodeOutline) -> type[Node]:
     assert not isinstance(node.type, Outline)
     if not isinstance(node.type, str):
         return node.type
-    if node.type in reader.shipped() and node.type not in registry.node_types():
-        raise error_at(
-            node.place("type"),
-            f"'{node.type}' is a graph, not a node type.\nWrite {{type: graph, path: {node.type}}}"
-            f', or in Python add hopline.load("{node.type}").',
-        )
     try:
         return registry.node_class(node.type, node.folder)
     except HoplineError as error:
-        raise error_at(node.place("type"), str(error)) from error.__cause__
+        message = _guess_at_type(node.type) or str(error)
+        raise error_at(node.place("type"), message) from error.__cause__
+
+
+def _guess_at_type(word: str) -> str | None:
+    """A message for an unknown type that is another word for one, or that names a graph."""
+    types = registry.node_types()
+    if ":" in word or word.lower() in types:
+        return None
+    meant = other_words.name_meant_by(word, types, other_words.FOR_NODE_TYPES)
+    if meant and word not in reader.shipped():
+        return f"there is no node type '{word}'.\nDid you mean '{meant}'?"
+    if graph := reader.meant_by(word):
+        named = f"'{word}'" if word == graph else f"'{word}' may mean '{graph}', which"
+        return (
+            f"{named} is a graph, not a node type.\n"
+            f'Write {{type: graph, path: {graph}}}, or in Python add hopline.load("{graph}").'
+        )
+    return None
 
 
 def _duration(key: str, given: Given) -> Fraction:
@@ -353,6 +365,8 @@ class _Scope:
             if ports and len(ports) == len(by_port):
                 found = f"them as {', '.join(by_port)}"
             fix = self._how_to_connect(ports)
+            if not (self._outline.input_names or self._outline.is_from_python or by_port):
+                fix = "Add before it:  input: {type: audio_in}"
             raise error_at(where, f"node '{node.name}' takes {wanted}, but has {found}.\n{fix}")
         return {port: self._edge(by_port[port], where) for port in ports or by_port}
 

@@ -14,7 +14,8 @@ from pydantic import ValidationError
 from hopline.errors import HoplineError
 from hopline.graph import registry
 from hopline.graph.node import Node
-from hopline.graph.outline import Given, Outline, error_at, suggest_key
+from hopline.graph.other_words import suggest_key
+from hopline.graph.outline import Given, Outline, error_at
 
 
 class Edge(NamedTuple):

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from hopline.errors import HoplineError, suggest
 from hopline.graph.node import Node
+from hopline.graph.other_words import suggest_key
 
 OPTIONS = ("latency", "hop", "overload")
 """What a graph says about itself as a whole. Only those of the outermost graph apply."""
 INCLUDE = "graph"
 """The type of a node that includes the graph at its `path`."""
 _INPUT_TYPES = ("audio_in", "video_in", "media_in", "tokens_in", "text_in")
-
-
-def suggest_key(key: str, known: Iterable[str]) -> str:
-    """The fix for a parameter that a node does not have."""
-    if key.lower() in ("after", "form", "in", "input", "inputs", "source", "sources", "src"):
-        return f"To say what a node reads, write `from:` in place of `{key}:`."
-    return suggest(key, known)
 
 
 def error_at(where: str, message: str) -> HoplineError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import importlib.resources
 from collections.abc import Collection
@@ -11,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from hopline.errors import HoplineError, suggest
-from hopline.graph import document
+from hopline.graph import document, other_words
 from hopline.graph.document import Entries
-from hopline.graph.outline import OPTIONS, Given, NodeOutline, Outline, Parameter, error_at
+from hopline.graph.outline import INCLUDE, OPTIONS, Given, NodeOutline, Outline, Parameter, error_at
 
 FORMAT_VERSION = 1
 MOST_INCLUDE_DEPTH = 16
@@ -21,21 +20,6 @@ NODE_KEYS = ("type", "from")
 """Every other key of a node is one of its parameters."""
 _INNER_GRAPH_KEYS = ("description", "params", "nodes")
 _FILE_KEYS = ("version", "extends", *OPTIONS, *_INNER_GRAPH_KEYS)
-
-# What people call these jobs. The words only lead a message to the right name.
-_OTHER_WORDS = {
-    "cancel-echo": "aec echo echo-cancel remove-echo",
-    "captions": "asr speech-to-text srt stt transcribe transcript whisper",
-    "copy": "convert passthrough transcode",
-    "denoise": "clean enhance improve noise noise-reduction remove-noise suppress",
-    "dereverb": "deverb remove-reverb",
-    "keywords": "kws wake-word",
-    "podcast": "loudness master normalise",
-    "speak": "piper say text-to-speech tts",
-    "upscale": "super-resolution",
-    "vad": "detect-speech voice-activity",
-    "video-denoise": "denoise-video",
-}
 
 
 @functools.cache
@@ -58,10 +42,9 @@ def find(graph: str | Path, folder: Path = Path()) -> Path:
 
 def meant_by(word: str) -> str | None:
     """The shipped graph that a word names, misspells, or is another word for."""
-    names = {other: name for name, others in _OTHER_WORDS.items() for other in others.split()}
-    names |= {name: name for name in shipped()}
-    close = difflib.get_close_matches(word[:100].lower().replace("_", "-"), names, 1, cutoff=0.8)
-    return names[close[0]] if close and not Path(word).suffix else None
+    if Path(word).suffix:
+        return None
+    return other_words.name_meant_by(word, shipped(), other_words.FOR_GRAPHS)
 
 
 def read(path: Path, depth: int = 0) -> Outline:
@@ -117,7 +100,9 @@ def _require_version(content: Entries) -> None:
 def _without_nodes(content: Entries, path: Path, keys: Collection[str]) -> Outline:
     for key in content:
         if key not in keys:
-            raise error_at(content.place(key), f"a graph has no key '{key}'.\n{suggest(key, keys)}")
+            is_wiring = key.lower() in other_words.FOR_CONNECTIONS
+            fix = other_words.HOW_NODES_CONNECT if is_wiring else suggest(key, keys)
+            raise error_at(content.place(key), f"a graph has no key '{key}'.\n{fix}")
     params = _mapping(
         content.get("params") or Entries(), content.place("params"), "names with their defaults"
     )
@@ -133,21 +118,23 @@ def _without_nodes(content: Entries, path: Path, keys: Collection[str]) -> Outli
 
 
 def _nodes(content: Entries, path: Path) -> dict[str, NodeOutline]:
-    nodes = _mapping(
-        content.get("nodes"), content.place("nodes"), "`nodes:`, with a node on each line under it"
+    expected = (
+        "`nodes:`, with a node on each line under it.\nWrite each as `input: {type: audio_in}`"
     )
+    nodes = _mapping(content.get("nodes"), content.place("nodes"), expected)
     return {name: _node(name, entry, nodes.place(name), path) for name, entry in nodes.items()}
 
 
 def _node(name: str, entry: Any, where: str, path: Path) -> NodeOutline:
-    entry = _lower_case(_mapping(entry, where, f"{name}: {{type: ...}}"), NODE_KEYS)
+    expected = f"{name}: {{type: {entry if isinstance(entry, str) else '...'}}}"
+    entry = _lower_case(_mapping(entry, where, expected), NODE_KEYS)
     node_type = entry.get("type")
     if isinstance(node_type, Entries):  # a graph that is written out in place
         inner = _lower_case(node_type, _INNER_GRAPH_KEYS)
         outline = _without_nodes(inner, path, _INNER_GRAPH_KEYS)
         node_type = replace(outline, nodes=_nodes(inner, path))
     elif not isinstance(node_type, str):
-        raise error_at(where, f"node '{name}' has no type.\nAdd one that `hopline nodes` lists.")
+        raise error_at(where, f"node '{name}' has no type.\n{_how_to_add_a_type(entry)}")
     folder = path.parent.absolute()
     params = {
         key: Given(_with_parameters(value), entry.place(key), folder)
@@ -156,6 +143,14 @@ def _node(name: str, entry: Any, where: str, path: Path) -> NodeOutline:
     }
     places = {key: entry.place(key) for key in NODE_KEYS}
     return NodeOutline(name, node_type, params, _sources(entry.get("from")), where, folder, places)
+
+
+def _how_to_add_a_type(entry: Entries) -> str:
+    if any(key.lower().startswith("type:") for key in entry):
+        return "Put a space after the colon of `type:`."
+    if isinstance(graph := entry.get(INCLUDE), str):
+        return f"Write {{type: graph, path: {graph}}}."
+    return "Add one that `hopline nodes` lists, as in {type: gain}."
 
 
 def _sources(written: Any) -> list[str] | dict[str, str] | None:

@@ -7,7 +7,7 @@ import pytest
 import typer
 
 import hopline
-from hopline.graph import reader
+from hopline.graph import other_words, reader, registry
 from hopline.tools import guesses
 from hopline.tools.cli import app
 
@@ -118,6 +118,7 @@ def test_a_guess_is_corrected_in_one_go(typed, meant):
         "run denoise in.wav out.wav --set strength",
         "run denoise -i in.wav takes/1.wav -o clean/",
         "run speak -i missing.txt -o out.wav",
+        "plan denoise --no-measure",
         "frobnicate in.wav",
         "frobnicate",
     ],
@@ -162,7 +163,8 @@ def test_the_proposed_command_works(typed):
 
 
 def test_another_word_for_a_graph_is_no_name_for_it():
-    assert set(reader._OTHER_WORDS) <= set(reader.shipped())
+    assert set(other_words.FOR_GRAPHS) <= set(reader.shipped())
+    assert set(other_words.FOR_NODE_TYPES) <= set(registry.node_types())
     with pytest.raises(hopline.HoplineError, match="Did you mean 'captions'"):
         hopline.load("transcribe")
 
@@ -175,9 +177,36 @@ def test_another_word_for_a_graph_is_no_name_for_it():
         ("{type: mix, inputs: [input, input]}", "write `from:` in place of `inputs:`"),
         ("{type: graph, path: denoise, input: input}", "write `from:` in place of `input:`"),
         ("{type: gain, params: {db: -6}}", "Write db beside `type`"),
+        ("gain", "expected level: {type: gain}"),
+        ("{type:gain}", "Put a space after the colon"),
+        ("{graph: denoise}", "Write {type: graph, path: denoise}"),
+        ("{type: enhance}", "Write {type: graph, path: denoise}"),
+        ("{type: video-denoise}", "Write {type: graph, path: video-denoise}"),
+        ("{type: loudnes}", "Did you mean 'loudness'"),
+        ("{type: mic}", "Did you mean 'audio_in'"),
+        ("{type: volume}", "Did you mean 'gain'"),
+        ("{type: gain, gain: 3}", "Did you mean 'db'"),
+        ("{type: gain, to: output}", "those that its `from:` names"),
+        ("{type: onnx, model: net.onnx}", "Did you mean 'path'"),
+        ("{type: resample, sample_rate: 8000}", "Did you mean 'rate'"),
     ],
 )
 def test_a_guess_in_yaml_gets_what_to_write(node, fix, tmp_path):
     with pytest.raises(hopline.HoplineError) as caught:
         load(tmp_path, f"level: {node}")
+    assert fix in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        ("nodes: [{type: audio_in}]", "Write each as `input: {type: audio_in}`"),
+        ("nodes: {a: {type: gain}}", "Add before it:  input: {type: audio_in}"),
+        ("nodes: {a: {type: gain}}\nedges: []", "those that its `from:` names"),
+    ],
+)
+def test_a_guess_at_the_file_s_form_gets_what_to_write(text, fix, tmp_path):
+    (path := tmp_path / "graph.yaml").write_text(f"version: 1\n{text}")
+    with pytest.raises(hopline.HoplineError) as caught:
+        hopline.load(path)
     assert fix in str(caught.value)

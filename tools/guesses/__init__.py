@@ -32,9 +32,11 @@ def corrected(
     if telling := _command_that_tells(words, commands):
         return console.as_typed(telling)
     name, rest = _command(words, commands)
-    parameters = commands[name].params
     takes_value = {
-        flag: not each.is_flag for each in parameters for flag in each.opts if flag[0] == "-"
+        flag: not each.is_flag
+        for each in commands[name].params
+        for flag in (*each.opts, *each.secondary_opts)
+        if flag.startswith("-")
     }
     line = split(name, rest, takes_value)
     if name in _NEEDS_ONLY_A_GRAPH and line.loose and is_model(line.loose[0]):
