@@ -19,11 +19,12 @@ from pipecat.processors.aggregators.llm_response_universal import (
     LLMUserAggregatorParams,
 )
 from pipecat.processors.frame_processor import FrameProcessor
-from pipecat.transports.local.audio import LocalAudioTransport, LocalAudioTransportParams
+from pipecat.transports.local.audio import LocalAudioTransportParams
 from pipecat.turns.user_turn_strategies import UserTurnStrategies
 from pipecat.workers.runner import WorkerRunner
 
 from hopline.adapters import pipecat as parts
+from hopline.adapters.pipecat.local_audio import LocalTransport
 
 RULES = "You are a helpful voice assistant. Answer in one or two short sentences."
 
@@ -32,7 +33,7 @@ def agent(llm: FrameProcessor, history: LLMContext, ready: asyncio.Event) -> Pip
     """`llm` may be any of Pipecat's LLM services. `ready` is set once every model is loaded."""
     playback = parts.Playback()
     no_echo = parts.HoplineFilter("cancel-echo", echo_of=playback)
-    transport = LocalAudioTransport(
+    transport = LocalTransport(
         LocalAudioTransportParams(
             audio_in_enabled=True,
             audio_in_filter=no_echo,

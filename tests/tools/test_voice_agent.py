@@ -1,7 +1,10 @@
 """The example agent, with its real models, in a simulated room with echo."""
 
 import asyncio
+import contextlib
 import socket
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -18,9 +21,10 @@ from pipecat.processors.aggregators.llm_context import LLMContext
 import hopline
 from hopline.adapters import pipecat as parts
 from hopline.tools import voice_agent
+from hopline.tools.bench.loopback import Loopback
 
 from support.graphs import noise
-from support.programs import ROOT
+from support.programs import ROOT, require
 
 
 def test_the_manual_shows_the_example_as_it_is():
@@ -35,6 +39,38 @@ def test_without_a_sound_device_it_says_so_and_ends(side, monkeypatch):
     getattr(audio(), f"get_default_{side}_device_info").side_effect = OSError("No such device")
     with pytest.raises(SystemExit, match=r"No such device\.\nConnect a microphone and a speaker"):
         voice_agent.require_devices()
+
+
+SPEAKER_BUFFER = """
+import asyncio
+from pipecat.pipeline.pipeline import Pipeline
+from pipecat.pipeline.worker import PipelineWorker
+from pipecat.transports.local.audio import LocalAudioTransportParams
+from pipecat.workers.runner import WorkerRunner
+from hopline.tools.voice_agent import LocalTransport
+
+async def main():
+    transport = LocalTransport(LocalAudioTransportParams(audio_out_enabled=True))
+    worker, runner = PipelineWorker(Pipeline([transport.output()])), WorkerRunner()
+
+    @worker.event_handler("on_pipeline_started")
+    async def tell(*_):
+        print(transport.output()._out_stream.get_output_latency())
+        await runner.cancel()
+
+    await runner.add_workers(worker)
+    await runner.run()
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.loopback
+def test_the_speaker_outlasts_a_wait_for_a_core_and_still_falls_silent_soon():
+    require("pulseaudio")
+    with contextlib.closing(Loopback()) as loop:
+        said = subprocess.check_output([sys.executable, "-c", SPEAKER_BUFFER], env=loop.environment)
+    assert 0.015 < float(said) < 0.03
 
 
 def cough():
@@ -79,9 +115,7 @@ def test_it_answers_goes_on_after_a_cough_and_keeps_only_what_was_heard(monkeypa
     model, rooms, progress = parts.LocalModel(), [], Progress()
     hopline.load("captions", model="openai/whisper-tiny").check(RATE)  # the last download
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it called out"))
-    monkeypatch.setattr(
-        voice_agent, "LocalAudioTransport", lambda x: rooms.append(Room(x)) or rooms[0]
-    )
+    monkeypatch.setattr(voice_agent, "LocalTransport", lambda x: rooms.append(Room(x)) or rooms[0])
     history = LLMContext([{"role": "system", "content": voice_agent.RULES}])
 
     async def converse():
