@@ -19,6 +19,9 @@ from hopline.runtime.closing import Closing
 Result = TypeVar("Result")
 # Or the processes that loky starts would import any file of the working folder, as a `random.py`.
 _SAFE_PATH = ("PYTHONSAFEPATH", "1")
+# loky takes a process that has grown by 300 MB for a leak, as any does that compiles. It would
+# start another, without the limits that earlier jobs have set and without the safe path.
+_NEVER_REPLACED = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 
 
 def _start_child(lifeline: Any) -> None:
@@ -39,6 +42,7 @@ class WorkerProcess(Closing):
 
     def __init__(self, environment: dict[str, str] | None = None) -> None:
         self._lifeline = multiprocessing.Pipe(duplex=False)
+        environment = _NEVER_REPLACED | (environment or {})
         with with_variable(*_SAFE_PATH):
             self._pool = loky.ProcessPoolExecutor(
                 1, initializer=_start_child, initargs=self._lifeline[:1], env=environment
