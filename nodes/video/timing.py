@@ -22,7 +22,7 @@ from hopline.engine.worker import Function, Worker, call_each, wait_for
 from hopline.errors import HoplineError
 from hopline.graph import reader
 from hopline.graph.definition import Definition
-from hopline.graph.inner_graphs import RunsGraph, with_inner_graphs
+from hopline.graph.inner_graphs import RunsGraph, refuse_cycles
 from hopline.graph.node import HostNode, Specs, locate, require
 from hopline.graph.roles import BlocksTransparency, HidesRoom, RepeatsFrames
 from hopline.graph.spec import Spec
@@ -113,7 +113,7 @@ class Latest(HostNode, BlocksTransparency, HidesRoom, RepeatsFrames, RunsGraph):
     def _plan(self, inputs: Specs) -> Plan:
         spec = require(inputs, "in", "video").but(rate=min(self.rate, inputs["in"].rate), delay=0)
         graph = self._graph()
-        with_inner_graphs(graph.definition)  # or else planning one that runs itself would not end
+        refuse_cycles(graph.definition)
         if len(graph.inputs) > 1 or len(graph.outputs) > 1:
             raise HoplineError(f"{self.path} has several inputs or outputs.\nGive it one of each.")
         plan = graph.plan_for({graph.inputs[0]: spec}, self.runs_on_backend)

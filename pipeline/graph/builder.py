@@ -366,7 +366,7 @@ class _Scope:
                 found = f"them as {', '.join(by_port)}"
             fix = self._how_to_connect(ports)
             if not (self._outline.input_names or self._outline.is_from_python or by_port):
-                fix = "Add before it:  input: {type: audio_in}"
+                fix = "Add before it:  input: {type: audio_in}, or its like for video."
             raise error_at(where, f"node '{node.name}' takes {wanted}, but has {found}.\n{fix}")
         return {port: self._edge(by_port[port], where) for port in ports or by_port}
 

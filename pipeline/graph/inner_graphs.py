@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from hopline.errors import HoplineError
 from hopline.graph.definition import Definition
 from hopline.graph.outline import error_at
 
@@ -16,12 +17,20 @@ class RunsGraph:
 
 
 def with_inner_graphs(definition: Definition, outer: tuple[Path, ...] = ()) -> list[Definition]:
-    """Itself, and the graphs that its nodes run, at any depth. Refuses one that runs itself."""
+    """Itself, and the graphs that its nodes run, at any depth."""
     found, outer = [definition], (*outer, definition.path.resolve())
     for each in definition.nodes.values():
         if isinstance(each.node, RunsGraph):
-            inner = each.node.inner_definition()
+            try:
+                inner = each.node.inner_definition()
+            except HoplineError as error:
+                raise error_at(each.where, f"node '{each.name}': {error}") from None
             if inner.path.resolve() in outer:
                 raise error_at(each.where, f"{inner.path.name} runs itself.\nRemove this node.")
             found += with_inner_graphs(inner, outer)
     return found
+
+
+def refuse_cycles(definition: Definition) -> None:
+    """Planning a graph that runs itself would never end."""
+    with_inner_graphs(definition)

@@ -24,6 +24,7 @@ FOR_NODE_TYPES = {
     "audio_in": "in input mic microphone source",
     "audio_out": "out output sink speaker speakers",
     "gain": "amplify volume",
+    "loudness": "normalise normalize",
     "torch": "model module pytorch",
     "video_in": "camera webcam",
     "video_out": "display screen window",
@@ -34,7 +35,7 @@ FOR_PARAMETERS = {
     "hz": "cutoff freq frequency",
     "module": "class model",
     "path": "file model",
-    "rate": "sample_rate sr",
+    "rate": "sample_rate sr to",
     "weights": "checkpoint state_dict",
     "window": "n_fft win_length",
 }
@@ -56,6 +57,6 @@ def suggest_key(key: str, known: Collection[str]) -> str:
     """The fix for a parameter that a node does not have."""
     if key.lower() in _FOR_FROM:
         return f"To say what a node reads, write `from:` in place of `{key}:`."
-    if key.lower() in FOR_CONNECTIONS:
-        return HOW_NODES_CONNECT
-    return suggest(name_meant_by(key, known, FOR_PARAMETERS) or key, known)
+    if meant := name_meant_by(key, known, FOR_PARAMETERS):
+        return suggest(meant, known)
+    return HOW_NODES_CONNECT if key.lower() in FOR_CONNECTIONS else suggest(key, known)

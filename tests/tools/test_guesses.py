@@ -95,6 +95,9 @@ def corrected(typed):
         ("run denoise.yaml -i in.wav -o o.wav", "run denoise -i in.wav -o o.wav"),
         ("graphs denoise", "plan denoise"),
         ("-v", "--version"),
+        ("run --gpu dereverb -i in.wav -o o.wav", "run dereverb -i in.wav -o o.wav --backend cuda"),
+        ("run denoise --gpu mic speaker", "run denoise -i mic -o speaker --backend cuda"),
+        ("run denoise --inpt in.wav --outpt o.wav", "run denoise --input in.wav --output o.wav"),
         ("help", "--help"),
         ("help run", "run --help"),
         ("version", "--version"),
@@ -119,6 +122,17 @@ def test_a_guess_is_corrected_in_one_go(typed, meant):
         "run denoise -i in.wav takes/1.wav -o clean/",
         "run speak -i missing.txt -o out.wav",
         "plan denoise --no-measure",
+        "run denoise in.wav far.wav -o clean/ --force",
+        "run denoise -i in.wav -o far.wav --no-force",
+        "run copy -i takes -f flac -o clean",
+        "run --bypass dereverb -i in.wav -o out.wav",
+        "run copy -i in.wav -o out.wav --quiet",
+        "run copy -i in.wav -o",
+        "run copy -i missing.wav",
+        "run cancel-echo -i in.wav",
+        "run speak -i missing.md -o hi.wav",
+        "run speak book.txt hi",
+        "run captions in.wav book.txt",
         "frobnicate in.wav",
         "frobnicate",
     ],
@@ -134,6 +148,27 @@ def test_text_that_was_typed_is_piped_in_as_it_is(typed):
     echo, _, command = corrected(typed).partition(" | ")
     assert command == "hopline run speak -i - -o hi.wav"
     assert subprocess.check_output(echo, shell=True) == b"it's $HOME\n"
+
+
+@pytest.mark.parametrize("text", ["I like the screen", "word " * 80 + "= x"])
+def test_any_words_may_be_text(text):
+    assert corrected(f"say {text} hi.wav") == f"echo '{text}' | hopline run speak -i - -o hi.wav"
+    assert corrected(f"say '{text}' -o hi.wav") == corrected(f"say {text} hi.wav")
+    assert corrected(f"say --text '{text}' -o hi.wav") is None
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        r"rtsp://user:it\'s-secret@127.0.0.1/x",
+        "-i rtsp:/user:secret@127.0.0.1/x",
+        "-i https://127.0.0.1/x.mp3?token=secret",
+        "-i input=rtsp://127.0.0.1/x?token=secret",
+    ],
+)
+def test_a_proposal_repeats_no_url(source):
+    assert "secret" not in (corrected(f"run encode {source}") or "")
+    assert corrected("encode rtsp://a:secret@127.0.0.1/x") == "run encode -i URL -o live-encode.hop"
 
 
 @pytest.mark.parametrize(("word", "kind"), [("in.wav", "recording"), ("net.py:Net", "model")])
@@ -183,6 +218,8 @@ def test_another_word_for_a_graph_is_no_name_for_it():
         ("{type: enhance}", "Write {type: graph, path: denoise}"),
         ("{type: video-denoise}", "Write {type: graph, path: video-denoise}"),
         ("{type: loudnes}", "Did you mean 'loudness'"),
+        ("{type: normalize}", "Did you mean 'loudness'"),
+        ("{type: resample, to: 8000}", "Did you mean 'rate'"),
         ("{type: mic}", "Did you mean 'audio_in'"),
         ("{type: volume}", "Did you mean 'gain'"),
         ("{type: gain, gain: 3}", "Did you mean 'db'"),

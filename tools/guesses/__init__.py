@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -26,7 +27,10 @@ _NEEDS_ONLY_A_GRAPH = ("run", "serve", "plan")
 def corrected(
     words: Sequence[str], commands: Mapping[str, Any], misplaced: Collection[str] = ()
 ) -> str | None:
-    """None if there is no guess, or nothing to correct. `misplaced` flags are left out."""
+    """None if there is no guess, or nothing to correct. `misplaced` flags are left out.
+
+    It loads the graph that the line names, and so imports that graph's own nodes.
+    """
     if not words:
         return None
     if telling := _command_that_tells(words, commands):
@@ -69,7 +73,7 @@ def _command_that_tells(words: Sequence[str], commands: Collection[str]) -> list
 def _command(words: Sequence[str], commands: Collection[str]) -> tuple[str, Sequence[str]]:
     """The command that was meant, and the words that are its arguments."""
     name, *rest = words
-    if name == "demo" and rest and Path(rest[0]).is_file():
+    if name == "demo" and rest and os.path.lexists(rest[0]) and Path(rest[0]).suffix:
         return "run", rest
     meant = name if name in commands else _OTHER_NAMES.get(name) or close_to(name, commands)
     return (meant, rest) if meant else ("run", words)
@@ -80,34 +84,30 @@ def _correct(line: Line) -> None:
         line.loose = [_DEMOS.get(ports.device_meant_by(word), word) for word in line.loose]
     graph = _find_graph(line) if "--set" in line.takes_value else None
     line.options = [corrected_option(*option, line, graph) for option in line.options]
+    if any(line.takes_value[flag] == (value is None) for flag, value in line.options):
+        raise NoGuess
     if not graph:
         return
-    if line.command == "run":
-        _name_devices(line)
     line.loose, others, files = line.loose[:1], line.loose[1:], []
     for word in others:
         key, equals, value = word.partition("=")
-        if equals and not Path(word).exists() and (setting := as_setting(key, value, graph)):
+        if equals and not os.path.lexists(word) and (setting := as_setting(key, value, graph)):
             line.options.append(setting)
         elif word.isdecimal() and "--port" in line.takes_value:
             line.options.append(("--port", word))
         else:
             files.append(word)
     ports.place(line, files, graph)
-    load_graph(line.loose[0], line.values("--set"))  # a setting that is refused ends the guess
-
-
-def _name_devices(line: Line) -> None:
-    line.loose[1:] = map(ports.device_meant_by, line.loose[1:])
-    for index, (flag, value) in enumerate(line.options):
-        if value and flag in (*INPUT_FLAGS, *OUTPUT_FLAGS):
-            line.options[index] = flag, ports.device_meant_by(value)
+    # What would be refused too ends the guess.
+    load_graph(line.loose[0], line.values("--set"))
+    if line.command == "run" and line.values(*INPUT_FLAGS):
+        ports.require_bound(line, graph)
 
 
 def _find_graph(line: Line) -> Graph:
     """Corrects its name or adds one, and moves that to the front."""
     for word in line.loose:
-        is_own = word.lower().endswith((".yaml", ".yml")) and Path(word).is_file()
+        is_own = word.lower().endswith((".yaml", ".yml")) and os.path.lexists(word)
         if name := word if is_own else reader.meant_by(re.sub(r"\.ya?ml$", "", word)):
             line.loose.remove(word)
             break
@@ -122,6 +122,8 @@ def _likeliest_graph(line: Line) -> str:
     loose = [ports.device_meant_by(word) for word in line.loose]
     if line.command not in _NEEDS_ONLY_A_GRAPH or not all(map(ports.looks_like_target, loose)):
         raise NoGuess
+    if any(value in reader.shipped() for _, value in line.options):
+        raise NoGuess  # a flag that takes no value may have been given the graph's name
     source, *others = [*line.values(*INPUT_FLAGS), *loose, *line.values(*OUTPUT_FLAGS)] or [""]
     if source.lower().endswith(".txt"):
         return "speak"

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 from pathlib import Path
 
 from hopline.api.graph import Graph
 from hopline.media import targets
 from hopline.media.formats import FORMATS
+from hopline.run.binding import bind
 from hopline.tools.guesses.line import INPUT_FLAGS, OUTPUT_FLAGS, Line, NoGuess
 
 _SUFFIXES = {"audio": ".wav", "video": ".mp4", "tokens": ".hop", "features": ".npy"}
@@ -38,47 +40,70 @@ def looks_like_target(word: str) -> bool:
 
 def place(line: Line, words: list[str], graph: Graph) -> None:
     """Takes the loose `words` as the inputs that are missing, and then as an output."""
-    words = _pipe_text(line, words) if graph.takes_text and line.command == "run" else words
+    if line.command == "run":
+        words = _pipe_text(line, words) if graph.takes_text else words
+        words = _name_devices(line, words)
     if "-i" in line.takes_value:
         words = _gather_folder(line, _place_inputs(line, words, graph))
-    inputs, has_output = line.values(*INPUT_FLAGS), bool(line.values(*OUTPUT_FLAGS))
-    if len(words) == 1 and "-o" in line.takes_value and _may_be_output(words[0], line):
-        line.options.append(("-o", words.pop()))
-    elif line.command == "run" and inputs and not has_output:
-        if output := _output_for(inputs[0], graph):
-            line.options.append(("-o", output))
-        words = [word for word in words[:1] if not Path(word).is_file()] + words[1:]
-    elif line.command == "export" and not has_output:
-        form = next(iter(line.values("--format")), "onnx")
-        name = _unused(graph.definition.path.stem, _EXPORT_SUFFIXES.get(form, ""))
-        line.options.append(("-o", name))
+    if "-o" in line.takes_value and not line.values(*OUTPUT_FLAGS):
+        words = _place_output(line, words, graph)
     if words:
         raise NoGuess
+
+
+def require_bound(line: Line, graph: Graph) -> None:
+    """Raises unless every port of a run has its target, and the inputs are there."""
+    bind(graph, line.values(*OUTPUT_FLAGS), "output")
+    if not all(map(_can_be_read, bind(graph, line.values(*INPUT_FLAGS), "input").values())):
+        raise NoGuess
+
+
+def _name_devices(line: Line, words: list[str]) -> list[str]:
+    for index, (flag, value) in enumerate(line.options):
+        if value and flag in (*INPUT_FLAGS, *OUTPUT_FLAGS):
+            line.options[index] = flag, device_meant_by(value)
+    return list(map(device_meant_by, words))
+
+
+def _place_output(line: Line, words: list[str], graph: Graph) -> list[str]:
+    """A file that exists may be a second input, so a new name is proposed in its place."""
+    inputs = line.values(*INPUT_FLAGS)
+    takes_folder = line.command == "export" or any(map(os.path.isdir, inputs))
+    if len(words) > 1 or (words and not (takes_folder or looks_like_target(words[0]))):
+        return words
+    output: str | None
+    if words and not _is_file(words[0]):
+        output = words[0]
+    elif line.command == "export":
+        form = next(iter(line.values("--format")), "onnx")
+        output = _unused(graph.definition.path.stem, _EXPORT_SUFFIXES.get(form, ""))
+    elif not (output := _output_for(inputs[0], graph) if inputs else None):
+        return words
+    line.options.append(("-o", output))
+    return []
+
+
+def _is_file(word: str) -> bool:
+    return os.path.isfile(word)  # noqa: PTH113 (it does not raise on a long text)
 
 
 def _can_be_read(target: str) -> bool:
     return os.path.lexists(target) or target == targets.PIPE or targets.is_live(target)
 
 
-def _may_be_output(word: str, line: Line) -> bool:
-    """A file that exists may be a second input, so it is never proposed as the output."""
-    takes_folder = line.command == "export" or any(map(os.path.isdir, line.values(*INPUT_FLAGS)))
-    return (takes_folder or looks_like_target(word)) and not Path(word).is_file()
-
-
 def _pipe_text(line: Line, words: list[str]) -> list[str]:
     """Text that was typed in place of its file goes in by a pipe. Returns the other words."""
-
-    def is_text(word: str) -> bool:
-        return not (_can_be_read(word) or looks_like_target(word))
-
     inputs = line.values(*INPUT_FLAGS)
-    if not (text := list(filter(is_text, inputs or words))) or len(inputs) > 1:
+    typed, rest = (inputs, words) if inputs else (words, [])
+    if not inputs and len(words) > 1 and looks_like_target(words[-1]):
+        typed, rest = words[:-1], words[-1:]
+    names_a_file = any(_can_be_read(word) or re.fullmatch(r"\S+\.\w+", word) for word in typed)
+    if not typed or len(inputs) > 1 or names_a_file:
         return words
-    line.piped_text = " ".join(text)
+    line.piped_text = " ".join(typed)
     line.options = [option for option in line.options if option[0] not in INPUT_FLAGS]
     line.options.append(("-i", targets.PIPE))
-    return [word for word in words if word not in text]
+    return rest
 
 
 def _place_inputs(line: Line, words: list[str], graph: Graph) -> list[str]:
@@ -96,14 +121,15 @@ def _place_inputs(line: Line, words: list[str], graph: Graph) -> list[str]:
 
 
 def _gather_folder(line: Line, words: list[str]) -> list[str]:
-    """Several files for one output folder, as `*.wav` gives, become the folder that holds them."""
-    files = [Path(word) for word in (*line.values(*INPUT_FLAGS), *words)]
-    outputs, folders = line.values(*OUTPUT_FLAGS), {file.parent for file in files}
+    """Several files, as `takes/*` gives, become their folder, but only if it holds no others."""
+    files, outputs = [*line.values(*INPUT_FLAGS), *words], line.values(*OUTPUT_FLAGS)
     is_to_folder = len(outputs) == 1 and not looks_like_target(outputs[0])
-    if not (words and is_to_folder and len(folders) == 1 and all(map(Path.is_file, files))):
+    if not (words and is_to_folder and all(map(_is_file, files))):
+        return words
+    if set((folder := Path(files[0]).parent).iterdir()) != set(map(Path, files)):
         return words
     line.options = [option for option in line.options if option[0] not in INPUT_FLAGS]
-    line.options.append(("-i", str(folders.pop())))
+    line.options.append(("-i", str(folder)))
     return []
 
 
@@ -115,9 +141,10 @@ def _output_for(source: str, graph: Graph) -> str | None:
     kind = "video" if "video" in kinds else min(kinds)
     if targets.is_live(source) and kinds in ({"audio"}, {"video"}):
         return "speaker" if kind == "audio" else "window"
-    path = Path("live" if targets.is_live(source) else source.rpartition("=")[2])
+    has_name = not (targets.is_live(source) or targets.is_url(source))
+    path = Path(source.rpartition("=")[2] if has_name else "live")
     suffix = path.suffix.lower()
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 (it does not raise on a long name)
         suffix = ""
     elif kind != "audio" or suffix not in FORMATS:
         suffix = _SUFFIXES[kind]

@@ -7,9 +7,16 @@ import re
 from hopline.api.graph import Graph
 from hopline.graph import registry
 from hopline.graph.outline import OPTIONS
-from hopline.tools.guesses.line import OTHER_FLAGS, Line, NoGuess, Option, close_to
+from hopline.tools.guesses.line import (
+    BACKENDS,
+    OTHER_FLAGS,
+    Line,
+    NoGuess,
+    Option,
+    close_to,
+    flag_close_to,
+)
 
-_BACKENDS = {"cpu": "native", "cuda": "cuda", "gpu": "cuda"}
 _SHORTEST_ABBREVIATION = 3
 
 
@@ -23,12 +30,12 @@ def corrected_option(flag: str, value: str | None, line: Line, graph: Graph | No
         return OTHER_FLAGS[flag], value
     bare = flag.lstrip("-")
     device = value if bare == "device" else bare
-    if "--backend" in line.takes_value and device in _BACKENDS:
-        return "--backend", _BACKENDS[device]
+    if "--backend" in line.takes_value and device in BACKENDS:
+        return "--backend", BACKENDS[device]
     given = "true" if value is None else value
     if graph and (setting := as_setting(bare.replace("-", "_"), given, graph)):
         return setting
-    if meant := close_to(f"--{bare}", line.takes_value):
+    if meant := flag_close_to(flag, line.takes_value):
         return meant, value
     raise NoGuess
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from hopline.errors import HoplineError
 from hopline.graph import named_files
 from hopline.run.recipe import Recipe, files_of
 from hopline.serve.own_files import OwnFiles
@@ -51,3 +52,10 @@ def test_a_graph_that_latest_runs_counts_with_its_code_weights_and_includes(tmp_
         file.write_text(file.read_text().replace(old, new) + "\n")
         assert recipe.digest() != digest
         assert served.warnings()[0].startswith(f"{file.name} changed after the server started")
+
+
+def test_a_mistake_in_what_latest_is_given_names_its_own_line(tmp_path):
+    nodes = "input: {type: video_in}\nslow: {type: latest, path: upscale, settings: {nope: 1}}"
+    path = graph_file(tmp_path, f"{nodes}\noutput: {{type: video_out}}")
+    with pytest.raises(HoplineError, match=r"graph\.yaml:4: node 'slow': .*no parameter"):
+        Recipe(str(path), {}).digest()
