@@ -259,6 +259,8 @@ class Session:
         self._policy = "conceal"
         self._is_playing = self._clocked or self.is_done
         self.pump()
+        if self.speaker:
+            self.speaker.expect_tail()
         self._deliver(self.feed.flush())
         if self.speaker:
             self.speaker.drain(self.engine.output_specs[self._watched].channels)

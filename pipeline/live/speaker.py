@@ -11,6 +11,7 @@ from hopline.live.drift import TOLERANCE, AdaptiveResampler, LatencyKeeper
 from hopline.live.rings import Capture, Playback
 from hopline.program.value import Array
 
+_ENDED_SECONDS = 0.3  # without sound, which is more than a late hop would explain
 _RUNAWAY = 16  # 24 dB over full scale
 
 
@@ -96,6 +97,14 @@ class Speaker:
         """Input was lost: leave its place empty."""
         self._given += seconds
         self._shift(seconds)
+
+    def expect_tail(self) -> None:
+        """A film's sound may end long before its pictures, and we learn of it only at the end.
+
+        The graph's tail is then not late, and must not set back the time that the pictures follow.
+        """
+        if not self._capture and self.seconds_ahead < -_ENDED_SECONDS:
+            self.skip(self._lead - self.seconds_ahead)
 
     def play(self, steps: Array) -> bool:
         """Returns whether it came late."""

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hopline.engine import cost
 from hopline.engine.engine import Engine
 from hopline.engine.feed import Feed
@@ -33,7 +35,7 @@ from hopline.run.stamps import Stamps, keeps_frame_times
 
 _MOST_WAITING = 48  # frames
 # A file may hold a second of frames, and only then their sound, so more must wait at high rates.
-_SECONDS_BEFORE_SOUND, _MOST_BEFORE_SOUND = 1.5, 360
+_SECONDS_BEFORE_SOUND, _MOST_BYTES_BEFORE_SOUND = 1.5, 2**29
 _HEADROOM = 1.5  # times the measured cost of a frame, which is what the run allows for one
 _TRIALS = 3  # frames on which that cost is measured
 _BURST_SECONDS = 1.0  # that a stream which is sent on may lag by before it drops frames
@@ -82,19 +84,19 @@ class Pictures:
         """A frame is dropped if a newer one is due, and it has waited this many seconds."""
         self._stamps = {port: Stamps(spec) for port, spec in engine.output_specs.items()}
         self._waiting = deque[_Waiting]()
-        before_sound = _SECONDS_BEFORE_SOUND * plan.inputs[self._port].rate
-        self._most_before_sound = min(max(before_sound, _MOST_WAITING), _MOST_BEFORE_SOUND)
+        spec = plan.inputs[self._port]
+        frame_bytes = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+        room = min(_SECONDS_BEFORE_SOUND * spec.rate, _MOST_BYTES_BEFORE_SOUND / frame_bytes)
+        self._most_before_sound = max(room, _MOST_WAITING)
         self._changed = threading.Condition()
         self.figures, self.dropped, self.seconds, self._ended = Statistics(), 0, 0.0, False
         self.outlets: list[Screen | Recorder] = []
         """What takes the frames. Each times their way to it."""
         self._first_seconds = 0.0
 
-    def is_full(self, is_seeking_sound: bool = False) -> bool:
-        """A reader `is_seeking_sound` if it must get past these frames to keep a speaker going."""
-        return len(self._waiting) >= (
-            self._most_before_sound if is_seeking_sound else _MOST_WAITING
-        )
+    def is_full(self, needs_sound: bool = False) -> bool:
+        """A reader `needs_sound` if it must get past these frames to keep a speaker going."""
+        return len(self._waiting) >= (self._most_before_sound if needs_sound else _MOST_WAITING)
 
     def offer(self, frame: Timed) -> None:
         """A reader waits for room before it offers a frame. A camera cannot."""

@@ -243,6 +243,19 @@ def test_a_fast_film_whose_tracks_lie_far_apart_plays_without_dropouts(
     assert len(frames("out.mkv")) == 4 * fps
 
 
+def test_pictures_keep_their_pace_after_a_film_s_sound_has_ended(tmp_path):
+    require("pulseaudio")
+    make("a.mkv", "testsrc=s=64x48:r=25:d=5", "sine=r=48000:d=1", options="-c:v ffv1 -c:a flac")
+    nodes = "sound: {type: audio_in}\nlate: {type: resample, rate: 16000}\nheard: {type: audio_out}\npicture: {type: video_in}\nmark: {type: 'slow.py:Slow', seconds: 0}\nseen: {type: video_out}"
+    outputs = "-o heard=speaker:pulse -o seen=out.mkv --trace trace.json"
+    with closing(Loopback()) as loop:
+        words = f"-i a.mkv {outputs} --rate {RATE} --block 20ms --slack 100ms".split()
+        hopline_command("run", graph_file(tmp_path, nodes), *words, env=loop.environment)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    starts = [event["ts"] / 1e6 for event in events if event["name"] == "mark"]
+    assert len(starts) >= 125 and np.diff(starts).max() < 1
+
+
 def test_a_played_file_shows_its_flash_with_its_click(screen, tmp_path):
     require("pulseaudio")
     flash = "color=black:s=160x120:r=25:d=4,negate=enable='between(t,2.99,3.2)'"
