@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from hopline.engine.worker import Backlog
 from hopline.errors import HoplineError, HoplineWarning, suggest
@@ -40,6 +40,11 @@ _REMEMBERED = 3  # of sound that is kept in silence, since a start is announced 
 _LONGEST = 24  # an utterance is cut here, to fit Whisper's window
 _CUT_WITHIN = 6  # at the quietest moment of this much before
 _MOST_WAITING = 600  # of speech, for one stream
+
+
+def _norwegian_is_no_flag(language: object) -> object:
+    """Its code is `no`, which YAML reads as false."""
+    return "no" if language is False else language
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ class Captions(Listener):
     in_step = False
     model: AnyModel = "openai/whisper-base"
     """A Whisper model on Hugging Face, or a folder."""
-    language: Live[str] = "auto"
+    language: Live[Annotated[str, BeforeValidator(_norwegian_is_no_flag)]] = "auto"
     """A code such as `en` or `fr`. `auto` follows the language from one utterance to the next."""
     prompt: Live[Annotated[str, Field(max_length=4000)]] = ""
     """Names and jargon to expect, spelt as they should be written. At most 223 tokens."""

@@ -117,5 +117,7 @@ def _explained(
     shown = repr(first["input"])[:200]
     if re.fullmatch(r"'[+-]?\d+,\d+'", shown) and "comma" not in reason:
         reason = "write a decimal point, not a comma"
+    if first["type"] == "string_type" and isinstance(first["input"], int | float):
+        reason += f""". Put text like this in quotes, as in --set "{key}='2024'\""""
     problem = f"{key} is {shown}: {reason}" if key else reason
     return error_at(where, f"node '{name}': {problem}.")

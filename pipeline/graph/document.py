@@ -69,8 +69,10 @@ def read(path: Path) -> Any:
 
 
 def read_value(text: str) -> Any:
-    """One value, as given to `--set`. A colour such as #204060 is text here, and no comment."""
-    return text if text.startswith("#") else _Reader("--set").read(text)
+    """One value, as given to `--set`. Plain text stays whole, with any `#` or `:` in it."""
+    text = text.strip()
+    is_word = any(re.fullmatch(pattern, text) for pattern in _WORDS.values())
+    return _Reader("--set").read(text) if is_word or text.startswith(tuple("[{'\"")) else text
 
 
 def write(content: dict[str, Any]) -> str:

@@ -282,6 +282,21 @@ def test_text_stays_text(text, tmp_path):
     assert all_that_runs(reloaded(graph, tmp_path)) == all_that_runs(graph)
 
 
+@pytest.mark.parametrize(
+    "text", ["Episode #12. Dr. Oz", "A talk: by me", "#204060", "- a", "*", "5%"]
+)
+def test_text_that_is_set_stays_whole(text):
+    assert document.read_value(text) == text
+
+
+def test_text_that_looks_like_another_type_works_or_asks_for_quotes():
+    graph = hopline.load("captions", language=document.read_value("no"))
+    assert "no" in [getattr(x.node, "language", None) for x in graph.definition.nodes.values()]
+    with pytest.raises(hopline.HoplineError, match="""--set "prompt='2024'"""):
+        hopline.load("captions", prompt=document.read_value("1999"))
+    assert document.read_value("'1999'") == "1999"
+
+
 def test_unquoted_words_mean_what_they_did_in_version_1():
     words = "[no, On, ~, 1e-3, 1_000, 0x10, -.5e+1, .5, 2., 016000, 1:30, 2020-01-01, 0.5e1]"
     meant = [
