@@ -96,6 +96,13 @@ def _mean(x: Tensor, *args: Any) -> Tensor:
     return x.mean(args[0], args[2]) if len(args) == 3 else x.mean()
 
 
+@_decomposes(*(f"adaptive_avg_pool{rank}d" for rank in "123"))
+def _global_average(x: Tensor, sizes: list[int]) -> Any:
+    """As a mean, which `running_stats` can replace, if it leaves each axis whole or one step."""
+    shrunk = {axis: size for axis, size in enumerate(sizes, -len(sizes)) if size != x.shape[axis]}
+    return x.mean(list(shrunk), keepdim=True) if set(shrunk.values()) == {1} else NotImplemented
+
+
 @_decomposes("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes")
 def _split(x: Tensor, sizes: int | list[int], dim: int) -> list[Tensor]:
     if isinstance(sizes, int):  # the last part may end past the tensor, at a fixed place

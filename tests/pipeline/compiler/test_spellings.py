@@ -217,6 +217,11 @@ STATISTICS = {
     "viewed": (lambda x: x - x.amax(-1).view(1, 2, 1), lambda x: x - x.cummax(-1).values),
     "values": (lambda x: x - x.min(-1, True).values, lambda x: x - x.cummin(-1).values),
     "in place": (subtracted_in_place, lambda x: x - mean_so_far(x)),
+    "pooled": (lambda x: x - F.adaptive_avg_pool1d(x, 1), lambda x: x - mean_so_far(x)),
+    "pooled by row": (
+        lambda x: x - F.adaptive_avg_pool2d(x, (None, 1)),
+        lambda x: x - mean_so_far(x),
+    ),
     "a sum": (lambda x: x - x.sum(-1, True) / x.shape[-1], lambda x: x - mean_so_far(x)),
     "broadcast": (lambda x: (x[0].T - x[0].T.mean(0)).T, lambda x: (x - mean_so_far(x))[0]),
     "flattened": (
