@@ -195,6 +195,7 @@ def explained(failure: ModelFailed, model: TracedModel) -> HoplineError:
         return NotStreamable([fault(cause)])
     return HoplineError(
         f"the model failed on an input of {failure.args[0]} steps: {type(cause).__name__}: "
-        f"{cause}\nCheck the example's shape and time_axis. For a model that takes only "
-        "windows of one length, pass sliding=True."
+        f"{cause}\nCheck the example's shape and time_axis, or a node's `layout` and `channels`. "
+        "For a model that takes only windows of one length, pass sliding=True, or use a "
+        "`windowed` node."
     )

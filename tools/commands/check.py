@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hopline.errors import HoplineError
+from hopline.errors import HoplineError, suggest
 from hopline.tools import console
 from hopline.tools.commands import options
 
 if TYPE_CHECKING:
     from hopline.plan.plan import Plan
+
+_STREAMIFY_OPTIONS = ("hop", "max_context", "probe_steps", "running_stats", "sinks", "sliding")
 
 
 def check(
@@ -31,19 +34,44 @@ def check(
     settings: Annotated[
         list[str] | None, typer.Option("--set", help="A graph's setting, or a class's argument.")
     ] = None,
-    shape: Annotated[str, typer.Option(help="A module's input, with T for time.")] = "1,1,T",
+    shape: Annotated[
+        str, typer.Option(help="A module's input, with T or T=100 for time.")
+    ] = "1,1,T",
+    option: Annotated[
+        list[str] | None, typer.Option(help="One of streamify's, for a module: running_stats=True.")
+    ] = None,
 ) -> None:
     """Check causality, delay, chunking, reset and the agreement of backends."""
     if Path(subject).suffix.lower() in options.SAVED_MODELS:
-        _show_checks(_saved(subject, settings), *_example(shape))
+        _check_model(_saved(subject, settings), shape, option)
     elif subject.rpartition(":")[2].isidentifier() and ":" in subject:
         made = _made(subject, options.parse_settings(settings))
-        _show_checks(made, *_example(shape), rate=rate, channels=channels)
+        _check_model(made, shape, option, rate=rate, channels=channels)
+    elif option:
+        raise HoplineError("--option is for a module.\nIn a graph, use --set NODE.PARAM=VALUE.")
     else:
         graph = options.load_graph(subject, settings)
         plan, live = options.plan_for(graph, inputs, rate, channels, "native", size, fps)
         plan.check_budget(live)
         _check_graph(plan)
+
+
+def _check_model(model: Any, shape: str, option: list[str] | None, **signal: Any) -> None:
+    from hopline.graph.node import Node
+
+    chosen = options.parse_settings(option)
+    if unknown := next((name for name in chosen if name not in _STREAMIFY_OPTIONS), None):
+        raise HoplineError(
+            f"there is no option '{unknown}'.\n{suggest(unknown, _STREAMIFY_OPTIONS)}"
+        )
+    example = _example(shape)
+    try:
+        _show_checks(model, *example, **signal, **chosen)
+    except HoplineError as error:
+        if isinstance(model, Node):
+            raise
+        here = f"Here the example is --shape {shape}, and an option goes as --option NAME=VALUE."
+        raise HoplineError(f"{error}\n{here}") from error
 
 
 def _show_checks(subject: Any, *example: Any, **signal: Any) -> None:
@@ -97,8 +125,9 @@ def _made(reference: str, settings: dict[str, Any]) -> Any:
 def _example(shape: str) -> tuple[Any, int]:
     import torch
 
-    sizes = shape.upper().replace(" ", "").split(",")
-    if sizes.count("T") != 1 or not all(size == "T" or size.isdecimal() for size in sizes):
-        raise HoplineError(f"cannot read --shape {shape}.\nWrite it as 1,80,T.")
-    steps = 4096 if set(sizes) <= {"T", "1", "2"} else 64  # samples, or frames
-    return torch.zeros([steps if size == "T" else int(size) for size in sizes]), sizes.index("T")
+    written = shape.upper().replace(" ", "")
+    if not (parts := re.fullmatch(r"((?:\d+,)*)T(?:=(\d+))?((?:,\d+)*)", written)):
+        raise HoplineError(f"cannot read --shape {shape}.\nWrite it as 1,80,T, or 1,80,T=100.")
+    before, after = ([int(size) for size in re.findall(r"\d+", parts[n])] for n in (1, 3))
+    usual_steps = 4096 if {*before, *after} <= {1, 2} else 64  # samples, or frames
+    return torch.zeros([*before, int(parts[2] or usual_steps), *after]), len(before)
