@@ -127,6 +127,8 @@ class MediaReader:
     def decode_sound(self, track: int | None = None) -> Spec:
         keeps_time = bool(self.tracks("video")) or self.demuxer.is_network
         self.sound = self._sound_decoder(self._chosen("audio", track), keeps_time)
+        if self.demuxer.is_damaged and self.sound.end == self.sound.start:
+            raise self._nothing_to_decode("audio")  # though its header describes some
         return self._spec(self.sound)
 
     def decode_pictures(self, as_rgb: bool = False, keeps_depth: bool = True) -> Spec:
@@ -180,10 +182,14 @@ class MediaReader:
 
     def _spec(self, decoder: Decoder) -> Spec:
         if not decoder.is_ready:
-            raise HoplineError(
-                f"no {decoder.stream.type} in {self.name} can be decoded.\nIt may be damaged."
-            )
+            raise self._nothing_to_decode(decoder.stream.type)
         return decoder.spec
+
+    def _nothing_to_decode(self, kind: str) -> HoplineError:
+        fix = "It may be damaged."
+        if not self.path and "mp4" in self.demuxer.container.format.name:
+            fix = "Give the file by its name. A pipe cannot go back from an MP4's index at its end."
+        return HoplineError(f"no {kind} in {self.name} can be decoded.\n{fix}")
 
     def items(self) -> Iterator[Timed]:
         for index, item in self._with_first_frames(self._all_items()):

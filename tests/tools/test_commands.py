@@ -41,6 +41,15 @@ def test_the_main_job(folder):
     assert [region["backend"] for region in regions] == ["native"] * 2
 
 
+def test_an_mp4_that_a_pipe_cannot_carry_is_refused_and_replaces_nothing(folder):
+    piped = encode(folder / "memo.m4a", noise(2, 20 * 48000), 48000).read_bytes()
+    before = (folder / "in.wav").read_bytes()
+    command = [*HOPLINE, "run", "copy", "-i", "-", "-o", "in.wav", "--force"]
+    done = subprocess.run(command, input=piped, capture_output=True)
+    assert done.returncode == 2 and b"Give the file by its name" in done.stderr
+    assert (folder / "in.wav").read_bytes() == before
+
+
 def test_pipes_in_and_out(folder):
     piped = ffmpeg("-i", "in.wav", "-f", "wav", "-")
     done = hopline_command("run", "copy", "-i", "-", "-o", "-", input=piped, text=False)
@@ -208,6 +217,15 @@ def test_check_takes_sound_and_pictures_apart_and_says_what_it_leaves_out(folder
     done = invoke("check", graph, "--size", "16x16")
     assert done.stdout.count("ok      chunking") == 1
     assert "the part that reads a and b is not checked" in done.stderr
+
+
+def test_check_can_be_given_what_a_refusal_asks_for(folder):
+    head = "nn.Sequential(nn.Flatten(), nn.Linear(2 * 24, 3))"
+    (folder / "head.py").write_text(f"from torch import nn\n\ndef make():\n    return {head}\n")
+    with pytest.raises(hopline.HoplineError, match=r"sliding=True.*\n.*--shape 1,1,T.*--option"):
+        invoke("check", "head.py:make")
+    options = "--shape 1,2,T=24 --option sliding=True --option hop=8"
+    assert "ok      offline" in invoke("check", "head.py:make", *options.split()).stdout
 
 
 def test_the_catalogues():
