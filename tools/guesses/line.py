@@ -72,10 +72,10 @@ def flag_close_to(flag: str, known: Collection[str]) -> str | None:
 def _takes_next_word(flag: str, word: str, takes_value: Mapping[str, bool]) -> bool:
     if _is_flag(word) or flag.lstrip("-") in BACKENDS:
         return False
-    meant = (
-        flag if flag in takes_value else OTHER_FLAGS.get(flag) or flag_close_to(flag, takes_value)
-    )
-    return takes_value[meant] if meant in takes_value else not os.path.lexists(word)
+    for meant in (flag, OTHER_FLAGS.get(flag), flag_close_to(flag, takes_value)):
+        if meant and meant in takes_value:
+            return takes_value[meant]
+    return not os.path.lexists(word)
 
 
 def _is_flag(word: str) -> bool:
