@@ -98,6 +98,7 @@ def corrected(typed):
         ("run --gpu dereverb -i in.wav -o o.wav", "run dereverb -i in.wav -o o.wav --backend cuda"),
         ("run denoise --gpu mic speaker", "run denoise -i mic -o speaker --backend cuda"),
         ("run denoise --inpt in.wav --outpt o.wav", "run denoise --input in.wav --output o.wav"),
+        ("run denoise -i later.wav -o o.wav --strength 0.5", "run denoise -i later.wav -o o.wav --set strength=0.5"),
         ("help", "--help"),
         ("help run", "run --help"),
         ("version", "--version"),

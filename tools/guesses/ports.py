@@ -52,10 +52,9 @@ def place(line: Line, words: list[str], graph: Graph) -> None:
 
 
 def require_bound(line: Line, graph: Graph) -> None:
-    """Raises unless every port of a run has its target, and the inputs are there."""
+    """Raises unless every port of a run has its target."""
+    bind(graph, line.values(*INPUT_FLAGS), "input")
     bind(graph, line.values(*OUTPUT_FLAGS), "output")
-    if not all(map(_can_be_read, bind(graph, line.values(*INPUT_FLAGS), "input").values())):
-        raise NoGuess
 
 
 def _name_devices(line: Line, words: list[str]) -> list[str]:
@@ -77,7 +76,10 @@ def _place_output(line: Line, words: list[str], graph: Graph) -> list[str]:
     elif line.command == "export":
         form = next(iter(line.values("--format")), "onnx")
         output = _unused(graph.definition.path.stem, _EXPORT_SUFFIXES.get(form, ""))
-    elif not (output := _output_for(inputs[0], graph) if inputs else None):
+    else:
+        sources = list(bind(graph, inputs, "input").values()) if inputs else []
+        output = _output_for(sources[0], graph) if sources and _can_be_read(sources[0]) else None
+    if not output:
         return words
     line.options.append(("-o", output))
     return []
@@ -141,10 +143,9 @@ def _output_for(source: str, graph: Graph) -> str | None:
     kind = "video" if "video" in kinds else min(kinds)
     if targets.is_live(source) and kinds in ({"audio"}, {"video"}):
         return "speaker" if kind == "audio" else "window"
-    has_name = not (targets.is_live(source) or targets.is_url(source))
-    path = Path(source.rpartition("=")[2] if has_name else "live")
+    path = Path("live" if targets.is_live(source) else source)
     suffix = path.suffix.lower()
-    if os.path.isdir(path):  # noqa: PTH112 (it does not raise on a long name)
+    if path.is_dir():
         suffix = ""
     elif kind != "audio" or suffix not in FORMATS:
         suffix = _SUFFIXES[kind]
