@@ -2,12 +2,13 @@
 
 import asyncio
 import gc
-import os
 import sys
 
-# ONNX Runtime, which runs Pipecat's detectors, would otherwise report its use to Microsoft.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# These come first: they name a missing package, and turn off ONNX Runtime's usage reports.
+from hopline.adapters import pipecat as parts
+from hopline.adapters.pipecat.local_audio import LocalTransport
 
+# isort: split
 import pyaudio
 from pipecat.audio.vad.silero import SileroVADAnalyzer
 from pipecat.audio.vad.vad_analyzer import VADParams
@@ -22,9 +23,6 @@ from pipecat.processors.frame_processor import FrameProcessor
 from pipecat.transports.local.audio import LocalAudioTransportParams
 from pipecat.turns.user_turn_strategies import UserTurnStrategies
 from pipecat.workers.runner import WorkerRunner
-
-from hopline.adapters import pipecat as parts
-from hopline.adapters.pipecat.local_audio import LocalTransport
 
 RULES = "You are a helpful voice assistant. Answer in one or two short sentences."
 

@@ -41,6 +41,27 @@ def test_without_a_sound_device_it_says_so_and_ends(side, monkeypatch):
         voice_agent.require_devices()
 
 
+@pytest.mark.parametrize("module", ["pipecat", "pyaudio"])
+def test_without_its_extra_it_says_how_to_add_that(module):
+    program = f"import sys; sys.modules['{module}'] = None; import hopline.tools.voice_agent"
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert f"needs {module}, from the `pipecat` extra.\nRun: " in said
+
+
+def test_it_turns_off_usage_reports_before_it_imports_pipecat(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    program = """
+import os, sys
+def stop(event, arguments):
+    if event == "import" and arguments[0].startswith("pipecat"):
+        os._exit(0 if os.environ.get("ORT_DISABLE_TELEMETRY") == "1" else 1)
+sys.addaudithook(stop)
+import hopline.tools.voice_agent
+sys.exit(2)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
 SPEAKER_BUFFER = """
 import asyncio
 from pipecat.pipeline.pipeline import Pipeline

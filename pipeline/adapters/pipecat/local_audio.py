@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import pyaudio
-from pipecat.transports.base_transport import BaseTransport
-from pipecat.transports.local.audio import (
+from hopline.extras import require_extra
+
+require_extra("pipecat", "the local transport", "pyaudio")
+
+import pyaudio  # noqa: E402
+from pipecat.transports.base_transport import BaseTransport  # noqa: E402
+from pipecat.transports.local.audio import (  # noqa: E402
     LocalAudioInputTransport,
     LocalAudioOutputTransport,
     LocalAudioTransportParams,
