@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+import sys
 
 import pytest
 import typer
@@ -176,6 +177,11 @@ def test_a_proposal_repeats_no_url(source):
 def test_what_was_given_in_place_of_a_graph_is_named(word, kind):
     with pytest.raises(hopline.HoplineError, match=f"{word} is a {kind}, not a graph"):
         invoke("run", word)
+
+
+def test_naming_a_graph_loads_no_media_library():
+    program = "import sys; from hopline.tools.commands.options import load_graph; load_graph('gate', ()); print('av' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"False\n"
 
 
 def test_a_file_that_exists_is_never_proposed_as_the_output():

@@ -72,9 +72,11 @@ def parsed(parse: Callable[[str], Any], flag: str, text: str | None) -> Any:
 
 
 def _is_recording(word: str) -> bool:
+    if (suffix := Path(word).suffix.lower()) in ("", ".yaml", ".yml"):
+        return False  # so that naming a graph does not load FFmpeg
     from hopline.media.formats import FORMATS
 
-    return Path(word).suffix.lower() in FORMATS
+    return suffix in FORMATS
 
 
 def is_model(word: str) -> bool:
