@@ -54,7 +54,7 @@ class Recipe:
         """Changes with the settings, the weights, the user's code and Hopline's version."""
         definition = self.graph().definition
         parts: list[object] = [importlib.metadata.version("hopline"), self.backend, definition.hop]
-        for each in _every_node(definition):
+        for each in _nodes_of(with_inner_graphs(definition)):
             node = each.node
             try:
                 settings = {name: _content(value) for name, value in _parameters(node).items()}
@@ -74,9 +74,9 @@ def files_of(graph: Graph) -> set[Path]:
 
 def files_of_nodes(graph: Graph) -> set[Path]:
     """Their code, and what their parameters name: weights, or the graph that `latest` runs."""
-    _, *inner = with_inner_graphs(graph.definition)
-    files = {path for definition in inner for path in _graph_files(definition)}
-    for each in _every_node(graph.definition):
+    definitions = with_inner_graphs(graph.definition)
+    files = {path for inner in definitions[1:] for path in _graph_files(inner)}
+    for each in _nodes_of(definitions):
         for value in _parameters(each.node).values():
             files.update(_code_named_by(value))
             # A node may write into a folder that it is given, and so may the user.
@@ -92,8 +92,8 @@ def _graph_files(definition: Definition) -> set[Path]:
     return {definition.path, *includes}
 
 
-def _every_node(definition: Definition) -> list[Declared]:
-    return [each for graph in with_inner_graphs(definition) for each in graph.nodes.values()]
+def _nodes_of(definitions: list[Definition]) -> list[Declared]:
+    return [each for definition in definitions for each in definition.nodes.values()]
 
 
 def _parameters(node: Node) -> dict[str, Any]:
