@@ -228,6 +228,12 @@ def test_check_can_be_given_what_a_refusal_asks_for(folder):
     assert "ok      offline" in invoke("check", "head.py:make", *options.split()).stdout
 
 
+def test_check_ignores_no_option_that_a_node_has_no_use_for(folder):
+    (folder / "careless.py").write_text(CARELESS)
+    with pytest.raises(hopline.HoplineError, match="--option is for a module"):
+        invoke("check", "careless.py:Careless", "--option", "hop=8")
+
+
 def test_the_catalogues():
     assert "strength=1.0" in hopline_command("graphs").stdout
     assert "Solver steps" in hopline_command("nodes", "flow").stdout

@@ -64,6 +64,8 @@ def _check_model(model: Any, shape: str, option: list[str] | None, **signal: Any
         raise HoplineError(
             f"there is no option '{unknown}'.\n{suggest(unknown, _STREAMIFY_OPTIONS)}"
         )
+    if chosen and isinstance(model, Node):
+        raise HoplineError("--option is for a module.\nGive a node its parameters with --set.")
     example = _example(shape)
     try:
         _show_checks(model, *example, **signal, **chosen)
